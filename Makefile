@@ -1,0 +1,27 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install test demo bench
+
+install: .venv/installed
+
+# torch goes first and pinned: as a dependency, pip would take the newest build, CUDA and all.
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --requirement constraints.txt
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+test: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest
+
+demo: install
+	$(BIN)/bertsmith build examples/data/tickets.csv --out runs/demo --overwrite
+	$(BIN)/bertsmith predict runs/demo examples/data/new_tickets.txt
+
+bench: install
+	$(BIN)/python -m benchmarks $(ONLY)

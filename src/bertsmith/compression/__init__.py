@@ -1,0 +1,1 @@
+"""Structured pruning, and the search for a speed or accuracy target."""

@@ -1,0 +1,1 @@
+"""Tuned primitives, each tested against a plain PyTorch twin."""

@@ -1,0 +1,192 @@
+"""Every option of every verb, declared once: the flags, the Python keywords and --config all come from here."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import ConfigDict, Field
+
+from bertsmith.errors import InputError
+
+DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+
+Location = str | Path
+Column = str | int
+Schedule = Literal["linear", "cosine", "constant", "exponential", "wsd"]
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+Backend = Literal["onnx", "torch"]
+
+
+def flag(metavar: str, description: str, **bounds: Any) -> Any:
+    return Field(title=metavar, description=description, **bounds)
+
+
+def listed(value: Any) -> list[str]:
+    """The values of an option that takes one or several."""
+    return [str(item) for item in (value if isinstance(value, list | tuple) else [value])]
+
+
+def spelled(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+Model = Annotated[Location, flag("MODEL", "A bertsmith folder, a transformers folder or a Hugging Face Hub name.")]
+Data = Annotated[Location, flag("DATA", "A CSV, TSV or JSON Lines file.")]
+Seed = Annotated[int, flag("N", "Seed of every random choice.", ge=0, lt=2**32)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    __pydantic_config__ = ConfigDict(extra="forbid", allow_inf_nan=False)
+    # Each group names options of which at most one may be given.
+    rivals: ClassVar[tuple[tuple[str, ...], ...]] = (("epochs", "steps", "minutes"), ("speedup", "max_drop"))
+
+    config: Annotated[Location | None, flag("FILE", "Options from a YAML or TOML file; flags win.")] = None
+
+    def __post_init__(self) -> None:
+        for group in self.rivals:
+            given = [spelled(name) for name in group if getattr(self, name, None) is not None]
+            if len(given) > 1:
+                raise InputError(f"{' and '.join(given)} exclude each other. Give one of them.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutOptions(Options):
+    """Output"""
+
+    out: Annotated[Location, flag("DIR", "The folder to write. It is itself the model.")]
+    overwrite: Annotated[bool, flag("", "Replace an earlier run in --out. Only bertsmith's files go.")] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions(Options):
+    """Data"""
+
+    text: Annotated[
+        Column | Sequence[Column], flag("COL", "The text column, by name or position from 1; twice for a pair.")
+    ] = ()
+    label: Annotated[Column | None, flag("COL", "The label column, by name or position from 1.")] = None
+    no_header: Annotated[bool, flag("", "The first row is data.")] = False
+    encoding: Annotated[str, flag("NAME", "The text encoding of the data files.")] = "utf-8"
+    task: Annotated[Literal["classification"], flag("NAME", "What the labels are.")] = "classification"
+    max_length: Annotated[int | None, flag("N", "Cut each row to N tokens. Default: the model's own.", ge=1)] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitOptions(Options):
+    """Evaluation"""
+
+    eval: Annotated[
+        Location | Sequence[Location],
+        flag("DATA", "Data that steers choices (the first, if several). Default: a part of DATA, held out."),
+    ] = ()
+    test: Annotated[Location | None, flag("DATA", "Data that is only reported, and steers nothing.")] = None
+    seed: Seed = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceOptions(Options):
+    """Hardware"""
+
+    device: Annotated[str, flag("NAME", "Where PyTorch runs: auto, cpu, cuda or cuda:N.")] = "auto"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingOptions(DeviceOptions):
+    """Training"""
+
+    epochs: Annotated[float | None, flag("N", "Passes over the data. Default: by its size.", gt=0)] = None
+    steps: Annotated[int | None, flag("N", "Optimizer steps, in place of --epochs.", ge=0)] = None
+    minutes: Annotated[float | None, flag("N", "Time for optimizer steps, in place of --epochs.", gt=0)] = None
+    batch_size: Annotated[int, flag("N", "Examples per optimizer step.", ge=1)] = 32
+    accumulate: Annotated[
+        int | None, flag("N", "Micro-batches per step, to save memory. Default: by the step's tokens.", ge=1)
+    ] = None
+    lr: Annotated[float | None, flag("RATE", "Peak learning rate. Default: by the model's width.", gt=0)] = None
+    schedule: Annotated[Schedule, flag("NAME", "How the rate falls after warm-up.")] = "linear"
+    warmup: Annotated[float, flag("SHARE", "Share of the steps in which the rate rises.", ge=0, le=1)] = 0.1
+    weight_decay: Annotated[float, flag("X", "AdamW's decay; biases and norms get none.", ge=0)] = 0.01
+    layer_decay: Annotated[float, flag("D", "Each layer's rate is D times the one above it.", gt=0, le=1)] = 1.0
+    clip: Annotated[float, flag("NORM", "Largest gradient norm; 0 turns clipping off.", ge=0)] = 1.0
+    dropout: Annotated[float | None, flag("P", "Dropout rate. Default: the model's own.", ge=0, lt=1)] = None
+    precision: Annotated[Precision, flag("NAME", "Arithmetic; auto is fp32 on a CPU, 16 bits on a GPU.")] = "auto"
+    eval_every: Annotated[
+        int | None, flag("STEPS", "Steps between evaluations. Default: an epoch, at most 500.", ge=1)
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuningOptions(Options):
+    """Fine-tuning"""
+
+    model: Annotated[Location, flag("NAME", "The model to start from: a folder or a Hub name.")] = DEFAULT_MODEL
+    head_init: Annotated[Literal["probe", "random"], flag("NAME", "How a new classifier head starts.")] = "probe"
+    label_smoothing: Annotated[float, flag("X", "Share of the target spread over all classes.", ge=0, lt=1)] = 0.05
+    freeze: Annotated[int, flag("N", "Keep the embeddings and the lowest N layers fixed; 0 trains all.", ge=0)] = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class TargetOptions(DeviceOptions):
+    """Compression target"""
+
+    speedup: Annotated[
+        float | None, flag("X", "Reach X times the throughput of the model's own fp32 ONNX export.", ge=1)
+    ] = None
+    max_drop: Annotated[
+        float | None, flag("P", "Be as fast as possible and lose at most P points. Default: 1.", ge=0, le=100)
+    ] = None
+
+
+@dataclass(frozen=True)
+class FinetuneOptions(TuningOptions, TrainingOptions, SplitOptions, DataOptions, OutOptions):
+    """Train a text classifier on a labelled file."""
+
+    data: Data
+
+
+@dataclass(frozen=True)
+class CompressOptions(TargetOptions, SplitOptions, DataOptions, OutOptions):
+    """Prune and quantize a trained classifier into a small, measured ONNX model."""
+
+    model: Model
+    data: Data
+    _: KW_ONLY
+    steps: Annotated[int, flag("N", "Training steps after pruning. Only 0 is supported.", ge=0, le=0)] = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildOptions(TargetOptions, FinetuneOptions):
+    """Fine-tune, then compress: a labelled file in, a small measured ONNX model out."""
+
+    compress_steps: Annotated[int, flag("N", "Training steps after pruning. Only 0 is supported.", ge=0, le=0)] = 0
+
+
+@dataclass(frozen=True)
+class ExportOptions(OutOptions):
+    """Write a trained classifier as an ONNX graph or as a folder for transformers."""
+
+    model: Model
+    _: KW_ONLY
+    format: Annotated[Literal["onnx", "transformers"], flag("NAME", "What to write.")] = "onnx"
+    int8: Annotated[bool, flag("", "Quantize the ONNX graph to 8-bit integers.")] = False
+
+
+@dataclass(frozen=True)
+class EvaluateOptions(DeviceOptions, DataOptions):
+    """Score a classifier on a labelled file."""
+
+    model: Model
+    data: Data
+    _: KW_ONLY
+    backend: Annotated[Backend | None, flag("NAME", "Default: onnx where the folder has model.onnx.")] = None
+
+
+@dataclass(frozen=True)
+class PredictOptions(EvaluateOptions):
+    """Classify each row of a file, or of standard input."""
+
+    data: Annotated[Location, flag("DATA", "A table, a .txt file with one text a line, or - for standard input.")]
+    _: KW_ONLY
+    out: Annotated[Location | None, flag("FILE", "Write the predictions to a .jsonl, .csv or .tsv file.")] = None
+    overwrite: Annotated[bool, flag("", "Replace the file at --out.")] = False

@@ -1,0 +1,1 @@
+"""Prediction from model.onnx, without torch."""

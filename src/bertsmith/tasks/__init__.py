@@ -1,0 +1,1 @@
+"""Per task: batches, loss and the start of the head."""
