@@ -1,0 +1,86 @@
+"""Where a delimited table starts, what separates its cells, and whether its first row is a header."""
+
+import csv
+import logging
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Sequence, Set
+from contextlib import suppress
+
+from bertsmith.data.delimited import filled, parse
+from bertsmith.data.lines import Row
+from bertsmith.errors import InputError
+
+log = logging.getLogger(__name__)
+
+DELIMITERS = "\t,;|"
+NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?")
+SEPARATOR_LINE = re.compile(r'"?sep=([^"\n])"?[,;\t]*\s*', re.IGNORECASE)  # Excel's way to state the delimiter
+MAX_TITLE_LINES = 20
+
+
+def fold(name: str) -> str:
+    """The form in which names are compared."""
+    return unicodedata.normalize("NFC", " ".join(name.split())).casefold()
+
+
+def shown(names: Iterable[str], most: int = 20) -> str:
+    """Names for a message, which stays short whatever a file holds."""
+    quoted = [repr(name if len(name) <= 40 else name[:40] + "...") for name in names]
+    return ", ".join(quoted[:most]) + (f" and {len(quoted) - most:,} more" if len(quoted) > most else "")
+
+
+def find_named_header(lines: Sequence[str], delimiters: str, expected: Set[str]) -> tuple[int, str] | None:
+    """The index and delimiter of the earliest line that has the most of the expected column names."""
+    best, found = 0, None
+    widest = dict.fromkeys(delimiters, 0)
+    for index, line in enumerate(lines[: MAX_TITLE_LINES + 1]):
+        # The delimiter that splits the line furthest comes first, and so wins a tie.
+        for delimiter in sorted(delimiters, key=lambda delimiter: -len(_cells(line, delimiter))):
+            cells = _cells(line, delimiter)
+            named = len(expected & {fold(cell) for cell in cells})
+            # A single name may be a label that happens to be called "question": believe it only below titles.
+            if named > best and (named > 1 or widest[delimiter] < max(2, filled(cells))):
+                best, found = named, (index, delimiter)
+            widest[delimiter] = max(widest[delimiter], filled(cells))
+    return found
+
+
+def find_by_shape(lines: Sequence[str], delimiters: str, *, titles: bool) -> tuple[int, str]:
+    """The index of the table's first line, and the delimiter that gives the most rows of one width."""
+    shapes = {delimiter: _usual_shape(lines, delimiter) for delimiter in delimiters}
+    delimiter = max(delimiters, key=lambda delimiter: shapes[delimiter][0])
+    counts = [filled(_cells(line, delimiter)) for line in lines]
+    least = 2 if titles and shapes[delimiter][1] > 1 and max(counts[: MAX_TITLE_LINES + 1]) > 1 else 1
+    return next((index for index, count in enumerate(counts) if count >= least), 0), delimiter
+
+
+def check_header(header: Row, sample: Sequence[Row], expected: Set[str], source: str) -> None:
+    """Stop where taking the first row for a header would evidently lose a row of data."""
+    number, names = header
+    folded = [fold(name) for name in names]
+    named = expected & set(folded)
+    below = [row for _, cells in sample if (row := [fold(cell) for cell in cells]) != folded]
+    recurring = {name for row in below for name, cell in zip(folded, row, strict=True) if name and name == cell}
+    if named - recurring:
+        return
+    if recurring or any(NUMBER.fullmatch(name) or name.count(" ") > 2 or name.endswith((*".?!。",)) for name in folded):
+        raise InputError(
+            f"{source}, line {number} looks like data, not column names: {shown(names)}. "
+            "Add --no-header; or, if it is the header, give the text column's name with --text."
+        )
+    log.warning(f"{source}: took line {number} as the header ({shown(names)}). If it is data, add --no-header.")
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(parse([line.removesuffix("\n")], delimiter, strict=False))
+
+
+def _usual_shape(lines: Sequence[str], delimiter: str) -> tuple[int, int]:
+    """How many rows have the commonest width (none count if that is one cell), and that width."""
+    widths: Counter[int] = Counter()
+    with suppress(csv.Error):  # an overlong cell: reading the rows reports it, with its line
+        widths.update(len(cells) for cells in parse(lines, delimiter, strict=False) if cells)
+    rows, width = max(((rows, width) for width, rows in widths.items()), default=(0, 1))
+    return (rows if width > 1 else 0), width
