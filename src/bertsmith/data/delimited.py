@@ -36,8 +36,8 @@ def read_rows(lines: Iterator[Line], delimiter: str, source: str) -> Iterator[Ro
             padded = len(cells) == usual and not filled(cells[width:] + first[usual:])
             if len(cells) != width and not padded:
                 raise InputError(
-                    f"{source}, line {number}: {len(cells)} cells, but line {start} has {width}. Give each row the "
-                    f"same cells, and put double quotes around any that holds {delimiter!r} or a line break."
+                    f"{source}, line {number}: expected {width} cell{'s' * (width > 1)} as on line {start}, found "
+                    f"{len(cells)}. Complete the row, or quote any cell that holds {delimiter!r} or a line break."
                 )
         yield number, (cells + [""] * width)[:width]
 

@@ -53,8 +53,13 @@ def stream_texts(path: str | Path, options: DataOptions, known: Columns | None =
     with open_table(make_request(path, options, known)) as table:
         text = text_columns(table, options, known)
         _announce(table, named(table, text, None))
+        empty = 0
         for row in table.rows:
-            yield tuple(_pick(table, row, text))
+            cells = _pick(table, row, text)
+            empty += not all(cells)
+            yield tuple(cells)
+    if empty:
+        log.warning(f"{table.source}: the text is empty in {empty:,} of the rows. They are answered all the same.")
 
 
 def _pick(table: Table, row: Row, columns: Sequence[int]) -> list[str]:

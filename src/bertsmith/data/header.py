@@ -22,7 +22,7 @@ MAX_TITLE_LINES = 20
 
 def fold(name: str) -> str:
     """The form in which names are compared."""
-    return unicodedata.normalize("NFC", " ".join(name.split())).casefold()
+    return unicodedata.normalize("NFKC", " ".join(name.split())).casefold()
 
 
 def shown(names: Iterable[str], most: int = 20) -> str:
@@ -51,8 +51,10 @@ def find_by_shape(lines: Sequence[str], delimiters: str, *, titles: bool) -> tup
     """The index of the table's first line, and the delimiter that gives the most rows of one width."""
     shapes = {delimiter: _usual_shape(lines, delimiter) for delimiter in delimiters}
     delimiter = max(delimiters, key=lambda delimiter: shapes[delimiter][0])
+    if not titles:
+        return 0, delimiter
     counts = [filled(_cells(line, delimiter)) for line in lines]
-    least = 2 if titles and shapes[delimiter][1] > 1 and max(counts[: MAX_TITLE_LINES + 1]) > 1 else 1
+    least = 2 if shapes[delimiter][1] > 1 and max(counts[: MAX_TITLE_LINES + 1]) > 1 else 1
     return next((index for index, count in enumerate(counts) if count >= least), 0), delimiter
 
 

@@ -36,6 +36,9 @@ def class_names(examples: Examples) -> list[str]:
     spellings = Counter(map(fold, names))
     if alike := sorted((name for name in names if spellings[fold(name)] > 1), key=fold):
         log.warning(f"{where}: labels that differ only in case or spacing are separate classes: {shown(alike)}.")
+    # Also how a row of totals, a second header row or a mistyped label shows.
+    if lone := [name for name, count in Counter(_labels(examples)).items() if count == 1]:
+        log.warning(f"{where}: only one example of {shown(lone, 5)}. Add more, or check those rows.")
     return names
 
 

@@ -36,15 +36,13 @@ def source_name(path: str | Path) -> str:
 
 
 def _numbered(file: TextIO, source: str, encoding: str) -> Iterator[Line]:
-    undecodable = InputError(
-        f"{source} is not {encoding} text. Save it as UTF-8, or name its encoding, as in --encoding cp1252 or utf-16."
-    )
+    remedy = "Save it as UTF-8, or name its encoding, as in --encoding cp1252 or utf-16."
     try:
         for number, line in enumerate(iter(lambda: file.readline(MAX_CHARACTERS + 1), ""), 1):
             if "\0" in line:  # UTF-16 without a byte-order mark is often valid UTF-8
-                raise undecodable
+                raise InputError(f"{source}, line {number} has a NUL byte, which {encoding} text does not. {remedy}")
             if len(line.removesuffix("\n")) > MAX_CHARACTERS:
                 raise InputError(f"{source}, line {number}: more than {MAX_CHARACTERS:,} characters. Shorten it.")
             yield number, line.removeprefix("\ufeff")  # on any line, because files get concatenated
     except UnicodeError:
-        raise undecodable from None
+        raise InputError(f"{source} is not {encoding} text. {remedy}") from None
