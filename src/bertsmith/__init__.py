@@ -1,1 +1,32 @@
-"""bertsmith"""
+"""From a labelled file to a small, fast, measured BERT-family model.
+
+Each verb of the command is a function here, with the flags as keywords. These names are the whole public interface.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from bertsmith.errors import InputError
+
+if TYPE_CHECKING:
+    from bertsmith.commands.build import build
+    from bertsmith.commands.compress import compress
+    from bertsmith.commands.evaluate import evaluate
+    from bertsmith.commands.export import export
+    from bertsmith.commands.finetune import finetune
+    from bertsmith.commands.load import load
+    from bertsmith.commands.predict import predict
+
+__version__ = "0.1.0"
+__all__ = ["InputError", "build", "compress", "evaluate", "export", "finetune", "load", "predict"]
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, because most verbs import torch and `predict` must not.
+    if name in __all__:
+        return getattr(import_module(f"bertsmith.commands.{name}"), name)
+    raise AttributeError(f"module 'bertsmith' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -39,6 +39,7 @@ Seed = Annotated[int, flag("N", "Seed of every random choice.", ge=0, lt=2**32)]
 @dataclass(frozen=True, kw_only=True)
 class Options:
     __pydantic_config__ = ConfigDict(extra="forbid", allow_inf_nan=False)
+    section: ClassVar[str | None] = None  # the heading in --help
     # Each group names options of which at most one may be given.
     rivals: ClassVar[tuple[tuple[str, ...], ...]] = (("epochs", "steps", "minutes"), ("speedup", "max_drop"))
 
@@ -53,7 +54,7 @@ class Options:
 
 @dataclass(frozen=True, kw_only=True)
 class OutOptions(Options):
-    """Output"""
+    section = "output"
 
     out: Annotated[Location, flag("DIR", "The folder to write. It is itself the model.")]
     overwrite: Annotated[bool, flag("", "Replace an earlier run in --out. Only bertsmith's files go.")] = False
@@ -61,7 +62,7 @@ class OutOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class DataOptions(Options):
-    """Data"""
+    section = "data"
 
     text: Annotated[
         Column | Sequence[Column], flag("COL", "The text column, by name or position from 1; twice for a pair.")
@@ -75,7 +76,7 @@ class DataOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class SplitOptions(Options):
-    """Evaluation"""
+    section = "evaluation"
 
     eval: Annotated[
         Location | Sequence[Location],
@@ -87,14 +88,14 @@ class SplitOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceOptions(Options):
-    """Hardware"""
+    section = "hardware"
 
     device: Annotated[str, flag("NAME", "Where PyTorch runs: auto, cpu, cuda or cuda:N.")] = "auto"
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingOptions(DeviceOptions):
-    """Training"""
+    section = "training"
 
     epochs: Annotated[float | None, flag("N", "Passes over the data. Default: by its size.", gt=0)] = None
     steps: Annotated[int | None, flag("N", "Optimizer steps, in place of --epochs.", ge=0)] = None
@@ -118,7 +119,7 @@ class TrainingOptions(DeviceOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class TuningOptions(Options):
-    """Fine-tuning"""
+    section = "fine-tuning"
 
     model: Annotated[Location, flag("NAME", "The model to start from: a folder or a Hub name.")] = DEFAULT_MODEL
     head_init: Annotated[Literal["probe", "random"], flag("NAME", "How a new classifier head starts.")] = "probe"
@@ -128,7 +129,7 @@ class TuningOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class TargetOptions(DeviceOptions):
-    """Compression target"""
+    section = "compression target"
 
     speedup: Annotated[
         float | None, flag("X", "Reach X times the throughput of the model's own fp32 ONNX export.", ge=1)

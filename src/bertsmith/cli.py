@@ -1,0 +1,129 @@
+"""The command: flags to keywords, results to standard output, errors to exit statuses. Nothing heavy is imported."""
+
+import argparse
+import json
+import logging
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import MISSING, Field, asdict, fields
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+import bertsmith
+from bertsmith import options
+from bertsmith.errors import InputError
+from bertsmith.report.predictions import json_lines, plain_lines
+from bertsmith.report.terminal import TerminalHandler
+
+log = logging.getLogger("bertsmith")
+
+VERBS: dict[str, type[options.Options]] = {
+    "build": options.BuildOptions,
+    "finetune": options.FinetuneOptions,
+    "compress": options.CompressOptions,
+    "export": options.ExportOptions,
+    "evaluate": options.EvaluateOptions,
+    "predict": options.PredictOptions,
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    with _logging_to_terminal():
+        try:
+            given = vars(_parser().parse_args(arguments))
+            _run(given.pop("verb"), given.pop("json"), given)
+        except InputError as error:
+            log.error(error)
+            return 2
+        except KeyboardInterrupt:
+            log.error("Interrupted.")
+            return 130
+        except BrokenPipeError:
+            # The reader has had enough, as `head` does. Python would complain when it flushes at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 1
+        except OSError as error:
+            log.error(error)
+            return 1
+    return 0
+
+
+def _run(verb: str, as_json: bool, given: dict[str, Any]) -> None:
+    if verb == "predict":
+        from bertsmith.commands.predict import stream
+        from bertsmith.commands.verb import resolve
+
+        chosen = resolve(options.PredictOptions, given)
+        write = (json_lines if as_json else plain_lines)(sys.stdout)
+        for predictions in stream(chosen):
+            if as_json or not chosen.out:
+                write(predictions)
+                sys.stdout.flush()
+        return
+    result = getattr(bertsmith, verb)(**given)
+    if as_json:
+        print(json.dumps(asdict(result, dict_factory=lambda items: {k: v for k, v in items if v is not None})))
+    else:
+        from bertsmith.report.summary import print_summary
+
+        print_summary(result)
+
+
+@contextmanager
+def _logging_to_terminal() -> Iterator[None]:
+    handler, level = TerminalHandler(), log.level
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See: {self.prog} --help")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser("bertsmith", description=str(bertsmith.__doc__).splitlines()[0], allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"bertsmith {bertsmith.__version__}")
+    verbs = parser.add_subparsers(dest="verb", required=True, metavar="VERB")
+    for verb, kind in VERBS.items():
+        # An abbreviation would break when a later flag starts alike.
+        command = verbs.add_parser(verb, help=kind.__doc__, description=kind.__doc__, allow_abbrev=False)
+        command.add_argument("--json", action="store_true", help="Print the result as JSON.")
+        positional = [field for field in fields(kind) if not field.kw_only]
+        needed = [field for field in fields(kind) if field.kw_only and field.default is MISSING]
+        words = [_about(field).title for field in positional] + [f"--{f.name} {_about(f).title}" for f in needed]
+        command.usage = f"%(prog)s {' '.join(words)} [options]"
+        sections: dict[str | None, argparse._ActionsContainer] = {None: command}
+        for field in fields(kind):
+            title = next(vars(base).get("section") for base in kind.__mro__ if field.name in base.__annotations__)
+            if title not in sections:
+                sections[title] = command.add_argument_group(title)
+            _add(sections[title], field)
+    return parser
+
+
+def _about(field: Field[Any]) -> Any:
+    return get_args(field.type)[1]
+
+
+def _add(section: argparse._ActionsContainer, field: Field[Any]) -> None:
+    """Values stay strings and flags that are not given stay absent: `resolve` converts them and fills in defaults."""
+    kind, about = get_args(field.type)
+    if not field.kw_only:
+        section.add_argument(field.name, metavar=about.title, help=about.description)
+        return
+    alternatives = (kind, *get_args(kind))
+    choices = [choice for each in alternatives if get_origin(each) is Literal for choice in get_args(each)]
+    text = about.description + (f" One of: {', '.join(choices)}." if choices else "")
+    if field.default not in (MISSING, None, ()) and kind is not bool:
+        text += f" Default: {field.default}."
+    how: dict[str, Any] = {"action": "store_true"} if kind is bool else {"metavar": about.title}
+    if any(get_origin(each) is Sequence for each in alternatives):
+        how["action"] = "append"
+    section.add_argument(options.spelled(field.name), default=argparse.SUPPRESS, help=text, **how)

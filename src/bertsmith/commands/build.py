@@ -1,0 +1,23 @@
+"""bertsmith build"""
+
+from bertsmith.commands.compress import shrink
+from bertsmith.commands.finetune import prepare, tune
+from bertsmith.commands.inputs import Files
+from bertsmith.commands.run_folder import METRICS_FILE, RunFolder
+from bertsmith.commands.verb import verb
+from bertsmith.model.export import check_size
+from bertsmith.options import BuildOptions
+from bertsmith.results import BuildResult
+from bertsmith.runtime.hub import ONNX_FILE
+
+
+@verb(BuildOptions)
+def build(options: BuildOptions) -> BuildResult:
+    files = Files.read(options)
+    run = RunFolder("build", options, files.fingerprints(), BuildResult, [METRICS_FILE, ONNX_FILE])
+    if run.earlier_result:
+        return run.earlier_result
+    model, sets = prepare(files, options)
+    check_size(model, int8=False)
+    model, tuning = tune(model, sets, options, run)
+    return run.finish(BuildResult(finetune=tuning, **vars(shrink(model, sets, options, run.path))))

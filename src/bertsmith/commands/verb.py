@@ -1,0 +1,78 @@
+"""From keywords, flags and a --config file to checked options."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import fields
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar, cast
+
+from pydantic import TypeAdapter, ValidationError
+
+from bertsmith.errors import InputError
+from bertsmith.options import Options, spelled
+
+P = ParamSpec("P")
+Chosen = TypeVar("Chosen", bound=Options)
+Result = TypeVar("Result")
+
+
+def verb(kind: Callable[P, Chosen]) -> Callable[[Callable[[Chosen], Result]], Callable[P, Result]]:
+    """Makes a function of an options object into a public one, whose parameters are that object's fields."""
+    signature = inspect.signature(kind)
+
+    def decorate(run: Callable[[Chosen], Result]) -> Callable[P, Result]:
+        def public(*args: P.args, **keywords: P.kwargs) -> Result:
+            given = signature.bind_partial(*args, **keywords).arguments
+            return run(resolve(cast(type[Chosen], kind), given))
+
+        public.__name__, public.__qualname__, public.__module__ = run.__name__, run.__qualname__, run.__module__
+        public.__doc__ = kind.__doc__
+        vars(public)["__signature__"] = signature.replace(
+            parameters=[each.replace(annotation=each.annotation.__origin__) for each in signature.parameters.values()],
+            return_annotation=run.__annotations__["return"],
+        )
+        return public
+
+    return decorate
+
+
+def resolve(kind: type[Chosen], given: dict[str, Any]) -> Chosen:
+    given = {name: value for name, value in given.items() if value is not None}
+    if "config" in given:
+        # --steps on the command line also overrules `epochs` in the file.
+        overruled = {name for group in kind.rivals if given.keys() & group for name in group}
+        stored = _read_config(Path(given["config"]), [field.name for field in fields(kind)])
+        given = {name: value for name, value in stored.items() if name not in overruled} | given
+    try:
+        return TypeAdapter(kind).validate_python(given)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        if not fault["loc"]:
+            raise fault["ctx"]["error"] from None
+        name = spelled(str(fault["loc"][0]))
+        if fault["type"] == "missing":
+            raise InputError(f"{name} is required.") from None
+        raise InputError(f"{name} {fault['input']!s:.80}: {fault['msg'].replace('Input', 'the value')}.") from None
+
+
+def _read_config(path: Path, known: list[str]) -> dict[str, Any]:
+    import tomllib
+
+    import yaml
+
+    parsers: dict[str, Callable[[str], Any]] = {".toml": tomllib.loads, ".yaml": yaml.safe_load, ".yml": yaml.safe_load}
+    if path.suffix.lower() not in parsers:
+        raise InputError(f"--config {path}: the name must end in {' or '.join(parsers)}.")
+    try:
+        stored = parsers[path.suffix.lower()](path.read_text(encoding="utf-8-sig")) or {}
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise InputError(f"--config {path} cannot be read: {error}") from error
+    if not isinstance(stored, dict):
+        raise InputError(f"--config {path} must map option names to values, such as epochs to 3.")
+    options = {str(key).lower().lstrip("-").replace("-", "_"): value for key, value in stored.items()}
+    for name in options:
+        if name not in known:
+            similar = "".join(f" Did you mean {match}?" for match in get_close_matches(name, known, n=1))
+            raise InputError(f"--config {path}: this verb has no option {name}.{similar}")
+    return {name: value for name, value in options.items() if value is not None}

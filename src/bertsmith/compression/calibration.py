@@ -1,0 +1,31 @@
+"""The sample of the user's text on which units are scored and refitted."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from bertsmith.data.order import by_length
+from bertsmith.data.tokens import Tokens
+from bertsmith.model.packed import Packed
+
+Calibration = Sequence[Packed]
+
+TOKENS = 40_000
+LEAST_ROWS = 200  # a classifier's last layer sees one token of each row, however long the rows are
+BATCH_TOKENS = 1024  # a backward pass keeps every layer's activations
+
+
+def divide(texts: Tokens, seed: int) -> tuple[Tokens, Tokens]:
+    """Random rows to calibrate on, and others on which to compare a candidate's answers with the original's."""
+    order = np.random.default_rng(seed).permutation(len(texts))
+    spare = len(order) // 4
+
+    def affordable(rows: np.ndarray, budget: int) -> Tokens:
+        return texts.take(rows[: max(LEAST_ROWS, np.count_nonzero(np.cumsum(texts.lengths[rows]) <= budget))])
+
+    return affordable(order[spare:], TOKENS), affordable(order[: spare or 1], TOKENS // 2)
+
+
+def calibration_batches(tokens: Tokens, device: torch.device) -> Calibration:
+    return [Packed.of(tokens.take(rows), device) for rows in by_length(tokens.lengths, BATCH_TOKENS, BATCH_TOKENS)]

@@ -1,0 +1,88 @@
+"""Slicing units out of a model, and refitting what is left so that it does their work."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from bertsmith.compression.calibration import Calibration
+from bertsmith.compression.selection import Kept
+from bertsmith.model.classifier import Classifier
+from bertsmith.model.spec import Spec
+from bertsmith.report.terminal import progress
+
+# The old weights count as much as this many tokens for each column that is fitted.
+RIDGE = 0.1
+
+
+def sliced(network: Classifier, kept: Kept) -> Classifier:
+    """A smaller network. It shares with the original the tensors that neither slicing nor `refit` changes."""
+    names = {module: name for name, module in network.named_modules()}
+    weights = network.state_dict()
+    for (sublayer, _), units in zip(network.encoder.sublayers(), kept, strict=True):
+        columns = (units[:, None] * sublayer.unit_size + torch.arange(sublayer.unit_size)).flatten()
+        for linear in sublayer.children():
+            if linear is sublayer.output:
+                weights |= {
+                    f"{names[linear]}.weight": linear.weight[:, columns],
+                    f"{names[linear]}.bias": linear.bias + 0,
+                }
+            elif isinstance(linear, nn.Linear):
+                weights |= {
+                    f"{names[linear]}.weight": linear.weight[columns],
+                    f"{names[linear]}.bias": linear.bias[columns],
+                }
+    counts = tuple(map(len, kept))
+    spec = replace(network.spec, heads=counts[0::2], widths=counts[1::2])
+    return Classifier(spec, network.head.out_features).assign(weights)
+
+
+def padded(network: Classifier, spec: Spec) -> Classifier:
+    """The same function in the wider shapes of `spec`: the added units have only zeros."""
+    wide = Classifier(spec, network.head.out_features)
+    weights = {name: torch.zeros(weight.shape) for name, weight in wide.state_dict().items()}
+    for name, weight in network.state_dict().items():
+        weights[name][tuple(map(slice, weight.shape))] = weight
+    return wide.assign(weights)
+
+
+@torch.no_grad()
+def refit(pruned: Classifier, original: Classifier, calibration: Calibration) -> None:
+    """From the bottom up, fits each sublayer's output to the original's sum before the norm (as K-prune does).
+
+    Each is fed by the pruned layers below it, so it also makes up for their errors. Both networks advance together,
+    one sublayer at a time, which keeps memory independent of depth.
+    """
+    states = [original.encoder.embeddings(batch) for batch in calibration]
+    wanted = list(states)
+    pairs = list(zip(pruned.encoder.sublayers(), original.encoder.sublayers(), strict=True))
+    with progress("Refitting", len(pairs)) as show:
+        for done, ((ours, last), (theirs, _)) in enumerate(pairs, start=1):
+            activations, errors = [], []
+            for index, batch in enumerate(calibration):
+                residual, units = theirs.expand(wanted[index], batch, last)
+                target = residual + theirs.output(units)
+                wanted[index] = theirs.norm(target)
+                states[index], units = ours.expand(states[index], batch, last)
+                activations.append(units)
+                errors.append(target - states[index] - ours.output(units))
+            _correct(ours.output, activations, errors)
+            for index, units in enumerate(activations):
+                states[index] = ours.merge(states[index], units)
+            show(done, "")
+
+
+def _correct(linear: nn.Linear, inputs: list[Tensor], errors: list[Tensor]) -> None:
+    """Adds the ridge regression of the errors on the inputs. Each is a list of [tokens, width]."""
+    tokens = sum(map(len, inputs))
+    mean_input, mean_error = (torch.stack([x.sum(0) for x in part]).sum(0) / tokens for part in (inputs, errors))
+    gram = mean_input.new_zeros(linear.in_features, linear.in_features, dtype=torch.float64)
+    cross = gram.new_zeros(linear.in_features, linear.out_features)
+    for x, error in zip(inputs, errors, strict=True):
+        centred = x - mean_input
+        gram += centred.T @ centred
+        cross += centred.T @ error
+    gram.diagonal().add_(RIDGE * gram.trace() / tokens + 1e-9)
+    change = torch.linalg.solve(gram, cross).T.float()  # [hidden, inputs]
+    linear.weight.add_(change)
+    linear.bias.add_(mean_error - change @ mean_input)

@@ -1,0 +1,44 @@
+"""Which rows go together: in training, a pure function of (seed, step); in inference, rows of like length."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+# Beyond this many tokens a forward pass gains no speed on a CPU, and only takes more memory.
+PASS_TOKENS = 4096
+PASS_ROWS = 32
+
+
+@dataclass(frozen=True)
+class Shuffle:
+    """Each epoch visits every row once, in an order of its own; its last batch may be short."""
+
+    rows: int
+    batch_size: int
+    seed: int
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(self.rows / self.batch_size)
+
+    def batch(self, step: int) -> np.ndarray:
+        epoch, place = divmod(step, self.steps_per_epoch)
+        return _permutation(self.rows, self.seed, epoch)[place * self.batch_size : (place + 1) * self.batch_size]
+
+
+@lru_cache(maxsize=1)
+def _permutation(rows: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(rows)
+
+
+def by_length(lengths: np.ndarray, most_rows: int = PASS_ROWS, most_tokens: int = PASS_TOKENS) -> list[np.ndarray]:
+    """All rows, longest first, in batches."""
+    order = np.argsort(-lengths, kind="stable")
+    batches, start = [], 0
+    while start < len(order):
+        size = min(most_rows, max(1, most_tokens // lengths[order[start]]))
+        batches.append(order[start : start + size])
+        start += size
+    return batches

@@ -1,0 +1,126 @@
+"""The encoder: packed tokens in, hidden states out, with a head count and a feed-forward width per layer."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from bertsmith.kernels.attention import attention
+from bertsmith.kernels.dropout import dropout
+from bertsmith.model.packed import Packed
+from bertsmith.model.spec import Activation, Spec
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+    "tanh": torch.tanh,
+}
+
+
+class Linear(nn.Linear):
+    def reset_parameters(self) -> None:
+        """Weights are always assigned after construction, and torch's own start warns about empty matrices."""
+
+
+class Embedding(nn.Embedding):
+    def reset_parameters(self) -> None:
+        """As for Linear; on the meta device torch's own start would also import its compiler, which takes seconds."""
+
+
+class Embeddings(nn.Module):
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        self.first_position = spec.first_position
+        self.rate = spec.hidden_dropout
+        self.words: nn.Module = Embedding(spec.vocab_size, spec.embedding_size)
+        self.positions = Embedding(spec.positions, spec.embedding_size)
+        self.segments = Embedding(spec.segments, spec.embedding_size) if spec.segments else None
+        self.norm = nn.LayerNorm(spec.embedding_size, spec.norm_eps)
+        self.widen = Linear(spec.embedding_size, spec.hidden_size) if spec.embedding_size != spec.hidden_size else None
+
+    def forward(self, batch: Packed) -> Tensor:
+        x = self.words(batch.ids) + self.positions(batch.positions + self.first_position)  # [tokens, embedding]
+        if self.segments is not None:
+            x += self.segments(batch.segments) if self.segments.num_embeddings > 1 else self.segments.weight
+        x = dropout(self.norm(x), self.rate * self.training)
+        return x if self.widen is None else self.widen(x)
+
+
+class Sublayer(nn.Module):
+    """norm(x + output(units)), where a unit is a head or a neuron. Pruning removes units and refits `output`."""
+
+    def __init__(self, spec: Spec, units: int, unit_size: int, rate: float) -> None:
+        super().__init__()
+        self.units, self.unit_size, self.rate = units, unit_size, rate
+        self.output = Linear(units * unit_size, spec.hidden_size)
+        self.norm = nn.LayerNorm(spec.hidden_size, spec.norm_eps)
+
+    def expand(self, hidden: Tensor, batch: Packed, first_only: bool) -> tuple[Tensor, Tensor]:
+        """The residual [tokens, hidden] and the units' activations [tokens, units * unit size]."""
+        raise NotImplementedError
+
+    def merge(self, residual: Tensor, activations: Tensor) -> Tensor:
+        return self.norm(residual + dropout(self.output(activations), self.rate * self.training))
+
+    def forward(self, hidden: Tensor, batch: Packed, first_only: bool) -> Tensor:
+        return self.merge(*self.expand(hidden, batch, first_only))
+
+
+class Attention(Sublayer):
+    def __init__(self, spec: Spec, heads: int) -> None:
+        super().__init__(spec, heads, spec.head_size, spec.attention_output_dropout)
+        self.score_rate = spec.attention_dropout
+        self.query = Linear(spec.hidden_size, heads * spec.head_size)
+        self.key = Linear(spec.hidden_size, heads * spec.head_size)
+        self.value = Linear(spec.hidden_size, heads * spec.head_size)
+
+    def expand(self, hidden: Tensor, batch: Packed, first_only: bool) -> tuple[Tensor, Tensor]:
+        asking = hidden.index_select(0, batch.first) if first_only else hidden
+        if not self.units:
+            return asking, asking[:, :0]
+        query, key, value = (
+            x.unflatten(1, (self.units, -1)) for x in (self.query(asking), self.key(hidden), self.value(hidden))
+        )
+        mixed = attention(query, key, value, batch.layout, first_only=first_only, rate=self.score_rate * self.training)
+        return asking, mixed.flatten(1)
+
+
+class FeedForward(Sublayer):
+    def __init__(self, spec: Spec, width: int) -> None:
+        super().__init__(spec, width, 1, spec.hidden_dropout)
+        self.activation = spec.activation
+        self.input = Linear(spec.hidden_size, width)
+
+    def expand(self, hidden: Tensor, batch: Packed, first_only: bool) -> tuple[Tensor, Tensor]:
+        return hidden, ACTIVATIONS[self.activation](self.input(hidden))
+
+
+class Layer(nn.Module):
+    def __init__(self, spec: Spec, heads: int, width: int) -> None:
+        super().__init__()
+        self.attention = Attention(spec, heads)
+        self.feed_forward = FeedForward(spec, width)
+
+
+class Encoder(nn.Module):
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        self.embeddings = Embeddings(spec)
+        self.layers = nn.ModuleList(Layer(spec, *shape) for shape in zip(spec.heads, spec.widths, strict=True))
+
+    def sublayers(self) -> Iterator[tuple[Sublayer, bool]]:
+        """From the bottom up, each with whether it belongs to the last layer."""
+        for layer in self.layers:
+            assert isinstance(layer, Layer)
+            yield layer.attention, layer is self.layers[-1]
+            yield layer.feed_forward, layer is self.layers[-1]
+
+    def forward(self, batch: Packed, *, first_only: bool = False) -> Tensor:
+        """[tokens, hidden]; or with `first_only` [rows, hidden], which saves most of the last layer's work."""
+        hidden = self.embeddings(batch)
+        for sublayer, last in self.sublayers():
+            hidden = sublayer(hidden, batch, first_only and last)
+        return hidden

@@ -1,0 +1,124 @@
+"""Each family that transformers knows, as a Spec and a table of weight names."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from bertsmith.errors import InputError
+from bertsmith.model.spec import Activation, Spec
+
+Config = Mapping[str, Any]
+
+ACTIVATION_NAMES: dict[str, Activation] = {
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+}
+
+
+def _bert(config: Config) -> Spec:
+    if config.get("is_decoder") or config.get("position_embedding_type") not in (None, "absolute"):
+        raise InputError("it is a decoder or has relative positions, and only plain encoders work")
+    if config["hidden_act"] not in ACTIVATION_NAMES:
+        raise InputError(f"its activation is {config['hidden_act']}; these work: {', '.join(ACTIVATION_NAMES)}")
+    return Spec(
+        vocab_size=config["vocab_size"],
+        embedding_size=config["hidden_size"],
+        hidden_size=config["hidden_size"],
+        head_size=config["hidden_size"] // config["num_attention_heads"],
+        heads=(config["num_attention_heads"],) * config["num_hidden_layers"],
+        widths=(config["intermediate_size"],) * config["num_hidden_layers"],
+        positions=config["max_position_embeddings"],
+        first_position=0,
+        segments=config["type_vocab_size"],
+        activation=ACTIVATION_NAMES[config["hidden_act"]],
+        pooler_activation="tanh",
+        norm_eps=config["layer_norm_eps"],
+        hidden_dropout=config["hidden_dropout_prob"],
+        attention_dropout=config["attention_probs_dropout_prob"],
+        attention_output_dropout=config["hidden_dropout_prob"],
+    )
+
+
+def _roberta(config: Config) -> Spec:
+    return replace(_bert(config), first_position=config["pad_token_id"] + 1)
+
+
+def _electra(config: Config) -> Spec:
+    return replace(_bert(config), embedding_size=config["embedding_size"], pooler_activation="gelu")
+
+
+def _distilbert(config: Config) -> Spec:
+    in_bert_terms = {
+        "hidden_size": config["dim"],
+        "num_attention_heads": config["n_heads"],
+        "num_hidden_layers": config["n_layers"],
+        "intermediate_size": config["hidden_dim"],
+        "hidden_act": config["activation"],
+        "hidden_dropout_prob": config["dropout"],
+        "attention_probs_dropout_prob": config["attention_dropout"],
+        "type_vocab_size": 0,
+        "layer_norm_eps": 1e-12,
+    }
+    return replace(_bert({**config, **in_bert_terms}), pooler_activation="relu", attention_output_dropout=0.0)
+
+
+EMBEDDINGS = {
+    "words": "embeddings.word_embeddings",
+    "positions": "embeddings.position_embeddings",
+    "segments": "embeddings.token_type_embeddings",
+    "norm": "embeddings.LayerNorm",
+    "widen": "embeddings_project",
+}
+BERT_LAYER = {
+    "attention.query": "encoder.layer.{}.attention.self.query",
+    "attention.key": "encoder.layer.{}.attention.self.key",
+    "attention.value": "encoder.layer.{}.attention.self.value",
+    "attention.output": "encoder.layer.{}.attention.output.dense",
+    "attention.norm": "encoder.layer.{}.attention.output.LayerNorm",
+    "feed_forward.input": "encoder.layer.{}.intermediate.dense",
+    "feed_forward.output": "encoder.layer.{}.output.dense",
+    "feed_forward.norm": "encoder.layer.{}.output.LayerNorm",
+}
+DISTILBERT_LAYER = {
+    "attention.query": "transformer.layer.{}.attention.q_lin",
+    "attention.key": "transformer.layer.{}.attention.k_lin",
+    "attention.value": "transformer.layer.{}.attention.v_lin",
+    "attention.output": "transformer.layer.{}.attention.out_lin",
+    "attention.norm": "transformer.layer.{}.sa_layer_norm",
+    "feed_forward.input": "transformer.layer.{}.ffn.lin1",
+    "feed_forward.output": "transformer.layer.{}.ffn.lin2",
+    "feed_forward.norm": "transformer.layer.{}.output_layer_norm",
+}
+BERT_TOP = {"pooler": "bert.pooler.dense", "head": "classifier"}
+DISTILBERT_TOP = {"pooler": "pre_classifier", "head": "classifier"}
+ROBERTA_TOP = {"pooler": "classifier.dense", "head": "classifier.out_proj"}
+
+
+@dataclass(frozen=True)
+class Family:
+    title: str  # as in transformers' class names
+    prefix: str
+    spec: Callable[[Config], Spec]
+    layer: Mapping[str, str]
+    top: Mapping[str, str]
+
+    def stock_name(self, ours: str) -> str:
+        """The name that transformers gives one of our weights."""
+        module, _, kind = ours.rpartition(".")
+        if found := re.fullmatch(r"encoder\.layers\.(\d+)\.(.+)", module):
+            return f"{self.prefix}.{self.layer[found[2]].format(found[1])}.{kind}"
+        if found := re.fullmatch(r"encoder\.embeddings\.(.+)", module):
+            return f"{self.prefix}.{EMBEDDINGS[found[1]]}.{kind}"
+        return f"{self.top[module]}.{kind}"
+
+
+FAMILIES = {
+    "bert": Family("Bert", "bert", _bert, BERT_LAYER, BERT_TOP),
+    "distilbert": Family("DistilBert", "distilbert", _distilbert, DISTILBERT_LAYER, DISTILBERT_TOP),
+    "roberta": Family("Roberta", "roberta", _roberta, BERT_LAYER, ROBERTA_TOP),
+    "xlm-roberta": Family("XLMRoberta", "roberta", _roberta, BERT_LAYER, ROBERTA_TOP),
+    "electra": Family("Electra", "electra", _electra, BERT_LAYER, ROBERTA_TOP),
+}

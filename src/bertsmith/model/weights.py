@@ -1,0 +1,58 @@
+"""Reading weight files, and matching their tensors to the encoder's."""
+
+import re
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from bertsmith.errors import InputError
+from bertsmith.model.classifier import Classifier
+from bertsmith.model.config import ModelConfig
+from bertsmith.runtime.files import read_json
+from bertsmith.runtime.hub import WEIGHT_FILES
+
+
+def read_weights(folder: Path, config: ModelConfig, name: str) -> tuple[dict[str, Tensor], list[str]]:
+    """The weights by our names, and the stored names that were left unused. Only pooler and head may be absent."""
+    family = config.family
+
+    def plain(stored: str) -> str:
+        # A bare encoder's names have no prefix, and the first checkpoints call a norm's weights gamma and beta.
+        return re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", stored)).removeprefix(f"{family.prefix}.")
+
+    stored = {plain(key): tensor for file in _files(folder, name) for key, tensor in _read(file).items()}
+    weights = {}
+    for ours, expected in Classifier(config.spec, len(config.labels)).state_dict().items():
+        theirs = plain(family.stock_name(ours))
+        if theirs not in stored and ours.startswith("encoder."):
+            raise InputError(
+                f"{name} lacks the weight {theirs}. Its config.json and its weights do not belong together."
+            )
+        if theirs not in stored or (ours.startswith("head.") and not config.labels):
+            continue
+        if stored[theirs].shape != expected.shape:
+            found, wanted = list(stored[theirs].shape), list(expected.shape)
+            raise InputError(f"{name}: {theirs} has shape {found}, but its config.json asks for {wanted}.")
+        # The copy lets go of the memory-mapped file, and separates tensors that were tied.
+        weights[ours] = stored.pop(theirs).to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    return weights, [key for key, tensor in stored.items() if tensor.is_floating_point()]
+
+
+def _files(folder: Path, name: str) -> list[Path]:
+    for file in WEIGHT_FILES:
+        if (folder / file).exists():
+            return [folder / file]
+        if (index := folder / f"{file}.index.json").exists():
+            return [folder / Path(shard).name for shard in sorted(set(read_json(index)["weight_map"].values()))]
+    raise InputError(f"{name} has no weights: expected {' or '.join(WEIGHT_FILES)}.")
+
+
+def _read(file: Path) -> dict[str, Tensor]:
+    try:
+        if file.suffix == ".safetensors":
+            return load_file(file)
+        return dict(torch.load(file, map_location="cpu", weights_only=True))
+    except Exception as error:  # a damaged archive or pickle can raise nearly anything
+        raise InputError(f"{file} is damaged or holds more than plain weights. Save or download it again.") from error

@@ -1,0 +1,54 @@
+"""Log lines and progress, on standard error: a bar in a terminal, plain lines elsewhere."""
+
+import logging
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+
+log = logging.getLogger(__name__)
+
+# Users' text passes through here, so nothing in it is read as markup.
+console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+SECONDS_BETWEEN_LINES = 20
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, with which a label or a file name could command the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", text)
+
+
+class TerminalHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        text = printable(record.getMessage())
+        if record.levelno >= logging.WARNING:
+            color = "red" if record.levelno >= logging.ERROR else "yellow"
+            console.print(f"{record.levelname.lower()}: {text}", style=color)
+        else:
+            console.print(text)
+
+
+@contextmanager
+def progress(title: str, total: int) -> Iterator[Callable[[int, str], None]]:
+    """Yields a function that takes the amount done so far and a note."""
+    if console.is_terminal:
+        from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+        columns = (title, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), "{task.description}")
+        with Progress(*columns, console=console, transient=True, refresh_per_second=2) as bar:
+            task = bar.add_task("", total=total)
+            yield lambda done, note: bar.update(task, completed=done, description=note)
+        return
+
+    started = shown = time.monotonic()
+
+    def line(done: int, note: str) -> None:
+        nonlocal shown
+        if (now := time.monotonic()) - shown >= SECONDS_BETWEEN_LINES:
+            shown = now
+            log.info(f"{title} {done:,}/{total:,}  {(now - started) * (total - done) / done:,.0f} s left  {note}")
+
+    yield line

@@ -1,0 +1,60 @@
+"""From a folder or a Hub name to a folder on disk. Only the files that are needed are downloaded."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from bertsmith.errors import InputError
+from bertsmith.options import Location
+from bertsmith.runtime.manifest import MANIFEST
+
+ONNX_FILE = "model.onnx"
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+VOCABULARY_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "sentencepiece.bpe.model")
+SMALL_FILES = (
+    *VOCABULARY_FILES,
+    *("config.json", MANIFEST, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
+)
+
+
+def locate(location: Location) -> Path:
+    """The model's folder. Of a Hub model it holds the small files until `fetch_weights` or `fetch_onnx`."""
+    folder = Path(location)
+    if folder.is_file():
+        raise InputError(f"{location} is a file. A model is a folder with a config.json, or a Hub name.")
+    if not folder.is_dir():
+        if not isinstance(location, str) or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", location):
+            raise InputError(f"There is no model folder {location}. Check the path.")
+        folder = _download(location, SMALL_FILES)
+    if not (folder / "config.json").exists() and not (folder / MANIFEST).exists():
+        unfinished = " Its run has not finished." if (folder / "run.json").exists() else ""
+        raise InputError(f"{location} is not a model: it has no config.json.{unfinished}")
+    return folder
+
+
+def fetch_weights(location: Location, folder: Path) -> None:
+    for file in WEIGHT_FILES:
+        stem, suffix = file.split(".")
+        if not Path(location).is_dir():
+            _download(str(location), [file, f"{file}.index.json", f"{stem}-*-of-*.{suffix}"])
+        if any(folder.glob(f"{file}*")):
+            return
+
+
+def fetch_onnx(location: Location, folder: Path) -> Path | None:
+    if not Path(location).is_dir():
+        _download(str(location), [ONNX_FILE])
+    return folder / ONNX_FILE if (folder / ONNX_FILE).exists() else None
+
+
+def _download(name: str, patterns: Sequence[str]) -> Path:
+    from huggingface_hub import snapshot_download  # half a second, which a local folder need not pay
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=list(patterns)))
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise InputError(
+            f"The model {name} is not a folder here, and the Hugging Face Hub did not give it ({reason}) "
+            "Check the name and the connection."
+        ) from error

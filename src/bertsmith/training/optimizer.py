@@ -1,0 +1,59 @@
+"""AdamW with layer-wise rates, in which clipping and loss scaling cost no pass of their own over the gradients."""
+
+import re
+from collections import defaultdict
+
+import torch
+from torch import Tensor, nn
+
+from bertsmith.options import TrainingOptions
+
+STEPS_BEFORE_SCALE_GROWS = 2000
+
+
+class Optimizer:
+    def __init__(self, network: nn.Module, layers: int, options: TrainingOptions, *, scale_loss: bool) -> None:
+        groups = defaultdict(list)
+        for name, parameter in network.named_parameters():
+            if parameter.requires_grad and parameter.numel():
+                decay = options.weight_decay if parameter.ndim > 1 else 0.0  # biases and norms are vectors
+                groups[options.layer_decay ** depth_below_head(name, layers), decay].append(parameter)
+        self._adamw = torch.optim.AdamW(
+            [{"params": group, "share": share, "weight_decay": decay} for (share, decay), group in groups.items()],
+            fused=True,
+        )
+        self._parameters = [parameter for group in groups.values() for parameter in group]
+        self._clip, self._scales_loss = options.clip, scale_loss
+        # Tensors, so that a GPU step never waits for the host.
+        self._scale = torch.full((), 2.0**16 if scale_loss else 1.0, device=self._parameters[0].device)
+        self._finite_steps = torch.zeros_like(self._scale)
+
+    def backward(self, loss: Tensor) -> None:
+        (loss * self._scale).backward()
+
+    def step(self, rate: float) -> None:
+        for group in self._adamw.param_groups:
+            group["lr"] = rate * group["share"]
+        gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+        norm = nn.utils.get_total_norm(gradients, foreach=True) / self._scale
+        excess = ((norm + 1e-6) / self._clip).clamp(min=1) if self._clip else 1
+        # The fused kernel divides gradients by `grad_scale` as it reads them, and skips the step on `found_inf`.
+        # torch's GradScaler talks to it through the same two attributes.
+        vars(self._adamw)["grad_scale"] = self._scale * excess
+        if self._scales_loss:
+            vars(self._adamw)["found_inf"] = (~norm.isfinite()).float()
+            self._adapt_scale(norm.isfinite())
+        self._adamw.step()
+        self._adamw.zero_grad()
+
+    def _adapt_scale(self, finite: Tensor) -> None:
+        self._finite_steps = (self._finite_steps + 1) * finite
+        grows = self._finite_steps % STEPS_BEFORE_SCALE_GROWS == 0
+        self._scale = self._scale * torch.where(finite, torch.where(grows, 2.0, 1.0), 0.5)
+
+
+def depth_below_head(name: str, layers: int) -> int:
+    """0 for the head, 1 for the top layer, layers + 1 for the embeddings."""
+    if found := re.match(r"encoder\.layers\.(\d+)\.", name):
+        return layers - int(found[1])
+    return layers + 1 if name.startswith("encoder.") else 0
