@@ -5,6 +5,7 @@ import json
 import logging
 import platform
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, fields
 from importlib.metadata import version
 from pathlib import Path
@@ -91,9 +92,10 @@ class RunFolder(Generic[Result]):
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"--out {self.path} is a file. Give a new or empty folder.")
         present = {file.name for file in self.path.glob("*") if not file.name.startswith(".")}
-        earlier = read_json(self.path / RUN_FILE) if RUN_FILE in present else {}
-        if not (earlier.keys() >= self._record.keys() and "bertsmith" in earlier["versions"]):
-            earlier = {}
+        earlier = {}
+        with suppress(InputError):  # a run.json that is missing or unreadable is not ours
+            stored = read_json(self.path / RUN_FILE)
+            earlier = stored if stored.keys() >= self._record.keys() and "bertsmith" in stored["versions"] else {}
         # Files that users put beside an earlier run may stay, unless this run needs their names.
         foreign = present & set(self._record["files"]) - set(earlier["files"]) if earlier else present
         if foreign:

@@ -82,7 +82,8 @@ def _correct(linear: nn.Linear, inputs: list[Tensor], errors: list[Tensor]) -> N
         centred = x - mean_input
         gram += centred.T @ centred
         cross += centred.T @ error
-    gram.diagonal().add_(RIDGE * gram.trace() / tokens + 1e-9)
+    # Sized by the inputs' magnitude, not their variance: int8 would drown a fit to the ripples of a steady input.
+    gram.diagonal().add_(RIDGE * (gram.trace() / tokens + mean_input.square().sum()) + 1e-9)
     change = torch.linalg.solve(gram, cross).T.float()  # [hidden, inputs]
     linear.weight.add_(change)
     linear.bias.add_(mean_error - change @ mean_input)

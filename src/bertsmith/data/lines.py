@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TextIO
+from typing import BinaryIO, TextIO
 
 from bertsmith.errors import InputError
 
@@ -21,7 +21,7 @@ def open_lines(path: str | Path, encoding: str) -> Iterator[Iterator[Line]]:
     source = source_name(path)
     with ExitStack() as stack:
         try:
-            binary = sys.stdin.buffer if str(path) == "-" else stack.enter_context(Path(path).open("rb"))
+            binary = _standard_input() if str(path) == "-" else stack.enter_context(Path(path).open("rb"))
             file = io.TextIOWrapper(binary, encoding)
         except OSError as error:
             raise InputError(f"Cannot read {source}: {error.strerror}. Check the path.") from None
@@ -29,6 +29,11 @@ def open_lines(path: str | Path, encoding: str) -> Iterator[Iterator[Line]]:
             raise InputError(f"--encoding {encoding} is not known. Usual ones are utf-8, cp1252 and utf-16.") from None
         stack.callback(file.detach)  # or the wrapper would close standard input
         yield _numbered(file, source, encoding)
+
+
+def _standard_input() -> BinaryIO:
+    # Below its buffer where it has one: Python aborts at exit if a thread that waits for input holds the buffer's lock.
+    return getattr(sys.stdin.buffer, "raw", sys.stdin.buffer)
 
 
 def source_name(path: str | Path) -> str:

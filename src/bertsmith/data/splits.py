@@ -46,7 +46,8 @@ def hold_out(examples: Examples, seed: int) -> list[int]:
     labels = examples.labels or [""] * len(examples.texts)
     distinct = np.array(sorted(first_rows.values()))
     order = distinct[stratified_order(np.array([labels[row] for row in distinct], object), seed)].tolist()
-    kept_for_training = set({labels[row]: row for row in order}.values())
+    shuffled = np.random.default_rng(seed).permutation(len(labels)).tolist()
+    kept_for_training = set({labels[row]: first_rows[examples.texts[row]] for row in shuffled}.values())
     wanted = min(MOST_HELD_OUT, max(1, round(HELD_OUT_SHARE * len(distinct))))
     chosen = set([row for row in order if row not in kept_for_training][:wanted])
     if not chosen:

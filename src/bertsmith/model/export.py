@@ -8,13 +8,15 @@ from bertsmith.data.tokens import Tokens
 from bertsmith.errors import InputError
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.folder import Model
+from bertsmith.model.int8 import simulated
 from bertsmith.model.onnx_graph import build_graph
 from bertsmith.runtime.files import atomic
 from bertsmith.runtime.session import Session
 
 LARGEST_FILE = 2**31  # protobuf's limit
 FP32_TOLERANCE = 1e-3
-INT8_TOLERANCE = 0.3  # rounding gives a few percent; a wrong graph gives about 1
+INT8_TOLERANCE = 0.1
+ROUNDING_ERRORS_ALLOWED = 3
 
 # Where the user gives no text, the comparison runs on these, which are of mixed length.
 SAMPLE_TEXTS = (
@@ -37,11 +39,23 @@ def check_size(model: Model, *, int8: bool) -> None:
 
 
 def write_onnx(network: Classifier, path: Path, sample: Tokens, *, int8: bool) -> float:
-    """Returns the relative error of the file's logits on `sample`."""
-    expected = network.logits(sample)
+    """Returns the relative error of the file's logits on `sample`, beside those of `network` in fp32."""
+    exact = network.logits(sample)
+    size = max(1.0, _rms(exact))  # a model that is unsure of everything has logits near 0
+    if int8:
+        # What rounding does is the model's affair, and can be much. Beside the twin, only a few ties fall otherwise,
+        # though they can grow to the size of that error on the way up.
+        expected = simulated(network).logits(sample)
+        allowed = INT8_TOLERANCE * size + ROUNDING_ERRORS_ALLOWED * _rms(expected - exact)
+    else:
+        expected, allowed = exact, FP32_TOLERANCE * size
     with atomic(path) as file:
         file.write_bytes(build_graph(network, int8=int8))
-        error = float(np.linalg.norm(Session(file).logits(sample) - expected) / (np.linalg.norm(expected) + 1e-6))
-        if not error <= (INT8_TOLERANCE if int8 else FP32_TOLERANCE):
-            raise RuntimeError(f"The ONNX graph is not kept: its logits differ from PyTorch's by {error:.2%}.")
-    return error
+        found = Session(file).logits(sample)
+        if not (error := _rms(found - expected)) <= allowed:
+            raise RuntimeError(f"The ONNX graph is not kept: its logits are {error:.2g} from PyTorch's, not {allowed:.2g}.")
+    return _rms(found - exact) / size
+
+
+def _rms(x: np.ndarray) -> float:
+    return float(np.sqrt(np.square(x).mean()))

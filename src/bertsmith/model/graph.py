@@ -8,11 +8,11 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor, nn
 
-FUSED = "com.microsoft"  # the domain of ONNX Runtime's fused operators
-# Without VNNI, ONNX Runtime adds two products of a uint8 and a weight in 16 bits, which saturate above this.
-LARGEST_WEIGHT = 64
+from bertsmith.model.int8 import LARGEST_EMBEDDING, LARGEST_WEIGHT, SIGNED, TokenRange, quantize_rows
 
-Input = str | int | Sequence[int] | np.ndarray | Tensor
+FUSED = "com.microsoft"  # the domain of ONNX Runtime's fused operators
+
+Input = str | int | Sequence[int] | np.generic | Tensor
 
 
 class Graph:
@@ -22,6 +22,7 @@ class Graph:
         self._model = helper.make_model(onnx.GraphProto(name="classifier"), opset_imports=opsets, ir_version=9)
         self._model.producer_name = "bertsmith"
         self._graph = self._model.graph
+        self._quantized: dict[str, tuple[str, str]] = {}
 
     def input(self, name: str) -> str:
         self._graph.input.append(helper.make_tensor_value_info(name, TensorProto.INT64, ["batch", "sequence"]))
@@ -36,32 +37,34 @@ class Graph:
 
     def constant(self, value: Input) -> str:
         name = f"constant_{len(self._graph.initializer)}"
-        self._graph.initializer.append(numpy_helper.from_array(_array(value), name))
+        array = value.detach().cpu().numpy() if isinstance(value, Tensor) else np.asarray(value)
+        self._graph.initializer.append(numpy_helper.from_array(array, name))
         return name
 
-    def linear(self, x: str, linear: nn.Linear) -> str:
+    def product(self, x: str, linear: nn.Linear, span: TokenRange = SIGNED) -> str:
+        """`linear` without its bias, which the caller folds into the operator that follows."""
         if not self.int8:
-            return self.node("Gemm", x, linear.weight, linear.bias, transB=1)
-        integers, scales = _quantize_rows(_array(linear.weight), LARGEST_WEIGHT)
-        return self.node("DynamicQuantizeMatMul", x, integers.T, scales, "", linear.bias, domain=FUSED)
+            return self.node("MatMul", x, linear.weight.T)
+        if x not in self._quantized:  # query, key and value share their input
+            self._quantized[x] = self._quantize_tokens(x, span)
+        tokens, token_scales = self._quantized[x]
+        weights, scales = quantize_rows(linear.weight, LARGEST_WEIGHT)
+        inputs = (tokens, weights.T, np.float32(1), scales[:, 0], np.uint8(span.zero))
+        return self.node("Mul", self.node("MatMulIntegerToFloat", *inputs, domain=FUSED), token_scales)
+
+    def _quantize_tokens(self, x: str, span: TokenRange) -> tuple[str, str]:
+        peaks = self.node("ReduceMax", self.node("Abs", x) if span.lowest is None else x, [1])  # [tokens, 1]
+        scales = self.node("Div", self.node("Max", peaks, np.float32(span.least_peak)), np.float32(span.steps))
+        return self.node("QuantizeLinear", self.node("Div", x, scales), np.float32(1), np.uint8(span.zero)), scales
 
     def lookup(self, table: Tensor, indices: str) -> str:
         if not self.int8:
             return self.node("Gather", table, indices)
-        integers, scales = _quantize_rows(_array(table), 127)
+        integers, scales = quantize_rows(table, LARGEST_EMBEDDING)
         rows = self.node("Cast", self.node("Gather", integers, indices), to=TensorProto.FLOAT)
-        return self.node("Mul", rows, self.node("Gather", scales[:, None], indices))
+        return self.node("Mul", rows, self.node("Gather", scales, indices))
 
     def finish(self, logits: str, classes: int) -> bytes:
         self._graph.node.append(helper.make_node("Identity", [logits], ["logits"]))
         self._graph.output.append(helper.make_tensor_value_info("logits", TensorProto.FLOAT, ["batch", classes]))
         return self._model.SerializeToString()
-
-
-def _array(value: Input) -> np.ndarray:
-    return value.detach().cpu().numpy() if isinstance(value, Tensor) else np.asarray(value)
-
-
-def _quantize_rows(matrix: np.ndarray, largest: int) -> tuple[np.ndarray, np.ndarray]:
-    scales = np.maximum(np.abs(matrix).max(1), np.float32(1e-20)) / np.float32(largest)
-    return np.rint(matrix / scales[:, None]).astype(np.int8), scales

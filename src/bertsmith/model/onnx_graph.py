@@ -6,13 +6,17 @@ is wrong, so the fused operators are written directly. As in the encoder, tokens
 
 from dataclasses import dataclass
 
+import torch
 from onnx import TensorProto
-from torch import nn
+from torch import Tensor, nn
 
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.encoder import Attention, Embeddings, FeedForward, Sublayer
 from bertsmith.model.graph import FUSED, Graph
+from bertsmith.model.int8 import ACTIVATED
 from bertsmith.model.spec import Activation
+
+FUSED_ACTIVATIONS = {"gelu": "BiasGelu", "gelu_tanh": "FastGelu"}
 
 
 @dataclass(frozen=True)
@@ -39,8 +43,7 @@ def build_graph(network: Classifier, *, int8: bool) -> bytes:
             hidden = _feed_forward(graph, sublayer, hidden)
     # Pooler and head stay in fp32: they run once per row, and their errors go straight into the logits.
     pooler, head = network.pooler, network.head
-    pooled = graph.node("Gemm", hidden, pooler.weight, pooler.bias, transB=1)
-    pooled = _activate(graph, pooled, network.spec.pooler_activation)
+    pooled = _activate(graph, graph.node("MatMul", hidden, pooler.weight.T), pooler.bias, network.spec.pooler_activation)
     return graph.finish(graph.node("Gemm", pooled, head.weight, head.bias, transB=1), head.out_features)
 
 
@@ -68,56 +71,54 @@ def _embeddings(graph: Graph, embeddings: Embeddings, ids: str, at: _Indices) ->
     def packed(padded: str) -> str:
         return graph.node("Gather", graph.node("Reshape", padded, [-1]), at.real)
 
-    words, positions = (
-        embeddings.get_parameter("words.weight"),
-        embeddings.positions.weight[embeddings.first_position :],
-    )
-    x = graph.lookup(words, packed(ids))  # [tokens, embedding]
+    positions = embeddings.positions.weight[embeddings.first_position :]
+    x = graph.lookup(embeddings.get_parameter("words.weight"), packed(ids))  # [tokens, embedding]
     if (segments := embeddings.segments) is not None:
         segment = packed(graph.input("token_type_ids")) if segments.num_embeddings > 1 else 0
         x = graph.node("Add", x, graph.node("Gather", segments.weight, segment))
-    x = _add_and_norm(graph, x, graph.lookup(positions, at.positions), embeddings.norm)
+    x = _add_and_norm(graph, embeddings.norm, x, graph.lookup(positions, at.positions))
     if embeddings.widen is not None:
-        x = graph.linear(x, embeddings.widen)
+        x = graph.node("Add", graph.product(x, embeddings.widen), embeddings.widen.bias)
     return x
 
 
 def _attention(graph: Graph, sublayer: Attention, hidden: str, at: _Indices, *, first_only: bool) -> str:
     asking = graph.node("Gather", hidden, at.first) if first_only else hidden
     if not sublayer.units:
-        return _merge(graph, sublayer, asking, None)
-    query = graph.linear(asking, sublayer.query)
+        return _bias_and_norm(graph, asking, sublayer)
+    query = graph.product(asking, sublayer.query)
     query = graph.node("Unsqueeze", query, [1]) if first_only else graph.node("Gather", query, at.token_of_slot)
-    key, value = (
-        graph.node("Gather", graph.linear(hidden, linear), at.token_of_slot)
-        for linear in (sublayer.key, sublayer.value)
-    )
-    mixed = graph.node(  # [rows, longest or 1, heads * head size]; a mask of one dimension holds lengths
-        "MultiHeadAttention", query, key, value, "", at.lengths,
-        num_heads=sublayer.units, mask_filter_value=-1e30, domain=FUSED,
-    )  # fmt: skip
-    mixed = graph.node("Flatten", mixed, axis=2)
-    return _merge(graph, sublayer, asking, mixed if first_only else graph.node("Gather", mixed, at.slot_of_token))
+    key = graph.node("Gather", graph.product(hidden, sublayer.key), at.token_of_slot)
+    value = graph.node("Gather", graph.product(hidden, sublayer.value), at.token_of_slot)
+    bias = torch.cat([sublayer.query.bias, sublayer.key.bias, sublayer.value.bias])
+    settings = {"num_heads": sublayer.units, "mask_filter_value": -1e30, "domain": FUSED}
+    # A mask of one dimension holds the rows' lengths.
+    mixed = graph.node("MultiHeadAttention", query, key, value, bias, at.lengths, **settings)
+    mixed = graph.node("Flatten", mixed, axis=2)  # [rows * longest, or rows; heads * head size]
+    if not first_only:
+        mixed = graph.node("Gather", mixed, at.slot_of_token)
+    return _add_and_norm(graph, sublayer.norm, graph.product(mixed, sublayer.output), asking, sublayer.output.bias)
 
 
 def _feed_forward(graph: Graph, sublayer: FeedForward, hidden: str) -> str:
     if not sublayer.units:
-        return _merge(graph, sublayer, hidden, None)
-    return _merge(graph, sublayer, hidden, _activate(graph, graph.linear(hidden, sublayer.input), sublayer.activation))
+        return _bias_and_norm(graph, hidden, sublayer)
+    neurons = _activate(graph, graph.product(hidden, sublayer.input), sublayer.input.bias, sublayer.activation)
+    output = graph.product(neurons, sublayer.output, ACTIVATED)
+    return _add_and_norm(graph, sublayer.norm, output, hidden, sublayer.output.bias)
 
 
-def _merge(graph: Graph, sublayer: Sublayer, residual: str, activations: str | None) -> str:
-    if activations is None:
-        norm, x = sublayer.norm, graph.node("Add", residual, sublayer.output.bias)
-        return graph.node("LayerNormalization", x, norm.weight, norm.bias, epsilon=norm.eps)
-    return _add_and_norm(graph, graph.linear(activations, sublayer.output), residual, sublayer.norm)
+def _bias_and_norm(graph: Graph, x: str, emptied: Sublayer) -> str:
+    norm, x = emptied.norm, graph.node("Add", x, emptied.output.bias)
+    return graph.node("LayerNormalization", x, norm.weight, norm.bias, epsilon=norm.eps)
 
 
-def _add_and_norm(graph: Graph, x: str, residual: str, norm: nn.LayerNorm) -> str:
-    return graph.node("SkipLayerNormalization", x, residual, norm.weight, norm.bias, epsilon=norm.eps, domain=FUSED)
+def _add_and_norm(graph: Graph, norm: nn.LayerNorm, x: str, residual: str, *bias: Tensor) -> str:
+    inputs = (x, residual, norm.weight, norm.bias, *bias)
+    return graph.node("SkipLayerNormalization", *inputs, epsilon=norm.eps, domain=FUSED)
 
 
-def _activate(graph: Graph, x: str, activation: Activation) -> str:
-    if activation in ("gelu", "gelu_tanh"):
-        return graph.node("Gelu", x, approximate="tanh" if activation == "gelu_tanh" else "none")
-    return graph.node(activation.capitalize(), x)
+def _activate(graph: Graph, x: str, bias: Tensor, activation: Activation) -> str:
+    if activation in FUSED_ACTIVATIONS:
+        return graph.node(FUSED_ACTIVATIONS[activation], x, bias, domain=FUSED)
+    return graph.node(activation.capitalize(), graph.node("Add", x, bias))

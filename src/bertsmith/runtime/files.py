@@ -17,7 +17,10 @@ def atomic(path: Path) -> Iterator[Path]:
     """Yields a path to write to, which becomes `path` only if the block ends without an error."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
+        partial.touch()
+        usual_mode = partial.stat().st_mode
         yield partial
+        partial.chmod(usual_mode)  # safetensors makes its files readable by their owner alone
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -1,7 +1,9 @@
 """From a folder or a Hub name to a folder on disk. Only the files that are needed are downloaded."""
 
 import re
+import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 from bertsmith.errors import InputError
@@ -25,7 +27,7 @@ def locate(location: Location) -> Path:
     if not folder.is_dir():
         if not isinstance(location, str) or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", location):
             raise InputError(f"There is no model folder {location}. Check the path.")
-        folder = _download(location, SMALL_FILES)
+        folder = _download(location, SMALL_FILES, quiet=True)
     if not (folder / "config.json").exists() and not (folder / MANIFEST).exists():
         unfinished = " Its run has not finished." if (folder / "run.json").exists() else ""
         raise InputError(f"{location} is not a model: it has no config.json.{unfinished}")
@@ -35,23 +37,25 @@ def locate(location: Location) -> Path:
 def fetch_weights(location: Location, folder: Path) -> None:
     for file in WEIGHT_FILES:
         stem, suffix = file.split(".")
-        if not Path(location).is_dir():
+        if not Path(location).is_dir() and not (folder / file).exists():
             _download(str(location), [file, f"{file}.index.json", f"{stem}-*-of-*.{suffix}"])
         if any(folder.glob(f"{file}*")):
             return
 
 
 def fetch_onnx(location: Location, folder: Path) -> Path | None:
-    if not Path(location).is_dir():
+    if not Path(location).is_dir() and not (folder / ONNX_FILE).exists():
         _download(str(location), [ONNX_FILE])
     return folder / ONNX_FILE if (folder / ONNX_FILE).exists() else None
 
 
-def _download(name: str, patterns: Sequence[str]) -> Path:
+def _download(name: str, patterns: Sequence[str], *, quiet: bool = False) -> Path:
     from huggingface_hub import snapshot_download  # half a second, which a local folder need not pay
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     try:
-        return Path(snapshot_download(name, allow_patterns=list(patterns)))
+        with disable_progress_bars() if quiet or not sys.stderr.isatty() else nullcontext():
+            return Path(snapshot_download(name, allow_patterns=list(patterns)))
     except (OSError, ValueError) as error:
         reason = str(error).strip().splitlines()[0]
         raise InputError(

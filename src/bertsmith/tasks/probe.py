@@ -78,7 +78,8 @@ def _pass_through(network: Classifier, states: Tensor) -> None:
     """A random pooler would blur the features. This one centres them on the straight part of its activation."""
     scale = 0.5 / _spread(states).mean()
     network.pooler.weight.copy_(scale * torch.eye(states.shape[1]))
-    network.pooler.bias.copy_((network.spec.pooler_activation != "tanh") - scale * states.mean(0))
+    centre = 0.0 if network.spec.pooler_activation == "tanh" else 1.0
+    network.pooler.bias.copy_(centre - scale * states.mean(0))
 
 
 @torch.enable_grad()

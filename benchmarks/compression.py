@@ -1,0 +1,67 @@
+"""`evaluate` and `compress --speedup 4` on DistilBERT for SST-2, beside stock transformers."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import peers
+from benchmarks.common import SST2_MODEL, bertsmith, data, read, spread, table, verdict
+
+DEV = "glue/SST-2/dev.tsv"
+ROUNDS = 3
+
+
+def run(scratch: Path) -> str:
+    evaluated = bertsmith("evaluate", SST2_MODEL, data(DEV)).result["metrics"]["accuracy"]
+    folders = {"fp32": scratch / "fp32", "int8": scratch / "int8", "small": scratch / "small"}
+    bertsmith("export", SST2_MODEL, "--out", folders["fp32"])
+    bertsmith("export", SST2_MODEL, "--out", folders["int8"], "--int8")
+    training = data("glue/SST-2/train.tsv")
+    compressed = bertsmith("compress", SST2_MODEL, training, "--out", folders["small"], "--speedup", 4, "--steps", 0)
+
+    rows = read(DEV)
+    texts, targets = [row["sentence"] for row in rows], np.array([int(row["label"]) for row in rows])
+    batches = peers.sorted_batches(texts, SST2_MODEL)
+    runners = [peers.stock_from_hub(SST2_MODEL), *map(peers.plain_onnxruntime, folders.values())]
+    accuracies = [np.mean(peers.answers(runner, texts, batches).argmax(1) == targets) for runner in runners]
+    seconds = np.array([_round(runners, [[texts[row] for row in rows] for rows in batches]) for _ in range(ROUNDS)]).T
+    ratios = seconds[0] / seconds
+    megabytes = [(folder / "model.onnx").stat().st_size / 1e6 for folder in folders.values()]
+
+    names = ["transformers", "`export`", "`export --int8`", "`compress --speedup 4 --steps 0`"]
+    models = [
+        [name, f"{accuracy:.2%}", f"{len(texts) / np.median(spent):.0f}", spread(ratio), size]
+        for name, accuracy, spent, ratio, size in zip(
+            names, accuracies, seconds, ratios, ["", *(f"{size:.1f}" for size in megabytes)], strict=True
+        )
+    ]
+    ratio, gigabytes = np.median(ratios[-1]), compressed.peak_bytes / 1e9
+    targets_met = [
+        ["`evaluate`: accuracy", f"{evaluated:.4f}", verdict("0.9106", round(evaluated, 4) == 0.9106)],
+        ["`compress`: ratio to transformers", f"{ratio:.2f}", verdict("4.5", ratio >= 4.5)],
+        ["`compress`: accuracy", f"{accuracies[-1]:.2%}", verdict("88.5%", accuracies[-1] >= 0.885)],
+        ["`compress`: size", f"{megabytes[-1]:.1f} MB", verdict("45 MB", megabytes[-1] <= 45)],
+        ["`compress`: time", f"{compressed.seconds:.0f} s", verdict("300 s", compressed.seconds <= 300)],
+        ["`compress`: peak memory", f"{gigabytes:.1f} GB", verdict("4 GB", gigabytes <= 4)],
+    ]
+    return "\n\n".join(
+        [
+            table(["", "Dev accuracy", "Examples/s", "Ratio to transformers", "model.onnx, MB"], models),
+            table(["", "Measured", "Target"], targets_met),
+        ]
+    )
+
+
+def _round(runners: list[Callable[[peers.Batch], np.ndarray]], batches: list[peers.Batch]) -> np.ndarray:
+    """Seconds per runner for all batches. They take turns of a few batches."""
+    seconds = np.zeros(len(runners))
+    for start in range(0, len(batches), 4):
+        for index, runner in enumerate(runners):
+            time.sleep(0.2)  # the last runner's threads spin for a moment
+            started = time.perf_counter()
+            for batch in batches[start : start + 4]:
+                runner(batch)
+            seconds[index] += time.perf_counter() - started
+    return seconds

@@ -1,0 +1,101 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+
+from bertsmith.compression import importance
+from bertsmith.compression.calibration import calibration_batches, divide
+from bertsmith.compression.importance import unit_scores
+from bertsmith.compression.pruning import padded, refit, sliced
+from bertsmith.compression.selection import select, unit_costs
+from bertsmith.model.folder import open_model
+from bertsmith.model.packed import Packed
+from tests import tiny
+
+CPU = torch.device("cpu")
+TOKENS = tiny.random_tokens([9, 40, 3, 17] * 5)
+CALIBRATION = calibration_batches(tiny.random_tokens([12, 5, 20] * 150, seed=1), CPU)
+KEPT = [torch.tensor(units, dtype=torch.int64) for units in ([1, 3], range(5, 60, 2), [], [0, 63], [0, 2, 3], [])]
+
+
+@pytest.fixture
+def network(bert):
+    return open_model(bert).classifier().requires_grad_(False)
+
+
+def test_a_sliced_model_equals_its_masked_twin(family_folder):
+    whole = open_model(family_folder).classifier().requires_grad_(False)
+    masked = copy.deepcopy(whole)
+    for (sublayer, _), units in zip(masked.encoder.sublayers(), KEPT, strict=True):
+        gate = torch.zeros(sublayer.units).index_fill(0, units, 1)
+        sublayer.output.weight *= gate.repeat_interleave(sublayer.unit_size)
+    small = sliced(whole, KEPT)
+    assert (small.spec.heads, small.spec.widths) == ((2, 0, 3), (28, 2, 0))
+    assert small.encoder.layers[0].attention.key.weight.shape == (16, 32)
+    np.testing.assert_allclose(small.logits(TOKENS), masked.logits(TOKENS), atol=1e-5)
+    np.testing.assert_allclose(padded(small, whole.spec).logits(TOKENS), masked.logits(TOKENS), atol=1e-5)
+
+
+def test_refitting_recovers_a_removed_copy_of_a_unit(network):
+    for layer in network.encoder.layers:
+        for linear in (layer.attention.query, layer.attention.key, layer.attention.value, layer.feed_forward.input):
+            for tensor in (linear.weight, linear.bias):
+                tensor[len(tensor) // 2 :] = tensor[: len(tensor) // 2]
+    expected = network.logits(TOKENS)
+    small = sliced(network, [torch.arange(count) for count in (2, 32) * 3])
+    unfitted = np.abs(small.logits(TOKENS) - expected).mean()
+    refit(small, network, CALIBRATION)
+    assert np.abs(small.logits(TOKENS) - expected).mean() < 0.05 * unfitted
+    np.testing.assert_array_equal(network.logits(TOKENS), expected)
+
+
+def test_an_emptied_sublayer_keeps_its_mean_output_as_its_bias(network):
+    small = sliced(network, [torch.arange(count) for count in (0, 64, 4, 64, 4, 64)])
+    refit(small, network, CALIBRATION)
+    first = network.encoder.layers[0].attention
+    outputs = [first.output(first.expand(network.encoder.embeddings(each), each, False)[1]) for each in CALIBRATION]
+    torch.testing.assert_close(small.encoder.layers[0].attention.output.bias, torch.cat(outputs).mean(0))
+
+
+def test_scores_equal_squared_derivatives_of_gates_row_by_row(network, monkeypatch):
+    direction = torch.tensor([1.0, -0.5, -0.5])
+    monkeypatch.setattr(importance, "_direction", lambda logits, _: direction.expand_as(logits))
+    batch = Packed.of(TOKENS, CPU)
+    found, means = unit_scores(network, [batch], seed=0), importance._mean_activations(network, [batch])
+
+    gates = []
+    for (sublayer, _), mean in zip(network.encoder.sublayers(), means, strict=True):
+        gates.append(torch.ones(sublayer.units, requires_grad=True))
+        sublayer.output.register_forward_pre_hook(
+            lambda _, x, gate=gates[-1], mean=mean, size=sublayer.unit_size: (
+                mean + (x[0] - mean) * gate.repeat_interleave(size)
+            )
+        )
+    slopes = [torch.autograd.grad(row @ direction, gates, retain_graph=True) for row in network(batch)]
+    torch.testing.assert_close(found, [torch.stack(each).square().sum(0) for each in zip(*slopes, strict=True)])
+
+
+def test_random_directions_have_the_fisher_matrix_as_their_covariance():
+    logits = torch.tensor([4.0, 0.0, -2.0])
+    draws = importance._direction(logits.expand(50_000, 3), torch.Generator().manual_seed(0))
+    p = (logits / importance.TEMPERATURE).softmax(0)
+    torch.testing.assert_close(draws.T.cov(), p.diag() - p.outer(p), atol=0.005, rtol=0)
+
+
+def test_selection_keeps_the_best_per_cost_within_the_budget(network):
+    costs = unit_costs(network.encoder, TOKENS.lengths)
+    assert costs[5] < costs[3] / 5  # the last layer's neurons see first tokens only
+    scores = [cost * torch.ones(count) for cost, count in zip(costs, (4, 64) * 3, strict=True)]
+    scores[2][1] *= 3
+    scores[3][20:36] *= 2
+    total = np.dot(costs, (4, 64) * 3)
+    kept = select(network.encoder, scores, costs, (costs[2] + 17 * costs[3]) / total)
+    assert [units.tolist() for units in kept] == [[], [], [1], list(range(20, 36)), [], []]
+    assert [len(units) for units in select(network.encoder, scores, costs, 1)] == [4, 64] * 3
+
+
+def test_rows_for_comparison_are_not_calibrated_on():
+    calibration, other = divide(tiny.random_tokens(list(range(1, 41))), seed=0)
+    assert len(other) == 10
+    assert sorted([*calibration.lengths, *other.lengths]) == list(range(1, 41))

@@ -1,0 +1,62 @@
+import os
+
+# Before the libraries are imported: no test reaches the Hub, and none reports to anyone.
+os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "ORT_DISABLE_TELEMETRY": "1"}
+
+import pytest
+import torch
+import transformers
+
+import bertsmith
+from tests import tiny
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("no GPU")
+
+
+@pytest.fixture(scope="session", params=tiny.FAMILIES)
+def family_folder(request, tmp_path_factory):
+    """A classifier of each family with random weights, saved by transformers."""
+    return tiny.save(tmp_path_factory.mktemp(request.param), request.param)
+
+
+@pytest.fixture(scope="session")
+def bert(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("bert"))
+
+
+@pytest.fixture(scope="session")
+def encoder(tmp_path_factory):
+    """A BERT with no head."""
+    return tiny.save(tmp_path_factory.mktemp("encoder"), kind=transformers.AutoModel)
+
+
+@pytest.fixture(scope="session")
+def table(tmp_path_factory):
+    return tiny.write_table(tmp_path_factory.mktemp("data") / "train.csv", tiny.rows(600))
+
+
+@pytest.fixture(scope="session")
+def unseen_table(tmp_path_factory):
+    return tiny.write_table(tmp_path_factory.mktemp("data") / "test.csv", tiny.rows(150, seed=7))
+
+
+@pytest.fixture(scope="session")
+def tuned(encoder, table, tmp_path_factory):
+    out = tmp_path_factory.mktemp("tuned")
+    bertsmith.finetune(table, out=out, model=encoder, steps=120, lr=2e-3, device="cpu")
+    return out
+
+
+@pytest.fixture(scope="session")
+def exported(tuned, tmp_path_factory):
+    out = tmp_path_factory.mktemp("exported")
+    bertsmith.export(tuned, out=out)
+    return out
+
+
+@pytest.fixture(autouse=True)
+def short_timings(monkeypatch):
+    monkeypatch.setattr("bertsmith.compression.timing.LEAST_SECONDS", 0.0)

@@ -1,0 +1,98 @@
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+
+from bertsmith.compression.pruning import sliced
+from bertsmith.model import export
+from bertsmith.model.folder import open_model
+from bertsmith.model.int8 import simulated
+from bertsmith.model.onnx_graph import build_graph
+from bertsmith.runtime.session import Session
+from tests import tiny
+
+TOKENS = tiny.random_tokens([7, 60, 1, 2, 31, 7])
+SHAPES = {
+    "whole": (4, 64, 4, 64, 4, 64),
+    "pruned": (3, 17, 1, 48, 2, 5),
+    "a layer with no heads": (2, 16, 0, 16, 2, 16),
+    "empty layers": (0, 0, 1, 0, 2, 0),
+    "a last layer with no heads": (2, 16, 2, 16, 0, 16),
+    "nothing left": (0, 0, 0, 0, 0, 0),
+}
+
+
+def shaped(folder, shape):
+    return sliced(open_model(folder).classifier(), [torch.arange(count) for count in SHAPES[shape]])
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_fp32_equals_pytorch(family_folder, shape):
+    network = shaped(family_folder, shape)
+    graph = build_graph(network, int8=False)
+    onnx.checker.check_model(graph)
+    np.testing.assert_allclose(Session(graph).logits(TOKENS), network.logits(TOKENS), atol=1e-4)
+
+
+@pytest.mark.parametrize("activation", ["relu", "gelu_new"])
+def test_other_activations(tmp_path, activation):
+    network = open_model(tiny.save(tmp_path, hidden_act=activation)).classifier()
+    np.testing.assert_allclose(
+        Session(build_graph(network, int8=False)).logits(TOKENS), network.logits(TOKENS), atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_int8_equals_its_twin_and_is_close_to_fp32(family_folder, shape):
+    network = shaped(family_folder, shape)
+    found, expected = Session(build_graph(network, int8=True)).logits(TOKENS), network.logits(TOKENS)
+    assert 0 < np.linalg.norm(found - expected) < 0.08 * np.linalg.norm(expected)
+    # In a few rows, a value halfway between two integers is rounded the other way.
+    assert np.abs(found - simulated(network).logits(TOKENS)).max(1).min() < 1e-5
+    np.testing.assert_allclose(found, simulated(network).logits(TOKENS), atol=0.03)
+
+
+def test_int8_matrices_cannot_saturate_without_vnni(bert):
+    graph = onnx.load_from_string(build_graph(shaped(bert, "whole"), int8=True)).graph
+    constants = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    matrices = [constants[node.input[1]] for node in graph.node if node.op_type == "MatMulIntegerToFloat"]
+    assert len(matrices) == 18
+    assert {(matrix.dtype.name, int(np.abs(matrix).max())) for matrix in matrices} == {("int8", 64)}
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_a_row_does_not_depend_on_its_batch(bert, int8):
+    session = Session(build_graph(shaped(bert, "pruned"), int8=int8))
+    alone = np.concatenate([session.logits(TOKENS.take(np.array([row]))) for row in range(len(TOKENS))])
+    np.testing.assert_allclose(session.logits(TOKENS), alone, atol=1e-5)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_padding_changes_nothing_on_either_side(bert, int8):
+    session = onnxruntime.InferenceSession(build_graph(shaped(bert, "pruned"), int8=int8))
+    tight = TOKENS.padded()
+    wide = {name: np.pad(array, ((0, 0), (0, 40))) for name, array in tight.items()}
+    left = {
+        name: np.stack([np.roll(row, -length) for row, length in zip(array, TOKENS.lengths, strict=True)])
+        for name, array in wide.items()
+    }
+    for inputs in (wide, left):
+        np.testing.assert_array_equal(session.run(None, inputs), session.run(None, tight))
+
+
+def test_inputs_and_output(family_folder):
+    model = open_model(family_folder)
+    session = onnxruntime.InferenceSession(build_graph(model.classifier(), int8=False))
+    segments = ["token_type_ids"] * (model.config.stock["model_type"] in ("bert", "electra"))
+    expected = [(name, "tensor(int64)") for name in ["input_ids", "attention_mask", *segments]]
+    assert [(given.name, given.type) for given in session.get_inputs()] == expected
+    assert [(result.name, result.shape) for result in session.get_outputs()] == [("logits", ["batch", 3])]
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_a_wrong_graph_is_not_kept(bert, tmp_path, monkeypatch, int8):
+    monkeypatch.setattr(export, "build_graph", lambda _, int8: build_graph(shaped(bert, "pruned"), int8=int8))
+    with pytest.raises(RuntimeError, match="not kept"):
+        export.write_onnx(shaped(bert, "whole"), tmp_path / "model.onnx", TOKENS, int8=int8)
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,177 @@
+import json
+import re
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+from torch.nn.functional import cross_entropy
+
+import bertsmith
+from bertsmith.commands.finetune import prepare
+from bertsmith.commands.inputs import Files
+from bertsmith.data.order import Shuffle
+from bertsmith.kernels import dropout
+from bertsmith.options import FinetuneOptions
+from bertsmith.tasks import classification
+from bertsmith.tasks.start import starting_network
+from bertsmith.training.vocabulary import UsedRows
+from tests import tiny
+
+ROWS = tiny.rows(44, longest=30)  # the last batch of an epoch is short
+PLAIN = {"clip": 0.3, "head_init": "random", "dropout": 0, "label_smoothing": 0, "batch_size": 8, "lr": 1e-3, "eval_every": 1000}
+
+
+@pytest.fixture
+def run(tmp_path, encoder):
+    data = tiny.write_table(tmp_path / "train.csv", ROWS)
+
+    def finetune(name, **options):
+        defaults = {"model": encoder, "eval": data, "device": "cpu"}
+        result = bertsmith.finetune(data, out=tmp_path / name, **PLAIN | defaults | options)
+        return result, load_file(tmp_path / name / "model.safetensors")
+
+    return finetune
+
+
+def assert_same_weights(ours, theirs, atol=2e-5):
+    # A key's bias cancels in the softmax. Its gradient is rounding noise, which Adam scales up.
+    ours, theirs = (
+        {k: v for k, v in each.items() if not re.search(r"(key|k_lin)\.bias", k)} for each in (ours, theirs)
+    )
+    torch.testing.assert_close(ours, theirs, atol=atol, rtol=0)
+
+
+def plain_loop(folder, steps, layer_decay=1.0, smoothing=0.0):
+    model, groups = tiny.oracle(folder), []
+    for name, parameter in model.named_parameters():
+        layer = re.search(r"layer\.(\d)", name)
+        depth = 3 - int(layer[1]) if layer else 4 if "embeddings" in name else 0
+        decay = 0 if re.search("bias|norm", name.lower()) else 0.5
+        groups.append({"params": [parameter], "lr": 1e-3 * layer_decay**depth, "weight_decay": decay})
+    optimizer = torch.optim.AdamW(groups)
+    schedule = transformers.get_linear_schedule_with_warmup(optimizer, steps // 10, steps)
+    inputs = tiny.oracle_inputs(folder, [row[:1] for row in ROWS])
+    targets, norms = torch.tensor([tiny.LABELS.index(label) for _, label in ROWS]), []
+    for step in range(steps):
+        rows = torch.tensor(Shuffle(len(ROWS), 8, seed=0).batch(step))
+        logits = model(**{name: tensor[rows] for name, tensor in inputs.items()}).logits
+        cross_entropy(logits, targets[rows], label_smoothing=smoothing).backward()
+        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), PLAIN["clip"]))
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+    assert max(norms) > PLAIN["clip"]
+    return model.state_dict()
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_twenty_steps_equal_a_plain_loop(run, tmp_path, family):
+    start = tiny.save(tmp_path / "encoder", family, kind=transformers.AutoModel)
+    run("start", model=start, steps=0)
+    _, weights = run("end", model=start, steps=20, weight_decay=0.5)
+    assert_same_weights(weights, plain_loop(tmp_path / "start", 20))
+
+
+def test_layer_decay_and_smoothing_equal_a_plain_loop(run, tmp_path):
+    run("start", steps=0)
+    _, weights = run("end", steps=20, weight_decay=0.5, layer_decay=0.6, label_smoothing=0.1)
+    assert_same_weights(weights, plain_loop(tmp_path / "start", 20, layer_decay=0.6, smoothing=0.1))
+
+
+def test_accumulation_changes_nothing(run, monkeypatch):
+    _, whole = run("whole", steps=12)
+    assert_same_weights(run("five", steps=12, accumulate=5)[1], whole)
+    monkeypatch.setattr(classification, "PASS_TOKENS", 40)
+    assert_same_weights(run("automatic", steps=12)[1], whole)
+
+
+def test_the_seed_fixes_the_run_and_the_callers_generator_is_left_alone(run):
+    state = torch.get_rng_state()
+    first, again, other = (run(f"run{n}", steps=4, dropout=0.2, seed=seed)[1] for n, seed in enumerate((1, 1, 2)))
+    assert torch.equal(state, torch.get_rng_state())
+    torch.testing.assert_close(first, again, atol=0, rtol=0)
+    assert not torch.allclose(first["classifier.weight"], other["classifier.weight"])
+
+
+def test_dropout_masks_differ_between_steps_and_layers(run, monkeypatch):
+    masks, masked = [], dropout._masked
+
+    def recording(x, threshold, key):
+        masks.append(tuple((masked(torch.ones(4000), threshold, key) == 0).tolist()))
+        return masked(x, threshold, key)
+
+    monkeypatch.setattr(dropout, "_masked", recording)
+    run("out", steps=3, dropout=0.2, batch_size=1)
+    per_step = 1 + 3 * 3  # the embeddings; then scores, attention output and feed-forward output in each layer
+    assert len(set(masks)) == 3 * per_step
+    assert len(masks) == 2 * len(set(masks))  # each again in the backward pass, and none in evaluation
+    assert np.mean(masks) == pytest.approx(0.2, abs=0.005)
+
+
+def test_the_best_weights_are_kept(run, monkeypatch):
+    steady = {"schedule": "constant", "warmup": 0, "weight_decay": 0.5}
+    _, after_four = run("four", steps=4, **steady)
+    scores = iter([0.5, 0.9, 0.7, 0.8, 0.9])
+    monkeypatch.setattr(classification, "metrics", lambda *_: {"accuracy": next(scores)})
+    result, kept = run("eight", steps=8, eval_every=2, **steady)
+    assert (result.steps, result.best_step) == (8, 4)
+    torch.testing.assert_close(kept, after_four, atol=0, rtol=0)
+
+
+def test_frozen_layers_stay_as_they_were(run):
+    start, end = run("start", steps=0)[1], run("end", steps=5, freeze=2)[1]
+    unchanged = {name for name in start if torch.equal(start[name], end[name]) and "key.bias" not in name}
+    assert unchanged == {
+        name for name in start if re.search(r"embeddings|layer\.[01]", name) and "key.bias" not in name
+    }
+
+
+def test_the_log_and_the_counts(run, tmp_path):
+    result, _ = run("out", epochs=4, eval_every=12)
+    lines = [json.loads(line) for line in (tmp_path / "out/metrics.jsonl").read_text().splitlines()]
+    assert [(line["step"], "accuracy" in line) for line in lines] == [(10, False), (12, True), (20, False), (24, True)]
+    assert lines[-1]["loss"] < lines[0]["loss"]
+    assert result.examples_per_second * result.train_seconds == pytest.approx(4 * len(ROWS))
+    tokens = sum(len(text.split()) + 2 for text, _ in ROWS)
+    assert result.tokens_per_second * result.train_seconds == pytest.approx(4 * tokens)
+
+
+def test_minutes_become_steps_and_the_trial_leaves_no_trace(run):
+    result, timed = run("timed", minutes=0.004)
+    torch.testing.assert_close(timed, run("counted", steps=result.steps)[1], atol=0, rtol=0)
+
+
+def test_bf16_stays_near_fp32(run):
+    ours, exact = run("bf16", steps=3, precision="bf16")[1], run("fp32", steps=3)[1]
+    assert not torch.equal(ours["classifier.weight"], exact["classifier.weight"])
+    assert_same_weights(ours, exact, atol=4e-3)
+
+
+def test_a_loss_that_is_not_finite_is_never_saved(run, tmp_path):
+    with pytest.raises(bertsmith.InputError, match="Lower --lr"):
+        run("out", steps=10, lr=1e30)
+    assert not (tmp_path / "out/model.safetensors").exists()
+
+
+def test_a_step_makes_no_tensor_on_the_wrong_device_and_reads_none(encoder, table):
+    options = FinetuneOptions(table, out="unused", model=encoder)
+    model, sets = prepare(Files.read(options), options)
+    network = starting_network(model, options).to("meta").train()
+    job = classification.classification_job(network, sets.training, sets.steering, options)
+    UsedRows(network.encoder.embeddings, job.token_ids)
+    job.loss(job.batches(0)[0]).backward()
+    assert {parameter.grad.device.type for parameter in network.parameters()} == {"meta"}
+
+
+@pytest.mark.cuda
+def test_a_gpu_equals_the_cpu(run):
+    assert_same_weights(run("gpu", steps=20, device="cuda", precision="fp32")[1], run("cpu", steps=20)[1], atol=2e-4)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_build_on_a_gpu(encoder, table, tmp_path, precision):
+    result = bertsmith.build(table, out=tmp_path, model=encoder, steps=120, lr=2e-3, device="cuda", precision=precision)
+    assert result.after.metrics["accuracy"] > 0.9
