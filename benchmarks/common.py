@@ -56,7 +56,8 @@ def wait_for_peak(process: subprocess.Popen[str]) -> int:
 
 
 def spread(ratios: np.ndarray) -> str:
-    return f"{np.median(ratios):.2f} ({ratios.min():.2f} to {ratios.max():.2f})"
+    low, median, high = np.quantile(ratios, [0.25, 0.5, 0.75])
+    return f"{median:.2f} ({low:.2f} to {high:.2f})"
 
 
 def verdict(target: str, met: bool) -> str:

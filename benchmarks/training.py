@@ -1,6 +1,6 @@
 """Fine-tuning speed and memory, beside transformers' Trainer.
 
-Each contender is a process of its own, so that its peak memory is its own. They take turns of a few steps, so that
+Each contender is a process of its own, so that its peak memory is its own. They take turns step by step, so that
 a machine's changing load hits them alike.
 """
 
@@ -15,7 +15,6 @@ import numpy as np
 from benchmarks.common import BATCH_SIZE, MINILM, data, spread, table, verdict, wait_for_peak
 
 STEPS = 50  # Trainer sorts 50 batches at a time by length: any other number would favour long or short rows
-STEPS_PER_TURN = 5
 SETS = {
     "Banking77": ("banking77/train.csv", ["text"], "category", 2.7),
     "MRPC": ("glue/MRPC/train.tsv", ["#1 String", "#2 String"], "Quality", 2.0),
@@ -42,7 +41,7 @@ def run(scratch: Path) -> str:
 
 
 def _race(name: str, scratch: Path) -> tuple[np.ndarray, list[int]]:
-    """Seconds [contenders, turns], and each contender's peak memory."""
+    """Seconds [contenders, steps], and each contender's peak memory."""
     processes = [
         subprocess.Popen(
             [sys.executable, "-m", __name__, contender, name, str(scratch / f"{contender}-{name}")],
@@ -54,14 +53,14 @@ def _race(name: str, scratch: Path) -> tuple[np.ndarray, list[int]]:
     ]
     for process in processes:
         _answer(process)  # all are loaded before any is timed
-    seconds = [[_turn(process) for process in processes] for _ in range(STEPS // STEPS_PER_TURN)]
+    seconds = [[_turn(process) for process in processes] for _ in range(STEPS)]
     for process in processes:
         print(file=process.stdin, flush=True)
     return np.array(seconds).T, [wait_for_peak(process) for process in processes]
 
 
 def _turn(process: subprocess.Popen[str]) -> float:
-    time.sleep(0.2)  # the last contender's threads spin for a moment
+    time.sleep(0.1)  # the last contender's threads spin for a moment
     print(file=process.stdin, flush=True)
     return _answer(process)
 
@@ -75,18 +74,13 @@ class _Turns:
     """In a contender: reports the time of each turn, and waits for the next."""
 
     def __init__(self) -> None:
-        self.steps, self.started = 0, 0.0
+        self.started = 0.0
         self.answers, sys.stdout = sys.stdout, sys.stderr
 
     def wait(self) -> None:
         print(time.perf_counter() - self.started, file=self.answers, flush=True)
         sys.stdin.readline()
         self.started = time.perf_counter()
-
-    def step_done(self) -> None:
-        self.steps += 1
-        if self.steps % STEPS_PER_TURN == 0:
-            self.wait()
 
 
 def _bertsmith(name: str, out: str, turns: _Turns) -> None:
@@ -96,10 +90,10 @@ def _bertsmith(name: str, out: str, turns: _Turns) -> None:
     step = Stepper.step
 
     def step_in_turn(self: Stepper[Any], rate: float) -> None:
-        if not turns.steps:
+        if not turns.started:
             turns.wait()
         step(self, rate)
-        turns.step_done()
+        turns.wait()
 
     Stepper.step = step_in_turn
     file, texts, label, _ = SETS[name]
@@ -116,7 +110,7 @@ def _trainer(name: str, out: str, turns: _Turns, *, grouped: bool) -> None:
             turns.wait()
 
         def on_step_end(self, *_: Any, **__: Any) -> None:
-            turns.step_done()
+            turns.wait()
 
     file, texts, label, _ = SETS[name]
     trainer = peers.trainer(file, texts, label, Path(out), grouped=grouped, max_steps=STEPS)

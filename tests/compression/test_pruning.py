@@ -72,7 +72,7 @@ def test_scores_equal_squared_derivatives_of_gates_row_by_row(network, monkeypat
                 mean + (x[0] - mean) * gate.repeat_interleave(size)
             )
         )
-    slopes = [torch.autograd.grad(row @ direction, gates, retain_graph=True) for row in network(batch)]
+    slopes = [torch.autograd.grad(network(batch)[row] @ direction, gates) for row in range(len(TOKENS))]
     torch.testing.assert_close(found, [torch.stack(each).square().sum(0) for each in zip(*slopes, strict=True)])
 
 

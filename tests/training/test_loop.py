@@ -20,7 +20,15 @@ from bertsmith.training.vocabulary import UsedRows
 from tests import tiny
 
 ROWS = tiny.rows(44, longest=30)  # the last batch of an epoch is short
-PLAIN = {"clip": 0.3, "head_init": "random", "dropout": 0, "label_smoothing": 0, "batch_size": 8, "lr": 1e-3, "eval_every": 1000}
+PLAIN = {
+    "clip": 0.3,
+    "head_init": "random",
+    "dropout": 0,
+    "label_smoothing": 0,
+    "batch_size": 8,
+    "lr": 1e-3,
+    "eval_every": 1000,
+}
 
 
 @pytest.fixture

@@ -70,6 +70,11 @@ def shrink(model: Model, sets: Sets, options: CompressOptions | BuildOptions, ou
 
     if options.speedup is None:
         largest = DEFAULT_MAX_DROP if options.max_drop is None else options.max_drop
+        if len(steering.targets) * largest < 300:  # the rule of three: n rows without a loss leave room for 3 / n
+            log.warning(
+                f"{len(steering.targets):,} evaluation rows are too few to show a drop of {largest:g}. "
+                "Read the interval below the result, or give a larger --eval."
+            )
         found = smallest_accepted(
             pruner, DropJudge(baseline, steering.tokens, steering.targets, unlabelled, largest / 100).accepts
         )

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from bertsmith.kernels.attention import attention
 from bertsmith.kernels.dropout import dropout
+from bertsmith.kernels.gelu import linear_gelu
 from bertsmith.model.packed import Packed
 from bertsmith.model.spec import Activation, Spec
 
@@ -95,6 +96,8 @@ class FeedForward(Sublayer):
         self.input = Linear(spec.hidden_size, width)
 
     def expand(self, hidden: Tensor, batch: Packed, first_only: bool) -> tuple[Tensor, Tensor]:
+        if self.activation == "gelu":
+            return hidden, linear_gelu(self.input, hidden)
         return hidden, ACTIVATIONS[self.activation](self.input(hidden))
 
 

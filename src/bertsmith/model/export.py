@@ -53,7 +53,9 @@ def write_onnx(network: Classifier, path: Path, sample: Tokens, *, int8: bool) -
         file.write_bytes(build_graph(network, int8=int8))
         found = Session(file).logits(sample)
         if not (error := _rms(found - expected)) <= allowed:
-            raise RuntimeError(f"The ONNX graph is not kept: its logits are {error:.2g} from PyTorch's, not {allowed:.2g}.")
+            raise RuntimeError(
+                f"The ONNX graph is not kept: its logits are {error:.2g} from PyTorch's, not {allowed:.2g}."
+            )
     return _rms(found - exact) / size
 
 

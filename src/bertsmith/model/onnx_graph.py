@@ -43,7 +43,9 @@ def build_graph(network: Classifier, *, int8: bool) -> bytes:
             hidden = _feed_forward(graph, sublayer, hidden)
     # Pooler and head stay in fp32: they run once per row, and their errors go straight into the logits.
     pooler, head = network.pooler, network.head
-    pooled = _activate(graph, graph.node("MatMul", hidden, pooler.weight.T), pooler.bias, network.spec.pooler_activation)
+    pooled = _activate(
+        graph, graph.node("MatMul", hidden, pooler.weight.T), pooler.bias, network.spec.pooler_activation
+    )
     return graph.finish(graph.node("Gemm", pooled, head.weight, head.bias, transB=1), head.out_features)
 
 

@@ -57,4 +57,4 @@ class Predictor:
         if len(row) not in sizes or not all(isinstance(part, str) for part in row):
             wanted = " or ".join(("a string", "a pair of strings")[size - 1] for size in sizes)
             raise InputError(f"This model takes {wanted} for each row, not {text!r:.80}.")
-        return row
+        return tuple(part.strip() for part in row)  # as files are read

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from bertsmith.errors import InputError
+from bertsmith.kernels.memory import reusing_memory
 from bertsmith.options import TrainingOptions
 from bertsmith.report.summary import describe
 from bertsmith.report.terminal import progress
@@ -42,7 +43,7 @@ def train(
     log.info(f"Training for {steps:,} steps ({steps / job.steps_per_epoch:.3g} epochs) at a rate of {peak_rate:.2g}")
 
     stepper, best = Stepper(job, options, seed), Best(job.network)
-    with log_file.open("w", encoding="utf-8") as lines, progress("Training", steps) as show:
+    with log_file.open("w", encoding="utf-8") as lines, progress("Training", steps) as show, reusing_memory():
         for step, rate in enumerate(rates, start=1):
             stepper.step(rate)
             evaluates = step % eval_every == 0 or step == steps
