@@ -66,7 +66,7 @@ def test_json_has_the_promised_keys_and_people_get_a_table(command, encoder, tab
     arguments = ("build", table, "--out", tmp_path, "--model", encoder, "--steps", 5, "--test", table, "--max-drop", 5)
     result = json.loads(command(*arguments, "--json")[1])
     for side in ("before", "after"):
-        assert result[side].keys() == {"metrics", "test_metrics", "bytes", "examples_per_second", "latency_ms"}
+        assert result[side].keys() >= {"metrics", "test_metrics", "bytes", "examples_per_second", "latency_ms"}
     assert result["finetune"].keys() >= {"steps", "train_seconds", "examples_per_second", "tokens_per_second"}
     status, shown, _ = command(*arguments)
     assert status == 0

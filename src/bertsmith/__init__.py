@@ -7,6 +7,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from bertsmith.errors import InputError
+from bertsmith.results import (
+    BuildResult,
+    CompressResult,
+    EvaluateResult,
+    ExportResult,
+    FinetuneResult,
+    Measurement,
+    Prediction,
+)
 
 if TYPE_CHECKING:
     from bertsmith.commands.build import build
@@ -18,7 +27,23 @@ if TYPE_CHECKING:
     from bertsmith.commands.predict import predict
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "build", "compress", "evaluate", "export", "finetune", "load", "predict"]
+__all__ = [
+    "BuildResult",
+    "CompressResult",
+    "EvaluateResult",
+    "ExportResult",
+    "FinetuneResult",
+    "InputError",
+    "Measurement",
+    "Prediction",
+    "build",
+    "compress",
+    "evaluate",
+    "export",
+    "finetune",
+    "load",
+    "predict",
+]
 
 
 def __getattr__(name: str) -> Any:

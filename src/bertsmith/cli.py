@@ -63,7 +63,7 @@ def _run(verb: str, as_json: bool, given: dict[str, Any]) -> None:
         return
     result = getattr(bertsmith, verb)(**given)
     if as_json:
-        print(json.dumps(asdict(result, dict_factory=lambda items: {k: v for k, v in items if v is not None})))
+        print(json.dumps(asdict(result)))
     else:
         from bertsmith.report.summary import print_summary
 

@@ -10,6 +10,7 @@ from pydantic import ConfigDict, Field
 from bertsmith.errors import InputError
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+INPUT_OPTIONS = ("data", "model", "eval", "test", "config")
 
 Location = str | Path
 Column = str | int
@@ -123,6 +124,7 @@ class TuningOptions(Options):
 
     model: Annotated[Location, flag("NAME", "The model to start from: a folder or a Hub name.")] = DEFAULT_MODEL
     head_init: Annotated[Literal["probe", "random"], flag("NAME", "How a new classifier head starts.")] = "probe"
+    new_head: Annotated[bool, flag("", "Start a new head even if the model already has one for these labels.")] = False
     label_smoothing: Annotated[float, flag("X", "Share of the target spread over all classes.", ge=0, lt=1)] = 0.05
     freeze: Annotated[int, flag("N", "Keep the embeddings and the lowest N layers fixed; 0 trains all.", ge=0)] = 0
 

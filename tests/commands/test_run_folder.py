@@ -42,7 +42,7 @@ def test_another_run_is_refused_with_what_differs(run, out, unseen_table, encode
 def test_a_model_trained_anew_under_the_same_name_is_another_input(run, out, tmp_path):
     run()
     bertsmith.export(out, out=tmp_path / "onnx")
-    run(steps=3, overwrite=True)
+    run(seed=1, overwrite=True)
     with pytest.raises(InputError, match="the model input differs"):
         bertsmith.export(out, out=tmp_path / "onnx")
 
@@ -85,6 +85,8 @@ def test_someone_elses_file_with_one_of_our_names_is_refused(run, out, tuned):
     (out / "model.onnx").write_text("mine")
     with pytest.raises(InputError, match=r"did not write \(model.onnx"):
         bertsmith.export(tuned, out=out, overwrite=True)
+    with pytest.raises(InputError, match=r"did not write \(model.onnx"):
+        run(overwrite=True)  # it would be served with the new labels
 
 
 def test_bad_input_leaves_the_earlier_run_whole(run, out, tmp_path):

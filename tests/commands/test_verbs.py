@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import onnxruntime
@@ -63,12 +64,15 @@ def test_pairs_from_json_lines_with_several_evaluation_files(encoder, tmp_path):
 
 
 def test_a_trained_head_is_kept_only_for_its_own_labels(tuned, tmp_path):
-    def labels_after(name, rename):
+    def labels_after(name, rename, **options):
         data = tiny.write_table(tmp_path / f"{name}.csv", [(text, rename[label]) for text, label in UNSEEN])
-        result = bertsmith.finetune(data, out=tmp_path / name, model=tuned, steps=0, head_init="random")
+        result = bertsmith.finetune(data, out=tmp_path / name, model=tuned, steps=0, head_init="random", **options)
         return bertsmith.load(tmp_path / name).labels, result.metrics["accuracy"] > 0.9
 
     assert labels_after("same", {label: label.upper() for label in tiny.LABELS}) == (tiny.LABELS, True)
+    numbers = dict(zip(tiny.LABELS, "012", strict=True))
+    assert labels_after("numbered", numbers) == (tiny.LABELS, True)
+    assert labels_after("new", numbers, new_head=True)[0] == ["0", "1", "2"]
     assert labels_after("other", {"animal": "z", "colour": "y", "fruit": "z"})[0] == ["y", "z"]
 
 
@@ -83,6 +87,8 @@ def test_both_backends_agree(tuned, exported, unseen_table):
 def test_load_answers_empty_and_overlong_texts(exported):
     model = bertsmith.load(exported)
     assert model.predict([]) == []
+    with pytest.raises(bertsmith.InputError, match="one column"):
+        model.predict({"text": ["cat", "dog"]})
     assert model.predict("cat dog") == model.predict(["cat dog"])
     assert len(model.predict(["", "cat " * 5000])) == 2
 
@@ -154,3 +160,41 @@ def test_compress_reuses_the_held_out_rows_or_warns(tuned, table, unseen_table, 
 def test_no_file_of_the_folder_holds_the_users_texts(tuned):
     written = b"".join(file.read_bytes() for file in tuned.iterdir())
     assert not [text for text, _ in tiny.rows(600) if text.encode() in written]
+
+
+def test_compress_remembers_the_columns_and_passes_over_unrelated_labels(bert, tmp_path, speed_by_size):
+    rows = [(*pair, "xy"[n % 2]) for n, pair in enumerate(tiny.pairs(40))]
+    data = tiny.write_table(tmp_path / "pairs.csv", rows, ("question", "answer", "topic"))
+    result = bertsmith.compress(bert, data, out=tmp_path / "out", text=["question", "answer"], speedup=1)
+    assert result.after.metrics == {}
+    expected = [each.score for each in bertsmith.load(tmp_path / "out").predict(tiny.pairs(40))]
+    assert [each.score for each in bertsmith.predict(tmp_path / "out", data)] == pytest.approx(expected, abs=1e-3)
+
+
+def test_classes_renamed_in_the_config_are_renamed_in_predictions(exported, tmp_path):
+    config = shutil.copytree(exported, tmp_path / "copy") / "config.json"
+    config.write_text(config.read_text().replace("animal", "beast"))
+    assert bertsmith.load(config.parent).predict(["cat dog"])[0].label == "beast"
+
+
+def test_a_mistyped_path_is_not_sent_to_the_hub(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs").mkdir()
+    with pytest.raises(bertsmith.InputError, match="no model folder runs/typo"):
+        bertsmith.load("runs/typo")
+
+
+def test_the_home_folder_is_expanded(tuned, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    bertsmith.export(tuned, out="~/served")
+    assert (tmp_path / "served/model.onnx").exists()
+
+
+def test_an_interrupted_compression_leaves_the_tuned_model(encoder, table, tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("bertsmith.commands.build.shrink", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        bertsmith.build(table, out=tmp_path, model=encoder, steps=0)
+    assert bertsmith.evaluate(tmp_path, table).metrics["accuracy"] > 0.75

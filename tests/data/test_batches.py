@@ -11,7 +11,7 @@ from bertsmith.data.columns import Columns
 from bertsmith.data.examples import Examples
 from bertsmith.data.order import Shuffle, by_length
 from bertsmith.data.splits import hold_out
-from bertsmith.data.tokens import limit_length, tokenize
+from bertsmith.data.tokens import _encode, limit_length, tokenize
 from tests import tiny
 
 quick = settings(max_examples=40, derandomize=True, deadline=None)
@@ -90,3 +90,13 @@ def test_chunks_keep_every_row_and_pass_on_errors(chunked):
     assert max(map(len, chunks)) <= 1025
     with pytest.raises(InputError, match="ragged"):
         list(chunked(failing()))
+
+
+@quick
+@given(st.integers(0, 150), st.integers(0, 150), st.integers(5, 24))
+def test_long_pairs_are_cut_as_the_tokenizer_would_but_keep_few_windows(first, second, limit):
+    tokenizer, pair = tiny.tokenizer("bert").backend_tokenizer, ("green fox " * first, "small plum " * second)
+    limit_length(tokenizer, limit, pair=True)
+    (found,), expected = _encode(tokenizer, [pair], limit), tokenizer.encode(*pair)
+    assert (found.ids, found.type_ids) == (expected.ids, expected.type_ids)
+    assert len(found.overflowing) < 40

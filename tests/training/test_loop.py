@@ -157,10 +157,19 @@ def test_bf16_stays_near_fp32(run):
     assert_same_weights(ours, exact, atol=4e-3)
 
 
-def test_a_loss_that_is_not_finite_is_never_saved(run, tmp_path):
+@pytest.mark.parametrize("steps", [1, 10])
+def test_a_run_that_diverges_is_never_saved_and_can_be_put_right(run, tmp_path, steps):
     with pytest.raises(bertsmith.InputError, match="Lower --lr"):
-        run("out", steps=10, lr=1e30)
+        run("out", steps=steps, lr=1e30)
     assert not (tmp_path / "out/model.safetensors").exists()
+    assert run("out", steps=steps)[0].steps == steps
+
+
+def test_training_that_only_harms_leaves_the_start(run):
+    start, weights = run("start", steps=0, head_init="probe")
+    end, kept = run("end", steps=5, head_init="probe", lr=1.0)
+    assert (end.best_step, end.metrics) == (0, start.metrics)
+    torch.testing.assert_close(kept, weights, atol=0, rtol=0)
 
 
 def test_a_step_makes_no_tensor_on_the_wrong_device_and_reads_none(encoder, table):
@@ -180,6 +189,10 @@ def test_a_gpu_equals_the_cpu(run):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_build_on_a_gpu(encoder, table, tmp_path, precision):
-    result = bertsmith.build(table, out=tmp_path, model=encoder, steps=120, lr=2e-3, device="cuda", precision=precision)
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_build_on_a_gpu(table, tmp_path, family, precision):
+    encoder = tiny.save(tmp_path / "encoder", family, kind=transformers.AutoModel)
+    result = bertsmith.build(
+        table, out=tmp_path / "out", model=encoder, steps=120, lr=2e-3, device="cuda", precision=precision
+    )
     assert result.after.metrics["accuracy"] > 0.9

@@ -20,4 +20,5 @@ def build(options: BuildOptions) -> BuildResult:
     model, sets = prepare(files, options)
     check_size(model, int8=False)
     model, tuning = tune(model, sets, options, run)
+    model.save(run.path)  # if compression is interrupted, `compress` can go on from here
     return run.finish(BuildResult(finetune=tuning, **vars(shrink(model, sets, options, run.path))))

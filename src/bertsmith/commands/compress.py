@@ -1,6 +1,7 @@
 """bertsmith compress"""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -12,6 +13,7 @@ from bertsmith.commands.verb import verb
 from bertsmith.compression.calibration import divide
 from bertsmith.compression.search import LEAST_SHARE, DropJudge, Pruner, share_for_speedup, smallest_accepted
 from bertsmith.compression.timing import latencies_ms, throughputs
+from bertsmith.data.labels import matches
 from bertsmith.errors import InputError
 from bertsmith.model.export import check_size, write_onnx
 from bertsmith.model.folder import Model, open_model
@@ -47,6 +49,15 @@ def compress(options: CompressOptions) -> CompressResult:
     model = with_length(open_model(options.model), options.max_length, files.data.columns)
     model.classifier()  # refuses a model with no trained head
     check_size(model, int8=False)
+    if (
+        options.speedup
+        and options.label is None
+        and files.data.labels
+        and not matches(files.data, model.manifest.labels)
+    ):
+        log.warning(f"The column {files.data.columns.label!r} holds none of the model's classes, and is not used.")
+        files = replace(files, data=replace(files.data, labels=None, columns=replace(files.data.columns, label=None)))
+    model = replace(model, manifest=replace(model.manifest, columns=model.manifest.columns or files.data.columns))
     held_out = files.held_out(model.manifest.held_out, options.seed)
     if held_out.rows and held_out is not model.manifest.held_out:
         log.warning(

@@ -7,7 +7,9 @@ from typing import Any
 from bertsmith.commands.inputs import Files, Sets, with_length
 from bertsmith.commands.run_folder import METRICS_FILE, RunFolder
 from bertsmith.commands.verb import verb
+from bertsmith.data.header import shown
 from bertsmith.data.labels import class_names, fits
+from bertsmith.data.splits import HeldOut
 from bertsmith.model.folder import Model, open_model
 from bertsmith.options import FinetuneOptions
 from bertsmith.results import FinetuneResult
@@ -37,13 +39,17 @@ def prepare(files: Files, options: FinetuneOptions) -> tuple[Model, Sets]:
     labels = class_names(files.data)
     model = with_length(open_model(options.model), options.max_length, files.data.columns)
     weights = model.weights
-    if model.manifest.labels and fits(files.data, model.manifest.labels):
+    if model.manifest.labels and not options.new_head and fits(files.data, model.manifest.labels):
+        level = logging.INFO if labels == model.manifest.labels else logging.WARNING
         labels = model.manifest.labels
-        log.info(f"{model.name} already classifies these labels: its head is kept")
+        log.log(level, f"{model.name} keeps its head and its classes, {shown(labels, 5)}. For others, add --new-head.")
     else:
         weights = {name: weight for name, weight in weights.items() if not name.startswith("head.")}
     held_out = files.held_out(model.manifest.held_out, options.seed)
-    manifest = replace(model.manifest, labels=labels, columns=files.data.columns, held_out=held_out)
+    # If the start model was trained on all of these rows, none is unseen, whichever are held out now.
+    all_seen = HeldOut(held_out.texts_fingerprint, [])
+    unseen = all_seen if model.manifest.held_out == all_seen else held_out
+    manifest = replace(model.manifest, labels=labels, columns=files.data.columns, held_out=unseen)
     model = replace(model, weights=weights, manifest=manifest)
     log.info(f"Classification of {len(files.data.texts):,} rows into {len(labels)} classes, from {model.name}")
     return model, Sets.encode(files, held_out, model)

@@ -1,6 +1,7 @@
 """bertsmith predict"""
 
 import logging
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -48,8 +49,10 @@ def _checked_out(options: PredictOptions) -> Path | None:
     out = Path(options.out)
     if out.suffix.lower() not in WRITERS or out.is_dir():
         raise InputError(f"--out {out} must be a file whose name ends in {' or '.join(WRITERS)}.")
-    if not out.parent.is_dir():
-        raise InputError(f"--out {out}: there is no folder {out.parent}. Make it first.")
+    if not out.parent.is_dir() or not os.access(out.parent, os.W_OK):
+        raise InputError(
+            f"--out {out}: {out.parent} is not a folder that can be written to. Make it, or choose another."
+        )
     if out.exists() and Path(options.data).exists() and out.samefile(options.data):
         raise InputError(f"--out {out} is the input. Choose another name.")
     if out.exists() and not options.overwrite:

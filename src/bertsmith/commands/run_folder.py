@@ -17,7 +17,7 @@ from bertsmith import __version__
 from bertsmith.data.splits import fingerprint
 from bertsmith.errors import InputError
 from bertsmith.model.folder import MODEL_FILES
-from bertsmith.options import Location, OutOptions, listed, spelled
+from bertsmith.options import INPUT_OPTIONS, Location, OutOptions, listed, spelled
 from bertsmith.runtime.files import read_json, write_json
 from bertsmith.runtime.hub import ONNX_FILE
 
@@ -28,9 +28,8 @@ Result = TypeVar("Result")
 RUN_FILE = "run.json"
 METRICS_FILE = "metrics.jsonl"
 OUR_FILES = {*MODEL_FILES, ONNX_FILE, METRICS_FILE}
-INPUTS = ("data", "model", "eval", "test", "config")
 # These do not change what a run computes. Inputs are compared by their contents instead of their names.
-FREE_OPTIONS = {"out", "overwrite", "device", "accumulate", *INPUTS}
+FREE_OPTIONS = {"out", "overwrite", "device", "accumulate", *INPUT_OPTIONS}
 LIBRARIES = ("torch", "transformers", "tokenizers", "onnx", "onnxruntime")
 
 
@@ -43,6 +42,7 @@ class RunFolder(Generic[Result]):
         self.path = Path(options.out)
         values = {field.name: getattr(options, field.name) for field in fields(options)}
         values |= {name: listed(values[name]) for name in ("text", "eval") if name in values}
+        values |= {"label": str(values["label"])} if values.get("label") is not None else {}
         record = {
             "verb": verb,
             "options": values,
@@ -55,7 +55,8 @@ class RunFolder(Generic[Result]):
         self._check_inputs_are_outside(values)
         self._earlier = self._read_earlier()
         self.earlier_result: Result | None = None
-        if self._earlier and not options.overwrite:
+        # A run that failed before it had a model leaves nothing to protect.
+        if self._earlier and not options.overwrite and (self.path / "model.safetensors").exists():
             self._check_same_run()
             if "result" in self._earlier and all((self.path / name).exists() for name in self._record["files"]):
                 log.info(f"{self.path} already holds this run. To run it again, add --overwrite.")
@@ -84,7 +85,7 @@ class RunFolder(Generic[Result]):
         return OUR_FILES.intersection(self._earlier.get("files", ()))  # run.json cannot point anywhere else
 
     def _check_inputs_are_outside(self, values: Mapping[str, Any]) -> None:
-        for location in (each for name in INPUTS if values.get(name) for each in listed(values[name])):
+        for location in (each for name in INPUT_OPTIONS if values.get(name) for each in listed(values[name])):
             if Path(location).exists() and Path(location).resolve().is_relative_to(self.path.resolve()):
                 raise InputError(f"--out {self.path} holds the input {location}. Choose another folder.")
 
@@ -96,8 +97,8 @@ class RunFolder(Generic[Result]):
         with suppress(InputError):  # a run.json that is missing or unreadable is not ours
             stored = read_json(self.path / RUN_FILE)
             earlier = stored if stored.keys() >= self._record.keys() and "bertsmith" in stored["versions"] else {}
-        # Files that users put beside an earlier run may stay, unless this run needs their names.
-        foreign = present & set(self._record["files"]) - set(earlier["files"]) if earlier else present
+        # Files that users put beside an earlier run may stay, unless they would pass for a part of the model.
+        foreign = (present & OUR_FILES) - set(earlier["files"]) if earlier else present
         if foreign:
             names = ", ".join(sorted(foreign)[:3]) + (", ..." if len(foreign) > 3 else "")
             raise InputError(

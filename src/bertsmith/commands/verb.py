@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 from pydantic import TypeAdapter, ValidationError
 
 from bertsmith.errors import InputError
-from bertsmith.options import Options, spelled
+from bertsmith.options import INPUT_OPTIONS, Options, spelled
 
 P = ParamSpec("P")
 Chosen = TypeVar("Chosen", bound=Options)
@@ -42,8 +42,9 @@ def resolve(kind: type[Chosen], given: dict[str, Any]) -> Chosen:
     if "config" in given:
         # --steps on the command line also overrules `epochs` in the file.
         overruled = {name for group in kind.rivals if given.keys() & group for name in group}
-        stored = _read_config(Path(given["config"]), [field.name for field in fields(kind)])
+        stored = _read_config(Path(_expanded(given["config"])), [field.name for field in fields(kind)])
         given = {name: value for name, value in stored.items() if name not in overruled} | given
+    given |= {name: _expanded(given[name]) for name in (*INPUT_OPTIONS, "out") if name in given}
     try:
         return TypeAdapter(kind).validate_python(given)
     except ValidationError as error:
@@ -54,6 +55,13 @@ def resolve(kind: type[Chosen], given: dict[str, Any]) -> Chosen:
         if fault["type"] == "missing":
             raise InputError(f"{name} is required.") from None
         raise InputError(f"{name} {fault['input']!s:.80}: {fault['msg'].replace('Input', 'the value')}.") from None
+
+
+def _expanded(value: Any) -> Any:
+    """No shell has expanded a ~ that comes from Python or from a file."""
+    if isinstance(value, list | tuple):
+        return [_expanded(item) for item in value]
+    return Path(value).expanduser() if isinstance(value, str | Path) and str(value).startswith("~/") else value
 
 
 def _read_config(path: Path, known: list[str]) -> dict[str, Any]:

@@ -115,6 +115,10 @@ def _infer_text(table: Table, known: Columns | None, free: Sequence[int]) -> lis
     if found := _by_name(table, free, TEXTS):
         if len(found) > 1:
             raise _undecided(table, "text", found)
+        others = [index for index in _candidates(table, free) if index not in found and not known]
+        if unused := [index for index in others if _is_prose(values := _values(table, index)) and not _repeats(values)]:
+            left_out = shown(table.names[index] for index in unused)
+            log.warning(f"{table.source}: the text in {left_out} is not used. For a pair of texts, give --text twice.")
         return found
     width = len(known.text) if known else 1
     labels = _by_name(table, free, [[known.label] if known and known.label else [], *LABELS])

@@ -66,6 +66,12 @@ def label_ids(examples: Examples, names: Sequence[str]) -> np.ndarray:
     return result
 
 
+def matches(examples: Examples, names: Sequence[str]) -> bool:
+    """Whether any of the labels is one of these classes."""
+    found = _distinct(examples)
+    return bool(_by_name(found, names) or _by_index(found, names))
+
+
 def fits(examples: Examples, names: Sequence[str]) -> bool:
     """Whether a trained head with these classes can go on training on the examples."""
     found = _distinct(examples)

@@ -167,6 +167,8 @@ def _read_stdin(lines: Iterator[Line], request: Request) -> Table:
     if re.match(r'\s*\{\s*["}]', first):
         return _read_json_lines(lines, request)
     if head and _starts_table([first], request):
+        if not request.options.no_header:
+            log.info(f"{STDIN}: line 1 is taken as a header. If it is a text to classify, add --no-header.")
         return _read_delimited(lines, request, "\t" if "\t" in first else ",;|")
     return _read_plain(lines, request)
 

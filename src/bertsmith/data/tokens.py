@@ -1,20 +1,22 @@
 """Tokenized rows, stored end to end with no padding."""
 
 import logging
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 
 import numpy as np
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
 from bertsmith.errors import InputError
 
 log = logging.getLogger(__name__)
 
-# The tokenizer's own objects are many times the size of the ids, so only this many are alive at once.
+# The tokenizer's own objects are many times the size of the ids, so only this much is encoded at once.
 CHUNK_ROWS = 2048
+CHUNK_CHARACTERS = 500_000
 
 
 @dataclass(frozen=True)
@@ -62,15 +64,44 @@ def limit_length(tokenizer: Tokenizer, max_length: int, *, pair: bool) -> None:
 
 def tokenize(tokenizer: Tokenizer, texts: Sequence[tuple[str, ...]], source: str | None = None) -> Tokens:
     """Rows that reach the length limit are reported if their `source` is named."""
+    limit = tokenizer.truncation["max_length"] if tokenizer.truncation else sys.maxsize
     ids, segments, lengths = [], [], []
-    for start in range(0, len(texts), CHUNK_ROWS):
-        chunk = [text[0] if len(text) == 1 else text for text in texts[start : start + CHUNK_ROWS]]
-        rows = tokenizer.encode_batch_fast(chunk)
+    for chunk in _chunks(texts):
+        rows = _encode(tokenizer, chunk, limit)
         ids.append(np.fromiter(chain.from_iterable(row.ids for row in rows), np.int32))
         segments.append(np.fromiter(chain.from_iterable(row.type_ids for row in rows), np.int8))
         lengths.append(np.fromiter(map(len, rows), np.int64))
     tokens = Tokens(np.concatenate(ids), np.concatenate(segments), np.concatenate(lengths))
-    limit = tokenizer.truncation["max_length"] if tokenizer.truncation else np.inf
     if source and (full := np.count_nonzero(tokens.lengths >= limit)):
         log.warning(f"{source}: {full:,} of {len(tokens):,} rows reach the limit of {limit} tokens and end there.")
     return tokens
+
+
+def _chunks(texts: Sequence[tuple[str, ...]]) -> Iterator[Sequence[tuple[str, ...]]]:
+    start = characters = 0
+    for end, text in enumerate(texts, start=1):
+        characters += sum(map(len, text))
+        if end - start == CHUNK_ROWS or characters >= CHUNK_CHARACTERS or end == len(texts):
+            yield texts[start:end]
+            start, characters = end, 0
+
+
+def _encode(tokenizer: Tokenizer, texts: Sequence[tuple[str, ...]], limit: int) -> list[Encoding]:
+    """The tokenizer keeps what it cuts off, in windows, and for a pair joins each window of one side with each of the
+    other. Long pairs would take quadratic memory, so their sides are cut first."""
+    long = [len(text) == 2 and max(map(len, text)) > 4 * limit for text in texts]
+    short = [text[0] if len(text) == 1 else text for text, is_long in zip(texts, long, strict=True) if not is_long]
+    encoded = iter(tokenizer.encode_batch_fast(short))
+    return [
+        _long_pair(tokenizer, text, limit) if is_long else next(encoded)
+        for text, is_long in zip(texts, long, strict=True)
+    ]
+
+
+def _long_pair(tokenizer: Tokenizer, pair: tuple[str, ...], limit: int) -> Encoding:
+    sides = tokenizer.encode_batch_fast(pair, add_special_tokens=False)
+    lengths = [len(side) + sum(map(len, side.overflowing)) for side in sides]
+    for side, length in zip(sides, lengths, strict=True):
+        # A new cut forgets the earlier windows. The longer side stays the longer, since it is given the odd token.
+        side.truncate(limit - 1 - (length < max(lengths)))
+    return tokenizer.post_process(sides[0], sides[1])

@@ -9,7 +9,7 @@ from bertsmith.errors import InputError
 from bertsmith.model.families import FAMILIES, Config, Family
 from bertsmith.model.spec import Spec
 from bertsmith.runtime.files import read_json
-from bertsmith.runtime.manifest import MANIFEST
+from bertsmith.runtime.manifest import MANIFEST, class_labels
 
 # transformers knows no such model type, so it refuses a pruned folder instead of loading it wrongly.
 OWN_TYPE = "bertsmith"
@@ -65,8 +65,8 @@ def read_config(folder: Path, name: str) -> ModelConfig:
 
 
 def _labels(config: Config) -> list[str]:
-    names = {int(index): str(name) for index, name in config["id2label"].items()}
+    names = class_labels(config)
     # A tagger's head has the name and shape of a classifier's: only the class name tells them apart.
     classifies = all(name.endswith("ForSequenceClassification") for name in config.get("architectures") or ())
     single_label = config.get("problem_type") in (None, "single_label_classification") and len(names) > 1
-    return [names[index] for index in sorted(names)] if classifies and single_label else []
+    return names if classifies and single_label else []

@@ -41,6 +41,8 @@ def check_size(model: Model, *, int8: bool) -> None:
 def write_onnx(network: Classifier, path: Path, sample: Tokens, *, int8: bool) -> float:
     """Returns the relative error of the file's logits on `sample`, beside those of `network` in fp32."""
     exact = network.logits(sample)
+    if not np.isfinite(exact).all():
+        raise InputError("The model's logits are not finite, so it cannot be exported. Train it again.")
     size = max(1.0, _rms(exact))  # a model that is unsure of everything has logits near 0
     if int8:
         # What rounding does is the model's affair, and can be much. Beside the twin, only a few ties fall otherwise,

@@ -24,6 +24,7 @@ from bertsmith.runtime.manifest import MANIFEST, Manifest, read_manifest, write_
 log = logging.getLogger(__name__)
 
 MODEL_FILES = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json", MANIFEST)
+LOADING_SETTINGS = ("auto_map", "is_local", "local_files_only", "name_or_path")  # of where a tokenizer came from
 
 
 @dataclass(frozen=True)
@@ -103,4 +104,5 @@ def _converted_tokenizer(folder: Path, name: str) -> tuple[Tokenizer, dict[str, 
             AutoTokenizer.from_pretrained(folder, trust_remote_code=False).save_pretrained(converted)
         except Exception as error:  # the tokenizers library raises plain Exception
             raise InputError(f"{name} has a tokenizer that cannot be read: {error}") from error
-        return _tokenizer(Path(converted))
+        tokenizer, settings = _tokenizer(Path(converted))
+    return tokenizer, {key: value for key, value in settings.items() if key not in LOADING_SETTINGS}

@@ -12,7 +12,7 @@ from bertsmith.model.int8 import LARGEST_EMBEDDING, LARGEST_WEIGHT, SIGNED, Toke
 
 FUSED = "com.microsoft"  # the domain of ONNX Runtime's fused operators
 
-Input = str | int | Sequence[int] | np.generic | Tensor
+Input = str | int | Sequence[int] | np.float32 | np.uint8 | Tensor
 
 
 class Graph:
@@ -49,7 +49,7 @@ class Graph:
             self._quantized[x] = self._quantize_tokens(x, span)
         tokens, token_scales = self._quantized[x]
         weights, scales = quantize_rows(linear.weight, LARGEST_WEIGHT)
-        inputs = (tokens, weights.T, np.float32(1), scales[:, 0], np.uint8(span.zero))
+        inputs: tuple[Input, ...] = (tokens, weights.T, np.float32(1), scales[:, 0], np.uint8(span.zero))
         return self.node("Mul", self.node("MatMulIntegerToFloat", *inputs, domain=FUSED), token_scales)
 
     def _quantize_tokens(self, x: str, span: TokenRange) -> tuple[str, str]:

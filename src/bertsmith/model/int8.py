@@ -62,5 +62,5 @@ def simulated(network: Classifier) -> Classifier:
         if isinstance(linear, nn.Linear) and linear.weight.numel():
             linear.weight.copy_(torch.mul(*quantize_rows(linear.weight, LARGEST_WEIGHT)))
             span = ACTIVATED if linear in activated else SIGNED
-            linear.register_forward_pre_hook(lambda _, inputs, span=span: span.rounded(inputs[0]))  # type: ignore[misc]
+            linear.register_forward_pre_hook(lambda _, inputs, span=span: span.rounded(inputs[0]))
     return twin

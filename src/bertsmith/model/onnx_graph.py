@@ -116,8 +116,9 @@ def _bias_and_norm(graph: Graph, x: str, emptied: Sublayer) -> str:
 
 
 def _add_and_norm(graph: Graph, norm: nn.LayerNorm, x: str, residual: str, *bias: Tensor) -> str:
-    inputs = (x, residual, norm.weight, norm.bias, *bias)
-    return graph.node("SkipLayerNormalization", *inputs, epsilon=norm.eps, domain=FUSED)
+    return graph.node(
+        "SkipLayerNormalization", x, residual, norm.weight, norm.bias, *bias, epsilon=norm.eps, domain=FUSED
+    )
 
 
 def _activate(graph: Graph, x: str, bias: Tensor, activation: Activation) -> str:

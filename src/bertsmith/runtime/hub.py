@@ -25,13 +25,20 @@ def locate(location: Location) -> Path:
     if folder.is_file():
         raise InputError(f"{location} is a file. A model is a folder with a config.json, or a Hub name.")
     if not folder.is_dir():
-        if not isinstance(location, str) or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", location):
+        if not _may_be_hub_name(location):
             raise InputError(f"There is no model folder {location}. Check the path.")
-        folder = _download(location, SMALL_FILES, quiet=True)
+        folder = _download(str(location), SMALL_FILES, quiet=True)
     if not (folder / "config.json").exists() and not (folder / MANIFEST).exists():
         unfinished = " Its run has not finished." if (folder / "run.json").exists() else ""
         raise InputError(f"{location} is not a model: it has no config.json.{unfinished}")
     return folder
+
+
+def _may_be_hub_name(location: Location) -> bool:
+    """A mistyped runs/a stays on this machine. A model folder here may well share its name with an owner there."""
+    owner = Path(location).parent
+    in_local_folder = owner != Path() and owner.is_dir() and not (owner / "config.json").exists()
+    return isinstance(location, str) and not in_local_folder and bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", location))
 
 
 def fetch_weights(location: Location, folder: Path) -> None:

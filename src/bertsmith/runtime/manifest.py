@@ -1,7 +1,9 @@
 """bertsmith.json: what prediction and later runs must know of a model, beyond its weights."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any, Literal
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -17,8 +19,8 @@ FORMAT_VERSION = 1
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
     format_version: int = FORMAT_VERSION
-    task: str = "classification"
-    labels: list[str]
+    task: Literal["classification"] = "classification"
+    labels: list[str]  # stored only as config.json's id2label, where other tools look for them too
     max_length: int  # where rows are cut
     length_limit: int  # the most tokens that the model has positions for
     columns: Columns | None = None  # None for a model that was trained elsewhere, and likewise:
@@ -43,12 +45,20 @@ def read_manifest(folder: Path) -> Manifest | None:
         raise InputError(
             f"{path} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade bertsmith."
         )
+    labels = class_labels(read_json(folder / "config.json"))
     try:
-        return TypeAdapter(Manifest).validate_python(stored)
+        return TypeAdapter(Manifest).validate_python(stored | {"labels": labels})
     except ValidationError as error:
         fault = error.errors()[0]
-        raise InputError(f"{path} is damaged ({fault['loc'][0]}: {fault['msg']}). Restore the file.") from error
+        raise InputError(
+            f"{path} cannot be used ({fault['loc'][0]}: {fault['msg']}). Restore it, or upgrade bertsmith."
+        ) from error
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    write_json(folder / MANIFEST, asdict(manifest))
+    write_json(folder / MANIFEST, {name: value for name, value in asdict(manifest).items() if name != "labels"})
+
+
+def class_labels(config: Mapping[str, Any]) -> list[str]:
+    names = {str(index): str(name) for index, name in (config.get("id2label") or {}).items()}
+    return [names.get(str(index), f"LABEL_{index}") for index in range(len(names))]

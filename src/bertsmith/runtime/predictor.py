@@ -1,6 +1,6 @@
 """From texts to labels, through either backend."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -44,10 +44,16 @@ class Predictor:
 
     def predict(self, texts: Iterable[str | Sequence[str]]) -> list[Prediction]:
         """One prediction for each text, or for each (first, second) pair."""
+        if hasattr(texts, "columns") or isinstance(texts, Mapping):  # these iterate over their columns' names
+            raise InputError('predict takes the texts themselves. Give it one column, such as table["text"].')
         rows = [self._row(text) for text in ([texts] if isinstance(texts, str) else texts)]
         if not rows:
             return []
         scores = probabilities(all_logits(self._network, tokenize(self._tokenizer, rows)))
+        if scores.shape[1] != len(self._manifest.labels):
+            raise InputError(
+                f"The model has {scores.shape[1]} classes. Name each of them in its config.json's id2label."
+            )
         best = zip(scores.argmax(1).tolist(), scores.max(1).tolist(), strict=True)
         return [Prediction(self._manifest.labels[index], score) for index, score in best]
 

@@ -9,10 +9,12 @@ from torch.nn.functional import cross_entropy
 
 from bertsmith.data.order import PASS_TOKENS, Shuffle
 from bertsmith.data.tokens import Tokens
+from bertsmith.errors import InputError
 from bertsmith.kernels.attention import send
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.packed import Packed
 from bertsmith.options import FinetuneOptions
+from bertsmith.results import Metrics
 from bertsmith.runtime.predictor import all_logits
 from bertsmith.scoring.classification import metrics
 from bertsmith.training.job import Job
@@ -63,6 +65,19 @@ def classification_job(
         total = cross_entropy(logits, batch.targets, reduction="sum", label_smoothing=options.label_smoothing)
         return total / batch.step_examples
 
+    def evaluate() -> Metrics:
+        logits = all_logits(network, evaluation.tokens)
+        if not np.isfinite(logits).all():  # the loss would show it only a step later
+            raise InputError("Training has diverged: the logits are not finite. Lower --lr, or use --precision fp32.")
+        return metrics(logits, evaluation.targets)
+
+    def score_to_match() -> float:
+        """Training nearly always helps, so the start must be better by more than two standard errors."""
+        if options.head_init == "random":
+            return -math.inf
+        accuracy = evaluate()["accuracy"]
+        return accuracy - 2 * math.sqrt(max(accuracy * (1 - accuracy), 0.05) / len(evaluation.targets))
+
     return Job(
         network=network,
         encoder=network.encoder,
@@ -70,5 +85,6 @@ def classification_job(
         steps_per_epoch=shuffle.steps_per_epoch,
         batches=batches,
         loss=loss,
-        evaluate=lambda: metrics(all_logits(network, evaluation.tokens), evaluation.targets),
+        evaluate=evaluate,
+        score_to_match=score_to_match,
     )

@@ -77,7 +77,7 @@ def _spread(x: Tensor) -> Tensor:
 def _pass_through(network: Classifier, states: Tensor) -> None:
     """A random pooler would blur the features. This one centres them on the straight part of its activation."""
     scale = 0.5 / _spread(states).mean()
-    network.pooler.weight.copy_(scale * torch.eye(states.shape[1]))
+    network.pooler.weight.copy_(scale * torch.eye(states.shape[1], device=states.device))
     centre = 0.0 if network.spec.pooler_activation == "tanh" else 1.0
     network.pooler.bias.copy_(centre - scale * states.mean(0))
 

@@ -18,7 +18,6 @@ from bertsmith.kernels.memory import reusing_memory
 from bertsmith.options import TrainingOptions
 from bertsmith.report.summary import describe
 from bertsmith.report.terminal import progress
-from bertsmith.results import Metrics
 from bertsmith.training.hardware import choose_dtype
 from bertsmith.training.job import B, Job, Outcome
 from bertsmith.training.optimizer import Optimizer
@@ -43,6 +42,8 @@ def train(
     log.info(f"Training for {steps:,} steps ({steps / job.steps_per_epoch:.3g} epochs) at a rate of {peak_rate:.2g}")
 
     stepper, best = Stepper(job, options, seed), Best(job.network)
+    if steps:
+        best.offer(0, job.score_to_match())
     with log_file.open("w", encoding="utf-8") as lines, progress("Training", steps) as show, reusing_memory():
         for step, rate in enumerate(rates, start=1):
             stepper.step(rate)
@@ -52,11 +53,13 @@ def train(
             loss, metrics = stepper.mean_loss(), {}
             if evaluates:
                 metrics = job.evaluate()
-                best.offer(step, metrics)
+                best.offer(step, next(iter(metrics.values())))
                 log.info(f"Step {step:,}: loss {loss:.4f}; {describe(metrics)}")
             print(json.dumps({"step": step, "loss": loss, "lr": rate, **metrics}), file=lines, flush=True)
             show(step, f"loss {loss:.4f}")
 
+    if steps and not best.step:
+        log.warning("Training made the model worse, so its start is kept. Lower --lr, or train for longer.")
     best.restore()
     embedding_decay = options.weight_decay * options.layer_decay ** (len(job.encoder.layers) + 1)
     used_rows.restore(math.prod(1 - rate * embedding_decay for rate in rates[: best.step]))
@@ -130,8 +133,8 @@ class Best:
         self._weights = [parameter.detach() for parameter in network.parameters() if parameter.requires_grad]
         self._copies: list[Tensor] = []
 
-    def offer(self, step: int, metrics: Metrics) -> None:
-        if (score := next(iter(metrics.values()))) >= self._score:
+    def offer(self, step: int, score: float) -> None:
+        if score >= self._score:
             self.step, self._score = step, score
             self._copies.clear()  # first, so that two copies are never alive at once
             self._copies += [weight.to("cpu", copy=True) for weight in self._weights]
