@@ -21,7 +21,8 @@ test: install
 
 demo: install
 	$(BIN)/bertsmith build examples/data/tickets.csv --out runs/demo --overwrite
-	$(BIN)/bertsmith predict runs/demo examples/data/new_tickets.txt
+	$(BIN)/bertsmith predict runs/demo examples/data/new_tickets.txt > runs/demo-answers.txt
+	@paste runs/demo-answers.txt examples/data/new_tickets.txt
 
 bench: install
 	$(BIN)/python -m benchmarks $(ONLY)
