@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Tokenizer
 
 import bertsmith
-from bertsmith.commands import compress
+from bertsmith.commands import compress, shrink
 from bertsmith.compression import search
 from bertsmith.scoring.classification import probabilities
 from tests import tiny
@@ -29,7 +29,7 @@ def speed_by_size(monkeypatch):
             super().__init__(graph)
             self.size = len(graph if isinstance(graph, bytes) else graph.read_bytes())
 
-    for module in (search, compress):
+    for module in (search, shrink):
         monkeypatch.setattr(module, "Session", Sized)
         monkeypatch.setattr(module, "throughputs", lambda sessions, _: [1e9 / each.size for each in sessions])
 

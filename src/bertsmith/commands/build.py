@@ -1,9 +1,9 @@
 """bertsmith build"""
 
-from bertsmith.commands.compress import shrink
 from bertsmith.commands.finetune import prepare, tune
 from bertsmith.commands.inputs import Files
 from bertsmith.commands.run_folder import METRICS_FILE, RunFolder
+from bertsmith.commands.shrink import shrink
 from bertsmith.commands.verb import verb
 from bertsmith.model.export import check_size
 from bertsmith.options import BuildOptions

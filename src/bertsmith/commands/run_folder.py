@@ -42,7 +42,8 @@ class RunFolder(Generic[Result]):
         self.path = Path(options.out)
         values = {field.name: getattr(options, field.name) for field in fields(options)}
         values |= {name: listed(values[name]) for name in ("text", "eval") if name in values}
-        values |= {"label": str(values["label"])} if values.get("label") is not None else {}
+        if values.get("label") is not None:  # a position is a number in Python and a string as a flag
+            values["label"] = str(values["label"])
         record = {
             "verb": verb,
             "options": values,
