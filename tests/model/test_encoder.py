@@ -4,11 +4,13 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from bertsmith.data.tokens import tokenize
+from bertsmith.kernels.attention import attention
 from bertsmith.model.folder import open_model
 from bertsmith.model.packed import Packed
 from tests import tiny
 
 CPU = torch.device("cpu")
+TOKENS = tiny.random_tokens([60, 1, 5, 33, 2, 5])
 
 
 def test_logits_and_gradients_equal_transformers(family_folder):
@@ -40,6 +42,20 @@ def test_other_activations(tmp_path, activation):
 
 
 def test_a_row_does_not_depend_on_its_batch(bert):
-    network, tokens = open_model(bert).classifier(), tiny.random_tokens([60, 1, 5, 33, 2, 5])
+    network, tokens = open_model(bert).classifier(), TOKENS
     alone = np.concatenate([network.logits(tokens.take(np.array([row]))) for row in range(len(tokens))])
     np.testing.assert_allclose(network.logits(tokens), alone, atol=1e-5)
+
+
+def test_the_reordered_last_layer_equals_the_plain_one_under_dropout(bert):
+    last, batch = open_model(bert).classifier().encoder.layers[-1].attention.train(), Packed.of(TOKENS, CPU)
+    hidden = torch.randn(len(TOKENS.ids), 32, requires_grad=True)
+    torch.manual_seed(0)
+    asking, ours = last.expand(hidden, batch, first_only=True)
+    torch.manual_seed(0)
+    heads = [x.unflatten(1, (4, 8)) for x in (last.query(asking), last.key(hidden), last.value(hidden))]
+    plain = attention(*heads, batch.layout, first_only=True, rate=last.score_rate).flatten(1)
+    torch.testing.assert_close(ours, plain)
+    inputs = [hidden, last.query.weight, last.key.weight, last.value.weight, last.value.bias]
+    gradients = (torch.autograd.grad(x.square().mean(), inputs, retain_graph=True) for x in (ours, plain))
+    torch.testing.assert_close(*gradients)

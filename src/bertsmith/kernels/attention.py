@@ -1,6 +1,7 @@
 """Attention over packed tokens. It is the only operation that pads, and it pads rows of like length together."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,6 +23,27 @@ class Layout:
     slot_of_token: Tensor  # [tokens]
     row_of_place: Tensor  # [rows]: the rows in the order in which the groups hold them
     place_of_row: Tensor  # [rows]
+    _by_head: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict, init=False)
+
+    @property
+    def rows(self) -> list[int]:
+        return [len(mask) for mask in self.masks]
+
+    @property
+    def slots(self) -> list[int]:
+        return [mask.numel() for mask in self.masks]
+
+    def by_head(self, heads: int) -> tuple[Tensor, Tensor]:
+        """Indices from [tokens * heads] to groups of [rows, heads, length], and back: padding transposes for free."""
+        if heads not in self._by_head:
+            head = torch.arange(heads, device=self.token_of_slot.device)
+            there, places, start = [], [], 0
+            for rows, tokens in zip(self.rows, self.token_of_slot.split(self.slots), strict=True):
+                there.append((tokens.view(rows, 1, -1) * heads + head[:, None]).flatten())
+                place = torch.arange(start, start := start + len(there[-1]), device=head.device)
+                places.append(place.view(rows, heads, -1).mT.flatten(0, 1))  # [slots, heads]
+            self._by_head[heads] = torch.cat(there), torch.cat(places)[self.slot_of_token].flatten()
+        return self._by_head[heads]
 
     @staticmethod
     def of(lengths: np.ndarray, device: torch.device) -> "Layout":
@@ -61,25 +83,55 @@ def attention(
     query: Tensor, key: Tensor, value: Tensor, layout: Layout, *, first_only: bool, rate: float = 0.0
 ) -> Tensor:
     """All are [tokens, heads, head size]. With `first_only`, the query and the result have one token per row."""
-    rows = [len(mask) for mask in layout.masks]
-    slots = [len(mask) * mask.shape[-1] for mask in layout.masks]
+    _, heads, size = key.shape
+    to_groups, to_tokens = layout.by_head(heads)
 
-    def grouped(x: Tensor, index: Tensor, sizes: list[int]) -> list[Tensor]:
-        parts = x.index_select(0, index).split(sizes)
-        return [part.unflatten(0, (n, -1)).transpose(1, 2) for part, n in zip(parts, rows, strict=True)]
+    def grouped(x: Tensor) -> list[Tensor]:
+        parts = _Pad.apply(x.flatten(0, 1), to_groups, to_tokens).split([heads * slots for slots in layout.slots])
+        return [part.view(rows, heads, -1, size) for part, rows in zip(parts, layout.rows, strict=True)]
 
-    queries = grouped(query, layout.row_of_place, rows) if first_only else grouped(query, layout.token_of_slot, slots)
-    keys, values = (grouped(x, layout.token_of_slot, slots) for x in (key, value))  # [rows, heads, length, head size]
-    mixed = [
-        _padded_attention(*group, rate).transpose(1, 2).flatten(0, 1)
-        for group in zip(queries, keys, values, layout.masks, strict=True)
-    ]
-    return torch.cat(mixed).index_select(0, layout.place_of_row if first_only else layout.slot_of_token)
+    queries = (
+        query.index_select(0, layout.row_of_place)[:, :, None].split(layout.rows) if first_only else grouped(query)
+    )
+    groups = zip(queries, grouped(key), grouped(value), layout.masks, strict=True)  # [rows, heads, length, head size]
+    mixed = torch.cat([_padded_attention(*group, rate).reshape(-1, size) for group in groups])
+    if first_only:
+        return mixed.view(-1, heads, size).index_select(0, layout.place_of_row)
+    return mixed.index_select(0, to_tokens).view(-1, heads, size)
+
+
+def pooling_attention(query: Tensor, states: Tensor, layout: Layout, rate: float) -> tuple[Tensor, Tensor]:
+    """Each row's queries [rows, heads, hidden] attend to its states [tokens, hidden], as both keys and values.
+
+    Returns the mixed states [rows, heads, hidden], and the sums of the weights, which dropout moves away from 1.
+    """
+    queries = query.index_select(0, layout.row_of_place).split(layout.rows)
+    parts = states.index_select(0, layout.token_of_slot).split(layout.slots)
+    mixed, sums = [], []
+    for asking, part, mask in zip(queries, parts, layout.masks, strict=True):
+        padded = part.unflatten(0, (len(mask), -1))  # [rows, length, hidden]
+        weights = dropout((asking @ padded.mT + mask[:, 0]).softmax(-1), rate)
+        mixed.append(weights @ padded)
+        sums.append(weights.sum(-1, keepdim=True))
+    return torch.cat(mixed).index_select(0, layout.place_of_row), torch.cat(sums).index_select(0, layout.place_of_row)
+
+
+class _Pad(torch.autograd.Function):
+    """A gather. Padding never gets a gradient, so the backward pass is a gather too, not a sum into zeros."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, there: Tensor, back: Tensor) -> Tensor:
+        ctx.back = back
+        return x.index_select(0, there)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad.index_select(0, ctx.back), None, None
 
 
 def _padded_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, rate: float) -> Tensor:
     if rate == 0 or query.device.type != "cpu":
         return scaled_dot_product_attention(query, key, value, mask.to(query.dtype), dropout_p=rate)
     # On a CPU the fused kernel has no dropout, and its fallback would use the slow generator.
-    scores = torch.add(mask, query @ key.transpose(2, 3), alpha=query.shape[-1] ** -0.5)
+    scores = torch.add(mask, query @ key.mT, alpha=query.shape[-1] ** -0.5)
     return dropout(scores.softmax(-1), rate) @ value

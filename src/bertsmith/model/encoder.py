@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from bertsmith.kernels.attention import attention
+from bertsmith.kernels.attention import attention, pooling_attention
 from bertsmith.kernels.dropout import dropout
 from bertsmith.kernels.gelu import linear_gelu
 from bertsmith.model.packed import Packed
@@ -82,11 +82,26 @@ class Attention(Sublayer):
         asking = hidden.index_select(0, batch.first) if first_only else hidden
         if not self.units:
             return asking, asking[:, :0]
+        if first_only and self.training:
+            return asking, self._reordered(asking, hidden, batch)
         query, key, value = (
             x.unflatten(1, (self.units, -1)) for x in (self.query(asking), self.key(hidden), self.value(hidden))
         )
         mixed = attention(query, key, value, batch.layout, first_only=first_only, rate=self.score_rate * self.training)
         return asking, mixed.flatten(1)
+
+    def _reordered(self, asking: Tensor, hidden: Tensor, batch: Packed) -> Tensor:
+        """With one query per row, it is cheaper to take it through the key matrix, and the mixed states through the
+        value matrix, than to take every token through both. The key's bias cancels in the softmax.
+
+        Only for training: otherwise the products are those of the ONNX graph, which the int8 twin follows.
+        """
+        heads = (self.units, self.unit_size)
+        query = self.query(asking).unflatten(1, heads) * self.unit_size**-0.5
+        query = torch.einsum("rhs,hsx->rhx", query, self.key.weight.unflatten(0, heads))
+        states, sums = pooling_attention(query, hidden, batch.layout, self.score_rate)
+        mixed = torch.einsum("rhx,hsx->rhs", states, self.value.weight.unflatten(0, heads))
+        return (mixed + sums * self.value.bias.view(heads)).flatten(1)
 
 
 class FeedForward(Sublayer):
