@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from bertsmith.data.order import by_length
+from bertsmith.data.order import affordable, by_length
 from bertsmith.data.tokens import Tokens
 from bertsmith.model.packed import Packed
 
@@ -21,10 +21,10 @@ def divide(texts: Tokens, seed: int) -> tuple[Tokens, Tokens]:
     order = np.random.default_rng(seed).permutation(len(texts))
     spare = len(order) // 4
 
-    def affordable(rows: np.ndarray, budget: int) -> Tokens:
-        return texts.take(rows[: max(LEAST_ROWS, np.count_nonzero(np.cumsum(texts.lengths[rows]) <= budget))])
+    def sample(rows: np.ndarray, budget: int) -> Tokens:
+        return texts.take(affordable(rows, texts.lengths, budget, least_rows=LEAST_ROWS))
 
-    return affordable(order[spare:], TOKENS), affordable(order[: spare or 1], TOKENS // 2)
+    return sample(order[spare:], TOKENS), sample(order[: spare or 1], TOKENS // 2)
 
 
 def calibration_batches(tokens: Tokens, device: torch.device) -> Calibration:

@@ -33,6 +33,11 @@ def _permutation(rows: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch]).permutation(rows)
 
 
+def affordable(rows: np.ndarray, lengths: np.ndarray, tokens: int, *, least_rows: int) -> np.ndarray:
+    """The first of `rows` that together stay within `tokens`, or `least_rows` of them if that is more."""
+    return rows[: max(least_rows, np.count_nonzero(np.cumsum(lengths[rows]) <= tokens))]
+
+
 def by_length(lengths: np.ndarray, most_rows: int = PASS_ROWS, most_tokens: int = PASS_TOKENS) -> list[np.ndarray]:
     """All rows, longest first, in batches."""
     order = np.argsort(-lengths, kind="stable")

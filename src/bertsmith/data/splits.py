@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bertsmith.data.examples import Examples
+from bertsmith.data.tokens import counting
 from bertsmith.errors import InputError
 
 HELD_OUT_SHARE = 0.1
@@ -34,7 +35,7 @@ def stratified_order(classes: np.ndarray, seed: int) -> np.ndarray:
     rng = np.random.default_rng(seed)
     _, classes, counts = np.unique(classes, return_inverse=True, return_counts=True)
     by_class = np.lexsort((rng.random(len(classes)), classes))
-    rank = np.arange(len(classes)) - np.repeat(np.cumsum(counts) - counts, counts)
+    rank = counting(counts)
     # The rows of a class lie evenly over 0..1, from a random offset that lets rare classes take their turn.
     place = (rank + np.repeat(rng.random(len(counts)), counts)) / np.repeat(counts, counts)
     return by_class[np.argsort(place, kind="stable")]

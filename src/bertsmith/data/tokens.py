@@ -34,11 +34,11 @@ class Tokens:
 
     @property
     def positions(self) -> np.ndarray:
-        return _counting(self.lengths)
+        return counting(self.lengths)
 
     def take(self, rows: np.ndarray) -> "Tokens":
         lengths = self.lengths[rows]
-        chosen = np.repeat(self.starts[rows], lengths) + _counting(lengths)
+        chosen = np.repeat(self.starts[rows], lengths) + counting(lengths)
         return Tokens(self.ids[chosen], self.segments[chosen], lengths)
 
     def padded(self) -> dict[str, np.ndarray]:
@@ -49,7 +49,7 @@ class Tokens:
         return {"input_ids": ids, "attention_mask": real.astype(np.int64), "token_type_ids": segments}
 
 
-def _counting(lengths: np.ndarray) -> np.ndarray:
+def counting(lengths: np.ndarray) -> np.ndarray:
     """0 to n - 1 for each length n, end to end."""
     return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
 

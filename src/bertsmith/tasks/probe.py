@@ -6,12 +6,11 @@ accuracy that it would otherwise end with.
 
 import logging
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from bertsmith.data.order import by_length
+from bertsmith.data.order import affordable, by_length
 from bertsmith.data.splits import stratified_order
 from bertsmith.data.tokens import Tokens
 from bertsmith.model.classifier import Classifier
@@ -32,8 +31,8 @@ def start_from_probe(
     network: Classifier, training: Labelled, evaluation: Labelled, *, new_pooler: bool, smoothing: float, seed: int
 ) -> None:
     order = stratified_order(training.targets, seed)
-    affordable = np.count_nonzero(np.cumsum(training.tokens.lengths[order]) <= MOST_TOKENS)
-    rows = order[: max(affordable, LEAST_ROWS_PER_CLASS * network.head.out_features)]
+    least_rows = LEAST_ROWS_PER_CLASS * network.head.out_features
+    rows = affordable(order, training.tokens.lengths, MOST_TOKENS, least_rows=least_rows)
     states = _first_states(network, training.tokens.take(rows))
     if new_pooler:
         _pass_through(network, states)
