@@ -17,6 +17,7 @@ Column = str | int
 Schedule = Literal["linear", "cosine", "constant", "exponential", "wsd"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 Backend = Literal["onnx", "torch"]
+TaskName = Literal["classification", "regression", "multilabel", "tagging"]
 
 
 def flag(metavar: str, description: str, **bounds: Any) -> Any:
@@ -110,11 +111,16 @@ class TrainingOptions(DeviceOptions):
     warmup: Annotated[float, flag("SHARE", "Share of the steps in which the rate rises.", ge=0, le=1)] = 0.1
     weight_decay: Annotated[float, flag("X", "AdamW's decay; biases and norms get none.", ge=0)] = 0.01
     layer_decay: Annotated[float, flag("D", "Each layer's rate is D times the one above it.", gt=0, le=1)] = 1.0
+    no_bias_correction: Annotated[bool, flag("", "AdamW without bias correction, as BERT's own optimizer.")] = False
     clip: Annotated[float, flag("NORM", "Largest gradient norm; 0 turns clipping off.", ge=0)] = 1.0
     dropout: Annotated[float | None, flag("P", "Dropout rate. Default: the model's own.", ge=0, lt=1)] = None
     precision: Annotated[Precision, flag("NAME", "Arithmetic; auto is fp32 on a CPU, 16 bits on a GPU.")] = "auto"
     eval_every: Annotated[
         int | None, flag("STEPS", "Steps between evaluations. Default: an epoch, at most 500.", ge=1)
+    ] = None
+    patience: Annotated[int | None, flag("N", "Stop after N evaluations in a row without a better score.", ge=1)] = None
+    save_every: Annotated[
+        int | None, flag("STEPS", "Steps between checkpoints. Default: about every two minutes.", ge=1)
     ] = None
 
 

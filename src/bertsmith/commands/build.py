@@ -14,11 +14,11 @@ from bertsmith.runtime.hub import ONNX_FILE
 @verb(BuildOptions)
 def build(options: BuildOptions) -> BuildResult:
     files = Files.read(options)
-    run = RunFolder("build", options, files.fingerprints(), BuildResult, [METRICS_FILE, ONNX_FILE])
-    if run.earlier_result:
-        return run.earlier_result
-    model, sets = prepare(files, options)
-    check_size(model, int8=False)
-    model, tuning = tune(model, sets, options, run)
-    model.save(run.path)  # if compression is interrupted, `compress` can go on from here
-    return run.finish(BuildResult(finetune=tuning, **vars(shrink(model, sets, options, run.path))))
+    with RunFolder("build", options, files.fingerprints(), BuildResult, [METRICS_FILE, ONNX_FILE]) as run:
+        if run.earlier_result:
+            return run.earlier_result
+        model, sets = prepare(files, options)
+        check_size(model, int8=False)
+        model, tuning = tune(model, sets, options, run)
+        model.save(run.path)  # if compression is interrupted, `compress` can go on from here
+        return run.finish(BuildResult(finetune=tuning, **vars(shrink(model, sets, options, run.path))))

@@ -29,25 +29,25 @@ def compress(options: CompressOptions) -> CompressResult:
         raise InputError(
             f"{options.data} has no labels to measure a drop with. Give --label or --eval, or use --speedup."
         )
-    run = RunFolder("compress", options, files.fingerprints(), CompressResult, [ONNX_FILE])
-    if run.earlier_result:
-        return run.earlier_result
+    with RunFolder("compress", options, files.fingerprints(), CompressResult, [ONNX_FILE]) as run:
+        if run.earlier_result:
+            return run.earlier_result
 
-    model = with_length(open_model(options.model), options.max_length, files.data.columns)
-    model.classifier()  # refuses a model with no trained head
-    check_size(model, int8=False)
-    if options.speedup and options.label is None:
-        files = _without_unrelated_labels(files, model.manifest.labels)
-    model = replace(model, manifest=replace(model.manifest, columns=model.manifest.columns or files.data.columns))
-    held_out = files.held_out(model.manifest.held_out, options.seed)
-    if held_out.rows and held_out is not model.manifest.held_out:
-        log.warning(
-            f"{model.name} may have been trained on the rows of {options.data}, which would hide the accuracy lost. "
-            "Give --eval with rows that it has not seen."
-        )
-    sets = Sets.encode(files, held_out, model)
-    run.start()
-    return run.finish(shrink(model, sets, options, run.path))
+        model = with_length(open_model(options.model), options.max_length, files.data.columns)
+        model.classifier()  # refuses a model with no trained head
+        check_size(model, int8=False)
+        if options.speedup and options.label is None:
+            files = _without_unrelated_labels(files, model.manifest.labels)
+        model = replace(model, manifest=replace(model.manifest, columns=model.manifest.columns or files.data.columns))
+        held_out = files.held_out(model.manifest.held_out, options.seed)
+        if held_out.rows and held_out is not model.manifest.held_out:
+            log.warning(
+                f"{model.name} may have been trained on the rows of {options.data}, which would hide the accuracy lost. "
+                "Give --eval with rows that it has not seen."
+            )
+        sets = Sets.encode(files, held_out, model)
+        run.start()
+        return run.finish(shrink(model, sets, options, run.path))
 
 
 def _without_unrelated_labels(files: Files, classes: list[str]) -> Files:

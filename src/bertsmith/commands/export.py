@@ -21,23 +21,23 @@ def export(options: ExportOptions) -> ExportResult:
     as_onnx = options.format == "onnx"
     if options.int8 and not as_onnx:
         raise InputError("--int8 works only with --format onnx.")
-    run = RunFolder("export", options, {}, ExportResult, [ONNX_FILE] if as_onnx else [])
-    if run.earlier_result:
-        return run.earlier_result
-    model = open_model(options.model)
-    network, error = model.classifier(), None
-    if as_onnx:
-        check_size(model, int8=options.int8)
-    run.start()
+    with RunFolder("export", options, {}, ExportResult, [ONNX_FILE] if as_onnx else []) as run:
+        if run.earlier_result:
+            return run.earlier_result
+        model = open_model(options.model)
+        network, error = model.classifier(), None
+        if as_onnx:
+            check_size(model, int8=options.int8)
+        run.start()
 
-    if as_onnx:
-        texts = [*zip(SAMPLE_TEXTS), *zip(SAMPLE_TEXTS, reversed(SAMPLE_TEXTS), strict=True)]
-        error = write_onnx(network, run.path / ONNX_FILE, tokenize(model.tokenizer, texts), int8=options.int8)
-    elif not model.config.is_stock(network.spec):
-        log.warning(
-            "transformers has no pruned shapes. Zeros fill them up: same answers, the original's size and speed."
-        )
-        model = model.holding(padded(network, model.config.family.spec(model.config.stock)))
-    model.save(run.path)
-    size = (run.path / (ONNX_FILE if as_onnx else "model.safetensors")).stat().st_size
-    return run.finish(ExportResult(format=options.format, bytes=size, relative_error=error))
+        if as_onnx:
+            texts = [*zip(SAMPLE_TEXTS), *zip(SAMPLE_TEXTS, reversed(SAMPLE_TEXTS), strict=True)]
+            error = write_onnx(network, run.path / ONNX_FILE, tokenize(model.tokenizer, texts), int8=options.int8)
+        elif not model.config.is_stock(network.spec):
+            log.warning(
+                "transformers has no pruned shapes. Zeros fill them up: same answers, the original's size and speed."
+            )
+            model = model.holding(padded(network, model.config.family.spec(model.config.stock)))
+        model.save(run.path)
+        size = (run.path / (ONNX_FILE if as_onnx else "model.safetensors")).stat().st_size
+        return run.finish(ExportResult(format=options.format, bytes=size, relative_error=error))

@@ -25,12 +25,12 @@ log = logging.getLogger(__name__)
 @verb(FinetuneOptions)
 def finetune(options: FinetuneOptions) -> FinetuneResult:
     files = Files.read(options)
-    run = RunFolder("finetune", options, files.fingerprints(), FinetuneResult, [METRICS_FILE])
-    if run.earlier_result:
-        return run.earlier_result
-    model, result = tune(*prepare(files, options), options, run)
-    model.save(run.path)
-    return run.finish(result)
+    with RunFolder("finetune", options, files.fingerprints(), FinetuneResult, [METRICS_FILE]) as run:
+        if run.earlier_result:
+            return run.earlier_result
+        model, result = tune(*prepare(files, options), options, run)
+        model.save(run.path)
+        return run.finish(result)
 
 
 def prepare(files: Files, options: FinetuneOptions) -> tuple[Model, Sets]:
@@ -63,16 +63,18 @@ def tune(model: Model, sets: Sets, options: FinetuneOptions, run: RunFolder[Any]
     new = [part for part in ("pooler", "head") if f"{part}.weight" not in model.weights]
     if new:
         log.info(f"New weights: {', '.join(new)}")
-    if new and options.head_init == "probe":
-        smoothing, new_pooler = options.label_smoothing, "pooler" in new
-        start_from_probe(
-            network, sets.training, sets.steering, new_pooler=new_pooler, smoothing=smoothing, seed=options.seed
-        )
 
-    job = classification_job(network, sets.training, sets.steering, options)
+    def probe() -> None:
+        if new and options.head_init == "probe":
+            smoothing, new_pooler = options.label_smoothing, "pooler" in new
+            start_from_probe(
+                network, sets.training, sets.steering, new_pooler=new_pooler, smoothing=smoothing, seed=options.seed
+            )
+
+    job = classification_job(network, sets.training, sets.steering, options, probe)
     rate = options.lr or default_rate(network.spec.hidden_size, random_head=bool(new) and options.head_init == "random")
     epochs = default_epochs(job.steps_per_epoch)
-    outcome = train(job, options, run.path / METRICS_FILE, seed=options.seed, peak_rate=rate, epochs=epochs)
+    outcome = train(job, options, run.path, seed=options.seed, peak_rate=rate, epochs=epochs)
     run.note(lr=rate, steps=outcome.steps, device=str(device), max_length=model.manifest.max_length)
     run.note(precision=str(choose_dtype(options.precision, device)).removeprefix("torch."))
     return model.holding(network), FinetuneResult(

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import asdict, fields
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from pydantic import TypeAdapter
 
@@ -20,16 +20,16 @@ from bertsmith.model.folder import MODEL_FILES
 from bertsmith.options import INPUT_OPTIONS, Location, OutOptions, listed, spelled
 from bertsmith.runtime.files import read_json, write_json
 from bertsmith.runtime.hub import ONNX_FILE
+from bertsmith.training.loop import METRICS_FILE
 
 log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
 RUN_FILE = "run.json"
-METRICS_FILE = "metrics.jsonl"
 OUR_FILES = {*MODEL_FILES, ONNX_FILE, METRICS_FILE}
-# These do not change what a run computes. Inputs are compared by their contents instead of their names.
-FREE_OPTIONS = {"out", "overwrite", "device", "accumulate", *INPUT_OPTIONS}
+# These do not change what a run computes. Inputs are compared by their contents as read, which show the task too.
+FREE_OPTIONS = {"out", "overwrite", "device", "accumulate", "save_every", "task", *INPUT_OPTIONS}
 LIBRARIES = ("torch", "transformers", "tokenizers", "onnx", "onnxruntime")
 
 
@@ -62,6 +62,12 @@ class RunFolder(Generic[Result]):
             if "result" in self._earlier and all((self.path / name).exists() for name in self._record["files"]):
                 log.info(f"{self.path} already holds this run. To run it again, add --overwrite.")
                 self.earlier_result = TypeAdapter(kind).validate_python(self._earlier["result"])
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
 
     def start(self) -> None:
         try:

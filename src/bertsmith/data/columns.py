@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 
 from bertsmith.data.header import NUMBER, fold, shown
-from bertsmith.data.tables import Request, Table, Unusable
+from bertsmith.data.table import Request, Table, Unusable
 from bertsmith.errors import InputError
 from bertsmith.options import DataOptions, listed
 

@@ -11,7 +11,8 @@ from bertsmith.data.columns import Columns, label_column, make_request, named, t
 from bertsmith.data.delimited import filled
 from bertsmith.data.header import fold, shown
 from bertsmith.data.lines import Row
-from bertsmith.data.tables import Table, Unusable, open_table
+from bertsmith.data.table import Table, Unusable
+from bertsmith.data.tables import open_table
 from bertsmith.errors import InputError
 from bertsmith.options import DataOptions
 

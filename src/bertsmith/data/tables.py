@@ -5,11 +5,10 @@ import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
-from itertools import chain, dropwhile, islice
+from itertools import dropwhile, islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from bertsmith.data.delimited import filled, read_rows
 from bertsmith.data.header import (
@@ -21,47 +20,12 @@ from bertsmith.data.header import (
     fold,
     shown,
 )
-from bertsmith.data.lines import STDIN, Line, Row, open_lines, source_name
+from bertsmith.data.lines import STDIN, Line, Row, open_lines
+from bertsmith.data.table import Request, Table, Unusable, positions
 from bertsmith.errors import InputError
-from bertsmith.options import DataOptions, listed
+from bertsmith.options import listed
 
 log = logging.getLogger(__name__)
-
-SAMPLE_ROWS = 200
-T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Request:
-    """What is to be read. The names that its columns may have, folded, tell a header from titles and data."""
-
-    path: str | Path
-    options: DataOptions
-    text_names: frozenset[str]
-    label_names: frozenset[str]
-    pair: bool
-
-    @property
-    def source(self) -> str:
-        return source_name(self.path)
-
-    def peek(self, items: Iterator[T], *, live: int = 1) -> tuple[list[T], Iterator[T]]:
-        """The first items (only `live` of them on standard input, where each is awaited), and all the items."""
-        head = list(islice(items, live if self.source == STDIN else SAMPLE_ROWS))
-        return head, chain(head, items)
-
-
-@dataclass(frozen=True)
-class Table:
-    source: str
-    names: list[str]  # positions from 1 where there is no header
-    sample: list[Row]  # the first of `rows`, to choose columns by
-    rows: Iterator[Row]
-    plain: bool = False  # nothing but texts, so there are no columns to choose
-
-
-class Unusable(str):
-    """Stands for a JSON value that is no text, and says what it is. An error only in a column that is read."""
 
 
 @contextmanager
@@ -74,10 +38,6 @@ def open_table(request: Request) -> Iterator[Table]:
         if reader is None:
             raise InputError(f"{path} is not in a supported format. Save it as one of {', '.join(FORMATS)}.")
         yield reader(lines, request)
-
-
-def positions(width: int) -> list[str]:
-    return [str(position) for position in range(1, width + 1)]
 
 
 def _read_delimited(lines: Iterator[Line], request: Request, delimiters: str) -> Table:

@@ -24,6 +24,7 @@ class Tokens:
     ids: np.ndarray  # [tokens]
     segments: np.ndarray  # [tokens]; 1 in the second text of a pair
     lengths: np.ndarray  # [rows]
+    marks: np.ndarray | None = None  # [tokens]; in tagging, True at each token that answers for a word
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -36,10 +37,24 @@ class Tokens:
     def positions(self) -> np.ndarray:
         return counting(self.lengths)
 
+    @cached_property
+    def answers(self) -> np.ndarray:
+        """[rows]: how many rows of logits each gives. That is one, or in tagging one for each mark."""
+        if self.marks is None:
+            return np.ones_like(self.lengths)
+        return np.add.reduceat(self.marks, self.starts, dtype=np.int64)
+
+    @cached_property
+    def _first_answers(self) -> np.ndarray:
+        return np.cumsum(self.answers) - self.answers
+
+    def answers_of(self, rows: np.ndarray) -> np.ndarray:
+        return _ranges(self._first_answers[rows], self.answers[rows])
+
     def take(self, rows: np.ndarray) -> "Tokens":
-        lengths = self.lengths[rows]
-        chosen = np.repeat(self.starts[rows], lengths) + counting(lengths)
-        return Tokens(self.ids[chosen], self.segments[chosen], lengths)
+        chosen = _ranges(self.starts[rows], self.lengths[rows])
+        marks = None if self.marks is None else self.marks[chosen]
+        return Tokens(self.ids[chosen], self.segments[chosen], self.lengths[rows], marks)
 
     def padded(self) -> dict[str, np.ndarray]:
         """The [rows, longest] inputs that transformers and model.onnx take."""
@@ -52,6 +67,10 @@ class Tokens:
 def counting(lengths: np.ndarray) -> np.ndarray:
     """0 to n - 1 for each length n, end to end."""
     return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+
+
+def _ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    return np.repeat(starts, lengths) + counting(lengths)
 
 
 def limit_length(tokenizer: Tokenizer, max_length: int, *, pair: bool) -> None:

@@ -1,6 +1,7 @@
 """Single-label classification of texts or pairs, as a Job for the training loop."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -45,7 +46,11 @@ class _Batch:
 
 
 def classification_job(
-    network: Classifier, training: Labelled, evaluation: Labelled, options: FinetuneOptions
+    network: Classifier,
+    training: Labelled,
+    evaluation: Labelled,
+    options: FinetuneOptions,
+    prepare: Callable[[], None] = lambda: None,
 ) -> Job[_Batch]:
     shuffle = Shuffle(len(training.tokens), options.batch_size, options.seed)
     pass_tokens = PASS_TOKENS if network.device.type == "cpu" else GPU_PASS_TOKENS
@@ -86,5 +91,6 @@ def classification_job(
         batches=batches,
         loss=loss,
         evaluate=evaluate,
+        prepare=prepare,
         score_to_match=score_to_match,
     )

@@ -31,6 +31,7 @@ class Job(Generic[B]):
     batches: Callable[[int], Sequence[B]]  # a step's micro-batches: a pure function of the step
     loss: Callable[[B], Tensor]  # divided by the targets of the whole step, so that micro-batches add up
     evaluate: Callable[[], Metrics]  # the first metric picks the best model; higher is better
+    prepare: Callable[[], None]  # sets the starting weights; a run that resumes has no need of it
     score_to_match: Callable[[], float]  # asked before training; below it, the starting weights are kept
 
 

@@ -26,16 +26,16 @@ from bertsmith.training.vocabulary import UsedRows
 
 log = logging.getLogger(__name__)
 
+METRICS_FILE = "metrics.jsonl"
 LOG_EVERY = 10
 MOST_STEPS_BETWEEN_EVALUATIONS = 500
 TRIAL_STEPS = 8
 
 
-def train(
-    job: Job[B], options: TrainingOptions, log_file: Path, *, seed: int, peak_rate: float, epochs: float
-) -> Outcome:
+def train(job: Job[B], options: TrainingOptions, out: Path, *, seed: int, peak_rate: float, epochs: float) -> Outcome:
     """Leaves the best weights in the network. `epochs` counts only if the options give no length of their own."""
     used_rows = UsedRows(job.encoder.embeddings, job.token_ids)
+    job.prepare()
     steps = _length(job, options, seed, epochs)
     rates = [peak_rate * rate_share(options.schedule, options.warmup, step, steps) for step in range(steps)]
     eval_every = options.eval_every or min(job.steps_per_epoch, MOST_STEPS_BETWEEN_EVALUATIONS)
@@ -44,7 +44,11 @@ def train(
     stepper, best = Stepper(job, options, seed), Best(job.network)
     if steps:
         best.offer(0, job.score_to_match())
-    with log_file.open("w", encoding="utf-8") as lines, progress("Training", steps) as show, reusing_memory():
+    with (
+        (out / METRICS_FILE).open("w", encoding="utf-8") as lines,
+        progress("Training", steps) as show,
+        reusing_memory(),
+    ):
         for step, rate in enumerate(rates, start=1):
             stepper.step(rate)
             evaluates = step % eval_every == 0 or step == steps
