@@ -9,16 +9,22 @@ from typing import TYPE_CHECKING, Any
 from bertsmith.errors import InputError
 from bertsmith.results import (
     BuildResult,
+    CheckResult,
     CompressResult,
+    EntitiesPrediction,
+    Entity,
     EvaluateResult,
     ExportResult,
     FinetuneResult,
+    LabelsPrediction,
     Measurement,
     Prediction,
+    ValuePrediction,
 )
 
 if TYPE_CHECKING:
     from bertsmith.commands.build import build
+    from bertsmith.commands.check import check
     from bertsmith.commands.compress import compress
     from bertsmith.commands.evaluate import evaluate
     from bertsmith.commands.export import export
@@ -37,6 +43,12 @@ __all__ = [
     "Measurement",
     "Prediction",
     "build",
+    "check",
+    "CheckResult",
+    "EntitiesPrediction",
+    "Entity",
+    "LabelsPrediction",
+    "ValuePrediction",
     "compress",
     "evaluate",
     "export",

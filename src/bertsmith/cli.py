@@ -22,6 +22,7 @@ VERBS: dict[str, type[options.Options]] = {
     "build": options.BuildOptions,
     "finetune": options.FinetuneOptions,
     "compress": options.CompressOptions,
+    "check": options.CheckOptions,
     "export": options.ExportOptions,
     "evaluate": options.EvaluateOptions,
     "predict": options.PredictOptions,

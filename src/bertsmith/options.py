@@ -18,6 +18,10 @@ Schedule = Literal["linear", "cosine", "constant", "exponential", "wsd"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 Backend = Literal["onnx", "torch"]
 TaskName = Literal["classification", "regression", "multilabel", "tagging"]
+LayoutName = Literal[
+    "cola", "sst2", "mrpc", "stsb", "qqp", "mnli", "qnli", "rte",
+    "ag-news", "ag-news-pair", "dbpedia", "sogou", "yelp", "imdb", "yahoo", "trec",
+]  # fmt: skip
 
 
 def flag(metavar: str, description: str, **bounds: Any) -> Any:
@@ -34,7 +38,7 @@ def spelled(name: str) -> str:
 
 
 Model = Annotated[Location, flag("MODEL", "A bertsmith folder, a transformers folder or a Hugging Face Hub name.")]
-Data = Annotated[Location, flag("DATA", "A CSV, TSV or JSON Lines file.")]
+Data = Annotated[Location, flag("DATA", "A table (CSV, TSV, JSON, Parquet, xlsx) or a CoNLL file.")]
 Seed = Annotated[int, flag("N", "Seed of every random choice.", ge=0, lt=2**32)]
 
 
@@ -72,7 +76,11 @@ class DataOptions(Options):
     label: Annotated[Column | None, flag("COL", "The label column, by name or position from 1.")] = None
     no_header: Annotated[bool, flag("", "The first row is data.")] = False
     encoding: Annotated[str, flag("NAME", "The text encoding of the data files.")] = "utf-8"
-    task: Annotated[Literal["classification"], flag("NAME", "What the labels are.")] = "classification"
+    task: Annotated[TaskName | None, flag("NAME", "What the labels are. Default: as the model or DATA shows.")] = None
+    layout: Annotated[LayoutName | None, flag("NAME", "The columns and metrics of a well-known data set.")] = None
+    separator: Annotated[
+        str | None, flag("TEXT", "What parts several labels in a cell. Default: | or ; or a comma.", min_length=1)
+    ] = None
     max_length: Annotated[int | None, flag("N", "Cut each row to N tokens. Default: the model's own.", ge=1)] = None
 
 
@@ -129,9 +137,13 @@ class TuningOptions(Options):
     section = "fine-tuning"
 
     model: Annotated[Location, flag("NAME", "The model to start from: a folder or a Hub name.")] = DEFAULT_MODEL
-    head_init: Annotated[Literal["probe", "random"], flag("NAME", "How a new classifier head starts.")] = "probe"
+    head_init: Annotated[Literal["probe", "random"], flag("NAME", "How a new head starts.")] = "probe"
     new_head: Annotated[bool, flag("", "Start a new head even if the model already has one for these labels.")] = False
     label_smoothing: Annotated[float, flag("X", "Share of the target spread over all classes.", ge=0, lt=1)] = 0.05
+    from_scratch: Annotated[bool, flag("", "Take only the model's config and tokenizer; draw all weights.")] = False
+    split_text: Annotated[
+        int | None, flag("N", "Turn each training text into N pairs, each cut at a random word.", ge=1, le=100)
+    ] = None
     freeze: Annotated[int, flag("N", "Keep the embeddings and the lowest N layers fixed; 0 trains all.", ge=0)] = 0
 
 
@@ -149,14 +161,14 @@ class TargetOptions(DeviceOptions):
 
 @dataclass(frozen=True)
 class FinetuneOptions(TuningOptions, TrainingOptions, SplitOptions, DataOptions, OutOptions):
-    """Train a text classifier on a labelled file."""
+    """Train a classifier, a regressor or a tagger on a labelled file."""
 
     data: Data
 
 
 @dataclass(frozen=True)
 class CompressOptions(TargetOptions, SplitOptions, DataOptions, OutOptions):
-    """Prune and quantize a trained classifier into a small, measured ONNX model."""
+    """Prune and quantize a trained model into a small, measured ONNX model."""
 
     model: Model
     data: Data
@@ -173,7 +185,7 @@ class BuildOptions(TargetOptions, FinetuneOptions):
 
 @dataclass(frozen=True)
 class ExportOptions(OutOptions):
-    """Write a trained classifier as an ONNX graph or as a folder for transformers."""
+    """Write a trained model as an ONNX graph or as a folder for transformers."""
 
     model: Model
     _: KW_ONLY
@@ -183,7 +195,7 @@ class ExportOptions(OutOptions):
 
 @dataclass(frozen=True)
 class EvaluateOptions(DeviceOptions, DataOptions):
-    """Score a classifier on a labelled file."""
+    """Score a model on a labelled file."""
 
     model: Model
     data: Data
@@ -193,9 +205,18 @@ class EvaluateOptions(DeviceOptions, DataOptions):
 
 @dataclass(frozen=True)
 class PredictOptions(EvaluateOptions):
-    """Classify each row of a file, or of standard input."""
+    """Answer each row of a file, or of standard input."""
 
     data: Annotated[Location, flag("DATA", "A table, a .txt file with one text a line, or - for standard input.")]
     _: KW_ONLY
     out: Annotated[Location | None, flag("FILE", "Write the predictions to a .jsonl, .csv or .tsv file.")] = None
     overwrite: Annotated[bool, flag("", "Replace the file at --out.")] = False
+
+
+@dataclass(frozen=True)
+class CheckOptions(SplitOptions, DataOptions):
+    """Read a file as training would, and describe it."""
+
+    data: Data
+    _: KW_ONLY
+    model: Annotated[Location, flag("NAME", "The model whose tokenizer measures the lengths.")] = DEFAULT_MODEL

@@ -11,6 +11,51 @@ class Prediction:
     score: float  # the label's probability
 
 
+@dataclass(frozen=True, slots=True)
+class ValuePrediction:
+    value: float
+
+
+@dataclass(frozen=True, slots=True)
+class LabelsPrediction:
+    labels: list[str]  # the likeliest first
+    scores: list[float]
+
+
+@dataclass(frozen=True, slots=True)
+class Entity:
+    label: str
+    start: int  # in characters, so that row[start:end] == text
+    end: int
+    text: str
+    score: float  # the mean probability of its words' tags
+
+
+@dataclass(frozen=True, slots=True)
+class EntitiesPrediction:
+    entities: list[Entity]
+
+
+Answer = Prediction | ValuePrediction | LabelsPrediction | EntitiesPrediction
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckResult:
+    examples: int
+    task: str | None  # None for a file without labels
+    text_columns: list[str]
+    label_column: str | None
+    left_out: int
+    labels: dict[str, int]  # classes, or types of entities; empty in regression
+    values: dict[str, float] | None  # in regression: least, mean and most
+    tokens: dict[str, int] | None  # median, p95, longest, and the limit; None without a tokenizer
+    share_too_long: float | None  # these would be cut, or in tagging covered by windows
+    duplicates: int  # rows that repeat an earlier row's text
+    conflicts: int  # texts that have different labels in different rows
+    overlap: dict[str, int]  # for each --eval and --test file, its rows whose text is in DATA
+    warnings: list[str]
+
+
 @dataclass(frozen=True, kw_only=True)
 class EvaluateResult:
     examples: int
@@ -49,8 +94,9 @@ class CompressResult:
     after: Measurement
     speedup: float
     target_met: bool
-    agreement: float  # share of the evaluation rows on which both give the same label
-    drop_interval: tuple[float, float] | None  # 95% interval of the accuracy lost; None without labels
+    agreement: float  # share of the evaluation rows on which both answer alike; in regression, their correlation
+    drop_interval: tuple[float, float] | None  # 95% interval of what is lost; None without labels
+    drop_metric: str = "accuracy"
     int8: bool
     heads: tuple[int, ...]  # what is left of each layer
     widths: tuple[int, ...]

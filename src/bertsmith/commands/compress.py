@@ -7,7 +7,7 @@ from bertsmith.commands.inputs import Files, Sets, with_length
 from bertsmith.commands.run_folder import RunFolder
 from bertsmith.commands.shrink import shrink
 from bertsmith.commands.verb import verb
-from bertsmith.data.labels import matches
+from bertsmith.data.examples import without_labels
 from bertsmith.errors import InputError
 from bertsmith.model.export import check_size
 from bertsmith.model.folder import open_model
@@ -23,8 +23,10 @@ log = logging.getLogger(__name__)
 @verb(CompressOptions)
 def compress(options: CompressOptions) -> CompressResult:
     choose_device(options.device)
-    manifest = read_manifest(locate(options.model))
-    files = Files.read(options, manifest.columns if manifest else None)
+    model = open_model(options.model)
+    model.classifier()  # refuses a model with no trained head
+    check_size(model, int8=False)
+    files = Files.read(options, model.manifest.known)
     if options.speedup is None and files.data.labels is None and not files.evaluations:
         raise InputError(
             f"{options.data} has no labels to measure a drop with. Give --label or --eval, or use --speedup."
@@ -32,28 +34,22 @@ def compress(options: CompressOptions) -> CompressResult:
     with RunFolder("compress", options, files.fingerprints(), CompressResult, [ONNX_FILE]) as run:
         if run.earlier_result:
             return run.earlier_result
-
-        model = with_length(open_model(options.model), options.max_length, files.data.columns)
-        model.classifier()  # refuses a model with no trained head
-        check_size(model, int8=False)
-        if options.speedup and options.label is None:
-            files = _without_unrelated_labels(files, model.manifest.labels)
-        model = replace(model, manifest=replace(model.manifest, columns=model.manifest.columns or files.data.columns))
-        held_out = files.held_out(model.manifest.held_out, options.seed)
-        if held_out.rows and held_out is not model.manifest.held_out:
-            log.warning(
-                f"{model.name} may have been trained on the rows of {options.data}, which would hide the accuracy lost. "
-                "Give --eval with rows that it has not seen."
-            )
-        sets = Sets.encode(files, held_out, model)
+        model, sets = _prepare(model, files, options)
         run.start()
         return run.finish(shrink(model, sets, options, run.path))
 
 
-def _without_unrelated_labels(files: Files, classes: list[str]) -> Files:
-    """--speedup needs no labels, so a column that only looked like the model's must not stop it."""
-    data = files.data
-    if data.labels is None or matches(data, classes):
-        return files
-    log.warning(f"The column {data.columns.label!r} holds none of the model's classes, and is not used.")
-    return replace(files, data=replace(data, labels=None, columns=replace(data.columns, label=None)))
+def _prepare(model: Model, files: Files, options: CompressOptions) -> tuple[Model, Sets]:
+    data, manifest = files.data, model.manifest
+    if options.speedup and options.label is None and data.labels and not manifest.its_task().matches(data):
+        files = replace(files, data=without_labels(data, "It holds none of the model's classes."))
+    files.report_repeats()
+    model = replace(model, manifest=replace(manifest, columns=manifest.columns or files.data.columns))
+    model = with_length(model, options.max_length)
+    held_out = files.held_out(manifest.held_out, options.seed)
+    if held_out.rows and held_out is not manifest.held_out:
+        log.warning(
+            f"{model.name} may have been trained on the rows of {options.data}, which would hide what is lost. "
+            "Give --eval with rows that it has not seen."
+        )
+    return model, Sets.encode(files, held_out, model, options.layout)

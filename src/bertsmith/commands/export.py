@@ -32,12 +32,13 @@ def export(options: ExportOptions) -> ExportResult:
 
         if as_onnx:
             texts = [*zip(SAMPLE_TEXTS), *zip(SAMPLE_TEXTS, reversed(SAMPLE_TEXTS), strict=True)]
-            error = write_onnx(network, run.path / ONNX_FILE, tokenize(model.tokenizer, texts), int8=options.int8)
-        elif not model.config.is_stock(network.spec):
+            sample = model.manifest.its_task().unlabelled(model.tokenizer, texts).tokens
+            error = write_onnx(network, run.path / ONNX_FILE, sample, int8=options.int8)
+        elif not model.config.is_stock:
             log.warning(
                 "transformers has no pruned shapes. Zeros fill them up: same answers, the original's size and speed."
             )
-            model = model.holding(padded(network, model.config.family.spec(model.config.stock)))
+            model = model.holding(padded(network, model.config.unpruned))
         model.save(run.path)
         size = (run.path / (ONNX_FILE if as_onnx else "model.safetensors")).stat().st_size
         return run.finish(ExportResult(format=options.format, bytes=size, relative_error=error))

@@ -7,15 +7,18 @@ from typing import Any
 from bertsmith.commands.inputs import Files, Sets, with_length
 from bertsmith.commands.run_folder import METRICS_FILE, RunFolder
 from bertsmith.commands.verb import verb
+from bertsmith.data.examples import Examples, counted
 from bertsmith.data.header import shown
-from bertsmith.data.labels import class_names, fits
 from bertsmith.data.splits import HeldOut
+from bertsmith.errors import InputError
 from bertsmith.model.folder import Model, open_model
 from bertsmith.options import FinetuneOptions
 from bertsmith.results import FinetuneResult
-from bertsmith.tasks.classification import classification_job
-from bertsmith.tasks.probe import start_from_probe
+from bertsmith.scoring.tasks import TASKS
+from bertsmith.tasks.losses import Objective
+from bertsmith.tasks.probe import MOST_CLASSES, start_from_probe
 from bertsmith.tasks.start import default_epochs, default_rate, starting_network
+from bertsmith.tasks.supervised import supervised_job
 from bertsmith.training.hardware import choose_device, choose_dtype
 from bertsmith.training.loop import train
 
@@ -34,48 +37,69 @@ def finetune(options: FinetuneOptions) -> FinetuneResult:
 
 
 def prepare(files: Files, options: FinetuneOptions) -> tuple[Model, Sets]:
-    """The start model with the data's labels, and with its own head only if that was trained for the same ones."""
+    """The start model, set up for the data's task and labels, and the data as that model reads it."""
+    data = files.data
     choose_dtype(options.precision, choose_device(options.device))
-    labels = class_names(files.data)
-    model = with_length(open_model(options.model), options.max_length, files.data.columns)
-    weights = model.weights
-    if model.manifest.labels and not options.new_head and fits(files.data, model.manifest.labels):
-        level = logging.INFO if labels == model.manifest.labels else logging.WARNING
-        labels = model.manifest.labels
-        log.log(level, f"{model.name} keeps its head and its classes, {shown(labels, 5)}. For others, add --new-head.")
-    else:
-        weights = {name: weight for name, weight in weights.items() if not name.startswith("head.")}
+    if options.split_text and (data.task == "tagging" or len(data.columns.text) == 2):
+        raise InputError(f"--split-text cuts single texts, and {data.source} has pairs or tagged words. Leave it out.")
+    labels = TASKS[data.task].new_labels(data)
+    files.report_repeats()
+    model = _with_head(open_model(options.model, with_weights=not options.from_scratch), data, labels, options)
+
     held_out = files.held_out(model.manifest.held_out, options.seed)
     # If the start model was trained on all of these rows, none is unseen, whichever are held out now.
     all_seen = HeldOut(held_out.texts_fingerprint, [])
-    unseen = all_seen if model.manifest.held_out == all_seen else held_out
-    manifest = replace(model.manifest, labels=labels, columns=files.data.columns, held_out=unseen)
-    model = replace(model, weights=weights, manifest=manifest)
-    log.info(f"Classification of {len(files.data.texts):,} rows into {len(labels)} classes, from {model.name}")
-    return model, Sets.encode(files, held_out, model)
+    manifest = replace(
+        model.manifest,
+        columns=data.columns,
+        held_out=all_seen if model.manifest.held_out == all_seen and not options.from_scratch else held_out,
+        by_character=data.task == "tagging" and all(len(word) < 2 for words in data.texts for word in words),
+        split_text=bool(options.split_text),
+    )
+    model = with_length(replace(model, manifest=manifest), options.max_length)
+    outputs = "" if data.task == "regression" else f" with {len(manifest.labels):,} labels"
+    log.info(f"Task: {data.task} of {counted(len(data.texts), 'row')}{outputs}, from {model.name}")
+    sets = Sets.encode(files, held_out, model, options.layout)
+    if options.split_text:
+        sets = sets.with_more_cuts(data, model.tokenizer, options.split_text, options.seed)
+    return model, sets
+
+
+def _with_head(model: Model, data: Examples, labels: list[str], options: FinetuneOptions) -> Model:
+    """It keeps its own head only if that was trained for the same task and labels."""
+    own = model.manifest
+    if options.new_head or not own.labels or own.task != data.task or not own.its_task().fits(data):
+        return model.for_task(data.task, labels, keep_head=False)
+    level = logging.INFO if set(labels) == set(own.labels) or data.task == "regression" else logging.WARNING
+    log.log(level, f"{model.name} keeps its head and its labels, {shown(own.labels, 5)}. For others, add --new-head.")
+    return model.for_task(data.task, own.labels, keep_head=True)
 
 
 def tune(model: Model, sets: Sets, options: FinetuneOptions, run: RunFolder[Any]) -> tuple[Model, FinetuneResult]:
-    device = choose_device(options.device)
-    network = starting_network(model, options).to(device)
+    device, objective = choose_device(options.device), Objective.of(sets.task, sets.training, options.label_smoothing)
+    network = starting_network(model, objective, options).to(device)
     run.start()
 
-    new = [part for part in ("pooler", "head") if f"{part}.weight" not in model.weights]
+    new = list(dict.fromkeys(name.partition(".")[0] for name in network.state_dict() if name not in model.weights))
     if new:
         log.info(f"New weights: {', '.join(new)}")
+    probes = bool(new) and options.head_init == "probe" and not options.from_scratch
+    if probes and len(sets.task.labels) > MOST_CLASSES:
+        log.warning(f"A probe is too slow for more than {MOST_CLASSES:,} labels, so the head starts at random.")
+        probes = False
 
     def probe() -> None:
-        if new and options.head_init == "probe":
-            smoothing, new_pooler = options.label_smoothing, "pooler" in new
-            start_from_probe(
-                network, sets.training, sets.steering, new_pooler=new_pooler, smoothing=smoothing, seed=options.seed
-            )
+        if probes:
+            training, evaluation = sets.training, sets.steering
+            start_from_probe(network, objective, training, evaluation, new_pooler="pooler" in new, seed=options.seed)
 
-    job = classification_job(network, sets.training, sets.steering, options, probe)
-    rate = options.lr or default_rate(network.spec.hidden_size, random_head=bool(new) and options.head_init == "random")
+    job = supervised_job(network, objective, sets.training, sets.steering, options, probe)
+    rate = options.lr or default_rate(network.spec.hidden_size, random_head=bool(new) and not probes)
     epochs = default_epochs(job.steps_per_epoch)
     outcome = train(job, options, run.path, seed=options.seed, peak_rate=rate, epochs=epochs)
-    run.note(lr=rate, steps=outcome.steps, device=str(device), max_length=model.manifest.max_length)
+    for weight in network.head.parameters():
+        weight.detach().mul_(objective.unit)
+    run.note(task=sets.task.name, lr=rate, steps=outcome.steps, device=str(device), max_length=model.manifest.max_length)
     run.note(precision=str(choose_dtype(options.precision, device)).removeprefix("torch."))
     return model.holding(network), FinetuneResult(
         steps=outcome.steps,

@@ -1,21 +1,23 @@
-"""DATA, --eval and --test: read, split and tokenized for the verbs that write a model."""
+"""DATA, --eval and --test: read, split and tokenized."""
 
 import logging
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
+from tokenizers import Tokenizer
 
-from bertsmith.data.columns import Columns
-from bertsmith.data.examples import Examples, read_examples
-from bertsmith.data.labels import label_ids
+from bertsmith.data.cuts import cuts
+from bertsmith.data.examples import Examples, Known, counted, read_examples
+from bertsmith.data.repeats import Repeats, report_repeats
 from bertsmith.data.splits import HeldOut, fingerprint, hold_out
 from bertsmith.data.tokens import limit_length, tokenize
 from bertsmith.model.folder import Model
-from bertsmith.options import CompressOptions, FinetuneOptions, listed
-from bertsmith.runtime.predictor import Network, all_logits
-from bertsmith.scoring.classification import metrics
-from bertsmith.tasks.classification import Labelled
+from bertsmith.options import CheckOptions, CompressOptions, FinetuneOptions, LayoutName, listed
+from bertsmith.runtime.predictor import Network, run
+from bertsmith.scoring.task import Labelled, Task
+from bertsmith.scoring.tasks import TASKS
 
 log = logging.getLogger(__name__)
 
@@ -27,12 +29,24 @@ class Files:
     test: Examples | None
 
     @staticmethod
-    def read(options: FinetuneOptions | CompressOptions, known: Columns | None = None) -> "Files":
+    def read(options: FinetuneOptions | CompressOptions | CheckOptions, known: Known | None = None) -> "Files":
         data = read_examples(options.data, options, known, require_labels=isinstance(options, FinetuneOptions))
-        if data.labels is not None or known is None:
-            known = data.columns
-        evaluations = {path: read_examples(path, options, known) for path in listed(options.eval)}
-        return Files(data, evaluations, read_examples(options.test, options, known) if options.test else None)
+        known = known or Known(data.columns)
+        if data.labels is not None:
+            known = Known(data.columns, data.task, known.classes or list(set(TASKS[data.task].classes(data))))
+
+        def other(path: Any) -> Examples:
+            return read_examples(path, options, known, require_labels=not isinstance(options, CheckOptions))
+
+        evaluations = {path: other(path) for path in listed(options.eval)}
+        return Files(data, evaluations, other(options.test) if options.test else None)
+
+    @property
+    def others(self) -> dict[str, Examples]:
+        return self.evaluations | ({self.test.source: self.test} if self.test else {})
+
+    def report_repeats(self) -> Repeats:
+        return report_repeats(self.data, self.others)
 
     def fingerprints(self) -> dict[str, Any]:
         def of(examples: Examples) -> str:
@@ -48,44 +62,47 @@ class Files:
             return HeldOut(texts, [])
         if recorded and recorded.texts_fingerprint == texts and recorded.rows:
             return recorded
-        return HeldOut(texts, hold_out(self.data, seed))
+        strata = TASKS[self.data.task].strata(self.data) if self.data.labels else [""] * len(self.data.texts)
+        return HeldOut(texts, hold_out(self.data, strata, seed))
 
 
 @dataclass(frozen=True)
 class Sets:
+    task: Task
     training: Labelled
     evaluations: dict[str, Labelled]
     test: Labelled | None
 
     @staticmethod
-    def encode(files: Files, held_out: HeldOut, model: Model) -> "Sets":
-        """Rows without labels get the target -1."""
-
-        def labelled(examples: Examples) -> Labelled:
-            unlabelled = np.full(len(examples.texts), -1)
-            targets = unlabelled if examples.labels is None else label_ids(examples, model.manifest.labels)
-            return Labelled(tokenize(model.tokenizer, examples.texts, examples.source), targets)
-
-        data = labelled(files.data)
-        evaluations = {name: labelled(examples) for name, examples in files.evaluations.items()}
+    def encode(files: Files, held_out: HeldOut, model: Model, layout: LayoutName | None) -> "Sets":
+        task = model.manifest.its_task(layout)
+        data = task.encode(model.tokenizer, files.data)
+        evaluations = {name: task.encode(model.tokenizer, examples) for name, examples in files.evaluations.items()}
         if not evaluations:
-            log.info(f"Holding out {len(held_out.rows):,} of {len(data.targets):,} rows to evaluate on")
-            evaluations = {"held out": data.take(np.array(held_out.rows))}
-            data = data.take(np.delete(np.arange(len(data.targets)), held_out.rows))
-        return Sets(data, evaluations, labelled(files.test) if files.test else None)
+            log.info(f"Holding out {len(held_out.rows):,} of {counted(len(files.data.texts), 'row')} to evaluate on")
+            held = np.isin(data.owners, held_out.rows)
+            evaluations, data = {"held out": data.take(np.flatnonzero(held))}, data.take(np.flatnonzero(~held))
+        return Sets(task, data, evaluations, task.encode(model.tokenizer, files.test) if files.test else None)
+
+    def with_more_cuts(self, data: Examples, tokenizer: Tokenizer, count: int, seed: int) -> "Sets":
+        """Only after rows were held out, so that no text is on both sides."""
+        owners = self.training.owners
+        pairs = list(chain.from_iterable(cuts(data.texts[row], count, seed) for row in owners))
+        targets = self.training.truth.repeat(count, 0)
+        return replace(self, training=Labelled(tokenize(tokenizer, pairs), owners.repeat(count), targets))
 
     @property
     def steering(self) -> Labelled:
         return next(iter(self.evaluations.values()))
 
-    def scores(self, network: Network, steering_logits: np.ndarray | None = None) -> dict[str, Any]:
+    def scores(self, network: Network, steering_decisions: np.ndarray | None = None) -> dict[str, Any]:
         """The fields of `Scores`."""
 
         def score(data: Labelled) -> dict[str, float]:
-            if not data.has_labels:
+            if data.targets is None:
                 return {}
-            known = steering_logits if data is self.steering else None
-            return metrics(all_logits(network, data.tokens) if known is None else known, data.targets)
+            known = steering_decisions if data is self.steering else None
+            return self.task.metrics(run(network, data.tokens, self.task.decide) if known is None else known, data)
 
         by_file = {name: score(data) for name, data in self.evaluations.items()}
         return {
@@ -95,7 +112,7 @@ class Sets:
         }
 
 
-def with_length(model: Model, wanted: int | None, columns: Columns) -> Model:
+def with_length(model: Model, wanted: int | None) -> Model:
     manifest = model.manifest.with_length(wanted)
-    limit_length(model.tokenizer, manifest.max_length, pair=len(columns.text) == 2)
+    limit_length(model.tokenizer, manifest.max_length, pair=manifest.takes_pairs)
     return replace(model, manifest=manifest)

@@ -13,7 +13,7 @@ from bertsmith.runtime.session import Session
 def load(
     model: Location, *, backend: Backend | None = None, device: str = "auto", max_length: int | None = None
 ) -> Predictor:
-    """A classifier from a folder or a Hub name. It runs model.onnx if there is one, and then never imports torch."""
+    """A model from a folder or a Hub name. It runs model.onnx if there is one, and then never imports torch."""
     return Predictor(load_parts(model, backend, device, max_length))
 
 
@@ -38,5 +38,5 @@ def load_parts(model: Location, backend: Backend | None, device: str, max_length
         opened = open_model(model)
         network, tokenizer, manifest = opened.classifier().to(choose_device(device)), opened.tokenizer, opened.manifest
     manifest = manifest.with_length(max_length)
-    limit_length(tokenizer, manifest.max_length, pair=manifest.columns is not None and len(manifest.columns.text) == 2)
+    limit_length(tokenizer, manifest.max_length, pair=manifest.takes_pairs)
     return Parts(network, tokenizer, manifest)

@@ -8,11 +8,12 @@ from pathlib import Path
 from bertsmith.commands.load import load_parts
 from bertsmith.commands.verb import verb
 from bertsmith.data.chunks import as_they_arrive, in_chunks
-from bertsmith.data.examples import stream_texts
+from bertsmith.data.examples import Words, stream_texts
 from bertsmith.errors import InputError
 from bertsmith.options import PredictOptions
 from bertsmith.report.predictions import WRITERS
-from bertsmith.results import Prediction
+from bertsmith.results import Answer
+from typing import Any
 from bertsmith.runtime.files import atomic
 from bertsmith.runtime.predictor import Predictor
 
@@ -20,27 +21,28 @@ log = logging.getLogger(__name__)
 
 
 @verb(PredictOptions)
-def predict(options: PredictOptions) -> list[Prediction]:
+def predict(options: PredictOptions) -> list[Any]:
     return [prediction for chunk in stream(options) for prediction in chunk]
 
 
-def stream(options: PredictOptions) -> Iterator[list[Prediction]]:
+def stream(options: PredictOptions) -> Iterator[list[Answer]]:
     """In input order, a chunk at a time. The file at --out appears once all of it is written."""
     out = _checked_out(options)
     model = load_parts(options.model, options.backend, options.device, options.max_length)
-    texts = stream_texts(options.data, options, model.manifest.columns)
+    rows = stream_texts(options.data, options, model.manifest.known)
+    texts = (row[0] if len(row) == 1 and not isinstance(row, Words) else row for row in rows)
     chunks = map(Predictor(model).predict, as_they_arrive(texts) if str(options.data) == "-" else in_chunks(texts))
     if out is None:
         yield from chunks
         return
-    rows = 0
+    count = 0
     with atomic(out) as partial, partial.open("w", encoding="utf-8", newline="") as file:
-        write = WRITERS[out.suffix.lower()](file)
+        write = WRITERS[out.suffix.lower()](file, model.manifest.task)
         for chunk in chunks:
             write(chunk)
-            rows += len(chunk)
+            count += len(chunk)
             yield chunk
-    log.info(f"Wrote {rows:,} predictions to {out}")
+    log.info(f"Wrote {count:,} predictions to {out}")
 
 
 def _checked_out(options: PredictOptions) -> Path | None:

@@ -17,9 +17,9 @@ from bertsmith.model.folder import Model
 from bertsmith.options import BuildOptions, CompressOptions
 from bertsmith.results import CompressResult, Measurement
 from bertsmith.runtime.hub import ONNX_FILE
-from bertsmith.runtime.predictor import all_logits
+from bertsmith.runtime.predictor import run
 from bertsmith.runtime.session import Session
-from bertsmith.scoring.comparison import agreement, drop_interval, losses
+from bertsmith.scoring.comparison import drop_interval, losses
 from bertsmith.training.hardware import choose_device
 
 log = logging.getLogger(__name__)
@@ -54,21 +54,21 @@ class _Shrinker:
     """Each way to a target leaves its file at `path`, and returns it with the throughputs before and after."""
 
     def __init__(self, original: Classifier, sets: Sets, seed: int, path: Path) -> None:
-        self._texts, self._steering, self._path = sets.training.tokens, sets.steering, path
+        self._texts, self._sets, self._path = sets.training.tokens, sets, path
         calibration, self._unlabelled = divide(self._texts, seed)
-        self._pruner = Pruner(original, calibration, seed)
+        self._pruner = Pruner(original, sets.task.name, calibration, seed)
         self._sample = calibration.take(np.arange(min(SAMPLE_ROWS, len(calibration))))
         with TemporaryDirectory() as scratch:
             self.before = self._export(original, Path(scratch, ONNX_FILE), int8=False)
 
     def to_drop(self, points: float) -> tuple[_Export, list[float]]:
-        tokens, targets = self._steering.tokens, self._steering.targets
-        if len(targets) * points / 100 < 3:  # the rule of three: n rows without a loss leave room for 3 / n
+        task, evaluation = self._sets.task, self._sets.steering
+        if (rows := len(evaluation.tokens)) * points / 100 < 3:  # the rule of three: n rows without a loss leave room for 3 / n
             log.warning(
-                f"{len(targets):,} evaluation rows are too few to show a drop of {points:g}. "
+                f"{rows:,} evaluation rows are too few to show a drop of {points:g}. "
                 "Read the interval below the result, or give a larger --eval."
             )
-        judge = DropJudge(self.before.session, tokens, targets, self._unlabelled, points / 100)
+        judge = DropJudge(task, self.before.session, evaluation, self._unlabelled, points / 100)
         if found := smallest_accepted(self._pruner, judge.accepts):
             return self._keep(found, int8=True)
         log.warning(f"Even int8 alone may lose more than {points:g} points, so the model stays whole and in fp32.")
@@ -97,23 +97,24 @@ def _compare(
     exports: list[_Export], rates: list[float], sets: Sets, options: CompressOptions | BuildOptions
 ) -> CompressResult:
     latencies = latencies_ms([export.session for export in exports], sets.training.tokens)
-    old, new = (all_logits(export.session, sets.steering.tokens) for export in exports)
+    task, steering = sets.task, sets.steering
+    old, new = (run(export.session, steering.tokens, task.decide) for export in exports)
     before, after = (
-        Measurement(bytes=export.bytes, examples_per_second=rate, latency_ms=ms, **sets.scores(export.session, logits))
-        for export, logits, rate, ms in zip(exports, (old, new), rates, latencies, strict=True)
+        Measurement(bytes=export.bytes, examples_per_second=rate, latency_ms=ms, **sets.scores(export.session, found))
+        for export, found, rate, ms in zip(exports, (old, new), rates, latencies, strict=True)
     )
     speedup = rates[1] / rates[0]
     met = options.speedup is None or speedup >= options.speedup
     if not met:
         log.warning(f"--speedup {options.speedup:g} cannot be met here. Kept the fastest found: {speedup:.1f} times.")
-    lost = losses(old, new, sets.steering.targets)
     return CompressResult(
         before=before,
         after=after,
         speedup=speedup,
         target_met=met,
-        agreement=agreement(old, new),
-        drop_interval=drop_interval(lost, options.seed) if sets.steering.has_labels else None,
+        agreement=task.agreement(old, new, steering),
+        drop_interval=None if steering.targets is None else drop_interval(losses(task, old, new, steering), options.seed),
+        drop_metric=task.metric,
         int8=exports[1].int8,
         heads=exports[1].network.spec.heads,
         widths=exports[1].network.spec.widths,

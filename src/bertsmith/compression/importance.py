@@ -10,12 +10,13 @@ from bertsmith.compression.calibration import Calibration
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.packed import Packed
 from bertsmith.report.terminal import progress
+from bertsmith.options import TaskName
 
 BATCHES_FOR_MEANS = 6
 TEMPERATURE = 4.0
 
 
-def unit_scores(network: Classifier, calibration: Calibration, seed: int) -> list[Tensor]:
+def unit_scores(network: Classifier, task: TaskName, calibration: Calibration, seed: int) -> list[Tensor]:
     """Per sublayer from the bottom up, one score for each unit."""
     sublayers = [sublayer for sublayer, _ in network.encoder.sublayers()]
     means = _mean_activations(network, calibration[:: max(1, len(calibration) // BATCHES_FOR_MEANS)])
@@ -25,13 +26,13 @@ def unit_scores(network: Classifier, calibration: Calibration, seed: int) -> lis
         for done, batch in enumerate(calibration, start=1):
             with torch.enable_grad():
                 logits, activations = _forward(network, batch)
-                gradients = torch.autograd.grad(logits, activations, _direction(logits.detach(), generator))
+                gradients = torch.autograd.grad(logits, activations, _direction(task, logits.detach(), generator))
             row_of_token = (batch.positions == 0).cumsum(0) - 1
             for score, mean, activation, gradient in zip(scores, means, activations, gradients, strict=True):
                 if len(score):
                     slope = ((activation.detach() - mean) * gradient).unflatten(1, (len(score), -1)).sum(2)
-                    if len(slope) > len(logits):  # [tokens, units] to [rows, units]
-                        slope = slope.new_zeros(len(logits), len(score)).index_add_(0, row_of_token, slope)
+                    if len(slope) > len(batch.first):  # [tokens, units] to [rows, units]
+                        slope = slope.new_zeros(len(batch.first), len(score)).index_add_(0, row_of_token, slope)
                     score += slope.square().sum(0)
             show(done, "")
     return [score.cpu() for score in scores]
@@ -39,11 +40,11 @@ def unit_scores(network: Classifier, calibration: Calibration, seed: int) -> lis
 
 def _forward(network: Classifier, batch: Packed) -> tuple[Tensor, list[Tensor]]:
     hidden, activations = network.encoder.embeddings(batch).detach().requires_grad_(), []
-    for sublayer, last in network.encoder.sublayers():
-        residual, units = sublayer.expand(hidden, batch, last)
+    for sublayer, first_only in network.encoder.sublayers():
+        residual, units = sublayer.expand(hidden, batch, first_only)
         activations.append(units)
         hidden = sublayer.merge(residual, units)
-    return network.head(network.pool(hidden)), activations
+    return network.head(network.pool(network.answering(hidden, batch))), activations
 
 
 @torch.no_grad()
@@ -52,11 +53,17 @@ def _mean_activations(network: Classifier, batches: Calibration) -> list[Tensor]
     return [torch.stack(of_sublayer).mean(0) for of_sublayer in zip(*means, strict=True)]
 
 
-def _direction(logits: Tensor, generator: torch.Generator) -> Tensor:
-    """A random direction in the logits, whose covariance is their Fisher matrix diag(p) - pp'. It needs no labels.
+def _direction(task: TaskName, logits: Tensor, generator: torch.Generator) -> Tensor:
+    """A random direction in the logits, whose covariance is their Fisher matrix. It needs no labels.
 
     A tuned model is sure of nearly every row that it has seen. The temperature lets all of them count.
     """
+    signs = (2.0 * torch.randint(2, logits.shape, generator=generator) - 1).to(logits.device)
+    if task == "regression":
+        return signs
+    if task == "multilabel":
+        p = (logits / TEMPERATURE).sigmoid()
+        return (p * (1 - p)).sqrt() * signs
     p = (logits / TEMPERATURE).softmax(1)
-    draw = p.sqrt() * (2 * torch.randint(2, p.shape, generator=generator).to(p.device) - 1)
-    return draw - p * draw.sum(1, keepdim=True)
+    draw = p.sqrt() * signs
+    return draw - p * draw.sum(1, keepdim=True)  # diag(p) - pp'

@@ -57,13 +57,13 @@ def refit(pruned: Classifier, original: Classifier, calibration: Calibration) ->
     wanted = list(states)
     pairs = list(zip(pruned.encoder.sublayers(), original.encoder.sublayers(), strict=True))
     with progress("Refitting", len(pairs)) as show:
-        for done, ((ours, last), (theirs, _)) in enumerate(pairs, start=1):
+        for done, ((ours, first_only), (theirs, _)) in enumerate(pairs, start=1):
             activations, errors = [], []
             for index, batch in enumerate(calibration):
-                residual, units = theirs.expand(wanted[index], batch, last)
+                residual, units = theirs.expand(wanted[index], batch, first_only)
                 target = residual + theirs.output(units)
                 wanted[index] = theirs.norm(target)
-                states[index], units = ours.expand(states[index], batch, last)
+                states[index], units = ours.expand(states[index], batch, first_only)
                 activations.append(units)
                 errors.append(target - states[index] - ours.output(units))
             _correct(ours.output, activations, errors)

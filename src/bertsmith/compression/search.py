@@ -16,9 +16,11 @@ from bertsmith.compression.timing import throughputs
 from bertsmith.data.tokens import Tokens
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.onnx_graph import build_graph
-from bertsmith.runtime.predictor import Network, all_logits
+from bertsmith.runtime.predictor import Network, run
 from bertsmith.runtime.session import Session
-from bertsmith.scoring.comparison import expected_drop, losses
+from bertsmith.scoring.comparison import losses
+from bertsmith.options import TaskName
+from bertsmith.scoring.task import Labelled, Task
 
 log = logging.getLogger(__name__)
 
@@ -29,15 +31,15 @@ DROP_TRIALS = 5
 
 
 class Pruner:
-    def __init__(self, original: Classifier, calibration: Tokens, seed: int) -> None:
-        self._original, self._seed = original, seed
+    def __init__(self, original: Classifier, task: TaskName, calibration: Tokens, seed: int) -> None:
+        self._original, self._task, self._seed = original, task, seed
         self._batches = calibration_batches(calibration, original.device)
         self._costs = unit_costs(original.encoder, calibration.lengths)
 
     @cached_property
     def _scores(self) -> list[Tensor]:
         log.info(f"Scoring heads and neurons on {sum(len(batch.ids) for batch in self._batches):,} tokens")
-        return unit_scores(self._original, self._batches, self._seed)
+        return unit_scores(self._original, self._task, self._batches, self._seed)
 
     def shaped(self, share: float) -> Classifier:
         """As fast as `fitted`, and much quicker to make."""
@@ -85,30 +87,33 @@ def _next_share(times: dict[float, float], aim: float, fast_enough: float | None
 
 @dataclass(frozen=True)
 class DropJudge:
-    """Holds a candidate to a largest drop in accuracy, erring on the safe side."""
+    """Holds a candidate to a largest drop in the task's metric, erring on the safe side."""
 
+    task: Task
     baseline: Network
-    evaluation: Tokens
-    targets: np.ndarray
+    evaluation: Labelled
     unlabelled: Tokens  # not used for calibration
     largest: float
 
     @cached_property
     def _before(self) -> list[np.ndarray]:
-        return [all_logits(self.baseline, tokens) for tokens in (self.evaluation, self.unlabelled)]
+        return self._logits(self.baseline)
+
+    def _logits(self, network: Network) -> list[np.ndarray]:
+        extra = [self.unlabelled] if self.task.expected_drop else []
+        return [run(network, tokens) for tokens in (self.evaluation.tokens, *extra)]
 
     def accepts(self, candidate: Network, name: str) -> bool:
-        after = [all_logits(candidate, tokens) for tokens in (self.evaluation, self.unlabelled)]
-        lost = losses(self._before[0], after[0], self.targets)
+        task, after = self.task, self._logits(candidate)
+        lost = losses(task, task.decide(self._before[0]), task.decide(after[0]), self.evaluation)
         # Of several noisy trials, the search would keep a lucky one: each must pass by its standard error.
         measured, error = lost.mean(), lost.std() / np.sqrt(len(lost))
-        expected = expected_drop(np.concatenate(self._before), np.concatenate(after))
-        passes = bool(max(measured + error, expected) <= self.largest)
-        log.info(
-            f"{name}: loses {100 * measured:.2f} ± {100 * error:.2f} points, and {100 * expected:.2f} by agreement: "
-            + ("within the limit" if passes else "too much")
-        )
-        return passes
+        worst, report = measured + error, f"{name}: loses {100 * measured:.2f} ± {100 * error:.2f} points"
+        if task.expected_drop:
+            expected = task.expected_drop(np.concatenate(self._before), np.concatenate(after))
+            worst, report = max(worst, expected), f"{report}, and {100 * expected:.2f} by agreement"
+        log.info(f"{report}: {'within the limit' if worst <= self.largest else 'too much'}")
+        return bool(worst <= self.largest)
 
 
 def smallest_accepted(pruner: Pruner, accepts: Callable[[Network, str], bool]) -> Classifier | None:

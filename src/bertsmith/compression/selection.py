@@ -18,11 +18,11 @@ FIRST_TOKEN_COST = 3
 def unit_costs(encoder: Encoder, lengths: np.ndarray) -> list[float]:
     """Per sublayer, what one of its units costs on an average row."""
     tokens, pairs, costs = lengths.mean(), np.square(lengths).mean(), []
-    for sublayer, last in encoder.sublayers():
+    for sublayer, first_only in encoder.sublayers():
         two_products = 2 * sublayer.output.out_features * sublayer.unit_size
-        cost = two_products * (FIRST_TOKEN_COST if last else tokens)
+        cost = two_products * (FIRST_TOKEN_COST if first_only else tokens)
         if isinstance(sublayer, Attention):
-            cost += two_products * tokens + 2 * SCORE_COST * sublayer.unit_size * (tokens if last else pairs)
+            cost += two_products * tokens + 2 * SCORE_COST * sublayer.unit_size * (tokens if first_only else pairs)
         costs.append(float(cost))
     return costs
 

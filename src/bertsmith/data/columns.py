@@ -8,9 +8,9 @@ from itertools import chain
 from pathlib import Path
 
 from bertsmith.data.header import NUMBER, fold, shown
-from bertsmith.data.table import Request, Table, Unusable
+from bertsmith.data.table import Listed, Request, Table, Unusable
 from bertsmith.errors import InputError
-from bertsmith.options import DataOptions, listed
+from bertsmith.options import DataOptions, TaskName, listed
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +35,8 @@ LABELS = (
     ("category", "intent", "class", "target", "sentiment", "topic", "is_duplicate", "quality"),
     ("score", "rating", "stars"),
 )
+WORDS = ("tokens", "words")
+TAGS = ("ner_tags", "ner", "tags", "labels", "label")
 IDENTIFIER = re.compile(r"|unnamed: \d+|index|idx|(.*[ _]|[qu]|[ug]u)?id\d?")
 
 
@@ -46,18 +48,40 @@ class Columns:
     label: str | None
 
 
-def make_request(path: str | Path, options: DataOptions, known: Columns | None) -> Request:
+def make_request(
+    path: str | Path, options: DataOptions, known: Columns | None, task: TaskName | None, *, labelled: bool
+) -> Request:
     given = listed(options.text)
     if len(given) > 2:
         raise InputError(f"--text is given {len(given)} times. Give it once, or twice for a pair.")
+    if len(given) == 2 and task == "tagging":
+        raise InputError("--text is given twice, but tagging takes no pairs. Give it once.")
     known = known or Columns((), None)
+    words, tags = (WORDS, TAGS) if task == "tagging" else ((), ())
     return Request(
         path,
         options,
-        text_names=_names(chain(given, known.text, *PAIRS, *TEXTS)),
-        label_names=_names(chain([options.label, known.label], *LABELS)),
+        text_names=_names(chain(given, known.text, words, *PAIRS, *TEXTS)),
+        label_names=_names(chain([options.label, known.label], tags, *LABELS)),
         pair=len(known.text or given) == 2,
+        tagging=task and task == "tagging",
+        labelled=labelled,
     )
+
+
+def word_columns(table: Table, known: Columns | None, task: TaskName | None) -> Columns | None:
+    """Where a table is one of words and tags, their columns; else those that are known."""
+    if task not in (None, "tagging"):
+        return known
+    among = [
+        index for index in range(len(table.names)) if task or any(isinstance(c[index], Listed) for _, c in table.sample)
+    ]
+    known_text, known_label = (known.text, [known.label or ""]) if known else ((), [])
+    words = _by_name(table, among, [[name] for name in (*known_text, *WORDS)])
+    tags = _by_name(table, among, [[name] for name in (*known_label, *TAGS) if name])
+    if not words or not (tags or task or len(table.names) == 1):
+        return known
+    return named(table, words[:1], tags[0] if tags else None)
 
 
 def text_columns(table: Table, options: DataOptions, known: Columns | None) -> list[int]:
@@ -81,8 +105,10 @@ def text_columns(table: Table, options: DataOptions, known: Columns | None) -> l
 def label_column(
     table: Table, options: DataOptions, known: Columns | None, text: Sequence[int], *, required: bool
 ) -> int | None:
+    if options.layout and not required and not _by_name(table, range(len(table.names)), [[str(options.label)]]):
+        return None  # as in GLUE's test files
     if table.plain and (required or options.label is not None):
-        raise InputError(f"{table.source} has one text a line, and no labels. Give a CSV, TSV or JSON Lines file.")
+        raise InputError(f"{table.source} has one text a line, and no labels. Give a table or a CoNLL file.")
     if options.label is not None:
         label = _given(table, str(options.label), "--label")
         if label in text:

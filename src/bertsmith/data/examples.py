@@ -1,24 +1,42 @@
-"""From a file to labelled examples, or to a stream of texts to classify."""
+"""From a file to labelled examples, or to a stream of texts to answer."""
 
 import logging
-import re
-import unicodedata
+from array import array
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
-from bertsmith.data.columns import Columns, label_column, make_request, named, text_columns
+from bertsmith.data.columns import Columns, label_column, make_request, named, text_columns, word_columns
 from bertsmith.data.delimited import filled
 from bertsmith.data.header import fold, shown
+from bertsmith.data.label_cells import PARSERS, LabelCells, infer_task, items_of
+from bertsmith.data.layouts import laid_out, with_layout
 from bertsmith.data.lines import Row
-from bertsmith.data.table import Table, Unusable
+from bertsmith.data.table import Listed, Table, Unusable
 from bertsmith.data.tables import open_table
 from bertsmith.errors import InputError
-from bertsmith.options import DataOptions
+from bertsmith.options import DataOptions, TaskName
 
 log = logging.getLogger(__name__)
 
-Text = tuple[str, ...]  # one text or a pair
+Text = tuple[str, ...]  # one text, a pair, or Words
+
+
+class Words(tuple[str, ...]):
+    """A sentence to tag that is already split into words."""
+
+    __slots__ = ()
+
+
+@dataclass(frozen=True)
+class Known:
+    """What a model, or the training file, has settled before a file is read."""
+
+    columns: Columns | None = None
+    task: TaskName | None = None
+    classes: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -26,79 +44,141 @@ class Examples:
     source: str  # the file's name, for messages
     columns: Columns
     texts: list[Text]
-    labels: list[str] | None  # None only where labels were not required and the file has none
+    # By task: a class, a number, a tuple of classes, or a tuple of tags. None if they were not required and are absent.
+    labels: list[Any] | None
+    task: TaskName = "classification"
+    left_out: int = 0
+    lines: Sequence[int] = field(default=(), compare=False)  # where each example is in the file
 
 
 def read_examples(
-    path: str | Path, options: DataOptions, known: Columns | None = None, *, require_labels: bool = True
+    path: str | Path, options: DataOptions, known: Known | None = None, *, require_labels: bool = True
 ) -> Examples:
-    """The rows that have a text and a label. `known` is the columns that training used."""
-    with open_table(make_request(path, options, known)) as table:
+    """The rows that have a text and a label."""
+    with _opened(path, with_layout(options), known or Known(), labelled=True) as (table, options, known):
         if not table.sample and not table.plain and str(path) != "-":
             raise InputError(f"{table.source} has a header but no rows. Add one example a row.")
-        text = text_columns(table, options, known)
-        label = label_column(table, options, known, text, required=require_labels)
+        text = text_columns(table, options, known.columns)
+        label = label_column(table, options, known.columns, text, required=require_labels)
+        task = known.task or ("tagging" if _holds_words(table, text) else None)
         wanted = text if label is None else [*text, label]
-        rows = [(row[0], _pick(table, row, wanted)) for row in table.rows if filled(row[1])]
-    if label is not None and not require_labels and not any(cells[-1] for _, cells in rows):
+        lists = wanted if task == "tagging" else wanted[len(text) :]
+        rows = [(row[0], _pick(table, row, wanted, lists)) for row in table.rows if filled(row[1])]
+    if label is not None and not require_labels and not any(cells[-1].strip() for _, cells in rows):
         label, rows = None, [(number, cells[:-1]) for number, cells in rows]
     columns = named(table, text, label)
     _announce(table, columns)
-    kept = _complete(rows, table.source, columns, header=not (options.no_header or table.plain))
-    labels = None if label is None else [_label(cells[-1]) for cells in kept]
-    return Examples(table.source, columns, [tuple(cells[: len(text)]) for cells in kept], labels)
+    lines, kept = _complete(rows, table.source, columns, header=not (options.no_header or table.plain))
+    texts = [_text(cells[: len(text)], split=task == "tagging" and label is not None) for cells in kept]
+    examples = Examples(table.source, columns, texts, None, task or "classification", len(rows) - len(kept), lines)
+    if columns.label is None:
+        return examples
+    cells = LabelCells(table.source, columns.label, [row[-1] for row in kept], lines, options.separator, known.classes)
+    try:
+        return _labelled(examples, cells, task or infer_task(cells))
+    except InputError as error:
+        if require_labels or options.label is not None or not known.classes:
+            raise
+        return without_labels(examples, str(error))
 
 
-def stream_texts(path: str | Path, options: DataOptions, known: Columns | None = None) -> Iterator[Text]:
+def without_labels(examples: Examples, reason: str) -> Examples:
+    """For work that needs no labels: a column that only looked like the model's must not stop it."""
+    log.warning(f"The column {examples.columns.label!r} is not used. {reason}")
+    return replace(examples, labels=None, columns=replace(examples.columns, label=None))
+
+
+def stream_texts(path: str | Path, options: DataOptions, known: Known | None = None) -> Iterator[Text]:
     """The text of every row, empty ones too, so that predictions line up with the input. `-` is standard input."""
-    with open_table(make_request(path, options, known)) as table:
-        text = text_columns(table, options, known)
+    with _opened(path, with_layout(options), known or Known(), labelled=False) as (table, options, known):
+        text, tagging = text_columns(table, options, known.columns), known.task == "tagging"
         _announce(table, named(table, text, None))
         empty = 0
         for row in table.rows:
-            cells = _pick(table, row, text)
-            empty += not all(cells)
-            yield tuple(cells)
+            cells = _pick(table, row, text, text if tagging else ())
+            empty += filled(cells) < len(cells)
+            # An entity's offsets count from the start of the cell, spaces and all.
+            yield _text(cells if tagging else list(map(str.strip, cells)), split=False)
     if empty:
         log.warning(f"{table.source}: the text is empty in {empty:,} of the rows. They are answered all the same.")
 
 
-def _pick(table: Table, row: Row, columns: Sequence[int]) -> list[str]:
+@contextmanager
+def _opened(
+    path: str | Path, options: DataOptions, known: Known, *, labelled: bool
+) -> Iterator[tuple[Table, DataOptions, Known]]:
+    if known.task and options.task not in (None, known.task):
+        given = f"--layout {options.layout} is for" if options.layout else "--task is"
+        raise InputError(f"{given} {options.task}, but the model was trained for {known.task}. Choose another model.")
+    task = known.task or options.task
+    request = make_request(path, options, known.columns, task, labelled=labelled)
+    with open_table(request) as table:
+        table = laid_out(table, request)
+        yield table, options, replace(known, task=task, columns=word_columns(table, known.columns, task))
+
+
+def _holds_words(table: Table, text: Sequence[int]) -> bool:
+    return len(text) == 1 and any(isinstance(cells[text[0]], Listed) for _, cells in table.sample)
+
+
+def _pick(table: Table, row: Row, columns: Sequence[int], may_be_lists: Sequence[int]) -> list[str]:
     number, cells = row
     for index in columns:
-        if isinstance(cells[index], Unusable):
+        if isinstance(cell := cells[index], Unusable) or (isinstance(cell, Listed) and index not in may_be_lists):
+            held = "a list" if isinstance(cell, Listed) else cell
             raise InputError(
-                f"{table.source}, line {number}: {table.names[index]!r} holds {cells[index]}. Make it one plain string."
+                f"{table.source}, line {number}: {table.names[index]!r} holds {held}. Make it one plain string."
             )
-    return [cells[index].strip() for index in columns]
+    return [cells[index] for index in columns]
 
 
-def _complete(rows: Sequence[Row], source: str, columns: Columns, *, header: bool) -> list[list[str]]:
+def _text(cells: Sequence[str], *, split: bool) -> Text:
+    return Words(items_of(cells[0])) if split or isinstance(cells[0], Listed) else tuple(cells)
+
+
+def _complete(
+    rows: Sequence[Row], source: str, columns: Columns, *, header: bool
+) -> tuple[Sequence[int], list[list[str]]]:
     names = [fold(name) for name in (*columns.text, columns.label) if name is not None]
     lack = "an empty text" if columns.label is None else "an empty text or label"
-    kept: list[list[str]] = []
+    lines, kept = array("q"), []
     left_out: dict[str, list[int]] = {}
     for number, cells in rows:
-        if not all(cells):
+        cells[:] = (cell if isinstance(cell, Listed) else cell.strip() for cell in cells)
+        # An empty list says that a row has no labels. An empty cell may only not have been filled in.
+        if not all(cells) and not (columns.label and all(cells[:-1]) and isinstance(cells[-1], Listed)):
             left_out.setdefault(lack, []).append(number)
-        elif header and all(fold(cell) == name for cell, name in zip(cells, names, strict=True)):
+        elif header and fold(cells[-1]) == names[-1] and list(map(fold, cells)) == names:
             left_out.setdefault("the header again", []).append(number)  # as in files that were concatenated
         else:
+            lines.append(number)
             kept.append(cells)
     if not kept:
         wanted = "a text" if columns.label is None else f"both a text and a label ({columns.label!r})"
         raise InputError(f"{source} has no row with {wanted}. Fill it in, or choose columns with --text and --label.")
     for reason, numbers in left_out.items():
-        s = "s" * (len(numbers) > 1)
-        first = ", ".join(map(str, numbers[:5])) + ", ..." * (len(numbers) > 5)
-        log.warning(f"{source}: left out {len(numbers):,} row{s} with {reason} (line{s} {first}).")
-    return kept
+        log.warning(f"{source}: left out {counted(len(numbers), 'row')} with {reason} ({some_lines(numbers)}).")
+    return lines, kept
 
 
-def _label(cell: str) -> str:
-    """Spreadsheets and data frames write the class 1 as 1.0, and an accent has two spellings in Unicode."""
-    whole = re.fullmatch(r"(-?\d+)\.0+", cell)
-    return whole[1] if whole else unicodedata.normalize("NFC", cell)
+def _labelled(examples: Examples, cells: LabelCells, task: TaskName) -> Examples:
+    labels = PARSERS[task](cells)
+    if task == "tagging":
+        for line, words, tags in zip(examples.lines, examples.texts, labels, strict=True):
+            if len(words) != len(tags):
+                raise InputError(
+                    f"{examples.source}, line {line}: {counted(len(words), 'word')} but {counted(len(tags), 'tag')}. "
+                    "Tagging needs one tag for each word."
+                )
+    return replace(examples, labels=labels, task=task)
+
+
+def counted(count: int, thing: str) -> str:
+    return f"{count:,} {thing}{'s' * (count != 1)}"
+
+
+def some_lines(numbers: Sequence[int]) -> str:
+    return f"line{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:5]))}" + ", ..." * (len(numbers) > 5)
 
 
 def _announce(table: Table, columns: Columns) -> None:

@@ -41,14 +41,13 @@ def stratified_order(classes: np.ndarray, seed: int) -> np.ndarray:
     return by_class[np.argsort(place, kind="stable")]
 
 
-def hold_out(examples: Examples, seed: int) -> list[int]:
-    """A stratified tenth of the rows. Copies of a text stay together, and every class keeps a row to train on."""
+def hold_out(examples: Examples, strata: Sequence[str], seed: int) -> list[int]:
+    """A stratified tenth of the rows. Copies of a text stay together, and every stratum keeps a row to train on."""
     first_rows = {text: row for row, text in reversed(list(enumerate(examples.texts)))}
-    labels = examples.labels or [""] * len(examples.texts)
     distinct = np.array(sorted(first_rows.values()))
-    order = distinct[stratified_order(np.array([labels[row] for row in distinct], object), seed)].tolist()
-    shuffled = np.random.default_rng(seed).permutation(len(labels)).tolist()
-    kept_for_training = set({labels[row]: first_rows[examples.texts[row]] for row in shuffled}.values())
+    order = distinct[stratified_order(np.array([strata[row] for row in distinct], object), seed)].tolist()
+    shuffled = np.random.default_rng(seed).permutation(len(strata)).tolist()
+    kept_for_training = set({strata[row]: first_rows[examples.texts[row]] for row in shuffled}.values())
     wanted = min(MOST_HELD_OUT, max(1, round(HELD_OUT_SHARE * len(distinct))))
     chosen = set([row for row in order if row not in kept_for_training][:wanted])
     if not chosen:

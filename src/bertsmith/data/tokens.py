@@ -82,18 +82,23 @@ def limit_length(tokenizer: Tokenizer, max_length: int, *, pair: bool) -> None:
 
 
 def tokenize(tokenizer: Tokenizer, texts: Sequence[tuple[str, ...]], source: str | None = None) -> Tokens:
-    """Rows that reach the length limit are reported if their `source` is named."""
+    """Rows that are cut are reported if their `source` is named."""
     limit = tokenizer.truncation["max_length"] if tokenizer.truncation else sys.maxsize
-    ids, segments, lengths = [], [], []
+    ids, segments, lengths, cut = [], [], [], 0
     for chunk in _chunks(texts):
         rows = _encode(tokenizer, chunk, limit)
         ids.append(np.fromiter(chain.from_iterable(row.ids for row in rows), np.int32))
         segments.append(np.fromiter(chain.from_iterable(row.type_ids for row in rows), np.int8))
         lengths.append(np.fromiter(map(len, rows), np.int64))
-    tokens = Tokens(np.concatenate(ids), np.concatenate(segments), np.concatenate(lengths))
-    if source and (full := np.count_nonzero(tokens.lengths >= limit)):
-        log.warning(f"{source}: {full:,} of {len(tokens):,} rows reach the limit of {limit} tokens and end there.")
-    return tokens
+        cut += sum(bool(rows[row].overflowing) for row in np.flatnonzero(lengths[-1] == limit)) if source else 0
+    if source:
+        report_cut(source, cut, len(texts), limit)
+    return Tokens(np.concatenate(ids), np.concatenate(segments), np.concatenate(lengths))
+
+
+def report_cut(source: str, cut: int, rows: int, limit: int) -> None:
+    if cut:
+        log.warning(f"{source}: {cut:,} of {rows:,} rows are longer than {limit} tokens, and are cut there.")
 
 
 def _chunks(texts: Sequence[tuple[str, ...]]) -> Iterator[Sequence[tuple[str, ...]]]:

@@ -1,4 +1,4 @@
-"""The encoder with a head on each row's first token."""
+"""The encoder with a head on each row's first token, or in tagging on each word's."""
 
 from collections.abc import Mapping
 
@@ -19,7 +19,7 @@ class Classifier(nn.Module):
         self.spec = spec
         with torch.device("meta"):
             self.encoder = Encoder(spec)
-            self.pooler = Linear(spec.hidden_size, spec.hidden_size)
+            self.pooler = None if spec.per_token else Linear(spec.hidden_size, spec.hidden_size)
             self.head = Linear(spec.hidden_size, classes)
 
     def assign(self, weights: Mapping[str, Tensor]) -> "Classifier":
@@ -30,15 +30,23 @@ class Classifier(nn.Module):
     def device(self) -> torch.device:
         return self.head.weight.device
 
-    def pool(self, first_states: Tensor) -> Tensor:
-        return ACTIVATIONS[self.spec.pooler_activation](self.pooler(first_states))
+    def states(self, batch: Packed) -> Tensor:
+        """[answers, hidden]"""
+        return self.answering(self.encoder(batch, first_only=True), batch)
+
+    @staticmethod
+    def answering(hidden: Tensor, batch: Packed) -> Tensor:
+        return hidden if batch.marked is None else hidden.index_select(0, batch.marked)
+
+    def pool(self, states: Tensor) -> Tensor:
+        return states if self.pooler is None else ACTIVATIONS[self.spec.pooler_activation](self.pooler(states))
 
     def forward(self, batch: Packed) -> Tensor:
-        """[rows, classes]. There is no dropout before the head: a probe's large weights would amplify it."""
-        first_states = self.encoder(batch, first_only=True)
+        """[answers, classes]. There is no dropout before the head: a probe's large weights would amplify it."""
+        states = self.states(batch)
         # For the same reason, and because it costs nothing, the head never runs in 16 bits.
-        with torch.autocast("cuda" if first_states.is_cuda else "cpu", enabled=False):
-            return self.head(self.pool(first_states.float()))
+        with torch.autocast("cuda" if states.is_cuda else "cpu", enabled=False):
+            return self.head(self.pool(states.float()))
 
     @torch.no_grad()
     def logits(self, tokens: Tokens) -> np.ndarray:

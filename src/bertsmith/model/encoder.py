@@ -126,15 +126,17 @@ class Layer(nn.Module):
 class Encoder(nn.Module):
     def __init__(self, spec: Spec) -> None:
         super().__init__()
+        self.per_token = spec.per_token
         self.embeddings = Embeddings(spec)
         self.layers = nn.ModuleList(Layer(spec, *shape) for shape in zip(spec.heads, spec.widths, strict=True))
 
     def sublayers(self) -> Iterator[tuple[Sublayer, bool]]:
-        """From the bottom up, each with whether it belongs to the last layer."""
+        """From the bottom up, each with whether the head needs only each row's first token from it."""
         for layer in self.layers:
             assert isinstance(layer, Layer)
-            yield layer.attention, layer is self.layers[-1]
-            yield layer.feed_forward, layer is self.layers[-1]
+            first_only = layer is self.layers[-1] and not self.per_token
+            yield layer.attention, first_only
+            yield layer.feed_forward, first_only
 
     def forward(self, batch: Packed, *, first_only: bool = False) -> Tensor:
         """[tokens, hidden]; or with `first_only` [rows, hidden], which saves most of the last layer's work."""

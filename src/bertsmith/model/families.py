@@ -105,14 +105,14 @@ class Family:
     layer: Mapping[str, str]
     top: Mapping[str, str]
 
-    def stock_name(self, ours: str) -> str:
+    def stock_name(self, ours: str, *, per_token: bool) -> str:
         """The name that transformers gives one of our weights."""
         module, _, kind = ours.rpartition(".")
         if found := re.fullmatch(r"encoder\.layers\.(\d+)\.(.+)", module):
             return f"{self.prefix}.{self.layer[found[2]].format(found[1])}.{kind}"
         if found := re.fullmatch(r"encoder\.embeddings\.(.+)", module):
             return f"{self.prefix}.{EMBEDDINGS[found[1]]}.{kind}"
-        return f"{self.top[module]}.{kind}"
+        return f"{'classifier' if per_token else self.top[module]}.{kind}"
 
 
 FAMILIES = {

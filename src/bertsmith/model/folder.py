@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -16,7 +17,7 @@ from bertsmith.errors import InputError
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.config import ModelConfig, read_config
 from bertsmith.model.weights import read_weights
-from bertsmith.options import Location
+from bertsmith.options import Location, TaskName
 from bertsmith.runtime.files import atomic, read_json, read_tokenizer, write_json
 from bertsmith.runtime.hub import VOCABULARY_FILES, fetch_weights, locate
 from bertsmith.runtime.manifest import MANIFEST, Manifest, read_manifest, write_manifest
@@ -41,7 +42,7 @@ class Model:
     def classifier(self) -> Classifier:
         """Shares its tensors with `weights`."""
         if not self.manifest.labels:
-            raise InputError(f"{self.name} is not a trained text classifier. Train it first: bertsmith finetune.")
+            raise InputError(f"{self.name} has no trained head. Train it first: bertsmith finetune.")
         return Classifier(self.config.spec, len(self.manifest.labels)).assign(self.weights)
 
     def holding(self, network: Classifier) -> "Model":
@@ -50,9 +51,19 @@ class Model:
         weights = {name: weight.cpu() for name, weight in network.state_dict().items()}
         return replace(self, config=replace(self.config, spec=spec), weights=weights)
 
+    def for_task(self, task: TaskName, labels: list[str], *, keep_head: bool) -> "Model":
+        spec = replace(self.config.spec, per_token=task == "tagging")
+        gone = () if keep_head else ("head.", "pooler.") if spec.per_token else ("head.",)
+        return replace(
+            self,
+            config=replace(self.config, spec=spec, task=task, labels=labels),
+            weights={name: weight for name, weight in self.weights.items() if not name.startswith(gone)},
+            manifest=replace(self.manifest, task=task, labels=labels),
+        )
+
     def save(self, folder: Path) -> None:
-        config = self.config
-        weights = {config.family.stock_name(name): weight.contiguous() for name, weight in self.weights.items()}
+        stock_name = partial(self.config.family.stock_name, per_token=self.config.spec.per_token)
+        weights = {stock_name(name): weight.contiguous() for name, weight in self.weights.items()}
         with atomic(folder / "model.safetensors") as file:
             save_file(weights, file, metadata={"format": "pt"})
         with atomic(folder / "tokenizer.json") as file:
@@ -60,19 +71,21 @@ class Model:
         write_json(
             folder / "tokenizer_config.json", {**self.tokenizer_config, "model_max_length": self.manifest.max_length}
         )
-        write_json(folder / "config.json", config.to_json(config.spec, self.manifest.labels))
+        write_json(folder / "config.json", self.config.to_json())
         write_manifest(folder, self.manifest)
 
 
-def open_model(location: Location) -> Model:
+def open_model(location: Location, *, with_weights: bool = True) -> Model:
     name = str(location)
     folder = locate(location)
     manifest = read_manifest(folder)
     config = read_config(folder, name)  # before the weights, so that a refusal downloads nothing large
-    fetch_weights(location, folder)
-    weights, unused = read_weights(folder, config, name)
-    if unused:
-        log.info(f"{name}: unused weights: {', '.join(sorted({key.rpartition('.')[0] for key in unused}))}")
+    weights: dict[str, Tensor] = {}
+    if with_weights:
+        fetch_weights(location, folder)
+        weights, unused = read_weights(folder, config, name)
+        if unused:
+            log.info(f"{name}: unused weights: {', '.join(sorted({key.rpartition('.')[0] for key in unused}))}")
     tokenizer, tokenizer_config = _tokenizer(folder) if manifest else _converted_tokenizer(folder, name)
     if tokenizer.get_vocab_size() > config.spec.vocab_size:
         raise InputError(
@@ -80,10 +93,11 @@ def open_model(location: Location) -> Model:
             "embeddings. Save the model with the tokenizer that it was trained with."
         )
     if not manifest:
-        trained = {"pooler.weight", "head.weight"} <= weights.keys()
         limit = config.spec.max_length
         length = int(min(limit, tokenizer_config["model_max_length"]))
-        manifest = Manifest(labels=config.labels if trained else [], max_length=length, length_limit=limit)
+        manifest = Manifest(task=config.task, labels=config.labels, max_length=length, length_limit=limit)
+    if "head.weight" not in weights or not (config.spec.per_token or "pooler.weight" in weights):
+        manifest = replace(manifest, labels=[])
     limit_length(tokenizer, manifest.max_length, pair=False)
     return Model(name, config, weights, tokenizer, tokenizer_config, manifest)
 

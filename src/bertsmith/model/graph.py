@@ -64,7 +64,7 @@ class Graph:
         rows = self.node("Cast", self.node("Gather", integers, indices), to=TensorProto.FLOAT)
         return self.node("Mul", rows, self.node("Gather", scales, indices))
 
-    def finish(self, logits: str, classes: int) -> bytes:
+    def finish(self, logits: str, shape: Sequence[str | int]) -> bytes:
         self._graph.node.append(helper.make_node("Identity", [logits], ["logits"]))
-        self._graph.output.append(helper.make_tensor_value_info("logits", TensorProto.FLOAT, ["batch", classes]))
+        self._graph.output.append(helper.make_tensor_value_info("logits", TensorProto.FLOAT, shape))
         return self._model.SerializeToString()

@@ -34,19 +34,30 @@ class _Indices:
 def build_graph(network: Classifier, *, int8: bool) -> bytes:
     graph = Graph(int8=int8)
     ids = graph.input("input_ids")
-    at = _indices(graph, graph.input("attention_mask"))
+    mask = graph.input("attention_mask")
+    at = _indices(graph, mask)
     hidden = _embeddings(graph, network.encoder.embeddings, ids, at)
-    for sublayer, last in network.encoder.sublayers():
+    for sublayer, first_only in network.encoder.sublayers():
         if isinstance(sublayer, Attention):
-            hidden = _attention(graph, sublayer, hidden, at, first_only=last)
+            hidden = _attention(graph, sublayer, hidden, at, first_only=first_only)
         elif isinstance(sublayer, FeedForward):
             hidden = _feed_forward(graph, sublayer, hidden)
-    # Pooler and head stay in fp32: they run once per row, and their errors go straight into the logits.
+    # Pooler and head stay in fp32: they are small, and their errors go straight into the logits.
     pooler, head = network.pooler, network.head
-    pooled = _activate(
-        graph, graph.node("MatMul", hidden, pooler.weight.T), pooler.bias, network.spec.pooler_activation
-    )
-    return graph.finish(graph.node("Gemm", pooled, head.weight, head.bias, transB=1), head.out_features)
+    if pooler is not None:
+        product = graph.node("MatMul", hidden, pooler.weight.T)
+        hidden = _activate(graph, product, pooler.bias, network.spec.pooler_activation)
+    logits = graph.node("Gemm", hidden, head.weight, head.bias, transB=1)
+    if not network.spec.per_token:
+        return graph.finish(logits, ["batch", head.out_features])
+    return graph.finish(_unpacked(graph, logits, mask), ["batch", "sequence", head.out_features])
+
+
+def _unpacked(graph: Graph, packed: str, mask: str) -> str:
+    """Each token's values back at its place in the inputs. Padding gets those of some real token."""
+    node = graph.node
+    so_far = node("CumSum", node("Reshape", mask, [-1]), 0)
+    return node("Gather", packed, node("Reshape", node("Sub", so_far, 1), node("Shape", mask)))
 
 
 def _indices(graph: Graph, mask: str) -> _Indices:

@@ -17,9 +17,11 @@ class Packed:
     positions: Tensor  # [tokens]
     first: Tensor  # [rows]: where each row starts
     layout: Layout
+    marked: Tensor | None  # [words]: in tagging, the tokens that answer
 
     @staticmethod
     def of(tokens: Tokens, device: torch.device) -> "Packed":
         arrays = np.stack([tokens.ids, tokens.segments, tokens.positions], dtype=np.int64)
         ids, segments, positions = send(arrays, device)
-        return Packed(ids, segments, positions, send(tokens.starts, device), Layout.of(tokens.lengths, device))
+        marked = None if tokens.marks is None else send(np.flatnonzero(tokens.marks), device)
+        return Packed(ids, segments, positions, send(tokens.starts, device), Layout.of(tokens.lengths, device), marked)

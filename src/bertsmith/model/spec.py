@@ -23,6 +23,7 @@ class Spec:
     hidden_dropout: float
     attention_dropout: float
     attention_output_dropout: float
+    per_token: bool = False  # a tagger: the head reads every token, and there is no pooler
 
     @property
     def max_length(self) -> int:

@@ -25,7 +25,7 @@ def read_weights(folder: Path, config: ModelConfig, name: str) -> tuple[dict[str
     stored = {plain(key): tensor for file in _files(folder, name) for key, tensor in _read(file).items()}
     weights = {}
     for ours, expected in Classifier(config.spec, len(config.labels)).state_dict().items():
-        theirs = plain(family.stock_name(ours))
+        theirs = plain(family.stock_name(ours, per_token=config.spec.per_token))
         if theirs not in stored and ours.startswith("encoder."):
             raise InputError(
                 f"{name} lacks the weight {theirs}. Its config.json and its weights do not belong together."
@@ -46,7 +46,8 @@ def _files(folder: Path, name: str) -> list[Path]:
             return [folder / file]
         if (index := folder / f"{file}.index.json").exists():
             return [folder / Path(shard).name for shard in sorted(set(read_json(index)["weight_map"].values()))]
-    raise InputError(f"{name} has no weights: expected {' or '.join(WEIGHT_FILES)}.")
+    expected = " or ".join(WEIGHT_FILES)
+    raise InputError(f"{name} has no weights: expected {expected}. To train it from random ones, add --from-scratch.")
 
 
 def _read(file: Path) -> dict[str, Tensor]:

@@ -1,42 +1,68 @@
-"""Predictions as lines of JSON or of a table."""
+"""Predictions as lines of JSON, of a table, or for the terminal."""
 
 import csv
 import json
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
+from functools import partial
 from typing import TextIO
 
+from bertsmith.options import TaskName
 from bertsmith.report.terminal import printable
-from bertsmith.results import Prediction
+from bertsmith.results import Answer, EntitiesPrediction, LabelsPrediction, Prediction, ValuePrediction
 
-Writer = Callable[[Iterable[Prediction]], None]
+Writer = Callable[[Iterable[Answer]], None]
+
+HEADINGS: dict[TaskName, tuple[str, ...]] = {
+    "classification": ("label", "score"),
+    "regression": ("value",),
+    "multilabel": ("labels", "scores"),
+    "tagging": ("entities",),
+}
 
 
-def json_lines(file: TextIO) -> Writer:
-    return lambda predictions: file.writelines(json.dumps(asdict(each)) + "\n" for each in predictions)
+def json_lines(file: TextIO, _: TaskName | None = None) -> Writer:
+    return lambda answers: file.writelines(json.dumps(asdict(each)) + "\n" for each in answers)
 
 
 def plain_lines(file: TextIO) -> Writer:
-    return lambda predictions: file.writelines(
-        f"{printable(' '.join(each.label.split()))}\t{each.score:.4f}\n" for each in predictions
-    )
+    def line(answer: Answer) -> str:
+        if isinstance(answer, EntitiesPrediction):
+            cells = [f"{each.label} {each.start}:{each.end} {each.text}" for each in answer.entities]
+        else:
+            cells = _cells(answer, digits=4)
+        return "\t".join(printable(" ".join(cell.split())) for cell in cells) + "\n"
+
+    return lambda answers: file.writelines(map(line, answers))
 
 
-def _table(file: TextIO, dialect: str) -> Writer:
+def _table(file: TextIO, task: TaskName, dialect: str) -> Writer:
     table = csv.writer(file, dialect)
-    table.writerow(("label", "score"))
-    return lambda predictions: table.writerows((_as_text(each.label), f"{each.score:.6f}") for each in predictions)
+    table.writerow(HEADINGS[task])
+    return lambda answers: table.writerows(map(_as_text, _cells(each, digits=6)) for each in answers)
+
+
+def _cells(answer: Answer, digits: int) -> list[str]:
+    match answer:
+        case Prediction(label, score):
+            return [label, f"{score:.{digits}f}"]
+        case ValuePrediction(value):
+            return [f"{value:.7g}"]
+        case LabelsPrediction(labels, scores):
+            return ["|".join(labels), "|".join(f"{score:.{digits}f}" for score in scores)]
+        case EntitiesPrediction(entities):
+            return [json.dumps(list(map(asdict, entities)), ensure_ascii=False)]
 
 
 def _as_text(cell: str) -> str:
     """A spreadsheet would run a cell that starts like a formula, unless an apostrophe comes first."""
-    formula = cell.startswith(("=", "+", "-", "@", "\t", "\r")) and not re.fullmatch(r"[+-][\d.]+", cell)
+    formula = cell.startswith(("=", "+", "-", "@", "\t", "\r")) and not re.fullmatch(r"[+-][\d.]+(e[+-]\d+)?", cell)
     return f"'{cell}" if formula else cell
 
 
-WRITERS: dict[str, Callable[[TextIO], Writer]] = {
+WRITERS: dict[str, Callable[[TextIO, TaskName], Writer]] = {
     ".jsonl": json_lines,
-    ".csv": lambda file: _table(file, "excel"),
-    ".tsv": lambda file: _table(file, "excel-tab"),
+    ".csv": partial(_table, dialect="excel"),
+    ".tsv": partial(_table, dialect="excel-tab"),
 }

@@ -5,11 +5,22 @@ from rich.console import Console
 from rich.table import Table
 
 from bertsmith.report.terminal import printable
-from bertsmith.results import CompressResult, EvaluateResult, ExportResult, FinetuneResult, Metrics, Scores
+from bertsmith.results import CheckResult, CompressResult, EvaluateResult, ExportResult, FinetuneResult, Metrics, Scores
+
+MOST_LABELS_SHOWN = 20
 
 
-def describe(metrics: Metrics) -> str:
-    return ", ".join(f"{name} {value:.2%}" for name, value in metrics.items())
+def describe(metrics: Metrics, most: int | None = None) -> str:
+    return ", ".join(f"{name} {_figure(name, value)}" for name, value in list(_overall(metrics).items())[:most])
+
+
+def _overall(metrics: Metrics) -> Metrics:
+    """Without those of one type of entity, such as f1/PER."""
+    return {name: value for name, value in metrics.items() if "/" not in name}
+
+
+def _figure(name: str, value: float) -> str:
+    return f"{value:.4g}" if name == "rmse" else f"{value:.2%}"
 
 
 def print_summary(result: object) -> None:
@@ -17,6 +28,10 @@ def print_summary(result: object) -> None:
     match result:
         case CompressResult():
             out.print(_before_and_after(result), *_verdict(result), sep="\n")
+        case CheckResult():
+            out.print(_findings(result))
+            if result.labels:
+                out.print(_label_counts(result.labels))
         case FinetuneResult():
             out.print(_metrics_table(_by_data(result)))
             out.print(
@@ -47,9 +62,47 @@ def _table(*headings: str) -> Table:
 
 
 def _metrics_table(rows: dict[str, Metrics]) -> Table:
-    table = _table(*next(iter(rows.values())))
-    for name, metrics in rows.items():
-        table.add_row(printable(name), *(f"{value:.2%}" for value in metrics.values()))
+    names = list(_overall(next(iter(rows.values()))))
+    table = _table(*names)
+    for data, metrics in rows.items():
+        table.add_row(printable(data), *(_figure(name, metrics[name]) for name in names))
+        for kind in dict.fromkeys(name.partition("/")[2] for name in metrics if "/" in name):
+            table.add_row(f"  {printable(kind)}", *(_figure(name, metrics[f"{name}/{kind}"]) for name in names))
+    return table
+
+
+def _findings(result: CheckResult) -> Table:
+    lines = {
+        "examples": f"{result.examples:,}, and {result.left_out:,} rows left out",
+        "task": result.task or "none, without labels",
+        "text": ", ".join(result.text_columns),
+        "label": result.label_column or "none",
+    }
+    if result.values:
+        lines["values"] = ", ".join(f"{name} {value:.6g}" for name, value in result.values.items())
+    if result.tokens:
+        lines["tokens"] = "median {median:,}, 95% up to {p95:,}, longest {longest:,}".format(**result.tokens)
+        fate = "covered by windows" if result.task == "tagging" else "cut"
+        lines["too long"] = f"{result.share_too_long:.1%} would be {fate} at {result.tokens['limit']:,} tokens"
+    lines["duplicates"] = f"{result.duplicates:,} rows; {result.conflicts:,} texts have different labels"
+    if result.overlap:
+        lines["overlap"] = "\n".join(f"{count:,} rows of {name}" for name, count in result.overlap.items())
+    lines["warnings"] = f"{len(result.warnings):,}"
+    table = Table(box=None, show_header=False, pad_edge=False)
+    for name, value in lines.items():
+        table.add_row(name, printable(value))
+    return table
+
+
+def _label_counts(counts: dict[str, int]) -> Table:
+    """Of many labels, the commonest and the rarest: those are the ones to look at."""
+    table, total, half = _table("count", "share"), sum(counts.values()), MOST_LABELS_SHOWN // 2
+    ranked = sorted(counts, key=lambda name: -counts[name])
+    rows = [(printable(name[:60]), f"{counts[name]:,}", f"{counts[name] / total:.1%}") for name in ranked]
+    if len(rows) > MOST_LABELS_SHOWN + 1:
+        rows[half:-half] = [(f"... {len(rows) - 2 * half:,} more", "", "")]
+    for row in rows:
+        table.add_row(*row)
     return table
 
 
@@ -73,8 +126,11 @@ def _before_and_after(result: CompressResult) -> Table:
 
 
 def _verdict(result: CompressResult) -> list[str]:
-    lines = [f"Both give the same label on {result.agreement:.1%} of the evaluation rows."]
+    if result.drop_metric == "pearson":
+        lines = [f"Their values on the evaluation rows have a correlation of {result.agreement:.3f}."]
+    else:
+        lines = [f"Both give the same answer on {result.agreement:.1%} of the evaluation rows."]
     if result.drop_interval:
-        low, high = result.drop_interval
-        lines.append(f"The accuracy lost is between {100 * low:.1f} and {100 * high:.1f} points (95% interval).")
+        low, high = (100 * end for end in result.drop_interval)
+        lines.append(f"The drop in {result.drop_metric} is between {low:.1f} and {high:.1f} points (95% interval).")
     return lines if result.target_met else [*lines, "The target was not met. This is the best model found."]

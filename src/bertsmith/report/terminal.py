@@ -32,6 +32,26 @@ class TerminalHandler(logging.Handler):
 
 
 @contextmanager
+def collected_warnings() -> Iterator[list[str]]:
+    """All of the package's, whatever level its logger was given."""
+    messages: list[str] = []
+
+    class Collector(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            messages.append(record.getMessage())
+
+    package, handler = logging.getLogger("bertsmith"), Collector(logging.WARNING)
+    level = package.level
+    package.setLevel(min(package.getEffectiveLevel(), logging.WARNING))
+    package.addHandler(handler)
+    try:
+        yield messages
+    finally:
+        package.removeHandler(handler)
+        package.setLevel(level)
+
+
+@contextmanager
 def progress(title: str, total: int) -> Iterator[Callable[[int, str], None]]:
     """Yields a function that takes the amount done so far and a note."""
     if console.is_terminal:

@@ -3,12 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
 from bertsmith.data.columns import Columns
 from bertsmith.data.splits import HeldOut
+from bertsmith.data.examples import Known
+from bertsmith.data.layouts import LAYOUTS
+from bertsmith.options import LayoutName, TaskName
+from bertsmith.scoring.task import Task
+from bertsmith.scoring.tasks import TASKS
 from bertsmith.errors import InputError
 from bertsmith.runtime.files import read_json, write_json
 
@@ -19,12 +24,26 @@ FORMAT_VERSION = 1
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
     format_version: int = FORMAT_VERSION
-    task: Literal["classification"] = "classification"
+    task: TaskName = "classification"
     labels: list[str]  # stored only as config.json's id2label, where other tools look for them too
     max_length: int  # where rows are cut
     length_limit: int  # the most tokens that the model has positions for
     columns: Columns | None = None  # None for a model that was trained elsewhere, and likewise:
     held_out: HeldOut | None = None
+    by_character: bool = False  # a tagger that was trained on single characters
+    split_text: bool = False  # each text is cut into a pair
+
+    @property
+    def known(self) -> Known:
+        return Known(self.columns, self.task, self.labels)
+
+    @property
+    def takes_pairs(self) -> bool:
+        return self.split_text or (self.columns is not None and len(self.columns.text) == 2)
+
+    def its_task(self, layout: LayoutName | None = None) -> Task:
+        first_metrics = LAYOUTS[layout].metrics if layout else ()
+        return TASKS[self.task](self.labels, self.by_character, self.split_text, first_metrics)
 
     def with_length(self, wanted: int | None) -> "Manifest":
         if wanted and wanted > self.length_limit:

@@ -28,4 +28,5 @@ class Session:
 
     def logits(self, tokens: Tokens) -> np.ndarray:
         padded = tokens.padded()
-        return self._session.run(["logits"], {name: padded[name] for name in self._inputs})[0]
+        (logits,) = self._session.run(["logits"], {name: padded[name] for name in self._inputs})
+        return logits if tokens.marks is None else logits[padded["attention_mask"] == 1][tokens.marks]

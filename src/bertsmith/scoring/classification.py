@@ -1,23 +1,59 @@
-"""Probabilities and metrics of single-label classification."""
+"""One class for each text or pair. A target is the index of the class."""
 
-import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from bertsmith.data.examples import Examples, Text
+from bertsmith.data.labels import label_ids
+from bertsmith.results import Metrics, Prediction
+from bertsmith.scoring.task import Labelled, Task, f1, probabilities, ratio
 
-def probabilities(logits: np.ndarray) -> np.ndarray:
-    weights = np.exp(logits - logits.max(1, keepdims=True))
-    return weights / weights.sum(1, keepdims=True)
 
+class Classification(Task):
+    name = "classification"
+    metric = "accuracy"
 
-def metrics(logits: np.ndarray, targets: np.ndarray) -> dict[str, float]:
-    """The first metric picks the best model. A target of -1 is a label that the model lacks, and is always missed."""
-    from sklearn.metrics import f1_score, matthews_corrcoef  # takes seconds, and prediction needs none of it
+    @classmethod
+    def classes_in(cls, label: str) -> Iterable[str]:
+        return (label,)
 
-    predicted = logits.argmax(1)
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # about sets with few rows per class
-        f1 = f1_score(
-            targets, predicted, labels=[1] if logits.shape[1] == 2 else None, average="macro", zero_division=0
-        )
-        mcc = matthews_corrcoef(targets, predicted)
-    return {"accuracy": float(np.mean(predicted == targets)), "f1": float(f1), "mcc": float(mcc)}
+    def targets(self, examples: Examples) -> tuple[np.ndarray, Sequence[str]]:
+        labels = self.classes(examples)
+        ids = label_ids(labels, self.labels, examples.source)
+        return np.array([ids[label] for label in labels]), ()
+
+    def decide(self, logits: np.ndarray) -> np.ndarray:
+        return logits.argmax(1)
+
+    def predictions(self, logits: np.ndarray, data: Labelled, texts: Sequence[Text]) -> list[Prediction]:
+        best = zip(self.decide(logits).tolist(), probabilities(logits).max(1).tolist(), strict=True)
+        return [Prediction(self.labels[index], score) for index, score in best]
+
+    def all_metrics(self, decisions: np.ndarray, data: Labelled) -> Metrics:
+        """From counts per class: scikit-learn's confusion matrix grows with the square of their number."""
+        classes, rows = max(len(self.labels), data.truth.max() + 1), float(len(decisions))
+        chosen = (decisions[decisions == data.truth], decisions, data.truth)
+        right, found, wanted = counts = np.stack([np.bincount(each, minlength=classes) for each in chosen], dtype=float)
+        spread = np.sqrt((rows**2 - found @ found) * (rows**2 - wanted @ wanted))
+        return {
+            "accuracy": right.sum() / rows,
+            "f1": f1(counts)[1] if len(self.labels) == 2 else f1(counts)[found + wanted > 0].mean(),
+            "mcc": float(ratio(right.sum() * rows - found @ wanted, spread)),
+        }
+
+    def tallies(self, decisions: np.ndarray, data: Labelled) -> np.ndarray:
+        return np.stack([decisions == data.truth, np.ones(len(decisions))])
+
+    @staticmethod
+    def score(totals: np.ndarray) -> np.ndarray:
+        return ratio(*totals)
+
+    def expected_drop(self, before: np.ndarray, after: np.ndarray) -> float:
+        """The accuracy lost if the original's probabilities are true: agreement, weighted by how sure it was.
+
+        It is far less noisy than a count of new mistakes.
+        """
+        belief = probabilities(before)
+        return float(np.mean(belief.max(1) - belief[np.arange(len(belief)), self.decide(after)]))

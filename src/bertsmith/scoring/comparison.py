@@ -1,33 +1,32 @@
-"""How much worse a compressed model is than its original, on the same rows."""
+"""How sure a score is, and how much worse a compressed model is than its original on the same examples."""
 
 import numpy as np
 
-from bertsmith.scoring.classification import probabilities
+from bertsmith.scoring.task import Labelled, Task
 
 RESAMPLES = 4000
+DIGITS = 3
 
 
-def agreement(before: np.ndarray, after: np.ndarray) -> float:
-    return float(np.mean(before.argmax(1) == after.argmax(1)))
+def contributions(task: Task, decisions: np.ndarray, data: Labelled) -> np.ndarray:
+    """One number for each example, whose mean is the task's metric and whose spread gives its standard error.
 
-
-def losses(before: np.ndarray, after: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """Per row: 1 where a right answer became wrong, -1 where a wrong one became right, else 0."""
-    return (before.argmax(1) == targets).astype(int) - (after.argmax(1) == targets)
-
-
-def expected_drop(before: np.ndarray, after: np.ndarray) -> float:
-    """The accuracy lost if the original's probabilities are true: agreement, weighted by how sure it was.
-
-    It needs no labels, and is far less noisy than a count of new mistakes.
+    These are the jackknife's pseudo-values. For accuracy they are simply 1 for a right answer and 0 for a wrong one.
     """
-    belief = probabilities(before)
-    return float(np.mean(belief.max(1) - belief[np.arange(len(belief)), after.argmax(1)]))
+    tallies = task.tallies(decisions, data)
+    totals = tallies.sum(1, keepdims=True)
+    influence = (tallies.shape[1] - 1) * (task.score(totals) - task.score(totals - tallies))
+    return task.score(totals) + influence - influence.mean()
 
 
-def drop_interval(row_losses: np.ndarray, seed: int) -> tuple[float, float]:
+def losses(task: Task, before: np.ndarray, after: np.ndarray, data: Labelled) -> np.ndarray:
+    return contributions(task, before, data) - contributions(task, after, data)
+
+
+def drop_interval(lost: np.ndarray, seed: int) -> tuple[float, float]:
     """A paired bootstrap's 95% interval. A made-up row each way keeps a few rows without change from proving 0."""
-    shares = (np.bincount(row_losses + 1, minlength=3) + np.array([1, 0, 1])) / (len(row_losses) + 2)
-    gained, _, lost = np.random.default_rng(seed).multinomial(len(row_losses), shares, RESAMPLES).T
-    low, high = np.quantile((lost - gained) / len(row_losses), [0.025, 0.975])
+    rounded = np.round(lost, DIGITS)  # equal values are drawn together, so the work does not grow with the rows
+    values, counts = np.unique(np.append(rounded, [-1, 1]), return_counts=True)
+    means = np.random.default_rng(seed).multinomial(len(lost), counts / counts.sum(), RESAMPLES) @ values / len(lost)
+    low, high = np.quantile(means, [0.025, 0.975]) + lost.mean() - rounded.mean()
     return float(low), float(high)

@@ -1,1 +1,1 @@
-"""Per task: batches, loss and the start of the head."""
+"""Fine-tuning as a Job: its batches, the loss of each task, and the weights that it starts from."""

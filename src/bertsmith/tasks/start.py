@@ -3,19 +3,22 @@
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from bertsmith.errors import InputError
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.folder import Model
 from bertsmith.options import FinetuneOptions
+from bertsmith.tasks.losses import Objective
 
+HEAD_SPREAD = 0.02
 LEAST_STEPS = 200
 MOST_EPOCHS = 20
 MANY_STEPS_PER_EPOCH = 1000
 
 
-def starting_network(model: Model, options: FinetuneOptions) -> Classifier:
-    """A pooler or head that the model lacks is drawn at random."""
+def starting_network(model: Model, objective: Objective, options: FinetuneOptions) -> Classifier:
+    """Weights that the model lacks are drawn at random. The head counts in the objective's unit."""
     spec, classes = model.config.spec, len(model.manifest.labels)
     if options.freeze > len(spec.heads):
         raise InputError(f"--freeze {options.freeze}: {model.name} has only {len(spec.heads)} layers.")
@@ -23,17 +26,27 @@ def starting_network(model: Model, options: FinetuneOptions) -> Classifier:
         output_rate = rate if spec.attention_output_dropout else 0.0
         spec = replace(spec, hidden_dropout=rate, attention_dropout=rate, attention_output_dropout=output_rate)
 
-    generator = torch.Generator().manual_seed(options.seed)
-    new = {}
-    for name, outputs in (("pooler", spec.hidden_size), ("head", classes)):
-        new[f"{name}.weight"] = 0.02 * torch.randn(outputs, spec.hidden_size, generator=generator)
-        new[f"{name}.bias"] = torch.zeros(outputs)
-    network = Classifier(spec, classes).assign({**new, **model.weights})
+    network, generator = Classifier(spec, classes), torch.Generator().manual_seed(options.seed)
+    spread = model.config.stock["initializer_range"] if options.from_scratch else HEAD_SPREAD
+    weights = {
+        name: _drawn(name, empty.shape, spread, generator)
+        for name, empty in network.state_dict().items()
+        if name not in model.weights or not name.startswith("encoder.")
+    }
+    weights["head.bias"] += objective.centre / objective.unit
+    weights |= {name: w / objective.unit if name.startswith("head.") else w for name, w in model.weights.items()}
+    network.assign(weights)
 
     if options.freeze:
         network.encoder.embeddings.requires_grad_(False)
         network.encoder.layers[: options.freeze].requires_grad_(False)
     return network
+
+
+def _drawn(name: str, shape: torch.Size, spread: float, generator: torch.Generator) -> Tensor:
+    if len(shape) > 1:
+        return spread * torch.randn(shape, generator=generator)
+    return torch.zeros(shape) if name.endswith("bias") else torch.ones(shape)
 
 
 def default_rate(hidden_size: int, *, random_head: bool) -> float:

@@ -1,0 +1,91 @@
+"""bertsmith check"""
+
+import logging
+from collections import Counter
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+
+from bertsmith.commands.inputs import Files, with_length
+from bertsmith.commands.verb import verb
+from bertsmith.data.examples import Examples
+from bertsmith.data.labels import distinct
+from bertsmith.data.tokens import report_cut
+from bertsmith.errors import InputError
+from bertsmith.model.folder import open_model
+from bertsmith.options import DEFAULT_MODEL, CheckOptions
+from bertsmith.report.terminal import collected_warnings
+from bertsmith.results import CheckResult
+from bertsmith.scoring.tasks import TASKS
+
+log = logging.getLogger(__name__)
+
+NO_LIMIT = 10**9
+
+
+@verb(CheckOptions)
+def check(options: CheckOptions) -> CheckResult:
+    with collected_warnings() as warnings:
+        files = Files.read(options)
+        data = files.data
+        _check_labels(files)
+        repeats = files.report_repeats()
+        lengths = _lengths(files, options)
+    classes, values = TASKS[data.task].classes(data), np.array(data.labels if data.task == "regression" else None)
+    counts = Counter(classes)
+    return CheckResult(
+        examples=len(data.texts),
+        task=data.task if data.labels else None,
+        text_columns=list(data.columns.text),
+        label_column=data.columns.label,
+        left_out=data.left_out,
+        labels={name: counts[name] for name in distinct(classes)},
+        values={name: float(of(values)) for name, of in SUMMARIES.items()} if values.ndim else None,
+        warnings=warnings,
+        **lengths,
+        **asdict(repeats),
+    )
+
+
+SUMMARIES: dict[str, Any] = {"least": np.min, "mean": np.mean, "most": np.max}
+
+
+def _check_labels(files: Files) -> None:
+    """What training would refuse is a warning here, so that the rest of the file is still described."""
+    data, kind = files.data, TASKS[files.data.task]
+    if data.labels is None:
+        log.warning(f"{data.source} has no labels, so it cannot be trained on. If it has them, give --label.")
+        return
+    try:
+        task = kind(kind.new_labels(data))
+        for examples in (data, *files.others.values()):
+            if examples.labels is None:
+                raise InputError(f"{examples.source} has no labels to score with.")
+            task.targets(examples)
+    except InputError as error:
+        log.warning(f"Training would stop here. {error}")
+
+
+def _lengths(files: Files, options: CheckOptions) -> dict[str, Any]:
+    try:
+        model = open_model(options.model, with_weights=False)
+    except InputError as error:
+        if options.model != DEFAULT_MODEL:
+            raise
+        log.warning(f"Lengths in tokens were not measured. {error}")
+        return {"tokens": None, "share_too_long": None}
+    model = with_length(replace(model, manifest=replace(model.manifest, columns=files.data.columns)), options.max_length)
+    limit, task = model.manifest.max_length, TASKS[files.data.task](())
+    model.tokenizer.enable_truncation(NO_LIMIT)
+
+    def measure(examples: Examples) -> np.ndarray:
+        lengths = task.unlabelled(model.tokenizer, examples.texts).tokens.lengths
+        if not task.per_token:
+            report_cut(examples.source, int(np.sum(lengths > limit)), len(lengths), limit)
+        return lengths
+
+    lengths, *_ = map(measure, (files.data, *files.others.values()))
+    median, p95, longest = np.quantile(lengths, [0.5, 0.95, 1], method="higher").tolist()
+    tokens = {"median": median, "p95": p95, "longest": longest, "limit": limit}
+    return {"tokens": tokens, "share_too_long": float(np.mean(lengths > limit))}

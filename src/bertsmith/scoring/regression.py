@@ -1,0 +1,75 @@
+"""A number for each text or pair. The model's one logit is that number, in the file's own units."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from bertsmith.data.examples import Examples, Text
+from bertsmith.errors import InputError
+from bertsmith.results import Metrics, ValuePrediction
+from bertsmith.scoring.task import Labelled, Task, ratio, where
+
+STRATA = 10
+
+
+class Regression(Task):
+    name = "regression"
+    metric = "pearson"
+
+    @classmethod
+    def classes_in(cls, label: float) -> Iterable[str]:
+        return ()
+
+    @classmethod
+    def new_labels(cls, examples: Examples) -> list[str]:
+        if len(set(examples.labels or ())) < 2:
+            raise InputError(f"{where(examples)} has the same value in every row. Add others, or check --label.")
+        return ["value"]
+
+    @classmethod
+    def strata(cls, examples: Examples) -> list[str]:
+        ranks = np.argsort(examples.labels or (), kind="stable").argsort()
+        return list(map(str, ranks * min(STRATA, len(ranks) // STRATA) // len(ranks)))
+
+    def matches(self, examples: Examples) -> bool:
+        return True
+
+    def targets(self, examples: Examples) -> tuple[np.ndarray, Sequence[str]]:
+        return np.array(examples.labels), ()
+
+    def decide(self, logits: np.ndarray) -> np.ndarray:
+        return logits[:, 0].astype(float)
+
+    def predictions(self, logits: np.ndarray, data: Labelled, texts: Sequence[Text]) -> list[ValuePrediction]:
+        return list(map(ValuePrediction, self.decide(logits).tolist()))
+
+    def all_metrics(self, decisions: np.ndarray, data: Labelled) -> Metrics:
+        from scipy.stats import rankdata  # takes a second, and prediction has no need of it
+
+        return {
+            "pearson": _pearson(decisions, data.truth),
+            "spearman": _pearson(rankdata(decisions), rankdata(data.truth)),
+            "rmse": np.sqrt(np.square(decisions - data.truth).mean()),
+        }
+
+    def tallies(self, decisions: np.ndarray, data: Labelled) -> np.ndarray:
+        return _moments(decisions, data.truth)
+
+    @staticmethod
+    def score(totals: np.ndarray) -> np.ndarray:
+        """0 where either side is constant."""
+        n, x, y, xx, yy, xy = totals
+        return ratio(n * xy - x * y, np.sqrt(np.maximum((n * xx - x * x) * (n * yy - y * y), 0))).clip(-1, 1)
+
+    def agreement(self, before: np.ndarray, after: np.ndarray, data: Labelled) -> float:
+        return _pearson(before, after)
+
+
+def _moments(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    x, y = x - np.median(x), y - np.median(y)  # or a large mean would drown the differences
+    return np.stack([np.ones(len(x)), x, y, x * x, y * y, x * y])
+
+
+def _pearson(x: np.ndarray, y: np.ndarray) -> float:
+    return float(Regression.score(_moments(x, y).sum(1)))

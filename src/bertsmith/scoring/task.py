@@ -1,0 +1,147 @@
+"""What differs between tasks on the way from examples to targets, and from logits to answers and metrics."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from bertsmith.data.cuts import cuts
+from bertsmith.data.examples import Examples, Text
+from bertsmith.data.labels import class_names, fits, matches
+from bertsmith.data.tokens import Tokens, tokenize
+from bertsmith.options import TaskName
+from bertsmith.results import Answer, Metrics
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """Examples as a network reads them. An example is one row with one answer, or in tagging several of each."""
+
+    tokens: Tokens
+    owners: np.ndarray  # [rows]: the example that each belongs to
+    targets: np.ndarray | None  # [answers, ...]; None without labels
+    names: Sequence[str] = ()  # in tagging, what the targets index: the model's tags, then those that it lacks
+
+    def take(self, rows: np.ndarray) -> "Labelled":
+        targets = None if self.targets is None else self.targets[self.tokens.answers_of(rows)]
+        return replace(self, tokens=self.tokens.take(rows), owners=self.owners[rows], targets=targets)
+
+    @property
+    def truth(self) -> np.ndarray:
+        assert self.targets is not None
+        return self.targets
+
+    @cached_property
+    def _ends(self) -> list[int]:
+        return np.cumsum(self.tokens.answers)[np.diff(self.owners, append=-1) != 0].tolist()
+
+    def by_example(self, answers: np.ndarray) -> list[np.ndarray]:
+        return np.split(answers, self._ends[:-1])
+
+
+@dataclass(frozen=True)
+class Task(ABC):
+    """An instance belongs to a model; the class methods look at a file before there is one."""
+
+    name: ClassVar[TaskName]
+    metric: ClassVar[str]  # the one that `score` gives, and in which a drop is measured
+    per_token: ClassVar[bool] = False
+    # An estimate of the drop from two models' logits alone, where the task has one.
+    expected_drop: ClassVar[Callable[..., float] | None] = None
+
+    labels: Sequence[str]  # the model's outputs
+    by_character: bool = False
+    split_text: bool = False
+    first_metrics: Sequence[str] = ()  # a layout's
+
+    @classmethod
+    def classes_in(cls, label: Any) -> Iterable[str]:
+        """The classes that one example's label names."""
+        return label
+
+    @classmethod
+    def classes(cls, examples: Examples) -> list[str]:
+        return [name for label in examples.labels or () for name in cls.classes_in(label)]
+
+    @classmethod
+    def new_labels(cls, examples: Examples) -> list[str]:
+        """The outputs of a new head. Labels that cannot be trained on are refused."""
+        return class_names(cls.classes(examples), where(examples))
+
+    @classmethod
+    def strata(cls, examples: Examples) -> list[str]:
+        """What held-out rows should have in proportion: each example's rarest class."""
+        counts = Counter(cls.classes(examples))
+        return [min(cls.classes_in(label), key=counts.__getitem__, default="") for label in examples.labels or ()]
+
+    def fits(self, examples: Examples) -> bool:
+        return fits(self.classes(examples), self.labels)
+
+    def matches(self, examples: Examples) -> bool:
+        return matches(self.classes(examples), self.labels)
+
+    def unlabelled(self, tokenizer: Tokenizer, texts: Sequence[Text], source: str | None = None) -> Labelled:
+        texts = [next(cuts(text)) for text in texts] if self.split_text else texts
+        return Labelled(tokenize(tokenizer, texts, source), np.arange(len(texts)), None)
+
+    def encode(self, tokenizer: Tokenizer, examples: Examples) -> Labelled:
+        data = self.unlabelled(tokenizer, examples.texts, examples.source)
+        if examples.labels is None:
+            return data
+        targets, names = self.targets(examples)
+        return replace(data, targets=targets, names=names)
+
+    def metrics(self, decisions: np.ndarray, data: Labelled) -> Metrics:
+        """The first picks the best model."""
+        found = self.all_metrics(decisions, data)
+        return {name: float(found[name]) for name in (*self.first_metrics, *found) if name in found}
+
+    def agreement(self, before: np.ndarray, after: np.ndarray, data: Labelled) -> float:
+        """The share of the examples with the same decisions."""
+        return float(np.mean([same.all() for same in data.by_example(before == after)]))
+
+    @abstractmethod
+    def targets(self, examples: Examples) -> tuple[np.ndarray, Sequence[str]]:
+        """The `targets` and `names` of Labelled."""
+
+    @abstractmethod
+    def decide(self, logits: np.ndarray) -> np.ndarray: ...
+
+    @abstractmethod
+    def predictions(self, logits: np.ndarray, data: Labelled, texts: Sequence[Text]) -> Sequence[Answer]: ...
+
+    @abstractmethod
+    def all_metrics(self, decisions: np.ndarray, data: Labelled) -> Metrics: ...
+
+    @abstractmethod
+    def tallies(self, decisions: np.ndarray, data: Labelled) -> np.ndarray:
+        """[k, examples]: numbers whose sums over any examples give `metric` on them."""
+
+    @staticmethod
+    @abstractmethod
+    def score(totals: np.ndarray) -> np.ndarray:
+        """`metric`, from sums of tallies [k, ...]."""
+
+
+def where(examples: Examples) -> str:
+    return f"{examples.source}, column {examples.columns.label!r}"
+
+
+def ratio(part: Any, whole: Any) -> np.ndarray:
+    """0 where there is no whole."""
+    return np.divide(part, whole, out=np.zeros(np.shape(whole)), where=np.asarray(whole) > 0)
+
+
+def f1(totals: np.ndarray) -> np.ndarray:
+    right, found, wanted = totals
+    return ratio(2 * right, found + wanted)
+
+
+def probabilities(logits: np.ndarray) -> np.ndarray:
+    weights = np.exp(logits - logits.max(1, keepdims=True))
+    return weights / weights.sum(1, keepdims=True)

@@ -1,0 +1,84 @@
+"""Learning from labelled examples, as a Job for the training loop."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from bertsmith.data.order import PASS_TOKENS, Shuffle
+from bertsmith.errors import InputError
+from bertsmith.model.classifier import Classifier
+from bertsmith.model.packed import Packed
+from bertsmith.options import FinetuneOptions
+from bertsmith.results import Metrics
+from bertsmith.runtime.predictor import run
+from bertsmith.scoring.comparison import contributions
+from bertsmith.scoring.task import Labelled
+from bertsmith.tasks.losses import Objective
+from bertsmith.training.job import Job
+
+GPU_PASS_TOKENS = 16_384
+LEAST_VARIANCE = 0.05  # a few rows that are all right do not make a score certain
+
+
+@dataclass(frozen=True)
+class _Batch:
+    inputs: Packed
+    targets: Tensor
+    examples: int
+    tokens: int
+    step_targets: int
+
+
+def supervised_job(
+    network: Classifier,
+    objective: Objective,
+    training: Labelled,
+    evaluation: Labelled,
+    options: FinetuneOptions,
+    prepare: Callable[[], None],
+) -> Job[_Batch]:
+    task, shuffle = objective.task, Shuffle(len(training.tokens), options.batch_size, options.seed)
+    pass_tokens = PASS_TOKENS if network.device.type == "cpu" else GPU_PASS_TOKENS
+
+    def batch(rows: np.ndarray, step_targets: int) -> _Batch:
+        data = training.take(rows)
+        inputs, targets = Packed.of(data.tokens, network.device), objective.targets(data, network.device)
+        return _Batch(inputs, targets, len(rows), len(data.tokens.ids), step_targets)
+
+    def batches(step: int) -> list[_Batch]:
+        rows = shuffle.batch(step)
+        parts = options.accumulate or math.ceil(training.tokens.lengths[rows].sum() / pass_tokens)
+        targets = int(training.tokens.answers[rows].sum()) * objective.targets_per_answer
+        return [batch(part, targets) for part in np.array_split(rows, min(parts, len(rows)))]
+
+    def decide(logits: np.ndarray) -> np.ndarray:
+        if not np.isfinite(logits).all():  # the loss would show it only a step later
+            raise InputError("Training has diverged: the logits are not finite. Lower --lr, or use --precision fp32.")
+        return task.decide(logits * objective.unit)
+
+    def evaluate() -> Metrics:
+        return task.metrics(run(network, evaluation.tokens, decide), evaluation)
+
+    def score_to_match() -> float:
+        """Training nearly always helps, so the start must be better by more than two standard errors."""
+        if options.head_init == "random" or options.from_scratch:
+            return -math.inf
+        decisions = run(network, evaluation.tokens, decide)
+        parts = contributions(task, decisions, evaluation)
+        score = next(iter(task.metrics(decisions, evaluation).values()))
+        return score - 2 * math.sqrt(max(parts.var(), LEAST_VARIANCE) / len(parts))
+
+    return Job(
+        network=network,
+        encoder=network.encoder,
+        token_ids=np.concatenate([training.tokens.ids, evaluation.tokens.ids]),
+        steps_per_epoch=shuffle.steps_per_epoch,
+        batches=batches,
+        loss=lambda batch: objective.total(network(batch.inputs), batch.targets) / batch.step_targets,
+        evaluate=evaluate,
+        prepare=prepare,
+        score_to_match=score_to_match,
+    )
