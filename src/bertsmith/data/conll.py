@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, groupby
 
+from bertsmith.data.delimited import parse
 from bertsmith.data.header import MAX_TITLE_LINES, fold, shown
 from bertsmith.data.lines import Line, Row
 from bertsmith.data.table import Listed, Request, Table, positions
@@ -16,6 +17,7 @@ log = logging.getLogger(__name__)
 
 TAG = re.compile(r"[Oo]|[BIESLUM]|(?i:[BIESLUM])[-_]\S.*")
 QUOTED = re.compile(r'"([^"]*(?:""[^"]*)*)"')
+SEPARATOR = re.compile(r'\s*$|""(?:\t"")+\s*$|\s*"?-DOCSTART-')  # the second is a blank row with every cell quoted
 SUBINDEX = re.compile(r"\d+[-.]\d+")  # CoNLL-U's lines for contractions and elided words
 HEADER_NAMES = {"token", "tokens", "word", "words", "char", "form", "text", "id", "pos", "chunk"}
 HEADER_NAMES |= {"tag", "tags", "label", "labels", "ner", "ner_tag", "ner_tags", "entity"}
@@ -23,11 +25,11 @@ HEADER_NAMES |= {"tag", "tags", "label", "labels", "ner", "ner_tag", "ner_tags",
 
 def looks_like_conll(lines: Sequence[str], label: str | None) -> bool:
     """Whether a file's first lines have a token each, and entity tags in the last or the `label` column."""
-    blocks = list(_blocks(enumerate(lines, 1)))
+    blocks = list(_blocks(_without_commas(list(enumerate(lines, 1)), enumerate(lines, 1))))
     if not blocks or (dialect := _Dialect(blocks)).width < 2:
         return False
     names = {fold(name): index for index, name in chain(enumerate(positions(dialect.width)), enumerate(dialect.header))}
-    column = names.get(fold(label or ""), -1)
+    column = names.get(fold(label or ""), dialect.tags)
     rows = [cells for block in blocks for _, cells in dialect.rows(block)]
     tags = [cells[column] for cells in rows if len(cells) == dialect.width and " " not in cells[dialect.tokens].strip()]
     outside = tags.count("O") + tags.count("o")
@@ -41,14 +43,14 @@ def looks_like_conll(lines: Sequence[str], label: str | None) -> bool:
 def read_conll(lines: Iterator[Line], request: Request) -> Table:
     """One row for each sentence, with a column's values in each cell."""
     source = request.source
-    head, blocks = request.peek(_blocks(lines))
+    head, blocks = request.peek(_blocks(_without_commas(*request.peek(lines))))
     if not head:
         raise InputError(f"{source} is empty. Give a file with one token a line and a blank line between sentences.")
     dialect = _Dialect(head)
     if dialect.titles:
         log.warning(f"{source}: took line {dialect.titles[-1]} for a title, and left it out with any lines above it.")
     names = positions(dialect.width)
-    names[-1] = "tags"
+    names[dialect.tags] = "tags"
     names[dialect.tokens] = "tokens"
     asked = {fold(str(name)) for name in (*listed(request.options.text), request.options.label) if name}
     for index, name in enumerate(dialect.header):
@@ -58,11 +60,25 @@ def read_conll(lines: Iterator[Line], request: Request) -> Table:
     return Table(source, names, *request.peek(sentences))
 
 
-def _blocks(lines: Iterable[Line]) -> Iterator[list[Line]]:
-    def is_separator(line: Line) -> bool:
-        return not line[1].strip() or "-DOCSTART-" in line[1][:12]
+def _without_commas(head: list[Line], lines: Iterable[Line]) -> Iterable[Line]:
+    """The lines, with tabs between the columns if a spreadsheet saved them as CSV."""
+    for delimiter in ",;":
+        texts = [text for _, text in head if text.strip(f'{delimiter}" \n') and not text.startswith("#")]
+        parts = (text.strip(f"{delimiter} \n").rpartition(delimiter) for text in texts)
+        if 2 * sum(bool(word) and _is_tag(tag.strip('" ')) and "\t" not in tag for word, _, tag in parts) > len(texts):
+            return ((number, _tabbed(text, delimiter)) for number, text in lines)
+    return lines
 
-    return (list(block) for separator, block in groupby(lines, is_separator) if not separator)
+
+def _tabbed(text: str, delimiter: str) -> str:
+    if text.startswith((delimiter * 2, f'"{delimiter}')) and text.count('"') < 2 and text.strip(f"{delimiter} \n"):
+        return text[0] + text[1:].replace(delimiter, "\t")  # a token that should have been quoted
+    return "\t".join(next(parse([text.removesuffix("\n")], delimiter, strict=False)))
+
+
+def _blocks(lines: Iterable[Line]) -> Iterator[list[Line]]:
+    groups = groupby(lines, lambda line: bool(SEPARATOR.match(line[1])))
+    return (list(block) for separator, block in groups if not separator)
 
 
 def _sentence(rows: list[Row], dialect: "_Dialect", source: str) -> Row:
@@ -95,11 +111,13 @@ class _Dialect:
         self.width = widths.most_common(1)[0][0]
         self.quotes = all(QUOTED.fullmatch(cell) for cells in split for cell in cells if '"' in cell)
         sample = [cells for text in texts if len(cells := self._cells(text)) == self.width]
-        self.prefixed = any(len(cell) > 1 and _is_tag(cell) for cells in sample for cell in cells[1:][-1:])
         self.endings = {cells[-1] for cells in sample}
-        self.tokens = 0
+        # Some corpora, such as MIT's, put the tag first.
+        first, last = (sum(_is_tag(cells[side]) for cells in sample) for side in (0, -1))
+        self.tags, self.tokens = (0, 1) if first > len(sample) / 2 > last else (-1, 0)
+        self.prefixed = 2 * last > len(sample) and any(len(cell) > 1 and _is_tag(cell) for cell in self.endings)
         self.start, self.header, self.titles = self._preamble(lines)
-        self.tokens = int(self._is_indexed(blocks))
+        self.tokens = self.tokens or int(self._is_indexed(blocks))
 
     def rows(self, block: list[Line]) -> list[Row]:
         rows = ((number, self._cells(text)) for number, text in block if number >= self.start)
@@ -129,6 +147,7 @@ class _Dialect:
         ]
 
     def _is_remark(self, cells: list[str]) -> bool:
+        """Whether a line has no token. One that starts with # has one only if it is shaped like the others."""
         if self.tokens:
             return cells[0].startswith("#") or bool(SUBINDEX.fullmatch(cells[0]))
         if not cells[0].startswith("#"):
@@ -144,7 +163,7 @@ class _Dialect:
     def _preamble(self, lines: list[Line]) -> tuple[int, list[str], list[int]]:
         """The number of the first line with a token, and above it the header's cells and the titles' numbers."""
         header: list[str] = []
-        titles = []
+        titles: list[int] = []
         for number, text in lines:
             cells = self._cells(text)
             named = sum(fold(cell) in HEADER_NAMES for cell in cells)
@@ -152,7 +171,12 @@ class _Dialect:
                 header = cells
             elif self._is_remark(cells):
                 continue
-            elif header or self._is_word(cells) or _is_tag(cells[-1]) or len(titles) == MAX_TITLE_LINES:
+            elif (
+                header
+                or self._is_word(cells)
+                or any(map(_is_tag, cells[1:] or cells))
+                or len(titles) == MAX_TITLE_LINES
+            ):
                 return number, header, titles
             else:
                 titles.append(number)
