@@ -75,7 +75,9 @@ def _lengths(files: Files, options: CheckOptions) -> dict[str, Any]:
             raise
         log.warning(f"Lengths in tokens were not measured. {error}")
         return {"tokens": None, "share_too_long": None}
-    model = with_length(replace(model, manifest=replace(model.manifest, columns=files.data.columns)), options.max_length)
+    model = with_length(
+        replace(model, manifest=replace(model.manifest, columns=files.data.columns)), options.max_length
+    )
     limit, task = model.manifest.max_length, TASKS[files.data.task](())
     model.tokenizer.enable_truncation(NO_LIMIT)
 

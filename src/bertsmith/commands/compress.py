@@ -13,8 +13,7 @@ from bertsmith.model.export import check_size
 from bertsmith.model.folder import open_model
 from bertsmith.options import CompressOptions
 from bertsmith.results import CompressResult
-from bertsmith.runtime.hub import ONNX_FILE, locate
-from bertsmith.runtime.manifest import read_manifest
+from bertsmith.runtime.hub import ONNX_FILE
 from bertsmith.training.hardware import choose_device
 
 log = logging.getLogger(__name__)

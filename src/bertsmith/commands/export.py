@@ -5,7 +5,6 @@ import logging
 from bertsmith.commands.run_folder import RunFolder
 from bertsmith.commands.verb import verb
 from bertsmith.compression.pruning import padded
-from bertsmith.data.tokens import tokenize
 from bertsmith.errors import InputError
 from bertsmith.model.export import SAMPLE_TEXTS, check_size, write_onnx
 from bertsmith.model.folder import open_model

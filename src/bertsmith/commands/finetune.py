@@ -99,7 +99,9 @@ def tune(model: Model, sets: Sets, options: FinetuneOptions, run: RunFolder[Any]
     outcome = train(job, options, run.path, seed=options.seed, peak_rate=rate, epochs=epochs)
     for weight in network.head.parameters():
         weight.detach().mul_(objective.unit)
-    run.note(task=sets.task.name, lr=rate, steps=outcome.steps, device=str(device), max_length=model.manifest.max_length)
+    run.note(
+        task=sets.task.name, lr=rate, steps=outcome.steps, device=str(device), max_length=model.manifest.max_length
+    )
     run.note(precision=str(choose_dtype(options.precision, device)).removeprefix("torch."))
     return model.holding(network), FinetuneResult(
         steps=outcome.steps,

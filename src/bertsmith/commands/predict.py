@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from bertsmith.commands.load import load_parts
 from bertsmith.commands.verb import verb
@@ -13,7 +14,6 @@ from bertsmith.errors import InputError
 from bertsmith.options import PredictOptions
 from bertsmith.report.predictions import WRITERS
 from bertsmith.results import Answer
-from typing import Any
 from bertsmith.runtime.files import atomic
 from bertsmith.runtime.predictor import Predictor
 

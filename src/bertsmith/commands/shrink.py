@@ -63,7 +63,9 @@ class _Shrinker:
 
     def to_drop(self, points: float) -> tuple[_Export, list[float]]:
         task, evaluation = self._sets.task, self._sets.steering
-        if (rows := len(evaluation.tokens)) * points / 100 < 3:  # the rule of three: n rows without a loss leave room for 3 / n
+        if (
+            rows := len(evaluation.tokens)
+        ) * points / 100 < 3:  # the rule of three: n rows without a loss leave room for 3 / n
             log.warning(
                 f"{rows:,} evaluation rows are too few to show a drop of {points:g}. "
                 "Read the interval below the result, or give a larger --eval."
@@ -113,7 +115,9 @@ def _compare(
         speedup=speedup,
         target_met=met,
         agreement=task.agreement(old, new, steering),
-        drop_interval=None if steering.targets is None else drop_interval(losses(task, old, new, steering), options.seed),
+        drop_interval=None
+        if steering.targets is None
+        else drop_interval(losses(task, old, new, steering), options.seed),
         drop_metric=task.metric,
         int8=exports[1].int8,
         heads=exports[1].network.spec.heads,

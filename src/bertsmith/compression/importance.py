@@ -9,8 +9,8 @@ from torch import Tensor
 from bertsmith.compression.calibration import Calibration
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.packed import Packed
-from bertsmith.report.terminal import progress
 from bertsmith.options import TaskName
+from bertsmith.report.terminal import progress
 
 BATCHES_FOR_MEANS = 6
 TEMPERATURE = 4.0

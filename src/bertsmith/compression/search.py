@@ -16,10 +16,10 @@ from bertsmith.compression.timing import throughputs
 from bertsmith.data.tokens import Tokens
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.onnx_graph import build_graph
+from bertsmith.options import TaskName
 from bertsmith.runtime.predictor import Network, run
 from bertsmith.runtime.session import Session
 from bertsmith.scoring.comparison import losses
-from bertsmith.options import TaskName
 from bertsmith.scoring.task import Labelled, Task
 
 log = logging.getLogger(__name__)

@@ -24,7 +24,9 @@ def report_repeats(data: Examples, others: Mapping[str, Examples]) -> Repeats:
         log.warning(f"{data.source}: duplicates of an earlier text in {counted(len(again), 'row')} ({where}).")
 
     labels = data.labels
-    conflicts = {first[data.texts[row]]: row for row in again if labels and labels[row] != labels[first[data.texts[row]]]}
+    conflicts = {
+        first[data.texts[row]]: row for row in again if labels and labels[row] != labels[first[data.texts[row]]]
+    }
     if conflicts:
         one, other = (data.lines[row] for row in next(iter(conflicts.items())))
         log.warning(

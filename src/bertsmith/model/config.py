@@ -1,6 +1,5 @@
 """config.json, in and out."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any

@@ -8,14 +8,14 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from bertsmith.data.columns import Columns
-from bertsmith.data.splits import HeldOut
 from bertsmith.data.examples import Known
 from bertsmith.data.layouts import LAYOUTS
+from bertsmith.data.splits import HeldOut
+from bertsmith.errors import InputError
 from bertsmith.options import LayoutName, TaskName
+from bertsmith.runtime.files import read_json, write_json
 from bertsmith.scoring.task import Task
 from bertsmith.scoring.tasks import TASKS
-from bertsmith.errors import InputError
-from bertsmith.runtime.files import read_json, write_json
 
 MANIFEST = "bertsmith.json"
 FORMAT_VERSION = 1

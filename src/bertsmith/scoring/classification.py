@@ -1,7 +1,6 @@
 """One class for each text or pair. A target is the index of the class."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 import numpy as np
 

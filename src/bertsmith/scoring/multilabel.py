@@ -1,7 +1,6 @@
 """Any number of classes for each text or pair. A target is their indices, filled up with -1."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 

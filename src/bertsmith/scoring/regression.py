@@ -1,7 +1,6 @@
 """A number for each text or pair. The model's one logit is that number, in the file's own units."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 import numpy as np
 

@@ -1,7 +1,6 @@
 """Entities in a sentence. A target is the index of a word's tag."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from itertools import accumulate, chain
 
 import numpy as np
