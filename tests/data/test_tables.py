@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bertsmith.data.examples import read_examples, stream_texts
-from bertsmith.data.lines import MAX_CHARACTERS
+from bertsmith.data.limits import MAX_CHARACTERS
 from bertsmith.errors import InputError
 from bertsmith.options import DataOptions
 
@@ -109,10 +109,10 @@ def test_tsv_quoting_is_recognized_however_late_it_starts(tmp_path):
         ("a.csv", "Go away now.,order\nwhy,question\n", "line 1 looks like data"),
         ("a.jsonl", '{"text": "a", "label": 1}\n\n{"text": \n', "line 3: invalid JSON"),
         ("a.jsonl", '["a", 1]\n', "line 1: not a JSON object"),
-        ("a.jsonl", '{"text": "a", "label": [1, 2]}\n', "line 1: 'label' holds a list"),
+        ("a.jsonl", '{"text": "a", "label": [[1], 2]}\n', "line 1: 'label' holds an object or nested lists"),
         ("a.jsonl", '{"text": "\\ud83d", "label": 1}\n', "line 1: 'text' holds half of a surrogate pair"),
-        ("a.parquet", "PAR1", r"not in a supported format.*\.csv, \.tsv, \.jsonl"),
-        ("a.csv.gz", "", "not in a supported format"),
+        ("a.docx", "Hello", r"not in a supported format.*\.csv, \.tsv, \.jsonl"),
+        ("a.png", b"\x89PNG", "not in a supported format"),
         ("a.txt", "hello\n", "no labels"),
     ],
 )

@@ -8,14 +8,21 @@ import csv
 import logging
 from collections.abc import Iterable, Iterator
 from itertools import chain
+from operator import itemgetter
+from typing import TYPE_CHECKING
 
-from bertsmith.data.lines import MAX_CHARACTERS, STDIN, Line, Row
+from bertsmith.data.files import STDIN
+from bertsmith.data.limits import MAX_CHARACTERS, check_width
+from bertsmith.data.lines import Line, Row
 from bertsmith.errors import InputError
+
+if TYPE_CHECKING:
+    from _csv import Reader
 
 log = logging.getLogger(__name__)
 
 
-def parse(lines: Iterable[str], delimiter: str, *, strict: bool = True) -> Iterator[list[str]]:
+def parse(lines: Iterable[str], delimiter: str, *, strict: bool = True) -> "Reader":
     csv.field_size_limit(MAX_CHARACTERS)  # the csv module has only this process-wide setting
     return csv.reader(lines, delimiter=delimiter, strict=strict, skipinitialspace=True)
 
@@ -24,10 +31,14 @@ def read_rows(lines: Iterator[Line], delimiter: str, source: str) -> Iterator[Ro
     """Every row, the header included, at the width of the first."""
     rows = _tab_rows(lines, source) if delimiter == "\t" else _quoted_rows(lines, delimiter, source)
     start, first = next(rows)
-    yield start, first
     width = len(first)
+    check_width(width, source)
+    yield start, first
     usual = None
     for number, cells in rows:
+        if usual and len(cells) == width:
+            yield number, cells
+            continue
         if width > 1 and len(cells) <= 1 and not filled(cells):
             continue  # with one column, a blank line is the only way to write an empty cell
         if filled(cells):
@@ -47,15 +58,20 @@ def filled(cells: Iterable[str]) -> int:
 
 
 def _quoted_rows(lines: Iterator[Line], delimiter: str, source: str) -> Iterator[Row]:
-    for number, line in lines:
-        try:
-            yield number, next(parse(chain([line], (text for _, text in lines)), delimiter))
-        except csv.Error as error:
-            problem = f"runs past {MAX_CHARACTERS:,} characters" if "limit" in str(error) else "does not end in a quote"
-            raise InputError(
-                f"{source}, line {number}: a quoted cell {problem}. "
-                'Close the quote at the end of the cell, and double any quote inside it ("").'
-            ) from None
+    if (first := next(lines, None)) is None:
+        return
+    number = start = first[0]
+    reader = parse(map(itemgetter(1), chain([first], lines)), delimiter)
+    try:
+        for cells in reader:
+            yield number, cells
+            number = start + reader.line_num
+    except csv.Error as error:
+        problem = f"runs past {MAX_CHARACTERS:,} characters" if "limit" in str(error) else "does not end in a quote"
+        raise InputError(
+            f"{source}, line {number}: a quoted cell {problem}. "
+            'Close the quote at the end of the cell, and double any quote inside it ("").'
+        ) from None
 
 
 def _tab_rows(lines: Iterator[Line], source: str) -> Iterator[Row]:

@@ -1,15 +1,16 @@
-"""Where a delimited table starts, what separates its cells, and whether its first row is a header."""
+"""Where a table starts, what separates its cells, and whether its first row is a header."""
 
 import csv
 import logging
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
 from contextlib import suppress
 
 from bertsmith.data.delimited import filled, parse
 from bertsmith.data.lines import Row
+from bertsmith.data.table import Request, Table, positions
 from bertsmith.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -33,18 +34,13 @@ def shown(names: Iterable[str], most: int = 20) -> str:
 
 def find_named_header(lines: Sequence[str], delimiters: str, expected: Set[str]) -> tuple[int, str] | None:
     """The index and delimiter of the earliest line that has the most of the expected column names."""
-    best, found = 0, None
-    widest = dict.fromkeys(delimiters, 0)
-    for index, line in enumerate(lines[: MAX_TITLE_LINES + 1]):
-        # The delimiter that splits the line furthest comes first, and so wins a tie.
-        for delimiter in sorted(delimiters, key=lambda delimiter: -len(_cells(line, delimiter))):
-            cells = _cells(line, delimiter)
-            named = len(expected & {fold(cell) for cell in cells})
-            # A single name may be a label that happens to be called "question": believe it only below titles.
-            if named > best and (named > 1 or widest[delimiter] < max(2, filled(cells))):
-                best, found = named, (index, delimiter)
-            widest[delimiter] = max(widest[delimiter], filled(cells))
-    return found
+    # The delimiter that splits the line furthest comes first, and so wins a tie.
+    readings = (
+        (index, delimiter, cells)
+        for index, line in enumerate(lines[: MAX_TITLE_LINES + 1])
+        for delimiter, cells in sorted(((d, split(line, d)) for d in delimiters), key=lambda way: -len(way[1]))
+    )
+    return _most_named(readings, expected)
 
 
 def find_by_shape(lines: Sequence[str], delimiters: str, *, titles: bool) -> tuple[int, str]:
@@ -53,12 +49,51 @@ def find_by_shape(lines: Sequence[str], delimiters: str, *, titles: bool) -> tup
     delimiter = max(delimiters, key=lambda delimiter: shapes[delimiter][0])
     if not titles:
         return 0, delimiter
-    counts = [filled(_cells(line, delimiter)) for line in lines]
-    least = 2 if shapes[delimiter][1] > 1 and max(counts[: MAX_TITLE_LINES + 1]) > 1 else 1
-    return next((index for index, count in enumerate(counts) if count >= least), 0), delimiter
+    return _below_titles([split(line, delimiter) for line in lines], wide=shapes[delimiter][1] > 1), delimiter
 
 
-def check_header(header: Row, sample: Sequence[Row], expected: Set[str], source: str) -> None:
+def find_header_row(rows: Sequence[list[str]], expected: Set[str]) -> int:
+    """The index of the header among rows that are cells already, by the same rules."""
+    named = _most_named(((index, "", cells) for index, cells in enumerate(rows[: MAX_TITLE_LINES + 1])), expected)
+    return named[0] if named else _below_titles(rows, wide=True)
+
+
+def split_header(rows: Iterator[Row], request: Request, unit: str = "line") -> Table:
+    """The table whose first row is its header, unless --no-header says otherwise."""
+    source = request.source
+    if request.options.no_header:
+        sample, rows = request.peek(rows)
+        number, first = sample[0]
+        if request.text_names & {fold(cell) for cell in first}:
+            log.warning(
+                f"{source}, {unit} {number} looks like a header, but --no-header makes it data: {shown(first)}."
+            )
+        return Table(source, positions(len(first)), sample, rows, unit=unit)
+    header = next(rows)
+    sample, rows = request.peek(rows, live=0)
+    _check_header(header, sample, request.text_names | request.label_names, source, unit)
+    return Table(source, [name.strip() for name in header[1]], sample, rows, unit=unit)
+
+
+def _most_named(readings: Iterable[tuple[int, str, list[str]]], expected: Set[str]) -> tuple[int, str] | None:
+    best, found = 0, None
+    widest: Counter[str] = Counter()
+    for index, delimiter, cells in readings:
+        named = len(expected & {fold(cell) for cell in cells})
+        # A single name may be a label that happens to be called "question": believe it only below titles.
+        if named > best and (named > 1 or widest[delimiter] < max(2, filled(cells))):
+            best, found = named, (index, delimiter)
+        widest[delimiter] = max(widest[delimiter], filled(cells))
+    return found
+
+
+def _below_titles(rows: Sequence[list[str]], *, wide: bool) -> int:
+    counts = [filled(cells) for cells in rows]
+    least = 2 if wide and max(counts[: MAX_TITLE_LINES + 1]) > 1 else 1
+    return next((index for index, count in enumerate(counts) if count >= least), 0)
+
+
+def _check_header(header: Row, sample: Sequence[Row], expected: Set[str], source: str, unit: str) -> None:
     """Stop where taking the first row for a header would evidently lose a row of data."""
     number, names = header
     folded = [fold(name) for name in names]
@@ -69,13 +104,13 @@ def check_header(header: Row, sample: Sequence[Row], expected: Set[str], source:
         return
     if recurring or any(NUMBER.fullmatch(name) or name.count(" ") > 2 or name.endswith((*".?!。",)) for name in folded):
         raise InputError(
-            f"{source}, line {number} looks like data, not column names: {shown(names)}. "
+            f"{source}, {unit} {number} looks like data, not column names: {shown(names)}. "
             "Add --no-header; or, if it is the header, give the text column's name with --text."
         )
-    log.warning(f"{source}: took line {number} as the header ({shown(names)}). If it is data, add --no-header.")
+    log.warning(f"{source}: took {unit} {number} as the header ({shown(names)}). If it is data, add --no-header.")
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
+def split(line: str, delimiter: str) -> list[str]:
     return next(parse([line.removesuffix("\n")], delimiter, strict=False))
 
 

@@ -1,53 +1,59 @@
-"""From a path, or standard input, to numbered lines of text."""
+"""From bytes to text, and to numbered lines of it."""
 
 import io
-import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from contextlib import contextmanager
+from functools import partial
 from typing import BinaryIO, TextIO
 
+from bertsmith.data.limits import MAX_CHARACTERS, too_long
 from bertsmith.errors import InputError
 
-STDIN = "standard input"
-MAX_CHARACTERS = 1_000_000  # of a line and of a cell
+ENCODING_REMEDY = "Save it as UTF-8, or name its encoding, as in --encoding cp1252 or utf-16."
 
 Line = tuple[int, str]  # its number from 1, and its text with the line break
 Row = tuple[int, list[str]]  # the number of its first line, and its cells
 
 
 @contextmanager
-def open_lines(path: str | Path, encoding: str) -> Iterator[Iterator[Line]]:
-    source = source_name(path)
-    with ExitStack() as stack:
-        try:
-            binary = _standard_input() if str(path) == "-" else stack.enter_context(Path(path).open("rb"))
-            file = io.TextIOWrapper(binary, encoding)
-        except OSError as error:
-            raise InputError(f"Cannot read {source}: {error.strerror}. Check the path.") from None
-        except LookupError:
-            raise InputError(f"--encoding {encoding} is not known. Usual ones are utf-8, cp1252 and utf-16.") from None
-        stack.callback(file.detach)  # or the wrapper would close standard input
-        yield _numbered(file, source, encoding)
-
-
-def _standard_input() -> BinaryIO:
-    # Below its buffer where it has one: Python aborts at exit if a thread that waits for input holds the buffer's lock.
-    return getattr(sys.stdin.buffer, "raw", sys.stdin.buffer)
-
-
-def source_name(path: str | Path) -> str:
-    return STDIN if str(path) == "-" else str(path)
-
-
-def _numbered(file: TextIO, source: str, encoding: str) -> Iterator[Line]:
-    remedy = "Save it as UTF-8, or name its encoding, as in --encoding cp1252 or utf-16."
+def open_text(binary: BinaryIO, encoding: str) -> Iterator[TextIO]:
     try:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_CHARACTERS + 1), ""), 1):
-            if "\0" in line:  # UTF-16 without a byte-order mark is often valid UTF-8
-                raise InputError(f"{source}, line {number} has a NUL byte, which {encoding} text does not. {remedy}")
-            if len(line.removesuffix("\n")) > MAX_CHARACTERS:
-                raise InputError(f"{source}, line {number}: more than {MAX_CHARACTERS:,} characters. Shorten it.")
+        file = io.TextIOWrapper(binary, encoding)
+    except LookupError:
+        raise InputError(f"--encoding {encoding} is not known. Usual ones are utf-8, cp1252 and utf-16.") from None
+    try:
+        yield file
+    finally:
+        file.detach()  # or the wrapper would close standard input
+
+
+def numbered(file: TextIO, source: str) -> Iterator[Line]:
+    try:
+        for number, line in enumerate(iter(partial(file.readline, MAX_CHARACTERS + 1), ""), 1):
+            if "\0" in line:
+                raise _nul(file, f"{source}, line {number}")
+            if len(line) > MAX_CHARACTERS and not line.endswith("\n"):
+                raise too_long(f"{source}, line {number}")
             yield number, line.removeprefix("\ufeff")  # on any line, because files get concatenated
     except UnicodeError:
-        raise InputError(f"{source} is not {encoding} text. {remedy}") from None
+        raise _undecodable(file, source) from None
+
+
+def read_text(file: TextIO, characters: int, source: str) -> str:
+    """The next part of a file whose lines may be of any length."""
+    try:
+        text = file.read(characters)
+    except UnicodeError:
+        raise _undecodable(file, source) from None
+    if "\0" in text:
+        raise _nul(file, source)
+    return text
+
+
+def _nul(file: TextIO, where: str) -> InputError:
+    """UTF-16 without a byte-order mark is often valid UTF-8."""
+    return InputError(f"{where} has a NUL byte, which {file.encoding} text does not. {ENCODING_REMEDY}")
+
+
+def _undecodable(file: TextIO, source: str) -> InputError:
+    return InputError(f"{source} is not {file.encoding} text. {ENCODING_REMEDY}")

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, dropwhile, islice
 from pathlib import Path
 from typing import Self, TypeVar
 
-from bertsmith.data.lines import STDIN, Row, source_name
+from bertsmith.data.files import STDIN, source_name
+from bertsmith.data.lines import Line, Row
+from bertsmith.errors import InputError
 from bertsmith.options import DataOptions
 
 SAMPLE_ROWS = 200
@@ -23,6 +25,7 @@ class Request:
     label_names: frozenset[str]
     pair: bool
     tagging: bool | None = False  # whether sentences of tagged words are wanted; None if the file decides
+    labelled: bool = True  # whether labels are wanted; if not, a .txt file is one text a line whatever it looks like
 
     @property
     def source(self) -> str:
@@ -33,6 +36,13 @@ class Request:
         head = list(islice(items, live if self.source == STDIN else SAMPLE_ROWS))
         return head, chain(head, items)
 
+    def start(self, lines: Iterator[Line]) -> tuple[list[Line], Iterator[Line]]:
+        """A peek at the lines from the first that is not blank."""
+        head, lines = self.peek(dropwhile(lambda line: not line[1].strip(), lines))
+        if not head:
+            raise InputError(f"{self.source} is empty. Give a file with one example a row.")
+        return head, lines
+
 
 @dataclass(frozen=True)
 class Table:
@@ -41,10 +51,14 @@ class Table:
     sample: list[Row]  # the first of `rows`, to choose columns by
     rows: Iterator[Row]
     plain: bool = False  # nothing but texts, so there are no columns to choose
+    unit: str = "line"  # what the numbers of the rows count, for messages: line, row or record
 
 
 class Unusable(str):
-    """Stands for a JSON value that is no text, and says what it is. An error only in a column that is read."""
+    """Stands for a value that is no text, and says what it is. An error only in a column that is read."""
+
+
+NESTED = Unusable("an object or nested lists")
 
 
 class Listed(str):

@@ -1,123 +1,100 @@
-"""From a file of any format to a lazy table of text cells. A format is one function and one entry in FORMATS."""
+"""From a file of any format to a lazy table of text cells. A format is one function and one entry in a dict."""
 
-import json
 import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import dropwhile, islice
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
-from bertsmith.data.delimited import filled, read_rows
-from bertsmith.data.header import (
-    DELIMITERS,
-    SEPARATOR_LINE,
-    check_header,
-    find_by_shape,
-    find_named_header,
-    fold,
-    shown,
-)
-from bertsmith.data.lines import STDIN, Line, Row, open_lines
-from bertsmith.data.table import Request, Table, Unusable, positions
+from bertsmith.data.conll import looks_like_conll, read_conll
+from bertsmith.data.files import STDIN, extension, open_bytes, random_access
+from bertsmith.data.header import DELIMITERS, SEPARATOR_LINE, find_named_header
+from bertsmith.data.json_array import read_json
+from bertsmith.data.json_records import read_json_lines
+from bertsmith.data.lines import Line, numbered, open_text
+from bertsmith.data.table import Request, Table
+from bertsmith.data.text_tables import has_header, read_delimited, read_plain
+from bertsmith.data.trec import looks_like_trec, read_trec
 from bertsmith.errors import InputError
 from bertsmith.options import listed
 
 log = logging.getLogger(__name__)
 
+Reader = Callable[[Iterator[Line], Request], Table]
+
 
 @contextmanager
-def open_table(request: Request) -> Iterator[Table]:
-    path = Path(request.path)
-    if path.is_dir():
-        raise InputError(f"{path} is a folder. Give a CSV, TSV or JSON Lines file.")
-    reader = _read_stdin if str(request.path) == "-" else FORMATS.get(path.suffix.lower())
-    with open_lines(request.path, request.options.encoding) as lines:
-        if reader is None:
-            raise InputError(f"{path} is not in a supported format. Save it as one of {', '.join(FORMATS)}.")
-        yield reader(lines, request)
+def open_table(request: Request, reader: Reader | None = None) -> Iterator[Table]:
+    """`reader` says how lines of text are read. JSON, Parquet and xlsx files state their own structure."""
+    if Path(request.path).is_dir():
+        raise InputError(f"{request.path} is a folder. Give a CSV, TSV or JSON Lines file.")
+    kind = extension(request.path)
+    with open_bytes(request.path) as binary:
+        if kind in BINARY_FORMATS:
+            with random_access(binary) as file:
+                yield BINARY_FORMATS[kind](file, request)
+            return
+        with open_text(binary, request.options.encoding) as text:
+            if kind == ".json":
+                yield read_json(text, request)
+                return
+            usual = _read_stdin if str(request.path) == "-" else LINE_FORMATS.get(kind, _read_unknown)
+            yield (usual if usual is read_json_lines else reader or usual)(numbered(text, request.source), request)
 
 
-def _read_delimited(lines: Iterator[Line], request: Request, delimiters: str) -> Table:
-    source, no_header = request.source, request.options.no_header
-    head, lines = _start(lines, request)
-    if stated := SEPARATOR_LINE.fullmatch(head[0][1]):
-        delimiters = stated[1]
-        head, lines = _start(islice(lines, 1, None), request)
-    texts = [text for _, text in head]
-    expected = request.text_names | request.label_names
-    named = None if no_header else find_named_header(texts, stated[1] if stated else _all(delimiters), expected)
-    start, delimiter = named or find_by_shape(texts, delimiters, titles=not no_header)
-    if start and not no_header:
-        log.warning(f"{source}: took line {head[start][0]} as the header, and left out the lines above it.")
-    rows = read_rows(islice(lines, start, None), delimiter, source)
-    if no_header:
-        sample, rows = request.peek(rows)
-        number, first = sample[0]
-        if request.text_names & {fold(cell) for cell in first}:
-            log.warning(f"{source}, line {number} looks like a header, but --no-header makes it data: {shown(first)}.")
-        return Table(source, positions(len(first)), sample, rows)
-    header = next(rows)
-    sample, rows = request.peek(rows, live=0)
-    check_header(header, sample, expected, source)
-    return Table(source, [name.strip() for name in header[1]], sample, rows)
+def _read_parquet(file: BinaryIO, request: Request) -> Table:
+    from bertsmith.data.parquet import read_parquet  # pyarrow is slow to import
+
+    return read_parquet(file, request)
 
 
-def _all(delimiters: str) -> str:
-    """A line of known names proves its delimiter, whatever the file's extension promises."""
-    return "".join(dict.fromkeys(delimiters + DELIMITERS))
+def _read_workbook(file: BinaryIO, request: Request) -> Table:
+    from bertsmith.data.sheets import read_workbook
+
+    return read_workbook(file, request)
 
 
-def _read_json_lines(lines: Iterator[Line], request: Request) -> Table:
-    _, lines = _start(lines, request)
-    objects = ((number, _json_object(line, number, request.source)) for number, line in lines if line.strip())
-    head, records = request.peek(objects)
-    names = {fold(key): key.strip() for _, record in reversed(head) for key in record}
-    order = list(dict.fromkeys(fold(key) for _, record in head for key in record))
-
-    def row(number: int, record: dict[str, Any]) -> Row:
-        values = {fold(key): value for key, value in record.items()}
-        return number, [_json_cell(values.get(key)) for key in order]
-
-    sample, rows = request.peek(row(*record) for record in records)
-    return Table(request.source, [names[key] for key in order], sample, rows)
+def _read_tsv(lines: Iterator[Line], request: Request) -> Table:
+    head, lines = _texts(lines, request)
+    return read_conll(lines, request) if _is_conll(head, request) else read_delimited(lines, request, "\t")
 
 
-def _json_object(line: str, number: int, source: str) -> dict[str, Any]:
+def _read_txt(lines: Iterator[Line], request: Request) -> Table:
+    head, lines = _texts(lines, request)
+    if _is_conll(head, request) or (request.tagging and request.labelled):
+        return read_conll(lines, request)
+    if request.labelled and looks_like_trec(head):
+        return read_trec(lines, request)
+    if request.labelled and (has_header(head, request) or request.options.label is not None):
+        return read_delimited(lines, request, DELIMITERS)
+    return read_plain(lines, request)
+
+
+def _read_unknown(lines: Iterator[Line], request: Request) -> Table:
+    """CoNLL and TREC files are published under all sorts of names."""
+    formats = ", ".join([*LINE_FORMATS, ".json", *BINARY_FORMATS])
+    refusal = f"{request.source} is not in a supported format. Save it as one of {formats}."
     try:
-        # Numbers stay as typed. NaN is how Python programs write a missing value.
-        record = json.loads(line, parse_int=str, parse_float=str, parse_constant=lambda _: None)
-    except (json.JSONDecodeError, RecursionError) as error:
-        problem = f"invalid JSON ({getattr(error, 'msg', 'nested too deeply')})"
-    else:
-        if isinstance(record, dict):
-            return record
-        problem = "not a JSON object"
-    raise InputError(f'{source}, line {number}: {problem}. Write one object a line, like {{"text": "Hello"}}.')
+        head, lines = _texts(lines, request)
+    except InputError as error:
+        raise InputError(f"{refusal} If it is a CoNLL or TREC file: {error}") from None
+    if _is_conll(head, request) or (request.tagging and request.labelled):
+        return read_conll(lines, request)
+    if looks_like_trec(head):
+        return read_trec(lines, request)
+    raise InputError(refusal)
 
 
-def _json_cell(value: Any) -> str:
-    if isinstance(value, list | dict):
-        return Unusable("a list or an object")
-    if isinstance(value, str):
-        return Unusable("half of a surrogate pair") if re.search("[\ud800-\udfff]", value) else value
-    return "" if value is None else json.dumps(value)
+def _is_conll(head: Sequence[str], request: Request) -> bool:
+    label = request.options.label
+    return request.tagging is not False and looks_like_conll(head, None if label is None else str(label))
 
 
-def _read_plain(lines: Iterator[Line], request: Request) -> Table:
-    width = 2 if request.pair else 1
-    if listed(request.options.text):
-        log.warning(f"{request.source} has no header with the --text column, and is read as one text a line.")
-
-    def row(number: int, line: str) -> Row:
-        cells = line.split("\t") if request.pair else [line]
-        if len(cells) != width and filled(cells):
-            raise InputError(f"{request.source}, line {number}: expected a pair. Put one tab between the two texts.")
-        return number, cells if len(cells) == width else [""] * width
-
-    return Table(request.source, positions(width), [], (row(*line) for line in lines), plain=True)
+def _texts(lines: Iterator[Line], request: Request) -> tuple[list[str], Iterator[Line]]:
+    head, lines = request.peek(lines)
+    return [text for _, text in head], lines
 
 
 def _read_stdin(lines: Iterator[Line], request: Request) -> Table:
@@ -125,12 +102,12 @@ def _read_stdin(lines: Iterator[Line], request: Request) -> Table:
     head, lines = request.peek(lines)
     first = head[0][1] if head else ""
     if re.match(r'\s*\{\s*["}]', first):
-        return _read_json_lines(lines, request)
+        return read_json_lines(lines, request)
     if head and _starts_table([first], request):
         if not request.options.no_header:
             log.info(f"{STDIN}: line 1 is taken as a header. If it is a text to classify, add --no-header.")
-        return _read_delimited(lines, request, "\t" if "\t" in first else ",;|")
-    return _read_plain(lines, request)
+        return read_delimited(lines, request, "\t" if "\t" in first else ",;|")
+    return read_plain(lines, request)
 
 
 def _starts_table(lines: Sequence[str], request: Request) -> bool:
@@ -139,18 +116,13 @@ def _starts_table(lines: Sequence[str], request: Request) -> bool:
     return bool(SEPARATOR_LINE.fullmatch(lines[0]) or find_named_header(lines, DELIMITERS, request.text_names))
 
 
-def _start(lines: Iterator[Line], request: Request) -> tuple[list[Line], Iterator[Line]]:
-    """A look at the lines from the first that is not blank."""
-    head, lines = request.peek(dropwhile(lambda line: not line[1].strip(), lines))
-    if not head:
-        raise InputError(f"{request.source} is empty. Give a file with one example a row.")
-    return head, lines
-
-
-FORMATS: dict[str, Callable[[Iterator[Line], Request], Table]] = {
-    ".csv": partial(_read_delimited, delimiters=",;\t|"),
-    ".tsv": partial(_read_delimited, delimiters="\t"),
-    ".jsonl": _read_json_lines,
-    ".ndjson": _read_json_lines,
-    ".txt": _read_plain,
+LINE_FORMATS: dict[str, Reader] = {
+    ".csv": partial(read_delimited, delimiters=",;\t|"),
+    ".tsv": _read_tsv,
+    ".jsonl": read_json_lines,
+    ".ndjson": read_json_lines,
+    ".txt": _read_txt,
+    ".label": read_trec,
+    **dict.fromkeys([".conll", ".bio", ".iob", ".iob2", ".bmes"], read_conll),
 }
+BINARY_FORMATS: dict[str, Callable[[BinaryIO, Request], Table]] = {".parquet": _read_parquet, ".xlsx": _read_workbook}

@@ -1,0 +1,105 @@
+"""From a path, or standard input, to its unpacked bytes."""
+
+import gzip
+import io
+import re
+import shutil
+import sys
+import tempfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import BinaryIO, cast
+
+from bertsmith.data.limits import check_unpacked
+from bertsmith.errors import InputError
+
+STDIN = "standard input"
+BLOCK = 1 << 20
+# By extension: how such a file starts, what it is, and what to do when it has another name.
+SIGNATURES = {
+    ".gz": (rb"\x1f\x8b\x08", "compressed with gzip", "Unpack it, or add .gz to its name."),
+    ".parquet": (rb"PAR1[\x00-\x08\x15-\x1f]", "a Parquet file", "End its name with .parquet."),
+    ".xlsx": (rb"PK\x03\x04", "an Excel workbook or a zip archive", "End its name with .xlsx, or unpack it."),
+    ".xls": (rb"\xd0\xcf\x11\xe0", "an old .xls workbook, or has a password", "Save it as .xlsx, without a password."),
+    ".xz": (rb"\xfd7zXZ|BZh\d1AY&SY|\x28\xb5\x2f\xfd|7z\xbc\xaf", "compressed, but not with gzip", "Unpack it."),
+}
+
+
+def source_name(path: str | Path) -> str:
+    return STDIN if str(path) == "-" else str(path)
+
+
+def extension(path: str | Path) -> str:
+    """That of the contents: .csv for both a.csv and A.CSV.GZ."""
+    return Path(Path(path).name.lower().removesuffix(".gz")).suffix
+
+
+@contextmanager
+def open_bytes(path: str | Path) -> Iterator[BinaryIO]:
+    if str(path) == "-":
+        # Below its buffer if it has one: Python aborts at exit if a thread that awaits input holds the buffer's lock.
+        yield getattr(sys.stdin.buffer, "raw", sys.stdin.buffer)
+        return
+    with ExitStack() as stack:
+        try:
+            file: io.BufferedReader | gzip.GzipFile = stack.enter_context(Path(path).open("rb"))
+            # Parquet files that use gzip inside are often named .parquet.gz.
+            if Path(path).suffix.lower() == ".gz" and not _signature(file) == extension(path) == ".parquet":
+                _check_gzip(file, path)
+                file = stack.enter_context(gzip.GzipFile(fileobj=file))
+            _check_signature(file, path, extension(path))
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror or error}. Check the path.") from None
+        yield cast(BinaryIO, file)
+
+
+@contextmanager
+def random_access(file: BinaryIO) -> Iterator[BinaryIO]:
+    """A gzip stream goes backwards by unpacking from its start again, so it is unpacked to disk once."""
+    if not isinstance(file, gzip.GzipFile):
+        yield file
+        return
+    with tempfile.TemporaryFile() as copy:
+        shutil.copyfileobj(file, copy, BLOCK)
+        copy.seek(0)
+        yield copy
+
+
+def _signature(file: io.BufferedReader | gzip.GzipFile) -> str | None:
+    start = file.peek(16)
+    return next((name for name, (pattern, _, _) in SIGNATURES.items() if re.match(pattern, start)), None)
+
+
+def _check_signature(file: io.BufferedReader | gzip.GzipFile, path: str | Path, promised: str) -> None:
+    found = _signature(file)
+    if found and not (found == promised and found in (".parquet", ".xlsx")):
+        _, kind, remedy = SIGNATURES[found]
+        raise InputError(f"{path} is {kind}. {remedy}")
+    if not found and promised in (".parquet", ".xlsx"):
+        raise _misnamed(file, path, promised)
+
+
+def _check_gzip(file: io.BufferedReader | gzip.GzipFile, path: str | Path) -> None:
+    """A pass that keeps nothing is far quicker than parsing, and finds bombs and damage before any row is used."""
+    if _signature(file) != ".gz":
+        raise _misnamed(file, path, ".gz")
+    try:
+        with gzip.GzipFile(fileobj=file) as unpacked:
+            while unpacked.read(BLOCK):
+                check_unpacked(unpacked.tell(), file.tell(), str(path))
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise damaged(str(path), "gzip", error) from None
+    file.seek(0)
+
+
+def _misnamed(file: io.BufferedReader | gzip.GzipFile, path: str | Path, promised: str) -> InputError:
+    if not file.peek(1):
+        return InputError(f"{path} is empty. Give a file with one example a row.")
+    return InputError(f"{path} is not a {promised} file, despite its name. Give it the extension of its real format.")
+
+
+def damaged(source: str, kind: str, error: BaseException) -> InputError:
+    cause = " ".join(str(error).split())[:200].rstrip(".")
+    return InputError(f"{source} is a damaged or incomplete {kind} file ({cause}). Save or download it again.")

@@ -1,0 +1,114 @@
+"""An xlsx workbook: the sheet that holds the table, read as that sheet saved as CSV would be."""
+
+import logging
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import dropwhile, islice
+from pathlib import Path
+from typing import BinaryIO
+from xml.parsers.expat import ExpatError
+from zipfile import BadZipFile
+
+from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
+
+from bertsmith.data.delimited import filled
+from bertsmith.data.files import damaged
+from bertsmith.data.header import find_header_row, fold, shown, split_header
+from bertsmith.data.limits import MAX_CHARACTERS, too_long
+from bertsmith.data.lines import Row
+from bertsmith.data.table import SAMPLE_ROWS, Request, Table
+from bertsmith.data.workbook_size import check_workbook
+from bertsmith.errors import InputError
+
+log = logging.getLogger(__name__)
+
+# zipfile raises RuntimeError for a password and for an unknown way of packing, and ValueError for a wrong offset.
+DAMAGE = (CalamineError, BadZipFile, ExpatError, zlib.error, EOFError, OSError, RuntimeError, ValueError, LookupError)
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    sheet: CalamineSheet
+    titles: int  # rows above the table
+    head: list[Row]  # the table's first rows
+
+    def has(self, names: frozenset[str]) -> bool:
+        return any(fold(cell) in names for cell in self.head[0][1])
+
+
+def read_workbook(binary: BinaryIO, request: Request) -> Table:
+    chosen = _choose([_look(sheet, request) for sheet in _sheets(binary, request)], request)
+    if chosen.titles:
+        log.warning(f"{request.source}: took row {chosen.head[0][0]} as the header, and left out the rows above it.")
+    # A title may stand further left than the table, and positions count from the table's first column.
+    margin = 0
+    while chosen.titles and not any(cells[margin].strip() for _, cells in chosen.head):
+        margin += 1
+    rows = islice(_rows(chosen.sheet, request.source), chosen.titles, None)
+    return split_header(((number, cells[margin:]) for number, cells in rows), request, "row")
+
+
+def _sheets(binary: BinaryIO, request: Request) -> list[CalamineSheet]:
+    """Those that the user sees, and that hold something."""
+    try:
+        check_workbook(binary, Path(request.path).stat().st_size, request.source)
+        with CalamineWorkbook.from_filelike(binary) as workbook:
+            sheets = [
+                workbook.get_sheet_by_name(sheet.name)
+                for sheet in workbook.sheets_metadata
+                if sheet.typ == SheetTypeEnum.WorkSheet and sheet.visible == SheetVisibleEnum.Visible
+            ]
+    except InputError:
+        raise
+    except DAMAGE as error:
+        raise damaged(request.source, "xlsx", error) from None
+    return [sheet for sheet in sheets if sheet.start and next(_rows(sheet, request.source), None)]
+
+
+def _look(sheet: CalamineSheet, request: Request) -> _Candidate:
+    head = list(islice(_rows(sheet, request.source), SAMPLE_ROWS))
+    expected = request.text_names | request.label_names
+    titles = 0 if request.options.no_header else find_header_row([cells for _, cells in head], expected)
+    return _Candidate(sheet, titles, head[titles:])
+
+
+def _choose(sheets: list[_Candidate], request: Request) -> _Candidate:
+    if not sheets:
+        raise InputError(f"{request.source} is empty, or its sheets are hidden. Give a file with one example a row.")
+    if len(sheets) == 1:
+        return sheets[0]
+    tables = [sheet for sheet in sheets if len(sheet.head) > 1]
+    texts = [sheet for sheet in tables if sheet.has(request.text_names)]
+    labels = [sheet for sheet in texts or tables if request.labelled and sheet.has(request.label_names)]
+    # A list of the classes has a label column too, so that name alone decides nothing.
+    found = (labels or texts) if texts else [sheet for sheet in tables if any(filled(r) > 1 for _, r in sheet.head)]
+    if len(found) != 1 or not (texts or request.labelled or len(tables) == 1):
+        raise InputError(
+            f"{request.source} has several sheets ({shown(sheet.sheet.name for sheet in sheets)}), and none stands "
+            "out as the table. Save the one you mean as a file of its own."
+        )
+    others = shown(sheet.sheet.name for sheet in sheets if sheet is not found[0])
+    log.warning(f"{request.source}: reading the sheet {found[0].sheet.name!r}, and not {others}.")
+    return found[0]
+
+
+def _rows(sheet: CalamineSheet, source: str) -> Iterator[Row]:
+    """From the first that holds something."""
+
+    def all_rows() -> Iterator[Row]:
+        for number, values in enumerate(sheet.iter_rows(), 1):  # it starts at row 1, but at the first used column
+            cells = [value if isinstance(value, str) else _text(value) for value in values]
+            if max(map(len, cells)) > MAX_CHARACTERS:
+                raise too_long(f"{source}, row {number}")
+            yield number, cells
+
+    return dropwhile(lambda row: not filled(row[1]), all_rows())
+
+
+def _text(value: object) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float):
+        return f"{value:.15g}"  # the digits that a spreadsheet shows: 1 for 1.0, and 0.3 for 0.1 + 0.2
+    return str(value)
