@@ -196,8 +196,16 @@ def test_a_table_anywhere_on_its_sheet(tmp_path, header, title):
 
 
 def test_sheet_values(tmp_path):
-    values = [1.0, 0.1 + 0.2, 123456789012, "007", True, datetime.date(2024, 1, 2), datetime.datetime(2024, 1, 2, 3, 4)]
-    expected = ["1", "0.3", "123456789012", "007", "true", "2024-01-02", "2024-01-02 03:04:00"]
+    values = [
+        1.0,
+        0.1 + 0.2,
+        1234567890123456,
+        "007",
+        True,
+        datetime.date(2024, 1, 2),
+        datetime.datetime(2024, 1, 2, 3, 4),
+    ]
+    expected = ["1", "0.3", "1234567890123456", "007", "true", "2024-01-02", "2024-01-02 03:04:00"]
     assert read(tmp_path, "a.xlsx", workbook(data=[values]), no_header=True)[1] == expected
 
 

@@ -110,5 +110,6 @@ def _text(value: object) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, float):
-        return f"{value:.15g}"  # the digits that a spreadsheet shows: 1 for 1.0, and 0.3 for 0.1 + 0.2
+        # Fractions get the digits that a spreadsheet shows, so that 0.1 + 0.2 is 0.3.
+        return str(int(value)) if value.is_integer() else f"{value:.15g}"
     return str(value)
