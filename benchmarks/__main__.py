@@ -10,7 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-BENCHMARKS = ("training", "accuracy", "compression", "build")
+BENCHMARKS = ("training", "accuracy", "compression", "build", "tasks", "tagging", "scale")
 PAGE = Path(__file__).parent.parent / "docs/benchmarks.md"
 
 
@@ -34,7 +34,7 @@ def main(names: list[str]) -> None:
     if not set(names) <= set(BENCHMARKS):
         sys.exit(f"The benchmarks are: {', '.join(BENCHMARKS)}.")
     if "BERTSMITH_DATA" not in os.environ:
-        sys.exit("Set BERTSMITH_DATA to the folder that holds banking77/ and glue/. See docs/benchmarks.md.")
+        sys.exit("Set BERTSMITH_DATA to the data folder that docs/benchmarks.md describes.")
     if len(names) == 1:
         measure(names[0])
         return

@@ -36,14 +36,14 @@ class Run:
     peak_bytes: int
 
 
-def bertsmith(*arguments: object) -> Run:
+def bertsmith(*arguments: object, as_json: bool = True) -> Run:
     started = time.perf_counter()
-    command = [sys.executable, "-m", "bertsmith", *map(str, arguments), "--json"]
+    command = [sys.executable, "-m", "bertsmith", *map(str, arguments), *["--json"] * as_json]
     process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
     assert process.stdout
     output = process.stdout.read()
     peak = wait_for_peak(process)
-    return Run(json.loads(output), time.perf_counter() - started, peak)
+    return Run(json.loads(output) if as_json else {}, time.perf_counter() - started, peak)
 
 
 def wait_for_peak(process: subprocess.Popen[str]) -> int:
