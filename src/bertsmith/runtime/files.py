@@ -1,29 +1,80 @@
-"""Small files of a model folder. They appear by write-then-rename, so a reader never sees half of one."""
+"""The files of a model folder. They appear by write-then-rename, so a reader never sees half of one."""
 
+import errno
 import json
 import os
+import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
+from safetensors import SafetensorError
 from tokenizers import Tokenizer
 
 from bertsmith.errors import InputError
+
+PARTIAL = ".partial"
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yields a path to write to, which becomes `path` only if the block ends without an error."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
+    with scratch_for(path) as folder, explaining_full_disk(path):
+        partial = folder / path.name
         partial.touch()
         usual_mode = partial.stat().st_mode
         yield partial
         partial.chmod(usual_mode)  # safetensors makes its files readable by their owner alone
+        sync(partial)
         partial.replace(path)
+        sync(path.parent)
+
+
+@contextmanager
+def scratch_for(path: Path) -> Iterator[Path]:
+    """A hidden folder beside `path`. Unlike a file, it also catches the temporary files that safetensors makes."""
+    with explaining_full_disk(path):
+        scratch = TemporaryDirectory(PARTIAL, f".{path.name}.", path.parent)
+    with scratch as folder:
+        yield Path(folder)
+
+
+def remove_partials(folder: Path, name: str) -> None:
+    """Removes what killed processes left of the files that match `name`."""
+    for partial in folder.glob(f".{name}.*{PARTIAL}"):
+        if partial.is_dir():
+            shutil.rmtree(partial)
+        else:
+            partial.unlink()
+
+
+def sync(path: Path) -> None:
+    """Makes a file's contents, or a folder's names, outlast a power cut."""
+    if os.name == "nt" and path.is_dir():  # Windows cannot open a folder
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
     finally:
-        partial.unlink(missing_ok=True)
+        os.close(descriptor)
+
+
+@contextmanager
+def explaining_full_disk(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        in_text = re.search(r"\(os error (\d+)\)", str(error))  # the only place where safetensors gives the number
+        number = error.errno if isinstance(error, OSError) else in_text and int(in_text[1])
+        if number not in NO_ROOM:
+            raise
+        folder = next(folder for folder in path.absolute().parents if folder.suffix != PARTIAL)
+        reason = f"There is no room for {path.name} in {folder} ({os.strerror(number)})."
+        raise OSError(number, f"{reason} Free some space there, or raise the quota or limit.") from error
 
 
 def write_json(path: Path, value: Any) -> None:
