@@ -4,6 +4,7 @@ import argparse
 import json
 import logging
 import os
+import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from bertsmith import options
 from bertsmith.errors import InputError
 from bertsmith.report.predictions import json_lines, plain_lines
 from bertsmith.report.terminal import TerminalHandler
+from bertsmith.training.interrupts import handling
 
 log = logging.getLogger("bertsmith")
 
@@ -29,24 +31,26 @@ VERBS: dict[str, type[options.Options]] = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    with _logging_to_terminal():
+    with _logging_to_terminal(), handling([signal.SIGTERM], signal.default_int_handler):
         try:
             given = vars(_parser().parse_args(arguments))
             _run(given.pop("verb"), given.pop("json"), given)
         except InputError as error:
-            log.error(error)
-            return 2
-        except KeyboardInterrupt:
-            log.error("Interrupted.")
-            return 130
+            return _fail(2, error, str(error))
+        except KeyboardInterrupt as error:
+            return _fail(130, error, "Interrupted.")
         except BrokenPipeError:
             # The reader has had enough, as `head` does. Python would complain when it flushes at exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 1
         except OSError as error:
-            log.error(error)
-            return 1
+            return _fail(1, error, error.strerror if error.strerror and not error.filename else str(error))
     return 0
+
+
+def _fail(status: int, error: BaseException, message: str) -> int:
+    log.error(" ".join([message, *getattr(error, "__notes__", ())]))
+    return status
 
 
 def _run(verb: str, as_json: bool, given: dict[str, Any]) -> None:

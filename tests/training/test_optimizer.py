@@ -32,3 +32,33 @@ def test_schedules_equal_transformers(ours, theirs):
 def test_the_other_schedules():
     assert [rate_share("wsd", 0, step, 100) for step in (0, 80, 90, 99)] == pytest.approx([1, 1, 0.5, 0.05])
     assert [rate_share("exponential", 0, step, 100) for step in (0, 50)] == pytest.approx([1, 0.1])
+
+
+def test_without_bias_correction_equals_a_plain_twin():
+    torch.manual_seed(0)
+    ours, x = torch.nn.Linear(4, 2), torch.randn(5, 4)
+    twin = copy.deepcopy(ours)
+    optimizer = Optimizer(ours, 0, TrainingOptions(no_bias_correction=True, clip=0, weight_decay=0.3), scale_loss=False)
+    moments = dict.fromkeys(twin.parameters(), (0, 0))
+    for rate in (0.01, 0.03, 0.02, 0.01):
+        optimizer.backward(ours(x).square().mean())
+        optimizer.step(rate)
+        for (weight, (mean, square)), gradient in zip(
+            moments.items(), torch.autograd.grad(twin(x).square().mean(), list(moments)), strict=True
+        ):
+            moments[weight] = mean, square = 0.9 * mean + 0.1 * gradient, 0.999 * square + 0.001 * gradient**2
+            decay = 0.3 if weight is twin.weight else 0
+            weight.data -= rate * (mean / (square.sqrt() + 1e-8) + decay * weight.data)
+    torch.testing.assert_close(ours.state_dict(), twin.state_dict())
+
+
+def test_the_loss_scale_is_restored_only_where_the_loss_is_scaled():
+    network = torch.nn.Linear(4, 2)
+    first, scaled, plain = (Optimizer(network, 0, TrainingOptions(), scale_loss=on) for on in (True, True, False))
+    for factor in (torch.inf, 1e-3):
+        first.backward(factor * network.weight.sum())
+        first.step(0.1)
+    for optimizer in (scaled, plain):
+        optimizer.load_state_dict(first.state_dict())
+    torch.testing.assert_close(scaled.state_dict(), first.state_dict(), atol=0, rtol=0)
+    assert (scaled._scale, plain._scale) == (2**15, 1)

@@ -19,6 +19,10 @@ def build(options: BuildOptions) -> BuildResult:
             return run.earlier_result
         model, sets = prepare(files, options)
         check_size(model, int8=False)
+        # Training's last checkpoint stays until `finish`, so a run that resumes later than this takes no step here.
         model, tuning = tune(model, sets, options, run)
-        model.save(run.path)  # if compression is interrupted, `compress` can go on from here
-        return run.finish(BuildResult(finetune=tuning, **vars(shrink(model, sets, options, run.path))))
+        with run.new_model() as folder:  # usable while compression runs, and if it is interrupted
+            model.save(folder)
+        with run.new_model() as folder:
+            shrunk = shrink(model, sets, options, folder)
+        return run.finish(BuildResult(finetune=tuning, **vars(shrunk)))

@@ -1,1 +1,1 @@
-"""The one training loop, with its optimizer, schedules and logs."""
+"""The one training loop, with its optimizer, schedules, checkpoints and logs."""

@@ -31,13 +31,14 @@ class Job(Generic[B]):
     batches: Callable[[int], Sequence[B]]  # a step's micro-batches: a pure function of the step
     loss: Callable[[B], Tensor]  # divided by the targets of the whole step, so that micro-batches add up
     evaluate: Callable[[], Metrics]  # the first metric picks the best model; higher is better
-    prepare: Callable[[], None]  # sets the starting weights; a run that resumes has no need of it
+    prepare: Callable[[], None]  # sets trainable weights in place; a run that resumes does not call it
     score_to_match: Callable[[], float]  # asked before training; below it, the starting weights are kept
 
 
 @dataclass
 class Outcome:
-    steps: int = 0
+    planned_steps: int = 0
+    steps: int = 0  # fewer than planned, if --patience ran out
     best_step: int = 0
     seconds: float = 0.0  # in optimizer steps only
     examples: int = 0

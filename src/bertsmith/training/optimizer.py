@@ -7,25 +7,28 @@ import torch
 from torch import Tensor, nn
 
 from bertsmith.options import TrainingOptions
+from bertsmith.training.state import State
 
 STEPS_BEFORE_SCALE_GROWS = 2000
+# The bias correction is 1 - beta ** step. From this step on it is exactly 1, which turns it off in the fused kernel.
+STEP_WITHOUT_CORRECTION = 1e6
 
 
 class Optimizer:
     def __init__(self, network: nn.Module, layers: int, options: TrainingOptions, *, scale_loss: bool) -> None:
+        self._parameters = trainable(network)
         groups = defaultdict(list)
-        for name, parameter in network.named_parameters():
-            if parameter.requires_grad and parameter.numel():
-                decay = options.weight_decay if parameter.ndim > 1 else 0.0  # biases and norms are vectors
-                groups[options.layer_decay ** depth_below_head(name, layers), decay].append(parameter)
+        for name, parameter in self._parameters.items():
+            decay = options.weight_decay if parameter.ndim > 1 else 0.0  # biases and norms are vectors
+            groups[options.layer_decay ** depth_below_head(name, layers), decay].append(parameter)
         self._adamw = torch.optim.AdamW(
             [{"params": group, "share": share, "weight_decay": decay} for (share, decay), group in groups.items()],
             fused=True,
         )
-        self._parameters = [parameter for group in groups.values() for parameter in group]
+        self._first_step = STEP_WITHOUT_CORRECTION if options.no_bias_correction else 0.0
         self._clip, self._scales_loss = options.clip, scale_loss
         # Tensors, so that a GPU step never waits for the host.
-        self._scale = torch.full((), 2.0**16 if scale_loss else 1.0, device=self._parameters[0].device)
+        self._scale = torch.full((), 2.0**16 if scale_loss else 1.0, device=next(network.parameters()).device)
         self._finite_steps = torch.zeros_like(self._scale)
 
     def backward(self, loss: Tensor) -> None:
@@ -34,7 +37,11 @@ class Optimizer:
     def step(self, rate: float) -> None:
         for group in self._adamw.param_groups:
             group["lr"] = rate * group["share"]
-        gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+        gradients = []
+        for parameter in self._parameters.values():
+            if parameter.grad is not None:
+                gradients.append(parameter.grad)
+                self._moments(parameter)
         norm = nn.utils.get_total_norm(gradients, foreach=True) / self._scale
         excess = ((norm + 1e-6) / self._clip).clamp(min=1) if self._clip else 1
         # The fused kernel divides gradients by `grad_scale` as it reads them, and skips the step on `found_inf`.
@@ -46,10 +53,42 @@ class Optimizer:
         self._adamw.step()
         self._adamw.zero_grad()
 
+    def forget(self) -> None:
+        self._adamw.state.clear()
+
+    def state_dict(self) -> State:
+        state = {
+            f"{name}:{key}": tensor
+            for name, parameter in self._parameters.items()
+            for key, tensor in self._adamw.state.get(parameter, {}).items()
+        }
+        return state | ({"scale": self._scale, "finite_steps": self._finite_steps} if self._scales_loss else {})
+
+    def load_state_dict(self, state: State) -> None:
+        for name, parameter in self._parameters.items():
+            if f"{name}:step" in state:
+                for key, tensor in self._moments(parameter).items():
+                    tensor.copy_(state[f"{name}:{key}"])
+        if self._scales_loss and "scale" in state:  # on another device, --precision auto may have been another
+            self._scale.copy_(state["scale"])
+            self._finite_steps.copy_(state["finite_steps"])
+
+    def _moments(self, parameter: Tensor) -> dict[str, Tensor]:
+        """Made on first use as AdamW would make them, but for the step that they count from."""
+        moments = self._adamw.state[parameter]
+        if not moments:
+            moments["step"] = torch.full((), self._first_step, dtype=torch.float32, device=parameter.device)
+            moments["exp_avg"], moments["exp_avg_sq"] = torch.zeros_like(parameter), torch.zeros_like(parameter)
+        return moments
+
     def _adapt_scale(self, finite: Tensor) -> None:
         self._finite_steps = (self._finite_steps + 1) * finite
         grows = self._finite_steps % STEPS_BEFORE_SCALE_GROWS == 0
         self._scale = self._scale * torch.where(finite, torch.where(grows, 2.0, 1.0), 0.5)
+
+
+def trainable(network: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: weight for name, weight in network.named_parameters() if weight.requires_grad and weight.numel()}
 
 
 def depth_below_head(name: str, layers: int) -> int:

@@ -1,0 +1,68 @@
+"""What run.json says of a run before it has a result, and how two runs differ."""
+
+import hashlib
+import json
+import platform
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from bertsmith import __version__
+from bertsmith.data.splits import fingerprint
+from bertsmith.options import INPUT_OPTIONS, Location, OutOptions, listed, spelled
+
+Record = dict[str, Any]
+
+RUN_FILE = "run.json"
+# These do not change what a run computes. Inputs are compared by their contents as read, which show the task too.
+FREE_OPTIONS = {"out", "overwrite", "device", "accumulate", "save_every", "task", *INPUT_OPTIONS}
+LIBRARIES = ("torch", "transformers", "tokenizers", "onnx", "onnxruntime")
+
+
+def new_record(verb: str, options: OutOptions, fingerprints: Mapping[str, Any], files: Sequence[str]) -> Record:
+    values = _as_stored({field.name: getattr(options, field.name) for field in fields(options)})
+    return {
+        "verb": verb,
+        "options": values,
+        "fingerprints": json.loads(json.dumps({"model": _model_fingerprint(values["model"]), **fingerprints})),
+        "versions": {"bertsmith": __version__, "python": platform.python_version()}
+        | {library: version(library) for library in LIBRARIES},
+        "files": list(files),
+    }
+
+
+def differences(old: Record, new: Record, kind: type[OutOptions]) -> list[str]:
+    if old["verb"] != new["verb"]:
+        return [f"it was {old['verb']}, not {new['verb']}"]
+    # A release that lacked an option did what is now its default.
+    was = _as_stored({field.name: field.default for field in fields(kind)}) | old["options"]
+    return [
+        f"{spelled(name)} was {was[name]}, now {value}"
+        for name, value in new["options"].items()
+        if name not in FREE_OPTIONS and was[name] != value
+    ] + [
+        f"the {name} input differs"
+        for name, value in new["fingerprints"].items()
+        if old["fingerprints"].get(name) != value
+    ]
+
+
+def _as_stored(values: dict[str, Any]) -> dict[str, Any]:
+    values = values | {name: listed(values[name]) for name in ("text", "eval") if name in values}
+    if values.get("label") is not None:  # a position is a number in Python and a string as a flag
+        values["label"] = str(values["label"])
+    return json.loads(json.dumps(values, default=str))
+
+
+def _model_fingerprint(model: Location) -> str:
+    """A Hub model's name, or a hash of a folder's files: a folder can be trained anew under the same name."""
+    if not Path(model).is_dir():
+        return str(model)
+    digests = []
+    for path in sorted(Path(model).iterdir()):
+        if path.is_file() and path.suffix in (".json", ".safetensors", ".bin", ".txt") and path.name != RUN_FILE:
+            with path.open("rb") as file:
+                digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return fingerprint(digests)

@@ -1,0 +1,60 @@
+"""A checkpoint is one safetensors file. Its header holds the JSON values, the format version and a checksum."""
+
+import json
+import zlib
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from bertsmith.errors import InputError
+from bertsmith.runtime.files import atomic
+from bertsmith.training.state import State
+
+FORMAT_VERSION = 1
+
+
+class DamagedError(Exception):
+    """The file is not as it was written."""
+
+
+def write_checkpoint(path: Path, states: Mapping[str, State]) -> None:
+    flat = {f"{part}/{name}": value for part, state in states.items() for name, value in state.items()}
+    tensors = {name: value.contiguous() for name, value in flat.items() if isinstance(value, Tensor)}
+    values = {name: value for name, value in flat.items() if name not in tensors}
+    header = {"format_version": str(FORMAT_VERSION), "values": json.dumps(values)}
+    with atomic(path) as file:
+        save_file(tensors, file, header | {"checksum": _checksum(header, tensors)})  # from the tensors' own memory
+
+
+def read_checkpoint(path: Path) -> dict[str, State]:
+    try:
+        with safe_open(path, "pt") as file:
+            header = file.metadata() or {}
+            if (version := header.get("format_version", "")).isdecimal() and int(version) > FORMAT_VERSION:
+                raise InputError(
+                    f"{path} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade bertsmith."
+                )
+            tensors = file.get_tensors()
+    except (SafetensorError, OSError) as error:
+        raise DamagedError(error) from error
+    if header.pop("checksum", None) != _checksum(header, tensors):
+        raise DamagedError("its checksum is wrong")
+    states: dict[str, State] = defaultdict(dict)
+    for key, value in (json.loads(header["values"]) | tensors).items():
+        part, _, name = key.partition("/")
+        states[part][name] = value
+    return states
+
+
+def _checksum(header: Mapping[str, str], tensors: Mapping[str, Tensor]) -> str:
+    checksum = zlib.crc32(json.dumps(header, sort_keys=True).encode())
+    for name, tensor in sorted(tensors.items()):
+        checksum = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), checksum)
+        if tensor.numel():
+            checksum = zlib.crc32(tensor.cpu().flatten().view(torch.uint8).numpy().data, checksum)
+    return f"{checksum:08x}"

@@ -1,0 +1,33 @@
+"""metrics.jsonl. A checkpoint holds its whole text, so a resumed run need not trust what a kill left of the file."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from bertsmith.runtime.files import atomic, explaining_full_disk
+from bertsmith.training.state import State
+
+METRICS_FILE = "metrics.jsonl"
+
+
+class MetricsLog:
+    def __init__(self, out: Path) -> None:
+        self._path, self._text = out / METRICS_FILE, bytearray()
+
+    def begin(self) -> None:
+        with atomic(self._path) as file:
+            file.write_bytes(self._text)
+
+    def add(self, values: dict[str, float]) -> None:
+        line = f"{json.dumps(values)}\n".encode()
+        self._text += line
+        with explaining_full_disk(self._path), self._path.open("ab") as file:
+            file.write(line)
+
+    def state_dict(self) -> State:
+        return {"text": torch.tensor(np.frombuffer(self._text, np.uint8))}  # safetensors limits the size of its JSON
+
+    def load_state_dict(self, state: State) -> None:
+        self._text = bytearray(state["text"].numpy())
