@@ -1,11 +1,14 @@
 import json
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import bertsmith
 from bertsmith import InputError
-from tests import tiny
+from bertsmith.commands.run_lock import locked
+from tests import faults, tiny
 
 
 def contents(folder):
@@ -110,3 +113,70 @@ def test_out_never_holds_an_input(run, out, table):
         run(model=out, overwrite=True)
     with pytest.raises(InputError, match="holds the input"):
         run(shutil.copy(table, out), overwrite=True)
+
+
+def test_bad_input_leaves_no_folder(run, tmp_path):
+    with pytest.raises(InputError, match="--freeze 9"):
+        run(out=tmp_path / "new/deep/out", freeze=9)
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_option_that_an_older_record_lacks_had_its_default(run, out):
+    first = run()
+    record = json.loads((out / "run.json").read_text())
+    for name in ("patience", "no_bias_correction", "text"):
+        del record["options"][name]
+    (out / "run.json").write_text(json.dumps(record))
+    assert run() == first
+    with pytest.raises(InputError, match="--patience was None, now 2"):
+        run(patience=2)
+
+
+def test_a_finished_run_is_reprinted_from_a_folder_that_cannot_be_written(run, out, monkeypatch):
+    first, changed = run(), out.stat().st_mtime_ns
+    monkeypatch.setattr("os.access", lambda *_, **__: False)  # no mode would stop root
+    assert run() == first
+    with pytest.raises(InputError, match="cannot be written"):
+        run(overwrite=True)
+    assert out.stat().st_mtime_ns == changed
+
+
+def test_a_run_killed_just_after_its_result_is_tidied_up(run, out):
+    with faults.before("bertsmith.commands.run_folder.remove_checkpoints", 2, faults.crash), pytest.raises(SystemError):
+        run()
+    assert (out / "checkpoints").exists()
+    with faults.before("bertsmith.commands.finetune.train", 1, faults.forbid):
+        assert run().steps == 2
+    assert set(contents(out)) == {"run.json", *json.loads((out / "run.json").read_text())["files"]}
+
+
+@pytest.mark.parametrize("flags", [[], ["--overwrite"]])
+def test_a_second_process_is_refused_while_the_first_runs(run, out, table, encoder, flags):
+    seen = []
+
+    def second(*_):
+        arguments = ["finetune", table, "--out", out, "--model", encoder, "--steps", 2, *flags]
+        seen.extend(faults.command(arguments, faults.STEP, 1, faults.kill))
+
+    with faults.before(faults.STEP, 2, second):
+        assert run(save_every=1).steps == 2
+    assert seen[0] == 2
+    assert seen[1].splitlines()[-1].startswith(f"error: --out {out} is in use by another run.")
+
+
+def test_of_runs_that_start_together_one_gets_the_folder(out):
+    together = threading.Barrier(4, timeout=30)
+
+    def start(_):
+        together.wait()
+        try:
+            with locked(out):
+                together.wait()
+                return "won"
+        except InputError as error:
+            together.wait()
+            return "in use" if "in use" in str(error) else str(error)
+
+    with ThreadPoolExecutor(4) as threads:
+        for _ in range(20):
+            assert sorted(threads.map(start, range(4))) == ["in use"] * 3 + ["won"]
