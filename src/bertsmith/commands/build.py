@@ -2,13 +2,14 @@
 
 from bertsmith.commands.finetune import prepare, tune
 from bertsmith.commands.inputs import Files
-from bertsmith.commands.run_folder import METRICS_FILE, RunFolder
+from bertsmith.commands.run_folder import RunFolder
 from bertsmith.commands.shrink import shrink
 from bertsmith.commands.verb import verb
 from bertsmith.model.export import check_size
 from bertsmith.options import BuildOptions
 from bertsmith.results import BuildResult
 from bertsmith.runtime.hub import ONNX_FILE
+from bertsmith.training.metrics_log import METRICS_FILE
 
 
 @verb(BuildOptions)

@@ -10,7 +10,7 @@ from bertsmith.commands.verb import verb
 from bertsmith.data.examples import without_labels
 from bertsmith.errors import InputError
 from bertsmith.model.export import check_size
-from bertsmith.model.folder import open_model
+from bertsmith.model.folder import Model, open_model
 from bertsmith.options import CompressOptions
 from bertsmith.results import CompressResult
 from bertsmith.runtime.hub import ONNX_FILE
@@ -35,7 +35,9 @@ def compress(options: CompressOptions) -> CompressResult:
             return run.earlier_result
         model, sets = _prepare(model, files, options)
         run.start()
-        return run.finish(shrink(model, sets, options, run.path))
+        with run.new_model() as folder:
+            result = shrink(model, sets, options, folder)
+        return run.finish(result)
 
 
 def _prepare(model: Model, files: Files, options: CompressOptions) -> tuple[Model, Sets]:

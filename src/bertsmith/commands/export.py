@@ -29,15 +29,16 @@ def export(options: ExportOptions) -> ExportResult:
             check_size(model, int8=options.int8)
         run.start()
 
-        if as_onnx:
-            texts = [*zip(SAMPLE_TEXTS), *zip(SAMPLE_TEXTS, reversed(SAMPLE_TEXTS), strict=True)]
-            sample = model.manifest.its_task().unlabelled(model.tokenizer, texts).tokens
-            error = write_onnx(network, run.path / ONNX_FILE, sample, int8=options.int8)
-        elif not model.config.is_stock:
+        if not as_onnx and not model.config.is_stock:
             log.warning(
                 "transformers has no pruned shapes. Zeros fill them up: same answers, the original's size and speed."
             )
             model = model.holding(padded(network, model.config.unpruned))
-        model.save(run.path)
+        with run.new_model() as folder:
+            if as_onnx:
+                texts = [*zip(SAMPLE_TEXTS), *zip(SAMPLE_TEXTS, reversed(SAMPLE_TEXTS), strict=True)]
+                sample = model.manifest.its_task().unlabelled(model.tokenizer, texts).tokens
+                error = write_onnx(network, folder / ONNX_FILE, sample, int8=options.int8)
+            model.save(folder)
         size = (run.path / (ONNX_FILE if as_onnx else "model.safetensors")).stat().st_size
         return run.finish(ExportResult(format=options.format, bytes=size, relative_error=error))

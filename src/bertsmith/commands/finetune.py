@@ -5,10 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from bertsmith.commands.inputs import Files, Sets, with_length
-from bertsmith.commands.run_folder import METRICS_FILE, RunFolder
+from bertsmith.commands.run_folder import RunFolder
 from bertsmith.commands.verb import verb
-from bertsmith.data.examples import Examples, counted
+from bertsmith.data.examples import Examples
 from bertsmith.data.header import shown
+from bertsmith.data.places import counted
 from bertsmith.data.splits import HeldOut
 from bertsmith.errors import InputError
 from bertsmith.model.folder import Model, open_model
@@ -21,6 +22,7 @@ from bertsmith.tasks.start import default_epochs, default_rate, starting_network
 from bertsmith.tasks.supervised import supervised_job
 from bertsmith.training.hardware import choose_device, choose_dtype
 from bertsmith.training.loop import train
+from bertsmith.training.metrics_log import METRICS_FILE
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +34,8 @@ def finetune(options: FinetuneOptions) -> FinetuneResult:
         if run.earlier_result:
             return run.earlier_result
         model, result = tune(*prepare(files, options), options, run)
-        model.save(run.path)
+        with run.new_model() as folder:
+            model.save(folder)
         return run.finish(result)
 
 

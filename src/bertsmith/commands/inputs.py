@@ -9,7 +9,8 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from bertsmith.data.cuts import cuts
-from bertsmith.data.examples import Examples, Known, counted, read_examples
+from bertsmith.data.examples import Examples, Known, read_examples
+from bertsmith.data.places import counted
 from bertsmith.data.repeats import Repeats, report_repeats
 from bertsmith.data.splits import HeldOut, fingerprint, hold_out
 from bertsmith.data.tokens import limit_length, tokenize

@@ -19,8 +19,6 @@ from bertsmith.runtime.hub import ONNX_FILE
 from bertsmith.training.checkpoints import CHECKPOINTS, remove_checkpoints, saved_checkpoints
 from bertsmith.training.metrics_log import METRICS_FILE
 
-__all__ = ["METRICS_FILE", "RunFolder"]
-
 log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")

@@ -17,7 +17,7 @@ Record = dict[str, Any]
 
 RUN_FILE = "run.json"
 # These do not change what a run computes. Inputs are compared by their contents as read, which show the task too.
-FREE_OPTIONS = {"out", "overwrite", "device", "accumulate", "save_every", "task", *INPUT_OPTIONS}
+FREE_OPTIONS = {"out", "overwrite", "device", "accumulate", "save_every", "task", "separator", *INPUT_OPTIONS}
 LIBRARIES = ("torch", "transformers", "tokenizers", "onnx", "onnxruntime")
 
 

@@ -63,9 +63,8 @@ class _Shrinker:
 
     def to_drop(self, points: float) -> tuple[_Export, list[float]]:
         task, evaluation = self._sets.task, self._sets.steering
-        if (
-            rows := len(evaluation.tokens)
-        ) * points / 100 < 3:  # the rule of three: n rows without a loss leave room for 3 / n
+        rows = len(evaluation.tokens)
+        if rows * points / 100 < 3:  # the rule of three: n rows without a loss leave room for 3 / n
             log.warning(
                 f"{rows:,} evaluation rows are too few to show a drop of {points:g}. "
                 "Read the interval below the result, or give a larger --eval."

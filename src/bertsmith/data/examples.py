@@ -12,10 +12,10 @@ from bertsmith.data.columns import Columns, label_column, make_request, named, t
 from bertsmith.data.delimited import filled
 from bertsmith.data.header import fold, shown
 from bertsmith.data.label_cells import PARSERS, LabelCells, infer_task, items_of
-from bertsmith.data.layouts import laid_out, with_layout
+from bertsmith.data.layouts import open_laid_out, with_layout
 from bertsmith.data.lines import Row
+from bertsmith.data.places import Places, counted
 from bertsmith.data.table import Listed, Table, Unusable
-from bertsmith.data.tables import open_table
 from bertsmith.errors import InputError
 from bertsmith.options import DataOptions, TaskName
 
@@ -48,7 +48,7 @@ class Examples:
     labels: list[Any] | None
     task: TaskName = "classification"
     left_out: int = 0
-    lines: Sequence[int] = field(default=(), compare=False)  # where each example is in the file
+    places: Places = field(default=Places(), compare=False)
 
 
 def read_examples(
@@ -68,12 +68,12 @@ def read_examples(
         label, rows = None, [(number, cells[:-1]) for number, cells in rows]
     columns = named(table, text, label)
     _announce(table, columns)
-    lines, kept = _complete(rows, table.source, columns, header=not (options.no_header or table.plain))
+    places, kept = _complete(rows, table, columns, header=not (options.no_header or table.plain))
     texts = [_text(cells[: len(text)], split=task == "tagging" and label is not None) for cells in kept]
-    examples = Examples(table.source, columns, texts, None, task or "classification", len(rows) - len(kept), lines)
+    examples = Examples(table.source, columns, texts, None, task or "classification", len(rows) - len(kept), places)
     if columns.label is None:
         return examples
-    cells = LabelCells(table.source, columns.label, [row[-1] for row in kept], lines, options.separator, known.classes)
+    cells = LabelCells(table.source, columns.label, [row[-1] for row in kept], places, options.separator, known.classes)
     try:
         return _labelled(examples, cells, task or infer_task(cells))
     except InputError as error:
@@ -112,8 +112,7 @@ def _opened(
         raise InputError(f"{given} {options.task}, but the model was trained for {known.task}. Choose another model.")
     task = known.task or options.task
     request = make_request(path, options, known.columns, task, labelled=labelled)
-    with open_table(request) as table:
-        table = laid_out(table, request)
+    with open_laid_out(request) as table:
         yield table, options, replace(known, task=task, columns=word_columns(table, known.columns, task))
 
 
@@ -127,7 +126,7 @@ def _pick(table: Table, row: Row, columns: Sequence[int], may_be_lists: Sequence
         if isinstance(cell := cells[index], Unusable) or (isinstance(cell, Listed) and index not in may_be_lists):
             held = "a list" if isinstance(cell, Listed) else cell
             raise InputError(
-                f"{table.source}, line {number}: {table.names[index]!r} holds {held}. Make it one plain string."
+                f"{table.source}, {table.unit} {number}: {table.names[index]!r} holds {held}. Make it one plain string."
             )
     return [cells[index] for index in columns]
 
@@ -136,9 +135,8 @@ def _text(cells: Sequence[str], *, split: bool) -> Text:
     return Words(items_of(cells[0])) if split or isinstance(cells[0], Listed) else tuple(cells)
 
 
-def _complete(
-    rows: Sequence[Row], source: str, columns: Columns, *, header: bool
-) -> tuple[Sequence[int], list[list[str]]]:
+def _complete(rows: Sequence[Row], table: Table, columns: Columns, *, header: bool) -> tuple[Places, list[list[str]]]:
+    source = table.source
     names = [fold(name) for name in (*columns.text, columns.label) if name is not None]
     lack = "an empty text" if columns.label is None else "an empty text or label"
     lines, kept = array("q"), []
@@ -157,28 +155,21 @@ def _complete(
         wanted = "a text" if columns.label is None else f"both a text and a label ({columns.label!r})"
         raise InputError(f"{source} has no row with {wanted}. Fill it in, or choose columns with --text and --label.")
     for reason, numbers in left_out.items():
-        log.warning(f"{source}: left out {counted(len(numbers), 'row')} with {reason} ({some_lines(numbers)}).")
-    return lines, kept
+        where = Places(table.unit, numbers).of(*range(len(numbers)))
+        log.warning(f"{source}: left out {counted(len(numbers), 'row')} with {reason} ({where}).")
+    return Places(table.unit, lines), kept
 
 
 def _labelled(examples: Examples, cells: LabelCells, task: TaskName) -> Examples:
     labels = PARSERS[task](cells)
     if task == "tagging":
-        for line, words, tags in zip(examples.lines, examples.texts, labels, strict=True):
+        for row, (words, tags) in enumerate(zip(examples.texts, labels, strict=True)):
             if len(words) != len(tags):
                 raise InputError(
-                    f"{examples.source}, line {line}: {counted(len(words), 'word')} but {counted(len(tags), 'tag')}. "
-                    "Tagging needs one tag for each word."
+                    f"{examples.source}, {examples.places.of(row)}: {counted(len(words), 'word')} but "
+                    f"{counted(len(tags), 'tag')}. Tagging needs one tag for each word."
                 )
     return replace(examples, labels=labels, task=task)
-
-
-def counted(count: int, thing: str) -> str:
-    return f"{count:,} {thing}{'s' * (count != 1)}"
-
-
-def some_lines(numbers: Sequence[int]) -> str:
-    return f"line{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:5]))}" + ", ..." * (len(numbers) > 5)
 
 
 def _announce(table: Table, columns: Columns) -> None:

@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 from bertsmith.data.header import NUMBER, fold, shown
+from bertsmith.data.places import Places
 from bertsmith.data.table import Listed
 from bertsmith.errors import InputError
 from bertsmith.options import TaskName
@@ -24,14 +25,14 @@ class LabelCells:
     source: str
     column: str
     cells: Sequence[str]
-    lines: Sequence[int]
+    places: Places
     separator: str | None = None
     classes: Sequence[str] = ()  # those already known, which a separator inside them does not split
 
     def refusal(self, row: int, problem: str, remedy: str) -> InputError:
         cell = self.cells[row]
         held = "a list" if isinstance(cell, Listed) else shown([cell])
-        return InputError(f"{self.source}, line {self.lines[row]}: {self.column!r} holds {held}, {problem}. {remedy}")
+        return InputError(f"{self.source}, {self.places.of(row)}: {self.column!r} holds {held}, {problem}. {remedy}")
 
 
 def infer_task(column: LabelCells) -> TaskName:

@@ -1,13 +1,17 @@
 """--layout: where well-known data sets keep their texts and labels, and how they are scored."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
 
 from bertsmith.data.header import NUMBER, fold, shown
 from bertsmith.data.lines import Row
 from bertsmith.data.table import Request, Table
+from bertsmith.data.tables import Reader, open_table
+from bertsmith.data.text_tables import read_headerless
+from bertsmith.data.trec import read_trec
 from bertsmith.errors import InputError
 from bertsmith.options import DataOptions, LayoutName, TaskName
 
@@ -22,6 +26,7 @@ class Layout:
     task: TaskName = "classification"
     joiner: str = " "
     escaped: bool = False  # a backslash and n stand for a line break
+    reader: Reader | None = None
 
     @property
     def has_header(self) -> bool:
@@ -45,7 +50,7 @@ LAYOUTS: dict[LayoutName, Layout] = {
     "yelp": Layout(("2",), "1", escaped=True),
     "imdb": Layout(("2",), "1"),
     "yahoo": Layout(("2+3", "4"), "1", escaped=True),
-    "trec": Layout(("text",), "label"),
+    "trec": Layout(("text",), "label", reader=read_trec),
 }
 
 
@@ -67,15 +72,23 @@ def with_layout(options: DataOptions) -> DataOptions:
     )
 
 
-def laid_out(table: Table, request: Request) -> Table:
+@contextmanager
+def open_laid_out(request: Request) -> Iterator[Table]:
     """A table in which each of the layout's texts is one column, whatever the file makes it from."""
-    name = request.options.layout
-    if name is None or table.plain or (layout := LAYOUTS[name]).has_header:
-        return table
+    layout = LAYOUTS[request.options.layout] if request.options.layout else None
+    reader = None if layout is None else layout.reader if layout.has_header else read_headerless
+    with open_table(request, reader) as table:
+        yield _joined(table, layout, request) if layout and not layout.has_header else table
+
+
+def _joined(table: Table, layout: Layout, request: Request) -> Table:
     columns = [[int(position) - 1 for position in column.split("+")] for column in (*layout.text, layout.label)]
-    if len(table.names) != (width := max(map(max, columns)) + 1):
+    names = list(map(fold, table.sample[0][1] if table.names[0] == "1" else table.names))
+    if len(columns) == 2 and {"text", "label"} <= set(names):  # a copy that was saved from a data frame
+        columns = [[names.index("text")], [names.index("label")]]
+    elif len(table.names) != (width := max(map(max, columns)) + 1):
         raise InputError(
-            f"{table.source} has {len(table.names)} columns, and --layout {name} has {width}. "
+            f"{table.source} has {len(table.names)} columns, and --layout {request.options.layout} has {width}. "
             "Leave out --layout, and name the columns with --text and --label if they are not found."
         )
 
@@ -96,6 +109,7 @@ def _has_header(table: Table, label: int, request: Request) -> bool:
     first, *others = (cells[label].strip() for _, cells in table.sample)
     word_above_numbers = others and not NUMBER.fullmatch(first) and all(map(NUMBER.fullmatch, others))
     if word_above_numbers or fold(first) in request.label_names:
-        log.warning(f"{table.source}: left out line {table.sample[0][0]} as a header ({shown(table.sample[0][1])}).")
+        number, cells = table.sample[0]
+        log.warning(f"{table.source}: left out {table.unit} {number} as a header ({shown(cells)}).")
         return True
     return False

@@ -29,7 +29,7 @@ Reader = Callable[[Iterator[Line], Request], Table]
 def open_table(request: Request, reader: Reader | None = None) -> Iterator[Table]:
     """`reader` says how lines of text are read. JSON, Parquet and xlsx files state their own structure."""
     if Path(request.path).is_dir():
-        raise InputError(f"{request.path} is a folder. Give a CSV, TSV or JSON Lines file.")
+        raise InputError(f"{request.path} is a folder. Give a file in it.")
     kind = extension(request.path)
     with open_bytes(request.path) as binary:
         if kind in BINARY_FORMATS:
@@ -56,9 +56,9 @@ def _read_workbook(file: BinaryIO, request: Request) -> Table:
     return read_workbook(file, request)
 
 
-def _read_tsv(lines: Iterator[Line], request: Request) -> Table:
+def _read_separated(lines: Iterator[Line], request: Request, delimiters: str) -> Table:
     head, lines = _texts(lines, request)
-    return read_conll(lines, request) if _is_conll(head, request) else read_delimited(lines, request, "\t")
+    return read_conll(lines, request) if _is_conll(head, request) else read_delimited(lines, request, delimiters)
 
 
 def _read_txt(lines: Iterator[Line], request: Request) -> Table:
@@ -117,8 +117,8 @@ def _starts_table(lines: Sequence[str], request: Request) -> bool:
 
 
 LINE_FORMATS: dict[str, Reader] = {
-    ".csv": partial(read_delimited, delimiters=",;\t|"),
-    ".tsv": _read_tsv,
+    ".csv": partial(_read_separated, delimiters=",;\t|"),
+    ".tsv": partial(_read_separated, delimiters="\t"),
     ".jsonl": read_json_lines,
     ".ndjson": read_json_lines,
     ".txt": _read_txt,

@@ -28,7 +28,7 @@ def locate(location: Location) -> Path:
         if not _may_be_hub_name(location):
             raise InputError(f"There is no model folder {location}. Check the path.")
         folder = _download(str(location), SMALL_FILES, quiet=True)
-    if not (folder / "config.json").exists() and not (folder / MANIFEST).exists():
+    if not (folder / "config.json").exists():
         unfinished = " Its run has not finished." if (folder / "run.json").exists() else ""
         raise InputError(f"{location} is not a model: it has no config.json.{unfinished}")
     return folder

@@ -22,8 +22,8 @@ class Multilabel(Task):
         classes, counts = self.classes(examples), np.array(list(map(len, examples.labels or ())))
         if counts.max() > MOST_LABELS_IN_A_ROW:
             raise InputError(
-                f"{examples.source}, line {examples.lines[counts.argmax()]}: {counts.max():,} labels, and the limit "
-                f"for a row is {MOST_LABELS_IN_A_ROW:,}. Check --label and --separator."
+                f"{examples.source}, {examples.places.of(int(counts.argmax()))}: {counts.max():,} labels, and the "
+                f"limit for a row is {MOST_LABELS_IN_A_ROW:,}. Check --label and --separator."
             )
         ids = label_ids(classes, self.labels, examples.source)
         targets = np.full((len(counts), max(1, counts.max())), -1, np.int32)
@@ -37,7 +37,7 @@ class Multilabel(Task):
 
     def predictions(self, logits: np.ndarray, data: Labelled, texts: Sequence[Text]) -> list[LabelsPrediction]:
         def answer(row: np.ndarray) -> LabelsPrediction:
-            chosen = sorted(np.flatnonzero(self.decide(row)), key=lambda index: -row[index])
+            chosen = sorted(np.flatnonzero(self.decide(row)).tolist(), key=lambda index: -row[index])
             return LabelsPrediction([self.labels[index] for index in chosen], (1 / (1 + np.exp(-row[chosen]))).tolist())
 
         return list(map(answer, logits))
