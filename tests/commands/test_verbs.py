@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 import bertsmith
 from bertsmith.commands import compress, shrink
 from bertsmith.compression import search
-from bertsmith.scoring.classification import probabilities
+from bertsmith.scoring.task import probabilities
 from tests import tiny
 
 UNSEEN = tiny.rows(150, seed=7)

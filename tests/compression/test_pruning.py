@@ -60,9 +60,12 @@ def test_an_emptied_sublayer_keeps_its_mean_output_as_its_bias(network):
 
 def test_scores_equal_squared_derivatives_of_gates_row_by_row(network, monkeypatch):
     direction = torch.tensor([1.0, -0.5, -0.5])
-    monkeypatch.setattr(importance, "_direction", lambda logits, _: direction.expand_as(logits))
+    monkeypatch.setattr(importance, "_direction", lambda _, logits, __: direction.expand_as(logits))
     batch = Packed.of(TOKENS, CPU)
-    found, means = unit_scores(network, [batch], seed=0), importance._mean_activations(network, [batch])
+    found, means = (
+        unit_scores(network, "classification", [batch], seed=0),
+        importance._mean_activations(network, [batch]),
+    )
 
     gates = []
     for (sublayer, _), mean in zip(network.encoder.sublayers(), means, strict=True):
@@ -76,11 +79,13 @@ def test_scores_equal_squared_derivatives_of_gates_row_by_row(network, monkeypat
     torch.testing.assert_close(found, [torch.stack(each).square().sum(0) for each in zip(*slopes, strict=True)])
 
 
-def test_random_directions_have_the_fisher_matrix_as_their_covariance():
+@pytest.mark.parametrize("task", ["classification", "tagging", "multilabel", "regression"])
+def test_random_directions_have_the_fisher_matrix_as_their_covariance(task):
     logits = torch.tensor([4.0, 0.0, -2.0])
-    draws = importance._direction(logits.expand(50_000, 3), torch.Generator().manual_seed(0))
-    p = (logits / importance.TEMPERATURE).softmax(0)
-    torch.testing.assert_close(draws.T.cov(), p.diag() - p.outer(p), atol=0.005, rtol=0)
+    draws = importance._direction(task, logits.expand(200_000, 3), torch.Generator().manual_seed(0))
+    p, each = (logits / importance.TEMPERATURE).softmax(0), (logits / importance.TEMPERATURE).sigmoid()
+    fisher = {"multilabel": (each * (1 - each)).diag(), "regression": torch.eye(3)}.get(task, p.diag() - p.outer(p))
+    torch.testing.assert_close(draws.T.cov(), fisher, atol=0.007, rtol=0)
 
 
 def test_selection_keeps_the_best_per_cost_within_the_budget(network):
@@ -92,6 +97,7 @@ def test_selection_keeps_the_best_per_cost_within_the_budget(network):
     total = np.dot(costs, (4, 64) * 3)
     kept = select(network.encoder, scores, costs, (costs[2] + 17 * costs[3]) / total)
     assert [units.tolist() for units in kept] == [[], [], [1], list(range(20, 36)), [], []]
+    assert [units.tolist() for units in select(network.encoder, scores, costs, 0)] == [[], [], [1], [], [], []]
     assert [len(units) for units in select(network.encoder, scores, costs, 1)] == [4, 64] * 3
 
 

@@ -7,6 +7,8 @@ import pytest
 
 from bertsmith.compression import search
 from bertsmith.data.tokens import Tokens
+from bertsmith.scoring.classification import Classification
+from bertsmith.scoring.task import Labelled
 
 SHARES = SimpleNamespace(shaped=lambda share: share, fitted=lambda share: share)
 
@@ -50,5 +52,6 @@ def wrong_on(rows):
 )
 def test_the_judge_errs_on_the_safe_side(mistakes, accepted):
     labelled, unlabelled = (Tokens(ids, ids, np.ones(1000, int)) for ids in np.arange(2000).reshape(2, -1))
-    judge = search.DropJudge(wrong_on([]), labelled, np.zeros(1000, int), unlabelled, largest=0.01)
+    evaluation = Labelled(labelled, np.arange(1000), np.zeros(1000, int))
+    judge = search.DropJudge(Classification("ab"), wrong_on([]), evaluation, unlabelled, largest=0.01)
     assert judge.accepts(wrong_on(list(mistakes)), "candidate") == accepted

@@ -17,8 +17,9 @@ from tests import tiny
 quick = settings(max_examples=40, derandomize=True, deadline=None)
 
 
-def examples(rows):
-    return Examples("t.csv", Columns(("text",), "label"), [(text,) for text, _ in rows], [label for _, label in rows])
+def held_out(rows, seed):
+    texts, labels = [(text,) for text, _ in rows], [label for _, label in rows]
+    return hold_out(Examples("t.csv", Columns(("text",), "label"), texts, labels), labels, seed)
 
 
 @quick
@@ -52,13 +53,13 @@ def test_tokens_equal_transformers_with_the_longer_side_cut_first(caplog, monkey
     expected = tiny.tokenizer("bert")(texts[::-1], truncation=True, max_length=24, padding=True, return_tensors="np")
     for name, array in found.items():
         np.testing.assert_array_equal(array, expected[name] * expected["attention_mask"])
-    assert "rows reach the limit of 24 tokens" in caplog.text
+    assert "rows are longer than 24 tokens" in caplog.text
 
 
 def test_a_stratified_tenth_is_held_out():
     rows = [(f"text {n}", label) for n, label in enumerate("a" * 700 + "b" * 200 + "c" * 100)]
-    assert Counter(rows[row][1] for row in hold_out(examples(rows), seed=0)) == {"a": 70, "b": 20, "c": 10}
-    assert hold_out(examples(rows), seed=0) != hold_out(examples(rows), seed=1)
+    assert Counter(rows[row][1] for row in held_out(rows, seed=0)) == {"a": 70, "b": 20, "c": 10}
+    assert held_out(rows, seed=0) != held_out(rows, seed=1)
 
 
 @quick
@@ -67,7 +68,7 @@ def test_a_stratified_tenth_is_held_out():
 )
 def test_no_text_is_on_both_sides_and_every_class_is_trained(rows, seed):
     rows = [*rows, *((f"one of {n} more", rows[0][1]) for n in range(4))]
-    held = set(hold_out(examples(rows), seed))
+    held = set(held_out(rows, seed))
     training = [row for index, row in enumerate(rows) if index not in held]
     assert held
     assert not {rows[index][0] for index in held} & {text for text, _ in training}
@@ -76,7 +77,7 @@ def test_no_text_is_on_both_sides_and_every_class_is_trained(rows, seed):
 
 def test_too_few_rows_to_hold_out():
     with pytest.raises(InputError, match="--eval"):
-        hold_out(examples([("yes", "a"), ("no", "b")]), seed=0)
+        held_out([("yes", "a"), ("no", "b")], seed=0)
 
 
 @pytest.mark.parametrize("chunked", [in_chunks, as_they_arrive])
@@ -100,3 +101,10 @@ def test_long_pairs_are_cut_as_the_tokenizer_would_but_keep_few_windows(first, s
     (found,), expected = _encode(tokenizer, [pair], limit), tokenizer.encode(*pair)
     assert (found.ids, found.type_ids) == (expected.ids, expected.type_ids)
     assert len(found.overflowing) < 40
+
+
+def test_only_rows_that_lose_tokens_are_reported_as_cut(caplog):
+    tokenizer = tiny.tokenizer("bert").backend_tokenizer
+    limit_length(tokenizer, 6, pair=True)
+    tokenize(tokenizer, [("cat " * 4,), ("cat " * 5,), ("cat", "dog dog"), ("cat " * 9, "dog " * 9)], "t.csv")
+    assert caplog.messages == ["t.csv: 2 of 4 rows are longer than 6 tokens, and are cut there."]

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bertsmith.data.conll import looks_like_conll, read_conll
-from bertsmith.data.lines import open_lines
 from bertsmith.data.table import Request
+from bertsmith.data.tables import open_table
 from bertsmith.errors import InputError
 from bertsmith.options import DataOptions
 
@@ -19,7 +19,7 @@ TAGS = ["O", "B-PER", "I-creative-work"]
 
 
 def request(path="a.conll", **options):
-    return Request(path, DataOptions(**options), frozenset(), frozenset(), pair=False)
+    return Request(path, DataOptions(**options), frozenset(), frozenset(), pair=False, tagging=None)
 
 
 def lines_of(content):
@@ -57,8 +57,8 @@ def test_dialects_round_trip(
         lines += [*separator, *comments, *(delimiter.join([word, *middle, tag]) + trailing for word, tag in pairs)]
     path = tmp_path_factory.getbasetemp() / "dialect.conll"
     path.write_bytes((newline.join(lines) + newline * ended).encode(encoding))
-    with open_lines(path, "utf-8") as numbered:
-        assert sentences_of(read_conll(numbered, request(path))) == [tuple(zip(*s, strict=True)) for s in sentences]
+    with open_table(request(path)) as table:
+        assert sentences_of(table) == [tuple(zip(*s, strict=True)) for s in sentences]
     assert looks_like_conll(lines, None)
 
 
@@ -171,6 +171,6 @@ def test_recognition(content, label, expected):
 )
 def test_public_data(name, sentences, words):
     path = Path(os.environ["BERTSMITH_DATA"], name)
-    with open_lines(path, "utf-8") as lines:
-        lengths = [len(tokens) for tokens, _ in sentences_of(read_conll(lines, request(path)))]
+    with open_table(request(path)) as table:
+        lengths = [len(tokens) for tokens, _ in sentences_of(table)]
     assert (len(lengths), sum(lengths)) == (sentences, words)

@@ -1,24 +1,16 @@
 import logging
 
-import numpy as np
 import pytest
 
-from bertsmith.data.columns import Columns
-from bertsmith.data.examples import Examples
 from bertsmith.data.labels import class_names, fits, label_ids
 from bertsmith.errors import InputError
-
-
-def labelled(labels):
-    labels = labels.split()
-    return Examples("a.csv", Columns(("text",), "label"), [("text",)] * len(labels), labels)
 
 
 @pytest.mark.parametrize(
     ("labels", "names"), [("b c a", "a b c"), ("10 2 -1", "-1 2 10"), ("10 2 x", "10 2 x"), ("1.5 1 2", "1 1.5 2")]
 )
 def test_class_order(labels, names, caplog):
-    assert class_names(labelled(f"{labels} {labels}")) == names.split()
+    assert class_names(labels.split() * 2, "a.csv") == names.split()
     assert not caplog.messages
 
 
@@ -26,19 +18,18 @@ def test_class_order(labels, names, caplog):
     ("labels", "message"),
     [
         ("a a a", "only one class, 'a'"),
-        ("0.25 3 4.5", "regression is not supported"),
-        ("0,25 3 4,5", "regression is not supported"),
-        (" ".join(str(i % 20 / 4) for i in range(200)), "regression is not supported"),
-        (" ".join(map(str, range(30))), "30 different values in 30 rows"),
+        (" ".join(map(str, range(30))), "30 different values in 30 rows.*--task regression"),
+        (" ".join(map(str, range(50_001))) + " 0" * 20_000, "the limit is 50,000"),
     ],
+    ids=["one", "ids", "too many"],
 )
 def test_labels_that_are_not_classes(labels, message):
     with pytest.raises(InputError, match=f"a.csv, column 'label'.*{message}"):
-        class_names(labelled(labels))
+        class_names(labels.split(), "a.csv, column 'label'")
 
 
 def test_suspicious_classes_are_kept_with_a_warning(caplog):
-    assert class_names(labelled("bug Bug bug Bug Total")) == ["Bug", "Total", "bug"]
+    assert class_names(["bug", "Bug", "bug", "Bug", "Total"], "a.csv") == ["Bug", "Total", "bug"]
     assert "separate classes: 'Bug', 'bug'" in caplog.text
     assert "only one example of 'Total'" in caplog.text
 
@@ -48,21 +39,21 @@ def test_suspicious_classes_are_kept_with_a_warning(caplog):
     [
         ("a b a", "b a c", [1, 0, 1], True, None),
         ("positive negative", "NEGATIVE POSITIVE", [1, 0], True, None),
-        ("bug Bug BUG", "Bug bug", [1, 0, -1], False, "no class 'BUG'"),
+        ("bug Bug BUG", "Bug bug", [1, 0, 2], False, "no class 'BUG'"),
         ("1 0", "NEGATIVE POSITIVE", [1, 0], True, None),
         ("2 0", "LABEL_0 LABEL_1 LABEL_2", [2, 0], False, None),
         ("1 2", "a b c", [1, 2], False, "'1 = b', '2 = c'"),
         ("1 2 3", "1 2 3", [0, 1, 2], True, None),
-        ("0 1 2", "1 2 3", [-1, 0, 1], False, "no class '0'"),
-        ("a z z 1", "a b", [0, -1, -1, -1], False, "no class '1', 'z'. Rows with such a label (3 of 4)"),
+        ("0 1 2", "1 2 3", [3, 0, 1], False, "no class '0'"),
+        ("a z z 1", "a b", [0, 3, 3, 2], False, "no class '1', 'z'. Such labels (3 of 4)"),
     ],
 )
 def test_the_models_order_wins(labels, names, ids, fitting, warning, caplog):
     with caplog.at_level(logging.INFO):
-        assert fits(labelled(labels), names.split()) is fitting
+        assert fits(labels.split(), names.split()) is fitting
     assert not caplog.messages
-    result = label_ids(labelled(labels), names.split())
-    assert (result.tolist(), result.dtype) == (ids, np.int64)
+    result = label_ids(labels.split(), names.split(), "a.csv")
+    assert [result[label] for label in labels.split()] == ids
     assert warning in caplog.text if warning else not caplog.messages
 
 
@@ -71,6 +62,6 @@ def test_the_models_order_wins(labels, names, ids, fitting, warning, caplog):
     [("x y", r"\('x', 'y'\).*\('a', 'b'\)"), ("1 2", "number them from 0 to 1"), ("-1 1", "number them from 0 to 1")],
 )
 def test_no_match(labels, message):
-    assert not fits(labelled(labels), ["a", "b"])
+    assert not fits(labels.split(), ["a", "b"])
     with pytest.raises(InputError, match=message):
-        label_ids(labelled(labels), ["a", "b"])
+        label_ids(labels.split(), ["a", "b"], "a.csv")

@@ -22,7 +22,10 @@ def test_logits_and_gradients_equal_transformers(family_folder):
     ours, theirs = network(batch), oracle(**tiny.oracle_inputs(family_folder, texts)).logits
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
     (cross_entropy(ours, targets) + cross_entropy(theirs, targets)).backward()
-    gradients = {model.config.family.stock_name(name): weight.grad for name, weight in network.named_parameters()}
+    gradients = {
+        model.config.family.stock_name(name, per_token=False): weight.grad
+        for name, weight in network.named_parameters()
+    }
     expected = {name: weight.grad for name, weight in oracle.named_parameters()}
     torch.testing.assert_close(gradients, expected, atol=1e-5, rtol=1e-4)
 

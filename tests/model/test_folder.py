@@ -115,12 +115,11 @@ def test_a_newer_format_is_refused(tuned, tmp_path):
 @pytest.mark.parametrize(
     "other",
     [
-        {"kind": transformers.AutoModelForTokenClassification},
         {"kind": transformers.AutoModelForMaskedLM},
-        {"problem_type": "multi_label_classification"},
-        {"id2label": {0: "score"}},
+        {"kind": transformers.AutoModelForQuestionAnswering},
+        {"problem_type": "regression"},  # of three values
     ],
 )
-def test_other_heads_do_not_pass_for_a_classifier(tmp_path, other):
-    with pytest.raises(InputError, match="not a trained text classifier"):
+def test_other_heads_do_not_pass_for_ours(tmp_path, other):
+    with pytest.raises(InputError, match="has no trained head"):
         open_model(tiny.save(tmp_path, **other)).classifier()

@@ -5,6 +5,7 @@ import transformers
 from sklearn.linear_model import LogisticRegression
 
 import bertsmith
+from bertsmith.tasks.losses import LOSSES
 from bertsmith.tasks.probe import _fit
 from tests import tiny
 
@@ -13,7 +14,9 @@ def test_the_fit_equals_scikit_learn():
     torch.manual_seed(0)
     features = torch.randn(200, 6)
     targets = (features[:, :3] + torch.randn(200, 3)).argmax(1)
-    weight, bias = _fit(features, targets, torch.zeros(3, 6), torch.zeros(3), penalty=0.05, smoothing=0)
+    weight, bias = _fit(
+        features, lambda x: LOSSES["classification"](x, targets, 0), torch.zeros(3, 6), torch.zeros(3), 0.05
+    )
     expected = LogisticRegression(C=1 / (0.05 * 200), tol=1e-8).fit(features, targets)
     np.testing.assert_allclose(weight, expected.coef_, atol=2e-3)
     np.testing.assert_allclose(bias, expected.intercept_, atol=2e-3)

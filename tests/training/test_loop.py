@@ -14,7 +14,9 @@ from bertsmith.commands.inputs import Files
 from bertsmith.data.order import Shuffle
 from bertsmith.kernels import dropout
 from bertsmith.options import FinetuneOptions
-from bertsmith.tasks import classification
+from bertsmith.scoring.classification import Classification
+from bertsmith.tasks import supervised
+from bertsmith.tasks.losses import Objective
 from bertsmith.tasks.start import starting_network
 from bertsmith.training.vocabulary import UsedRows
 from tests import tiny
@@ -91,7 +93,7 @@ def test_layer_decay_and_smoothing_equal_a_plain_loop(run, tmp_path):
 def test_accumulation_changes_nothing(run, monkeypatch):
     _, whole = run("whole", steps=12)
     assert_same_weights(run("five", steps=12, accumulate=5)[1], whole)
-    monkeypatch.setattr(classification, "PASS_TOKENS", 40)
+    monkeypatch.setattr(supervised, "PASS_TOKENS", 40)
     assert_same_weights(run("automatic", steps=12)[1], whole)
 
 
@@ -122,7 +124,7 @@ def test_the_best_weights_are_kept(run, monkeypatch):
     steady = {"schedule": "constant", "warmup": 0, "weight_decay": 0.5}
     _, after_four = run("four", steps=4, **steady)
     scores = iter([0.5, 0.9, 0.7, 0.8, 0.9])
-    monkeypatch.setattr(classification, "metrics", lambda *_: {"accuracy": next(scores)})
+    monkeypatch.setattr(Classification, "metrics", lambda *_: {"accuracy": next(scores)})
     result, kept = run("eight", steps=8, eval_every=2, **steady)
     assert (result.steps, result.best_step) == (8, 4)
     torch.testing.assert_close(kept, after_four, atol=0, rtol=0)
@@ -175,8 +177,9 @@ def test_training_that_only_harms_leaves_the_start(run):
 def test_a_step_makes_no_tensor_on_the_wrong_device_and_reads_none(encoder, table):
     options = FinetuneOptions(table, out="unused", model=encoder)
     model, sets = prepare(Files.read(options), options)
-    network = starting_network(model, options).to("meta").train()
-    job = classification.classification_job(network, sets.training, sets.steering, options)
+    objective = Objective.of(sets.task, sets.training, 0.1)
+    network = starting_network(model, objective, options).to("meta").train()
+    job = supervised.supervised_job(network, objective, sets.training, sets.steering, options, print)
     UsedRows(network.encoder.embeddings, job.token_ids)
     job.loss(job.batches(0)[0]).backward()
     without = [name for name, parameter in network.named_parameters() if parameter.grad is None]

@@ -28,7 +28,7 @@ def unit_costs(encoder: Encoder, lengths: np.ndarray) -> list[float]:
 
 
 def select(encoder: Encoder, scores: list[Tensor], costs: list[float], share: float) -> Kept:
-    """The best units that together cost at most `share` of all."""
+    """The best units that together cost at most `share` of all, and in any case the best head."""
     bundles = []  # (importance per cost, cost, sublayer, units)
     for index, ((sublayer, _), score, cost) in enumerate(zip(encoder.sublayers(), scores, costs, strict=True)):
         if sublayer.units:
@@ -36,9 +36,12 @@ def select(encoder: Encoder, scores: list[Tensor], costs: list[float], share: fl
             for units in ranked.split(1 if isinstance(sublayer, Attention) else WIDTH_STEP):
                 bundles.append((float(score[units].mean()) / cost, cost * len(units), index, units.tolist()))
     bundles.sort(key=lambda bundle: -bundle[0])
+    # Without any head, a classifier never sees the text and gives every row the same answer.
+    best_head = next((bundle for bundle in bundles if bundle[2] % 2 == 0), None)
+    bundles.sort(key=lambda bundle: bundle is not best_head)
     spent = np.cumsum([bundle[1] for bundle in bundles])
     kept: list[list[int]] = [[] for _ in scores]
-    for (*_, index, units), so_far in zip(bundles, spent, strict=True):
-        if so_far <= share * spent[-1]:
-            kept[index] += units
+    for bundle, so_far in zip(bundles, spent, strict=True):
+        if so_far <= share * spent[-1] or bundle is best_head:
+            kept[bundle[2]] += bundle[3]
     return [torch.tensor(sorted(units), dtype=torch.int64) for units in kept]

@@ -105,7 +105,7 @@ def _check_header(header: Row, sample: Sequence[Row], expected: Set[str], source
     if recurring or any(NUMBER.fullmatch(name) or name.count(" ") > 2 or name.endswith((*".?!。",)) for name in folded):
         raise InputError(
             f"{source}, {unit} {number} looks like data, not column names: {shown(names)}. "
-            "Add --no-header; or, if it is the header, give the text column's name with --text."
+            "Add --no-header or a --layout; or, if it is the header, give the text column's name with --text."
         )
     log.warning(f"{source}: took {unit} {number} as the header ({shown(names)}). If it is data, add --no-header.")
 

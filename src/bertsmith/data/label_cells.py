@@ -40,8 +40,14 @@ def infer_task(column: LabelCells) -> TaskName:
         return "multilabel"
     distinct = {class_name(cell) for cell in set(column.cells)}
     several = _are_lists(distinct)
-    decimals = all(map(NUMBER.fullmatch, distinct)) and not all(cell.lstrip("+-").isdecimal() for cell in distinct)
-    if several and decimals and fold(column.column) not in SCORE_NAMES and not any(map(_is_fraction, distinct)):
+    numbers = {cell for cell in distinct if NUMBER.fullmatch(_plain_minus(cell))}
+    commas_part = several and not any(map(_is_fraction, numbers))
+    # Among many scores, a stray "n/a" is a fault to be named, and no reason to take them all for classes.
+    scores = numbers == distinct or (len(numbers) > max(10, 0.9 * len(distinct)) and not commas_part)
+    decimals = scores and not all(_plain_minus(cell).lstrip("+-").isdecimal() for cell in numbers)
+    numbered = {part for cell in distinct for part in cell.split(",")}
+    may_be_lists = commas_part and 2 * len(numbered & distinct) > len(numbered)
+    if decimals and may_be_lists and fold(column.column) not in SCORE_NAMES:
         row = next(row for row, cell in enumerate(column.cells) if "," in cell)
         raise column.refusal(row, "which may be two labels or a decimal", "Add --task multilabel or --task regression.")
     if decimals:
@@ -51,18 +57,24 @@ def infer_task(column: LabelCells) -> TaskName:
 
 
 def _are_lists(distinct: set[str]) -> bool:
-    """In lists, most parts of a cell also occur alone; in names such as "food, drink" they do not."""
+    """Lists differ in length and share most of their parts. Names such as "food, drink" do not."""
     if all(map(BRACKETED.fullmatch, distinct)) and any("," in cell for cell in distinct):
         return True
     separator = _separator(distinct)
-    parts = {part.strip() for cell in distinct if separator in cell for part in cell.split(separator)}
-    return 2 * len(parts & distinct) > len(parts) > 1
+    lists = [{part.strip() for part in cell.split(separator)} - {""} for cell in distinct]
+    counts = Counter(part for parts in lists for part in parts)
+    joined = {part for parts in lists if len(parts) > 1 for part in parts}
+    return len(set(map(len, lists))) > 1 and 2 * sum(counts[part] > 1 for part in joined) > len(joined)
 
 
 def _is_fraction(cell: str) -> bool:
     """Nobody writes a list of classes as 3,05 or 4,4, or with a point."""
     whole, _, fraction = cell.partition(",")
     return "." in cell or whole == fraction or bool(re.match(r"0\d", fraction))
+
+
+def _plain_minus(cell: str) -> str:
+    return cell.replace("\N{MINUS SIGN}", "-")
 
 
 def _separator(cells: set[str]) -> str:
@@ -88,7 +100,7 @@ def _values(column: LabelCells) -> list[float]:
     commas = Counter(bool(re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", cell)) for cell in column.cells if "," in cell)
     doubtful = not commas[False] and commas[True] < len(column.cells)
     for row, cell in enumerate(column.cells):
-        cell = cell.replace("\N{MINUS SIGN}", "-")
+        cell = _plain_minus(cell)
         if not NUMBER.fullmatch(cell):
             raise column.refusal(row, "which is not a number", "Write it as in 1234.5, or empty the cell.")
         if "," in cell and (has_points or doubtful):

@@ -63,7 +63,10 @@ def _read_separated(lines: Iterator[Line], request: Request, delimiters: str) ->
 
 def _read_txt(lines: Iterator[Line], request: Request) -> Table:
     head, lines = _texts(lines, request)
-    if _is_conll(head, request) or (request.tagging and request.labelled):
+    # Tags need not be those of entities; but a tagger is also compressed on plain sentences.
+    widths = {len(line.split()) for line in head if line.strip() and not line.startswith(("#", "-DOCSTART-"))}
+    in_columns = request.options.task or len(widths) == 1
+    if _is_conll(head, request) or (request.tagging and request.labelled and in_columns):
         return read_conll(lines, request)
     if request.labelled and looks_like_trec(head):
         return read_trec(lines, request)

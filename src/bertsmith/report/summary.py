@@ -73,7 +73,8 @@ def _metrics_table(rows: dict[str, Metrics]) -> Table:
 
 def _findings(result: CheckResult) -> Table:
     lines = {
-        "examples": f"{result.examples:,}, and {result.left_out:,} rows left out",
+        "examples": f"{result.examples:,}",
+        "rows left out": f"{result.left_out:,}",
         "task": result.task or "none, without labels",
         "text": ", ".join(result.text_columns),
         "label": result.label_column or "none",
@@ -84,9 +85,10 @@ def _findings(result: CheckResult) -> Table:
         lines["tokens"] = "median {median:,}, 95% up to {p95:,}, longest {longest:,}".format(**result.tokens)
         fate = "covered by windows" if result.task == "tagging" else "cut"
         lines["too long"] = f"{result.share_too_long:.1%} would be {fate} at {result.tokens['limit']:,} tokens"
-    lines["duplicates"] = f"{result.duplicates:,} rows; {result.conflicts:,} texts have different labels"
+    lines["duplicates"] = f"{result.duplicates:,}"
+    lines["conflicting labels"] = f"{result.conflicts:,}"
     if result.overlap:
-        lines["overlap"] = "\n".join(f"{count:,} rows of {name}" for name, count in result.overlap.items())
+        lines["overlap"] = "\n".join(f"{count:,} in {name}" for name, count in result.overlap.items())
     lines["warnings"] = f"{len(result.warnings):,}"
     table = Table(box=None, show_header=False, pad_edge=False)
     for name, value in lines.items():

@@ -1,0 +1,85 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+import bertsmith
+from bertsmith.cli import main
+from tests import tiny
+
+ROWS = [("cat", "a"), ("dog dog", "a"), ("", "a"), ("fig " * 9, "b"), ("cat", "b"), ("fig fig", "b"), ("dog dog", "a")]
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tiny.write_table(Path("train.csv"), ROWS)
+    tiny.write_table(Path("dev.csv"), [("cat", "a"), ("owl", "c"), ("pear", "b")])
+    tiny.write_table(Path("test.csv"), [("plum", "b")])
+    return {"eval": "dev.csv", "test": "test.csv", "max_length": 8}
+
+
+def test_what_is_found(files, encoder):
+    result = bertsmith.check("train.csv", model=encoder, **files)
+    assert (result.examples, result.left_out, result.task, result.labels) == (6, 1, "classification", {"a": 3, "b": 3})
+    assert (result.duplicates, result.conflicts, result.overlap) == (2, 1, {"dev.csv": 1, "test.csv": 0})
+    assert (result.tokens, result.share_too_long) == ({"median": 4, "p95": 11, "longest": 11, "limit": 8}, 1 / 6)
+    expected = [
+        "(line 4)",
+        "no class 'c'",
+        "(lines 6, 8)",
+        "lines 2, 6",
+        "1 of 3 rows overlap",
+        "1 of 6 rows are longer",
+    ]
+    assert [part for part, warning in zip(expected, result.warnings, strict=True) if part not in warning] == []
+
+
+def test_training_gives_the_same_warnings(files, encoder, caplog):
+    expected = bertsmith.check("train.csv", model=encoder, **files).warnings
+    caplog.clear()
+    bertsmith.finetune("train.csv", out="out", model=encoder, steps=0, **files)
+    assert sorted(caplog.messages) == sorted(expected)
+
+
+def test_what_training_would_refuse_is_still_described(tmp_path, encoder):
+    result = bertsmith.check(tiny.write_table(tmp_path / "a.csv", ROWS[:2]), model=encoder)
+    assert result.labels == {"a": 2}
+    assert "only one class" in result.warnings[0]
+
+
+def test_without_the_default_model_only_lengths_are_missing(files, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", "empty")
+    result = bertsmith.check("train.csv")
+    assert (result.examples, result.tokens) == (6, None)
+    assert "were not measured" in result.warnings[-1]
+
+
+def test_the_command(files, encoder, capsys):
+    assert main(["check", "train.csv", "--model", str(encoder), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["labels"] == {"a": 3, "b": 3}
+    assert main(["check", "train.csv", "--model", str(encoder)]) == 0
+    assert "longest 11" in capsys.readouterr().out
+
+
+@pytest.mark.skipif("BERTSMITH_DATA" not in os.environ, reason="needs the public data")
+@pytest.mark.parametrize(
+    ("file", "options", "examples", "task"),
+    [
+        ("glue/CoLA/dev.tsv", {"layout": "cola"}, 1043, "classification"),
+        ("glue/MRPC/dev.tsv", {"layout": "mrpc"}, 408, "classification"),
+        ("glue/QNLI/dev.tsv", {}, 5463, "classification"),
+        ("glue/STS-B/dev.tsv", {}, 1500, "regression"),
+        ("glue/STS-B/test.tsv", {"layout": "stsb"}, 1379, None),
+        ("ag_news_csv/test.csv", {"layout": "ag-news"}, 7600, "classification"),
+        ("trec/train_5500.label", {}, 5452, "classification"),
+        ("goemotions/dev.tsv", {"no_header": True}, 5426, "multilabel"),
+        ("conll2003/eng.testb", {}, 3453, "tagging"),
+        ("wnut17/emerging.test.annotated", {}, 1287, "tagging"),
+        ("msra_ner/msra_test_bio", {}, 3442, "tagging"),
+    ],
+)
+def test_public_files(encoder, file, options, examples, task):
+    result = bertsmith.check(Path(os.environ["BERTSMITH_DATA"], file), model=encoder, **options)
+    assert (result.examples, result.task) == (examples, task)
