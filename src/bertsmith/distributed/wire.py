@@ -1,0 +1,92 @@
+"""The collectives that exchanges are made of. Each blocks, and is recorded with its size and its time."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+Kind = Literal["all_reduce", "all_gather", "gather", "broadcast"]
+
+
+@dataclass(frozen=True)
+class Transfer:
+    kind: Kind
+    bytes: int  # of one process's tensor
+    seconds: float
+
+    def sent(self, rank: int, size: int) -> int:
+        """By one of `size` processes, without the network's own headers."""
+        others = size - 1
+        share = {"all_reduce": 2 * others / size, "all_gather": others, "gather": rank > 0}
+        return round(self.bytes * share.get(self.kind, others * (rank == 0)))
+
+
+class Wire:
+    """Process 0 is the root of `gather` and `broadcast`."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group, self.rank, self.size = group, group.rank(), group.size()
+        self._transfers: list[Transfer] = []
+
+    def take_transfers(self) -> list[Transfer]:
+        """Those since the last call."""
+        transfers, self._transfers = self._transfers, []
+        return transfers
+
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """The sum, in place."""
+        with self._recorded("all_reduce", tensor):
+            dist.all_reduce(tensor, group=self._group)
+        return tensor
+
+    def all_gather(self, tensor: Tensor) -> list[Tensor]:
+        parts = [torch.empty_like(tensor) for _ in range(self.size)]
+        with self._recorded("all_gather", tensor):
+            dist.all_gather(parts, tensor, group=self._group)
+        return parts
+
+    def gather(self, tensor: Tensor) -> list[Tensor]:
+        """Empty except in process 0."""
+        parts = [torch.empty_like(tensor) for _ in range(self.size if self.rank == 0 else 0)]
+        with self._recorded("gather", tensor):
+            dist.gather(tensor, parts or None, group=self._group, group_dst=0)
+        return parts
+
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        with self._recorded("broadcast", tensor):
+            dist.broadcast(tensor, group=self._group, group_src=0)
+        return tensor
+
+    @contextmanager
+    def _recorded(self, kind: Kind, tensor: Tensor) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._transfers.append(Transfer(kind, tensor.nbytes, time.perf_counter() - started))
+
+
+class DryWire(Wire):
+    """Sends nothing, and answers as if each of `size` processes had the same tensor: to time codecs alone."""
+
+    def __init__(self, size: int) -> None:
+        self.rank, self.size, self._transfers = 0, size, []
+
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        with self._recorded("all_reduce", tensor):
+            return tensor.mul_(self.size)
+
+    def all_gather(self, tensor: Tensor) -> list[Tensor]:
+        with self._recorded("all_gather", tensor):
+            return [tensor.clone() for _ in range(self.size)]
+
+    def gather(self, tensor: Tensor) -> list[Tensor]:
+        with self._recorded("gather", tensor):
+            return [tensor.clone() for _ in range(self.size)]
+
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        with self._recorded("broadcast", tensor):
+            return tensor
