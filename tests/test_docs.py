@@ -1,6 +1,13 @@
 import re
+import shlex
 import shutil
 from pathlib import Path
+
+import transformers
+
+import bertsmith
+from bertsmith.cli import main
+from tests import tiny
 
 ROOT = Path(__file__).parent.parent
 
@@ -11,3 +18,18 @@ def test_the_serving_example_runs(exported, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec(code.replace("I was charged twice", "the old red blue").replace("The app closes at once", "cat dog"), {})
     assert capsys.readouterr().out == "['colour', 'animal']\n"
+
+
+def test_the_electra_recipe_learns_to_tag(tmp_path, monkeypatch):
+    page = (ROOT / "docs/tasks.md").read_text(encoding="utf-8").replace("\\\n", "")
+    command = shlex.split(re.search("bertsmith (.*--layer-decay.*)", page)[1])
+    monkeypatch.chdir(tmp_path)
+    tiny.save(Path("google/electra-base-discriminator"), "electra", kind=transformers.AutoModel)
+    for name, seed in (("eng.train", 0), ("eng.testa", 1)):
+        lines = (
+            "".join(f"{word} {'O' if word in tiny.FILLERS else 'B-' + label}\n" for word in text.split()) + "\n"
+            for text, label in tiny.rows(300, seed)
+        )
+        Path(name).write_text("".join(lines))
+    assert main(command) == 0
+    assert bertsmith.evaluate("ner", "eng.testa").metrics["f1"] > 0.6
