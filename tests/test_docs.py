@@ -31,5 +31,5 @@ def test_the_electra_recipe_learns_to_tag(tmp_path, monkeypatch):
             for text, label in tiny.rows(300, seed)
         )
         Path(name).write_text("".join(lines))
-    assert main(command) == 0
+    assert main([*command, "--lr", "3e-3", "--steps", "40"]) == 0  # random weights need a higher rate
     assert bertsmith.evaluate("ner", "eng.testa").metrics["f1"] > 0.6
