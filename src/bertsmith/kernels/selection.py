@@ -1,8 +1,7 @@
 """Choosing k elements of a flat fp32 tensor: the largest, nearly the largest, or at random.
 
 On a CPU a sample gives a floor that a little more than k magnitudes exceed, one pass adds the residual and notes
-those, and the choice is made among them. Magnitudes are compared as *keys*, a float's bits without the sign: these
-order as the magnitudes do, with inf and NaN on top.
+those, and the choice is made among them. Magnitudes are compared as *keys*, a float's bits without the sign.
 """
 
 import numba
@@ -11,9 +10,10 @@ import torch
 from numba.cpython.unsafe.numbers import trailing_zeros
 from torch import Tensor
 
+from bertsmith.kernels.bits import INFINITY, MAGNITUDE, WORD, exceeding
+
 BISECTIONS = 24
-BLOCK = 1024  # elements whose flags are written, and read again while they are in the first-level cache
-MAGNITUDE, INFINITY = 0x7FFFFFFF, 0x7F800000
+BLOCK = 1024  # elements that are written, and compared while they are in the first-level cache
 
 
 def take_largest(gradient: Tensor, residual: Tensor, out: Tensor, k: int, scale: float = 1.0) -> tuple[Tensor, Tensor]:
@@ -117,13 +117,12 @@ def _candidates(
     floor = _kth_largest(sample, rank)
 
     places, keys = np.empty(size, np.int32), np.empty(size, np.int32)  # pages that are never touched cost nothing
-    flags = np.empty(BLOCK, np.uint8)
     count, total = 0, 0.0
     for start in range(0, size, BLOCK):
         block, gradients, residuals = out[start : start + BLOCK], gradient[start:], residual[start:]
         for i in range(len(block)):
             block[i] = gradients[i] * scale + residuals[i]
-        count = _note_above(block, floor, start, flags, places, keys, count)
+        count = _note_above(block, floor, start, places, keys, count)
         if with_mean:
             total += _sum_of_magnitudes(block)
 
@@ -135,28 +134,19 @@ def _candidates(
                 count += 1
                 if count == k:
                     break
-        else:  # the sample misled, as about one in 30,000 does
+        else:  # the sample misled, which four standard deviations make rare
             rank *= 4
-            floor, count = _kth_largest(sample, rank), 0
-            for start in range(0, size, BLOCK):
-                count = _note_above(out[start : start + BLOCK], floor, start, flags, places, keys, count)
+            floor = _kth_largest(sample, rank)
+            count = _note_above(out, floor, 0, places, keys, 0)
     return places[:count], keys[:count], total / size
 
 
 @numba.njit(cache=True)
-def _note_above(
-    block: np.ndarray, floor: int, start: int, flags: np.ndarray, places: np.ndarray, keys: np.ndarray, count: int
-) -> int:
-    for i in range(len(block)):
-        flags[i] = _key(block[i]) > np.int32(floor)
-    flags[len(block) :] = 0
-    words = flags.view(np.uint64)
-    for group in range((len(block) + 63) // 64):
-        mask = np.uint64(0)
-        for word in range(8):  # the product gathers the low bits of 8 bytes in its top byte
-            mask |= words[8 * group + word] * np.uint64(0x0102040810204080) >> np.uint64(56) << np.uint64(8 * word)
+def _note_above(block: np.ndarray, floor: int, start: int, places: np.ndarray, keys: np.ndarray, count: int) -> int:
+    for first in range(0, len(block), WORD):
+        mask = exceeding(block, first, MAGNITUDE, floor)
         while mask:
-            i = 64 * group + np.int64(trailing_zeros(mask))
+            i = first + np.int64(trailing_zeros(mask))
             places[count], keys[count] = start + i, _key(block[i])
             count += 1
             mask &= mask - np.uint64(1)
@@ -166,7 +156,7 @@ def _note_above(
 @numba.njit(cache=True)
 def _bisect(keys: np.ndarray, k: int, mean: float) -> tuple[int, int]:
     """The keys that bound the band."""
-    low, high, middle = 0.0, np.float64(np.int32(keys.max()).view(np.float32)), mean
+    low, high, middle = 0.0, float(np.int32(keys.max()).view(np.float32)), mean
     for _ in range(BISECTIONS):
         if _count_above(keys, _key(middle)) > k:
             low = middle
@@ -210,7 +200,7 @@ def _key(value: float) -> int:
 @numba.njit(cache=True, nogil=True)
 def _draw(size: int, k: int, key: np.uint64) -> np.ndarray:
     """Floyd's algorithm, which needs exactly k draws, with a bitmap for its set."""
-    taken, one = np.zeros((size + 63) // 64, np.uint64), np.uint64(1)
+    taken, one = np.zeros((size + WORD - 1) // WORD, np.uint64), np.uint64(1)
     seed = _mix(key)  # or some keys would give each other's draws, shifted
     for last in range(size - k, size):
         place = _random_below(last + 1, seed, last)
@@ -220,7 +210,7 @@ def _draw(size: int, k: int, key: np.uint64) -> np.ndarray:
     indices, count = np.empty(k, np.int64), 0
     for word, mask in enumerate(taken):
         while mask:
-            indices[count] = 64 * word + np.int64(trailing_zeros(mask))
+            indices[count] = WORD * word + np.int64(trailing_zeros(mask))
             count += 1
             mask &= mask - one
     return indices
