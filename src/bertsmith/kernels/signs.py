@@ -14,6 +14,7 @@ from torch import Tensor
 from bertsmith.kernels.bits import INFINITY, MAGNITUDE, WORD, exceeding
 
 BLOCK = 256  # elements that are written, and packed while they are in the first-level cache
+STREAMS = 4  # one core reads memory faster from a few places at once than from one
 # Rounding keeps a decaying subnormal from ever reaching zero, and many processors are slow on them.
 SMALLEST = torch.finfo(torch.float32).tiny
 
@@ -112,9 +113,14 @@ def _descend_with_torch(weight: Tensor, signs: Tensor, where: Tensor, rate: floa
 
 @numba.njit(cache=True, nogil=True)
 def _pack(values: np.ndarray, negative: np.ndarray, nonzero: np.ndarray) -> None:
-    for word in range((len(values) + WORD - 1) // WORD):
-        negative[word] = exceeding(values, word * WORD, 0xFFFFFFFF, 0x80000000)  # the bits of -0.0
-        nonzero[word] = exceeding(values, word * WORD, MAGNITUDE, 0)
+    words = (len(values) + WORD - 1) // WORD
+    stride = (words + STREAMS - 1) // STREAMS
+    for first in range(stride):
+        for stream in range(STREAMS):
+            word = first + stream * stride
+            if word < words:
+                negative[word] = exceeding(values, word * WORD, 0xFFFFFFFF, 0x80000000)  # the bits of -0.0
+                nonzero[word] = exceeding(values, word * WORD, MAGNITUDE, 0)
 
 
 @numba.njit(cache=True, nogil=True)
