@@ -10,6 +10,7 @@ from pydantic import ConfigDict, Field
 from bertsmith.errors import InputError
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+EXCHANGE_NAMES = "allreduce, fp16, bf16, ps, powersgd, topk, topk-global, mstopk, randomk, signsgd, local"
 INPUT_OPTIONS = ("data", "model", "eval", "test", "config")
 
 Location = str | Path
@@ -64,6 +65,7 @@ class OutOptions(Options):
 
     out: Annotated[Location, flag("DIR", "The folder to write. It is itself the model.")]
     overwrite: Annotated[bool, flag("", "Replace an earlier run in --out. Only bertsmith's files go.")] = False
+    upload: Annotated[str | None, flag("URL", "Also send the result to S3, or to any fsspec URL.")] = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,16 +106,43 @@ class DeviceOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainingOptions(DeviceOptions):
+class StepOptions(DeviceOptions):
+    section = "each step"
+
+    batch_size: Annotated[int, flag("N", "Examples per optimizer step, over all processes.", ge=1)] = 32
+    accumulate: Annotated[
+        int | None, flag("N", "Micro-batches per step, to save memory. Default: by the step's tokens.", ge=1)
+    ] = None
+    dropout: Annotated[float | None, flag("P", "Dropout rate. Default: the model's own.", ge=0, lt=1)] = None
+    precision: Annotated[Precision, flag("NAME", "Arithmetic; auto is fp32 on a CPU, 16 bits on a GPU.")] = "auto"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProcessOptions(DeviceOptions):
+    section = "several processes"
+
+    workers: Annotated[
+        int | None, flag("N", "Processes on this machine. Default: 1, or those that torchrun started.", ge=1, le=256)
+    ] = None
+    bucket_mb: Annotated[float, flag("MB", "Gradients travel in buckets of about this size.", gt=0, le=2**20)] = 8.0
+    timeout: Annotated[float, flag("SECONDS", "How long to wait for a silent process.", ge=1, le=10**6)] = 600.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExchangeOptions(ProcessOptions):
+    section = "several processes"
+
+    exchange: Annotated[str, flag("NAME[:ARG]", f"How gradients travel. One of: {EXCHANGE_NAMES}, auto.")] = "allreduce"
+    overlap: Annotated[bool | None, flag("", "Exchange during the backward pass. Default: where possible.")] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingOptions(ExchangeOptions, StepOptions):
     section = "training"
 
     epochs: Annotated[float | None, flag("N", "Passes over the data. Default: by its size.", gt=0)] = None
     steps: Annotated[int | None, flag("N", "Optimizer steps, in place of --epochs.", ge=0)] = None
     minutes: Annotated[float | None, flag("N", "Time for optimizer steps, in place of --epochs.", gt=0)] = None
-    batch_size: Annotated[int, flag("N", "Examples per optimizer step.", ge=1)] = 32
-    accumulate: Annotated[
-        int | None, flag("N", "Micro-batches per step, to save memory. Default: by the step's tokens.", ge=1)
-    ] = None
     lr: Annotated[float | None, flag("RATE", "Peak learning rate. Default: by the model's width.", gt=0)] = None
     schedule: Annotated[Schedule, flag("NAME", "How the rate falls after warm-up.")] = "linear"
     warmup: Annotated[float, flag("SHARE", "Share of the steps in which the rate rises.", ge=0, le=1)] = 0.1
@@ -121,8 +150,6 @@ class TrainingOptions(DeviceOptions):
     layer_decay: Annotated[float, flag("D", "Each layer's rate is D times the one above it.", gt=0, le=1)] = 1.0
     no_bias_correction: Annotated[bool, flag("", "AdamW without bias correction, as BERT's own optimizer.")] = False
     clip: Annotated[float, flag("NORM", "Largest gradient norm; 0 turns clipping off.", ge=0)] = 1.0
-    dropout: Annotated[float | None, flag("P", "Dropout rate. Default: the model's own.", ge=0, lt=1)] = None
-    precision: Annotated[Precision, flag("NAME", "Arithmetic; auto is fp32 on a CPU, 16 bits on a GPU.")] = "auto"
     eval_every: Annotated[
         int | None, flag("STEPS", "Steps between evaluations. Default: an epoch, at most 500.", ge=1)
     ] = None
@@ -220,3 +247,17 @@ class CheckOptions(SplitOptions, DataOptions):
     data: Data
     _: KW_ONLY
     model: Annotated[Location, flag("NAME", "The model whose tokenizer measures the lengths.")] = DEFAULT_MODEL
+
+
+@dataclass(frozen=True)
+class ProfileOptions(ProcessOptions, StepOptions, DataOptions, OutOptions):
+    """Time a training step under each exchange, and recommend one."""
+
+    data: Annotated[Location | None, flag("DATA", "The labelled file to be trained on; optional with --length.")] = None
+    _: KW_ONLY
+    model: Annotated[Location, flag("NAME", "The model to be trained: a folder or a Hub name.")] = DEFAULT_MODEL
+    exchanges: Annotated[str | Sequence[str], flag("A,B", f"Those to time. Default: {EXCHANGE_NAMES}.")] = ()
+    length: Annotated[int | None, flag("N", "Time made-up rows of N tokens.", ge=1)] = None
+    freeze: Annotated[int, flag("N", "As in finetune.", ge=0)] = 0
+    steps: Annotated[int, flag("N", "Timed steps of each exchange in a round; fewer of slow ones.", ge=1)] = 4
+    rounds: Annotated[int, flag("N", "How often the exchanges take turns.", ge=1)] = 2

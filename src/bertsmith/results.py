@@ -77,6 +77,8 @@ class FinetuneResult(Scores):
     train_seconds: float  # optimizer steps only
     examples_per_second: float
     tokens_per_second: float
+    processes: int = 1
+    exchange: str = "allreduce"  # what --exchange auto chose, too
 
 
 @dataclass(frozen=True, kw_only=True)

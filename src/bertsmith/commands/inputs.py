@@ -14,6 +14,7 @@ from bertsmith.data.places import counted
 from bertsmith.data.repeats import Repeats, report_repeats
 from bertsmith.data.splits import HeldOut, fingerprint, hold_out
 from bertsmith.data.tokens import limit_length, tokenize
+from bertsmith.distributed.world import ALONE, World
 from bertsmith.model.folder import Model
 from bertsmith.options import CheckOptions, CompressOptions, FinetuneOptions, LayoutName, listed
 from bertsmith.runtime.predictor import Network, run
@@ -96,14 +97,15 @@ class Sets:
     def steering(self) -> Labelled:
         return next(iter(self.evaluations.values()))
 
-    def scores(self, network: Network, steering_decisions: np.ndarray | None = None) -> dict[str, Any]:
+    def scores(self, network: Network, steering_decisions: np.ndarray | None = None, world: World = ALONE) -> dict[str, Any]:
         """The fields of `Scores`."""
 
         def score(data: Labelled) -> dict[str, float]:
             if data.targets is None:
                 return {}
-            known = steering_decisions if data is self.steering else None
-            return self.task.metrics(run(network, data.tokens, self.task.decide) if known is None else known, data)
+            if data is self.steering and steering_decisions is not None:
+                return self.task.metrics(steering_decisions, data)
+            return self.task.metrics(run(network, data.tokens, self.task.decide, world.map), data)
 
         by_file = {name: score(data) for name, data in self.evaluations.items()}
         return {

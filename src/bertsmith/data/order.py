@@ -33,6 +33,14 @@ def _permutation(rows: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch]).permutation(rows)
 
 
+def dealt(rows: np.ndarray, lengths: np.ndarray, rank: int, size: int) -> np.ndarray:
+    """One process's part of a batch. Dealt by length, there and back, so that all have about as many tokens."""
+    if size == 1:
+        return rows
+    turn = np.arange(len(rows)) % (2 * size)
+    return rows[np.argsort(-lengths[rows], kind="stable")][np.minimum(turn, 2 * size - 1 - turn) == rank]
+
+
 def affordable(rows: np.ndarray, lengths: np.ndarray, tokens: int, *, least_rows: int) -> np.ndarray:
     """The first of `rows` that together stay within `tokens`, or `least_rows` of them if that is more."""
     return rows[: max(least_rows, np.count_nonzero(np.cumsum(lengths[rows]) <= tokens))]

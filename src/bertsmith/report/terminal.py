@@ -54,7 +54,7 @@ def collected_warnings() -> Iterator[list[str]]:
 @contextmanager
 def progress(title: str, total: int) -> Iterator[Callable[[int, str], None]]:
     """Yields a function that takes the amount done so far and a note."""
-    if console.is_terminal:
+    if console.is_terminal and log.getEffectiveLevel() < logging.ERROR:
         from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
         columns = (title, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), "{task.description}")

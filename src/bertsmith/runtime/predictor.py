@@ -18,11 +18,19 @@ class Network(Protocol):
         """[answers, classes] for one batch."""
 
 
-def run(network: Network, tokens: Tokens, keep: Callable[[np.ndarray], np.ndarray] = np.asarray) -> np.ndarray:
+def run(
+    network: Network,
+    tokens: Tokens,
+    keep: Callable[[np.ndarray], np.ndarray] = np.asarray,
+    spread: Callable[..., Iterable[np.ndarray]] = map,
+) -> np.ndarray:
     """Runs rows of like length together, and answers in the rows' own order, with the logits or what `keep` makes
-    of them: with many classes, all the logits of a large file would not fit into memory."""
+    of them: with many classes, all the logits of a large file would not fit into memory.
+
+    `spread` can deal the batches out to processes. They stay the same batches, so the answers do too.
+    """
     batches = by_length(tokens.lengths)
-    kept = np.concatenate([keep(network.logits(tokens.take(rows))) for rows in batches])
+    kept = np.concatenate(list(spread(lambda rows: keep(network.logits(tokens.take(rows))), batches)))
     return kept[np.argsort(tokens.answers_of(np.concatenate(batches)))]
 
 

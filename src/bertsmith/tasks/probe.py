@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from bertsmith.data.order import affordable, by_length
 from bertsmith.data.splits import stratified_order
 from bertsmith.data.tokens import Tokens
+from bertsmith.distributed.world import World
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.packed import Packed
 from bertsmith.report.summary import describe
@@ -34,16 +35,17 @@ ITERATIONS = 40
 
 @torch.no_grad()
 def start_from_probe(
-    network: Classifier, objective: Objective, training: Labelled, evaluation: Labelled, *, new_pooler: bool, seed: int
+    network: Classifier, objective: Objective, training: Labelled, evaluation: Labelled, world: World, *, new_pooler: bool, seed: int
 ) -> None:
     sample, evaluation = _sample(training, objective, seed), _within_memory(evaluation, seed)
-    states = _states(network, sample.tokens)
+    states = _states(network, sample.tokens, world)
     if new_pooler and network.pooler is not None:
         _pass_through(network.pooler, network.spec.pooler_activation, states)
 
     pooled = network.pool(states)  # [answers, hidden]
     mean, spread = pooled.mean(0), _spread(pooled)
-    features, held_features = ((x - mean) / spread for x in (pooled, network.pool(_states(network, evaluation.tokens))))
+    held_pooled = network.pool(_states(network, evaluation.tokens, world))
+    features, held_features = (pooled - mean) / spread, (held_pooled - mean) / spread
     targets, held_targets = (objective.targets(data, network.device) for data in (sample, evaluation))
 
     # From the strongest penalty down, each fit starts from the last, until the evaluation loss stops falling.
@@ -77,13 +79,17 @@ def _within_memory(evaluation: Labelled, seed: int) -> Labelled:
     return evaluation.take(np.sort(affordable(order, evaluation.tokens.answers, MOST_ANSWERS, least_rows=1)))
 
 
-def _states(network: Classifier, tokens: Tokens) -> Tensor:
+def _states(network: Classifier, tokens: Tokens, world: World) -> Tensor:
     states = torch.empty(int(tokens.answers.sum()), network.spec.hidden_size, device=network.device)
     batches = by_length(tokens.lengths, most_rows=256, most_tokens=1024)
     with progress("Probing", len(batches)) as show:
-        for done, rows in enumerate(batches, start=1):
-            states[tokens.answers_of(rows)] = network.states(Packed.of(tokens.take(rows), network.device))
-            show(done, "")
+
+        def of_batch(number: int) -> np.ndarray:
+            show(number + 1, "")
+            return network.states(Packed.of(tokens.take(batches[number]), network.device)).cpu().numpy()
+
+        for rows, found in zip(batches, world.map(of_batch, range(len(batches))), strict=True):
+            states[tokens.answers_of(rows)] = torch.from_numpy(found).to(network.device)
     return states
 
 

@@ -35,7 +35,8 @@ def starting_network(model: Model, objective: Objective, options: FinetuneOption
     }
     weights["head.bias"] += objective.centre / objective.unit
     weights |= {name: w / objective.unit if name.startswith("head.") else w for name, w in model.weights.items()}
-    network.assign(weights)
+    for weight in network.assign(weights).parameters():
+        weight.requires_grad_(weight.numel() > 0)  # DDP would wait for the gradient of an emptied sublayer
 
     if options.freeze:
         network.encoder.embeddings.requires_grad_(False)

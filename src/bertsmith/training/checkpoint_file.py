@@ -13,7 +13,7 @@ from torch import Tensor
 
 from bertsmith.errors import InputError
 from bertsmith.runtime.files import atomic
-from bertsmith.training.state import State
+from bertsmith.distributed.messages import State
 
 FORMAT_VERSION = 1
 
@@ -23,9 +23,8 @@ class DamagedError(Exception):
 
 
 def write_checkpoint(path: Path, states: Mapping[str, State]) -> None:
-    flat = {f"{part}/{name}": value for part, state in states.items() for name, value in state.items()}
-    tensors = {name: value.contiguous() for name, value in flat.items() if isinstance(value, Tensor)}
-    values = {name: value for name, value in flat.items() if name not in tensors}
+    tensors = {name: value.contiguous() for name, value in flat(states).items() if isinstance(value, Tensor)}
+    values = {name: value for name, value in flat(states).items() if name not in tensors}
     header = {"format_version": str(FORMAT_VERSION), "values": json.dumps(values)}
     with atomic(path) as file:
         save_file(tensors, file, header | {"checksum": _checksum(header, tensors)})  # from the tensors' own memory
@@ -44,8 +43,16 @@ def read_checkpoint(path: Path) -> dict[str, State]:
         raise DamagedError(error) from error
     if header.pop("checksum", None) != _checksum(header, tensors):
         raise DamagedError("its checksum is wrong")
+    return nested(json.loads(header["values"]) | tensors)
+
+
+def flat(states: Mapping[str, State]) -> State:
+    return {f"{part}/{name}": value for part, state in states.items() for name, value in state.items()}
+
+
+def nested(values: State) -> dict[str, State]:
     states: dict[str, State] = defaultdict(dict)
-    for key, value in (json.loads(header["values"]) | tensors).items():
+    for key, value in values.items():
         part, _, name = key.partition("/")
         states[part][name] = value
     return states

@@ -2,13 +2,17 @@
 
 import logging
 import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
+from bertsmith.distributed.messages import State
+from bertsmith.distributed.world import World
 from bertsmith.errors import InputError
 from bertsmith.runtime.files import explaining_full_disk, remove_partials, sync
-from bertsmith.training.checkpoint_file import DamagedError, read_checkpoint, write_checkpoint
+from bertsmith.training.checkpoint_file import DamagedError, flat, nested, read_checkpoint, write_checkpoint
 from bertsmith.training.state import DIVERGENCE_ADVICE, Part
 
 log = logging.getLogger(__name__)
@@ -19,51 +23,80 @@ SECONDS_BETWEEN_SAVES = 120
 
 
 class Checkpoints:
-    def __init__(self, out: Path, every: int | None, **parts: Part) -> None:
-        self._out, self._every, self._parts = out, every, parts
-        self._whole: Path | None = None  # the latest that is known to be
+    """Process 0 reads and writes them for all. A part that differs between processes is there as name@1 and so on."""
+
+    def __init__(self, out: Path, every: int | None, world: World) -> None:
+        self._out, self._every, self._world = out, every, world
+        self._whole: int | None = None  # the step of the latest that is known to be
         self._saved_at = time.monotonic()
 
-    def resume(self) -> bool:
-        """Loads the latest whole checkpoint into the parts, if there is one."""
-        remove_partials(self._out / CHECKPOINTS, NAME.format("*"))
-        found = saved_checkpoints(self._out)
-        for step, path in sorted(found.items(), reverse=True):
-            try:
-                states = read_checkpoint(path)
-            except DamagedError as error:
-                log.warning(f"The checkpoint {path} is damaged ({error}), and is not used.")
-                continue
-            for name, part in self._parts.items():
-                part.load_state_dict(states[name])
-            self._whole = path
-            log.info(f"Resuming from step {step:,}")
-            return True
-        if found:
-            log.warning("No checkpoint is whole, so training starts again.")
-        return False
+    def latest(self) -> dict[str, State]:
+        """This process's view of the latest whole checkpoint. Empty if there is none."""
+        states: dict[str, State] = {}
+        self._whole = self._world.from_first(lambda: self._read_into(states)).get("step")
+        if self._whole is None:
+            return {}
+        return nested(self._world.scatter(lambda rank: flat(_view(states, rank, self._world.size))))
 
     def due(self, step: int) -> bool:
         if self._every:
             return step > 0 and step % self._every == 0
         return time.monotonic() - self._saved_at >= SECONDS_BETWEEN_SAVES
 
-    def save(self, step: int) -> None:
-        """Keeps this one and the last whole one, whichever steps any damaged ones are named for."""
-        path = self._out / CHECKPOINTS / NAME.format(f"{step:08}")
-        if path == self._whole:
+    def save(self, step: int, shared: Mapping[str, Part], own: Mapping[str, Part]) -> None:
+        if step == self._whole:
             return
-        states = {name: part.state_dict() for name, part in self._parts.items()}
-        tensors = (value for state in states.values() for value in state.values() if isinstance(value, Tensor))
-        if not all(tensor.isfinite().all() for tensor in tensors):
+        states = {name: part.state_dict() for name, part in shared.items()}
+        for name, part in own.items():
+            states |= {_name(name, rank): state for rank, state in enumerate(self._world.gather(part.state_dict()))}
+        self._world.from_first(lambda: self._write(step, states))
+        self._whole, self._saved_at = step, time.monotonic()
+
+    def _read_into(self, states: dict[str, State]) -> State:
+        remove_partials(self._out / CHECKPOINTS, NAME.format("*"))
+        found = saved_checkpoints(self._out)
+        for step, path in sorted(found.items(), reverse=True):
+            try:
+                states |= read_checkpoint(path)
+            except DamagedError as error:
+                log.warning(f"The checkpoint {path} is damaged ({error}), and is not used.")
+                continue
+            log.info(f"Resuming from step {step:,}")
+            return {"step": step}
+        if found:
+            log.warning("No checkpoint is whole, so training starts again.")
+        return {}
+
+    def _write(self, step: int, states: Mapping[str, State]) -> None:
+        """Keeps this one and the last whole one, whichever steps any damaged ones are named for."""
+        if not all(value.isfinite().all() for value in flat(states).values() if isinstance(value, Tensor)):
             raise InputError(f"The loss, gradients or weights are not finite at step {step}. {DIVERGENCE_ADVICE}")
+        path = self._out / CHECKPOINTS / NAME.format(f"{step:08}")
         with explaining_full_disk(path.parent):
             path.parent.mkdir(exist_ok=True)
             sync(self._out)
         write_checkpoint(path, states)
-        for other in set(saved_checkpoints(self._out).values()) - {path, self._whole}:
-            other.unlink()
-        self._whole, self._saved_at = path, time.monotonic()
+        for other, its_path in saved_checkpoints(self._out).items():
+            if other not in (step, self._whole):
+                its_path.unlink()
+
+
+def _name(part: str, rank: int) -> str:
+    return f"{part}@{rank}" if rank else part
+
+
+def _view(states: Mapping[str, State], rank: int, size: int) -> dict[str, State]:
+    """With another number of processes each gets the mean, so that the mean of residuals stays what it was."""
+    view = {}
+    for part in (name for name in states if "@" not in name):
+        copies = [state for name, state in states.items() if name.partition("@")[0] == part]
+        view[part] = states[_name(part, rank)] if len(copies) == size else states[part] | _means(copies)
+    return view
+
+
+def _means(copies: Sequence[State]) -> State:
+    floats = (key for key, value in copies[0].items() if isinstance(value, Tensor) and value.is_floating_point())
+    return {key: torch.stack([copy[key] for copy in copies]).mean(0) for key in floats if len(copies) > 1}
 
 
 def saved_checkpoints(out: Path) -> dict[int, Path]:

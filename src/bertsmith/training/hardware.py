@@ -1,5 +1,6 @@
 """--device and --precision."""
 
+import os
 import re
 
 import torch
@@ -9,8 +10,11 @@ from bertsmith.options import Precision
 
 
 def choose_device(name: str) -> torch.device:
+    """Under torchrun, each process of a machine takes a GPU of its own."""
     if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cuda" and "LOCAL_RANK" in os.environ:
+        name = f"cuda:{os.environ['LOCAL_RANK']}"
     if not re.fullmatch(r"cpu|cuda(:(0|[1-9]\d?))?", name):
         raise InputError(f"--device {name} is unknown. Use auto, cpu, cuda or cuda:N.")
     device = torch.device(name)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 from torch import Tensor, nn
@@ -11,15 +11,14 @@ from bertsmith.model.encoder import Encoder
 from bertsmith.results import Metrics
 
 
-class Batch(Protocol):
-    @property
-    def examples(self) -> int: ...
-
-    @property
-    def tokens(self) -> int: ...
+B = TypeVar("B")
 
 
-B = TypeVar("B", bound=Batch)
+@dataclass(frozen=True)
+class Step(Generic[B]):
+    batches: Sequence[B]  # this process's micro-batches: at least one, if need be one that counts for nothing
+    examples: int  # of all processes, and likewise:
+    tokens: int
 
 
 @dataclass(frozen=True)
@@ -28,8 +27,8 @@ class Job(Generic[B]):
     encoder: Encoder
     token_ids: np.ndarray  # every id that the batches or the evaluation will look up
     steps_per_epoch: int
-    batches: Callable[[int], Sequence[B]]  # a step's micro-batches: a pure function of the step
-    loss: Callable[[B], Tensor]  # divided by the targets of the whole step, so that micro-batches add up
+    step: Callable[[int], Step[B]]  # a pure function of the step's number
+    loss: Callable[[B], Tensor]  # divided by the targets of the whole step, so that micro-batches and processes add up
     evaluate: Callable[[], Metrics]  # the first metric picks the best model; higher is better
     prepare: Callable[[], None]  # sets trainable weights in place; a run that resumes does not call it
     score_to_match: Callable[[], float]  # asked before training; below it, the starting weights are kept
@@ -38,6 +37,8 @@ class Job(Generic[B]):
 @dataclass
 class Outcome:
     planned_steps: int = 0
+    exchange: str = "allreduce"
+    overlap: bool = True
     steps: int = 0  # fewer than planned, if --patience ran out
     best_step: int = 0
     seconds: float = 0.0  # in optimizer steps only

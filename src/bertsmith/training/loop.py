@@ -2,20 +2,22 @@
 
 import logging
 import math
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from bertsmith.kernels.memory import reusing_memory
-from bertsmith.options import TrainingOptions
 from bertsmith.report.summary import describe
 from bertsmith.report.terminal import progress
 from bertsmith.training.checkpoints import Checkpoints
 from bertsmith.training.interrupts import deferred_interrupt
-from bertsmith.training.job import B, Job, Outcome
+from bertsmith.training.job import Outcome
 from bertsmith.training.metrics_log import MetricsLog
+from bertsmith.training.plan import make_plan
 from bertsmith.training.schedules import rate_share
+from bertsmith.training.state import Part
 from bertsmith.training.stepper import Stepper
+from bertsmith.training.updates import Setting, can_overlap
 from bertsmith.training.vocabulary import UsedRows
 from bertsmith.training.weights import Best, Weights
 
@@ -23,73 +25,91 @@ log = logging.getLogger(__name__)
 
 LOG_EVERY = 10
 MOST_STEPS_BETWEEN_EVALUATIONS = 500
-TRIAL_STEPS = 8
 
 
-def train(job: Job[B], options: TrainingOptions, out: Path, *, seed: int, peak_rate: float, epochs: float) -> Outcome:
+def train(setting: Setting, out: Path, *, peak_rate: float, epochs: float) -> Outcome:
     """Leaves the best weights in the network. `epochs` counts only if the options give no length of their own."""
-    used_rows = UsedRows(job.encoder.embeddings, job.token_ids)
-    stepper, weights, lines = Stepper(job, options, seed), Weights(job.network), MetricsLog(out)
-    best = Best(weights)
-    checkpoints = Checkpoints(
-        out, options.save_every, weights=weights, optimizer=stepper.optimizer, stepper=stepper, best=best, log=lines
-    )
-    if not checkpoints.resume():
-        job.prepare()
-        stepper.outcome.planned_steps = _length(job, options, seed, epochs)
-        if stepper.outcome.planned_steps:
-            best.offer(0, job.score_to_match())
-        if options.minutes:  # the clock would give another number of steps next time
-            checkpoints.save(0)
-    outcome, first, steps = stepper.outcome, stepper.outcome.steps, stepper.outcome.planned_steps
-    eval_every = options.eval_every or min(job.steps_per_epoch, MOST_STEPS_BETWEEN_EVALUATIONS)
-    log.info(f"Training for {steps:,} steps ({steps / job.steps_per_epoch:.3g} epochs) at a rate of {peak_rate:.2g}")
+    job, options = setting.job, setting.options
+    used_rows = UsedRows(job.encoder.embeddings, job.token_ids)  # so unused rows are never sent, either
+    with reusing_memory():
+        run = _Run(setting, out, epochs)
+        outcome, steps = run.stepper.outcome, run.stepper.outcome.planned_steps
+        log.info(f"Training for {steps:,} steps ({steps / job.steps_per_epoch:.3g} epochs) at a rate of {peak_rate:.2g}")
 
-    def rate(step: int) -> float:
-        return peak_rate * rate_share(options.schedule, options.warmup, step, steps)
+        def rate(step: int) -> float:
+            return peak_rate * rate_share(options.schedule, options.warmup, step, steps)
 
-    lines.begin()
-    with deferred_interrupt() as interrupted, progress("Training", steps - first) as show, reusing_memory():
-        while (step := outcome.steps) < steps and best.misses != options.patience:
-            if interrupted():
-                break
-            if checkpoints.due(step):
-                checkpoints.save(step)
-            stepper.step(rate(step))
-            done = step + 1
-            evaluates = done % eval_every == 0 or done == steps
-            if evaluates or done % LOG_EVERY == 0:
-                loss, metrics = stepper.mean_loss(), job.evaluate() if evaluates else {}
-                if evaluates:
-                    best.offer(done, next(iter(metrics.values())))
-                    log.info(f"Step {done:,}: loss {loss:.4f}; {describe(metrics)}")
-                lines.add({"step": done, "loss": loss, "lr": rate(step), **metrics})
-                show(done - first, f"step {done:,}, loss {loss:.4f}")
-        else:  # the last checkpoint needs only the best weights
-            best.restore()
-            stepper.optimizer.forget()
-        checkpoints.save(step)
+        with run.stepper:
+            run.take_steps(rate)
 
-    if step < steps:
-        log.info(f"Stopped early at step {step:,}: no better score in {best.misses} evaluations (--patience).")
-    if steps and not best.step:
+    if outcome.steps < steps:
+        log.info(f"Stopped early at step {outcome.steps:,}: no better score in {run.best.misses} evaluations (--patience).")
+    if steps and not run.best.step:
         log.warning("Training made the model worse, so its start is kept. Lower --lr, or train for longer.")
     embedding_decay = options.weight_decay * options.layer_decay ** (len(job.encoder.layers) + 1)
-    used_rows.restore(math.prod(1 - rate(step) * embedding_decay for step in range(best.step)))
-    outcome.best_step = best.step
-    return outcome
+    used_rows.restore(math.prod(1 - rate(step) * embedding_decay for step in range(run.best.step)))
+    return replace(outcome, best_step=run.best.step)
 
 
-def _length(job: Job[B], options: TrainingOptions, seed: int, epochs: float) -> int:
-    if options.steps is not None:
-        return options.steps
-    if options.minutes is None:
-        return math.ceil((options.epochs or epochs) * job.steps_per_epoch)
-    # The schedule needs a number of steps. Steps at a rate of zero tell their time and change no weight.
-    trial, seconds = Stepper(job, options, seed), []
-    for _ in range(TRIAL_STEPS):
-        before = trial.outcome.seconds
-        trial.step(0.0)
-        trial.mean_loss()
-        seconds.append(trial.outcome.seconds - before)
-    return max(1, round(60 * options.minutes / float(np.median(seconds))))
+class _Run:
+    def __init__(self, setting: Setting, out: Path, epochs: float) -> None:
+        """From the latest checkpoint, or else from the start."""
+        job, options, world = setting.job, setting.options, setting.world
+        self._setting, weights = setting, Weights(job.network)
+        self.best, self._lines = Best(weights), MetricsLog(out, world)
+        self._checkpoints = Checkpoints(out, options.save_every, world)
+        if saved := self._checkpoints.latest():
+            plan = Outcome(**saved["stepper"]["outcome"])
+            plan.overlap = can_overlap(plan.exchange) and (plan.overlap if options.overlap is None else options.overlap)
+        else:
+            job.prepare()
+            if world.size > 1:  # processors round differently
+                weights.load_state_dict(world.broadcast(weights.state_dict()))
+            plan = make_plan(setting, epochs)
+            if plan.planned_steps:
+                self.best.offer(0, job.score_to_match())
+
+        self.stepper = Stepper(setting, plan)
+        self._shared: dict[str, Part] = {"weights": weights, "best": self.best, "log": self._lines}
+        self._own: dict[str, Part] = {"stepper": self.stepper, **self.stepper.update.own}
+        (self._shared if self.stepper.update.shares_optimizer else self._own)["optimizer"] = self.stepper.update.optimizer
+        for name, part in (self._shared | self._own).items():  # in this order: local steps bring their own weights
+            if name in saved:
+                part.load_state_dict(saved[name])
+        if options.minutes or options.exchange == "auto":  # the clock would decide otherwise next time
+            self._save()
+
+    def take_steps(self, rate: Callable[[int], float]) -> None:
+        job, options, world = self._setting.job, self._setting.options, self._setting.world
+        stepper, best, outcome = self.stepper, self.best, self.stepper.outcome
+        first, steps = outcome.steps, outcome.planned_steps
+        eval_every = options.eval_every or min(job.steps_per_epoch, MOST_STEPS_BETWEEN_EVALUATIONS)
+        self._lines.begin()
+        with deferred_interrupt() as interrupted, progress("Training", steps - first) as show:
+            while (step := outcome.steps) < steps and best.misses != options.patience:
+                # A signal reaches processes at different steps, or only one of them.
+                stops, saves = world.sum(interrupted(), world.first and self._checkpoints.due(step))
+                if stops or saves:
+                    self._save()
+                if stops:
+                    raise KeyboardInterrupt
+                stepper.step(rate(step))
+                done, metrics = step + 1, {}
+                evaluates = done % eval_every == 0 or done == steps
+                if evaluates or done % LOG_EVERY == 0:
+                    loss = stepper.mean_loss()
+                    if evaluates:
+                        stepper.settle()
+                        metrics = job.evaluate()
+                        best.offer(done, next(iter(metrics.values())))
+                        log.info(f"Step {done:,}: loss {loss:.4f}; {describe(metrics)}")
+                    self._lines.add({"step": done, "loss": loss, "lr": rate(step), **metrics})
+                    show(done - first, f"step {done:,}, loss {loss:.4f}")
+            # The last checkpoint needs only the best weights.
+            best.restore()
+            stepper.update.optimizer.forget()
+            self._own = {"stepper": stepper}
+            self._save()
+
+    def _save(self) -> None:
+        self._checkpoints.save(self.stepper.outcome.steps, self._shared, self._own)

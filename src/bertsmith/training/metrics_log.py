@@ -6,23 +6,30 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from bertsmith.distributed.world import World
 from bertsmith.runtime.files import atomic, explaining_full_disk
-from bertsmith.training.state import State
+from bertsmith.distributed.messages import State
 
 METRICS_FILE = "metrics.jsonl"
 
 
 class MetricsLog:
-    def __init__(self, out: Path) -> None:
-        self._path, self._text = out / METRICS_FILE, bytearray()
+    def __init__(self, out: Path, world: World) -> None:
+        self._path, self._text, self._world = out / METRICS_FILE, bytearray(), world
 
     def begin(self) -> None:
-        with atomic(self._path) as file:
-            file.write_bytes(self._text)
+        self._world.from_first(self._rewrite)
 
     def add(self, values: dict[str, float]) -> None:
         line = f"{json.dumps(values)}\n".encode()
         self._text += line
+        self._world.from_first(lambda: self._append(line))
+
+    def _rewrite(self) -> None:
+        with atomic(self._path) as file:
+            file.write_bytes(self._text)
+
+    def _append(self, line: bytes) -> None:
         with explaining_full_disk(self._path), self._path.open("ab") as file:
             file.write(line)
 

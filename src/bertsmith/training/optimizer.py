@@ -6,8 +6,11 @@ from collections import defaultdict
 import torch
 from torch import Tensor, nn
 
+from bertsmith.distributed.sign_vote import SignVote
+from bertsmith.errors import InputError
+from bertsmith.training.state import DIVERGENCE_ADVICE
 from bertsmith.options import TrainingOptions
-from bertsmith.training.state import State
+from bertsmith.distributed.messages import State
 
 STEPS_BEFORE_SCALE_GROWS = 2000
 # The bias correction is 1 - beta ** step. From this step on it is exactly 1, which turns it off in the fused kernel.
@@ -18,9 +21,11 @@ class Optimizer:
     def __init__(self, network: nn.Module, layers: int, options: TrainingOptions, *, scale_loss: bool) -> None:
         self._parameters = trainable(network)
         groups = defaultdict(list)
+        self._shares = {name: options.layer_decay ** depth_below_head(name, layers) for name in self._parameters}
+        # Biases and norms are vectors.
+        self._decays = {name: options.weight_decay * (each.ndim > 1) for name, each in self._parameters.items()}
         for name, parameter in self._parameters.items():
-            decay = options.weight_decay if parameter.ndim > 1 else 0.0  # biases and norms are vectors
-            groups[options.layer_decay ** depth_below_head(name, layers), decay].append(parameter)
+            groups[self._shares[name], self._decays[name]].append(parameter)
         self._adamw = torch.optim.AdamW(
             [{"params": group, "share": share, "weight_decay": decay} for (share, decay), group in groups.items()],
             fused=True,
@@ -30,6 +35,11 @@ class Optimizer:
         # Tensors, so that a GPU step never waits for the host.
         self._scale = torch.full((), 2.0**16 if scale_loss else 1.0, device=next(network.parameters()).device)
         self._finite_steps = torch.zeros_like(self._scale)
+
+    @property
+    def scale(self) -> Tensor:
+        """What the loss is multiplied by."""
+        return self._scale
 
     def backward(self, loss: Tensor) -> None:
         (loss * self._scale).backward()
@@ -85,6 +95,19 @@ class Optimizer:
         self._finite_steps = (self._finite_steps + 1) * finite
         grows = self._finite_steps % STEPS_BEFORE_SCALE_GROWS == 0
         self._scale = self._scale * torch.where(finite, torch.where(grows, 2.0, 1.0), 0.5)
+
+
+class SignOptimizer(Optimizer):
+    """The processes' vote moves the weights, and AdamW's moments stay empty. Signs need no clipping."""
+
+    def step_by(self, vote: SignVote, rate: float) -> None:
+        rates = {name: rate * share for name, share in self._shares.items()}
+        finite = vote.step(rates, self._decays, 1 / float(self._scale))
+        self._adamw.zero_grad()
+        if self._scales_loss:
+            self._adapt_scale(torch.tensor(finite, device=self._scale.device))
+        elif not finite:
+            raise InputError(f"The gradients are not finite. {DIVERGENCE_ADVICE}")
 
 
 def trainable(network: nn.Module) -> dict[str, nn.Parameter]:

@@ -1,10 +1,11 @@
 """What a checkpoint is made of: the states of a few named parts."""
 
-from typing import Any, Protocol
+from typing import Protocol
+
+from bertsmith.distributed.messages import State
 
 DIVERGENCE_ADVICE = "Lower --lr, or use --precision fp32."
 
-State = dict[str, Any]  # each value is a tensor or a JSON value
 
 
 class Part(Protocol):

@@ -2,53 +2,77 @@
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
-from typing import Generic
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from bertsmith.distributed.messages import State
 from bertsmith.errors import InputError
-from bertsmith.options import TrainingOptions
 from bertsmith.training.hardware import choose_dtype
-from bertsmith.training.job import B, Job, Outcome
-from bertsmith.training.optimizer import Optimizer
-from bertsmith.training.state import DIVERGENCE_ADVICE, State
+from bertsmith.training.job import Outcome
+from bertsmith.training.state import DIVERGENCE_ADVICE
+from bertsmith.training.updates import Setting, Update, update_for
 
 
-class Stepper(Generic[B]):
-    """Takes optimizer steps, and keeps count of them."""
+class Stepper:
+    """Takes optimizer steps, and keeps count of them in `outcome`."""
 
-    def __init__(self, job: Job[B], options: TrainingOptions, seed: int) -> None:
-        self.outcome = Outcome()
-        self._job, self._seed = job, seed
-        self._device = job.encoder.embeddings.norm.weight.device
-        self._dtype = choose_dtype(options.precision, self._device)
-        layers = len(job.encoder.layers)
-        self.optimizer = Optimizer(job.network, layers, options, scale_loss=self._dtype == torch.float16)
+    def __init__(self, setting: Setting, outcome: Outcome, update: type[Update] | None = None) -> None:
+        self.outcome, self._setting = outcome, setting
+        self.device = setting.job.encoder.embeddings.norm.weight.device
+        self._dtype = choose_dtype(setting.options.precision, self.device)
+        update = update or update_for(outcome.exchange, setting.world)
+        self.update = update(setting, outcome, scale_loss=self._dtype == torch.float16)
         self._losses: list[Tensor] = []
+        self._phases: dict[str, float] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.update.closing.close()
 
     def step(self, rate: float) -> None:
-        loss = torch.zeros((), device=self._device)
+        loss, update = torch.zeros((), device=self.device), self.update
         with self._timed(), self._training():
-            for batch in self._job.batches(self.outcome.steps):
-                with torch.autocast("cuda" if loss.is_cuda else "cpu", self._dtype, self._dtype != torch.float32):
-                    part = self._job.loss(batch)
-                self.optimizer.backward(part)
+            step = self._setting.job.step(self.outcome.steps)
+            for number, batch in enumerate(step.batches, start=1):
+                with update.accumulating() if number < len(step.batches) else nullcontext():
+                    with self._phase("forward"), self._autocast():
+                        part = update.loss(batch) * self._setting.world.size  # exchanges take the mean, not the sum
+                    with self._phase("backward"):
+                        update.optimizer.backward(part)
                 loss += part.detach()
-                self.outcome.examples += batch.examples
-                self.outcome.tokens += batch.tokens
-            self.optimizer.step(rate)
+            with self._phase("optimizer"):
+                update.step(rate)
         self._losses.append(loss)
         self.outcome.steps += 1
+        self.outcome.examples += step.examples
+        self.outcome.tokens += step.tokens
+
+    def trial(self) -> dict[str, float]:
+        """A step at a rate of zero changes no weight. Its seconds in this process, as a whole and by phase."""
+        self._setting.world.sum(0)  # all start together
+        self._phases, before = defaultdict(float), self.outcome.seconds
+        self.step(0.0)
+        phases, self._phases = self._phases, None
+        return {"step": self.outcome.seconds - before, **phases}
+
+    def settle(self) -> None:
+        with self._timed():
+            self.update.settle()
 
     def mean_loss(self) -> float:
         """Of the steps since the last call. Only here does the host wait for a GPU."""
         with self._timed():
-            loss = float(torch.stack(self._losses).mean())
+            world = self._setting.world
+            loss = world.sum(float(torch.stack(self._losses).mean()))[0] / world.size
         self._losses.clear()
         if not math.isfinite(loss):
             raise InputError(f"The loss is {loss} at step {self.outcome.steps}. {DIVERGENCE_ADVICE}")
@@ -58,8 +82,11 @@ class Stepper(Generic[B]):
         return {"outcome": asdict(self.outcome), "losses": torch.tensor([float(loss) for loss in self._losses])}
 
     def load_state_dict(self, state: State) -> None:
-        self.outcome = Outcome(**state["outcome"])
-        self._losses = list(state["losses"].to(self._device, copy=True))
+        """The outcome in it was needed earlier, to make this stepper."""
+        self._losses = list(state["losses"].to(self.device, copy=True))
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast("cuda" if self.device.type == "cuda" else "cpu", self._dtype, self._dtype != torch.float32)
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
@@ -68,17 +95,27 @@ class Stepper(Generic[B]):
         self.outcome.seconds += time.perf_counter() - started
 
     @contextmanager
+    def _phase(self, name: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        if self._phases is not None:
+            if self.device.type == "cuda":
+                torch.cuda.synchronize(self.device)
+            self._phases[name] += time.perf_counter() - started
+
+    @contextmanager
     def _training(self) -> Iterator[None]:
-        """Dropout is on and depends on (seed, step) alone. The caller's generators are left as they were."""
-        seed = int(np.random.SeedSequence([self._seed, self.outcome.steps]).generate_state(1)[0])
-        on_gpu = self._device.type == "cuda"
-        generator = torch.cuda.default_generators[self._device.index] if on_gpu else torch.default_generator
+        """Dropout is on and depends on (seed, step, process) alone. The caller's generators are left as they were."""
+        setting = self._setting
+        seeds = np.random.SeedSequence([setting.seed, self.outcome.steps]).generate_state(setting.world.rank + 1)
+        on_gpu = self.device.type == "cuda"
+        generator = torch.cuda.default_generators[self.device.index] if on_gpu else torch.default_generator
         state = generator.get_state()
-        generator.manual_seed(seed)
-        self._job.network.train()
+        generator.manual_seed(int(seeds[-1]))
+        setting.job.network.train()
         try:
             with torch.enable_grad():
                 yield
         finally:
-            self._job.network.eval()
+            setting.job.network.eval()
             generator.set_state(state)

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from bertsmith.errors import InputError
 from bertsmith.training.optimizer import trainable
-from bertsmith.training.state import State
+from bertsmith.distributed.messages import State
 
 
 class Weights:

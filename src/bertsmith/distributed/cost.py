@@ -1,0 +1,77 @@
+"""The cost model: a step's time, from the link, the computation and what an exchange sends. All times are seconds."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from bertsmith.distributed.buckets import BucketCost
+from bertsmith.distributed.wire import Transfer
+
+GPU_SLOWDOWN = 1.07  # of a backward pass while NCCL works beside it (Agarwal et al. 2022)
+BANDWIDTHS = (1e5, 1e12)  # bytes a second, between which a break-even is sought
+# A gain this small is not worth losing any of the gradient for.
+TOLERANCE = 1.05
+LOSS = {"allreduce": 0, "ps": 1, "fp16": 2, "bf16": 2}  # any other exchange loses more
+
+Mode = TypeVar("Mode", bound=tuple[str, bool])  # an exchange, and whether it overlaps
+
+
+@dataclass(frozen=True)
+class Link:
+    latency: float
+    bandwidth: float  # bytes a second, each way
+    processor: float = 0.0  # the processor's time for each byte sent
+
+    def seconds(self, transfer: Transfer, processes: int) -> float:
+        others, alone = processes - 1, transfer.bytes / self.bandwidth
+        if transfer.kind == "all_reduce":  # a ring
+            return 2 * others * (self.latency + alone / processes)
+        if transfer.kind == "all_gather":
+            return others * (self.latency + alone)
+        return self.latency * bool(others) + others * alone  # all through the link of process 0
+
+
+@dataclass(frozen=True)
+class Computation:
+    """Of a step that exchanges nothing."""
+
+    step: float
+    ready: Sequence[float]  # when each bucket is complete, counted from the first
+    contention: float | None  # on a CPU, what share of work in the background is taken from the backward pass
+
+
+def step_seconds(
+    work: Computation, buckets: Sequence[BucketCost], link: Link, processes: int, *, overlap: bool
+) -> float:
+    """With overlap a bucket leaves once it is complete and the one before has gone, so the last is never hidden."""
+    codecs = [bucket.encode + bucket.decode for bucket in buckets]
+    travels = [sum(link.seconds(each, processes) for each in bucket.transfers) for bucket in buckets]
+    if not overlap:
+        return work.step + sum(codecs) + sum(travels)
+    end = taken = 0.0
+    for ready, bucket, codec, travel in zip(work.ready, buckets, codecs, travels, strict=True):
+        slowed = ready * GPU_SLOWDOWN if work.contention is None else ready + work.contention * taken
+        end = max(end, slowed) + codec + travel
+        taken += codec + link.processor * sum(each.sent(0, processes) for each in bucket.transfers)
+    return work.step + end - work.ready[-1]
+
+
+def break_even(ours: Callable[[Link], float], all_reduce: Callable[[Link], float], link: Link) -> float | None:
+    """The bandwidth below which an exchange is the faster. None if it never is, or always."""
+
+    def wins(bandwidth: float) -> bool:
+        return ours(replace(link, bandwidth=bandwidth)) < all_reduce(replace(link, bandwidth=bandwidth))
+
+    low, high = BANDWIDTHS
+    if not wins(low) or wins(high):
+        return None
+    while high > 1.01 * low:
+        middle = (low * high) ** 0.5
+        low, high = (middle, high) if wins(middle) else (low, middle)
+    return low
+
+
+def choose(times: Mapping[Mode, float]) -> Mode:
+    """Of those about as fast as the fastest, the one that loses least."""
+    near = [mode for mode, seconds in times.items() if seconds <= TOLERANCE * min(times.values())]
+    return min(near, key=lambda mode: (LOSS.get(mode[0], len(LOSS)), times[mode]))

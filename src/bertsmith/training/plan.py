@@ -1,0 +1,65 @@
+"""What is decided once, before the first step: how gradients travel, and how many steps there are."""
+
+import logging
+import math
+from dataclasses import asdict, replace
+from statistics import median
+
+from bertsmith.distributed.cost import choose
+from bertsmith.errors import InputError
+from bertsmith.options import ExchangeOptions
+from bertsmith.training.forecast import Forecaster
+from bertsmith.training.job import Outcome
+from bertsmith.training.stepper import Stepper
+from bertsmith.training.updates import Local, Setting, can_overlap, full_name
+
+log = logging.getLogger(__name__)
+
+TRIAL_STEPS = 8
+# Those that trained as well as all-reduce in docs/benchmarks.md.
+AUTOMATIC = ("allreduce", "fp16", "powersgd:4", "topk:0.01")
+
+
+def checked_exchange(options: ExchangeOptions) -> str:
+    name = full_name(options.exchange)
+    if options.overlap and name != "auto" and not can_overlap(name):
+        raise InputError(f"--exchange {name} needs all gradients at once, so it cannot overlap. Leave out --overlap.")
+    return name
+
+
+def make_plan(setting: Setting, epochs: float) -> Outcome:
+    """Clocks differ between processes, so that of process 0 decides."""
+    name, overlap = checked_exchange(setting.options), setting.options.overlap
+    if name == "auto":
+        name, overlap = _automatic(setting) if setting.world.size > 1 else ("allreduce", True)
+    plan = Outcome(exchange=name, overlap=can_overlap(name) and overlap is not False)
+    plan = Outcome(**setting.world.broadcast(asdict(plan)))
+    return replace(plan, **setting.world.broadcast({"planned_steps": _length(setting, plan, epochs)}))
+
+
+def _automatic(setting: Setting) -> tuple[str, bool]:
+    forecaster, given = Forecaster.fit(setting), setting.options.overlap
+    modes = [(name, overlap) for name in AUTOMATIC for overlap in ((True, False) if given is None else (given,))]
+    times = {mode: forecaster.seconds(*mode, setting.world.size) for mode in modes}
+    name, overlap = choose(times)
+    best = {each: min(seconds for mode, seconds in times.items() if mode[0] == each) for each in AUTOMATIC}
+    log.info(
+        f"--exchange auto takes {name}{'' if overlap else ' --no-overlap'}. The link carries "
+        f"{forecaster.link.bandwidth / 125_000:,.0f} Mbit/s, and a step computes for {1000 * forecaster.work.step:,.0f} ms. "
+        f"Predicted steps: {', '.join(f'{each} {1000 * seconds:,.0f} ms' for each, seconds in best.items())}."
+    )
+    return name, overlap
+
+
+def _length(setting: Setting, plan: Outcome, epochs: float) -> int:
+    options = setting.options
+    if options.steps is not None:
+        return options.steps
+    if options.minutes is None:
+        return math.ceil((options.epochs or epochs) * setting.job.steps_per_epoch)
+    with Stepper(setting, replace(plan)) as stepper:  # the schedule needs a number of steps
+        seconds = median(setting.world.largest(stepper.trial()["step"]) for _ in range(TRIAL_STEPS))
+        if isinstance(local := stepper.update, Local) and local.every > 2:  # the median has none of its meetings
+            local.settle()
+            seconds += (local.cost.communicate + local.cost.decode) / local.every
+    return max(1, round(60 * options.minutes / seconds))

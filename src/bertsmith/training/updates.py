@@ -1,0 +1,182 @@
+"""How the gradients of all processes become a change of the weights: one class for each way."""
+
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from bertsmith.distributed import exchanges
+from bertsmith.distributed.hook import GradientExchange, StepCost
+from bertsmith.distributed.local_steps import LocalSteps
+from bertsmith.distributed.sign_vote import SignVote
+from bertsmith.distributed.wire import Wire
+from bertsmith.distributed.world import World
+from bertsmith.errors import InputError
+from bertsmith.options import EXCHANGE_NAMES, TrainingOptions
+from bertsmith.training.job import Job, Outcome
+from bertsmith.training.optimizer import Optimizer, SignOptimizer, trainable
+from bertsmith.training.state import Part
+
+LOCAL_STEPS = 16
+
+
+@dataclass(frozen=True)
+class Setting:
+    job: Job[Any]
+    options: TrainingOptions
+    world: World
+    seed: int
+
+
+class Update:
+    """By itself, that of a process that exchanges nothing."""
+
+    optimizer_kind = Optimizer
+    shares_optimizer = True  # whether its state is the same in all processes
+
+    def __init__(self, setting: Setting, plan: Outcome, *, scale_loss: bool) -> None:
+        job, self._setting, self._plan, self._scales_loss = setting.job, setting, plan, scale_loss
+        self.optimizer = self.optimizer_kind(job.network, len(job.encoder.layers), setting.options, scale_loss=scale_loss)
+        self.loss: Callable[[Any], Tensor] = job.loss
+        self.own: dict[str, Part] = {}  # what each process adds to a checkpoint
+        self.cost = StepCost()  # of the last step
+        self.closing = ExitStack()
+        self._connect()
+
+    def _connect(self) -> None:
+        pass
+
+    def accumulating(self) -> AbstractContextManager[None]:
+        """Around all micro-batches but a step's last."""
+        return nullcontext()
+
+    def step(self, rate: float) -> None:
+        self.optimizer.step(rate)
+
+    def settle(self) -> None:
+        """Afterwards all processes have the same weights."""
+
+    def _wire(self) -> Wire:
+        assert self._setting.world.gradients
+        return Wire(self._setting.world.gradients)
+
+
+class _Loss(nn.Module):
+    """DDP must see the forward pass, and only the job knows how to call its network."""
+
+    def __init__(self, job: Job[Any]) -> None:
+        super().__init__()
+        self.network, self._loss = job.network, job.loss
+
+    def forward(self, batch: object) -> Tensor:
+        return self._loss(batch)
+
+
+class Bucketed(Update):
+    """On DDP, for a subclass to give it a hook."""
+
+    def _connect(self) -> None:
+        self._model = self.loss = DistributedDataParallel(
+            _Loss(self._setting.job),
+            process_group=self._setting.world.gradients,
+            bucket_cap_mb=self._setting.options.bucket_mb,
+            find_unused_parameters=True,  # also keeps DDP from rebuilding its buckets, which a resumed run would not
+            gradient_as_bucket_view=True,
+            init_sync=False,  # the loop has done it
+        )
+        self.closing.callback(self._model._remove_autograd_hooks)  # or they would fire beside the next wrapper's
+
+    def accumulating(self) -> AbstractContextManager[None]:
+        return self._model.no_sync()
+
+
+class Exchanged(Bucketed):
+    def _connect(self) -> None:
+        super()._connect()
+        self._exchange = self.own["exchange"] = GradientExchange(
+            self._model,
+            self._plan.exchange,
+            overlap=self._plan.overlap,
+            seed=self._setting.seed,
+            loss_scale=(lambda: self.optimizer.scale) if self._scales_loss else None,
+            timeout=self._setting.options.timeout,
+        )
+        self.closing.callback(self._exchange.close)
+
+    def step(self, rate: float) -> None:
+        self.cost = self._exchange.last_step
+        super().step(rate)  # which clips: after decoding, not before
+
+
+class Voted(Update):
+    optimizer_kind = SignOptimizer
+    optimizer: SignOptimizer
+
+    def _connect(self) -> None:
+        self.wire = self._wire()
+        self.vote = self.own["exchange"] = SignVote(trainable(self._setting.job.network), self.wire)
+
+    def step(self, rate: float) -> None:
+        self.optimizer.step_by(self.vote, rate)
+        self.cost = _cost(self.wire, self.vote.encode_seconds, self.vote.decode_seconds)
+
+
+class Local(Update):
+    shares_optimizer = False
+
+    def _connect(self) -> None:
+        self.wire, self.every = self._wire(), int(self._plan.exchange.partition(":")[2])
+        self._outer = self.own["exchange"] = LocalSteps(trainable(self._setting.job.network), self.wire)
+
+    def step(self, rate: float) -> None:
+        super().step(rate)
+        self.cost = StepCost()
+        if (self._plan.steps + 1) % self.every == 0:
+            self._meet()
+
+    def settle(self) -> None:
+        if self._plan.steps % self.every:
+            self._meet()
+
+    def _meet(self) -> None:
+        started = time.perf_counter()
+        self._outer.synchronize()
+        cost = _cost(self.wire, 0, 0)
+        rest = time.perf_counter() - started - cost.communicate
+        self.cost = StepCost(0, rest, cost.communicate, bytes_sent=cost.bytes_sent)
+
+
+def _cost(wire: Wire, encode: float, decode: float) -> StepCost:
+    transfers = wire.take_transfers()
+    sent = sum(each.sent(wire.rank, wire.size) for each in transfers)
+    return StepCost(encode, decode, sum(each.seconds for each in transfers), bytes_sent=sent)
+
+
+OWN_UPDATES: dict[str, type[Update]] = {"none": Update, "signsgd": Voted, "local": Local}
+
+
+def update_for(exchange: str, world: World) -> type[Update]:
+    return OWN_UPDATES.get(exchange.partition(":")[0], Exchanged) if world.gradients else Update
+
+
+def full_name(exchange: str) -> str:
+    """With its argument spelled out. A wrong name or argument is refused."""
+    kind, colon, argument = exchange.strip().lower().partition(":")
+    if kind in exchanges.EXCHANGES:
+        return exchanges.parse(kind + colon + argument).name
+    if kind == "local" and (not colon or (argument.isdecimal() and int(argument))):
+        return f"local:{int(argument or LOCAL_STEPS)}"
+    if kind in ("signsgd", "auto") and not colon:
+        return kind
+    raise InputError(
+        f"There is no exchange {exchange!r}. Choose from {EXCHANGE_NAMES} and auto; "
+        "local takes a number of steps, as in local:16."
+    )
+
+
+def can_overlap(exchange: str) -> bool:
+    return exchange.partition(":")[0] in exchanges.EXCHANGES and exchanges.parse(exchange).overlaps
