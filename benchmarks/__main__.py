@@ -10,7 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-BENCHMARKS = ("training", "accuracy", "compression", "build", "tasks", "tagging", "scale")
+BENCHMARKS = ("training", "accuracy", "compression", "build", "tasks", "tagging", "scale", "codecs")
 PAGE = Path(__file__).parent.parent / "docs/benchmarks.md"
 
 
