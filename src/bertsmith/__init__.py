@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from bertsmith.commands.finetune import finetune
     from bertsmith.commands.load import load
     from bertsmith.commands.predict import predict
+    from bertsmith.distributed.hook import GradientExchange
 
 __version__ = "0.1.0"
 __all__ = [
@@ -42,6 +43,7 @@ __all__ = [
     "EvaluateResult",
     "ExportResult",
     "FinetuneResult",
+    "GradientExchange",
     "InputError",
     "LabelsPrediction",
     "Measurement",
@@ -61,7 +63,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # On first use, because most verbs import torch and `predict` must not.
     if name in __all__:
-        return getattr(import_module(f"bertsmith.commands.{name}"), name)
+        module = "distributed.hook" if name == "GradientExchange" else f"commands.{name}"
+        return getattr(import_module(f"bertsmith.{module}"), name)
     raise AttributeError(f"module 'bertsmith' has no attribute {name!r}")
 
 

@@ -2,8 +2,9 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Literal
 
 import torch
@@ -29,9 +30,25 @@ class Transfer:
 class Wire:
     """Process 0 is the root of `gather` and `broadcast`."""
 
+    idle_since = 0.0  # when the last collective ended, by `time.perf_counter`
+
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group, self.rank, self.size = group, group.rank(), group.size()
         self._transfers: list[Transfer] = []
+
+    @staticmethod
+    def beside(group: dist.ProcessGroup, timeout: float) -> "Wire":
+        """On a new group of the same processes, which all call this."""
+        ranks, backend = dist.get_process_group_ranks(group), dist.get_backend(group)
+        partial = len(ranks) < dist.get_world_size()  # then the others do not come here
+        return Wire(dist.new_group(ranks, timedelta(seconds=timeout), backend, use_local_synchronization=partial))
+
+    def close(self) -> None:
+        """Destroys the group. Its threads end with the last reference to it."""
+        if hasattr(self, "_group"):
+            with suppress(ValueError):  # it went with the default group
+                dist.destroy_process_group(self._group)
+            del self._group
 
     def take_transfers(self) -> list[Transfer]:
         """Those since the last call."""
@@ -43,6 +60,10 @@ class Wire:
         with self._recorded("all_reduce", tensor):
             dist.all_reduce(tensor, group=self._group)
         return tensor
+
+    def mean(self, tensor: Tensor) -> Tensor:
+        """In place. Dividing first, as DDP does, keeps the sum in range."""
+        return self.all_reduce(tensor.div_(self.size))
 
     def all_gather(self, tensor: Tensor) -> list[Tensor]:
         parts = [torch.empty_like(tensor) for _ in range(self.size)]
@@ -64,9 +85,12 @@ class Wire:
 
     @contextmanager
     def _recorded(self, kind: Kind, tensor: Tensor) -> Iterator[None]:
+        settle(tensor.device)
         started = time.perf_counter()
         yield
-        self._transfers.append(Transfer(kind, tensor.nbytes, time.perf_counter() - started))
+        settle(tensor.device)
+        self.idle_since = time.perf_counter()
+        self._transfers.append(Transfer(kind, tensor.nbytes, self.idle_since - started))
 
 
 class DryWire(Wire):
@@ -90,3 +114,9 @@ class DryWire(Wire):
     def broadcast(self, tensor: Tensor) -> Tensor:
         with self._recorded("broadcast", tensor):
             return tensor
+
+
+def settle(device: torch.device) -> None:
+    """Waits for what this thread has asked of a GPU. Other streams, such as the backward pass's, run on."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()

@@ -1,0 +1,218 @@
+"""The one DDP communication hook, which puts any exchange on any model."""
+
+# No `from __future__ import annotations`: DDP compares the hook's annotations with the classes themselves.
+
+import atexit
+import math
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.futures import Future
+from torch.nn.parallel import DistributedDataParallel
+
+from bertsmith.distributed.buckets import Bucket, BucketCost
+from bertsmith.distributed.exchanges import parse
+from bertsmith.distributed.feedback import digest
+from bertsmith.distributed.wire import Wire
+from bertsmith.errors import InputError
+
+
+@dataclass(frozen=True)
+class StepCost:
+    """Of one process. All but the bytes are seconds."""
+
+    encode: float = 0.0
+    decode: float = 0.0
+    communicate: float = 0.0  # in collectives, which includes waiting for slower processes
+    exposed: float = 0.0  # from the last bucket's arrival until all results are ready
+    bytes_sent: int = 0
+
+
+class GradientExchange:
+    """Makes `model` average its gradients by the exchange `name`. Every process calls it, before the first backward.
+
+    `loss_scale` returns what the loss is multiplied by, as `GradScaler.get_scale` does. `timeout` is how many seconds
+    a collective waits for the other processes.
+    """
+
+    def __init__(
+        self,
+        model: DistributedDataParallel,
+        name: str = "allreduce",
+        *,
+        overlap: bool = True,
+        seed: int = 0,
+        loss_scale: Callable[[], float | Tensor] | None = None,
+        timeout: float = 600,
+    ) -> None:
+        choice = parse(name)
+        if overlap and not choice.overlaps:
+            raise InputError(f"{choice.kind} needs all gradients at once, so it cannot overlap. Pass overlap=False.")
+        if loss_scale is not None and not callable(loss_scale):
+            raise InputError(f"loss_scale must be a function, such as scaler.get_scale; found {loss_scale!r}.")
+        if not 0 < timeout < math.inf:
+            raise InputError(f"timeout must be a positive number of seconds; found {timeout!r}.")
+        parameters = reduced_parameters(model)
+        device = next(iter(parameters.values())).device
+        self.name, self.overlap = choice.name, overlap
+        self.last_step = StepCost()
+        self.layout: list[list[str]] = []  # the last step's parameter names, bucket by bucket
+
+        # Its own group: DDP starts collectives on the model's from another thread, in no fixed order with ours.
+        self._wire = Wire.beside(model.process_group, timeout)
+        try:
+            fingerprints = self._wire.all_gather(torch.tensor([digest(self.name, int(seed))], device=device))
+            if len({int(each) for each in fingerprints}) > 1:
+                raise InputError(f"All processes need the same exchange and seed; this one has {self.name} and {seed}.")
+            self._wire.take_transfers()
+            self._exchange = choice.build(self._wire, parameters, int(seed))
+            model.register_comm_hook(None, self._on_bucket)
+        except BaseException:
+            self._wire.close()
+            raise
+
+        # These belong to the thread of the backward pass,
+        self._names = {id(parameter): key for key, parameter in parameters.items()}
+        self._used: set[str] = set()
+        self._seen: list[list[str]] = []
+        self._waiting: list[tuple[Bucket, Future[Tensor]]] = []
+        self._watchers = [
+            parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, key))
+            for key, parameter in parameters.items()
+        ]
+        # and these to the worker. It is the only one, so collectives start in DDP's order of buckets everywhere.
+        self._loss_scale, self._scale = loss_scale, 1.0
+        self._costs: list[BucketCost] = []
+        self._failure: Exception | None = None
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._worker = ThreadPoolExecutor(1, "bertsmith-exchange", torch.init_num_threads)
+        atexit.register(self.close)  # gloo's threads abort the process if they outlive the interpreter
+
+    def state_dict(self) -> dict[str, Any]:
+        """This process's own. The tensors are live: save or copy them before the next backward pass."""
+        return {"exchange": self.name, "steps": self._exchange.steps} | self._exchange.state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state.get("exchange") != self.name:
+            raise InputError(
+                f"This state is of the exchange {state.get('exchange')}, not {self.name}. "
+                "Resume with that exchange, or go on without its state."
+            )
+        ours, theirs = (
+            {key: tuple(getattr(value, "shape", ())) for key, value in each.items()}
+            for each in (self.state_dict(), state)
+        )
+        for key in ours | theirs:
+            if ours.get(key) != theirs.get(key):
+                raise InputError(
+                    f"This state is of another model: for {key}, expected {ours.get(key, 'nothing')} "
+                    f"and found {theirs.get(key, 'nothing')}."
+                )
+        self._exchange.steps = int(state["steps"])
+        for key, tensor in self._exchange.state.items():
+            tensor.copy_(state[key].detach())
+
+    def close(self) -> None:
+        """DDP cannot drop a hook: to train on, wrap the module anew."""
+        atexit.unregister(self.close)
+        self._worker.shutdown()
+        self._wire.close()
+        while self._watchers:
+            self._watchers.pop().remove()
+
+    def _on_gradient(self, name: str, _: Tensor) -> None:
+        self._used.add(name)  # and stays, through the passes under `no_sync`, until its bucket leaves
+
+    def _on_bucket(self, _: None, bucket: dist.GradBucket) -> Future[Tensor]:
+        arrived = time.perf_counter()
+        if not self._watchers:
+            raise RuntimeError("This model's GradientExchange is closed. Wrap the module in DDP anew.")
+        gradients = {
+            self._names[id(parameter)]: as_laid_out(gradient, parameter)
+            for parameter, gradient in zip(bucket.parameters(), bucket.gradients(), strict=True)
+            if parameter.numel()
+        }
+        used = self._used & gradients.keys()
+        self._used -= used
+        self._seen.append(list(gradients))
+        # In the first step of a static graph, DDP calls every bucket the first.
+        last = bucket.is_last() or (bool(gradients) and sum(map(len, self._seen)) == len(self._names))
+        if last:
+            self.layout, self._seen = self._seen, []
+        future: Future[Tensor] = Future()
+        self._waiting.append((Bucket(bucket.buffer(), gradients, used, last), future))
+        if self.overlap or last:
+            filled = torch.cuda.current_stream(self._stream.device).record_event() if self._stream else None
+            work = self._worker.submit(self._work, self._waiting, filled, arrived)
+            self._waiting = []
+            if last and self._stream:
+                work.result()  # DDP's own all-reduce comes next, and two NCCL groups at once can deadlock
+        # DDP would take an exception set on `future` for its value. Raised in a callback, it reaches backward().
+        return future.then(lambda done: done.wait())
+
+    def _work(self, jobs: list[tuple[Bucket, Future[Tensor]]], filled: torch.cuda.Event | None, arrived: float) -> None:
+        try:
+            if self._failure is None:  # after one, the processes are out of step for good
+                if self._stream and filled:
+                    torch.cuda.set_stream(self._stream)  # and with it this thread's device
+                    self._stream.wait_event(filled)
+                for bucket, _ in jobs:
+                    self._reduce(bucket, arrived)
+        except Exception as error:
+            self._failure = RuntimeError(f"The gradient exchange {self.name} failed: {type(error).__name__}: {error}")
+            self._failure.__cause__ = error
+        for bucket, future in jobs:
+            if self._failure is None:
+                future.set_result(bucket.buffer)
+            else:
+                future.set_exception(self._failure)  # type: ignore[arg-type]
+
+    def _reduce(self, bucket: Bucket, arrived: float) -> None:
+        if self._loss_scale and not self._costs:
+            self._scale = float(self._loss_scale())
+        self._costs.append(self._exchange.run(bucket, self._scale))
+        if bucket.last:
+            costs, self._costs = self._costs, []
+            transfers = [transfer for cost in costs for transfer in cost.transfers]
+            self.last_step = StepCost(
+                encode=sum(cost.encode for cost in costs),
+                decode=sum(cost.decode for cost in costs),
+                communicate=sum(transfer.seconds for transfer in transfers),
+                exposed=time.perf_counter() - arrived,
+                bytes_sent=sum(transfer.sent(self._wire.rank, self._wire.size) for transfer in transfers),
+            )
+
+
+def reduced_parameters(model: DistributedDataParallel) -> dict[str, nn.Parameter]:
+    """Those that DDP puts in buckets, if the exchanges can take them."""
+    if not isinstance(model, DistributedDataParallel):
+        raise InputError(f"Expected a DistributedDataParallel, found a {type(model).__name__}. Wrap the model first.")
+    if model.skip_all_reduce_unused_params:
+        raise InputError("The exchange needs every bucket in every step. Turn off skip_all_reduce_unused_params.")
+    parameters = {
+        name: parameter
+        for name, parameter in model.module.named_parameters()
+        if parameter.requires_grad and parameter.numel() and name not in model.parameters_to_ignore
+    }
+    for name, parameter in parameters.items():
+        owner = model.module.get_submodule(name.rpartition(".")[0])
+        if parameter.is_complex() or (isinstance(owner, nn.Embedding | nn.EmbeddingBag) and owner.sparse):
+            raise InputError(f"{name} has complex or sparse gradients; the exchanges take real, dense ones.")
+    if len(devices := {str(parameter.device) for parameter in parameters.values()}) != 1:
+        raise InputError(f"The trained parameters must be on one device; found {sorted(devices)}.")
+    return parameters
+
+
+def as_laid_out(gradient: Tensor, parameter: Tensor) -> Tensor:
+    """DDP stores a gradient with its parameter's strides, if they leave no gaps, but shows it as if contiguous."""
+    if parameter.is_contiguous():
+        return gradient
+    gapless = parameter.permute(sorted(range(parameter.ndim), key=parameter.stride, reverse=True)).is_contiguous()
+    return gradient.as_strided(parameter.shape, parameter.stride()) if gapless else gradient
