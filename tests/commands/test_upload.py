@@ -1,0 +1,154 @@
+import logging
+import os
+import socket
+import sys
+import time
+import traceback
+import uuid
+
+import boto3
+import fsspec
+import pytest
+from fsspec.implementations.memory import MemoryFileSystem
+from fsspec.registry import _registry
+from moto.server import ThreadedMotoServer
+
+from bertsmith.commands.upload import check_destination, upload, without_secrets
+from bertsmith.errors import InputError
+
+FILES = {"model.safetensors": bytes(range(256)), "a[1]*?.json": b"{}", "steps/0.json": b"[]", "run.json": b"{ }"}
+NAMES = list(FILES)
+
+
+@pytest.fixture(autouse=True)
+def no_real_account(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    settings = {"ACCESS_KEY_ID": "dummy", "SECRET_ACCESS_KEY": "dummy", "EC2_METADATA_DISABLED": "true"}
+    for name, value in (settings | {"CONFIG_FILE": os.devnull, "SHARED_CREDENTIALS_FILE": os.devnull}).items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setitem(fsspec.config.conf, "s3", {})
+
+
+@pytest.fixture
+def s3(no_real_account, monkeypatch):
+    server = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
+    server.start()
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://{}:{}".format(*server.get_host_and_port()))
+    yield boto3.Session().client("s3", region_name="us-east-1")
+    server.stop()
+
+
+@pytest.fixture
+def run(tmp_path):
+    folder = tmp_path / "run[0]"
+    (folder / "steps").mkdir(parents=True)
+    for name, content in (FILES | {"a1-x.json": b"a glob would match this", "notes.txt": b"private"}).items():
+        (folder / name).write_bytes(content)
+    return folder
+
+
+def test_a_missing_bucket_fails_and_a_retry_sends_just_the_files(s3, run):
+    url = "s3://models/v[1]*?/"
+    check_destination(url, run)
+    with pytest.raises(OSError, match=r"bucket does not exist\. The result in .* is whole\. .* only the upload"):
+        upload(run, NAMES, url)
+    assert s3.list_buckets()["Buckets"] == []
+    assert {name: (run / name).read_bytes() for name in NAMES} == FILES
+
+    s3.create_bucket(Bucket="models")
+    upload(run, NAMES, url)
+    keys = [each["Key"] for each in s3.list_objects_v2(Bucket="models")["Contents"]]
+    stored = {key: s3.get_object(Bucket="models", Key=key)["Body"].read() for key in keys}
+    assert stored == {f"v[1]*?/{name}": content for name, content in FILES.items()}
+
+
+def test_an_unreachable_endpoint_fails_soon(run, monkeypatch):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("AWS_ENDPOINT_URL", "http://{}:{}".format(*closed.getsockname()))
+        started = time.monotonic()
+        with pytest.raises(OSError, match="Could not connect"):
+            upload(run, NAMES, "s3://models/a")
+    assert time.monotonic() - started < 20
+
+
+@pytest.mark.parametrize("form", ["file://{}", "{}", "memory://{}"])
+def test_other_file_systems_get_just_the_files(form, run, tmp_path, caplog):
+    url = form.format(tmp_path / "new" / "v[1]*?")
+    check_destination(url, run)
+    with caplog.at_level(logging.INFO, "bertsmith"):
+        upload(run, NAMES, url)
+    remote, root = fsspec.url_to_fs(url)
+    assert {path.removeprefix(f"{root}/"): remote.cat_file(path) for path in remote.find(root)} == FILES
+    assert caplog.messages == [f"Uploaded 4 files to {url}"]
+
+
+def test_nothing_follows_a_file_that_failed(run):
+    url = f"memory://{uuid.uuid4()}"
+    with pytest.raises(OSError, match=r"gone\.json"):
+        upload(run, ["model.safetensors", "gone.json", "run.json"], url)
+    remote, root = fsspec.url_to_fs(url)
+    assert remote.find(root) == [f"{root}/model.safetensors"]
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("sftp://ann:pass@host:22/runs", "sftp://host:22/runs"),
+        ("sftp://ann:p@ss@host/runs", "sftp://host/runs"),
+        ("s3://KEY:se/cr+et@bucket/runs", "s3://bucket/runs"),
+        ("https://token@host/runs?sig=abc&sv=1", "https://host/runs"),
+        ("simplecache::ftp://ann:pass@host/runs", "simplecache::ftp://host/runs"),
+        ("s3://bucket/run@2/why?", "s3://bucket/run@2/why?"),
+        ("sftp://host:22/run@2", "sftp://host:22/run@2"),
+    ],
+)
+def test_without_secrets(url, shown):
+    assert without_secrets(url) == shown
+
+
+def test_no_secret_reaches_a_message_or_the_log(run, monkeypatch, caplog):
+    url = "memory://annabel:hunter%212@host/runs?sig=t0ken"
+    with caplog.at_level(logging.INFO, "bertsmith"):
+        upload(run, NAMES, url)
+    assert caplog.messages == ["Uploaded 4 files to memory://host/runs"]
+
+    def refuse(self, local, remote):
+        raise RuntimeError(f"No access to {remote}\nwith hunter!2")
+
+    monkeypatch.setattr(MemoryFileSystem, "put_file", refuse)
+    with pytest.raises(OSError, match="No access") as caught:
+        upload(run, NAMES, url)
+    shown = "".join(traceback.format_exception(caught.value))
+    assert [secret for secret in ("annabel", "hunter", "t0ken") if secret in shown] == []
+
+
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [
+        ("s4://ann:hunter@bucket/a", "s4://bucket/a has an unknown protocol"),
+        ("nocache::s3://bucket/a", "unknown protocol"),
+        ("s3://ann:hunter@bucket/a", "AWS_ACCESS_KEY_ID"),
+        ("s3://", "names no bucket"),
+        ("s3:/bucket/a", "is not a URL"),
+        ("", "is not a URL"),
+        ("{out}", "inside --out"),
+        ("file://{out}/copy", "inside --out"),
+        ("link/copy", "inside --out"),
+    ],
+)
+def test_wrong_destinations(url, message, run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "link").symlink_to(run)
+    with pytest.raises(InputError, match=message) as caught:
+        check_destination(url.format(out=run), run)
+    assert "hunter" not in str(caught.value)
+
+
+def test_the_missing_extra_names_itself(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "s3fs", None)
+    monkeypatch.delitem(_registry, "s3", raising=False)
+    with pytest.raises(InputError, match=r"pip install 'bertsmith\[s3\]'"):
+        check_destination("s3://bucket/a", run)
