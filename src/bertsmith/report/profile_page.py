@@ -1,0 +1,29 @@
+"""report.html of a profile: one file that loads nothing."""
+
+import math
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from bertsmith.profile_results import Forecast, ProfileResult
+from bertsmith.report import profile_text as text
+
+TABLE_MBIT = (10, 100, 1_000, 10_000, 100_000)
+
+
+def profile_page(result: ProfileResult) -> str:
+    from bertsmith.report.profile_plots import bandwidth_plot, breakdown_plot  # matplotlib is slow to import
+
+    forecasts = text.forecasts_by_processes(result)
+    loader = PackageLoader("bertsmith.report", ".")
+    templates = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    return templates.get_template("profile.html.jinja").render(
+        result=result,
+        text=text,
+        breakdown_plot=breakdown_plot(result),
+        bandwidth_plot=bandwidth_plot(result, forecasts[max(result.processes, 2)]),
+        grid={processes: [_nearest(row, mbit) for mbit in TABLE_MBIT] for processes, row in forecasts.items()},
+    )
+
+
+def _nearest(forecasts: list[Forecast], mbit: float) -> Forecast:
+    return min(forecasts, key=lambda forecast: abs(math.log(forecast.bandwidth_mbit / mbit)))

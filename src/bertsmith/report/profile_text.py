@@ -1,0 +1,79 @@
+"""A profile's findings in words and figures, for the terminal, the page and its plots alike."""
+
+from bertsmith.profile_results import NO_EXCHANGE, ExchangeTiming, Forecast, ProfileResult
+
+# They change the optimizer, so a shorter step does not make them the better choice.
+OTHER_OPTIMIZERS = ("signsgd", "local")
+TIMING_HEADINGS = ("exchange", "mode", "measured step", "sent per step", "predicted step", "predicted break-even")
+
+
+def rate(mbit: float) -> str:
+    rounded = float(f"{mbit:.3g}")
+    return f"{rounded:g} Mbit/s" if rounded < 1000 else f"{rounded / 1000:,g} Gbit/s"
+
+
+def duration(ms: float) -> str:
+    return f"{ms:,.0f} ms" if ms >= 100 else f"{ms:.3g} ms"
+
+
+def size(count: int) -> str:
+    return f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{count / 1e3:,.0f} kB" if count >= 1e3 else f"{count} B"
+
+
+def exchange_name(name: str) -> str:
+    return "no exchange" if name == NO_EXCHANGE else name
+
+
+def mode(timing: ExchangeTiming) -> str:
+    return "" if timing.name == NO_EXCHANGE else "overlapped" if timing.overlap else "serial"
+
+
+def is_recommended(timing: ExchangeTiming, result: ProfileResult) -> bool:
+    return (timing.name, timing.overlap) == (result.recommended, result.recommended_overlap)
+
+
+def recommendation(result: ProfileResult) -> str:
+    if result.recommended == NO_EXCHANGE:
+        return exchange_name(NO_EXCHANGE)
+    return f"--exchange {result.recommended} {'--overlap' if result.recommended_overlap else '--no-overlap'}"
+
+
+def setting(result: ProfileResult) -> str:
+    work = (
+        f"{result.model}, {result.parameters / 1e6:,.1f} million parameters. "
+        f"Batches of {result.batch_size:,}, {result.tokens_per_step:,.0f} tokens per step."
+    )
+    if result.bandwidth_mbit is None or result.latency_ms is None:
+        return f"{work} One process on {result.device}: no link was measured, so only predictions compare exchanges."
+    link = f"{rate(result.bandwidth_mbit)} with a latency of {duration(result.latency_ms)}"
+    return f"{work} {result.processes} processes on {result.device}; the link measured {link}."
+
+
+def timing_cells(timing: ExchangeTiming) -> tuple[str, ...]:
+    """In the order of TIMING_HEADINGS."""
+    return (
+        exchange_name(timing.name),
+        mode(timing),
+        duration(timing.step_ms),
+        size(timing.bytes_per_step),
+        duration(timing.predicted_step_ms),
+        "-" if timing.break_even_mbit is None else rate(timing.break_even_mbit),
+    )
+
+
+def forecasts_by_processes(result: ProfileResult) -> dict[int, list[Forecast]]:
+    """Fewest processes and slowest link first. One process has nothing to exchange."""
+    groups: dict[int, list[Forecast]] = {}
+    for forecast in sorted(result.forecasts, key=lambda each: (each.processes, each.bandwidth_mbit)):
+        if forecast.processes > 1:
+            groups.setdefault(forecast.processes, []).append(forecast)
+    return groups
+
+
+def best(forecast: Forecast) -> str:
+    """The fastest exchange, among those that keep the optimizer if there are any."""
+
+    def order(name: str) -> tuple[bool, bool, float]:
+        return name == NO_EXCHANGE, name.partition(":")[0] in OTHER_OPTIMIZERS, forecast.step_ms[name]
+
+    return min(forecast.step_ms, key=order)
