@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from bertsmith.errors import InputError
+from bertsmith.profile_results import ProfileResult
 from bertsmith.results import (
     BuildResult,
     CheckResult,
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from bertsmith.commands.finetune import finetune
     from bertsmith.commands.load import load
     from bertsmith.commands.predict import predict
+    from bertsmith.commands.profile import profile
     from bertsmith.distributed.hook import GradientExchange
 
 __version__ = "0.1.0"
@@ -48,6 +50,7 @@ __all__ = [
     "LabelsPrediction",
     "Measurement",
     "Prediction",
+    "ProfileResult",
     "ValuePrediction",
     "build",
     "check",
@@ -57,6 +60,7 @@ __all__ = [
     "finetune",
     "load",
     "predict",
+    "profile",
 ]
 
 

@@ -6,8 +6,7 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import MISSING, Field, asdict, fields
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
@@ -15,7 +14,7 @@ import bertsmith
 from bertsmith import options
 from bertsmith.errors import InputError
 from bertsmith.report.predictions import json_lines, plain_lines
-from bertsmith.report.terminal import TerminalHandler
+from bertsmith.report.terminal import logging_to_terminal
 from bertsmith.training.interrupts import handling
 
 log = logging.getLogger("bertsmith")
@@ -25,6 +24,7 @@ VERBS: dict[str, type[options.Options]] = {
     "finetune": options.FinetuneOptions,
     "compress": options.CompressOptions,
     "check": options.CheckOptions,
+    "profile": options.ProfileOptions,
     "export": options.ExportOptions,
     "evaluate": options.EvaluateOptions,
     "predict": options.PredictOptions,
@@ -32,7 +32,7 @@ VERBS: dict[str, type[options.Options]] = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    with _logging_to_terminal(), handling([signal.SIGTERM], signal.default_int_handler):
+    with logging_to_terminal(logging.INFO), handling([signal.SIGTERM], signal.default_int_handler):
         try:
             given = vars(_parser().parse_args(arguments))
             _run(given.pop("verb"), given.pop("json"), given)
@@ -67,24 +67,14 @@ def _run(verb: str, as_json: bool, given: dict[str, Any]) -> None:
                 sys.stdout.flush()
         return
     result = getattr(bertsmith, verb)(**given)
+    if issubclass(VERBS[verb], options.ProcessOptions) and os.environ.get("RANK", "0") != "0":
+        return  # under torchrun, process 0 speaks for all
     if as_json:
         print(json.dumps(asdict(result)))
     else:
         from bertsmith.report.summary import print_summary
 
         print_summary(result)
-
-
-@contextmanager
-def _logging_to_terminal() -> Iterator[None]:
-    handler, level = TerminalHandler(), log.level
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
-    try:
-        yield
-    finally:
-        log.removeHandler(handler)
-        log.setLevel(level)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -121,7 +111,8 @@ def _add(section: argparse._ActionsContainer, field: Field[Any]) -> None:
     """Values stay strings and flags that are not given stay absent: `resolve` converts them and fills in defaults."""
     kind, about = get_args(field.type)
     if not field.kw_only:
-        section.add_argument(field.name, metavar=about.title, help=about.description)
+        count = None if field.default is MISSING else "?"
+        section.add_argument(field.name, nargs=count, metavar=about.title, help=about.description)
         return
     alternatives = (kind, *get_args(kind))
     choices = [choice for each in alternatives if get_origin(each) is Literal for choice in get_args(each)]
@@ -129,6 +120,8 @@ def _add(section: argparse._ActionsContainer, field: Field[Any]) -> None:
     if field.default not in (MISSING, None, ()) and kind is not bool:
         text += f" Default: {field.default}."
     how: dict[str, Any] = {"action": "store_true"} if kind is bool else {"metavar": about.title}
+    if kind == bool | None:
+        how = {"action": argparse.BooleanOptionalAction}
     if any(get_origin(each) is Sequence for each in alternatives):
         how["action"] = "append"
     section.add_argument(options.spelled(field.name), default=argparse.SUPPRESS, help=text, **how)

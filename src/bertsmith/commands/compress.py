@@ -10,7 +10,7 @@ from bertsmith.commands.verb import verb
 from bertsmith.data.examples import without_labels
 from bertsmith.errors import InputError
 from bertsmith.model.export import check_size
-from bertsmith.model.folder import Model, open_model
+from bertsmith.model.folder import MODEL_FILES, Model, open_model
 from bertsmith.options import CompressOptions
 from bertsmith.results import CompressResult
 from bertsmith.runtime.hub import ONNX_FILE
@@ -30,14 +30,14 @@ def compress(options: CompressOptions) -> CompressResult:
         raise InputError(
             f"{options.data} has no labels to measure a drop with. Give --label or --eval, or use --speedup."
         )
-    with RunFolder("compress", options, files.fingerprints(), CompressResult, [ONNX_FILE]) as run:
+    with RunFolder("compress", options, files.fingerprints(), CompressResult, [*MODEL_FILES, ONNX_FILE]) as run:
         if run.earlier_result:
             return run.earlier_result
         model, sets = _prepare(model, files, options)
         run.start()
         with run.new_model() as folder:
             result = shrink(model, sets, options, folder)
-        return run.finish(result)
+        return run.finish(lambda: result)
 
 
 def _prepare(model: Model, files: Files, options: CompressOptions) -> tuple[Model, Sets]:

@@ -7,7 +7,7 @@ from bertsmith.commands.verb import verb
 from bertsmith.compression.pruning import padded
 from bertsmith.errors import InputError
 from bertsmith.model.export import SAMPLE_TEXTS, check_size, write_onnx
-from bertsmith.model.folder import open_model
+from bertsmith.model.folder import MODEL_FILES, open_model
 from bertsmith.options import ExportOptions
 from bertsmith.results import ExportResult
 from bertsmith.runtime.hub import ONNX_FILE
@@ -20,7 +20,7 @@ def export(options: ExportOptions) -> ExportResult:
     as_onnx = options.format == "onnx"
     if options.int8 and not as_onnx:
         raise InputError("--int8 works only with --format onnx.")
-    with RunFolder("export", options, {}, ExportResult, [ONNX_FILE] if as_onnx else []) as run:
+    with RunFolder("export", options, {}, ExportResult, [*MODEL_FILES, *[ONNX_FILE] * as_onnx]) as run:
         if run.earlier_result:
             return run.earlier_result
         model = open_model(options.model)
@@ -41,4 +41,4 @@ def export(options: ExportOptions) -> ExportResult:
                 error = write_onnx(network, folder / ONNX_FILE, sample, int8=options.int8)
             model.save(folder)
         size = (run.path / (ONNX_FILE if as_onnx else "model.safetensors")).stat().st_size
-        return run.finish(ExportResult(format=options.format, bytes=size, relative_error=error))
+        return run.finish(lambda: ExportResult(format=options.format, bytes=size, relative_error=error))

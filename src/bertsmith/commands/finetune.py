@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from bertsmith.commands.inputs import Files, Sets, with_length
+from bertsmith.commands.parallel import in_parallel
 from bertsmith.commands.run_folder import RunFolder
 from bertsmith.commands.verb import verb
 from bertsmith.data.examples import Examples
@@ -12,7 +13,7 @@ from bertsmith.data.header import shown
 from bertsmith.data.places import counted
 from bertsmith.data.splits import HeldOut
 from bertsmith.errors import InputError
-from bertsmith.model.folder import Model, open_model
+from bertsmith.model.folder import MODEL_FILES, Model, open_model
 from bertsmith.options import FinetuneOptions
 from bertsmith.results import FinetuneResult
 from bertsmith.scoring.tasks import TASKS
@@ -23,20 +24,26 @@ from bertsmith.tasks.supervised import supervised_job
 from bertsmith.training.hardware import choose_device, choose_dtype
 from bertsmith.training.loop import train
 from bertsmith.training.metrics_log import METRICS_FILE
+from bertsmith.training.updates import Setting
 
 log = logging.getLogger(__name__)
 
 
 @verb(FinetuneOptions)
 def finetune(options: FinetuneOptions) -> FinetuneResult:
-    files = Files.read(options)
-    with RunFolder("finetune", options, files.fingerprints(), FinetuneResult, [METRICS_FILE]) as run:
-        if run.earlier_result:
-            return run.earlier_result
-        model, result = tune(*prepare(files, options), options, run)
+    outputs = [*MODEL_FILES, METRICS_FILE]
+    return in_parallel("finetune", options, FinetuneResult, outputs, Files.read, prepare, _finetune)
+
+
+def _finetune(prepared: tuple[Model, Sets], options: FinetuneOptions, run: RunFolder[FinetuneResult]) -> FinetuneResult:
+    model, result = tune(*prepared, options, run)
+
+    def write() -> FinetuneResult:
         with run.new_model() as folder:
             model.save(folder)
-        return run.finish(result)
+        return result
+
+    return run.finish(write)
 
 
 def prepare(files: Files, options: FinetuneOptions) -> tuple[Model, Sets]:
@@ -93,18 +100,19 @@ def tune(model: Model, sets: Sets, options: FinetuneOptions, run: RunFolder[Any]
 
     def probe() -> None:
         if probes:
-            training, evaluation = sets.training, sets.steering
-            start_from_probe(network, objective, training, evaluation, new_pooler="pooler" in new, seed=options.seed)
+            data = sets.training, sets.steering
+            start_from_probe(network, objective, *data, run.world, new_pooler="pooler" in new, seed=options.seed)
 
-    job = supervised_job(network, objective, sets.training, sets.steering, options, probe)
-    rate = options.lr or default_rate(network.spec.hidden_size, random_head=bool(new) and not probes)
+    job = supervised_job(network, objective, sets.training, sets.steering, options, run.world, probe)
+    rate = options.lr or default_rate(network.spec.hidden_size, options.exchange, random_head=bool(new) and not probes)
     epochs = default_epochs(job.steps_per_epoch)
-    outcome = train(job, options, run.path, seed=options.seed, peak_rate=rate, epochs=epochs)
+    outcome = train(Setting(job, options, run.world, options.seed), run.path, peak_rate=rate, epochs=epochs)
     for weight in network.head.parameters():
         weight.detach().mul_(objective.unit)
     run.note(
         task=sets.task.name, lr=rate, steps=outcome.steps, device=str(device), max_length=model.manifest.max_length
     )
+    run.note(exchange=outcome.exchange, overlap=outcome.overlap, processes=run.world.size)
     run.note(precision=str(choose_dtype(options.precision, device)).removeprefix("torch."))
     return model.holding(network), FinetuneResult(
         steps=outcome.steps,
@@ -112,5 +120,7 @@ def tune(model: Model, sets: Sets, options: FinetuneOptions, run: RunFolder[Any]
         train_seconds=outcome.seconds,
         examples_per_second=outcome.examples / outcome.seconds if outcome.steps else 0.0,
         tokens_per_second=outcome.tokens / outcome.seconds if outcome.steps else 0.0,
-        **sets.scores(network),
+        processes=run.world.size,
+        exchange=outcome.exchange,
+        **sets.scores(network, world=run.world),
     )

@@ -97,7 +97,9 @@ class Sets:
     def steering(self) -> Labelled:
         return next(iter(self.evaluations.values()))
 
-    def scores(self, network: Network, steering_decisions: np.ndarray | None = None, world: World = ALONE) -> dict[str, Any]:
+    def scores(
+        self, network: Network, steering_decisions: np.ndarray | None = None, world: World = ALONE
+    ) -> dict[str, Any]:
         """The fields of `Scores`."""
 
         def score(data: Labelled) -> dict[str, float]:

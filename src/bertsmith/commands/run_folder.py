@@ -1,7 +1,7 @@
 """--out: what may be written there, and whether this run is new, resumes or is already done."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -10,7 +10,11 @@ from typing import Any, Generic, Self, TypeVar
 from pydantic import TypeAdapter
 
 from bertsmith.commands.run_lock import locked
-from bertsmith.commands.run_record import RUN_FILE, Record, differences, new_record
+from bertsmith.commands.run_record import COLLECTIVE_OPTIONS, FREE_OPTIONS, RUN_FILE, Record, differences, new_record
+from bertsmith.commands.upload import check_destination, upload
+from bertsmith.distributed.joining import restarts
+from bertsmith.distributed.messages import State
+from bertsmith.distributed.world import ALONE, World
 from bertsmith.errors import InputError
 from bertsmith.model.folder import MODEL_FILES
 from bertsmith.options import INPUT_OPTIONS, OutOptions, listed
@@ -23,39 +27,64 @@ log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
-OUR_FILES = {*MODEL_FILES, ONNX_FILE, METRICS_FILE}
+REPORT_FILE = "report.html"
+TIMINGS_FILE = "timings.json"
+OUR_FILES = {*MODEL_FILES, ONNX_FILE, METRICS_FILE, REPORT_FILE, TIMINGS_FILE}
 CONFIG_FILE = "config.json"  # nothing opens a folder without it, so it is the first to go and the last to come
 NEW_MODEL = "new-model"
 
 
 class RunFolder(Generic[Result]):
-    """Entering takes the lock and checks. An earlier run's files are not touched before `start`."""
+    """Entering takes the lock and checks. An earlier run's files are not touched before `start`.
+
+    Of several processes only the first touches the folder, and tells the others what it finds.
+    """
 
     def __init__(
-        self, verb: str, options: OutOptions, fingerprints: Mapping[str, Any], kind: type[Result], files: Sequence[str]
+        self,
+        verb: str,
+        options: OutOptions,
+        fingerprints: Mapping[str, Any],
+        kind: type[Result],
+        files: Sequence[str],
+        world: World = ALONE,
     ) -> None:
-        self.path = Path(options.out)
+        self.path, self.world = Path(options.out), world
         self.earlier_result: Result | None = None
-        self._options, self._kind = options, kind
-        self._record = new_record(verb, options, fingerprints, [*MODEL_FILES, *files])
+        self._options, self._results = options, TypeAdapter(kind)
+        self._record = new_record(verb, options, fingerprints, files)
         self._started = self._resumes = False
+        self._lock = ExitStack()
 
     def __enter__(self) -> Self:
+        self._check_processes_agree()
+        with ExitStack() as on_failure:
+            on_failure.push(self._lock)
+            if stored := self.world.from_first(self._open, patient=True):
+                self.earlier_result = self._results.validate_python(stored)
+            on_failure.pop_all()
+        return self
+
+    def _open(self) -> State | None:
+        """The result, if this run has one already."""
         self._check_inputs_are_outside()
+        if self._options.upload is not None:
+            check_destination(self._options.upload, self.path)
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"--out {self.path} is a file. Give a new or empty folder.")
-        with ExitStack() as stack:
-            writable = stack.enter_context(locked(self.path))
-            self._earlier = self._read_earlier()
-            if self._earlier and not self._options.overwrite and self._holds_work():
-                self._take_up_earlier()
-            if not writable and not self.earlier_result:
-                raise InputError(f"--out {self.path} cannot be written. Choose another folder.")
-            if writable and self.earlier_result:  # it may have been killed just after it wrote its result
-                self._remove_partials()
-                remove_checkpoints(self.path)
-            self._lock = stack.pop_all()
-        return self
+        writable = self._lock.enter_context(locked(self.path))
+        self._earlier = self._read_earlier()
+        finished = self._earlier and self._holds_work() and self._take_up_earlier()
+        if not writable and not finished:
+            raise InputError(f"--out {self.path} cannot be written. Choose another folder.")
+        if not finished:
+            return None
+        log.info(f"{self.path} already holds this run. To run it again, add --overwrite.")
+        if writable:  # it may have been killed just after it wrote its result
+            self._remove_partials()
+            remove_checkpoints(self.path)
+        self._upload()
+        return self._earlier["result"]
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         with self._lock:
@@ -68,6 +97,9 @@ class RunFolder(Generic[Result]):
                 error.add_note(f"Step {step:,} is saved. To resume, run the same command again{proviso}.")
 
     def start(self) -> None:
+        self.world.from_first(self._start)
+
+    def _start(self) -> None:
         self._remove_partials()
         if not self._resumes:
             remove_checkpoints(self.path)  # before run.json changes, or they could pass for the new run's
@@ -93,25 +125,45 @@ class RunFolder(Generic[Result]):
                 file.replace(self.path / file.name)
             sync(self.path)
 
-    def finish(self, result: Any) -> Result:
-        write_json(self.path / RUN_FILE, self._record | {"result": asdict(result)})
-        remove_checkpoints(self.path)
-        return result
+    def finish(self, write: Callable[[], Any]) -> Result:
+        """Only the first process calls `write`, which leaves the run's files in the folder and returns its result."""
+
+        def conclude() -> State:
+            result = asdict(write())
+            write_json(self.path / RUN_FILE, self._record | {"result": result})
+            remove_checkpoints(self.path)
+            self._upload()
+            return result
+
+        return self._results.validate_python(self.world.from_first(conclude, patient=True))
+
+    def _upload(self) -> None:
+        if self._options.upload:  # run.json last: where it is, the rest is too
+            upload(self.path, [*self._record["files"], RUN_FILE], self._options.upload)
 
     def _holds_work(self) -> bool:
-        """A run that failed before it had a model or a checkpoint leaves nothing to protect."""
-        return (self.path / "model.safetensors").exists() or bool(saved_checkpoints(self.path))
+        """A run that failed before it had a result, a model or a checkpoint leaves nothing to protect."""
+        kept = [self.path / name for name in ("model.safetensors", TIMINGS_FILE)]
+        return any(map(Path.exists, kept)) or bool(saved_checkpoints(self.path))
 
-    def _take_up_earlier(self) -> None:
-        if found := differences(self._earlier, self._record, type(self._options)):
+    def _take_up_earlier(self) -> bool:
+        """Whether it is finished. After a restart by torchrun, --overwrite must not remove this very run."""
+        found = differences(self._earlier, self._record, type(self._options))
+        if self._options.overwrite and (found or not restarts()):
+            return False
+        if found:
             raise InputError(
                 f"--out {self.path} holds another run: {'; '.join(found)}. "
                 "Choose another folder, or add --overwrite to replace it."
             )
-        if "result" in self._earlier and all((self.path / name).exists() for name in self._record["files"]):
-            log.info(f"{self.path} already holds this run. To run it again, add --overwrite.")
-            self.earlier_result = TypeAdapter(self._kind).validate_python(self._earlier["result"])
         self._resumes = bool(saved_checkpoints(self.path))
+        return "result" in self._earlier and all((self.path / name).exists() for name in self._record["files"])
+
+    def _check_processes_agree(self) -> None:
+        first = self.world.broadcast(self._record)
+        with self.world.together():
+            if found := differences(first, self._record, type(self._options), FREE_OPTIONS - COLLECTIVE_OPTIONS):
+                raise InputError(f"Beside process 0, {'; '.join(found)}. Give every host the same command and files.")
 
     def _remove_partials(self) -> None:
         for name in (*OUR_FILES, RUN_FILE, NEW_MODEL):
@@ -130,7 +182,8 @@ class RunFolder(Generic[Result]):
             stored = read_json(self.path / RUN_FILE)
             earlier = stored if stored.keys() >= self._record.keys() and "bertsmith" in stored["versions"] else {}
         # Files that users put beside an earlier run may stay, unless they have a name that bertsmith needs.
-        needed = OUR_FILES if (self.path / CHECKPOINTS).is_dir() else OUR_FILES | {CHECKPOINTS}
+        needed = {*MODEL_FILES, ONNX_FILE, METRICS_FILE, *self._record["files"]}
+        needed |= set() if (self.path / CHECKPOINTS).is_dir() else {CHECKPOINTS}
         foreign = (present & needed) - set(earlier["files"]) if earlier else present
         if foreign:
             names = ", ".join(sorted(foreign)[:3]) + (", ..." if len(foreign) > 3 else "")

@@ -3,13 +3,14 @@
 import hashlib
 import json
 import platform
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import fields
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from bertsmith import __version__
+from bertsmith.commands.upload import without_secrets
 from bertsmith.data.splits import fingerprint
 from bertsmith.options import INPUT_OPTIONS, Location, OutOptions, listed, spelled
 
@@ -17,7 +18,9 @@ Record = dict[str, Any]
 
 RUN_FILE = "run.json"
 # These do not change what a run computes. Inputs are compared by their contents as read, which show the task too.
-FREE_OPTIONS = {"out", "overwrite", "device", "accumulate", "save_every", "task", "separator", *INPUT_OPTIONS}
+FREE_OPTIONS = {"out", "overwrite", "upload", "device", "accumulate", "save_every", "task", "separator", *INPUT_OPTIONS}
+FREE_OPTIONS |= {"workers", "timeout", "overlap", "bucket_mb"}
+COLLECTIVE_OPTIONS = {"overlap", "bucket_mb"}  # free between runs, but not between the processes of one
 LIBRARIES = ("torch", "transformers", "tokenizers", "onnx", "onnxruntime")
 
 
@@ -33,7 +36,7 @@ def new_record(verb: str, options: OutOptions, fingerprints: Mapping[str, Any], 
     }
 
 
-def differences(old: Record, new: Record, kind: type[OutOptions]) -> list[str]:
+def differences(old: Record, new: Record, kind: type[OutOptions], free: Set[str] = FREE_OPTIONS) -> list[str]:
     if old["verb"] != new["verb"]:
         return [f"it was {old['verb']}, not {new['verb']}"]
     # A release that lacked an option did what is now its default.
@@ -41,7 +44,7 @@ def differences(old: Record, new: Record, kind: type[OutOptions]) -> list[str]:
     return [
         f"{spelled(name)} was {was[name]}, now {value}"
         for name, value in new["options"].items()
-        if name not in FREE_OPTIONS and was[name] != value
+        if name not in free and was[name] != value
     ] + [
         f"the {name} input differs"
         for name, value in new["fingerprints"].items()
@@ -50,9 +53,11 @@ def differences(old: Record, new: Record, kind: type[OutOptions]) -> list[str]:
 
 
 def _as_stored(values: dict[str, Any]) -> dict[str, Any]:
-    values = values | {name: listed(values[name]) for name in ("text", "eval") if name in values}
+    values = values | {name: listed(values[name]) for name in ("text", "eval", "exchanges") if name in values}
     if values.get("label") is not None:  # a position is a number in Python and a string as a flag
         values["label"] = str(values["label"])
+    if values.get("upload"):
+        values["upload"] = without_secrets(values["upload"])
     return json.loads(json.dumps(values, default=str))
 
 

@@ -1,7 +1,6 @@
 """Joining the processes that torchrun started, and what is said when one of them is lost."""
 
 import atexit
-import logging
 import os
 import re
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ import torch.distributed as dist
 
 from bertsmith.distributed.world import ALONE, World
 from bertsmith.errors import InputError
+from bertsmith.report.terminal import only_errors
 
 NO_LIMIT = timedelta(days=20)  # gloo counts milliseconds in 32 bits
 LOST_PEER = re.compile(r"Connection (closed|reset|refused)[^\n.]*|Broken pipe|[Tt]imed out[^\n.]*|NCCL[^\n.]*")
@@ -52,9 +52,7 @@ def joined(device: torch.device, workers: int | None, timeout: float, *, exchang
         for group in groups:
             leave.callback(dist.destroy_process_group, group)
         if dist.get_rank():  # process 0 speaks for all
-            package = logging.getLogger("bertsmith")
-            leave.callback(package.setLevel, package.level)
-            package.setLevel(logging.ERROR)
+            leave.enter_context(only_errors())
         yield World(dist.get_rank(), size, *groups)
 
 

@@ -4,6 +4,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from bertsmith.profile_results import ProfileResult
+from bertsmith.report.profile_summary import profile_tables
 from bertsmith.report.terminal import printable
 from bertsmith.results import CheckResult, CompressResult, EvaluateResult, ExportResult, FinetuneResult, Metrics, Scores
 
@@ -28,6 +30,8 @@ def print_summary(result: object) -> None:
     match result:
         case CompressResult():
             out.print(_before_and_after(result), *_verdict(result), sep="\n")
+        case ProfileResult():
+            out.print(*profile_tables(result), sep="\n")
         case CheckResult():
             out.print(_findings(result))
             if result.labels:

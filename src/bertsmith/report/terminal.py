@@ -4,7 +4,7 @@ import logging
 import re
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from rich.console import Console
 
@@ -32,6 +32,26 @@ class TerminalHandler(logging.Handler):
 
 
 @contextmanager
+def _logging(level: int, *handlers: logging.Handler) -> Iterator[None]:
+    package = logging.getLogger("bertsmith")
+    with ExitStack() as restore:
+        restore.callback(package.setLevel, package.level)
+        package.setLevel(level)
+        for handler in handlers:
+            package.addHandler(handler)
+            restore.callback(package.removeHandler, handler)
+        yield
+
+
+def logging_to_terminal(level: int) -> AbstractContextManager[None]:
+    return _logging(level, TerminalHandler())
+
+
+def only_errors() -> AbstractContextManager[None]:
+    return _logging(logging.ERROR)
+
+
+@contextmanager
 def collected_warnings() -> Iterator[list[str]]:
     """All of the package's, whatever level its logger was given."""
     messages: list[str] = []
@@ -40,15 +60,8 @@ def collected_warnings() -> Iterator[list[str]]:
         def emit(self, record: logging.LogRecord) -> None:
             messages.append(record.getMessage())
 
-    package, handler = logging.getLogger("bertsmith"), Collector(logging.WARNING)
-    level = package.level
-    package.setLevel(min(package.getEffectiveLevel(), logging.WARNING))
-    package.addHandler(handler)
-    try:
+    with _logging(min(log.getEffectiveLevel(), logging.WARNING), Collector(logging.WARNING)):
         yield messages
-    finally:
-        package.removeHandler(handler)
-        package.setLevel(level)
 
 
 @contextmanager

@@ -35,7 +35,14 @@ ITERATIONS = 40
 
 @torch.no_grad()
 def start_from_probe(
-    network: Classifier, objective: Objective, training: Labelled, evaluation: Labelled, world: World, *, new_pooler: bool, seed: int
+    network: Classifier,
+    objective: Objective,
+    training: Labelled,
+    evaluation: Labelled,
+    world: World,
+    *,
+    new_pooler: bool,
+    seed: int,
 ) -> None:
     sample, evaluation = _sample(training, objective, seed), _within_memory(evaluation, seed)
     states = _states(network, sample.tokens, world)

@@ -10,8 +10,10 @@ from bertsmith.model.classifier import Classifier
 from bertsmith.model.folder import Model
 from bertsmith.options import FinetuneOptions
 from bertsmith.tasks.losses import Objective
+from bertsmith.training.updates import full_name
 
 HEAD_SPREAD = 0.02
+SIGN_RATE_SHARE = 0.4  # a vote moves a weight by the whole rate, and AdamW by a fraction of it
 LEAST_STEPS = 200
 MOST_EPOCHS = 20
 MANY_STEPS_PER_EPOCH = 1000
@@ -50,9 +52,10 @@ def _drawn(name: str, shape: torch.Size, spread: float, generator: torch.Generat
     return torch.zeros(shape) if name.endswith("bias") else torch.ones(shape)
 
 
-def default_rate(hidden_size: int, *, random_head: bool) -> float:
+def default_rate(hidden_size: int, exchange: str, *, random_head: bool) -> float:
     """Wider models need lower rates. A head that is already good needs a lower one than a random head."""
-    return (2e-4 if random_head else 8e-5) * min(2.0, (384 / hidden_size) ** 1.5)
+    share = SIGN_RATE_SHARE if full_name(exchange) == "signsgd" else 1
+    return share * (2e-4 if random_head else 8e-5) * min(2.0, (384 / hidden_size) ** 1.5)
 
 
 def default_epochs(steps_per_epoch: int) -> float:

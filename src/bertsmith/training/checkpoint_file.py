@@ -11,9 +11,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from bertsmith.distributed.messages import State
 from bertsmith.errors import InputError
 from bertsmith.runtime.files import atomic
-from bertsmith.distributed.messages import State
 
 FORMAT_VERSION = 1
 

@@ -36,7 +36,9 @@ class _Watched(Bucketed):
 
         def watch(_: None, bucket: dist.GradBucket) -> Future[Tensor]:
             self.arrivals.append(time.perf_counter())
-            self.gradients.append(list(zip(map(names.__getitem__, bucket.parameters()), bucket.gradients(), strict=True)))
+            self.gradients.append(
+                list(zip(map(names.__getitem__, bucket.parameters()), bucket.gradients(), strict=True))
+            )
             future: Future[Tensor] = Future()
             future.set_result(bucket.buffer())
             return future

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from bertsmith.model.encoder import Encoder
 from bertsmith.results import Metrics
 
-
 B = TypeVar("B")
 
 

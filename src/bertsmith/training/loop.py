@@ -34,7 +34,9 @@ def train(setting: Setting, out: Path, *, peak_rate: float, epochs: float) -> Ou
     with reusing_memory():
         run = _Run(setting, out, epochs)
         outcome, steps = run.stepper.outcome, run.stepper.outcome.planned_steps
-        log.info(f"Training for {steps:,} steps ({steps / job.steps_per_epoch:.3g} epochs) at a rate of {peak_rate:.2g}")
+        log.info(
+            f"Training for {steps:,} steps ({steps / job.steps_per_epoch:.3g} epochs) at a rate of {peak_rate:.2g}"
+        )
 
         def rate(step: int) -> float:
             return peak_rate * rate_share(options.schedule, options.warmup, step, steps)
@@ -43,7 +45,9 @@ def train(setting: Setting, out: Path, *, peak_rate: float, epochs: float) -> Ou
             run.take_steps(rate)
 
     if outcome.steps < steps:
-        log.info(f"Stopped early at step {outcome.steps:,}: no better score in {run.best.misses} evaluations (--patience).")
+        log.info(
+            f"Stopped early at step {outcome.steps:,}: no better score in {run.best.misses} evaluations (--patience)."
+        )
     if steps and not run.best.step:
         log.warning("Training made the model worse, so its start is kept. Lower --lr, or train for longer.")
     embedding_decay = options.weight_decay * options.layer_decay ** (len(job.encoder.layers) + 1)
@@ -72,7 +76,9 @@ class _Run:
         self.stepper = Stepper(setting, plan)
         self._shared: dict[str, Part] = {"weights": weights, "best": self.best, "log": self._lines}
         self._own: dict[str, Part] = {"stepper": self.stepper, **self.stepper.update.own}
-        (self._shared if self.stepper.update.shares_optimizer else self._own)["optimizer"] = self.stepper.update.optimizer
+        (self._shared if self.stepper.update.shares_optimizer else self._own)["optimizer"] = (
+            self.stepper.update.optimizer
+        )
         for name, part in (self._shared | self._own).items():  # in this order: local steps bring their own weights
             if name in saved:
                 part.load_state_dict(saved[name])

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from bertsmith.distributed.messages import State
 from bertsmith.distributed.world import World
 from bertsmith.runtime.files import atomic, explaining_full_disk
-from bertsmith.distributed.messages import State
 
 METRICS_FILE = "metrics.jsonl"
 

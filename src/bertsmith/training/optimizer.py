@@ -6,11 +6,11 @@ from collections import defaultdict
 import torch
 from torch import Tensor, nn
 
+from bertsmith.distributed.messages import State
 from bertsmith.distributed.sign_vote import SignVote
 from bertsmith.errors import InputError
-from bertsmith.training.state import DIVERGENCE_ADVICE
 from bertsmith.options import TrainingOptions
-from bertsmith.distributed.messages import State
+from bertsmith.training.state import DIVERGENCE_ADVICE
 
 STEPS_BEFORE_SCALE_GROWS = 2000
 # The bias correction is 1 - beta ** step. From this step on it is exactly 1, which turns it off in the fused kernel.

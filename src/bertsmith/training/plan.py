@@ -60,6 +60,6 @@ def _length(setting: Setting, plan: Outcome, epochs: float) -> int:
     with Stepper(setting, replace(plan)) as stepper:  # the schedule needs a number of steps
         seconds = median(setting.world.largest(stepper.trial()["step"]) for _ in range(TRIAL_STEPS))
         if isinstance(local := stepper.update, Local) and local.every > 2:  # the median has none of its meetings
-            local.settle()
+            local.meet()
             seconds += (local.cost.communicate + local.cost.decode) / local.every
     return max(1, round(60 * options.minutes / seconds))

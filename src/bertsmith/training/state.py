@@ -7,7 +7,6 @@ from bertsmith.distributed.messages import State
 DIVERGENCE_ADVICE = "Lower --lr, or use --precision fp32."
 
 
-
 class Part(Protocol):
     def state_dict(self) -> State:
         """The live tensors, not copies of them."""

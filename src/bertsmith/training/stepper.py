@@ -86,7 +86,9 @@ class Stepper:
         self._losses = list(state["losses"].to(self.device, copy=True))
 
     def _autocast(self) -> torch.autocast:
-        return torch.autocast("cuda" if self.device.type == "cuda" else "cpu", self._dtype, self._dtype != torch.float32)
+        return torch.autocast(
+            "cuda" if self.device.type == "cuda" else "cpu", self._dtype, self._dtype != torch.float32
+        )
 
     @contextmanager
     def _timed(self) -> Iterator[None]:

@@ -36,11 +36,14 @@ class Update:
     """By itself, that of a process that exchanges nothing."""
 
     optimizer_kind = Optimizer
+    in_backward = False  # whether the exchange is over when the backward pass returns
     shares_optimizer = True  # whether its state is the same in all processes
 
     def __init__(self, setting: Setting, plan: Outcome, *, scale_loss: bool) -> None:
         job, self._setting, self._plan, self._scales_loss = setting.job, setting, plan, scale_loss
-        self.optimizer = self.optimizer_kind(job.network, len(job.encoder.layers), setting.options, scale_loss=scale_loss)
+        self.optimizer = self.optimizer_kind(
+            job.network, len(job.encoder.layers), setting.options, scale_loss=scale_loss
+        )
         self.loss: Callable[[Any], Tensor] = job.loss
         self.own: dict[str, Part] = {}  # what each process adds to a checkpoint
         self.cost = StepCost()  # of the last step
@@ -78,6 +81,8 @@ class _Loss(nn.Module):
 
 class Bucketed(Update):
     """On DDP, for a subclass to give it a hook."""
+
+    in_backward = True
 
     def _connect(self) -> None:
         self._model = self.loss = DistributedDataParallel(
@@ -136,13 +141,13 @@ class Local(Update):
         super().step(rate)
         self.cost = StepCost()
         if (self._plan.steps + 1) % self.every == 0:
-            self._meet()
+            self.meet()
 
     def settle(self) -> None:
         if self._plan.steps % self.every:
-            self._meet()
+            self.meet()
 
-    def _meet(self) -> None:
+    def meet(self) -> None:
         started = time.perf_counter()
         self._outer.synchronize()
         cost = _cost(self.wire, 0, 0)

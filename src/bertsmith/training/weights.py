@@ -4,9 +4,9 @@ import math
 
 from torch import Tensor, nn
 
+from bertsmith.distributed.messages import State
 from bertsmith.errors import InputError
 from bertsmith.training.optimizer import trainable
-from bertsmith.distributed.messages import State
 
 
 class Weights:

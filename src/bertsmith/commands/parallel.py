@@ -1,0 +1,110 @@
+"""What the verbs that train share: they run alone, as one of torchrun's processes, or start --workers."""
+
+import json
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Protocol, TypeVar
+
+from pydantic import TypeAdapter
+
+from bertsmith.commands.run_folder import RunFolder
+from bertsmith.distributed.joining import joined, launched_processes
+from bertsmith.distributed.launch import launch
+from bertsmith.errors import InputError
+from bertsmith.options import INPUT_OPTIONS, FinetuneOptions, ProfileOptions, listed
+from bertsmith.report.terminal import only_errors
+from bertsmith.runtime.files import read_json
+from bertsmith.training.hardware import choose_device
+from bertsmith.training.plan import checked_exchange
+
+log = logging.getLogger(__name__)
+
+CALL_FILE = "call.json"
+# How a worker can end, the most telling first: when one fails, the others only lose their connection.
+FAILURES: dict[str, type[BaseException]] = {
+    "interrupt": KeyboardInterrupt,
+    "input": InputError,
+    "system": OSError,
+    "connection": ConnectionError,
+}
+
+
+class Inputs(Protocol):
+    def fingerprints(self) -> Mapping[str, Any]: ...
+
+
+Chosen = TypeVar("Chosen", bound=FinetuneOptions | ProfileOptions)
+Read = TypeVar("Read", bound=Inputs)
+Prepared = TypeVar("Prepared")
+Result = TypeVar("Result")
+
+
+def in_parallel(
+    verb: str,
+    options: Chosen,
+    kind: type[Result],
+    outputs: Sequence[str],
+    read: Callable[[Chosen], Read],
+    prepare: Callable[[Read, Chosen], Prepared],
+    work: Callable[[Prepared, Chosen, RunFolder[Result]], Result],
+) -> Result:
+    """`read` and `prepare` check all input, and use no other process."""
+    device = choose_device(options.device)
+    exchange = checked_exchange(options) if isinstance(options, FinetuneOptions) else None
+    if (workers := options.workers or 1) > 1 and not launched_processes():
+        _check_workers(options, workers, device.type == "cuda")
+        with only_errors():  # the first worker will say the rest
+            inputs = read(options)
+        with RunFolder(verb, options, inputs.fingerprints(), kind, outputs) as run, only_errors():
+            if run.earlier_result:
+                return run.earlier_result
+            prepare(inputs, options)
+        del inputs
+        return TypeAdapter(kind).validate_python(_in_workers(verb, options, workers))
+
+    with joined(device, options.workers, options.timeout, exchanges=exchange not in ("allreduce", "auto")) as world:
+        if exchange and world.gradients and world.size == 1:
+            log.warning(f"With one process, --exchange {exchange} saves no time. Add --workers, or leave it out.")
+        with world.together():
+            inputs = read(options)
+        with RunFolder(verb, options, inputs.fingerprints(), kind, outputs, world) as run:
+            if run.earlier_result:
+                return run.earlier_result
+            with world.together():
+                prepared = prepare(inputs, options)
+            del inputs
+            return work(prepared, options, run)
+
+
+def _check_workers(options: FinetuneOptions | ProfileOptions, workers: int, on_gpu: bool) -> None:
+    if any("-" in listed(getattr(options, name, None)) for name in INPUT_OPTIONS):
+        raise InputError("With --workers each process reads the data, so standard input will not do. Give a file.")
+    if on_gpu and options.device.startswith("cuda:"):
+        raise InputError(f"--device {options.device} is one GPU, and each of --workers needs its own. Give cuda.")
+    if on_gpu:
+        choose_device(f"cuda:{workers - 1}")
+
+
+def _in_workers(verb: str, options: FinetuneOptions | ProfileOptions, workers: int) -> Any:
+    """torchrun has one exit status for every failure, so each worker writes down how it ended."""
+    given = {field.name: getattr(options, field.name) for field in fields(options) if field.name != "config"}
+    call = {"verb": verb, "options": given, "level": logging.getLogger("bertsmith").getEffectiveLevel()}
+    with TemporaryDirectory() as folder:
+        Path(folder, CALL_FILE).write_text(json.dumps(call, default=str))
+        status, interrupted = launch(["-m", "bertsmith.commands.worker", folder], workers)
+        ends = [read_json(path) for path in sorted(Path(folder).glob("[0-9]*.json"))]
+    if results := [end["result"] for end in ends if "result" in end]:
+        return results[0]
+    for name, kind in FAILURES.items():
+        # torchrun, too, stops workers by a signal, when another has died.
+        if (failed := [end for end in ends if end["failure"] == name]) and (name != "interrupt" or not status):
+            error = kind(failed[0]["message"])
+            for note in max((end["notes"] for end in ends), key=len):
+                error.add_note(note)
+            raise error
+    if interrupted:
+        raise KeyboardInterrupt
+    raise ChildProcessError(f"A worker ended unexpectedly (torchrun's status is {status}). Run the same command again.")

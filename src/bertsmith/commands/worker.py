@@ -1,0 +1,33 @@
+"""What each process of --workers runs: the launcher's call, whose end it writes beside it."""
+
+import os
+import signal
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import bertsmith
+from bertsmith.commands.parallel import CALL_FILE, FAILURES
+from bertsmith.distributed.launch import follow_launcher
+from bertsmith.report.terminal import logging_to_terminal
+from bertsmith.runtime.files import read_json, write_json
+from bertsmith.training.interrupts import handling
+
+
+def main(folder: Path) -> None:
+    call, rank = read_json(folder / CALL_FILE), int(os.environ["RANK"])
+    end: dict[str, Any]
+    with logging_to_terminal(call["level"]), handling([signal.SIGTERM], signal.default_int_handler):
+        try:
+            if rank == 0:
+                follow_launcher()
+            end = {"result": asdict(getattr(bertsmith, call["verb"])(**call["options"]))}
+        except tuple(FAILURES.values()) as error:
+            failure = next(name for name, kind in reversed(FAILURES.items()) if isinstance(error, kind))
+            end = {"failure": failure, "message": str(error), "notes": getattr(error, "__notes__", [])}
+    write_json(folder / f"{rank:03}.json", end)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
