@@ -16,7 +16,7 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 # Importing costs seconds, so it is done once, in a server that the processes are forked from.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch._dynamo", "numba", "pytest"])
+CONTEXT.set_forkserver_preload(["torch._dynamo", "bertsmith.distributed.hook", "pytest"])
 
 
 class Processes:
