@@ -277,6 +277,10 @@ def refusals():
         state = exchange.state_dict()
         for other in {"exchange": "powersgd:4"}, {"bias:residual": torch.ones(1)}, {"more:residual": torch.ones(2)}:
             found.append(message(exchange.load_state_dict, state | other))
+    ddp = wrap(nn.Linear(2, 2))
+    ddp.module.bias.requires_grad = False
+    with closing(GradientExchange(ddp)):
+        found.append(message(ddp(torch.ones(2)).sum().backward))
     return found
 
 
@@ -292,6 +296,7 @@ def test_wrong_use_is_refused_with_its_remedy(two):
         "of the exchange powersgd:4, not topk:0.01",
         "for bias:residual, expected (24,) and found (1,)",
         "for more:residual, expected nothing and found (2,)",
+        "Freeze it before",
     ]
     for messages in two.run(refusals):
         for message, words in zip(messages, expected, strict=True):

@@ -130,15 +130,16 @@ class GradientExchange:
     def _on_gradient(self, name: str, _: Tensor) -> None:
         self._used.add(name)  # and stays, through the passes under `no_sync`, until its bucket leaves
 
-    def _on_bucket(self, _: None, bucket: dist.GradBucket) -> Future[Tensor]:
+    def _on_bucket(self, _: None, bucket: dist.GradBucket) -> Future[Tensor]:  # type: ignore[name-defined]
         arrived = time.perf_counter()
         if not self._watchers:
             raise RuntimeError("This model's GradientExchange is closed. Wrap the module in DDP anew.")
-        gradients = {
-            self._names[id(parameter)]: as_laid_out(gradient, parameter)
-            for parameter, gradient in zip(bucket.parameters(), bucket.gradients(), strict=True)
-            if parameter.numel()
-        }
+        gradients = {}
+        for parameter, gradient in zip(bucket.parameters(), bucket.gradients(), strict=True):
+            if id(parameter) in self._names:
+                gradients[self._names[id(parameter)]] = as_laid_out(gradient, parameter)
+            elif parameter.numel():
+                raise InputError("A parameter was frozen after DDP wrapped the model. Freeze it before.")
         used = self._used & gradients.keys()
         self._used -= used
         self._seen.append(list(gradients))
