@@ -73,7 +73,9 @@ class DataOptions(Options):
     text: Annotated[
         Column | Sequence[Column], flag("COL", "The text column, by name or position from 1; twice for a pair.")
     ] = ()
-    label: Annotated[Column | None, flag("COL", "The label column, by name or position from 1.")] = None
+    label: Annotated[
+        Column | Sequence[Column] | None, flag("COL", "The label column; several, if each class has one of 0 and 1.")
+    ] = None
     no_header: Annotated[bool, flag("", "The first row is data.")] = False
     encoding: Annotated[str, flag("NAME", "The text encoding of the data files.")] = "utf-8"
     task: Annotated[TaskName | None, flag("NAME", "What the labels are. Default: as the model or DATA shows.")] = None

@@ -229,7 +229,41 @@ def test_speedup_takes_raw_texts(trained, task, tmp_path):
 def test_a_layouts_first_metric_picks_the_best(encoder, tmp_path):
     (data := tmp_path / "a.tsv").write_text("".join(f"x\t{int(y == 'fruit')}\t\t{text}\n" for text, y in tiny.rows(60)))
     result = bertsmith.finetune(data, out=tmp_path / "out", model=encoder, layout="cola", steps=1)
-    assert list(result.metrics) == ["mcc", "accuracy", "f1"]
+    assert list(result.metrics) == list(bertsmith.evaluate(tmp_path / "out", data).metrics) == ["mcc", "accuracy", "f1"]
+
+
+def test_the_separator_is_remembered(encoder, tmp_path):
+    data = tiny.write_table(tmp_path / "a.csv", [(text, f"{label}/any") for text, label in tiny.rows(60)])
+    result = bertsmith.finetune(data, out=tmp_path / "out", model=encoder, separator="/", steps=0, test=data)
+    assert bertsmith.evaluate(tmp_path / "out", data).metrics == result.test_metrics
+
+
+def test_classes_that_look_like_lists_stay_classes_for_their_model(encoder, tmp_path):
+    names = ["Arts", "Arts, Music", "Sports", "Sports, Music"]
+    data = tiny.write_table(tmp_path / "a.csv", [(text, names[n % 4]) for n, (text, _) in enumerate(tiny.rows(40))])
+    first = bertsmith.finetune(data, out=tmp_path / "a", model=encoder, steps=0, task="classification")
+    assert bertsmith.finetune(data, out=tmp_path / "a", model=encoder, steps=0) == first
+    bertsmith.finetune(data, out=tmp_path / "b", model=tmp_path / "a", steps=0)
+    assert bertsmith.load(tmp_path / "b").labels == names
+
+
+def test_a_regressor_is_rescaled_to_other_units_and_a_total_is_pointed_out(trained, tmp_path, caplog):
+    rows = [(" ".join(words), label("regression", words) / 1000 - 3) for words in sentences(200)]
+    options = {"model": trained["regression"][0], "task": "regression"}
+    result = bertsmith.finetune(tiny.write_table(tmp_path / "a.csv", rows), out=tmp_path / "out", steps=0, **options)
+    assert result.metrics["rmse"] < 0.1
+    warnings = bertsmith.check(tiny.write_table(tmp_path / "b.csv", [*rows, ("Total", 440)]), **options).warnings
+    assert "far from all other values in line 202" in warnings[0]
+
+
+def test_a_byte_level_tagger_ships_the_tokens_that_it_was_trained_on(tmp_path):
+    vocabulary = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", "a", "b", "Ġ"]
+    start = tiny.save(tmp_path / "start", "roberta", transformers.AutoModel)
+    transformers.RobertaTokenizer({token: n for n, token in enumerate(vocabulary)}, []).save_pretrained(start)
+    (tmp_path / "a.bio").write_text("".join(f"a\tB-X\n{'b' * n}\tO\n\n" for n in range(1, 12)))
+    bertsmith.finetune(tmp_path / "a.bio", out=tmp_path / "out", model=start, steps=0)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert tokenizer(["a", "b"], is_split_into_words=True).tokens() == ["<s>", "Ġ", "a", "Ġ", "b", "</s>"]
 
 
 def test_split_text_trains_on_more_pairs_and_answers_single_texts(encoder, table, unseen_table, tmp_path):

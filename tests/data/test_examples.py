@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from bertsmith.data.columns import Columns
-from bertsmith.data.examples import Examples, Known, read_examples, stream_texts
+from bertsmith.data.examples import Examples, read_examples, stream_texts
+from bertsmith.data.opening import Known
 from bertsmith.errors import InputError
 from bertsmith.options import DataOptions
 

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bertsmith.data.examples import Known, Words, read_examples
+from bertsmith.data.examples import Words, read_examples
+from bertsmith.data.opening import Known
 from bertsmith.errors import InputError
 from bertsmith.options import DataOptions
 from tests import tiny
@@ -48,6 +49,16 @@ def read_json(tmp_path):
         (["a, x", "b", "a, x|b"], "multilabel", [("a, x",), ("b",), ("a, x", "b")]),
         (["4", "27", "4,27", "1,4,27"], "multilabel", [("4",), ("27",), ("27", "4"), ("1", "27", "4")]),
         (["['a']", "[]", "['b', 'a']"], "multilabel", [("a",), (), ("a", "b")]),
+        (
+            ["['a' 'b']", "('food, drink',)", '["a|x", "it\'s"]'],
+            "multilabel",
+            [("a", "b"), ("food, drink",), ("a|x", "it's")],
+        ),
+        (["{a,b}", "{b}"], "multilabel", [("a", "b"), ("b",)]),
+        (["[bug]", "[idea]"], "classification", ["[bug]", "[idea]"]),
+        (["[0 1 0]", "[ True False True]"], "multilabel", [("1",), ("0", "2")]),
+        (["1,3,25", "4,27", "8"], "multilabel", [("1", "25", "3"), ("27", "4"), ("8",)]),
+        (["a,b", "a", "b"] * 20 + ["a;b"], "multilabel", [("a", "b"), ("a",), ("b",)] * 20 + [("a;b",)]),
         (["[0, 1, 0]", "[1, 1, 0]"], "multilabel", [("1",), ("0", "1")]),
     ],
 )
@@ -73,6 +84,7 @@ def test_options_and_known_classes_settle_it(read):
         (["1.5", "1e999"], "beyond"),
         (["1,234.5"], "not a number"),
         (["1.5", "2,5"], "line 3.*decimals or thousands"),
+        (["1,100", "2,137"], "line 2.*decimals or thousands"),
         (["950", "1,200"], "line 3.*decimals or thousands"),
     ],
 )
@@ -117,3 +129,48 @@ def test_json_words_and_tags(read_json):
 def test_words_beside_a_text_and_its_class_change_nothing(read_json):
     examples = read_json([{"text": "a b", "tokens": ["a", "b"], "label": "x"}])
     assert (examples.task, examples.texts) == ("classification", [("a b",)])
+
+
+def test_a_columns_name_counts_and_other_readings_are_mentioned(read, caplog):
+    codes = [f"1.{n}" for n in range(1, 17)]
+    assert read(codes, column="category") == ("classification", codes)
+    with pytest.raises(InputError, match="two labels or a decimal"):
+        read(["0,1", "0,2", "1,2"], column="labels")
+    assert read(list(map(str, range(30))), column="score")[0] == read(["a|b", "b|c"])[0] == "classification"
+    assert "add --task regression" in caplog.messages[-2]
+    assert "add --task multilabel" in caplog.messages[-1]
+
+
+def test_flags_must_be_as_many_as_the_known_classes(read):
+    assert read(["0,1"], known=Known(None, "multilabel", ["0", "1", "2"]))[1] == [("0", "1")]
+
+
+def test_a_column_for_each_label(tmp_path):
+    rows = [("a", 1, 0), ("b", "TRUE", "1.0"), ("c", 0, "")]
+    path, expected = tiny.write_table(tmp_path / "a.csv", rows, ("text", "x", "y")), [("x",), ("x", "y"), ()]
+    assert read_examples(path, DataOptions(label=["x", 3])).labels == expected
+    assert read_examples(path, DataOptions(), Known(None, "multilabel", ["x", "y"])).labels == expected
+    with pytest.raises(InputError, match=r"line 2: 'text' holds 'a'.*0 or 1"):
+        read_examples(path, DataOptions(label=["x", "text"]))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'sentence_id,words,labels\n0,Ann,B-PER\n0,"it\'s",O\n1,Rome,B-LOC\n',
+        "Sentence #,Word,POS,Tag\nSentence: 1,Ann,NNP,B-PER\n,it's,VBZ,O\nSentence: 2,Rome,NNP,B-LOC\n",
+        ",tokens,ner_tags\n0,\"['Ann', \"\"it's\"\"]\",\"['B-PER' 'O']\"\n1,['Rome'],['LOC-B']\n",
+    ],
+    ids=["a word a row", "the id only once", "a data frame's lists"],
+)
+def test_tagged_words_as_tables(tmp_path, content):
+    (tmp_path / "a.csv").write_text(content)
+    examples = read_examples(tmp_path / "a.csv", DataOptions())
+    assert (examples.task, examples.texts) == ("tagging", [("Ann", "it's"), ("Rome",)])
+    assert examples.labels == [("B-PER", "O"), ("B-LOC",)]
+
+
+@pytest.mark.parametrize("tag", [None, "0"])
+def test_what_is_no_tag_is_named(read_json, tag):
+    with pytest.raises(InputError, match=r"line 1: 'tags' holds '0?', which is no tag"):
+        read_json([{"tokens": ["a", "b"], "tags": ["B-X", tag]}])

@@ -32,7 +32,7 @@ def check(options: CheckOptions) -> CheckResult:
         _check_labels(files)
         repeats = files.report_repeats()
         lengths = _lengths(files, options)
-    classes, values = TASKS[data.task].classes(data), np.array(data.labels if data.task == "regression" else None)
+    classes = TASKS[data.task].classes(data)
     counts = Counter(classes)
     return CheckResult(
         examples=len(data.texts),
@@ -41,14 +41,15 @@ def check(options: CheckOptions) -> CheckResult:
         label_column=data.columns.label,
         left_out=data.left_out,
         labels={name: counts[name] for name in distinct(classes)},
-        values={name: float(of(values)) for name, of in SUMMARIES.items()} if values.ndim else None,
+        values=_range(data.labels) if data.labels and data.task == "regression" else None,
         warnings=warnings,
         **lengths,
         **asdict(repeats),
     )
 
 
-SUMMARIES: dict[str, Any] = {"least": np.min, "mean": np.mean, "most": np.max}
+def _range(values: list[float]) -> dict[str, float]:
+    return {"least": min(values), "mean": float(np.mean(values)), "most": max(values)}
 
 
 def _check_labels(files: Files) -> None:

@@ -17,7 +17,7 @@ from bertsmith.options import FinetuneOptions
 from bertsmith.results import FinetuneResult
 from bertsmith.scoring.tasks import TASKS
 from bertsmith.tasks.losses import Objective
-from bertsmith.tasks.probe import MOST_CLASSES, start_from_probe
+from bertsmith.tasks.probe import MOST_CLASSES, rescale_if_far_off, start_from_probe
 from bertsmith.tasks.start import default_epochs, default_rate, starting_network
 from bertsmith.tasks.supervised import supervised_job
 from bertsmith.training.hardware import choose_device, choose_dtype
@@ -58,6 +58,8 @@ def prepare(files: Files, options: FinetuneOptions) -> tuple[Model, Sets]:
         held_out=all_seen if model.manifest.held_out == all_seen and not options.from_scratch else held_out,
         by_character=data.task == "tagging" and all(len(word) < 2 for words in data.texts for word in words),
         split_text=bool(options.split_text),
+        layout=options.layout,
+        separator=options.separator,
     )
     model = with_length(replace(model, manifest=manifest), options.max_length)
     outputs = "" if data.task == "regression" else f" with {len(manifest.labels):,} labels"
@@ -95,6 +97,8 @@ def tune(model: Model, sets: Sets, options: FinetuneOptions, run: RunFolder[Any]
         if probes:
             training, evaluation = sets.training, sets.steering
             start_from_probe(network, objective, training, evaluation, new_pooler="pooler" in new, seed=options.seed)
+        elif not new and sets.task.name == "regression":
+            rescale_if_far_off(network, objective, sets.training, options.seed)
 
     job = supervised_job(network, objective, sets.training, sets.steering, options, probe)
     rate = options.lr or default_rate(network.spec.hidden_size, random_head=bool(new) and not probes)

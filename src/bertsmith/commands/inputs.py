@@ -3,19 +3,22 @@
 import logging
 from dataclasses import dataclass, replace
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from bertsmith.data.cuts import cuts
-from bertsmith.data.examples import Examples, Known, read_examples
+from bertsmith.data.examples import Examples, read_examples
+from bertsmith.data.opening import Known
 from bertsmith.data.places import counted
 from bertsmith.data.repeats import Repeats, report_repeats
 from bertsmith.data.splits import HeldOut, fingerprint, hold_out
 from bertsmith.data.tokens import limit_length, tokenize
 from bertsmith.model.folder import Model
 from bertsmith.options import CheckOptions, CompressOptions, FinetuneOptions, LayoutName, listed
+from bertsmith.runtime.manifest import read_manifest
 from bertsmith.runtime.predictor import Network, run
 from bertsmith.scoring.task import Labelled, Task
 from bertsmith.scoring.tasks import TASKS
@@ -31,10 +34,14 @@ class Files:
 
     @staticmethod
     def read(options: FinetuneOptions | CompressOptions | CheckOptions, known: Known | None = None) -> "Files":
-        data = read_examples(options.data, options, known, require_labels=isinstance(options, FinetuneOptions))
-        known = known or Known(data.columns)
-        if data.labels is not None:
-            known = Known(data.columns, data.task, known.classes or list(set(TASKS[data.task].classes(data))))
+        tunes = isinstance(options, FinetuneOptions)
+        known = known or Known(classes=_earlier_classes(options))
+        data = read_examples(options.data, options, known, require_labels=tunes)
+        if not known.task:
+            classes = list(set(TASKS[data.task].classes(data)))
+            known = Known(data.columns, data.task if data.labels else None, classes)
+        elif data.labels is not None:
+            known = replace(known, columns=data.columns)
 
         def other(path: Any) -> Examples:
             return read_examples(path, options, known, require_labels=not isinstance(options, CheckOptions))
@@ -111,6 +118,15 @@ class Sets:
             "metrics_by_file": by_file if len(by_file) > 1 else None,
             "test_metrics": score(self.test) if self.test else None,
         }
+
+
+def _earlier_classes(options: FinetuneOptions | CompressOptions | CheckOptions) -> list[str]:
+    """Labels that a classifier in --out or --model has as its classes stay classes, even if they look like lists."""
+    if not isinstance(options, FinetuneOptions) or options.task or options.new_head:
+        return []
+    folders = [Path(options.model), *[Path(options.out)] * (not options.overwrite)]
+    manifests = (read_manifest(folder) for folder in folders if (folder / "config.json").exists())
+    return [label for each in manifests if each and each.task == "classification" for label in each.labels]
 
 
 def with_length(model: Model, wanted: int | None) -> Model:

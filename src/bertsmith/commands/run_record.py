@@ -52,7 +52,7 @@ def differences(old: Record, new: Record, kind: type[OutOptions]) -> list[str]:
 def _as_stored(values: dict[str, Any]) -> dict[str, Any]:
     values = values | {name: listed(values[name]) for name in ("text", "eval") if name in values}
     if values.get("label") is not None:  # a position is a number in Python and a string as a flag
-        values["label"] = str(values["label"])
+        values["label"] = ", ".join(listed(values["label"]))
     return json.loads(json.dumps(values, default=str))
 
 

@@ -8,6 +8,7 @@ from itertools import chain
 from pathlib import Path
 
 from bertsmith.data.header import NUMBER, fold, shown
+from bertsmith.data.list_cells import listed_strings
 from bertsmith.data.table import Listed, Request, Table, Unusable
 from bertsmith.errors import InputError
 from bertsmith.options import DataOptions, TaskName, listed
@@ -35,8 +36,8 @@ LABELS = (
     ("category", "intent", "class", "target", "sentiment", "topic", "is_duplicate", "quality"),
     ("score", "rating", "stars"),
 )
-WORDS = ("tokens", "words")
-TAGS = ("ner_tags", "ner", "tags", "labels", "label")
+WORDS = ("tokens", "words", "token", "word")
+TAGS = ("ner_tags", "ner_tag", "ner", "tags", "tag", "labels", "label")
 IDENTIFIER = re.compile(r"|unnamed: \d+|index|idx|(.*[ _]|[qu]|[ug]u)?id\d?")
 
 
@@ -57,12 +58,12 @@ def make_request(
     if len(given) == 2 and task == "tagging":
         raise InputError("--text is given twice, but tagging takes no pairs. Give it once.")
     known = known or Columns((), None)
-    words, tags = (WORDS, TAGS) if task == "tagging" else ((), ())
+    words, tags = WORDS if task == "tagging" else (), TAGS if task in (None, "tagging") else ()
     return Request(
         path,
         options,
         text_names=_names(chain(given, known.text, words, *PAIRS, *TEXTS)),
-        label_names=_names(chain([options.label, known.label], tags, *LABELS)),
+        label_names=_names(chain(listed(options.label or ()), [known.label], tags, *LABELS)),
         pair=len(known.text or given) == 2,
         tagging=task and task == "tagging",
         labelled=labelled,
@@ -73,9 +74,7 @@ def word_columns(table: Table, known: Columns | None, task: TaskName | None) -> 
     """Where a table is one of words and tags, their columns; else those that are known."""
     if task not in (None, "tagging"):
         return known
-    among = [
-        index for index in range(len(table.names)) if task or any(isinstance(c[index], Listed) for _, c in table.sample)
-    ]
+    among = [index for index in range(len(table.names)) if task or holds_lists(table, index)]
     known_text, known_label = (known.text, [known.label or ""]) if known else ((), [])
     words = _by_name(table, among, [[name] for name in (*known_text, *WORDS)])
     tags = _by_name(table, among, [[name] for name in (*known_label, *TAGS) if name])
@@ -84,14 +83,19 @@ def word_columns(table: Table, known: Columns | None, task: TaskName | None) -> 
     return named(table, words[:1], tags[0] if tags else None)
 
 
+def holds_lists(table: Table, index: int) -> bool:
+    cells = [cells[index] for _, cells in table.sample if cells[index].strip()]
+    return any(isinstance(cell, Listed) for cell in cells) or (bool(cells) and all(map(listed_strings, cells)))
+
+
 def text_columns(table: Table, options: DataOptions, known: Columns | None) -> list[int]:
     if table.plain:
         return list(range(len(table.names)))
-    found = [_given(table, column, "--text") for column in listed(options.text)]
+    found = [given_column(table, column, "--text") for column in listed(options.text)]
     if len(set(found)) < len(found):
         raise InputError(f"--text names the same column of {table.source} twice. A pair needs two columns.")
     if not found:
-        label = None if options.label is None else _given(table, str(options.label), "--label")
+        label = None if options.label is None else given_column(table, str(options.label), "--label")
         found = _infer_text(table, known, [index for index in range(len(table.names)) if index != label])
     if known and len(found) != len(known.text):
         expected = "a pair of texts" if len(known.text) == 2 else "one text"
@@ -110,7 +114,7 @@ def label_column(
     if table.plain and (required or options.label is not None):
         raise InputError(f"{table.source} has one text a line, and no labels. Give a table or a CoNLL file.")
     if options.label is not None:
-        label = _given(table, str(options.label), "--label")
+        label = given_column(table, str(options.label), "--label")
         if label in text:
             raise InputError(f"--text and --label name the same column of {table.source}. Give each its own.")
         return label
@@ -156,7 +160,7 @@ def _infer_text(table: Table, known: Columns | None, free: Sequence[int]) -> lis
     return found
 
 
-def _given(table: Table, column: str, option: str) -> int:
+def given_column(table: Table, column: str, option: str) -> int:
     found = _by_name(table, range(len(table.names)), [[column]])
     if len(found) > 1:
         raise InputError(f"{table.source} has {len(found)} columns named {column!r}. Give {option} a position from 1.")

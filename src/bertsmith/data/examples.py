@@ -3,23 +3,26 @@
 import logging
 from array import array
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from bertsmith.data.columns import Columns, label_column, make_request, named, text_columns, word_columns
+from bertsmith.data.columns import Columns, holds_lists, label_column, named, text_columns
 from bertsmith.data.delimited import filled
 from bertsmith.data.header import fold, shown
-from bertsmith.data.label_cells import PARSERS, LabelCells, infer_task, items_of
-from bertsmith.data.layouts import open_laid_out, with_layout
+from bertsmith.data.inference import infer_task
+from bertsmith.data.label_cells import PARSERS, LabelCells
 from bertsmith.data.lines import Row
+from bertsmith.data.list_cells import listed_strings
+from bertsmith.data.opening import Known, opened
 from bertsmith.data.places import Places, counted
 from bertsmith.data.table import Listed, Table, Unusable
 from bertsmith.errors import InputError
 from bertsmith.options import DataOptions, TaskName
 
 log = logging.getLogger(__name__)
+
+LONG_SENTENCE = 200
 
 Text = tuple[str, ...]  # one text, a pair, or Words
 
@@ -28,15 +31,6 @@ class Words(tuple[str, ...]):
     """A sentence to tag that is already split into words."""
 
     __slots__ = ()
-
-
-@dataclass(frozen=True)
-class Known:
-    """What a model, or the training file, has settled before a file is read."""
-
-    columns: Columns | None = None
-    task: TaskName | None = None
-    classes: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -55,12 +49,12 @@ def read_examples(
     path: str | Path, options: DataOptions, known: Known | None = None, *, require_labels: bool = True
 ) -> Examples:
     """The rows that have a text and a label."""
-    with _opened(path, with_layout(options), known or Known(), labelled=True) as (table, options, known):
+    with opened(path, options, known or Known(), labelled=True) as (table, options, known):
         if not table.sample and not table.plain and str(path) != "-":
             raise InputError(f"{table.source} has a header but no rows. Add one example a row.")
         text = text_columns(table, options, known.columns)
         label = label_column(table, options, known.columns, text, required=require_labels)
-        task = known.task or ("tagging" if _holds_words(table, text) else None)
+        task = known.task or ("tagging" if len(text) == 1 and holds_lists(table, text[0]) else None)
         wanted = text if label is None else [*text, label]
         lists = wanted if task == "tagging" else wanted[len(text) :]
         rows = [(row[0], _pick(table, row, wanted, lists)) for row in table.rows if filled(row[1])]
@@ -69,15 +63,17 @@ def read_examples(
     columns = named(table, text, label)
     _announce(table, columns)
     places, kept = _complete(rows, table, columns, header=not (options.no_header or table.plain))
-    texts = [_text(cells[: len(text)], split=task == "tagging" and label is not None) for cells in kept]
+    texts = [
+        _sentence(row[0], split=label is not None) if task == "tagging" else tuple(row[: len(text)]) for row in kept
+    ]
     examples = Examples(table.source, columns, texts, None, task or "classification", len(rows) - len(kept), places)
     if columns.label is None:
         return examples
     cells = LabelCells(table.source, columns.label, [row[-1] for row in kept], places, options.separator, known.classes)
     try:
-        return _labelled(examples, cells, task or infer_task(cells))
+        return _labelled(examples, cells if known.task else replace(cells, classes=()), task or infer_task(cells))
     except InputError as error:
-        if require_labels or options.label is not None or not known.classes:
+        if require_labels or options.label is not None or not known.task or not known.classes:
             raise
         return without_labels(examples, str(error))
 
@@ -90,34 +86,27 @@ def without_labels(examples: Examples, reason: str) -> Examples:
 
 def stream_texts(path: str | Path, options: DataOptions, known: Known | None = None) -> Iterator[Text]:
     """The text of every row, empty ones too, so that predictions line up with the input. `-` is standard input."""
-    with _opened(path, with_layout(options), known or Known(), labelled=False) as (table, options, known):
+    with opened(path, options, known or Known(), labelled=False) as (table, options, known):
         text, tagging = text_columns(table, options, known.columns), known.task == "tagging"
         _announce(table, named(table, text, None))
-        empty = 0
+        empty, tabs = 0, 0
         for row in table.rows:
             cells = _pick(table, row, text, text if tagging else ())
             empty += filled(cells) < len(cells)
+            if (
+                table.plain
+                and not known.columns
+                and not tagging
+                and "\t" in cells[0].strip()
+                and (tabs := tabs + 1) == 1
+            ):
+                log.warning(
+                    f"{table.source}: a line with a tab is one text. For pairs, add --no-header --text 1 --text 2."
+                )
             # An entity's offsets count from the start of the cell, spaces and all.
-            yield _text(cells if tagging else list(map(str.strip, cells)), split=False)
+            yield _sentence(cells[0], split=False) if tagging else tuple(map(str.strip, cells))
     if empty:
         log.warning(f"{table.source}: the text is empty in {empty:,} of the rows. They are answered all the same.")
-
-
-@contextmanager
-def _opened(
-    path: str | Path, options: DataOptions, known: Known, *, labelled: bool
-) -> Iterator[tuple[Table, DataOptions, Known]]:
-    if known.task and options.task not in (None, known.task):
-        given = f"--layout {options.layout} is for" if options.layout else "--task is"
-        raise InputError(f"{given} {options.task}, but the model was trained for {known.task}. Choose another model.")
-    task = known.task or options.task
-    request = make_request(path, options, known.columns, task, labelled=labelled)
-    with open_laid_out(request) as table:
-        yield table, options, replace(known, task=task, columns=word_columns(table, known.columns, task))
-
-
-def _holds_words(table: Table, text: Sequence[int]) -> bool:
-    return len(text) == 1 and any(isinstance(cells[text[0]], Listed) for _, cells in table.sample)
 
 
 def _pick(table: Table, row: Row, columns: Sequence[int], may_be_lists: Sequence[int]) -> list[str]:
@@ -131,8 +120,9 @@ def _pick(table: Table, row: Row, columns: Sequence[int], may_be_lists: Sequence
     return [cells[index] for index in columns]
 
 
-def _text(cells: Sequence[str], *, split: bool) -> Text:
-    return Words(items_of(cells[0])) if split or isinstance(cells[0], Listed) else tuple(cells)
+def _sentence(cell: str, *, split: bool) -> Text:
+    words = listed_strings(cell)
+    return Words(words) if words is not None else Words(cell.split()) if split else (cell,)
 
 
 def _complete(rows: Sequence[Row], table: Table, columns: Columns, *, header: bool) -> tuple[Places, list[list[str]]]:
@@ -163,6 +153,8 @@ def _complete(rows: Sequence[Row], table: Table, columns: Columns, *, header: bo
 def _labelled(examples: Examples, cells: LabelCells, task: TaskName) -> Examples:
     labels = PARSERS[task](cells)
     if task == "tagging":
+        if len(labels) == 1 and len(labels[0]) > LONG_SENTENCE:
+            log.warning(f"{examples.source} is read as one sentence. If it has more, put a blank line after each.")
         for row, (words, tags) in enumerate(zip(examples.texts, labels, strict=True)):
             if len(words) != len(tags):
                 raise InputError(

@@ -21,6 +21,10 @@ SEPARATOR_LINE = re.compile(r'"?sep=([^"\n])"?[,;\t]*\s*', re.IGNORECASE)  # Exc
 MAX_TITLE_LINES = 20
 
 
+class NoHeaderError(InputError):
+    pass
+
+
 def fold(name: str) -> str:
     """The form in which names are compared."""
     return unicodedata.normalize("NFKC", " ".join(name.split())).casefold()
@@ -103,7 +107,7 @@ def _check_header(header: Row, sample: Sequence[Row], expected: Set[str], source
     if named - recurring:
         return
     if recurring or any(NUMBER.fullmatch(name) or name.count(" ") > 2 or name.endswith((*".?!。",)) for name in folded):
-        raise InputError(
+        raise NoHeaderError(
             f"{source}, {unit} {number} looks like data, not column names: {shown(names)}. "
             "Add --no-header or a --layout; or, if it is the header, give the text column's name with --text."
         )

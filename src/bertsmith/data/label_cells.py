@@ -1,4 +1,4 @@
-"""What the cells of a label column mean: which task they show, and their values in it."""
+"""From the cells of a label column to their values in each task."""
 
 import re
 import unicodedata
@@ -6,18 +6,19 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import chain
 from typing import Any
 
 from bertsmith.data.header import NUMBER, fold, shown
+from bertsmith.data.list_cells import listed_items
 from bertsmith.data.places import Places
 from bertsmith.data.table import Listed
 from bertsmith.errors import InputError
 from bertsmith.options import TaskName
 
-SEPARATORS = "|;,"  # the first that a column has: a comma is the likeliest to be part of a name
-SCORE_NAMES = ("score", "rating", "stars", "value", "similarity")
+SEPARATORS = "|;,"  # in this order: a comma is the likeliest to be part of a name
 LARGEST_VALUE = 1e15
-BRACKETED = re.compile(r"\[(.*)\]", re.DOTALL)  # as a data frame writes a list into a cell
+FLAGS = {"0": False, "1": True, "false": False, "true": True}
 
 
 @dataclass(frozen=True)
@@ -29,56 +30,26 @@ class LabelCells:
     separator: str | None = None
     classes: Sequence[str] = ()  # those already known, which a separator inside them does not split
 
-    def refusal(self, row: int, problem: str, remedy: str) -> InputError:
-        cell = self.cells[row]
-        held = "a list" if isinstance(cell, Listed) else shown([cell])
+    @property
+    def where(self) -> str:
+        return f"{self.source}, column {self.column!r}"
+
+    def likeliest_separator(self) -> str:
+        """One that is far rarer than another is a slip, or part of a name."""
+        whole, counts = set(map(fold, self.classes)), Counter(self.cells)
+        rows = {
+            each: sum(n for cell, n in counts.items() if each in cell and fold(cell) not in whole)
+            for each in SEPARATORS
+        }
+        return next(each for each in SEPARATORS if 10 * rows[each] >= max(rows.values()))
+
+    def refusal(self, row: int, problem: str, remedy: str, held: str | None = None) -> InputError:
+        held = held or ("a list" if isinstance(self.cells[row], Listed) else shown([self.cells[row]]))
         return InputError(f"{self.source}, {self.places.of(row)}: {self.column!r} holds {held}, {problem}. {remedy}")
 
 
-def infer_task(column: LabelCells) -> TaskName:
-    if column.separator or any(isinstance(cell, Listed) for cell in column.cells):
-        return "multilabel"
-    distinct = {class_name(cell) for cell in set(column.cells)}
-    several = _are_lists(distinct)
-    numbers = {cell for cell in distinct if NUMBER.fullmatch(_plain_minus(cell))}
-    commas_part = several and not any(map(_is_fraction, numbers))
-    # Among many scores, a stray "n/a" is a fault to be named, and no reason to take them all for classes.
-    scores = numbers == distinct or (len(numbers) > max(10, 0.9 * len(distinct)) and not commas_part)
-    decimals = scores and not all(_plain_minus(cell).lstrip("+-").isdecimal() for cell in numbers)
-    numbered = {part for cell in distinct for part in cell.split(",")}
-    may_be_lists = commas_part and 2 * len(numbered & distinct) > len(numbered)
-    if decimals and may_be_lists and fold(column.column) not in SCORE_NAMES:
-        row = next(row for row, cell in enumerate(column.cells) if "," in cell)
-        raise column.refusal(row, "which may be two labels or a decimal", "Add --task multilabel or --task regression.")
-    if decimals:
-        # A few decimals that repeat, such as half stars or section numbers, are fair classes.
-        return "regression" if len(distinct) > min(10, len(column.cells) / 2) else "classification"
-    return "multilabel" if several else "classification"
-
-
-def _are_lists(distinct: set[str]) -> bool:
-    """Lists differ in length and share most of their parts. Names such as "food, drink" do not."""
-    if all(map(BRACKETED.fullmatch, distinct)) and any("," in cell for cell in distinct):
-        return True
-    separator = _separator(distinct)
-    lists = [{part.strip() for part in cell.split(separator)} - {""} for cell in distinct]
-    counts = Counter(part for parts in lists for part in parts)
-    joined = {part for parts in lists if len(parts) > 1 for part in parts}
-    return len(set(map(len, lists))) > 1 and 2 * sum(counts[part] > 1 for part in joined) > len(joined)
-
-
-def _is_fraction(cell: str) -> bool:
-    """Nobody writes a list of classes as 3,05 or 4,4, or with a point."""
-    whole, _, fraction = cell.partition(",")
-    return "." in cell or whole == fraction or bool(re.match(r"0\d", fraction))
-
-
-def _plain_minus(cell: str) -> str:
+def plain_minus(cell: str) -> str:
     return cell.replace("\N{MINUS SIGN}", "-")
-
-
-def _separator(cells: set[str]) -> str:
-    return next((each for each in SEPARATORS if any(each in cell for cell in cells)), ",")
 
 
 def class_name(cell: str) -> str:
@@ -95,15 +66,13 @@ def _classes(column: LabelCells) -> list[str]:
 
 
 def _values(column: LabelCells) -> list[float]:
-    values, has_points = [], any("." in cell for cell in column.cells)
-    # Only if every comma has three digits behind it, and whole numbers are the rule, could it mark thousands.
-    commas = Counter(bool(re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", cell)) for cell in column.cells if "," in cell)
-    doubtful = not commas[False] and commas[True] < len(column.cells)
-    for row, cell in enumerate(column.cells):
-        cell = _plain_minus(cell)
+    values, cells = [], list(map(plain_minus, column.cells))
+    thousands = all(re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", cell) for cell in cells if "," in cell)
+    doubtful = thousands or any("." in cell for cell in cells)
+    for row, cell in enumerate(cells):
         if not NUMBER.fullmatch(cell):
             raise column.refusal(row, "which is not a number", "Write it as in 1234.5, or empty the cell.")
-        if "," in cell and (has_points or doubtful):
+        if "," in cell and doubtful:
             raise column.refusal(row, "whose comma may mark decimals or thousands", "Write it as in 1234.5.")
         values.append(float(cell.replace(",", ".")))
         if abs(values[-1]) > LARGEST_VALUE:
@@ -112,35 +81,36 @@ def _values(column: LabelCells) -> list[float]:
 
 
 def _label_sets(column: LabelCells) -> list[tuple[str, ...]]:
-    whole = set(map(fold, column.classes))
-    separator = column.separator or _separator({cell for cell in set(column.cells) if fold(cell) not in whole})
+    whole, separator = set(map(fold, column.classes)), column.separator or column.likeliest_separator()
 
     @cache
-    def split(cell: str) -> Sequence[str]:
-        if fold(cell) in whole:
-            return [cell]
-        if inner := BRACKETED.fullmatch(cell):
-            return [part.strip().strip("'\"") for part in inner[1].split(separator)]
-        return cell.split(separator)
+    def names(cell: str | tuple[str, ...]) -> tuple[str, ...]:
+        if isinstance(cell, str):
+            items = [cell] if fold(cell) in whole else listed_items(cell)
+            return names(tuple(cell.split(separator) if items is None else items))
+        return tuple(class_name(part.strip()) for part in cell if part.strip())
 
-    @cache
-    def names(parts: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(class_name(part.strip()) for part in parts if part.strip())
-
-    rows = [names(cell.items if isinstance(cell, Listed) else tuple(split(cell))) for cell in column.cells]
-    distinct = set(rows)
-    if len(set(map(len, distinct))) == 1 and len(rows[0]) > 1 and set().union(*distinct) <= {"0", "1"}:
-        return [tuple(str(index) for index, on in enumerate(row) if on == "1") for row in rows]  # a flag per class
+    rows = [names(cell.items if isinstance(cell, Listed) else cell) for cell in column.cells]
+    distinct, width = set(rows), len(column.classes or rows[0])
+    if width > 1 and all(len(row) == width and all(each.lower() in FLAGS for each in row) for row in distinct):
+        return [tuple(str(index) for index, on in enumerate(row) if FLAGS[on.lower()]) for row in rows]
     return [tuple(sorted(set(row))) for row in rows]
 
 
 def _tags(column: LabelCells) -> list[tuple[str, ...]]:
-    tidy = cache(lambda tag: class_name(tag.strip()))  # and each distinct tag is stored once
-    return [tuple(map(tidy, items_of(cell))) for cell in column.cells]
+    @cache  # and each distinct tag is stored once
+    def tidy(tag: str) -> str:
+        return re.sub(r"^(?![BIES][-_])(.+)[-_]([BIES])$", r"\2-\1", class_name(tag.strip()))  # PER-B is B-PER
 
-
-def items_of(cell: str) -> Sequence[str]:
-    return cell.items if isinstance(cell, Listed) else cell.split()
+    rows = [tuple(map(tidy, cell.split() if (items := listed_items(cell)) is None else items)) for cell in column.cells]
+    distinct = set(chain.from_iterable(rows))
+    bare = {tag for tag in distinct if not re.fullmatch(r"(?i)[OBIESLUM]|[BIESLUM][-_].*", tag)}
+    # Where entities have prefixes, a tag without one is a slip, such as a zero for an O.
+    wrong = bare if any(tag.upper().startswith(("B-", "B_", "I-", "I_")) for tag in distinct) else bare & {""}
+    for row, tags in enumerate(rows if wrong else ()):
+        if found := wrong.intersection(tags):
+            raise column.refusal(row, "which is no tag", "Write it as in O, B-PER or I-PER.", shown([min(found)]))
+    return rows
 
 
 PARSERS: dict[TaskName, Callable[[LabelCells], list[Any]]] = {

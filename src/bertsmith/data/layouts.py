@@ -8,6 +8,7 @@ from itertools import islice
 
 from bertsmith.data.header import NUMBER, fold, shown
 from bertsmith.data.lines import Row
+from bertsmith.data.places import counted
 from bertsmith.data.table import Request, Table
 from bertsmith.data.tables import Reader, open_table
 from bertsmith.data.text_tables import read_headerless
@@ -88,8 +89,8 @@ def _joined(table: Table, layout: Layout, request: Request) -> Table:
         columns = [[names.index("text")], [names.index("label")]]
     elif len(table.names) != (width := max(map(max, columns)) + 1):
         raise InputError(
-            f"{table.source} has {len(table.names)} columns, and --layout {request.options.layout} has {width}. "
-            "Leave out --layout, and name the columns with --text and --label if they are not found."
+            f"{table.source} has {counted(len(table.names), 'column')}, and --layout {request.options.layout} "
+            f"has {width}. Leave out --layout, and name the columns with --text and --label if they are not found."
         )
 
     def cell(cells: Sequence[str], parts: Sequence[int]) -> str:

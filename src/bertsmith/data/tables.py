@@ -10,10 +10,11 @@ from typing import BinaryIO
 
 from bertsmith.data.conll import looks_like_conll, read_conll
 from bertsmith.data.files import STDIN, extension, open_bytes, random_access
-from bertsmith.data.header import DELIMITERS, SEPARATOR_LINE, find_named_header
+from bertsmith.data.header import DELIMITERS, MAX_TITLE_LINES, SEPARATOR_LINE, find_named_header
 from bertsmith.data.json_array import read_json
 from bertsmith.data.json_records import read_json_lines
 from bertsmith.data.lines import Line, numbered, open_text
+from bertsmith.data.reshaping import has_a_word_a_row
 from bertsmith.data.table import Request, Table
 from bertsmith.data.text_tables import has_header, read_delimited, read_plain
 from bertsmith.data.trec import looks_like_trec, read_trec
@@ -92,6 +93,8 @@ def _read_unknown(lines: Iterator[Line], request: Request) -> Table:
 
 def _is_conll(head: Sequence[str], request: Request) -> bool:
     label = request.options.label
+    if any(has_a_word_a_row(re.split(r'[,;\t"]', line)) for line in head[: MAX_TITLE_LINES + 1]):
+        return False
     return request.tagging is not False and looks_like_conll(head, None if label is None else str(label))
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from safetensors.torch import save_file
 from tokenizers import Tokenizer
+from tokenizers.pre_tokenizers import ByteLevel
 from torch import Tensor
 
 from bertsmith.data.tokens import limit_length
@@ -54,8 +55,14 @@ class Model:
     def for_task(self, task: TaskName, labels: list[str], *, keep_head: bool) -> "Model":
         spec = replace(self.config.spec, per_token=task == "tagging")
         gone = () if keep_head else ("head.", "pooler.") if spec.per_token else ("head.",)
+        settings = self.tokenizer_config
+        if spec.per_token and isinstance(self.tokenizer.pre_tokenizer, ByteLevel):
+            # Each word is trained with its space, so whoever serves the model must get that by default.
+            self.tokenizer.pre_tokenizer.add_prefix_space = True
+            settings = {**settings, "add_prefix_space": True}
         return replace(
             self,
+            tokenizer_config=settings,
             config=replace(self.config, spec=spec, task=task, labels=labels),
             weights={name: weight for name, weight in self.weights.items() if not name.startswith(gone)},
             manifest=replace(self.manifest, task=task, labels=labels),

@@ -8,8 +8,8 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from bertsmith.data.columns import Columns
-from bertsmith.data.examples import Known
 from bertsmith.data.layouts import LAYOUTS
+from bertsmith.data.opening import Known
 from bertsmith.data.splits import HeldOut
 from bertsmith.errors import InputError
 from bertsmith.options import LayoutName, TaskName
@@ -32,16 +32,19 @@ class Manifest:
     held_out: HeldOut | None = None
     by_character: bool = False  # a tagger that was trained on single characters
     split_text: bool = False  # each text is cut into a pair
+    layout: LayoutName | None = None
+    separator: str | None = None
 
     @property
     def known(self) -> Known:
-        return Known(self.columns, self.task, self.labels)
+        return Known(self.columns, self.task, self.labels, self.layout, self.separator)
 
     @property
     def takes_pairs(self) -> bool:
         return self.split_text or (self.columns is not None and len(self.columns.text) == 2)
 
     def its_task(self, layout: LayoutName | None = None) -> Task:
+        layout = layout or self.layout
         first_metrics = LAYOUTS[layout].metrics if layout else ()
         return TASKS[self.task](self.labels, self.by_character, self.split_text, first_metrics)
 

@@ -1,5 +1,6 @@
 """A number for each text or pair. The model's one logit is that number, in the file's own units."""
 
+import logging
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -9,7 +10,10 @@ from bertsmith.errors import InputError
 from bertsmith.results import Metrics, ValuePrediction
 from bertsmith.scoring.task import Labelled, Task, ratio, where
 
+log = logging.getLogger(__name__)
+
 STRATA = 10
+OUTLYING = 15
 
 
 class Regression(Task):
@@ -24,6 +28,13 @@ class Regression(Task):
     def new_labels(cls, examples: Examples) -> list[str]:
         if len(set(examples.labels or ())) < 2:
             raise InputError(f"{where(examples)} has the same value in every row. Add others, or check --label.")
+        distances = np.abs(np.array(examples.labels) - np.median(examples.labels or ()))
+        usual = np.quantile(distances[distances > 0], 0.98, method="lower")
+        if len(far := np.flatnonzero(distances > OUTLYING * usual)):
+            log.warning(
+                f"{where(examples)}: far from all other values in {examples.places.of(*far.tolist())}. "
+                "A total or a slip there would outweigh the rest."
+            )
         return ["value"]
 
     @classmethod

@@ -19,6 +19,7 @@ from bertsmith.model.classifier import Classifier
 from bertsmith.model.packed import Packed
 from bertsmith.report.summary import describe
 from bertsmith.report.terminal import progress
+from bertsmith.runtime.predictor import run
 from bertsmith.scoring.task import Labelled
 from bertsmith.tasks.losses import Objective
 
@@ -28,6 +29,7 @@ MOST_TOKENS = 160_000
 MOST_ANSWERS = 40_000
 LEAST_ROWS_PER_CLASS = 20
 MOST_CLASSES = 1500  # the fit's time and memory grow with their square
+RESCALING_ROWS = 256
 PENALTIES = (1.0, 0.1, 0.01, 0.001)
 ITERATIONS = 40
 
@@ -60,6 +62,18 @@ def start_from_probe(
     task, logits = objective.task, nn.functional.linear(held_features, weight, bias).cpu().numpy() * objective.unit
     score = describe(task.metrics(task.decide(logits), evaluation), most=1)
     log.info(f"The head starts from a probe on {len(sample.tokens):,} rows: {score}")
+
+
+@torch.no_grad()
+def rescale_if_far_off(network: Classifier, objective: Objective, training: Labelled, seed: int) -> None:
+    """A trained regressor's head may count in other units than the file. Small steps would never get there."""
+    sample = training.take(np.random.default_rng(seed).permutation(len(training.tokens))[:RESCALING_ROWS])
+    found, wanted = run(network, sample.tokens)[:, 0].astype(float), sample.truth / objective.unit
+    if np.square(found - wanted).mean() > wanted.var() > 0 and found.var() > 0:
+        slope, offset = np.polyfit(found - found.mean(), wanted, 1)
+        network.head.weight.mul_(slope)
+        network.head.bias.sub_(found.mean()).mul_(slope).add_(offset)
+        log.warning("The model's values are further from the labels than their mean is, so its head is rescaled.")
 
 
 def _sample(training: Labelled, objective: Objective, seed: int) -> Labelled:
