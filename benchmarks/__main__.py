@@ -10,8 +10,9 @@ from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-BENCHMARKS = ("training", "accuracy", "compression", "build", "tasks", "tagging", "scale", "codecs")
-PAGE = Path(__file__).parent.parent / "docs/benchmarks.md"
+from benchmarks.common import PAGE
+
+BENCHMARKS = ("training", "accuracy", "compression", "build", "tasks", "tagging", "scale", "codecs", "exchange_accuracy", "exchange")
 
 
 def machine() -> str:

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+PAGE = Path(__file__).parent.parent / "docs/benchmarks.md"
 BATCH_SIZE = 32
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SST2_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-DEVICE = "veth0"
+DEVICE = "bertsmith0"
 ADDRESSES = ("10.0.0.1", "10.0.0.2")  # the namespaces have no other route, so these clash with nothing
 
 
@@ -19,17 +19,6 @@ class Link:
     def __init__(self, namespaces: Sequence[str], cleanup: ExitStack) -> None:
         self._namespaces, self._cleanup = namespaces, cleanup
         self._ports = itertools.count(29500)  # all are free in a new namespace
-
-    def limit(self, mbit: int | None) -> None:
-        """The rate in each direction; None lifts the limit."""
-        queue = "pfifo limit 10000" if mbit is None else f"tbf rate {mbit}mbit burst 256kb latency 100ms"
-        for namespace in self._namespaces:
-            _run(f"tc -n {namespace} qdisc replace dev {DEVICE} root {queue}")
-
-    def sent_bytes(self) -> int:
-        """What node 0 has sent since the link was made, headers included."""
-        (device,) = json.loads(_run(f"ip -n {self._namespaces[0]} -json -stats link show {DEVICE}"))
-        return device["stats64"]["tx"]["bytes"]
 
     def start(self, arguments: Sequence[str], **popen: Any) -> list[subprocess.Popen[Any]]:
         """One torchrun node in each namespace, node 0 first. Those still running when the link goes are ended."""
@@ -62,6 +51,11 @@ def slow_link() -> Iterator[Link]:
             _run(f"ip -n {namespace} link set {DEVICE} up")
             _run(f"ip -n {namespace} link set lo up")  # a node reaches its own address through it
         yield Link(namespaces, cleanup)
+
+
+def limit(mbit: int) -> None:
+    """In a node: the rate at which it sends."""
+    _run(f"tc qdisc replace dev {DEVICE} root tbf rate {mbit}mbit burst 256kb latency 100ms")
 
 
 def _run(command: str) -> str:

@@ -65,11 +65,11 @@ class Turns:
 
     def finetune(self, *arguments: Any, **options: Any) -> Any:
         import bertsmith
-        from bertsmith.training.loop import Stepper
+        from bertsmith.training.stepper import Stepper
 
         step = Stepper.step
 
-        def step_in_turn(stepper: Stepper[Any], rate: float) -> None:
+        def step_in_turn(stepper: Stepper, rate: float) -> None:
             if not self._started:
                 self._wait()
             step(stepper, rate)

@@ -13,19 +13,16 @@ from tempfile import NamedTemporaryFile
 from unittest import mock
 
 from bertsmith.cli import main
+from tests.distributed.processes import CONTEXT
 
 STEP = "bertsmith.training.stepper.Stepper.step"
 SAVE = "bertsmith.training.checkpoint_file.save_file"
-
-# Each process is a fork of one that has paid for the imports.
-PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["bertsmith.commands.build", "torch._dynamo", "sklearn.metrics"])
 
 
 def command(arguments, target, call, fault, **when):
     """The exit status and standard error."""
     with NamedTemporaryFile("r") as errors:
-        process = PROCESSES.Process(target=_main, args=(arguments, errors.name, target, call, fault, when))
+        process = CONTEXT.Process(target=_main, args=(arguments, errors.name, target, call, fault, when))
         process.start()
         process.join()
         return process.exitcode, errors.read()

@@ -12,6 +12,7 @@ import bertsmith
 from bertsmith.commands.finetune import prepare
 from bertsmith.commands.inputs import Files
 from bertsmith.data.order import Shuffle
+from bertsmith.distributed.world import ALONE
 from bertsmith.kernels import dropout
 from bertsmith.options import FinetuneOptions
 from bertsmith.scoring.classification import Classification
@@ -179,9 +180,9 @@ def test_a_step_makes_no_tensor_on_the_wrong_device_and_reads_none(encoder, tabl
     model, sets = prepare(Files.read(options), options)
     objective = Objective.of(sets.task, sets.training, 0.1)
     network = starting_network(model, objective, options).to("meta").train()
-    job = supervised.supervised_job(network, objective, sets.training, sets.steering, options, print)
+    job = supervised.supervised_job(network, objective, sets.training, sets.steering, options, ALONE, print)
     UsedRows(network.encoder.embeddings, job.token_ids)
-    job.loss(job.batches(0)[0]).backward()
+    job.loss(job.step(0).batches[0]).backward()
     without = [name for name, parameter in network.named_parameters() if parameter.grad is None]
     assert without == ["encoder.layers.2.attention.key.bias"]  # it cancels in the softmax
     assert network.head.weight.grad.is_meta

@@ -15,6 +15,7 @@ from bertsmith.commands.verb import verb
 from bertsmith.data.tokens import Tokens
 from bertsmith.distributed.cost import choose
 from bertsmith.distributed.joining import launched_processes
+from bertsmith.distributed.world import World
 from bertsmith.errors import InputError
 from bertsmith.kernels.memory import reusing_memory
 from bertsmith.model.folder import Model, open_model
@@ -29,7 +30,7 @@ from bertsmith.tasks.supervised import supervised_job
 from bertsmith.training.forecast import Forecaster
 from bertsmith.training.hardware import choose_device
 from bertsmith.training.optimizer import trainable
-from bertsmith.training.profiling import BYTES_IN_MBIT, forecasts, modes_of, summary, time_modes
+from bertsmith.training.profiling import forecasts, modes_of, summary, time_modes
 from bertsmith.training.updates import OWN_UPDATES, Setting, full_name
 from bertsmith.training.vocabulary import UsedRows
 
@@ -55,7 +56,7 @@ class _Inputs:
 
 def _read(options: ProfileOptions) -> _Inputs:
     """Training may go on with other processes or buckets, but timings are of these."""
-    cluster = {"processes": options.workers or launched_processes() or 1, "bucket_mb": options.bucket_mb}
+    cluster: dict[str, Any] = {"processes": options.workers or launched_processes() or 1, "bucket_mb": options.bucket_mb}
     cluster |= {"device": choose_device(options.device).type, "accumulate": options.accumulate}
     return _Inputs(Files.read(_as_finetuning(options)) if options.data else None, cluster)
 
@@ -99,13 +100,18 @@ def _made_up(real: Labelled, length: int, rows: int) -> Labelled:
     return Labelled(tokens, np.arange(rows), rng.choice(real.truth, tokens.answers.sum()))
 
 
-def _profile(prepared: tuple[Model, Sets], options: ProfileOptions, run: RunFolder[ProfileResult]) -> ProfileResult:
-    (model, sets), tuning, world = prepared, _as_finetuning(options), run.world
+def setting_for(model: Model, sets: Sets, tuning: FinetuneOptions, world: World) -> Setting:
+    """As in training, but for the head's start, which has no bearing on time."""
     objective = Objective.of(sets.task, sets.training, tuning.label_smoothing)
-    network = starting_network(model, objective, tuning).to(choose_device(options.device))
+    network = starting_network(model, objective, tuning).to(choose_device(tuning.device))
     job = supervised_job(network, objective, sets.training, sets.steering, tuning, world, lambda: None)
     UsedRows(network.encoder.embeddings, job.token_ids)
-    setting, modes = Setting(job, tuning, world, tuning.seed), modes_of(_exchanges(options))
+    return Setting(job, tuning, world, tuning.seed)
+
+
+def _profile(prepared: tuple[Model, Sets], options: ProfileOptions, run: RunFolder[ProfileResult]) -> ProfileResult:
+    world, modes = run.world, modes_of(_exchanges(options))
+    setting = setting_for(*prepared, _as_finetuning(options), world)
     run.start()
     with reusing_memory():
         forecaster = Forecaster.fit(setting)
@@ -117,14 +123,14 @@ def _profile(prepared: tuple[Model, Sets], options: ProfileOptions, run: RunFold
         timings = [summary(mode, of_processes, forecaster) for mode, of_processes in by_mode.items()]
         (name, overlap), reason = _recommendation(timings, world.size)
         result = ProfileResult(
-            model=model.name,
+            model=prepared[0].name,
             processes=world.size,
-            device=network.device.type,
+            device=choose_device(options.device).type,
             batch_size=options.batch_size,
-            tokens_per_step=mean(job.step(number + 1).tokens for number in range(options.steps)),
-            parameters=sum(weight.numel() for weight in trainable(network).values()),
+            tokens_per_step=mean(setting.job.step(number + 1).tokens for number in range(options.steps)),
+            parameters=sum(weight.numel() for weight in trainable(setting.job.network).values()),
             latency_ms=1000 * forecaster.link.latency if world.size > 1 else None,
-            bandwidth_mbit=forecaster.link.bandwidth / BYTES_IN_MBIT if world.size > 1 else None,
+            bandwidth_mbit=forecaster.link.mbit if world.size > 1 else None,
             exchanges=timings,
             recommended=name,
             recommended_overlap=overlap,

@@ -139,7 +139,12 @@ class RunFolder(Generic[Result]):
 
     def _upload(self) -> None:
         if self._options.upload:  # run.json last: where it is, the rest is too
-            upload(self.path, [*self._record["files"], RUN_FILE], self._options.upload)
+            try:
+                upload(self.path, [*self._record["files"], RUN_FILE], self._options.upload)
+            except OSError as error:
+                if self._options.overwrite:
+                    error.add_note("Leave out --overwrite then.")
+                raise
 
     def _holds_work(self) -> bool:
         """A run that failed before it had a result, a model or a checkpoint leaves nothing to protect."""

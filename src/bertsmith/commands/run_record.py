@@ -55,7 +55,7 @@ def differences(old: Record, new: Record, kind: type[OutOptions], free: Set[str]
 def _as_stored(values: dict[str, Any]) -> dict[str, Any]:
     values = values | {name: listed(values[name]) for name in ("text", "eval", "exchanges") if name in values}
     if values.get("label") is not None:  # a position is a number in Python and a string as a flag
-        values["label"] = str(values["label"])
+        values["label"] = ", ".join(listed(values["label"]))
     if values.get("upload"):
         values["upload"] = without_secrets(values["upload"])
     return json.loads(json.dumps(values, default=str))

@@ -7,6 +7,7 @@ from typing import TypeVar
 from bertsmith.distributed.buckets import BucketCost
 from bertsmith.distributed.wire import Transfer
 
+BYTES_IN_MBIT = 125_000
 GPU_SLOWDOWN = 1.07  # of a backward pass while NCCL works beside it (Agarwal et al. 2022)
 BANDWIDTHS = (1e5, 1e12)  # bytes a second, between which a break-even is sought
 # A gain this small is not worth losing any of the gradient for.
@@ -21,6 +22,10 @@ class Link:
     latency: float
     bandwidth: float  # bytes a second, each way
     processor: float = 0.0  # the processor's time for each byte sent
+
+    @property
+    def mbit(self) -> float:
+        return self.bandwidth / BYTES_IN_MBIT
 
     def seconds(self, transfer: Transfer, processes: int) -> float:
         others, alone = processes - 1, transfer.bytes / self.bandwidth
@@ -44,7 +49,7 @@ def step_seconds(
     work: Computation, buckets: Sequence[BucketCost], link: Link, processes: int, *, overlap: bool
 ) -> float:
     """With overlap a bucket leaves once it is complete and the one before has gone, so the last is never hidden."""
-    codecs = [bucket.encode + bucket.decode for bucket in buckets]
+    codecs = [bucket.codec for bucket in buckets]
     travels = [sum(link.seconds(each, processes) for each in bucket.transfers) for bucket in buckets]
     if not overlap:
         return work.step + sum(codecs) + sum(travels)

@@ -9,6 +9,8 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore, PrefixStore
+from torch.distributed.rendezvous import rendezvous
 
 from bertsmith.distributed.world import ALONE, World
 from bertsmith.errors import InputError
@@ -45,7 +47,7 @@ def joined(device: torch.device, workers: int | None, timeout: float, *, exchang
         elif dist.is_initialized():
             raise InputError("With workers=1 in a program that has a process group of its own, leave out exchange.")
         else:
-            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+            dist.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
             leave.callback(dist.destroy_process_group)
         kinds = [("nccl" if device.type == "cuda" else "gloo", limit), ("gloo", limit), ("gloo", NO_LIMIT)]
         groups = [dist.new_group(backend=backend, timeout=its_limit) for backend, its_limit in kinds]
@@ -59,8 +61,8 @@ def joined(device: torch.device, workers: int | None, timeout: float, *, exchang
 def _connect(limit: timedelta) -> None:
     """Once for the life of the process: a second default group would find the first one's addresses in the store."""
     if not dist.is_initialized():
-        store, rank, size = next(dist.rendezvous("env://", timeout=limit))
-        store = dist.PrefixStore(f"bertsmith/{restarts()}", store)  # and so would one after a restart
+        store, rank, size = next(rendezvous("env://", timeout=limit))
+        store = PrefixStore(f"bertsmith/{restarts()}", store)  # and so would one after a restart
         dist.init_process_group("gloo", timeout=limit, store=store, rank=rank, world_size=size)
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 

@@ -31,21 +31,22 @@ def make_plan(setting: Setting, epochs: float) -> Outcome:
     """Clocks differ between processes, so that of process 0 decides."""
     name, overlap = checked_exchange(setting.options), setting.options.overlap
     if name == "auto":
-        name, overlap = _automatic(setting) if setting.world.size > 1 else ("allreduce", True)
+        size = setting.world.size
+        name, overlap = automatic(Forecaster.fit(setting), size, overlap) if size > 1 else ("allreduce", overlap)
     plan = Outcome(exchange=name, overlap=can_overlap(name) and overlap is not False)
     plan = Outcome(**setting.world.broadcast(asdict(plan)))
     return replace(plan, **setting.world.broadcast({"planned_steps": _length(setting, plan, epochs)}))
 
 
-def _automatic(setting: Setting) -> tuple[str, bool]:
-    forecaster, given = Forecaster.fit(setting), setting.options.overlap
+def automatic(forecaster: Forecaster, processes: int, given: bool | None = None) -> tuple[str, bool]:
+    """The exchange and whether it overlaps, unless that is `given`."""
     modes = [(name, overlap) for name in AUTOMATIC for overlap in ((True, False) if given is None else (given,))]
-    times = {mode: forecaster.seconds(*mode, setting.world.size) for mode in modes}
+    times = {mode: forecaster.seconds(*mode, processes) for mode in modes}
     name, overlap = choose(times)
     best = {each: min(seconds for mode, seconds in times.items() if mode[0] == each) for each in AUTOMATIC}
     log.info(
-        f"--exchange auto takes {name}{'' if overlap else ' --no-overlap'}. The link carries "
-        f"{forecaster.link.bandwidth / 125_000:,.0f} Mbit/s, and a step computes for {1000 * forecaster.work.step:,.0f} ms. "
+        f"--exchange auto takes {name}{'' if overlap else ' --no-overlap'}. The link carries {forecaster.link.mbit:,.0f} "
+        f"Mbit/s, and a step computes for {1000 * forecaster.work.step:,.0f} ms. "
         f"Predicted steps: {', '.join(f'{each} {1000 * seconds:,.0f} ms' for each, seconds in best.items())}."
     )
     return name, overlap

@@ -6,7 +6,7 @@ from statistics import mean, median
 
 import numpy as np
 
-from bertsmith.distributed.cost import Link, break_even
+from bertsmith.distributed.cost import BYTES_IN_MBIT, Link, break_even
 from bertsmith.profile_results import NO_EXCHANGE, Breakdown, ExchangeTiming, Forecast
 from bertsmith.report.terminal import progress
 from bertsmith.training.forecast import Forecaster
@@ -18,7 +18,6 @@ Mode = tuple[str, bool]  # an exchange, and whether it overlaps
 Timing = dict[str, float]  # of one step in one process: seconds by phase, and bytes_sent
 
 ENOUGH_SECONDS = 3.0  # for one exchange in one round
-BYTES_IN_MBIT = 125_000
 FORECAST_PROCESSES = (2, 4, 8, 16)
 FORECAST_MBITS = np.geomspace(10, 100_000, 25).tolist()
 
@@ -38,9 +37,9 @@ def time_modes(setting: Setting, modes: Sequence[Mode], steps: int, rounds: int)
     return timings
 
 
-def time_steps(setting: Setting, mode: Mode, steps: int) -> list[Timing]:
+def time_steps(setting: Setting, mode: Mode, steps: int, first: int = 0) -> list[Timing]:
     timings: list[Timing] = []
-    with Stepper(setting, Outcome(exchange=mode[0], overlap=mode[1])) as stepper:
+    with Stepper(setting, Outcome(exchange=mode[0], overlap=mode[1], steps=first)) as stepper:
         stepper.trial()  # loads the kernels and touches the memory
         while len(timings) < steps and sum(each["slowest"] for each in timings) < ENOUGH_SECONDS:
             timing, cost = stepper.trial(), stepper.update.cost

@@ -1,0 +1,31 @@
+"""Every exchange, trained to the end on Banking77 from a random head, on two processes."""
+
+import os
+import re
+from pathlib import Path
+
+from benchmarks.common import PAGE, bertsmith, data, table
+
+EXCHANGES = ("allreduce", "powersgd", "topk", "fp16", "signsgd", "local", "randomk", "mstopk", "topk-global", "bf16", "ps")
+
+
+def run(scratch: Path) -> str:
+    runs, rows = Path(os.environ.get("BERTSMITH_RUNS", scratch)), []  # kept there, a finished run is only reprinted
+    for exchange in EXCHANGES:
+        files = data("banking77/train.csv"), "--test", data("banking77/test.csv"), "--out", runs / exchange
+        result = bertsmith("finetune", *files, "--workers", 2, "--head-init", "random", "--exchange", exchange).result
+        rows.append((result["exchange"], 100 * result["test_metrics"]["accuracy"]))
+        print(*rows[-1], flush=True)
+    return table(
+        ["", "Test accuracy", "Difference", "Within 1 point"],
+        (
+            [f"`{name}`", f"{score:.2f}%", f"{score - rows[0][1]:+.2f}", "yes" if score >= rows[0][1] - 1 else "**no**"]
+            for name, score in rows
+        ),
+    )
+
+
+def accurate_exchanges() -> set[str]:
+    """By the table as it was last measured."""
+    section = re.search(r"<!-- exchange_accuracy -->(.*?)<!-- end -->", PAGE.read_text(), re.DOTALL)
+    return set(re.findall(r"\| `(\S+)` \|.*\| yes \|", section[1] if section else ""))

@@ -1,0 +1,74 @@
+"""One process of the benchmark `exchange`. For each link that it is given, all contenders take turns, five times."""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+
+from benchmarks import link
+from benchmarks.common import data
+from benchmarks.ddp_peers import stock_stepper
+from bertsmith.commands.finetune import prepare
+from bertsmith.commands.inputs import Files
+from bertsmith.commands.profile import setting_for
+from bertsmith.distributed.joining import joined
+from bertsmith.distributed.world import World
+from bertsmith.kernels.memory import reusing_memory
+from bertsmith.options import EXCHANGE_NAMES, FinetuneOptions
+from bertsmith.training.forecast import Forecaster
+from bertsmith.training.plan import AUTOMATIC, automatic
+from bertsmith.training.profiling import ENOUGH_SECONDS, modes_of, time_steps
+from bertsmith.training.updates import Setting, can_overlap, full_name
+
+RUNS = 5
+STEPS = 4
+PEERS_AT = "100"
+# Both modes of those that auto chooses from, and the default mode of the others.
+MODES = [
+    (name, overlap)
+    for name, overlap in modes_of(list(map(full_name, EXCHANGE_NAMES.split(", "))))
+    if name in AUTOMATIC or overlap == can_overlap(name)
+]
+
+
+def main(out: Path, links: list[str]) -> None:
+    options = FinetuneOptions(data("banking77/train.csv"), out=out)
+    with joined(torch.device("cpu"), None, options.timeout, exchanges=True) as world:
+        setting = setting_for(*prepare(Files.read(options), options), options, world)
+        peers = {hook: stock_stepper(hook) for hook in ("none", "powersgd") if PEERS_AT in links}
+        for name in links:
+            if name != "loopback":
+                link.limit(int(name))
+            runs = [_run(setting, number, peers if name == PEERS_AT else {}) for number in range(RUNS)]
+            if world.first:
+                (out / f"{name}.json").write_text(json.dumps(runs))
+
+
+def _run(setting: Setting, number: int, peers: dict[str, Callable[[], None]]) -> dict[str, Any]:
+    with reusing_memory():
+        forecaster, ours = Forecaster.fit(setting), []
+        for mode in MODES:
+            steps = time_steps(setting, mode, STEPS, first=number * (STEPS + 1))
+            seconds, predicted = median(step["slowest"] for step in steps), forecaster.seconds(*mode, 2)
+            ours.append({"mode": mode, "seconds": seconds, "predicted": predicted, "bytes": steps[0]["bytes_sent"]})
+    timed = {hook: _time_peer(step, setting.world) for hook, step in peers.items()}
+    return {"ours": ours, "auto": automatic(forecaster, 2), "peers": timed}
+
+
+def _time_peer(step: Callable[[], None], world: World) -> float:
+    seconds: list[float] = []
+    while len(seconds) < STEPS and sum(seconds) < ENOUGH_SECONDS:
+        world.sum(0)
+        started = time.perf_counter()
+        step()
+        seconds.append(world.largest(time.perf_counter() - started))
+    return median(seconds)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2:])

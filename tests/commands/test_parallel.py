@@ -1,0 +1,303 @@
+"""The verbs on several real processes. Each works in a folder of its own, as on a host with its own disk."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import nullcontext
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+
+import bertsmith
+from bertsmith import InputError
+from bertsmith.cli import main
+from bertsmith.options import EXCHANGE_NAMES
+from bertsmith.training.checkpoint_file import read_checkpoint
+from bertsmith.training.checkpoints import Checkpoints, saved_checkpoints
+from tests import faults, tiny
+from tests.distributed.processes import LOOPBACK, Processes
+
+EXCHANGES = [name.replace("local", "local:4") for name in EXCHANGE_NAMES.split(", ")]
+
+
+def on_host(verb, folder, options, fault=None, own=None):
+    """The result or the error. `fault` is (rank, step, function), and `own` more options for process 1."""
+    rank = dist.get_rank()
+    os.environ |= {"RANK": str(rank), "WORLD_SIZE": str(dist.get_world_size()), "MASTER_ADDR": "127.0.0.1"}
+    (folder / str(rank)).mkdir(parents=True, exist_ok=True)
+    os.chdir(folder / str(rank))
+    with faults.before(faults.STEP, *fault[1:]) if fault and fault[0] == rank else nullcontext():
+        try:
+            return getattr(bertsmith, verb)(**{"out": "out"} | options | (own if own and rank == 1 else {}))
+        except (InputError, OSError, KeyboardInterrupt) as error:
+            return error
+
+
+@pytest.fixture(scope="module")
+def two():
+    with Processes(2) as processes:
+        yield processes
+
+
+@pytest.fixture(scope="module")
+def three():
+    with Processes(3) as processes:
+        yield processes
+
+
+@pytest.fixture(scope="module")
+def options(tuned, unseen_table, tmp_path_factory):
+    """The last batch of an epoch has one row, which leaves the other processes none."""
+    data = tiny.write_table(tmp_path_factory.mktemp("data") / "train.csv", tiny.rows(33, longest=30))
+    start = {"model": tuned, "new_head": True, "head_init": "random", "device": "cpu", "bucket_mb": 0.02}
+    return {"data": data, "eval": unseen_table, "batch_size": 8, "steps": 11, "lr": 1e-3, "eval_every": 6} | start
+
+
+def weights(folder):
+    """A key's bias cancels in the softmax. Its gradient is rounding noise, which Adam scales up."""
+    return {name: each for name, each in load_file(folder / "model.safetensors").items() if "key.bias" not in name}
+
+
+@pytest.mark.parametrize("more", [{}, {"accumulate": 2, "overlap": False}, {"head_init": "probe", "exchange": "ps"}])
+def test_one_two_and_three_processes_end_alike(options, two, three, tmp_path, more):
+    options = options | {"dropout": 0} | more
+    alone = bertsmith.finetune(**options | {"out": tmp_path / "alone", "exchange": "allreduce"})
+    for group in (two, three):
+        folder = tmp_path / str(group.size)
+        results = group.run(on_host, "finetune", folder, options)
+        assert results == [results[0]] * group.size
+        assert (results[0].metrics, results[0].processes) == (alone.metrics, group.size)
+        assert results[0].examples_per_second * results[0].train_seconds == pytest.approx(33 + 33 + 8)
+        torch.testing.assert_close(weights(folder / "0/out"), weights(tmp_path / "alone"), atol=1e-4, rtol=0)
+        assert list((folder / "1").iterdir()) == []
+        ours, theirs = ((each / "metrics.jsonl").read_text().splitlines() for each in (folder / "0/out", tmp_path / "alone"))
+        assert list(map(json.loads, ours)) == [pytest.approx(json.loads(line), rel=1e-3) for line in theirs]
+
+
+def test_tagging_weighs_every_word_alike_over_processes(options, three, tmp_path):
+    rows = ("".join(f"{word} {'O' if word in tiny.FILLERS else 'B-X'}\n" for word in row[0].split()) for row in tiny.rows(33, longest=30))
+    (tmp_path / "a.bio").write_text("\n".join(rows))
+    options = options | {"data": tmp_path / "a.bio", "eval": tmp_path / "a.bio", "dropout": 0, "max_length": 16}
+    alone = bertsmith.finetune(**options, out=tmp_path / "alone")
+    assert three.run(on_host, "finetune", tmp_path, options)[0].metrics == alone.metrics
+    torch.testing.assert_close(weights(tmp_path / "0/out"), weights(tmp_path / "alone"), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("exchange", EXCHANGES)
+def test_a_killed_run_resumes_bit_for_bit(options, two, tmp_path, exchange):
+    options = options | {"exchange": exchange, "save_every": 5}
+    two.run(on_host, "finetune", tmp_path / "whole", options)
+    with Processes(2) as doomed:
+        error, _ = doomed.run(on_host, "finetune", tmp_path, options, (1, 8, faults.kill), dying=[1])
+    assert isinstance(error, ConnectionError)
+    assert "Another process has ended" in str(error)
+    assert list(saved_checkpoints(tmp_path / "0/out")) == [5]
+    assert two.run(on_host, "finetune", tmp_path, options, (0, 7, faults.forbid))[0].steps == 11
+    for name in ("model.safetensors", "metrics.jsonl"):
+        assert (tmp_path / "0/out" / name).read_bytes() == (tmp_path / "whole/0/out" / name).read_bytes()
+
+
+@pytest.mark.parametrize("exchange", ["allreduce", "powersgd", "topk", "signsgd", "local:4"])
+def test_a_signal_to_one_stops_all_and_the_run_goes_on_with_other_counts(options, two, three, tmp_path, exchange):
+    options = options | {"exchange": exchange}
+    for group, saved in ((two, 3), (three, 6)):
+        ends = group.run(on_host, "finetune", tmp_path, options, (1, 3, faults.terminate))
+        assert [type(end) for end in ends] == [KeyboardInterrupt] * group.size
+        assert max(saved_checkpoints(tmp_path / "0/out")) == saved
+    assert bertsmith.finetune(**options, out=tmp_path / "0/out").steps == 11
+
+
+def residuals_on_resuming(out):
+    world = bertsmith.distributed.world.World(dist.get_rank(), dist.get_world_size(), control=dist.group.WORLD)
+    return Checkpoints(out, None, world).latest()["exchange"]["network.head.weight:residual"]
+
+
+def test_another_count_keeps_the_mean_residual(options, two, three, tmp_path):
+    two.run(on_host, "finetune", tmp_path, options | {"exchange": "topk"}, (0, 3, faults.interrupt))
+    stored = read_checkpoint(saved_checkpoints(tmp_path / "0/out")[3])
+    first, second = (stored[part]["network.head.weight:residual"] for part in ("exchange", "exchange@1"))
+    assert not torch.equal(first, second)
+    torch.testing.assert_close(two.run(residuals_on_resuming, tmp_path / "0/out"), [first, second])
+    torch.testing.assert_close(three.run(residuals_on_resuming, tmp_path / "0/out"), [(first + second) / 2] * 3)
+
+
+def test_only_the_embedding_rows_in_use_have_a_residual(options, two, tmp_path):
+    two.run(on_host, "finetune", tmp_path, options | {"exchange": "topk"}, (0, 1, faults.interrupt))
+    state = read_checkpoint(saved_checkpoints(tmp_path / "0/out")[1])["exchange"]
+    assert len(state["network.encoder.embeddings.words.weight:residual"]) == len(tiny.WORDS) - len(tiny.UNUSED) - 2
+
+
+def test_what_a_clock_decides_is_decided_once(options, two, tmp_path):
+    options = options | {"exchange": "auto", "steps": None, "minutes": 0.005}
+    two.run(on_host, "finetune", tmp_path, options, (0, 16, faults.interrupt))
+    path = saved_checkpoints(tmp_path / "0/out")[0]
+    plan = read_checkpoint(path)["stepper"]["outcome"]
+    first, second = two.run(on_host, "finetune", tmp_path, options)
+    assert first == second
+    assert (first.steps, first.exchange) == (plan["planned_steps"], plan["exchange"])
+    assert first.exchange != "auto"
+
+
+@pytest.mark.parametrize(
+    ("own", "message"),
+    [
+        ({"lr": 0.5}, "--lr was 0.001, now 0.5"),
+        ({"bucket_mb": 3}, "--bucket-mb"),
+        ({"eval": "other.csv"}, "the eval input differs"),
+        ({"eval": "missing.csv"}, "Cannot read missing.csv"),
+    ],
+)
+def test_processes_that_differ_all_stop_before_any_writes(options, two, tmp_path, own, message):
+    (tmp_path / "1").mkdir()
+    tiny.write_table(tmp_path / "1/other.csv", tiny.rows(9))
+    errors = two.run(on_host, "finetune", tmp_path, options, own=own)
+    assert [isinstance(error, InputError) and message in str(error) for error in errors] == [True, True]
+    assert str(errors[0]).startswith("Process 1: ")
+    assert list((tmp_path / "0").iterdir()) == []
+
+
+def hang(*_):
+    time.sleep(4)
+
+
+def test_a_silent_process_ends_the_others_within_the_timeout(options, tmp_path):
+    with Processes(2) as group:
+        error, _ = group.run(on_host, "finetune", tmp_path, options | {"timeout": 2}, (1, 2, hang))
+    assert isinstance(error, ConnectionError)
+    assert "does not answer" in str(error)
+
+
+def test_build_compresses_once_and_all_get_its_result(options, two, tmp_path):
+    first, second = two.run(on_host, "build", tmp_path, options | {"exchange": "powersgd:2", "max_drop": 50})
+    assert first == second
+    assert first.after.bytes == (tmp_path / "0/out/model.onnx").stat().st_size
+    assert two.run(on_host, "build", tmp_path, options | {"exchange": "powersgd:2", "max_drop": 50})[1] == first
+    pruned = options | {"model": tmp_path / "0/out", "exchange": "topk"}
+    assert two.run(on_host, "finetune", tmp_path / "again", pruned)[0].steps == 11
+
+
+def test_profile_times_every_exchange_in_both_modes(options, two, tmp_path):
+    given = {"data": options["data"], "model": options["model"], "steps": 2, "rounds": 1, "device": "cpu"}
+    result, other = two.run(on_host, "profile", tmp_path, given)
+    assert result == other
+    found = {(each.name.partition(":")[0], each.overlap): each for each in result.exchanges}
+    serial = {"none", "topk-global", "signsgd", "local"}
+    assert set(found) == {(name, on) for name in ["none", *EXCHANGE_NAMES.split(", ")] for on in {False, name not in serial}}
+    sent = {name: each.bytes_per_step for (name, _), each in found.items()}
+    assert (sent["none"], sent["allreduce"], sent["fp16"]) == (0, 4 * result.parameters, 2 * result.parameters)
+    assert sent["local"] == 4 * result.parameters // 16
+    assert max(sent["topk"], sent["signsgd"]) < sent["allreduce"] / 15
+    assert (result.recommended, result.recommended_overlap) in {(each.name, each.overlap) for each in result.exchanges}
+    stored = json.loads((tmp_path / "0/out/timings.json").read_text())["exchanges"]
+    assert [[len(steps) for steps in each["processes"]] for each in stored] == [[2, 2]] * len(found)
+    assert "<svg" in (tmp_path / "0/out/report.html").read_text(encoding="utf-8")
+
+
+def test_profile_alone_on_made_up_rows(tuned, tmp_path, capsys):
+    command = ["profile", "--length", "20", "--model", str(tuned), "--out", str(tmp_path), "--exchanges", "powersgd:2,3,fp16"]
+    assert main([*command, "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert {each["name"] for each in result["exchanges"]} == {"none", "allreduce", "powersgd:2,3", "fp16"}
+    assert (result["tokens_per_step"], result["bandwidth_mbit"], result["recommended"]) == (32 * 20, None, "allreduce")
+    assert main(command) == 0
+    assert "Recommended" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        ({"exchange": "zip"}, "no exchange 'zip'"),
+        ({"exchange": "local:0"}, "number of steps"),
+        ({"exchange": "topk:2"}, "at most 1"),
+        ({"exchange": "signsgd", "overlap": True}, "cannot overlap"),
+        ({"label": "missing"}, "no column"),
+        ({"max_length": 999}, "more than this model can read"),
+    ],
+)
+def test_workers_check_the_input_before_they_launch(options, tmp_path, monkeypatch, wrong, message):
+    monkeypatch.setattr("bertsmith.commands.parallel.launch", faults.forbid)
+    with pytest.raises(InputError, match=message):
+        bertsmith.finetune(**options | wrong, out=tmp_path / "out", workers=2)
+    assert not (tmp_path / "out").exists()
+
+
+def flags(options, out):
+    words = [str(options["data"]), "--out", str(out), "--json"]
+    for name, value in options.items():
+        words += [] if name == "data" else [f"--{name.replace('_', '-')}", *[str(value)] * (value is not True)]
+    return words
+
+
+def wait_for_checkpoint(out, process):
+    while not saved_checkpoints(out):
+        assert process.poll() is None, process.communicate()
+        time.sleep(0.02)
+
+
+def test_workers_stop_on_ctrl_c_and_resume(options, tmp_path):
+    options = options | {"workers": 2, "steps": 120, "save_every": 5, "eval_every": 100}
+    command = [sys.executable, "-m", "bertsmith", "finetune", *flags(options, tmp_path)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        wait_for_checkpoint(tmp_path, process)
+        process.send_signal(signal.SIGINT)
+        errors = process.communicate()[1]
+    assert process.returncode == 130
+    assert errors.count("is saved. To resume") == 1
+    assert "Traceback" not in errors
+    assert bertsmith.finetune(**options, out=tmp_path).processes == 2
+
+
+KILLS_ONCE = """
+import os, sys
+from bertsmith.cli import main
+from tests import faults
+first = (os.environ["TORCHELASTIC_RESTART_COUNT"], os.environ["RANK"]) == ("0", "1")
+with faults.before(faults.STEP, 8 if first else 0, faults.kill):
+    sys.exit(main(sys.argv[1:]))
+"""
+
+
+def test_torchrun_restarts_and_the_run_resumes_even_under_overwrite(options, two, tmp_path):
+    options = options | {"exchange": "powersgd", "save_every": 5, "overwrite": True}
+    (tmp_path / "script.py").write_text(KILLS_ONCE)
+    torchrun = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "--max-restarts=1"]
+    root = os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")])
+    done = subprocess.run(
+        [sys.executable, "-m", *torchrun, tmp_path / "script.py", "finetune", *flags(options, tmp_path / "out")],
+        env=os.environ | {"PYTHONPATH": root, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": LOOPBACK},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert "Resuming from step 5" in done.stderr
+    assert json.loads(done.stdout)["steps"] == 11
+    two.run(on_host, "finetune", tmp_path, options)
+    torch.testing.assert_close(weights(tmp_path / "out"), weights(tmp_path / "0/out"), atol=0, rtol=0)
+
+
+def test_a_failed_upload_keeps_the_result_and_the_same_command_retries_it(options, tmp_path):
+    (tmp_path / "remote").write_text("in the way")
+    options = options | {"out": tmp_path / "out", "upload": str(tmp_path / "remote/run")}
+    with pytest.raises(OSError, match="retries only the upload"):
+        bertsmith.finetune(**options)
+    (tmp_path / "remote").unlink()
+    with faults.before(faults.STEP, 1, faults.forbid):
+        bertsmith.finetune(**options)
+    ours, theirs = ({file.name: file.read_bytes() for file in (tmp_path / name).iterdir()} for name in ("out", "remote/run"))
+    assert ours == theirs
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize("exchange", EXCHANGES)
+def test_each_exchange_trains_on_a_gpu(encoder, table, tmp_path, exchange, precision):
+    result = bertsmith.finetune(
+        table, out=tmp_path, model=encoder, steps=120, lr=1e-3, exchange=exchange, precision=precision, device="cuda"
+    )
+    assert result.metrics["accuracy"] > 0.8
