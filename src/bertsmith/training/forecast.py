@@ -34,7 +34,7 @@ class _Watched(Bucketed):
         self.gradients: Gradients = []
         names = {parameter: name for name, parameter in self._model.module.named_parameters()}
 
-        def watch(_: None, bucket: dist.GradBucket) -> Future[Tensor]:
+        def watch(_: None, bucket: dist.GradBucket) -> Future[Tensor]:  # type: ignore[name-defined]
             self.arrivals.append(time.perf_counter())
             self.gradients.append(
                 list(zip(map(names.__getitem__, bucket.parameters()), bucket.gradients(), strict=True))
