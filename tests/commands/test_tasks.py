@@ -256,6 +256,17 @@ def test_a_regressor_is_rescaled_to_other_units_and_a_total_is_pointed_out(train
     assert "far from all other values in line 202" in warnings[0]
 
 
+def test_a_regressor_that_only_knows_nothing_is_not_rescaled(tmp_path):
+    start = tiny.save(tmp_path / "start", id2label={0: "value"}, initializer_range=0.02)
+    texts = [(text,) for text, _ in tiny.rows(40)]
+    values = tiny.oracle_logits(start, texts)[:, 0] + np.tile([1.0, -1.0], 20)
+    data = tiny.write_table(
+        tmp_path / "a.csv", [(*text, value) for text, value in zip(texts, values + 0.2, strict=True)]
+    )
+    bertsmith.finetune(data, out=tmp_path / "out", model=start, task="regression", eval=data, steps=0)
+    np.testing.assert_array_equal(tiny.oracle_logits(tmp_path / "out", texts), tiny.oracle_logits(start, texts))
+
+
 def test_a_byte_level_tagger_ships_the_tokens_that_it_was_trained_on(tmp_path):
     vocabulary = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", "a", "b", "Ġ"]
     start = tiny.save(tmp_path / "start", "roberta", transformers.AutoModel)

@@ -30,6 +30,7 @@ MOST_ANSWERS = 40_000
 LEAST_ROWS_PER_CLASS = 20
 MOST_CLASSES = 1500  # the fit's time and memory grow with their square
 RESCALING_ROWS = 256
+FAR_OFF = 2  # times the squared error of the mean, which a head that knows nothing yet has too
 PENALTIES = (1.0, 0.1, 0.01, 0.001)
 ITERATIONS = 40
 
@@ -69,11 +70,11 @@ def rescale_if_far_off(network: Classifier, objective: Objective, training: Labe
     """A trained regressor's head may count in other units than the file. Small steps would never get there."""
     sample = training.take(np.random.default_rng(seed).permutation(len(training.tokens))[:RESCALING_ROWS])
     found, wanted = run(network, sample.tokens)[:, 0].astype(float), sample.truth / objective.unit
-    if np.square(found - wanted).mean() > wanted.var() > 0 and found.var() > 0:
+    if np.square(found - wanted).mean() > FAR_OFF * wanted.var() > 0 and found.var() > 0:
         slope, offset = np.polyfit(found - found.mean(), wanted, 1)
         network.head.weight.mul_(slope)
         network.head.bias.sub_(found.mean()).mul_(slope).add_(offset)
-        log.warning("The model's values are further from the labels than their mean is, so its head is rescaled.")
+        log.warning("The model's values are much further from the labels than their mean is, so its head is rescaled.")
 
 
 def _sample(training: Labelled, objective: Objective, seed: int) -> Labelled:
