@@ -114,7 +114,7 @@ SETS = {
         _given("goemotions", "train.tsv", "dev.tsv"),
         _goemotions,
         steps=300,
-        rate=5e-4,
+        rate=2e-4,
         seeds=1,
         options={"no_header": True, "text": 1, "label": 2},
     ),
