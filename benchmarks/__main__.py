@@ -12,7 +12,18 @@ from tempfile import TemporaryDirectory
 
 from benchmarks.common import PAGE
 
-BENCHMARKS = ("training", "accuracy", "compression", "build", "tasks", "tagging", "scale", "codecs", "exchange_accuracy", "exchange")
+BENCHMARKS = (
+    "training",
+    "accuracy",
+    "compression",
+    "build",
+    "tasks",
+    "tagging",
+    "scale",
+    "codecs",
+    "exchange_accuracy",
+    "exchange",
+)
 
 
 def machine() -> str:

@@ -65,7 +65,13 @@ def _beside_peers(runs: Runs, accurate: set[str]) -> str:
     rows = [
         ("Stock transformers with DDP", stock, stock / times[best], "at least 15", lambda ratio: ratio >= 15),
         ("The same with PyTorch's PowerSGD hook", hooked, hooked / times[best], "at least 2", lambda ratio: ratio >= 2),
-        ("Ours with no exchange (ratio inverted)", times[NONE], times[best] / times[NONE], "at most 1.5", lambda ratio: ratio <= 1.5),
+        (
+            "Ours with no exchange (ratio inverted)",
+            times[NONE],
+            times[best] / times[NONE],
+            "at most 1.5",
+            lambda ratio: ratio <= 1.5,
+        ),
     ]
     return table(
         ["At 100 Mbit/s", "Step in ms", f"Ratio to {_name(best)}", "Target"],
@@ -82,8 +88,12 @@ def _automatic(links: dict[str, Runs], accurate: set[str]) -> str:
         times, best, chosen = _by_mode(runs), _best(runs, accurate), [tuple(run["auto"]) for run in runs]
         ratios = np.array([times[mode][number] for number, mode in enumerate(chosen)]) / times[best]
         met = np.median(ratios) <= 1.1 and all(mode[0] in accurate for mode in chosen)
-        error = np.median([abs(each / times[mode] - 1) for mode, each in _by_mode(runs, "predicted").items() if mode != NONE])
+        error = np.median(
+            [abs(each / times[mode] - 1) for mode, each in _by_mode(runs, "predicted").items() if mode != NONE]
+        )
         choices = "; ".join(f"{_name(mode)} ({count})" for mode, count in Counter(chosen).most_common())
         rows.append([LINKS[name], choices, _name(best), spread(ratios), verdict("at most 1.1", met)])
         rows[-1] += [f"{error:.1%}", verdict("under 15%", error < 0.15)]
-    return table(["", "`auto` chose", "Best fixed choice", "Ratio", "Target", "Cost model's median error", "Target"], rows)
+    return table(
+        ["", "`auto` chose", "Best fixed choice", "Ratio", "Target", "Cost model's median error", "Target"], rows
+    )

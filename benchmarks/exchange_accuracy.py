@@ -6,7 +6,19 @@ from pathlib import Path
 
 from benchmarks.common import PAGE, bertsmith, data, table
 
-EXCHANGES = ("allreduce", "powersgd", "topk", "fp16", "signsgd", "local", "randomk", "mstopk", "topk-global", "bf16", "ps")
+EXCHANGES = (
+    "allreduce",
+    "powersgd",
+    "topk",
+    "fp16",
+    "signsgd",
+    "local",
+    "randomk",
+    "mstopk",
+    "topk-global",
+    "bf16",
+    "ps",
+)
 
 
 def run(scratch: Path) -> str:

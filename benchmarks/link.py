@@ -1,7 +1,6 @@
 """A slow link on one machine: two network namespaces joined by a rate-limited veth pair. Needs root and iproute2."""
 
 import itertools
-import json
 import os
 import signal
 import subprocess

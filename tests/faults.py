@@ -1,7 +1,6 @@
 """Running the command in a real process that meets a signal or a full disk at a chosen moment."""
 
 import itertools
-import multiprocessing
 import os
 import pkgutil
 import resource

@@ -76,12 +76,17 @@ def test_one_two_and_three_processes_end_alike(options, two, three, tmp_path, mo
         assert results[0].examples_per_second * results[0].train_seconds == pytest.approx(33 + 33 + 8)
         torch.testing.assert_close(weights(folder / "0/out"), weights(tmp_path / "alone"), atol=1e-4, rtol=0)
         assert list((folder / "1").iterdir()) == []
-        ours, theirs = ((each / "metrics.jsonl").read_text().splitlines() for each in (folder / "0/out", tmp_path / "alone"))
+        ours, theirs = (
+            (each / "metrics.jsonl").read_text().splitlines() for each in (folder / "0/out", tmp_path / "alone")
+        )
         assert list(map(json.loads, ours)) == [pytest.approx(json.loads(line), rel=1e-3) for line in theirs]
 
 
 def test_tagging_weighs_every_word_alike_over_processes(options, three, tmp_path):
-    rows = ("".join(f"{word} {'O' if word in tiny.FILLERS else 'B-X'}\n" for word in row[0].split()) for row in tiny.rows(33, longest=30))
+    rows = (
+        "".join(f"{word} {'O' if word in tiny.FILLERS else 'B-X'}\n" for word in row[0].split())
+        for row in tiny.rows(33, longest=30)
+    )
     (tmp_path / "a.bio").write_text("\n".join(rows))
     options = options | {"data": tmp_path / "a.bio", "eval": tmp_path / "a.bio", "dropout": 0, "max_length": 16}
     alone = bertsmith.finetune(**options, out=tmp_path / "alone")
@@ -188,10 +193,12 @@ def test_profile_times_every_exchange_in_both_modes(options, two, tmp_path):
     assert result == other
     found = {(each.name.partition(":")[0], each.overlap): each for each in result.exchanges}
     serial = {"none", "topk-global", "signsgd", "local"}
-    assert set(found) == {(name, on) for name in ["none", *EXCHANGE_NAMES.split(", ")] for on in {False, name not in serial}}
+    assert set(found) == {
+        (name, on) for name in ["none", *EXCHANGE_NAMES.split(", ")] for on in {False, name not in serial}
+    }
     sent = {name: each.bytes_per_step for (name, _), each in found.items()}
     assert (sent["none"], sent["allreduce"], sent["fp16"]) == (0, 4 * result.parameters, 2 * result.parameters)
-    assert sent["local"] == 4 * result.parameters // 16
+    assert sent["local"] == round(4 * result.parameters / 16)
     assert max(sent["topk"], sent["signsgd"]) < sent["allreduce"] / 15
     assert (result.recommended, result.recommended_overlap) in {(each.name, each.overlap) for each in result.exchanges}
     stored = json.loads((tmp_path / "0/out/timings.json").read_text())["exchanges"]
@@ -200,7 +207,17 @@ def test_profile_times_every_exchange_in_both_modes(options, two, tmp_path):
 
 
 def test_profile_alone_on_made_up_rows(tuned, tmp_path, capsys):
-    command = ["profile", "--length", "20", "--model", str(tuned), "--out", str(tmp_path), "--exchanges", "powersgd:2,3,fp16"]
+    command = [
+        "profile",
+        "--length",
+        "20",
+        "--model",
+        str(tuned),
+        "--out",
+        str(tmp_path),
+        "--exchanges",
+        "powersgd:2,3,fp16",
+    ]
     assert main([*command, "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
     assert {each["name"] for each in result["exchanges"]} == {"none", "allreduce", "powersgd:2,3", "fp16"}
@@ -266,7 +283,13 @@ with faults.before(faults.STEP, 8 if first else 0, faults.kill):
 def test_torchrun_restarts_and_the_run_resumes_even_under_overwrite(options, two, tmp_path):
     options = options | {"exchange": "powersgd", "save_every": 5, "overwrite": True}
     (tmp_path / "script.py").write_text(KILLS_ONCE)
-    torchrun = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "--max-restarts=1"]
+    torchrun = [
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+        "--max-restarts=1",
+    ]
     root = os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")])
     done = subprocess.run(
         [sys.executable, "-m", *torchrun, tmp_path / "script.py", "finetune", *flags(options, tmp_path / "out")],
@@ -289,7 +312,9 @@ def test_a_failed_upload_keeps_the_result_and_the_same_command_retries_it(option
     (tmp_path / "remote").unlink()
     with faults.before(faults.STEP, 1, faults.forbid):
         bertsmith.finetune(**options)
-    ours, theirs = ({file.name: file.read_bytes() for file in (tmp_path / name).iterdir()} for name in ("out", "remote/run"))
+    ours, theirs = (
+        {file.name: file.read_bytes() for file in (tmp_path / name).iterdir()} for name in ("out", "remote/run")
+    )
     assert ours == theirs
 
 

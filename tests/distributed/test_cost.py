@@ -14,7 +14,8 @@ def bucket(size, codec=0.0):
 
 
 @pytest.mark.parametrize(
-    ("kind", "seconds"), [("all_reduce", 0.06 + 3), ("all_gather", 0.03 + 6), ("gather", 0.01 + 6), ("broadcast", 0.01 + 6)]
+    ("kind", "seconds"),
+    [("all_reduce", 0.06 + 3), ("all_gather", 0.03 + 6), ("gather", 0.01 + 6), ("broadcast", 0.01 + 6)],
 )
 def test_a_collective_among_four(kind, seconds):
     assert LINK.seconds(Transfer(kind, 200, 0), 4) == pytest.approx(seconds)
@@ -23,7 +24,12 @@ def test_a_collective_among_four(kind, seconds):
 
 @pytest.mark.parametrize(
     ("size", "contention", "overlap", "seconds"),
-    [(100, 0, False, 10 + 3 * 1.5), (100, 0, True, 10 + 1.5), (100, 1, True, 10 + 1 + 1.5), (500, 0, True, 6 + 3 * 5.5)],
+    [
+        (100, 0, False, 10 + 3 * 1.5),
+        (100, 0, True, 10 + 1.5),
+        (100, 1, True, 10 + 1 + 1.5),
+        (500, 0, True, 6 + 3 * 5.5),
+    ],
     ids=["serial", "all but the last is hidden", "codecs share the core", "the link is the limit"],
 )
 def test_a_step(size, contention, overlap, seconds):

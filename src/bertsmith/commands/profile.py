@@ -56,7 +56,10 @@ class _Inputs:
 
 def _read(options: ProfileOptions) -> _Inputs:
     """Training may go on with other processes or buckets, but timings are of these."""
-    cluster: dict[str, Any] = {"processes": options.workers or launched_processes() or 1, "bucket_mb": options.bucket_mb}
+    cluster: dict[str, Any] = {
+        "processes": options.workers or launched_processes() or 1,
+        "bucket_mb": options.bucket_mb,
+    }
     cluster |= {"device": choose_device(options.device).type, "accumulate": options.accumulate}
     return _Inputs(Files.read(_as_finetuning(options)) if options.data else None, cluster)
 

@@ -44,11 +44,10 @@ class LocalSteps:
             weight.copy_(self._anchors[name])
 
     def state_dict(self) -> dict[str, Any]:
-        """With this process's own weights, which between two meetings no other process has."""
-        kinds = {"weight": self._weights, "anchor": self._anchors, "velocity": self._velocities}
+        """Between two meetings each process has weights of its own, which the caller saves."""
+        kinds = {"anchor": self._anchors, "velocity": self._velocities}
         return {f"{name}:{kind}": tensor for kind, tensors in kinds.items() for name, tensor in tensors.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Sets the parameters too."""
         for key, tensor in self.state_dict().items():
             tensor.copy_(state[key])

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from pathlib import Path
 
 import torch
@@ -43,12 +43,13 @@ class Checkpoints:
             return step > 0 and step % self._every == 0
         return time.monotonic() - self._saved_at >= SECONDS_BETWEEN_SAVES
 
-    def save(self, step: int, shared: Mapping[str, Part], own: Mapping[str, Part]) -> None:
+    def save(self, step: int, parts: Mapping[str, Part], differing: Set[str]) -> None:
         if step == self._whole:
             return
-        states = {name: part.state_dict() for name, part in shared.items()}
-        for name, part in own.items():
-            states |= {_name(name, rank): state for rank, state in enumerate(self._world.gather(part.state_dict()))}
+        states = {}
+        for name, part in parts.items():
+            copies = self._world.gather(part.state_dict()) if name in differing else [part.state_dict()]
+            states |= {_name(name, rank): state for rank, state in enumerate(copies)}
         self._world.from_first(lambda: self._write(step, states))
         self._whole, self._saved_at = step, time.monotonic()
 

@@ -17,7 +17,7 @@ from bertsmith.training.plan import make_plan
 from bertsmith.training.schedules import rate_share
 from bertsmith.training.state import Part
 from bertsmith.training.stepper import Stepper
-from bertsmith.training.updates import Setting, can_overlap
+from bertsmith.training.updates import Setting, can_overlap, full_name
 from bertsmith.training.vocabulary import UsedRows
 from bertsmith.training.weights import Best, Weights
 
@@ -74,15 +74,16 @@ class _Run:
                 self.best.offer(0, job.score_to_match())
 
         self.stepper = Stepper(setting, plan)
-        self._shared: dict[str, Part] = {"weights": weights, "best": self.best, "log": self._lines}
-        self._own: dict[str, Part] = {"stepper": self.stepper, **self.stepper.update.own}
-        (self._shared if self.stepper.update.shares_optimizer else self._own)["optimizer"] = (
-            self.stepper.update.optimizer
-        )
-        for name, part in (self._shared | self._own).items():  # in this order: local steps bring their own weights
+        self._parts: dict[str, Part] = {
+            "weights": weights,
+            "best": self.best,
+            "log": self._lines,
+            "stepper": self.stepper,
+        }
+        for name, part in (self._parts | self.stepper.update.parts).items():
             if name in saved:
                 part.load_state_dict(saved[name])
-        if options.minutes or options.exchange == "auto":  # the clock would decide otherwise next time
+        if options.minutes or full_name(options.exchange) == "auto":  # the clock would decide otherwise next time
             self._save()
 
     def take_steps(self, rate: Callable[[int], float]) -> None:
@@ -111,11 +112,9 @@ class _Run:
                         log.info(f"Step {done:,}: loss {loss:.4f}; {describe(metrics)}")
                     self._lines.add({"step": done, "loss": loss, "lr": rate(step), **metrics})
                     show(done - first, f"step {done:,}, loss {loss:.4f}")
-            # The last checkpoint needs only the best weights.
-            best.restore()
-            stepper.update.optimizer.forget()
-            self._own = {"stepper": stepper}
-            self._save()
+            best.restore()  # the last checkpoint needs only the best weights
+            self._checkpoints.save(outcome.steps, self._parts, differing={"stepper"})
 
     def _save(self) -> None:
-        self._checkpoints.save(self.stepper.outcome.steps, self._shared, self._own)
+        update = self.stepper.update
+        self._checkpoints.save(self.stepper.outcome.steps, self._parts | update.parts, update.differing)

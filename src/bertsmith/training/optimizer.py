@@ -63,9 +63,6 @@ class Optimizer:
         self._adamw.step()
         self._adamw.zero_grad()
 
-    def forget(self) -> None:
-        self._adamw.state.clear()
-
     def state_dict(self) -> State:
         state = {
             f"{name}:{key}": tensor

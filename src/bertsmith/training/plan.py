@@ -45,8 +45,9 @@ def automatic(forecaster: Forecaster, processes: int, given: bool | None = None)
     name, overlap = choose(times)
     best = {each: min(seconds for mode, seconds in times.items() if mode[0] == each) for each in AUTOMATIC}
     log.info(
-        f"--exchange auto takes {name}{'' if overlap else ' --no-overlap'}. The link carries {forecaster.link.mbit:,.0f} "
-        f"Mbit/s, and a step computes for {1000 * forecaster.work.step:,.0f} ms. "
+        f"--exchange auto takes {name}{'' if overlap else ' --no-overlap'}. "
+        f"The link carries {forecaster.link.mbit:,.0f} Mbit/s, and a step computes for "
+        f"{1000 * forecaster.work.step:,.0f} ms. "
         f"Predicted steps: {', '.join(f'{each} {1000 * seconds:,.0f} ms' for each, seconds in best.items())}."
     )
     return name, overlap

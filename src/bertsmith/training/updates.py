@@ -37,7 +37,7 @@ class Update:
 
     optimizer_kind = Optimizer
     in_backward = False  # whether the exchange is over when the backward pass returns
-    shares_optimizer = True  # whether its state is the same in all processes
+    differing = frozenset({"stepper", "exchange"})  # the parts of a checkpoint that each process has of its own
 
     def __init__(self, setting: Setting, plan: Outcome, *, scale_loss: bool) -> None:
         job, self._setting, self._plan, self._scales_loss = setting.job, setting, plan, scale_loss
@@ -45,7 +45,7 @@ class Update:
             job.network, len(job.encoder.layers), setting.options, scale_loss=scale_loss
         )
         self.loss: Callable[[Any], Tensor] = job.loss
-        self.own: dict[str, Part] = {}  # what each process adds to a checkpoint
+        self.parts: dict[str, Part] = {"optimizer": self.optimizer}  # for checkpoints
         self.cost = StepCost()  # of the last step
         self.closing = ExitStack()
         self._connect()
@@ -102,7 +102,7 @@ class Bucketed(Update):
 class Exchanged(Bucketed):
     def _connect(self) -> None:
         super()._connect()
-        self._exchange = self.own["exchange"] = GradientExchange(
+        self._exchange = self.parts["exchange"] = GradientExchange(
             self._model,
             self._plan.exchange,
             overlap=self._plan.overlap,
@@ -123,7 +123,7 @@ class Voted(Update):
 
     def _connect(self) -> None:
         self.wire = self._wire()
-        self.vote = self.own["exchange"] = SignVote(trainable(self._setting.job.network), self.wire)
+        self.vote = self.parts["exchange"] = SignVote(trainable(self._setting.job.network), self.wire)
 
     def step(self, rate: float) -> None:
         self.optimizer.step_by(self.vote, rate)
@@ -131,11 +131,11 @@ class Voted(Update):
 
 
 class Local(Update):
-    shares_optimizer = False
+    differing = Update.differing | {"weights", "optimizer"}
 
     def _connect(self) -> None:
         self.wire, self.every = self._wire(), int(self._plan.exchange.partition(":")[2])
-        self._outer = self.own["exchange"] = LocalSteps(trainable(self._setting.job.network), self.wire)
+        self._outer = self.parts["exchange"] = LocalSteps(trainable(self._setting.job.network), self.wire)
 
     def step(self, rate: float) -> None:
         super().step(rate)
