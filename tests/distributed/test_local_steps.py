@@ -32,7 +32,8 @@ def play(steps, every, saved=None, meetings=1, **options):
     model, wire = network(), Wire(dist.group.WORLD)
     local = LocalSteps(dict(model.named_parameters()), wire, **options)
     if saved:
-        local.load_state_dict(saved[wire.rank])
+        model.load_state_dict(saved[wire.rank][0])
+        local.load_state_dict(saved[wire.rank][1])
     for step in steps:
         descend(model, step, [wire.rank])
         for _ in range(meetings * ((step + 1) % every == 0)):
@@ -70,15 +71,16 @@ def test_meeting_twice_is_meeting_once(group):
 
 
 def test_resumes_bit_for_bit_between_two_meetings(group):
-    saved = [state for _, state in group.run(play, range(5), 3)]
+    saved = group.run(play, range(5), 3)
     assert_close(group.run(play, range(5, 9), 3, saved), group.run(play, range(9), 3), rtol=0, atol=0)
 
 
 def test_the_mean_state_meets_where_the_processes_would_have(group):
-    saved = [state for _, state in group.run(play, range(5), 3)]
+    saved = group.run(play, range(5), 3)
     model = network()
     local = LocalSteps(dict(model.named_parameters()), DryWire(5))
-    local.load_state_dict({key: sum(state[key] for state in saved) / group.size for key in saved[0]})
+    for part, states in zip((model, local), zip(*saved, strict=True), strict=True):
+        part.load_state_dict({key: sum(state[key] for state in states) / group.size for key in states[0]})
     local.synchronize()
     assert_close(model.state_dict(), group.run(meet, saved)[0])
 
@@ -86,7 +88,8 @@ def test_the_mean_state_meets_where_the_processes_would_have(group):
 def meet(saved):
     model = network()
     local = LocalSteps(dict(model.named_parameters()), Wire(dist.group.WORLD))
-    local.load_state_dict(saved[dist.get_rank()])
+    for part, state in zip((model, local), saved[dist.get_rank()], strict=True):
+        part.load_state_dict(state)
     local.synchronize()
     return model.state_dict()
 
@@ -94,9 +97,8 @@ def meet(saved):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_changes_count_from_the_anchor_and_travel_in_one_collective(device):
     parameters, wire = {name: nn.Parameter(torch.zeros(2, device=device)) for name in "ab"}, DryWire(2)
-    local = LocalSteps(parameters, wire, outer_rate=0.5, momentum=0)
     parameters["a"].detach().fill_(10)
-    local.anchor()
+    local = LocalSteps(parameters, wire, outer_rate=0.5, momentum=0)
     parameters["a"].detach()[0] = 12
     local.synchronize()
     assert [weight.tolist() for weight in parameters.values()] == [[11, 10], [0, 0]]

@@ -22,11 +22,6 @@ class LocalSteps:
         self._anchors = {name: weight.clone() for name, weight in self._weights.items()}
         self._velocities = {name: torch.zeros_like(weight) for name, weight in self._weights.items()}
 
-    def anchor(self) -> None:
-        """Changes count from the present weights, which must be the same in all processes."""
-        for name, weight in self._weights.items():
-            self._anchors[name].copy_(weight)
-
     def synchronize(self) -> None:
         """The mean change is the outer step's gradient. Without any there is no step: a second call is harmless."""
         sizes = [weight.numel() for weight in self._weights.values()]
