@@ -76,16 +76,17 @@ def run(inputs, tmp_path, caplog):
     return Run(*inputs, tmp_path / "out")
 
 
+def job_with(**changes):
+    make = finetune_module.supervised_job
+    return mock.patch.object(finetune_module, "supervised_job", lambda *given: replace(make(*given), **changes))
+
+
 @pytest.fixture
 def assert_resumes(run, whole, caplog):
     """With neither probe nor start score, to the result, model and log of a run that was never stopped."""
 
     def check(step, **options):
-        train = finetune_module.train
-        with mock.patch.object(finetune_module, "train") as patched:
-            patched.side_effect = lambda job, *a, **k: train(
-                replace(job, prepare=forbid, score_to_match=forbid), *a, **k
-            )
+        with job_with(prepare=forbid, score_to_match=forbid):
             assert (untimed(run(**options)), run.files()) == whole
         assert f"Resuming from step {step}" in caplog.messages
 
@@ -271,7 +272,7 @@ def test_build_never_trains_twice(run, whole):
 
 def test_minutes_are_turned_into_steps_once(run):
     timed = {"steps": None, "minutes": 1, "save_every": None}
-    with mock.patch("bertsmith.training.loop._length", side_effect=[9, 5]):
+    with mock.patch("bertsmith.training.plan._length", side_effect=[9, 5]):
         run.crashing(3, **timed)
         assert run(**timed).steps == 9
 
@@ -283,13 +284,9 @@ def test_a_length_without_end_takes_no_memory(run):
 
 
 def test_patience_counts_evaluations_without_a_better_score_across_a_resume(run, caplog):
-    scores, train = iter([0.5, 0.4, 0.6, 0.6, 0.5, 0.6]), finetune_module.train
-
-    def scripted(job, *arguments, **keywords):
-        return train(replace(job, evaluate=lambda: {"score": next(scores)}), *arguments, **keywords)
-
+    scores = iter([0.5, 0.4, 0.6, 0.6, 0.5, 0.6])
     options = {"patience": 3, "eval_every": 2, "head_init": "random"}
-    with mock.patch.object(finetune_module, "train", scripted):
+    with job_with(evaluate=lambda: {"score": next(scores)}):
         run.crashing(9, **options)
         result = run(**options)
     assert (result.steps, result.best_step) == (12, 12)
@@ -299,7 +296,7 @@ def test_patience_counts_evaluations_without_a_better_score_across_a_resume(run,
 
 def test_weights_that_are_not_finite_are_never_saved_and_the_advice_works(run):
     def spoil(stepper, _):
-        stepper._job.network.encoder.embeddings.norm.bias.register_hook(lambda gradient: gradient * torch.nan)
+        stepper._setting.job.network.encoder.embeddings.norm.bias.register_hook(lambda gradient: gradient * torch.nan)
 
     with (
         before(STEP, 12, spoil),

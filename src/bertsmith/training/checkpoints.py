@@ -46,7 +46,7 @@ class Checkpoints:
     def save(self, step: int, parts: Mapping[str, Part], differing: Set[str]) -> None:
         if step == self._whole:
             return
-        states = {}
+        states: dict[str, State] = {}
         for name, part in parts.items():
             copies = self._world.gather(part.state_dict()) if name in differing else [part.state_dict()]
             states |= {_name(name, rank): state for rank, state in enumerate(copies)}
