@@ -23,18 +23,22 @@ EXCHANGES = (
 
 def run(scratch: Path) -> str:
     runs, rows = Path(os.environ.get("BERTSMITH_RUNS", scratch)), []  # kept there, a finished run is only reprinted
-    for exchange in EXCHANGES:
+    wanted = os.environ.get("BERTSMITH_EXCHANGES", " ".join(EXCHANGES)).split()
+    for exchange in dict.fromkeys(["allreduce", *wanted]):
         files = data("banking77/train.csv"), "--test", data("banking77/test.csv"), "--out", runs / exchange
         result = bertsmith("finetune", *files, "--workers", 2, "--head-init", "random", "--exchange", exchange).result
         rows.append((result["exchange"], 100 * result["test_metrics"]["accuracy"]))
         print(*rows[-1], flush=True)
-    return table(
+    missing = ", ".join(f"`{name}`" for name in EXCHANGES if name not in ("allreduce", *wanted))
+    note = f"\n\n**Not measured:** {missing}." if missing else ""
+    measured = table(
         ["", "Test accuracy", "Difference", "Within 1 point"],
         (
             [f"`{name}`", f"{score:.2f}%", f"{score - rows[0][1]:+.2f}", "yes" if score >= rows[0][1] - 1 else "**no**"]
             for name, score in rows
         ),
     )
+    return measured + note
 
 
 def accurate_exchanges() -> set[str]:

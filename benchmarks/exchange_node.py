@@ -38,7 +38,7 @@ MODES = [
 
 def main(out: Path, links: list[str]) -> None:
     options = FinetuneOptions(data("banking77/train.csv"), out=out)
-    with joined(torch.device("cpu"), None, options.timeout, exchanges=True) as world:
+    with joined(torch.device("cpu"), torch.float32, None, options.timeout, exchanges=True) as world:
         setting = setting_for(*prepare(Files.read(options), options), options, world)
         peers = {hook: stock_stepper(hook) for hook in ("none", "powersgd") if PEERS_AT in links}
         for name in links:

@@ -67,8 +67,9 @@ def _run(verb: str, as_json: bool, given: dict[str, Any]) -> None:
                 sys.stdout.flush()
         return
     result = getattr(bertsmith, verb)(**given)
-    if issubclass(VERBS[verb], options.ProcessOptions) and os.environ.get("RANK", "0") != "0":
-        return  # under torchrun, process 0 speaks for all
+    under_torchrun = "MASTER_ADDR" in os.environ and given.get("workers") != "1"
+    if under_torchrun and os.environ.get("RANK", "0") != "0" and issubclass(VERBS[verb], options.ProcessOptions):
+        return  # process 0 speaks for all
     if as_json:
         print(json.dumps(asdict(result)))
     else:

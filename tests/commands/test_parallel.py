@@ -6,7 +6,9 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -17,6 +19,8 @@ from safetensors.torch import load_file
 import bertsmith
 from bertsmith import InputError
 from bertsmith.cli import main
+from bertsmith.distributed import launch
+from bertsmith.distributed.joining import _explaining_lost_peers, _fresh_prefix
 from bertsmith.options import EXCHANGE_NAMES
 from bertsmith.training.checkpoint_file import read_checkpoint
 from bertsmith.training.checkpoints import Checkpoints, saved_checkpoints
@@ -154,6 +158,7 @@ def test_what_a_clock_decides_is_decided_once(options, two, tmp_path):
     [
         ({"lr": 0.5}, "--lr was 0.001, now 0.5"),
         ({"bucket_mb": 3}, "--bucket-mb"),
+        ({"precision": "bf16"}, "on cpu in torch.bfloat16"),
         ({"eval": "other.csv"}, "the eval input differs"),
         ({"eval": "missing.csv"}, "Cannot read missing.csv"),
     ],
@@ -220,7 +225,7 @@ def test_profile_alone_on_made_up_rows(tuned, tmp_path, capsys):
     ]
     assert main([*command, "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
-    assert {each["name"] for each in result["exchanges"]} == {"none", "allreduce", "powersgd:2,3", "fp16"}
+    assert {each["name"] for each in result["exchanges"]} == {"none", "allreduce", "powersgd:2", "fp16"}
     assert (result["tokens_per_step"], result["bandwidth_mbit"], result["recommended"]) == (32 * 20, None, "allreduce")
     assert main(command) == 0
     assert "Recommended" in capsys.readouterr().out
@@ -268,6 +273,32 @@ def test_workers_stop_on_ctrl_c_and_resume(options, tmp_path):
     assert errors.count("is saved. To resume") == 1
     assert "Traceback" not in errors
     assert bertsmith.finetune(**options, out=tmp_path).processes == 2
+
+
+def test_a_worker_that_waits_for_one_that_has_ended_goes_with_the_launcher(tmp_path, monkeypatch):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import os, time, bertsmith.distributed.launch as launch\n"
+        "launch.follow_launcher(takes_interrupts=False)\n"
+        f"time.sleep(600) if os.environ['RANK'] == '1' else open({str(tmp_path / 'ended')!r}, 'w')"
+    )
+    monkeypatch.setattr(launch, "GRACE_SECONDS", 0)
+    assert launch.launch([str(script)], 2, (tmp_path / "ended").exists) == (0, False)
+
+
+def test_a_meeting_pays_no_heed_to_an_earlier_one_and_ends_if_nobody_comes():
+    store, limit = dist.HashStore(), timedelta(seconds=20)
+    with ThreadPoolExecutor(3) as pool:
+        first, second = (set(pool.map(lambda rank: _fresh_prefix(store, rank, 3, limit), range(3))) for _ in range(2))
+    assert (len(first), len(second), len(first | second)) == (1, 1, 2)
+    with pytest.raises(ConnectionError, match="did not all meet"), _explaining_lost_peers():
+        _fresh_prefix(store, 0, 3, timedelta(seconds=0.1))
+
+
+def test_under_a_vote_unused_embedding_rows_keep_their_bits(options, tmp_path):
+    bertsmith.finetune(**options, out=tmp_path, exchange="signsgd")
+    before, after = (weights(each)["bert.embeddings.word_embeddings.weight"] for each in (options["model"], tmp_path))
+    assert (before == after).all(1).sum() == len(tiny.UNUSED) + 2
 
 
 KILLS_ONCE = """

@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Protocol, TypeVar
@@ -17,7 +18,7 @@ from bertsmith.errors import InputError
 from bertsmith.options import INPUT_OPTIONS, FinetuneOptions, ProfileOptions, listed
 from bertsmith.report.terminal import only_errors
 from bertsmith.runtime.files import read_json
-from bertsmith.training.hardware import choose_device
+from bertsmith.training.hardware import choose_device, choose_dtype
 from bertsmith.training.plan import checked_exchange
 
 log = logging.getLogger(__name__)
@@ -53,6 +54,7 @@ def in_parallel(
 ) -> Result:
     """`read` and `prepare` check all input, and use no other process."""
     device = choose_device(options.device)
+    dtype = choose_dtype(options.precision, device)
     exchange = checked_exchange(options) if isinstance(options, FinetuneOptions) else None
     if (workers := options.workers or 1) > 1 and not launched_processes():
         _check_workers(options, workers, device.type == "cuda")
@@ -65,15 +67,17 @@ def in_parallel(
         del inputs
         return TypeAdapter(kind).validate_python(_in_workers(verb, options, workers))
 
-    with joined(device, options.workers, options.timeout, exchanges=exchange not in ("allreduce", "auto")) as world:
+    with joined(
+        device, dtype, options.workers, options.timeout, exchanges=exchange not in ("allreduce", "auto")
+    ) as world:
         if exchange and world.gradients and world.size == 1:
             log.warning(f"With one process, --exchange {exchange} saves no time. Add --workers, or leave it out.")
-        with world.together():
+        with world.together(patient=True):
             inputs = read(options)
         with RunFolder(verb, options, inputs.fingerprints(), kind, outputs, world) as run:
             if run.earlier_result:
                 return run.earlier_result
-            with world.together():
+            with world.together(patient=True):
                 prepared = prepare(inputs, options)
             del inputs
             return work(prepared, options, run)
@@ -94,8 +98,9 @@ def _in_workers(verb: str, options: FinetuneOptions | ProfileOptions, workers: i
     call = {"verb": verb, "options": given, "level": logging.getLogger("bertsmith").getEffectiveLevel()}
     with TemporaryDirectory() as folder:
         Path(folder, CALL_FILE).write_text(json.dumps(call, default=str))
-        status, interrupted = launch(["-m", "bertsmith.commands.worker", folder], workers)
-        ends = [read_json(path) for path in sorted(Path(folder).glob("[0-9]*.json"))]
+        written = partial(Path(folder).glob, "[0-9]*.json")
+        status, interrupted = launch(["-m", "bertsmith.commands.worker", folder], workers, lambda: any(written()))
+        ends = list(map(read_json, sorted(written())))
     if results := [end["result"] for end in ends if "result" in end]:
         return results[0]
     for name, kind in FAILURES.items():

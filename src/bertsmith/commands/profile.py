@@ -76,7 +76,7 @@ def _exchanges(options: ProfileOptions) -> list[str]:
     names = [full_name(name) for name in re.split(r",(?!\s*\d)", given) if name.strip() not in ("", NO_EXCHANGE)]
     if "auto" in names:
         raise InputError("--exchanges takes fixed ones. Leave out auto: the result's recommendation stands for it.")
-    return list(dict.fromkeys(["allreduce", *names]))
+    return list(dict.fromkeys(name.partition(",")[0] for name in ["allreduce", *names]))  # past any dense steps
 
 
 def _prepare(inputs: _Inputs, options: ProfileOptions) -> tuple[Model, Sets]:

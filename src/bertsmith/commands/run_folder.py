@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 from bertsmith.commands.run_lock import locked
 from bertsmith.commands.run_record import COLLECTIVE_OPTIONS, FREE_OPTIONS, RUN_FILE, Record, differences, new_record
 from bertsmith.commands.upload import check_destination, upload
-from bertsmith.distributed.joining import restarts
+from bertsmith.distributed.joining import launch_id
 from bertsmith.distributed.messages import State
 from bertsmith.distributed.world import ALONE, World
 from bertsmith.errors import InputError
@@ -106,6 +106,7 @@ class RunFolder(Generic[Result]):
             ours = OUR_FILES.intersection(self._earlier.get("files", ()))  # run.json cannot point anywhere else
             for name in sorted(ours, key=lambda name: name != CONFIG_FILE):
                 (self.path / name).unlink(missing_ok=True)
+        self._record["launch"] = launch_id()
         write_json(self.path / RUN_FILE, self._record)
         self._started = True
 
@@ -154,7 +155,8 @@ class RunFolder(Generic[Result]):
     def _take_up_earlier(self) -> bool:
         """Whether it is finished. After a restart by torchrun, --overwrite must not remove this very run."""
         found = differences(self._earlier, self._record, type(self._options))
-        if self._options.overwrite and (found or not restarts()):
+        restarted = launch_id() is not None and launch_id() == self._earlier.get("launch")
+        if self._options.overwrite and (found or not restarted):
             return False
         if found:
             raise InputError(

@@ -20,8 +20,7 @@ def main(folder: Path) -> None:
     end: dict[str, Any]
     with logging_to_terminal(call["level"]), handling([signal.SIGTERM], signal.default_int_handler):
         try:
-            if rank == 0:
-                follow_launcher()
+            follow_launcher(takes_interrupts=rank == 0)
             end = {"result": asdict(getattr(bertsmith, call["verb"])(**call["options"]))}
         except tuple(FAILURES.values()) as error:
             failure = next(name for name, kind in reversed(FAILURES.items()) if isinstance(error, kind))

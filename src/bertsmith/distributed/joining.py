@@ -3,21 +3,27 @@
 import atexit
 import os
 import re
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
+from pathlib import Path
+from uuid import uuid4
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import HashStore, PrefixStore
+from torch._C._distributed_c10d import HashStore, PrefixStore, Store
 from torch.distributed.rendezvous import rendezvous
 
+from bertsmith import __version__
 from bertsmith.distributed.world import ALONE, World
 from bertsmith.errors import InputError
 from bertsmith.report.terminal import only_errors
 
 NO_LIMIT = timedelta(days=20)  # gloo counts milliseconds in 32 bits
-LOST_PEER = re.compile(r"Connection (closed|reset|refused)[^\n.]*|Broken pipe|[Tt]imed out[^\n.]*|NCCL[^\n.]*")
+LOST_PEER = re.compile(
+    r"Connection (closed|reset|refused)[^\n.]*|Broken pipe|[Tt]imed out[^\n.]*|remote process exited"
+)
 
 
 def launched_processes() -> int | None:
@@ -25,12 +31,16 @@ def launched_processes() -> int | None:
     return int(os.environ["WORLD_SIZE"]) if {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys() else None
 
 
-def restarts() -> int:
-    return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+def launch_id() -> str | None:
+    """Stays the same while one torchrun starts its processes again and again. Its folder for errors does too."""
+    parents = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parents  # LAUNCH/attempt_N/RANK/error.json
+    return parents[2].name if len(parents) > 2 else None
 
 
 @contextmanager
-def joined(device: torch.device, workers: int | None, timeout: float, *, exchanges: bool) -> Iterator[World]:
+def joined(
+    device: torch.device, dtype: torch.dtype, workers: int | None, timeout: float, *, exchanges: bool
+) -> Iterator[World]:
     """One process alone gets a group only if it `exchanges` all the same."""
     size = 1 if workers == 1 else launched_processes() or 1
     if workers not in (None, size):
@@ -40,10 +50,11 @@ def joined(device: torch.device, workers: int | None, timeout: float, *, exchang
         return
     limit = timedelta(seconds=timeout)
     with _explaining_lost_peers(), ExitStack() as leave:
-        if device.type == "cuda":
+        if device.type == "cuda" and device.index is not None:
             torch.cuda.set_device(device)
         if size > 1:
             _connect(limit)
+            _check_alike(f"bertsmith {__version__} on {device.type} in {dtype}")
         elif dist.is_initialized():
             raise InputError("With workers=1 in a program that has a process group of its own, leave out exchange.")
         else:
@@ -62,15 +73,49 @@ def _connect(limit: timedelta) -> None:
     """Once for the life of the process: a second default group would find the first one's addresses in the store."""
     if not dist.is_initialized():
         store, rank, size = next(rendezvous("env://", timeout=limit))
-        store = PrefixStore(f"bertsmith/{restarts()}", store)  # and so would one after a restart
+        store = PrefixStore(_fresh_prefix(store, rank, size, limit), store)
         dist.init_process_group("gloo", timeout=limit, store=store, rank=rank, world_size=size)
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+
+
+def _fresh_prefix(store: Store, rank: int, size: int, limit: timedelta) -> str:
+    """torchrun's store outlives a restart, with the old addresses, and each host counts restarts for itself.
+
+    So each process asks under a new name, and process 0 answers every name that it sees until all have heard.
+    """
+    name, deadline = f"bertsmith/{uuid4().hex}", time.monotonic() + limit.total_seconds()
+    if rank:
+        store.set(f"bertsmith/asks/{rank}", name)
+        prefix = store.get(f"{name}/answer").decode()
+        store.add(f"{prefix}/heard", 1)
+        return prefix
+    while store.add(f"{name}/heard", 0) < size - 1:
+        if time.monotonic() > deadline:
+            raise dist.DistStoreError("not all processes have joined")
+        for other in range(1, size):
+            store.set(f"{store.get(f'bertsmith/asks/{other}').decode()}/answer", name)
+        time.sleep(0.05)
+    return name
+
+
+def _check_alike(own: str) -> None:
+    """With --precision auto, GPUs of two generations would scale their gradients differently."""
+    world = World(dist.get_rank(), dist.get_world_size())
+    first = world.broadcast({"runs": own})["runs"]
+    with world.together():
+        if own != first:
+            raise InputError(f"This is {own}, and process 0 is {first}. Give all the same --device and --precision.")
 
 
 @contextmanager
 def _explaining_lost_peers() -> Iterator[None]:
     try:
         yield
+    except (dist.DistStoreError, dist.DistNetworkError) as error:
+        raise ConnectionError(
+            f"The processes did not all meet at {os.environ.get('MASTER_ADDR')} in time. See the other hosts' logs, "
+            "and check the address, firewalls and GLOO_SOCKET_IFNAME."
+        ) from error
     except RuntimeError as error:
         if not (cause := LOST_PEER.search(str(error))):  # gloo's errors have no class of their own
             raise

@@ -14,7 +14,7 @@ from bertsmith.distributed.exchanges import dry_run
 from bertsmith.distributed.local_steps import LocalSteps
 from bertsmith.distributed.probes import measure_contention, measure_link
 from bertsmith.distributed.sign_vote import SignVote
-from bertsmith.distributed.wire import DryWire
+from bertsmith.distributed.wire import DryWire, settle
 from bertsmith.training.job import Outcome
 from bertsmith.training.stepper import Stepper
 from bertsmith.training.updates import Bucketed, Setting
@@ -35,6 +35,7 @@ class _Watched(Bucketed):
         names = {parameter: name for name, parameter in self._model.module.named_parameters()}
 
         def watch(_: None, bucket: dist.GradBucket) -> Future[Tensor]:  # type: ignore[name-defined]
+            settle(bucket.buffer().device)
             self.arrivals.append(time.perf_counter())
             self.gradients.append(
                 list(zip(map(names.__getitem__, bucket.parameters()), bucket.gradients(), strict=True))

@@ -51,6 +51,8 @@ def train(setting: Setting, out: Path, *, peak_rate: float, epochs: float) -> Ou
     if steps and not run.best.step:
         log.warning("Training made the model worse, so its start is kept. Lower --lr, or train for longer.")
     embedding_decay = options.weight_decay * options.layer_decay ** (len(job.encoder.layers) + 1)
+    if outcome.exchange == "signsgd":  # where a weight without a gradient does not decay
+        embedding_decay = 0
     used_rows.restore(math.prod(1 - rate(step) * embedding_decay for step in range(run.best.step)))
     return replace(outcome, best_step=run.best.step)
 
@@ -64,6 +66,11 @@ class _Run:
         self._checkpoints = Checkpoints(out, options.save_every, world)
         if saved := self._checkpoints.latest():
             plan = Outcome(**saved["stepper"]["outcome"])
+            if not world.gradients and plan.exchange != "allreduce":
+                log.warning(
+                    f"--exchange auto had chosen {plan.exchange}. One process goes on without it, and its state."
+                )
+                plan.exchange = "allreduce"
             plan.overlap = can_overlap(plan.exchange) and (plan.overlap if options.overlap is None else options.overlap)
         else:
             job.prepare()

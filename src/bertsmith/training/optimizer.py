@@ -78,7 +78,7 @@ class Optimizer:
                     tensor.copy_(state[f"{name}:{key}"])
         if self._scales_loss and "scale" in state:  # on another device, --precision auto may have been another
             self._scale.copy_(state["scale"])
-            self._finite_steps.copy_(state["finite_steps"])
+            self._finite_steps.copy_(state["finite_steps"].floor())  # it may be a mean over processes
 
     def _moments(self, parameter: Tensor) -> dict[str, Tensor]:
         """Made on first use as AdamW would make them, but for the step that they count from."""
