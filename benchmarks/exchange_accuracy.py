@@ -9,6 +9,7 @@ from benchmarks.common import PAGE, bertsmith, data, table
 EXCHANGES = (
     "allreduce",
     "powersgd",
+    "powersgd:16",
     "topk",
     "fp16",
     "signsgd",

@@ -31,7 +31,7 @@ PEERS_AT = "100"
 # Both modes of those that auto chooses from, and the default mode of the others.
 MODES = [
     (name, overlap)
-    for name, overlap in modes_of(list(map(full_name, EXCHANGE_NAMES.split(", "))))
+    for name, overlap in modes_of(list(dict.fromkeys([*map(full_name, EXCHANGE_NAMES.split(", ")), *AUTOMATIC])))
     if name in AUTOMATIC or overlap == can_overlap(name)
 ]
 

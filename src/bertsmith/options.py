@@ -258,7 +258,7 @@ class ProfileOptions(ProcessOptions, StepOptions, DataOptions, OutOptions):
     data: Annotated[Location | None, flag("DATA", "The labelled file to be trained on; optional with --length.")] = None
     _: KW_ONLY
     model: Annotated[Location, flag("NAME", "The model to be trained: a folder or a Hub name.")] = DEFAULT_MODEL
-    exchanges: Annotated[str | Sequence[str], flag("A,B", f"Those to time. Default: {EXCHANGE_NAMES}.")] = ()
+    exchanges: Annotated[str | Sequence[str], flag("A,B", "Those to time. Default: all.")] = ()
     length: Annotated[int | None, flag("N", "Time made-up rows of N tokens.", ge=1)] = None
     freeze: Annotated[int, flag("N", "As in finetune.", ge=0)] = 0
     steps: Annotated[int, flag("N", "Timed steps of each exchange in a round; fewer of slow ones.", ge=1)] = 4

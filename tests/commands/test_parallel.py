@@ -207,7 +207,7 @@ def test_profile_times_every_exchange_in_both_modes(options, two, tmp_path):
     assert max(sent["topk"], sent["signsgd"]) < sent["allreduce"] / 15
     assert (result.recommended, result.recommended_overlap) in {(each.name, each.overlap) for each in result.exchanges}
     stored = json.loads((tmp_path / "0/out/timings.json").read_text())["exchanges"]
-    assert [[len(steps) for steps in each["processes"]] for each in stored] == [[2, 2]] * len(found)
+    assert [[len(steps) for steps in each["processes"]] for each in stored] == [[2, 2]] * len(result.exchanges)
     assert "<svg" in (tmp_path / "0/out/report.html").read_text(encoding="utf-8")
 
 

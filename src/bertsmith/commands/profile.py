@@ -1,6 +1,7 @@
 """bertsmith profile"""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from statistics import mean
 from typing import Any
@@ -30,6 +31,7 @@ from bertsmith.tasks.supervised import supervised_job
 from bertsmith.training.forecast import Forecaster
 from bertsmith.training.hardware import choose_device
 from bertsmith.training.optimizer import trainable
+from bertsmith.training.plan import AUTOMATIC
 from bertsmith.training.profiling import forecasts, modes_of, summary, time_modes
 from bertsmith.training.updates import OWN_UPDATES, Setting, full_name
 from bertsmith.training.vocabulary import UsedRows
@@ -71,7 +73,7 @@ def _as_finetuning(options: ProfileOptions) -> FinetuneOptions:
 
 def _exchanges(options: ProfileOptions) -> list[str]:
     """With all-reduce, which the others are measured against."""
-    given = ",".join(listed(options.exchanges)) or EXCHANGE_NAMES
+    given = ",".join(listed(options.exchanges) or [EXCHANGE_NAMES, *AUTOMATIC])
     # A comma before a number belongs to an argument, as in powersgd:4,10.
     names = [full_name(name) for name in re.split(r",(?!\s*\d)", given) if name.strip() not in ("", NO_EXCHANGE)]
     if "auto" in names:
@@ -124,7 +126,9 @@ def _profile(prepared: tuple[Model, Sets], options: ProfileOptions, run: RunFold
     def write() -> ProfileResult:
         by_mode = dict(zip(modes, zip(*everyone, strict=True), strict=True))
         timings = [summary(mode, of_processes, forecaster) for mode, of_processes in by_mode.items()]
-        (name, overlap), reason = _recommendation(timings, world.size)
+        (name, overlap), reason = _recommendation(
+            timings, _exchanges(options) if options.exchanges else AUTOMATIC, world.size
+        )
         result = ProfileResult(
             model=prepared[0].name,
             processes=world.size,
@@ -149,14 +153,15 @@ def _profile(prepared: tuple[Model, Sets], options: ProfileOptions, run: RunFold
     return run.finish(write)
 
 
-def _recommendation(timings: list[ExchangeTiming], processes: int) -> tuple[tuple[str, bool], str]:
+def _recommendation(
+    timings: list[ExchangeTiming], among: Sequence[str], processes: int
+) -> tuple[tuple[str, bool], str]:
     if processes == 1:
         return ("allreduce", True), "One process has no link to measure. Add --workers, or start it with torchrun."
-    times = {
-        (each.name, each.overlap): each.step_ms for each in timings if each.name.partition(":")[0] not in OWN_UPDATES
-    }
+    candidates = {name for name in among if name.partition(":")[0] not in OWN_UPDATES}
+    times = {(each.name, each.overlap): each.step_ms for each in timings if each.name in candidates}
     mode = choose(times)
     if mode[0] == "allreduce":
-        return mode, "Compression would save less than a twentieth of a step here."
+        return mode, f"Of {', '.join(among)}, none that keeps the optimizer saves a twentieth of a step here."
     plain = min(ms for (name, _), ms in times.items() if name == "allreduce")
     return mode, f"A step takes {times[mode]:,.0f} ms, against {plain:,.0f} ms with all-reduce. Check its accuracy."
