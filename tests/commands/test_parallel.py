@@ -43,6 +43,15 @@ def on_host(verb, folder, options, fault=None, own=None):
             return error
 
 
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """As the other processes have. With more, sums round differently, and the probe's line search amplifies that."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.fixture(scope="module")
 def two():
     with Processes(2) as processes:
