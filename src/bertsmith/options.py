@@ -17,6 +17,7 @@ Location = str | Path
 Column = str | int
 Schedule = Literal["linear", "cosine", "constant", "exponential", "wsd"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
+Distill = Literal["none", "logits", "hidden", "full", "layerwise"]
 Backend = Literal["onnx", "torch"]
 TaskName = Literal["classification", "regression", "multilabel", "tagging"]
 LayoutName = Literal[

@@ -91,6 +91,27 @@ class Measurement(Scores):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Candidate:
+    """A model that was tried on the way, as an ONNX graph."""
+
+    name: str
+    speedup: float
+    score: float  # on the evaluation rows: `drop_metric`, or without labels the agreement with the original
+    steps: int  # of training, that of the rounds before it included
+    accepted: bool | None  # by --max-drop; None where nothing judged it
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    heads: tuple[int, ...]  # per layer
+    widths: tuple[int, ...]
+    vocab_size: int
+    weights_bytes: int  # of model.safetensors
+    bits: tuple[float, ...]  # per layer, the mean over its matrices' weights: 32 unless they are stored packed
+    density: tuple[float, ...]  # likewise, the share that sparse pruning has kept
+
+
+@dataclass(frozen=True, kw_only=True)
 class CompressResult:
     before: Measurement  # the fp32 export
     after: Measurement
@@ -102,6 +123,14 @@ class CompressResult:
     int8: bool
     heads: tuple[int, ...]  # what is left of each layer
     widths: tuple[int, ...]
+    steps: int = 0  # of training, in all candidates
+    train_seconds: float = 0.0
+    candidates: tuple[Candidate, ...] = ()  # in the order in which they were tried
+    original: Shape | None = None
+    compressed: Shape | None = None
+    layers: tuple[int, ...] | None = None  # the original's layer, from 0, behind each that is left; None for --student
+    metrics_before_cleaning: Metrics | None = None  # under a recipe's rules, in PyTorch; and of the folder, reloaded:
+    metrics_after_cleaning: Metrics | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
