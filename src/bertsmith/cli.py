@@ -12,6 +12,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 import bertsmith
 from bertsmith import options
+from bertsmith.distributed.environment import launched_processes
 from bertsmith.errors import InputError
 from bertsmith.report.predictions import json_lines, plain_lines
 from bertsmith.report.terminal import logging_to_terminal
@@ -67,8 +68,8 @@ def _run(verb: str, as_json: bool, given: dict[str, Any]) -> None:
                 sys.stdout.flush()
         return
     result = getattr(bertsmith, verb)(**given)
-    under_torchrun = "MASTER_ADDR" in os.environ and given.get("workers") != "1"
-    if under_torchrun and os.environ.get("RANK", "0") != "0" and issubclass(VERBS[verb], options.ProcessOptions):
+    under_torchrun = launched_processes() and given.get("workers") != "1"
+    if under_torchrun and os.environ["RANK"] != "0" and issubclass(VERBS[verb], options.ProcessOptions):
         return  # process 0 speaks for all
     if as_json:
         print(json.dumps(asdict(result)))

@@ -60,6 +60,20 @@ class Step:
     layout: list
 
 
+def watch_buckets(exchange):
+    """The list that this returns holds the parameter names of the latest step, bucket by bucket."""
+    run, layout, under_way = exchange._exchange.run, [], []
+
+    def watched(bucket, scale):
+        under_way.append(list(bucket.gradients))
+        if bucket.last:
+            layout[:], under_way[:] = under_way, []
+        return run(bucket, scale)
+
+    exchange._exchange.run = watched
+    return layout
+
+
 def play(name, steps, bucket_mb=SEVERAL, *, overlap=True, scales=None, states=None, every=1, model=None, **ddp_options):
     """In each process. All but each `every`-th pass accumulate under `no_sync`."""
     rank, scale, played = dist.get_rank(), 1.0, []
@@ -67,6 +81,7 @@ def play(name, steps, bucket_mb=SEVERAL, *, overlap=True, scales=None, states=No
     ddp = wrap(module, bucket_mb, **ddp_options)
     overlap = overlap and parse(name).overlaps
     with closing(GradientExchange(ddp, name, overlap=overlap, loss_scale=lambda: scale, timeout=30)) as exchange:
+        layout = watch_buckets(exchange)
         if states:
             exchange.load_state_dict(states[rank])
         for place, step in enumerate(steps):
@@ -77,7 +92,7 @@ def play(name, steps, bucket_mb=SEVERAL, *, overlap=True, scales=None, states=No
                 continue
             (ddp(step[rank]) * scale).backward()
             output = {key: each.grad.cpu() / scale for key, each in module.named_parameters() if each.grad is not None}
-            played.append(Step(output, saved(exchange.state_dict()), exchange.last_step, exchange.layout))
+            played.append(Step(output, saved(exchange.state_dict()), exchange.last_step, list(layout)))
             module.zero_grad()
     return played
 

@@ -30,6 +30,7 @@ from tests.distributed.scripted import (
     mean,
     play,
     script,
+    watch_buckets,
     wrap,
 )
 
@@ -327,9 +328,10 @@ def unusual_model(name):
     module[1].weight, module[0].bias.requires_grad, module.empty = module[0].weight, False, nn.Parameter(torch.ones(0))
     ddp = wrap(module, ONE_EACH, process_group=group)
     with closing(GradientExchange(ddp, name)) as exchange, ddp.join() if name == "topk" else nullcontext():
+        layout = watch_buckets(exchange)
         for _ in range(dist.get_rank() if name == "topk" else 2):
             ddp(torch.randn(4, 20)).sum().backward()
-    return exchange.state_dict()["steps"], sorted(key for bucket in exchange.layout for key in bucket)
+    return exchange.state_dict()["steps"], sorted(key for bucket in layout for key in bucket)
 
 
 @pytest.mark.parametrize("name", ["powersgd:2", "topk"])

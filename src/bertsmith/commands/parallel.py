@@ -12,7 +12,8 @@ from typing import Any, Protocol, TypeVar
 from pydantic import TypeAdapter
 
 from bertsmith.commands.run_folder import RunFolder
-from bertsmith.distributed.joining import joined, launched_processes
+from bertsmith.distributed.environment import launched_processes
+from bertsmith.distributed.joining import joined
 from bertsmith.distributed.launch import launch
 from bertsmith.errors import InputError
 from bertsmith.options import INPUT_OPTIONS, FinetuneOptions, ProfileOptions, listed

@@ -15,7 +15,7 @@ from bertsmith.commands.run_folder import REPORT_FILE, TIMINGS_FILE, RunFolder
 from bertsmith.commands.verb import verb
 from bertsmith.data.tokens import Tokens
 from bertsmith.distributed.cost import choose
-from bertsmith.distributed.joining import launched_processes
+from bertsmith.distributed.environment import launched_processes
 from bertsmith.distributed.world import World
 from bertsmith.errors import InputError
 from bertsmith.kernels.memory import reusing_memory

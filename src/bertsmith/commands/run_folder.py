@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 from bertsmith.commands.run_lock import locked
 from bertsmith.commands.run_record import COLLECTIVE_OPTIONS, FREE_OPTIONS, RUN_FILE, Record, differences, new_record
 from bertsmith.commands.upload import check_destination, upload
-from bertsmith.distributed.joining import launch_id
+from bertsmith.distributed.environment import launch_id
 from bertsmith.distributed.messages import State
 from bertsmith.distributed.world import ALONE, World
 from bertsmith.errors import InputError

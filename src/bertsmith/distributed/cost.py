@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 from bertsmith.distributed.buckets import BucketCost
 from bertsmith.distributed.wire import Transfer
@@ -14,7 +13,7 @@ BANDWIDTHS = (1e5, 1e12)  # bytes a second, between which a break-even is sought
 TOLERANCE = 1.05
 LOSS = {"allreduce": 0, "ps": 1, "fp16": 2, "bf16": 2}  # any other exchange loses more
 
-Mode = TypeVar("Mode", bound=tuple[str, bool])  # an exchange, and whether it overlaps
+Mode = tuple[str, bool]  # an exchange, and whether it overlaps
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,6 @@ class GradientExchange:
         device = next(iter(parameters.values())).device
         self.name, self.overlap = choice.name, overlap
         self.last_step = StepCost()
-        self.layout: list[list[str]] = []  # the last step's parameter names, bucket by bucket
 
         # Its own group: DDP starts collectives on the model's from another thread, in no fixed order with ours.
         self._wire = Wire.beside(model.process_group, timeout)
@@ -81,7 +80,7 @@ class GradientExchange:
         # These belong to the thread of the backward pass,
         self._names = {id(parameter): key for key, parameter in parameters.items()}
         self._used: set[str] = set()
-        self._seen: list[list[str]] = []
+        self._seen = 0  # parameters in this step's buckets so far
         self._waiting: list[tuple[Bucket, Future[Tensor]]] = []
         self._watchers = [
             parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, key))
@@ -142,11 +141,11 @@ class GradientExchange:
                 raise InputError("A parameter was frozen after DDP wrapped the model. Freeze it before.")
         used = self._used & gradients.keys()
         self._used -= used
-        self._seen.append(list(gradients))
+        self._seen += len(gradients)
         # In the first step of a static graph, DDP calls every bucket the first.
-        last = bucket.is_last() or (bool(gradients) and sum(map(len, self._seen)) == len(self._names))
+        last = bucket.is_last() or (bool(gradients) and self._seen == len(self._names))
         if last:
-            self.layout, self._seen = self._seen, []
+            self._seen = 0
         future: Future[Tensor] = Future()
         self._waiting.append((Bucket(bucket.buffer(), gradients, used, last), future))
         if self.overlap or last:

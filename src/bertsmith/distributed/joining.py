@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from pathlib import Path
 from uuid import uuid4
 
 import torch
@@ -16,6 +15,7 @@ from torch._C._distributed_c10d import HashStore, PrefixStore, Store
 from torch.distributed.rendezvous import rendezvous
 
 from bertsmith import __version__
+from bertsmith.distributed.environment import launched_processes
 from bertsmith.distributed.world import ALONE, World
 from bertsmith.errors import InputError
 from bertsmith.report.terminal import only_errors
@@ -24,17 +24,6 @@ NO_LIMIT = timedelta(days=20)  # gloo counts milliseconds in 32 bits
 LOST_PEER = re.compile(
     r"Connection (closed|reset|refused)[^\n.]*|Broken pipe|[Tt]imed out[^\n.]*|remote process exited"
 )
-
-
-def launched_processes() -> int | None:
-    """How many there are, if torchrun started this one."""
-    return int(os.environ["WORLD_SIZE"]) if {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys() else None
-
-
-def launch_id() -> str | None:
-    """Stays the same while one torchrun starts its processes again and again. Its folder for errors does too."""
-    parents = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parents  # LAUNCH/attempt_N/RANK/error.json
-    return parents[2].name if len(parents) > 2 else None
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from bertsmith.training.schedules import rate_share
 from bertsmith.training.state import Part
 from bertsmith.training.stepper import Stepper
 from bertsmith.training.updates import Setting, can_overlap, full_name
-from bertsmith.training.vocabulary import UsedRows
+from bertsmith.training.vocabulary import WORDS, UsedRows
 from bertsmith.training.weights import Best, Weights
 
 log = logging.getLogger(__name__)
@@ -50,10 +50,8 @@ def train(setting: Setting, out: Path, *, peak_rate: float, epochs: float) -> Ou
         )
     if steps and not run.best.step:
         log.warning("Training made the model worse, so its start is kept. Lower --lr, or train for longer.")
-    embedding_decay = options.weight_decay * options.layer_decay ** (len(job.encoder.layers) + 1)
-    if outcome.exchange == "signsgd":  # where a weight without a gradient does not decay
-        embedding_decay = 0
-    used_rows.restore(math.prod(1 - rate(step) * embedding_decay for step in range(run.best.step)))
+    decay = run.stepper.update.optimizer.idle_decay(WORDS)
+    used_rows.restore(math.prod(1 - rate(step) * decay for step in range(run.best.step)))
     return replace(outcome, best_step=run.best.step)
 
 

@@ -41,6 +41,10 @@ class Optimizer:
         """What the loss is multiplied by."""
         return self._scale
 
+    def idle_decay(self, name: str) -> float:
+        """The share of itself, per unit of rate, that a weight whose gradient is zero loses in a step."""
+        return self._shares.get(name, 0) * self._decays.get(name, 0)
+
     def backward(self, loss: Tensor) -> None:
         (loss * self._scale).backward()
 
@@ -96,6 +100,9 @@ class Optimizer:
 
 class SignOptimizer(Optimizer):
     """The processes' vote moves the weights, and AdamW's moments stay empty. Signs need no clipping."""
+
+    def idle_decay(self, name: str) -> float:
+        return 0  # all abstain
 
     def step_by(self, vote: SignVote, rate: float) -> None:
         rates = {name: rate * share for name, share in self._shares.items()}

@@ -6,7 +6,7 @@ from statistics import mean, median
 
 import numpy as np
 
-from bertsmith.distributed.cost import BYTES_IN_MBIT, Link, break_even
+from bertsmith.distributed.cost import BYTES_IN_MBIT, Link, Mode, break_even
 from bertsmith.profile_results import NO_EXCHANGE, Breakdown, ExchangeTiming, Forecast
 from bertsmith.report.terminal import progress
 from bertsmith.training.forecast import Forecaster
@@ -14,7 +14,6 @@ from bertsmith.training.job import Outcome
 from bertsmith.training.stepper import Stepper
 from bertsmith.training.updates import Local, Setting, can_overlap
 
-Mode = tuple[str, bool]  # an exchange, and whether it overlaps
 Timing = dict[str, float]  # of one step in one process: seconds by phase, and bytes_sent
 
 ENOUGH_SECONDS = 3.0  # for one exchange in one round

@@ -6,6 +6,8 @@ from torch import Tensor, nn
 
 from bertsmith.model.encoder import Embeddings
 
+WORDS = "encoder.embeddings.words.weight"
+
 
 class UsedRows(nn.Module):
     """Stands in for the word embeddings. The other rows never have a gradient, so AdamW would only decay them."""
