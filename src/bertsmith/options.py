@@ -11,7 +11,7 @@ from bertsmith.errors import InputError
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 EXCHANGE_NAMES = "allreduce, fp16, bf16, ps, powersgd, topk, topk-global, mstopk, randomk, signsgd, local"
-INPUT_OPTIONS = ("data", "model", "eval", "test", "config")
+INPUT_OPTIONS = ("data", "model", "eval", "test", "config", "recipe", "student", "teacher", "unlabelled")
 
 Location = str | Path
 Column = str | int
@@ -49,7 +49,11 @@ class Options:
     __pydantic_config__ = ConfigDict(extra="forbid", allow_inf_nan=False)
     section: ClassVar[str | None] = None  # the heading in --help
     # Each group names options of which at most one may be given.
-    rivals: ClassVar[tuple[tuple[str, ...], ...]] = (("epochs", "steps", "minutes"), ("speedup", "max_drop"))
+    rivals: ClassVar[tuple[tuple[str, ...], ...]] = (
+        ("epochs", "steps", "minutes"),
+        ("compress_steps", "compress_minutes"),
+        ("speedup", "max_drop", "recipe"),
+    )
 
     config: Annotated[Location | None, flag("FILE", "Options from a YAML or TOML file; flags win.")] = None
 
@@ -145,7 +149,7 @@ class TrainingOptions(ExchangeOptions, StepOptions):
 
     epochs: Annotated[float | None, flag("N", "Passes over the data. Default: by its size.", gt=0)] = None
     steps: Annotated[int | None, flag("N", "Optimizer steps, in place of --epochs.", ge=0)] = None
-    minutes: Annotated[float | None, flag("N", "Time for optimizer steps, in place of --epochs.", gt=0)] = None
+    minutes: Annotated[float | None, flag("N", "Time for optimizer steps, or for all of compress, in place of --epochs.", gt=0)] = None
     lr: Annotated[float | None, flag("RATE", "Peak learning rate. Default: by the model's width.", gt=0)] = None
     schedule: Annotated[Schedule, flag("NAME", "How the rate falls after warm-up.")] = "linear"
     warmup: Annotated[float, flag("SHARE", "Share of the steps in which the rate rises.", ge=0, le=1)] = 0.1
@@ -187,6 +191,23 @@ class TargetOptions(DeviceOptions):
     max_drop: Annotated[
         float | None, flag("P", "Be as fast as possible and lose at most P points. Default: 1.", ge=0, le=100)
     ] = None
+    recipe: Annotated[Location | None, flag("FILE", "Follow a recipe: our YAML, or DeepSpeed's JSON.")] = None
+    vocab_size: Annotated[int | None, flag("N", "Keep only N tokens, above all those of DATA.", ge=1)] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistillOptions(Options):
+    section = "distillation"
+
+    distill: Annotated[
+        Distill | None, flag("NAME", "What the student learns from. Default: hidden; under a recipe, as it says.")
+    ] = None
+    temperature: Annotated[float | None, flag("T", "Softens the teachers' probabilities. Default: 2.", gt=0)] = None
+    student: Annotated[Location | None, flag("NAME", "Teach this model, in place of a copy of the teacher.")] = None
+    teacher: Annotated[
+        Location | Sequence[Location], flag("NAME", "One more teacher; the mean of all their logits is taught.")
+    ] = ()
+    unlabelled: Annotated[Location | None, flag("DATA", "More text, which the teachers label.")] = None
 
 
 @dataclass(frozen=True)
@@ -197,20 +218,19 @@ class FinetuneOptions(TuningOptions, TrainingOptions, SplitOptions, DataOptions,
 
 
 @dataclass(frozen=True)
-class CompressOptions(TargetOptions, SplitOptions, DataOptions, OutOptions):
-    """Prune and quantize a trained model into a small, measured ONNX model."""
+class CompressOptions(DistillOptions, TargetOptions, TrainingOptions, SplitOptions, DataOptions, OutOptions):
+    """Prune, distil and quantize a trained model into a small, measured ONNX model."""
 
     model: Model
     data: Data
-    _: KW_ONLY
-    steps: Annotated[int, flag("N", "Training steps after pruning. Only 0 is supported.", ge=0, le=0)] = 0
 
 
 @dataclass(frozen=True, kw_only=True)
-class BuildOptions(TargetOptions, FinetuneOptions):
+class BuildOptions(DistillOptions, TargetOptions, FinetuneOptions):
     """Fine-tune, then compress: a labelled file in, a small measured ONNX model out."""
 
-    compress_steps: Annotated[int, flag("N", "Training steps after pruning. Only 0 is supported.", ge=0, le=0)] = 0
+    compress_steps: Annotated[int | None, flag("N", "Training steps after pruning. Default: by DATA.", ge=0)] = None
+    compress_minutes: Annotated[float | None, flag("N", "Time for the whole compression.", gt=0)] = None
 
 
 @dataclass(frozen=True)

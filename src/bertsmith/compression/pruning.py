@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from bertsmith.compression.calibration import Calibration
-from bertsmith.compression.selection import Kept
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.spec import Spec
 from bertsmith.report.terminal import progress
+
+Kept = list[Tensor]  # per sublayer from the bottom up, the indices of its remaining units
 
 # The old weights count as much as this many tokens for each column that is fitted.
 RIDGE = 0.1

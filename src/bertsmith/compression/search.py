@@ -1,69 +1,132 @@
-"""Finding how much to prune for a target. A candidate is named by the share of the units' cost that it keeps."""
+"""Targets. Each proposes one round after another, and may refuse a round's result."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
-from torch import Tensor
 
-from bertsmith.compression.calibration import calibration_batches
-from bertsmith.compression.importance import unit_scores
-from bertsmith.compression.pruning import refit, sliced
-from bertsmith.compression.selection import select, unit_costs
-from bertsmith.compression.timing import throughputs
-from bertsmith.data.tokens import Tokens
-from bertsmith.model.classifier import Classifier
-from bertsmith.model.onnx_graph import build_graph
-from bertsmith.options import TaskName
-from bertsmith.runtime.predictor import Network, run
-from bertsmith.runtime.session import Session
-from bertsmith.scoring.comparison import losses
-from bertsmith.scoring.task import Labelled, Task
+from bertsmith.compression.examiner import Examiner, Export
+from bertsmith.compression.judge import DropJudge
+from bertsmith.compression.latency import LatencyTable
+from bertsmith.compression.progress import Progress
+from bertsmith.compression.pruner import Pruner
+from bertsmith.compression.recipe import Round
+from bertsmith.compression.selection import select
 
 log = logging.getLogger(__name__)
 
 LEAST_SHARE = 0.02
 SPEED_MARGIN = 1.04  # two timings of one file differ by a few percent
 SPEED_TRIALS = 6
+SPEED_ATTEMPTS = 3
+LARGEST_CUT = 3.0  # by which one round divides the time, if training follows
+LAST_CUT = 1.6  # what an earlier round leaves at least to the last
 DROP_TRIALS = 5
+TRAINED_DROP_TRIALS = 4
 
 
-class Pruner:
-    def __init__(self, original: Classifier, task: TaskName, calibration: Tokens, seed: int) -> None:
-        self._original, self._task, self._seed = original, task, seed
-        self._batches = calibration_batches(calibration, original.device)
-        self._costs = unit_costs(original.encoder, calibration.lengths)
+@dataclass(frozen=True)
+class Proposal:
+    round: Round
+    part: float  # of the training that is left, unless the round has its own number of steps
+    last: bool = False
 
-    @cached_property
-    def _scores(self) -> list[Tensor]:
-        log.info(f"Scoring heads and neurons on {sum(len(batch.ids) for batch in self._batches):,} tokens")
-        return unit_scores(self._original, self._task, self._batches, self._seed)
 
-    def shaped(self, share: float) -> Classifier:
-        """As fast as `fitted`, and much quicker to make."""
+class Target(ABC):
+    @abstractmethod
+    def propose(self, pruner: Pruner, progress: Progress) -> Proposal | None:
+        """The next round for the pruner's network, if there is to be one."""
+
+    def accepts(self, candidate: Export) -> bool | None:
+        return None
+
+
+@dataclass(frozen=True)
+class Replay(Target):
+    rounds: Sequence[Round]
+    stretched: bool  # to a length that the options give
+
+    def propose(self, pruner: Pruner, progress: Progress) -> Proposal:
+        left = self.rounds[len(progress.candidates) :]
+        if any(each.steps is None for each in self.rounds):
+            return Proposal(replace(left[0], steps=None), 1 / len(left), last=len(left) == 1)
+        steps = [each.steps or 0 for each in left]
+        part = steps[0] / sum(steps) if sum(steps) else 1 / len(left)
+        return Proposal(replace(left[0], steps=None) if self.stretched else left[0], part, last=len(left) == 1)
+
+
+@dataclass(frozen=True)
+class Search(Target):
+    """A candidate is named by its share: the part of the units' time that it keeps."""
+
+    examiner: Examiner
+    trains: bool
+    untaught: bool  # a student that must first learn the task, whole
+
+    def _round(self, pruner: Pruner, progress: Progress, share: float) -> Round:
         if share == 1:
-            return self._original
-        return sliced(self._original, select(self._original.encoder, self._scores, self._costs, share))
-
-    def fitted(self, share: float) -> Classifier:
-        network = self.shaped(share)
-        if share < 1:
-            refit(network, self._original, self._batches)
-        return network
+            return Round(simulate_int8=True)
+        progress.table = progress.table or LatencyTable.measure(pruner.network.spec, self.examiner.students.training)
+        sizes = select(pruner.scores, progress.table, share)
+        return Round(heads=sizes[0::2], widths=sizes[1::2], simulate_int8=True)
 
 
-def share_for_speedup(pruner: Pruner, baseline: Network, texts: Tokens, target: float, most: float = 1.0) -> float:
+@dataclass(frozen=True)
+class ToSpeedup(Search):
+    target: float
+
+    def propose(self, pruner: Pruner, progress: Progress) -> Proposal | None:
+        @cache
+        def speedup_at(share: float) -> float:
+            speedup = self.examiner.speedup(pruner.shaped(self._round(pruner, progress, share)))
+            log.info(f"Keeping {share:.0%}, in int8: {speedup:.2f} times as fast")
+            return speedup
+
+        # Only the file as reloaded counts, and it can fall short of its trial.
+        attempts = sum(each.simulate_int8 for each in progress.kept.values())
+        if attempts and progress.candidates[-1].speedup >= self.target:
+            return None
+        if self.trains and not attempts:
+            cut = self.target / (progress.candidates[-1].speedup if progress.candidates else speedup_at(1))
+            whole = self.untaught and not progress.kept
+            if cut > (1 if whole else LARGEST_CUT):
+                share = 1 if whole else 1 / min(LARGEST_CUT, cut / LAST_CUT)
+                return Proposal(replace(self._round(pruner, progress, share), simulate_int8=False), part=1 / 3)
+        share = share_for_speedup(speedup_at, self.target, most=0.95 if attempts else 1)
+        last = share == LEAST_SHARE or attempts + 1 == SPEED_ATTEMPTS
+        return Proposal(self._round(pruner, progress, share), part=1, last=last)
+
+
+@dataclass(frozen=True)
+class ToDrop(Search):
+    """Bisects the share. Each candidate is pruned from the last one that was accepted, and inherits its training."""
+
+    judge: DropJudge
+
+    def propose(self, pruner: Pruner, progress: Progress) -> Proposal | None:
+        verdicts = [each.accepted for each in progress.candidates]
+        left = (TRAINED_DROP_TRIALS if self.trains else DROP_TRIALS) - len(verdicts)
+        if self.untaught and not any(verdicts):
+            return None if verdicts else Proposal(self._round(pruner, progress, 1), part=1 / 2)
+        if left <= 0:
+            return None if progress.kept else Proposal(self._round(pruner, progress, 1), part=1, last=True)
+        accepted, refused = 1.0, 0.0
+        for verdict in verdicts[self.untaught :]:
+            share = (accepted + refused) / 2
+            accepted, refused = (share, refused) if verdict else (accepted, share)
+        return Proposal(self._round(pruner, progress, (accepted + refused) / 2 / accepted), part=1 / left)
+
+    def accepts(self, candidate: Export) -> bool:
+        return self.judge.accepts(candidate)
+
+
+def share_for_speedup(speedup_at: Callable[[float], float], target: float, most: float = 1.0) -> float:
     """The largest share up to `most` that was measured to be fast enough, or else the least that is ever kept."""
-
-    def relative_time(share: float) -> float:
-        before, after = throughputs([baseline, _int8(pruner.shaped(share))], texts)
-        log.info(f"Keeping {share:.0%}, in int8: {after / before:.2f} times as fast")
-        return before / after
-
     allowed = 1 / (target * SPEED_MARGIN)
-    times = {most: relative_time(most)}
+    times = {most: 1 / speedup_at(most)}
     for _ in range(SPEED_TRIALS):
         fast_enough = max((share for share, time in times.items() if time <= allowed), default=None)
         if fast_enough is not None and (fast_enough == most or times[fast_enough] > allowed / SPEED_MARGIN):
@@ -71,7 +134,7 @@ def share_for_speedup(pruner: Pruner, baseline: Network, texts: Tokens, target: 
         if fast_enough is None and LEAST_SHARE in times:
             break
         share = _next_share(times, allowed / SPEED_MARGIN**0.5, fast_enough)
-        times[share] = relative_time(share)
+        times[share] = 1 / speedup_at(share)
     return max((share for share, time in times.items() if time <= allowed), default=min(times))
 
 
@@ -83,53 +146,3 @@ def _next_share(times: dict[float, float], aim: float, fast_enough: float | None
     widest = max(times)
     slope = (times[widest] - times[too_slow]) / (widest - too_slow) if len(times) > 1 else times[widest] / widest
     return max(LEAST_SHARE, too_slow - (times[too_slow] - aim) / slope if slope > 0 else 0)
-
-
-@dataclass(frozen=True)
-class DropJudge:
-    """Holds a candidate to a largest drop in the task's metric, erring on the safe side."""
-
-    task: Task
-    baseline: Network
-    evaluation: Labelled
-    unlabelled: Tokens  # not used for calibration
-    largest: float
-
-    @cached_property
-    def _before(self) -> list[np.ndarray]:
-        return self._logits(self.baseline)
-
-    def _logits(self, network: Network) -> list[np.ndarray]:
-        extra = [self.unlabelled] if self.task.expected_drop else []
-        return [run(network, tokens) for tokens in (self.evaluation.tokens, *extra)]
-
-    def accepts(self, candidate: Network, name: str) -> bool:
-        task, after = self.task, self._logits(candidate)
-        lost = losses(task, task.decide(self._before[0]), task.decide(after[0]), self.evaluation)
-        # Of several noisy trials, the search would keep a lucky one: each must pass by its standard error.
-        measured, error = lost.mean(), lost.std() / np.sqrt(len(lost))
-        worst, report = measured + error, f"{name}: loses {100 * measured:.2f} ± {100 * error:.2f} points"
-        if task.expected_drop:
-            expected = task.expected_drop(np.concatenate(self._before), np.concatenate(after))
-            worst, report = max(worst, expected), f"{report}, and {100 * expected:.2f} by agreement"
-        log.info(f"{report}: {'within the limit' if worst <= self.largest else 'too much'}")
-        return bool(worst <= self.largest)
-
-
-def smallest_accepted(pruner: Pruner, accepts: Callable[[Network, str], bool]) -> Classifier | None:
-    """Bisects the share. None if no int8 model is good enough, not even an unpruned one."""
-    best, accepted, refused = None, 1.0, 0.0
-    for _ in range(DROP_TRIALS):
-        share = (accepted + refused) / 2
-        network = pruner.fitted(share)
-        if accepts(_int8(network), f"Keeping {share:.0%}, in int8"):
-            best, accepted = network, share
-        else:
-            refused = share
-    if best is None and accepts(_int8(pruner.fitted(1)), "Keeping 100%, in int8"):
-        return pruner.fitted(1)
-    return best
-
-
-def _int8(network: Classifier) -> Session:
-    return Session(build_graph(network, int8=True))

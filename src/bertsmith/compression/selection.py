@@ -1,47 +1,45 @@
-"""Which units to keep: those with the most importance per unit of time, over the whole model."""
+"""How many units each sublayer keeps: the sizes that lose the least importance within a given time."""
+
+from collections.abc import Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from bertsmith.model.encoder import Attention, Encoder
+from bertsmith.compression.latency import WIDTH_STEP, LatencyTable
 
-Kept = list[Tensor]  # per sublayer from the bottom up, the indices of its remaining units
+Sizes = tuple[int, ...]  # per sublayer from the bottom up: heads, neurons, heads, ...
 
-WIDTH_STEP = 16  # ONNX Runtime's int8 kernels compute 16 columns at once
-# Costs count int8 multiply-adds. Attention scores are fp32 and small; a product for first tokens only is too
-# narrow to amortize reading its weights.
-SCORE_COST = 6
-FIRST_TOKEN_COST = 3
+TICKS = 2000  # time is counted in these parts of the whole
 
 
-def unit_costs(encoder: Encoder, lengths: np.ndarray) -> list[float]:
-    """Per sublayer, what one of its units costs on an average row."""
-    tokens, pairs, costs = lengths.mean(), np.square(lengths).mean(), []
-    for sublayer, first_only in encoder.sublayers():
-        two_products = 2 * sublayer.output.out_features * sublayer.unit_size
-        cost = two_products * (FIRST_TOKEN_COST if first_only else tokens)
-        if isinstance(sublayer, Attention):
-            cost += two_products * tokens + 2 * SCORE_COST * sublayer.unit_size * (tokens if first_only else pairs)
-        costs.append(float(cost))
-    return costs
+def select(scores: Sequence[Tensor], table: LatencyTable, share: float) -> Sizes:
+    """Sizes whose units take at most `share` of the time of all, and that in any case include the best head.
 
-
-def select(encoder: Encoder, scores: list[Tensor], costs: list[float], share: float) -> Kept:
-    """The best units that together cost at most `share` of all, and in any case the best head."""
-    bundles = []  # (importance per cost, cost, sublayer, units)
-    for index, ((sublayer, _), score, cost) in enumerate(zip(encoder.sublayers(), scores, costs, strict=True)):
-        if sublayer.units:
-            ranked = score.argsort(descending=True, stable=True)
-            for units in ranked.split(1 if isinstance(sublayer, Attention) else WIDTH_STEP):
-                bundles.append((float(score[units].mean()) / cost, cost * len(units), index, units.tolist()))
-    bundles.sort(key=lambda bundle: -bundle[0])
+    A sublayer costs some time by being there at all, so this is a knapsack, and is solved exactly.
+    """
+    whole = tuple(map(len, scores))
+    if share >= 1 or not any(whole):
+        return whole
     # Without any head, a classifier never sees the text and gives every row the same answer.
-    best_head = next((bundle for bundle in bundles if bundle[2] % 2 == 0), None)
-    bundles.sort(key=lambda bundle: bundle is not best_head)
-    spent = np.cumsum([bundle[1] for bundle in bundles])
-    kept: list[list[int]] = [[] for _ in scores]
-    for bundle, so_far in zip(bundles, spent, strict=True):
-        if so_far <= share * spent[-1] or bundle is best_head:
-            kept[bundle[2]] += bundle[3]
-    return [torch.tensor(sorted(units), dtype=torch.int64) for units in kept]
+    with_heads = [index for index in range(0, len(scores), 2) if whole[index]]
+    best_head = max(with_heads, key=lambda index: float(scores[index].max()), default=None)
+    tick, options = table.total(whole) / TICKS, []
+    for index, score in enumerate(scores):
+        sizes = np.union1d(np.arange(index == best_head, len(score), WIDTH_STEP if index % 2 else 1), [len(score)])
+        ticks = np.ceil(table.seconds(index, len(scores), sizes) / tick).astype(int)
+        kept = np.append(0, score.double().sort(descending=True).values.cumsum(0))[sizes]
+        options.append((sizes, ticks - ticks[0], kept))
+    spent = table.total([sizes[0] for sizes, _, _ in options]) / tick
+    budget = max(0, int(share * TICKS - spent))
+
+    best, choices = np.zeros(budget + 1), []  # the most importance that the sublayers so far can keep in each time
+    for _, ticks, kept in options:
+        left = np.arange(budget + 1) - ticks[:, None]  # [sizes, times]
+        outcomes = np.where(left >= 0, best[left.clip(0)] + kept[:, None], -np.inf)
+        best = outcomes.max(0)
+        choices.append(outcomes.argmax(0))
+    chosen = []
+    for (sizes, ticks, _), choice in zip(reversed(options), reversed(choices), strict=True):
+        chosen.append(int(sizes[choice[budget]]))
+        budget -= ticks[choice[budget]]
+    return tuple(reversed(chosen))

@@ -15,30 +15,48 @@ LEAST_ROUNDS = 3
 LEAST_SECONDS = 1.0
 
 
-def throughputs(networks: Sequence[Network], tokens: Tokens) -> list[float]:
-    """Rows per second on length-sorted batches, taken evenly from the shortest to the longest."""
-    batches = by_length(tokens.lengths)
-    count = max(1, round(len(batches) * min(1, SAMPLE_TOKENS / len(tokens.ids))))
-    chosen = [tokens.take(batches[index]) for index in _evenly(count, len(batches))]
-    return (sum(map(len, chosen)) / _seconds(networks, chosen).sum(1)).tolist()
+def throughputs(networks: Sequence[Network], texts: Sequence[Tokens]) -> list[float]:
+    """Rows per second on length-sorted batches. Each network has the same texts, as its own tokenizer reads them."""
+    count = _batches_within(texts[0], SAMPLE_TOKENS)
+    samples = [_sample(tokens, count) for tokens in texts]
+    rows = np.array([sum(map(len, batches)) for batches in samples])
+    return (rows / _seconds(networks, samples).sum(1)).tolist()
 
 
-def latencies_ms(networks: Sequence[Network], tokens: Tokens) -> list[float]:
+def pass_seconds(networks: Sequence[Network], tokens: Tokens) -> list[float]:
+    """For one and the same small sample of length-sorted batches."""
+    sample = _sample(tokens, _batches_within(tokens, SAMPLE_TOKENS // 2))
+    return _seconds(networks, [sample] * len(networks)).sum(1).tolist()
+
+
+def latencies_ms(networks: Sequence[Network], texts: Sequence[Tokens]) -> list[float]:
     """The median time for one row alone."""
-    count = min(LATENCY_ROWS, len(tokens), max(1, round(SAMPLE_TOKENS / tokens.lengths.mean())))
-    rows = np.argsort(tokens.lengths)[_evenly(count, len(tokens))]
-    return (1000 * np.median(_seconds(networks, [tokens.take(row) for row in rows[:, None]]), axis=1)).tolist()
+    count = min(LATENCY_ROWS, len(texts[0]), max(1, round(SAMPLE_TOKENS / texts[0].lengths.mean())))
+    rows = [np.argsort(tokens.lengths)[_evenly(count, len(tokens))] for tokens in texts]
+    samples = [list(map(tokens.take, chosen[:, None])) for tokens, chosen in zip(texts, rows, strict=True)]
+    return (1000 * np.median(_seconds(networks, samples), axis=1)).tolist()
+
+
+def _batches_within(tokens: Tokens, budget: int) -> int:
+    return max(1, round(len(by_length(tokens.lengths)) * min(1, budget / len(tokens.ids))))
+
+
+def _sample(tokens: Tokens, count: int) -> list[Tokens]:
+    """Batches taken evenly from the longest to the shortest."""
+    batches = by_length(tokens.lengths)
+    return [tokens.take(batches[index]) for index in _evenly(count, len(batches))]
 
 
 def _evenly(count: int, total: int) -> np.ndarray:
     return ((np.arange(count) + 0.5) * total / count).astype(int)
 
 
-def _seconds(networks: Sequence[Network], batches: Sequence[Tokens]) -> np.ndarray:
+def _seconds(networks: Sequence[Network], samples: Sequence[Sequence[Tokens]]) -> np.ndarray:
     """[networks, batches]: the median over rounds, which also discards a first, cold one."""
     rounds: list[np.ndarray] = []
     while len(rounds) < LEAST_ROUNDS or np.sum(rounds) < LEAST_SECONDS:
-        rounds.append(np.array([[_time(network, batch) for batch in batches] for network in networks]))
+        turns = zip(networks, samples, strict=True)
+        rounds.append(np.array([[_time(network, batch) for batch in batches] for network, batches in turns]))
     return np.median(rounds, axis=0)
 
 

@@ -23,9 +23,12 @@ class Shuffle:
     def steps_per_epoch(self) -> int:
         return math.ceil(self.rows / self.batch_size)
 
+    def order(self, epoch: int) -> np.ndarray:
+        return _permutation(self.rows, self.seed, epoch)
+
     def batch(self, step: int) -> np.ndarray:
         epoch, place = divmod(step, self.steps_per_epoch)
-        return _permutation(self.rows, self.seed, epoch)[place * self.batch_size : (place + 1) * self.batch_size]
+        return self.order(epoch)[place * self.batch_size : (place + 1) * self.batch_size]
 
 
 @lru_cache(maxsize=1)

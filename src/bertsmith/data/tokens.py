@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from itertools import chain
 
@@ -55,6 +55,10 @@ class Tokens:
         chosen = _ranges(self.starts[rows], self.lengths[rows])
         marks = None if self.marks is None else self.marks[chosen]
         return Tokens(self.ids[chosen], self.segments[chosen], self.lengths[rows], marks)
+
+    def followed_by(self, more: "Tokens") -> "Tokens":
+        arrays = ((getattr(self, each.name), getattr(more, each.name)) for each in fields(self))
+        return Tokens(*(np.concatenate(pair) for pair in arrays if pair[0] is not None))
 
     def padded(self) -> dict[str, np.ndarray]:
         """The [rows, longest] inputs that transformers and model.onnx take."""

@@ -42,8 +42,11 @@ class Classifier(nn.Module):
         return states if self.pooler is None else ACTIVATIONS[self.spec.pooler_activation](self.pooler(states))
 
     def forward(self, batch: Packed) -> Tensor:
-        """[answers, classes]. There is no dropout before the head: a probe's large weights would amplify it."""
-        states = self.states(batch)
+        """[answers, classes]"""
+        return self.top(self.states(batch))
+
+    def top(self, states: Tensor) -> Tensor:
+        """There is no dropout before the head: a probe's large weights would amplify it."""
         # For the same reason, and because it costs nothing, the head never runs in 16 bits.
         with torch.autocast("cuda" if states.is_cuda else "cpu", enabled=False):
             return self.head(self.pool(states.float()))

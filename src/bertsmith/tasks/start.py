@@ -8,6 +8,7 @@ from torch import Tensor
 from bertsmith.errors import InputError
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.folder import Model
+from bertsmith.model.spec import Spec
 from bertsmith.options import FinetuneOptions
 from bertsmith.tasks.losses import Objective
 from bertsmith.training.updates import full_name
@@ -24,11 +25,8 @@ def starting_network(model: Model, objective: Objective, options: FinetuneOption
     spec, classes = model.config.spec, len(model.manifest.labels)
     if options.freeze > len(spec.heads):
         raise InputError(f"--freeze {options.freeze}: {model.name} has only {len(spec.heads)} layers.")
-    if (rate := options.dropout) is not None:
-        output_rate = rate if spec.attention_output_dropout else 0.0
-        spec = replace(spec, hidden_dropout=rate, attention_dropout=rate, attention_output_dropout=output_rate)
-
-    network, generator = Classifier(spec, classes), torch.Generator().manual_seed(options.seed)
+    network = Classifier(with_dropout(spec, options.dropout), classes)
+    generator = torch.Generator().manual_seed(options.seed)
     spread = model.config.stock["initializer_range"] if options.from_scratch else HEAD_SPREAD
     weights = {
         name: _drawn(name, empty.shape, spread, generator)
@@ -44,6 +42,13 @@ def starting_network(model: Model, objective: Objective, options: FinetuneOption
         network.encoder.embeddings.requires_grad_(False)
         network.encoder.layers[: options.freeze].requires_grad_(False)
     return network
+
+
+def with_dropout(spec: Spec, rate: float | None) -> Spec:
+    if rate is None:
+        return spec
+    output_rate = rate if spec.attention_output_dropout else 0.0
+    return replace(spec, hidden_dropout=rate, attention_dropout=rate, attention_output_dropout=output_rate)
 
 
 def _drawn(name: str, shape: torch.Size, spread: float, generator: torch.Generator) -> Tensor:

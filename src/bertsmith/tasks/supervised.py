@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from bertsmith.data.order import PASS_TOKENS, Shuffle, dealt
+from bertsmith.data.order import Shuffle
 from bertsmith.distributed.world import World
 from bertsmith.errors import InputError
 from bertsmith.model.classifier import Classifier
@@ -17,10 +17,10 @@ from bertsmith.results import Metrics
 from bertsmith.runtime.predictor import run
 from bertsmith.scoring.comparison import contributions
 from bertsmith.scoring.task import Labelled
+from bertsmith.tasks.batches import micro_batches
 from bertsmith.tasks.losses import Objective
 from bertsmith.training.job import Job, Step
 
-GPU_PASS_TOKENS = 16_384
 LEAST_VARIANCE = 0.05  # a few rows that are all right do not make a score certain
 
 
@@ -29,6 +29,12 @@ class _Batch:
     inputs: Packed
     targets: Tensor
     step_targets: float
+
+
+def finite(logits: np.ndarray) -> np.ndarray:
+    if not np.isfinite(logits).all():  # the loss would show it only a step later
+        raise InputError("Training has diverged: the logits are not finite. Lower --lr, or use --precision fp32.")
+    return logits
 
 
 def supervised_job(
@@ -41,7 +47,6 @@ def supervised_job(
     prepare: Callable[[], None],
 ) -> Job[_Batch]:
     task, shuffle = objective.task, Shuffle(len(training.tokens), options.batch_size, options.seed)
-    pass_tokens = PASS_TOKENS if network.device.type == "cpu" else GPU_PASS_TOKENS
 
     def batch(rows: np.ndarray, step_targets: float) -> _Batch:
         data = training.take(rows)
@@ -49,18 +54,12 @@ def supervised_job(
 
     def step(number: int) -> Step[_Batch]:
         rows, lengths = shuffle.batch(number), training.tokens.lengths
-        own, targets = dealt(rows, lengths, world.rank, world.size), training.tokens.answers[rows].sum()
-        if len(own):
-            parts = min(len(own), options.accumulate or math.ceil(lengths[own].sum() / pass_tokens))
-            batches = [batch(part, int(targets) * objective.targets_per_answer) for part in np.array_split(own, parts)]
-        else:  # the others wait for this process's gradient, so it makes one of zero
-            batches = [batch(rows[:1], math.inf)]
-        return Step(batches, len(rows), int(lengths[rows].sum()))
+        parts, counts = micro_batches(rows, lengths, options.accumulate, world, network.device)
+        targets = int(training.tokens.answers[rows].sum()) * objective.targets_per_answer if counts else math.inf
+        return Step([batch(part, targets) for part in parts], len(rows), int(lengths[rows].sum()))
 
     def decide(logits: np.ndarray) -> np.ndarray:
-        if not np.isfinite(logits).all():  # the loss would show it only a step later
-            raise InputError("Training has diverged: the logits are not finite. Lower --lr, or use --precision fp32.")
-        return task.decide(logits * objective.unit)
+        return task.decide(finite(logits) * objective.unit)
 
     def evaluate() -> Metrics:
         return task.metrics(run(network, evaluation.tokens, decide, world.map), evaluation)

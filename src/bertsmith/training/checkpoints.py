@@ -1,8 +1,9 @@
 """--out/checkpoints: when to save, which checkpoints to keep, and which to resume from."""
 
 import logging
+import re
 import time
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from pathlib import Path
 
 import torch
@@ -19,14 +20,16 @@ log = logging.getLogger(__name__)
 
 CHECKPOINTS = "checkpoints"
 NAME = "step-{}.safetensors"
+# A run that trains more than once has a series for each round, and one for the search that orders them.
+ANY_SERIES = r"(?:round-\d+-|search-)?"
 SECONDS_BETWEEN_SAVES = 120
 
 
 class Checkpoints:
     """Process 0 reads and writes them for all. A part that differs between processes is there as name@1 and so on."""
 
-    def __init__(self, out: Path, every: int | None, world: World) -> None:
-        self._out, self._every, self._world = out, every, world
+    def __init__(self, out: Path, every: int | None, world: World, series: str = "") -> None:
+        self._out, self._every, self._world, self._series = out, every, world, series
         self._whole: int | None = None  # the step of the latest that is known to be
         self._saved_at = time.monotonic()
 
@@ -54,15 +57,14 @@ class Checkpoints:
         self._whole, self._saved_at = step, time.monotonic()
 
     def _read_into(self, states: dict[str, State]) -> State:
-        remove_partials(self._out / CHECKPOINTS, NAME.format("*"))
-        found = saved_checkpoints(self._out)
+        remove_partials(self._out / CHECKPOINTS, "*" + NAME.format("*"))
+        found = saved_checkpoints(self._out, self._series)
         for step, path in sorted(found.items(), reverse=True):
             try:
                 states |= read_checkpoint(path)
             except DamagedError as error:
                 log.warning(f"The checkpoint {path} is damaged ({error}), and is not used.")
                 continue
-            log.info(f"Resuming from step {step:,}")
             return {"step": step}
         if found:
             log.warning("No checkpoint is whole, so training starts again.")
@@ -72,12 +74,12 @@ class Checkpoints:
         """Keeps this one and the last whole one, whichever steps any damaged ones are named for."""
         if not all(value.isfinite().all() for value in flat(states).values() if isinstance(value, Tensor)):
             raise InputError(f"The loss, gradients or weights are not finite at step {step}. {DIVERGENCE_ADVICE}")
-        path = self._out / CHECKPOINTS / NAME.format(f"{step:08}")
+        path = self._out / CHECKPOINTS / (self._series + NAME.format(f"{step:08}"))
         with explaining_full_disk(path.parent):
             path.parent.mkdir(exist_ok=True)
             sync(self._out)
         write_checkpoint(path, states)
-        for other, its_path in saved_checkpoints(self._out).items():
+        for other, its_path in saved_checkpoints(self._out, self._series).items():
             if other not in (step, self._whole):
                 its_path.unlink()
 
@@ -100,16 +102,21 @@ def _means(copies: Sequence[State]) -> State:
     return {key: torch.stack([copy[key] for copy in copies]).mean(0) for key in floats if len(copies) > 1}
 
 
-def saved_checkpoints(out: Path) -> dict[int, Path]:
-    steps = {path.stem.partition("-")[2]: path for path in (out / CHECKPOINTS).glob(NAME.format("*"))}
-    return {int(step): path for step, path in steps.items() if step.isdecimal()}
+def _saved(out: Path, series: str) -> Iterator[tuple[int, Path]]:
+    for path in (out / CHECKPOINTS).glob("*"):
+        if found := re.fullmatch(series + NAME.format(r"(\d+)"), path.name):
+            yield int(found[1]), path
 
 
-def remove_checkpoints(out: Path) -> None:
+def saved_checkpoints(out: Path, series: str = "") -> dict[int, Path]:
+    return dict(_saved(out, series))
+
+
+def remove_checkpoints(out: Path, series: str = ANY_SERIES) -> None:
     """Files that users put among them stay."""
     folder = out / CHECKPOINTS
-    remove_partials(folder, NAME.format("*"))
-    for path in saved_checkpoints(out).values():
+    remove_partials(folder, "*" + NAME.format("*"))
+    for _, path in list(_saved(out, series)):
         path.unlink()
     if folder.is_dir() and not folder.is_symlink() and not any(folder.iterdir()):
         folder.rmdir()

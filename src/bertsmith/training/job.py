@@ -27,10 +27,14 @@ class Job(Generic[B]):
     token_ids: np.ndarray  # every id that the batches or the evaluation will look up
     steps_per_epoch: int
     step: Callable[[int], Step[B]]  # a pure function of the step's number
-    loss: Callable[[B], Tensor]  # divided by the targets of the whole step, so that micro-batches and processes add up
+    # Divided by the targets of the whole step, so that micro-batches and processes add up. With `terms`, one for each.
+    loss: Callable[[B], Tensor]
     evaluate: Callable[[], Metrics]  # the first metric picks the best model; higher is better
     prepare: Callable[[], None]  # sets trainable weights in place; a run that resumes does not call it
     score_to_match: Callable[[], float]  # asked before training; below it, the starting weights are kept
+    terms: Sequence[str] = ()  # the names under which the loss's parts are logged
+    before_update: Callable[[], None] = lambda: None  # sees the step's gradients, and may change buffers in place
+    unripe_steps: int = 0  # only weights that have had more steps than this can be the best
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bertsmith.kernels.memory import reusing_memory
@@ -27,16 +27,30 @@ LOG_EVERY = 10
 MOST_STEPS_BETWEEN_EVALUATIONS = 500
 
 
-def train(setting: Setting, out: Path, *, peak_rate: float, epochs: float) -> Outcome:
+@dataclass(frozen=True)
+class Stage:
+    """One of several trainings in a run. They have checkpoints of their own, and share a log."""
+
+    number: int  # from 1
+    steps_before: int
+    lines: MetricsLog
+
+    @property
+    def series(self) -> str:
+        return f"round-{self.number}-"
+
+
+def train(setting: Setting, out: Path, *, peak_rate: float, epochs: float, stage: Stage | None = None) -> Outcome:
     """Leaves the best weights in the network. `epochs` counts only if the options give no length of their own."""
     job, options = setting.job, setting.options
     used_rows = UsedRows(job.encoder.embeddings, job.token_ids)  # so unused rows are never sent, either
     with reusing_memory():
-        run = _Run(setting, out, epochs)
+        run = _Run(setting, out, epochs, stage)
         outcome, steps = run.stepper.outcome, run.stepper.outcome.planned_steps
-        log.info(
-            f"Training for {steps:,} steps ({steps / job.steps_per_epoch:.3g} epochs) at a rate of {peak_rate:.2g}"
-        )
+        if steps:
+            log.info(
+                f"Training for {steps:,} steps ({steps / job.steps_per_epoch:.3g} epochs) at a rate of {peak_rate:.2g}"
+            )
 
         def rate(step: int) -> float:
             return peak_rate * rate_share(options.schedule, options.warmup, step, steps)
@@ -56,14 +70,15 @@ def train(setting: Setting, out: Path, *, peak_rate: float, epochs: float) -> Ou
 
 
 class _Run:
-    def __init__(self, setting: Setting, out: Path, epochs: float) -> None:
+    def __init__(self, setting: Setting, out: Path, epochs: float, stage: Stage | None) -> None:
         """From the latest checkpoint, or else from the start."""
         job, options, world = setting.job, setting.options, setting.world
-        self._setting, weights = setting, Weights(job.network)
-        self.best, self._lines = Best(weights), MetricsLog(out, world)
-        self._checkpoints = Checkpoints(out, options.save_every, world)
+        self._setting, self._stage, weights = setting, stage, Weights(job.network)
+        self.best, self._lines = Best(weights), stage.lines if stage else MetricsLog(out, world)
+        self._checkpoints = Checkpoints(out, options.save_every, world, stage.series if stage else "")
         if saved := self._checkpoints.latest():
             plan = Outcome(**saved["stepper"]["outcome"])
+            log.info(f"Resuming from step {plan.steps:,}")
             if not world.gradients and plan.exchange != "allreduce":
                 log.warning(
                     f"--exchange auto had chosen {plan.exchange}. One process goes on without it, and its state."
@@ -109,17 +124,26 @@ class _Run:
                 done, metrics = step + 1, {}
                 evaluates = done % eval_every == 0 or done == steps
                 if evaluates or done % LOG_EVERY == 0:
-                    loss = stepper.mean_loss()
+                    losses = stepper.mean_losses()
                     if evaluates:
                         stepper.settle()
                         metrics = job.evaluate()
-                        best.offer(done, next(iter(metrics.values())))
-                        log.info(f"Step {done:,}: loss {loss:.4f}; {describe(metrics)}")
-                    self._lines.add({"step": done, "loss": loss, "lr": rate(step), **metrics})
-                    show(done - first, f"step {done:,}, loss {loss:.4f}")
+                        if done > job.unripe_steps:
+                            best.offer(done, next(iter(metrics.values())))
+                        log.info(f"Step {done:,}: {_described(losses)}; {describe(metrics)}")
+                    self._lines.add(self._place(done) | losses | {"lr": rate(step)} | metrics)
+                    show(done - first, f"step {done:,}, loss {losses['loss']:.4f}")
             best.restore()  # the last checkpoint needs only the best weights
             self._checkpoints.save(outcome.steps, self._parts, differing={"stepper"})
+
+    def _place(self, step: int) -> dict[str, float]:
+        stage = self._stage
+        return {"step": stage.steps_before + step, "round": stage.number} if stage else {"step": step}
 
     def _save(self) -> None:
         update = self.stepper.update
         self._checkpoints.save(self.stepper.outcome.steps, self._parts | update.parts, update.differing)
+
+
+def _described(losses: dict[str, float]) -> str:
+    return ", ".join(f"{name.removeprefix('loss/')} {value:.4f}" for name, value in losses.items())

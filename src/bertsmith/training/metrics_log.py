@@ -17,6 +17,10 @@ class MetricsLog:
     def __init__(self, out: Path, world: World) -> None:
         self._path, self._text, self._world = out / METRICS_FILE, bytearray(), world
 
+    def take_up_file(self) -> None:
+        """What an earlier part of this run has just written stays."""
+        self._text = bytearray(self._path.read_bytes() if self._world.first else b"")
+
     def begin(self) -> None:
         self._world.from_first(self._rewrite)
 
@@ -24,6 +28,9 @@ class MetricsLog:
         line = f"{json.dumps(values)}\n".encode()
         self._text += line
         self._world.from_first(lambda: self._append(line))
+
+    def lines(self) -> list[dict[str, float]]:
+        return list(map(json.loads, self._text.splitlines()))
 
     def _rewrite(self) -> None:
         with atomic(self._path) as file:

@@ -59,9 +59,14 @@ def _length(setting: Setting, plan: Outcome, epochs: float) -> int:
         return options.steps
     if options.minutes is None:
         return math.ceil((options.epochs or epochs) * setting.job.steps_per_epoch)
-    with Stepper(setting, replace(plan)) as stepper:  # the schedule needs a number of steps
+    return max(1, round(60 * options.minutes / step_seconds(setting, plan)))  # the schedule needs a number of steps
+
+
+def step_seconds(setting: Setting, plan: Outcome) -> float:
+    """From a few steps that change no weight."""
+    with Stepper(setting, replace(plan)) as stepper:
         seconds = median(setting.world.largest(stepper.trial()["step"]) for _ in range(TRIAL_STEPS))
         if isinstance(local := stepper.update, Local) and local.every > 2:  # the median has none of its meetings
             local.meet()
             seconds += (local.cost.communicate + local.cost.decode) / local.every
-    return max(1, round(60 * options.minutes / seconds))
+    return seconds

@@ -39,17 +39,19 @@ class Stepper:
         self.update.closing.close()
 
     def step(self, rate: float) -> None:
-        loss, update = torch.zeros((), device=self.device), self.update
+        job, update = self._setting.job, self.update
+        loss = torch.zeros([len(job.terms)] if job.terms else [], device=self.device)
         with self._timed(), self._training():
-            step = self._setting.job.step(self.outcome.steps)
+            step = job.step(self.outcome.steps)
             for number, batch in enumerate(step.batches, start=1):
                 with update.accumulating() if number < len(step.batches) else nullcontext():
                     with self._phase("forward"), self._autocast():
                         part = update.loss(batch) * self._setting.world.size  # exchanges take the mean, not the sum
                     with self._phase("backward"):
-                        update.optimizer.backward(part)
+                        update.optimizer.backward(part.sum())
                 loss += part.detach()
             with self._phase("optimizer"):
+                job.before_update()
                 update.step(rate)
         self._losses.append(loss)
         self.outcome.steps += 1
@@ -68,18 +70,19 @@ class Stepper:
         with self._timed():
             self.update.settle()
 
-    def mean_loss(self) -> float:
-        """Of the steps since the last call. Only here does the host wait for a GPU."""
+    def mean_losses(self) -> dict[str, float]:
+        """The loss and its terms, over the steps since the last call. Only here does the host wait for a GPU."""
         with self._timed():
             world = self._setting.world
-            loss = world.sum(float(torch.stack(self._losses).mean()))[0] / world.size
+            terms = [each / world.size for each in world.sum(*torch.stack(self._losses).mean(0).flatten().tolist())]
         self._losses.clear()
-        if not math.isfinite(loss):
+        if not math.isfinite(loss := sum(terms)):
             raise InputError(f"The loss is {loss} at step {self.outcome.steps}. {DIVERGENCE_ADVICE}")
-        return loss
+        named = zip(self._setting.job.terms, terms, strict=False)
+        return {"loss": loss} | {f"loss/{name}": term for name, term in named}
 
     def state_dict(self) -> State:
-        return {"outcome": asdict(self.outcome), "losses": torch.tensor([float(loss) for loss in self._losses])}
+        return {"outcome": asdict(self.outcome), "losses": torch.tensor([loss.tolist() for loss in self._losses])}
 
     def load_state_dict(self, state: State) -> None:
         """The outcome in it was needed earlier, to make this stepper."""

@@ -85,8 +85,12 @@ class Bucketed(Update):
     in_backward = True
 
     def _connect(self) -> None:
+        module = _Loss(self._setting.job)
+        # The job keeps its buffers alike. DDP would send them before each pass, and its switch differs by release.
+        buffers = [name for name, _ in module.named_buffers()]
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, buffers)
         self._model = self.loss = DistributedDataParallel(
-            _Loss(self._setting.job),
+            module,
             process_group=self._setting.world.gradients,
             bucket_cap_mb=self._setting.options.bucket_mb,
             find_unused_parameters=True,  # also keeps DDP from rebuilding its buckets, which a resumed run would not

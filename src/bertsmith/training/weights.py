@@ -11,7 +11,7 @@ from bertsmith.training.optimizer import trainable
 
 class Weights:
     def __init__(self, network: nn.Module) -> None:
-        self._live = {name: parameter.detach() for name, parameter in trainable(network).items()}
+        self._live = {name: each.detach() for name, each in [*trainable(network).items(), *network.named_buffers()]}
 
     def state_dict(self) -> State:
         return self._live

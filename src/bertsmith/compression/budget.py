@@ -1,0 +1,68 @@
+"""How much training a compression has, in steps or in minutes, and what one round gets of it."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+
+from bertsmith.distributed.world import World
+from bertsmith.options import CompressOptions
+from bertsmith.tasks.start import default_epochs
+
+log = logging.getLogger(__name__)
+
+MOST_DEFAULT_STEPS = 2000
+TIME_MARGIN = 0.94  # steps vary, and those that simulate int8 are slower than the trial's
+
+
+def planned_steps(options: CompressOptions, steps_per_epoch: int) -> int | None:
+    """Over all rounds. None under --minutes."""
+    if options.minutes or options.steps is not None:
+        return options.steps
+    if options.epochs:
+        return math.ceil(options.epochs * steps_per_epoch)
+    steps = math.ceil(default_epochs(steps_per_epoch) * steps_per_epoch)
+    if options.recipe:
+        return steps
+    searches = options.speedup is None and (options.max_drop is not None or not options.student)
+    return min(MOST_DEFAULT_STEPS, steps * (2 if searches else 1))
+
+
+class Budget:
+    """Minutes are those of the whole compression, whose clock starts now. That of process 0 counts."""
+
+    def __init__(self, steps: int | None, minutes: float | None) -> None:
+        self._steps, self._minutes, self._started = steps, minutes, time.monotonic()
+        self._reserve = 0.0
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._started
+
+    def reserve_as_much_again(self) -> None:
+        """Once the original is measured: the result will be measured likewise, and is no slower."""
+        self._reserve = self.elapsed
+
+    def add_earlier(self, seconds: float) -> None:
+        self._started -= seconds
+
+    def at_least(self, seconds: float) -> None:
+        """A round that was resumed has had time that no clock here saw."""
+        self.add_earlier(max(0, seconds - self.elapsed))
+
+    def is_out_of_time(self, world: World) -> bool:
+        return bool(self._minutes) and self._seconds_left(world) <= 0
+
+    def steps(self, part: float, taken: int, within: Callable[[float], int], world: World) -> int:
+        """`within` says how many steps fit into so many seconds."""
+        if self._steps is not None:
+            return math.ceil(part * max(0, self._steps - taken))
+        if (seconds := self._seconds_left(world)) <= 0:
+            if not taken:
+                log.warning(f"Pruning and measuring use up {self._minutes:g} minutes, so this round has no training.")
+            return 0
+        return int(world.broadcast({"steps": within(part * seconds * TIME_MARGIN)})["steps"])
+
+    def _seconds_left(self, world: World) -> float:
+        assert self._minutes
+        return float(world.broadcast({"left": 60 * self._minutes - self.elapsed - self._reserve})["left"])

@@ -1,0 +1,165 @@
+"""Learning from teachers and labels, as a Job for the training loop."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bertsmith.compression.course import Course
+from bertsmith.compression.matches import MATCH_LOSSES, Rows
+from bertsmith.compression.recipe import Weight
+from bertsmith.compression.soft_labels import soft_total
+from bertsmith.compression.student import Student
+from bertsmith.compression.tracing import Trace, needs_whole_top, reads_first, through_layer
+from bertsmith.kernels.attention import send
+from bertsmith.model.classifier import Classifier
+from bertsmith.model.packed import Packed
+from bertsmith.results import Metrics
+from bertsmith.runtime.predictor import run
+from bertsmith.tasks.batches import micro_batches
+from bertsmith.tasks.supervised import LEAST_VARIANCE, finite
+from bertsmith.training.job import Job, Step
+
+
+@dataclass(frozen=True)
+class _Batch:
+    rows: np.ndarray  # labelled ones first
+    step_rows: np.ndarray  # of all processes
+    counts: bool
+    step: int
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """One round's training."""
+
+    student: Student
+    course: Course
+    steps: int
+    first_batch: int  # the order of the data goes on from the rounds before
+    accumulate: int | None
+
+    def job(self, prepare: Callable[[], None], unripe_steps: int | None) -> Job[_Batch]:
+        """`unripe_steps` is None where the starting weights can be the best."""
+        course, student = self.course, self.student
+        return Job(
+            network=student,
+            encoder=student.encoder,
+            token_ids=np.concatenate([course.training.tokens.ids, course.evaluation.tokens.ids]),
+            steps_per_epoch=course.shuffle.steps_per_epoch,
+            step=self._step,
+            loss=lambda batch: student.under_rules(lambda: self._loss(batch)),
+            evaluate=self.evaluate,
+            prepare=prepare,
+            score_to_match=self._score_to_match if unripe_steps is None else lambda: -math.inf,
+            terms=self._terms,
+            before_update=lambda: student.rules.before_update(course.world),
+            unripe_steps=unripe_steps or 0,
+        )
+
+    @torch.no_grad()
+    def logits(self) -> np.ndarray:
+        """On the evaluation rows, which the processes share."""
+        student, course = self.student, self.course
+        return student.under_rules(lambda: run(student.network, course.evaluation.tokens, finite, course.world.map))
+
+    def evaluate(self) -> Metrics:
+        return self.course.metrics(self.logits())
+
+    @property
+    def reads_soft_labels(self) -> bool:
+        """A lone teacher that runs for its inner states gives its logits for free."""
+        return "soft" in self._terms and not (self.student.matches and len(self.course.teachers) == 1)
+
+    @property
+    def _terms(self) -> list[str]:
+        settings = self.course.settings
+        if settings.mode in ("none", "layerwise"):
+            return ["hard" if settings.mode == "none" else "layer"]
+        weights = {"soft": settings.soft_weight, "hard": settings.hard_weight}
+        matched = dict.fromkeys(match.loss for match in self.student.matches)
+        return [*(name for name, weight in weights.items() if np.any(weight)), *matched]
+
+    def _score_to_match(self) -> float:
+        """Training nearly always helps, so the start must be better by more than two standard errors."""
+        score = next(iter(self.evaluate().values()))
+        return score - 2 * math.sqrt(max(score * (1 - score), LEAST_VARIANCE) / len(self.course.evaluation.tokens))
+
+    def _step(self, number: int) -> Step[_Batch]:
+        course, device = self.course, self.student.network.device
+        rows, lengths = course.shuffle.batch(self.first_batch + number), course.training.tokens.lengths
+        self.student.rules.at(number)
+        if self.reads_soft_labels:
+            course.soft_labels.fetch(rows)
+        parts, counts = micro_batches(rows, lengths, self.accumulate, course.world, device)
+        batches = [_Batch(np.sort(part), rows, counts, number) for part in parts]
+        return Step(batches, len(rows), int(lengths[rows].sum()))
+
+    def _loss(self, batch: _Batch) -> Tensor:
+        """[terms]"""
+        course, network, matches = self.course, self.student.network, self.student.matches
+        inputs = Packed.of(course.training.tokens.take(batch.rows), network.device)
+        if course.settings.mode == "layerwise":
+            return self._layerwise(batch, inputs)[None] * batch.counts
+        ours, terms = Trace.of(network, inputs, whole_top=needs_whole_top(network, matches, "student")), {}
+        logits = ours.logits() / course.objective.unit
+        if matches:
+            theirs = self._teachers_trace(batch, whole_top=needs_whole_top(self._teacher, matches, "teacher"))
+            terms |= self._matched(batch, ours, theirs)
+        if "soft" in self._terms:
+            cached = self.reads_soft_labels
+            wanted = send(course.soft_labels.of(batch.rows), network.device) if cached else theirs.logits()
+            total = soft_total(logits, wanted / course.objective.unit, course.task.name, course.settings)
+            answers = course.training.tokens.answers[batch.step_rows].sum()
+            terms["soft"] = total * (self._now(course.settings.soft_weight, batch) / answers)
+        if "hard" in self._terms:
+            terms["hard"] = self._hard(batch, logits)
+        return torch.stack([terms[name] for name in self._terms]) * batch.counts
+
+    def _hard(self, batch: _Batch, logits: Tensor) -> Tensor:
+        objective, labelled, settings = self.course.objective, self.course.labelled, self.course.settings
+        assert labelled
+        own, all_rows = (rows[rows < len(labelled.tokens)] for rows in (batch.rows, batch.step_rows))
+        targets = objective.targets(labelled.take(own), logits.device)
+        count = max(1, labelled.tokens.answers[all_rows].sum()) * objective.targets_per_answer
+        weight = 1 if settings.mode == "none" else self._now(settings.hard_weight, batch)
+        return objective.total(logits[: len(targets)], targets) * (weight / count)
+
+    def _matched(self, batch: _Batch, ours: Trace, theirs: Trace) -> dict[str, Tensor]:
+        lengths, device = self.course.training.tokens.lengths, ours.network.device
+        whole, firsts = Rows(lengths[batch.rows], device), Rows(np.ones_like(batch.rows), device)
+        terms: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=device))
+        for index, match in enumerate(self.student.matches):
+            loss, rows = MATCH_LOSSES[match.loss], firsts if reads_first(match) else whole
+            found = self.student.projected(index, ours.read(match, match.student, rows))
+            count = len(batch.step_rows) if reads_first(match) else loss.count(lengths[batch.step_rows])
+            total = loss.total(found, theirs.read(match, match.teacher, rows), rows)
+            terms[match.loss] = terms[match.loss] + total * (self._now(match.weight, batch) / count)
+        return terms
+
+    def _layerwise(self, batch: _Batch, inputs: Packed) -> Tensor:
+        """From the bottom up, each layer has an equal part of the steps, between the teacher's input and output."""
+        network, tokens = self.student.network, self.course.training.tokens
+        layer = batch.step * len(network.spec.heads) // max(self.steps, batch.step + 1)
+        below, above = self.course.pairs[layer : layer + 2]
+        theirs = self._teachers_trace(batch, whole_top=True, depth=max(below, above))
+        found = through_layer(network, layer, theirs.hidden[below], inputs).float()
+        if layer + 1 == len(network.spec.heads) and not network.spec.per_token:
+            return (found - theirs.first(above)).square().mean(1).sum() / len(batch.step_rows)
+        return (found - theirs.hidden[above]).square().mean(1).sum() / int(tokens.lengths[batch.step_rows].sum())
+
+    @property
+    def _teacher(self) -> Classifier:
+        return self.course.teachers[0].network
+
+    def _teachers_trace(self, batch: _Batch, *, whole_top: bool, depth: int | None = None) -> Trace:
+        inputs = Packed.of(self.course.teachers[0].training.tokens.take(batch.rows), self._teacher.device)
+        return Trace.of(self._teacher, inputs, whole_top=whole_top, depth=depth)  # its weights want no gradient
+
+    def _now(self, weight: Weight, batch: _Batch) -> float:
+        first, last = weight if isinstance(weight, tuple) else (weight, weight)
+        return first + (last - first) * batch.step / max(1, self.steps - 1)

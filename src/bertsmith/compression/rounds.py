@@ -1,0 +1,139 @@
+"""The rounds of a compression, one after another, in a way that can be resumed."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from bertsmith.compression.budget import Budget
+from bertsmith.compression.calibration import Calibration
+from bertsmith.compression.examiner import Examiner
+from bertsmith.compression.progress import Progress
+from bertsmith.compression.pruner import Pruner
+from bertsmith.compression.search import Proposal, Target
+from bertsmith.compression.trainer import Trained, Trainer
+from bertsmith.distributed.messages import State
+from bertsmith.model.folder import Model
+from bertsmith.results import Candidate
+from bertsmith.training.checkpoints import Checkpoints, remove_checkpoints
+from bertsmith.training.loop import Stage
+from bertsmith.training.metrics_log import MetricsLog
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Decider:
+    """What only process 0 has: it alone proposes and measures."""
+
+    target: Target
+    examiner: Examiner
+    int8: bool
+
+
+class Rounds:
+    """A kept round's weights are in its own last checkpoint, so resuming goes through those rounds without a step."""
+
+    def __init__(
+        self, trainer: Trainer, decider: Decider | None, budget: Budget, calibration: Calibration, lines: MetricsLog
+    ) -> None:
+        self._trainer, self._decider, self._budget, self._calibration = trainer, decider, budget, calibration
+        self._world, self._lines, self.progress = trainer.course.world, lines, Progress()
+        self._checkpoints = Checkpoints(trainer.out, None, self._world, "search-")
+        self._steps_before = int(self._world.largest(max((line["step"] for line in lines.lines()), default=0)))
+
+    def run(self, start: Model, *, keeps_first: bool) -> Trained | None:
+        """The last round that was kept, if any. With `keeps_first`, there is no going back to the start."""
+        progress, kept = self.progress, None
+        if saved := self._checkpoints.latest():
+            progress.load_state_dict(saved["progress"])
+            self._budget.add_earlier(progress.seconds)
+            for number in progress.kept:
+                model = kept.model if kept else start
+                kept = self._train(model, self._pruner(model), number)
+            self._lines.load_state_dict(saved["log"])
+        self._lines.begin()
+        model = kept.model if kept else start
+        pruner = self._pruner(model)
+        while progress.pending or self._plan_next(model, pruner):
+            number = progress.number
+            trained = self._train(model, pruner, number)
+            self._budget.at_least(progress.seconds + trained.outcome.seconds)
+            self._agree(partial(self._examine, trained, keeps=keeps_first and not kept))
+            self._save()
+            if number in progress.kept:
+                kept, model, pruner = trained, trained.model, self._pruner(trained.model)
+            else:
+                self._world.from_first(partial(remove_checkpoints, self._trainer.out, self._stage(number).series))
+        return kept
+
+    def _plan_next(self, model: Model, pruner: Pruner) -> bool:
+        progress, budget = self.progress, self._budget
+        if progress.last or (budget.is_out_of_time(self._world) and progress.kept and self._judged):
+            return False
+        part = self._agree(partial(self._propose, pruner))["part"]
+        if not (round := progress.pending):
+            return False
+        if round.steps is None:
+            within = partial(self._trainer.steps_within, model=model, pruner=pruner, round=round, number=progress.number)
+            progress.pending = replace(round, steps=budget.steps(part, progress.steps, within, self._world))
+        self._save()
+        return True
+
+    @property
+    def _judged(self) -> bool:
+        """Such a search can stop after any round."""
+        return self.progress.candidates[-1].accepted is not None
+
+    def _propose(self, pruner: Pruner) -> State:
+        assert self._decider
+        proposal: Proposal | None = self._decider.target.propose(pruner, self.progress)
+        if not proposal:
+            return {"part": 0}
+        self.progress.pending, self.progress.last = proposal.round, proposal.last
+        spec = pruner.fitted(proposal.round).spec  # now, so that its time is not taken for training's
+        log.info(f"Round {self.progress.number}: {sum(spec.heads):,} heads and {sum(spec.widths):,} neurons")
+        return {"part": proposal.part}
+
+    def _train(self, model: Model, pruner: Pruner, number: int) -> Trained:
+        round = self.progress.kept.get(number, self.progress.pending)
+        assert round
+        return self._trainer.train(model, pruner, round, self._stage(number), self.progress.kept_steps(number))
+
+    def _examine(self, trained: Trained, *, keeps: bool) -> State:
+        progress, decider, course = self.progress, self._decider, self._trainer.course
+        assert decider and progress.pending
+        export = decider.examiner.students.export(trained.model.classifier(), int8=decider.int8)
+        before, after = decider.examiner.throughputs(export.session)
+        score = course.score(export.logits, decider.examiner.before.logits)
+        log.info(f"Round {progress.number} gives {score:.2%} at {after / before:.2f} times the throughput")
+        accepted, steps = decider.target.accepts(export), progress.kept_steps(progress.number) + trained.outcome.steps
+        if keeps or accepted is not False:
+            progress.kept[progress.number], progress.throughputs = progress.pending, [before, after]
+        name = f"round {progress.number}"
+        progress.candidates.append(
+            Candidate(name=name, speedup=after / before, score=score, steps=steps, accepted=accepted)
+        )
+        progress.pending = None
+        progress.steps += trained.outcome.steps
+        progress.train_seconds += trained.outcome.seconds
+        return {}
+
+    def _agree(self, decide: Callable[[], State]) -> State:
+        """Process 0 changes its progress, and the others follow."""
+        told = self._world.from_first(lambda: decide() | {"progress": self.progress.state_dict()}, patient=True)
+        self.progress.load_state_dict(told["progress"])
+        return told
+
+    def _save(self) -> None:
+        self.progress.seconds = self._budget.elapsed
+        moment = 2 * self.progress.number + bool(self.progress.pending)
+        self._checkpoints.save(moment, {"progress": self.progress, "log": self._lines}, differing=set())
+
+    def _stage(self, number: int) -> Stage:
+        return Stage(number, self._steps_before + self.progress.steps, self._lines)
+
+    def _pruner(self, model: Model) -> Pruner:
+        course = self._trainer.course
+        network = model.classifier().requires_grad_(False).to(course.teachers[0].network.device)
+        return Pruner(network, course.task.name, self._calibration, self._trainer.options.seed)

@@ -1,0 +1,71 @@
+"""A forward pass that keeps the inner states which matches read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from torch import Tensor
+
+from bertsmith.compression.matches import MATCH_LOSSES, Rows, States
+from bertsmith.compression.recipe import Layers, Match
+from bertsmith.model.classifier import Classifier
+from bertsmith.model.encoder import Attention
+from bertsmith.model.packed import Packed
+
+
+def layers_in(layers: Layers) -> tuple[int, ...]:
+    return (layers,) if isinstance(layers, int) else layers
+
+
+def reads_first(match: Match) -> bool:
+    reads = MATCH_LOSSES[match.loss].reads
+    return reads == "first" or (reads == "hidden" and match.first_only)
+
+
+def needs_whole_top(network: Classifier, matches: Sequence[Match], side: str) -> bool:
+    """Whether a match reads more of the last layer than the head does. `side` is teacher or student."""
+    whole = (match for match in matches if MATCH_LOSSES[match.loss].reads == "hidden" and not match.first_only)
+    return any(len(network.spec.heads) in layers_in(getattr(match, side)) for match in whole)
+
+
+def through_layer(network: Classifier, layer: int, hidden: Tensor, batch: Packed, *, whole: bool = False) -> Tensor:
+    for sublayer, first_only in islice(network.encoder.sublayers(), 2 * layer, 2 * layer + 2):
+        hidden = sublayer(hidden, batch, first_only and not whole)
+    return hidden
+
+
+@dataclass(frozen=True)
+class Trace:
+    network: Classifier
+    batch: Packed
+    hidden: list[Tensor]  # from the embedding up: [tokens, hidden], but at a classifier's top perhaps [rows, hidden]
+
+    @staticmethod
+    def of(network: Classifier, batch: Packed, *, whole_top: bool = False, depth: int | None = None) -> "Trace":
+        hidden = [network.encoder.embeddings(batch)]
+        for layer in range(len(network.spec.heads))[:depth]:
+            hidden.append(through_layer(network, layer, hidden[-1], batch, whole=whole_top))
+        return Trace(network, batch, hidden)
+
+    def logits(self) -> Tensor:
+        per_token = self.network.spec.per_token
+        return self.network.top(Classifier.answering(self.hidden[-1], self.batch) if per_token else self.first(-1))
+
+    def first(self, layer: int) -> Tensor:
+        hidden, first = self.hidden[layer], self.batch.first
+        return hidden if len(hidden) == len(first) else hidden.index_select(0, first)
+
+    def read(self, match: Match, layers: Layers, rows: Rows) -> States:
+        if MATCH_LOSSES[match.loss].reads == "attention":
+            return tuple(self._scores(layer, rows) for layer in layers_in(layers))
+        return tuple((self.first(at) if reads_first(match) else self.hidden[at]).float() for at in layers_in(layers))
+
+    def _scores(self, layer: int, rows: Rows) -> Tensor:
+        """Made again from the layer's input, since the fused attention never holds them."""
+        attention = self.network.get_submodule(f"encoder.layers.{layer - 1}.attention")
+        assert isinstance(attention, Attention)
+        query, key = (
+            rows.padded(linear(self.hidden[layer - 1])).unflatten(2, (attention.units, -1)).transpose(1, 2)
+            for linear in (attention.query, attention.key)
+        )
+        return (query @ key.mT).float() * attention.unit_size**-0.5

@@ -1,0 +1,115 @@
+"""One round: prune, refit, train through the one loop, and clean."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from bertsmith.compression.course import Course
+from bertsmith.compression.distillation import Lesson
+from bertsmith.compression.pairing import matches_for
+from bertsmith.compression.pruner import Pruner
+from bertsmith.compression.recipe import Recipe, Round
+from bertsmith.compression.rules import Rules, check_length, has_rules, last_start
+from bertsmith.compression.student import Student
+from bertsmith.kernels.memory import reusing_memory
+from bertsmith.model.classifier import Classifier
+from bertsmith.model.folder import Model
+from bertsmith.options import CompressOptions
+from bertsmith.tasks.start import default_rate, with_dropout
+from bertsmith.training.job import Outcome
+from bertsmith.training.loop import Stage, train
+from bertsmith.training.plan import TRIAL_STEPS, make_plan, step_seconds
+from bertsmith.training.updates import Setting
+from bertsmith.training.vocabulary import WORDS, UsedRows
+
+INT8_FROM = 0.8  # of a round's steps: simulating costs time, and the weights need few steps to get used to it
+LAYERWISE_RATE_SHARE = 0.1  # a layer starts very near to what it is to become
+
+
+@dataclass(frozen=True)
+class Trained:
+    model: Model  # cleaned
+    outcome: Outcome
+    uncleaned_logits: np.ndarray | None  # on the evaluation rows, if rules acted
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """All processes call its methods. Only the first uses the pruner for more than shapes."""
+
+    course: Course
+    recipe: Recipe
+    options: CompressOptions
+    out: Path
+
+    def train(self, model: Model, pruner: Pruner, round: Round, stage: Stage, first_batch: int) -> Trained:
+        steps, rules = round.steps or 0, self._rules(stage.number)
+        check_length(rules, steps)
+        lesson = self._lesson(model, pruner, round, rules, first_batch)
+        student = lesson.student
+
+        def prepare() -> None:
+            if self.course.world.first:  # the loop sends its weights to the others
+                if (fitted := pruner.fitted(round)) is not pruner.network:
+                    weights = {name: each for name, each in fitted.state_dict().items() if name != WORDS}
+                    student.network.load_state_dict(weights, strict=False)
+                    student.rules.load_state_dict(Rules(rules, fitted, model.config.family).state_dict())
+                student.rules.calibrate(pruner.calibration)
+
+        # Picking the best of many evaluations would flatter the drop, so without rules there is one, at the end.
+        eval_every = self.options.eval_every or (None if has_rules(rules) else steps)
+        job = lesson.job(prepare, last_start(rules) if has_rules(rules) else None)
+        setting = Setting(job, self._options(steps=steps, eval_every=eval_every), self.course.world, self.options.seed)
+        outcome = train(setting, self.out, peak_rate=self._rate(model), epochs=0, stage=stage)
+        student.rules.at(max(0, steps - 1))
+        uncleaned = lesson.logits() if has_rules(rules) else None
+        return Trained(student.rules.clean(model.holding(student.network)), outcome, uncleaned)
+
+    def steps_within(self, seconds: float, model: Model, pruner: Pruner, round: Round, number: int) -> int:
+        lesson = self._lesson(model, pruner, replace(round, steps=TRIAL_STEPS), self._rules(number), 0)
+        lesson.student.rules.calibrate(pruner.calibration[:1])
+        job = lesson.job(lambda: None, None)
+        setting = Setting(job, self._options(steps=0), self.course.world, self.options.seed)
+        UsedRows(job.encoder.embeddings, job.token_ids)
+        with reusing_memory():
+            each = step_seconds(setting, make_plan(setting, 0))
+        if not lesson.reads_soft_labels:
+            return int(seconds / each)
+        # The teachers run only until they have seen every row.
+        row, rows = self.course.soft_labels.seconds_per_row, self.course.soft_labels.rows_left
+        return int(max(seconds / (each + row * self.options.batch_size), (seconds - row * rows) / each))
+
+    def _rules(self, number: int) -> Recipe:
+        return self.recipe if number == len(self.recipe.rounds) else Recipe()
+
+    def _lesson(self, model: Model, pruner: Pruner, round: Round, rules: Recipe, first_batch: int) -> Lesson:
+        course, shaped, steps = self.course, pruner.shaped(round), round.steps or 0
+        # A teacher's states have no dropout, and the few passes of a recovery do not overfit.
+        dropout = 0.0 if self.options.dropout is None and course.settings.mode != "none" else self.options.dropout
+        weights = {name: weight.clone() for name, weight in shaped.state_dict().items()}
+        network = Classifier(with_dropout(shaped.spec, dropout), shaped.head.out_features).assign(weights)
+        for weight in network.parameters():
+            weight.requires_grad_(weight.numel() > 0)  # DDP would wait for the gradient of an emptied sublayer
+        if course.settings.mode == "layerwise":
+            network.encoder.embeddings.requires_grad_(False)
+        teacher = course.teachers[0].network.spec
+        student = Student(
+            network,
+            Rules(rules, network, model.config.family, int8_from=int(INT8_FROM * steps) if round.simulate_int8 else None),
+            matches_for(course.settings, network.spec, teacher, course.pairs),
+            teacher.hidden_size,
+            self.options.seed,
+        )
+        return Lesson(student, course, steps, first_batch, self.options.accumulate)
+
+    def _options(self, **changes: int | None) -> CompressOptions:
+        options = replace(self.options, epochs=None, minutes=None, **changes)  # type: ignore[arg-type]
+        if self.course.settings.mode == "layerwise":  # or the top layers would get no rate to speak of
+            return replace(options, schedule="constant", warmup=0)
+        return options
+
+    def _rate(self, model: Model) -> float:
+        mode = self.course.settings.mode
+        rate = default_rate(model.config.spec.hidden_size, self.options.exchange, random_head=mode != "none")
+        return self.options.lr or rate * (LAYERWISE_RATE_SHARE if mode == "layerwise" else 1)
