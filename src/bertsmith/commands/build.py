@@ -1,39 +1,83 @@
 """bertsmith build"""
 
+from dataclasses import dataclass, fields
+
+from bertsmith.commands.compress import OUTPUTS, recipes_options
 from bertsmith.commands.finetune import prepare, tune
 from bertsmith.commands.inputs import Files, Sets
 from bertsmith.commands.parallel import in_parallel
+from bertsmith.commands.parties import Parties, Sources, gather
 from bertsmith.commands.run_folder import RunFolder
 from bertsmith.commands.shrink import shrink
-from bertsmith.commands.verb import verb
+from bertsmith.commands.verb import resolve, verb
+from bertsmith.data.opening import Known
 from bertsmith.model.export import check_size
-from bertsmith.model.folder import MODEL_FILES, Model
-from bertsmith.options import BuildOptions
+from bertsmith.model.folder import Model
+from bertsmith.options import BuildOptions, CompressOptions
+from bertsmith.report.terminal import only_errors
 from bertsmith.results import BuildResult
-from bertsmith.runtime.hub import ONNX_FILE
-from bertsmith.training.metrics_log import METRICS_FILE
+from bertsmith.training.metrics_log import MetricsLog
+
+# These shape fine-tuning alone. The recovery has its own defaults for them, or a recipe's.
+OF_TUNING = {
+    "epochs", "steps", "minutes", "lr", "schedule", "warmup", "weight_decay", "layer_decay", "no_bias_correction",
+    "clip", "dropout", "eval_every", "patience", "config",
+}  # fmt: skip
 
 
 @verb(BuildOptions)
 def build(options: BuildOptions) -> BuildResult:
-    outputs = [*MODEL_FILES, METRICS_FILE, ONNX_FILE]
-    return in_parallel("build", options, BuildResult, outputs, Files.read, _prepare, _build)
+    return in_parallel("build", options, BuildResult, OUTPUTS, _read, _prepare, _build)
 
 
-def _prepare(files: Files, options: BuildOptions) -> tuple[Model, Sets]:
-    model, sets = prepare(files, options)
-    check_size(model, int8=False)
-    return model, sets
+@dataclass(frozen=True)
+class _Prepared:
+    model: Model
+    sets: Sets
+    sources: Sources
+    recovery: CompressOptions
+
+    def parties(self, model: Model) -> Parties:
+        held_out = self.sources.files.held_out(model.manifest.held_out, self.recovery.seed)
+        return gather(model, self.sources, held_out, self.recovery)
 
 
-def _build(prepared: tuple[Model, Sets], options: BuildOptions, run: RunFolder[BuildResult]) -> BuildResult:
+def _read(options: BuildOptions) -> Sources:
+    files = Files.read(options)
+    return Sources.read(files, options, Known(files.data.columns, files.data.task, layout=options.layout))
+
+
+def _prepare(sources: Sources, options: BuildOptions) -> _Prepared:
+    prepared = _Prepared(*prepare(sources.files, options), sources, _recovery(options))
+    check_size(prepared.model, int8=False)
+    with only_errors():  # whatever compression would refuse is refused before fine-tuning
+        prepared.parties(prepared.model)
+    return prepared
+
+
+def _recovery(options: BuildOptions) -> CompressOptions:
+    shared = {each.name: getattr(options, each.name) for each in fields(CompressOptions) if each.name not in OF_TUNING}
+    given = {name: value for name, value in shared.items() if value != getattr(CompressOptions, name, None)}
+    given |= {"steps": options.compress_steps, "minutes": options.compress_minutes}
+    return resolve(CompressOptions, given, recipes_options)
+
+
+def _build(prepared: _Prepared, options: BuildOptions, run: RunFolder[BuildResult]) -> BuildResult:
     # Training's last checkpoint stays until `finish`, so a run that resumes later than this takes no step here.
-    model, tuning = tune(*prepared, options, run)
+    model, tuning = tune(prepared.model, prepared.sets, options, run)
 
-    def write() -> BuildResult:
+    def save_tuned() -> None:
         with run.new_model() as folder:  # usable while compression runs, and if it is interrupted
             model.save(folder)
+
+    run.world.from_first(save_tuned)
+    lines = MetricsLog(run.path, run.world)
+    lines.take_up_file()
+    shipment = shrink(prepared.parties(model), prepared.recovery, run, lines)
+
+    def write() -> BuildResult:
+        assert shipment
         with run.new_model() as folder:
-            return BuildResult(finetune=tuning, **vars(shrink(model, prepared[1], options, folder)))
+            return BuildResult(finetune=tuning, **vars(shipment.write(folder)))
 
     return run.finish(write)

@@ -1,56 +1,96 @@
 """bertsmith compress"""
 
 import logging
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
-from bertsmith.commands.inputs import Files, Sets, with_length
-from bertsmith.commands.run_folder import RunFolder
+from bertsmith.commands.inputs import Files, with_length
+from bertsmith.commands.parallel import in_parallel
+from bertsmith.commands.parties import Parties, Sources, gather
+from bertsmith.commands.run_folder import REPORT_FILE, RunFolder
 from bertsmith.commands.shrink import shrink
 from bertsmith.commands.verb import verb
+from bertsmith.compression.recipe_file import RECIPE_FILE, read_recipe
 from bertsmith.data.examples import without_labels
 from bertsmith.errors import InputError
 from bertsmith.model.export import check_size
 from bertsmith.model.folder import MODEL_FILES, Model, open_model
-from bertsmith.options import CompressOptions
+from bertsmith.options import CompressOptions, Location
+from bertsmith.report.terminal import only_errors
 from bertsmith.results import CompressResult
 from bertsmith.runtime.hub import ONNX_FILE
 from bertsmith.training.hardware import choose_device
+from bertsmith.training.metrics_log import METRICS_FILE, MetricsLog
 
 log = logging.getLogger(__name__)
 
+OUTPUTS = [*MODEL_FILES, METRICS_FILE, ONNX_FILE, RECIPE_FILE, REPORT_FILE]
 
-@verb(CompressOptions)
+
+def recipes_options(given: dict[str, Any]) -> dict[str, Any]:
+    """The training options that --recipe sets, as far as `given` leaves them open."""
+    if not isinstance(path := given.get("recipe"), Location):
+        return {}
+    with only_errors():  # it is read again with the other inputs
+        options = dict(read_recipe(Path(path)).training)
+    on_cpu = choose_device(str(given.get("device", "auto"))).type == "cpu"
+    if options.get("precision") == "fp16" and "precision" not in given and on_cpu:
+        log.warning(f"{path} asks for fp16, which needs a GPU. On this CPU, training is in fp32.")
+        del options["precision"]
+    return options
+
+
+@verb(CompressOptions, defaults=recipes_options)
 def compress(options: CompressOptions) -> CompressResult:
-    choose_device(options.device)
+    return in_parallel("compress", options, CompressResult, OUTPUTS, _read, _prepare, _compress)
+
+
+@dataclass(frozen=True)
+class _Inputs:
+    model: Model
+    sources: Sources
+
+    def fingerprints(self) -> dict[str, Any]:
+        return self.sources.fingerprints()
+
+
+def _read(options: CompressOptions) -> _Inputs:
     model = open_model(options.model)
     model.classifier()  # refuses a model with no trained head
     check_size(model, int8=False)
     files = Files.read(options, model.manifest.known)
-    if options.speedup is None and files.data.labels is None and not files.evaluations:
+    known = replace(model.manifest.known, columns=files.data.columns)
+    return _Inputs(model, Sources.read(files, options, known))
+
+
+def _prepare(inputs: _Inputs, options: CompressOptions) -> Parties:
+    model, files = inputs.model, inputs.sources.files
+    data, manifest = files.data, model.manifest
+    if options.seeks_drop and data.labels is None and not files.evaluations:
         raise InputError(
             f"{options.data} has no labels to measure a drop with. Give --label or --eval, or use --speedup."
         )
-    with RunFolder("compress", options, files.fingerprints(), CompressResult, [*MODEL_FILES, ONNX_FILE]) as run:
-        if run.earlier_result:
-            return run.earlier_result
-        model, sets = _prepare(model, files, options)
-        run.start()
-        with run.new_model() as folder:
-            result = shrink(model, sets, options, folder)
-        return run.finish(lambda: result)
-
-
-def _prepare(model: Model, files: Files, options: CompressOptions) -> tuple[Model, Sets]:
-    data, manifest = files.data, model.manifest
-    if options.speedup and options.label is None and data.labels and not manifest.its_task().matches(data):
+    if not options.seeks_drop and options.label is None and data.labels and not manifest.its_task().matches(data):
         files = replace(files, data=without_labels(data, "It holds none of the model's classes."))
     files.report_repeats()
     model = replace(model, manifest=replace(manifest, columns=manifest.columns or files.data.columns))
-    model = with_length(model, options.max_length)
     held_out = files.held_out(manifest.held_out, options.seed)
     if held_out.rows and held_out is not manifest.held_out:
         log.warning(
             f"{model.name} may have been trained on the rows of {options.data}, which would hide what is lost. "
             "Give --eval with rows that it has not seen."
         )
-    return model, Sets.encode(files, held_out, model, options.layout)
+    return gather(with_length(model, options.max_length), replace(inputs.sources, files=files), held_out, options)
+
+
+def _compress(parties: Parties, options: CompressOptions, run: RunFolder[CompressResult]) -> CompressResult:
+    run.start()
+    shipment = shrink(parties, options, run, MetricsLog(run.path, run.world))
+
+    def write() -> CompressResult:
+        assert shipment
+        with run.new_model() as folder:
+            return shipment.write(folder)
+
+    return run.finish(write)

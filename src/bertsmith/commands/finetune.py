@@ -54,7 +54,10 @@ def prepare(files: Files, options: FinetuneOptions) -> tuple[Model, Sets]:
         raise InputError(f"--split-text cuts single texts, and {data.source} has pairs or tagged words. Leave it out.")
     labels = TASKS[data.task].new_labels(data)
     files.report_repeats()
-    model = _with_head(open_model(options.model, with_weights=not options.from_scratch), data, labels, options)
+    start = open_model(options.model, with_weights=not options.from_scratch)
+    if start.plain() is not start:
+        log.info(f"{start.name} is stored packed. It trains, and is saved, as plain floats.")
+    model = _with_head(start.plain(), data, labels, options)
 
     held_out = files.held_out(model.manifest.held_out, options.seed)
     # If the start model was trained on all of these rows, none is unseen, whichever are held out now.

@@ -16,7 +16,7 @@ from bertsmith.distributed.environment import launched_processes
 from bertsmith.distributed.joining import joined
 from bertsmith.distributed.launch import launch
 from bertsmith.errors import InputError
-from bertsmith.options import INPUT_OPTIONS, FinetuneOptions, ProfileOptions, listed
+from bertsmith.options import INPUT_OPTIONS, CompressOptions, ExchangeOptions, FinetuneOptions, ProfileOptions, listed
 from bertsmith.report.terminal import only_errors
 from bertsmith.runtime.files import read_json
 from bertsmith.training.hardware import choose_device, choose_dtype
@@ -38,7 +38,8 @@ class Inputs(Protocol):
     def fingerprints(self) -> Mapping[str, Any]: ...
 
 
-Chosen = TypeVar("Chosen", bound=FinetuneOptions | ProfileOptions)
+Parallel = FinetuneOptions | CompressOptions | ProfileOptions
+Chosen = TypeVar("Chosen", bound=Parallel)
 Read = TypeVar("Read", bound=Inputs)
 Prepared = TypeVar("Prepared")
 Result = TypeVar("Result")
@@ -56,7 +57,7 @@ def in_parallel(
     """`read` and `prepare` check all input, and use no other process."""
     device = choose_device(options.device)
     dtype = choose_dtype(options.precision, device)
-    exchange = checked_exchange(options) if isinstance(options, FinetuneOptions) else None
+    exchange = checked_exchange(options) if isinstance(options, ExchangeOptions) else None
     if (workers := options.workers or 1) > 1 and not launched_processes():
         _check_workers(options, workers, device.type == "cuda")
         with only_errors():  # the first worker will say the rest
@@ -84,7 +85,7 @@ def in_parallel(
             return work(prepared, options, run)
 
 
-def _check_workers(options: FinetuneOptions | ProfileOptions, workers: int, on_gpu: bool) -> None:
+def _check_workers(options: Parallel, workers: int, on_gpu: bool) -> None:
     if any("-" in listed(getattr(options, name, None)) for name in INPUT_OPTIONS):
         raise InputError("With --workers each process reads the data, so standard input will not do. Give a file.")
     if on_gpu and options.device.startswith("cuda:"):
@@ -93,7 +94,7 @@ def _check_workers(options: FinetuneOptions | ProfileOptions, workers: int, on_g
         choose_device(f"cuda:{workers - 1}")
 
 
-def _in_workers(verb: str, options: FinetuneOptions | ProfileOptions, workers: int) -> Any:
+def _in_workers(verb: str, options: Parallel, workers: int) -> Any:
     """torchrun has one exit status for every failure, so each worker writes down how it ended."""
     given = {field.name: getattr(options, field.name) for field in fields(options) if field.name != "config"}
     call = {"verb": verb, "options": given, "level": logging.getLogger("bertsmith").getEffectiveLevel()}

@@ -12,6 +12,7 @@ from pydantic import TypeAdapter
 from bertsmith.commands.run_lock import locked
 from bertsmith.commands.run_record import COLLECTIVE_OPTIONS, FREE_OPTIONS, RUN_FILE, Record, differences, new_record
 from bertsmith.commands.upload import check_destination, upload
+from bertsmith.compression.recipe_file import RECIPE_FILE
 from bertsmith.distributed.environment import launch_id
 from bertsmith.distributed.messages import State
 from bertsmith.distributed.world import ALONE, World
@@ -20,7 +21,7 @@ from bertsmith.model.folder import MODEL_FILES
 from bertsmith.options import INPUT_OPTIONS, OutOptions, listed
 from bertsmith.runtime.files import read_json, remove_partials, scratch_for, sync, write_json
 from bertsmith.runtime.hub import ONNX_FILE
-from bertsmith.training.checkpoints import CHECKPOINTS, remove_checkpoints, saved_checkpoints
+from bertsmith.training.checkpoints import ANY_SERIES, CHECKPOINTS, SEARCH, remove_checkpoints, saved_checkpoints
 from bertsmith.training.metrics_log import METRICS_FILE
 
 log = logging.getLogger(__name__)
@@ -29,7 +30,7 @@ Result = TypeVar("Result")
 
 REPORT_FILE = "report.html"
 TIMINGS_FILE = "timings.json"
-OUR_FILES = {*MODEL_FILES, ONNX_FILE, METRICS_FILE, REPORT_FILE, TIMINGS_FILE}
+OUR_FILES = {*MODEL_FILES, ONNX_FILE, METRICS_FILE, RECIPE_FILE, REPORT_FILE, TIMINGS_FILE}
 CONFIG_FILE = "config.json"  # nothing opens a folder without it, so it is the first to go and the last to come
 NEW_MODEL = "new-model"
 
@@ -83,18 +84,19 @@ class RunFolder(Generic[Result]):
         if writable:  # it may have been killed just after it wrote its result
             self._remove_partials()
             remove_checkpoints(self.path)
-        self._upload()
+        self._upload(self._earlier_files)
         return self._earlier["result"]
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         with self._lock:
-            if not (self._started and saved_checkpoints(self.path)):
+            if not (self._started and saved_checkpoints(self.path, ANY_SERIES)):
                 return
             if isinstance(error, InputError):
                 error.add_note(f"To start again in {self.path}, add --overwrite.")
             elif error:
-                step, proviso = max(saved_checkpoints(self.path)), " without --overwrite" * self._options.overwrite
-                error.add_note(f"Step {step:,} is saved. To resume, run the same command again{proviso}.")
+                steps, proviso = saved_checkpoints(self.path), " without --overwrite" * self._options.overwrite
+                saved = "The work so far" if saved_checkpoints(self.path, SEARCH) else f"Step {max(steps):,}"
+                error.add_note(f"{saved} is saved. To resume, run the same command again{proviso}.")
 
     def start(self) -> None:
         self.world.from_first(self._start)
@@ -133,15 +135,15 @@ class RunFolder(Generic[Result]):
             result = asdict(write())
             write_json(self.path / RUN_FILE, self._record | {"result": result})
             remove_checkpoints(self.path)
-            self._upload()
+            self._upload(self._record["files"])
             return result
 
         return self._results.validate_python(self.world.from_first(conclude, patient=True))
 
-    def _upload(self) -> None:
+    def _upload(self, files: Sequence[str]) -> None:
         if self._options.upload:  # run.json last: where it is, the rest is too
             try:
-                upload(self.path, [*self._record["files"], RUN_FILE], self._options.upload)
+                upload(self.path, [*files, RUN_FILE], self._options.upload)
             except OSError as error:
                 if self._options.overwrite:
                     error.add_note("Leave out --overwrite then.")
@@ -150,7 +152,7 @@ class RunFolder(Generic[Result]):
     def _holds_work(self) -> bool:
         """A run that failed before it had a result, a model or a checkpoint leaves nothing to protect."""
         kept = [self.path / name for name in ("model.safetensors", TIMINGS_FILE)]
-        return any(map(Path.exists, kept)) or bool(saved_checkpoints(self.path))
+        return any(map(Path.exists, kept)) or bool(saved_checkpoints(self.path, ANY_SERIES))
 
     def _take_up_earlier(self) -> bool:
         """Whether it is finished. After a restart by torchrun, --overwrite must not remove this very run."""
@@ -163,8 +165,13 @@ class RunFolder(Generic[Result]):
                 f"--out {self.path} holds another run: {'; '.join(found)}. "
                 "Choose another folder, or add --overwrite to replace it."
             )
-        self._resumes = bool(saved_checkpoints(self.path))
-        return "result" in self._earlier and all((self.path / name).exists() for name in self._record["files"])
+        self._resumes = bool(saved_checkpoints(self.path, ANY_SERIES))
+        return "result" in self._earlier and all((self.path / name).exists() for name in self._earlier_files)
+
+    @property
+    def _earlier_files(self) -> list[str]:
+        """An earlier release may have written fewer."""
+        return [name for name in self._record["files"] if name in self._earlier["files"]]
 
     def _check_processes_agree(self) -> None:
         first = self.world.broadcast(self._record)

@@ -26,10 +26,13 @@ LIBRARIES = ("torch", "transformers", "tokenizers", "onnx", "onnxruntime")
 
 def new_record(verb: str, options: OutOptions, fingerprints: Mapping[str, Any], files: Sequence[str]) -> Record:
     values = _as_stored({field.name: getattr(options, field.name) for field in fields(options)})
+    others = [*listed(values.get("student") or ()), *values.get("teacher", ())]
+    fingerprints = {"model": _model_fingerprint(values["model"]), **fingerprints}
+    fingerprints |= {"student or teacher": list(map(_model_fingerprint, others)) or None}
     return {
         "verb": verb,
         "options": values,
-        "fingerprints": json.loads(json.dumps({"model": _model_fingerprint(values["model"]), **fingerprints})),
+        "fingerprints": json.loads(json.dumps(fingerprints)),
         "versions": {"bertsmith": __version__, "python": platform.python_version()}
         | {library: version(library) for library in LIBRARIES},
         "files": list(files),
@@ -41,6 +44,9 @@ def differences(old: Record, new: Record, kind: type[OutOptions], free: Set[str]
         return [f"it was {old['verb']}, not {new['verb']}"]
     # A release that lacked an option did what is now its default.
     was = _as_stored({field.name: field.default for field in fields(kind)}) | old["options"]
+    if "recipe" in new["options"] and "recipe" not in old["options"]:  # from a release that could not train there
+        name = "compress_steps" if new["verb"] == "build" else "steps"
+        was[name] = 0 if new["options"][name] is not None else None
     return [
         f"{spelled(name)} was {was[name]}, now {value}"
         for name, value in new["options"].items()
@@ -53,7 +59,9 @@ def differences(old: Record, new: Record, kind: type[OutOptions], free: Set[str]
 
 
 def _as_stored(values: dict[str, Any]) -> dict[str, Any]:
-    values = values | {name: listed(values[name]) for name in ("text", "eval", "exchanges") if name in values}
+    values = values | {
+        name: listed(values[name]) for name in ("text", "eval", "exchanges", "teacher") if name in values
+    }
     if values.get("label") is not None:  # a position is a number in Python and a string as a flag
         values["label"] = ", ".join(listed(values["label"]))
     if values.get("upload"):

@@ -1,124 +1,117 @@
 """What `compress` and `build` share: from a trained model to a small model.onnx, measured before and after."""
 
 import logging
-from dataclasses import dataclass
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
+import torch
 
-from bertsmith.commands.inputs import Sets
-from bertsmith.compression.calibration import divide
-from bertsmith.compression.search import LEAST_SHARE, DropJudge, Pruner, share_for_speedup, smallest_accepted
-from bertsmith.compression.timing import latencies_ms, throughputs
-from bertsmith.model.classifier import Classifier
-from bertsmith.model.export import write_onnx
+from bertsmith.commands.parties import Parties, Party
+from bertsmith.commands.run_folder import RunFolder
+from bertsmith.commands.shipping import Measured, Shipment
+from bertsmith.compression import calibration
+from bertsmith.compression.budget import Budget
+from bertsmith.compression.course import Course
+from bertsmith.compression.examiner import Examiner, Texts
+from bertsmith.compression.judge import DropJudge
+from bertsmith.compression.recipe import Round
+from bertsmith.compression.rounds import Decider, Rounds
+from bertsmith.compression.search import Replay, Target, ToDrop, ToSpeedup
+from bertsmith.compression.teachers import Teacher
+from bertsmith.compression.trainer import Trainer
+from bertsmith.data.order import Shuffle
+from bertsmith.data.tokens import Tokens
+from bertsmith.distributed.world import World
 from bertsmith.model.folder import Model
-from bertsmith.options import BuildOptions, CompressOptions
-from bertsmith.results import CompressResult, Measurement
-from bertsmith.runtime.hub import ONNX_FILE
-from bertsmith.runtime.predictor import run
-from bertsmith.runtime.session import Session
-from bertsmith.scoring.comparison import drop_interval, losses
+from bertsmith.options import CompressOptions, FinetuneOptions
+from bertsmith.runtime.predictor import run as run_network
+from bertsmith.tasks.probe import MOST_CLASSES, start_from_probe
+from bertsmith.tasks.start import starting_network
 from bertsmith.training.hardware import choose_device
+from bertsmith.training.metrics_log import MetricsLog
 
 log = logging.getLogger(__name__)
 
 DEFAULT_MAX_DROP = 1.0
-SAMPLE_ROWS = 16
-SPEED_ATTEMPTS = 3
 
 
-def shrink(model: Model, sets: Sets, options: CompressOptions | BuildOptions, out: Path) -> CompressResult:
-    original = model.classifier().requires_grad_(False).to(choose_device(options.device))
-    shrinker = _Shrinker(original, sets, options.seed, out / ONNX_FILE)
-    if options.speedup is None:
-        after, rates = shrinker.to_drop(DEFAULT_MAX_DROP if options.max_drop is None else options.max_drop)
-    else:
-        after, rates = shrinker.to_speedup(options.speedup)
-    model.holding(after.network).save(out)
-    return _compare([shrinker.before, after], rates, sets, options)
+def shrink(parties: Parties, options: CompressOptions, run: RunFolder[Any], lines: MetricsLog) -> Shipment | None:
+    """All processes train. Only the first measures, and has something to ship."""
+    world, device, budget = run.world, choose_device(options.device), Budget(parties.steps, options.minutes)
+    with world.together(patient=True):
+        original = Measured.of(parties.teachers[0], int8=False) if world.first else None
+    budget.reserve_as_much_again()
+    course = _course(parties, options, original, world, device)
+
+    trains, student = parties.steps != 0, parties.student
+    tokens = calibration.TOKENS_BEFORE_TRAINING if trains else calibration.TOKENS
+    sample, spare = calibration.divide(student.texts.tokens, options.seed, tokens)
+    decider = None
+    if original:
+        examiner = Examiner(original.export, original.texts, Texts(student.texts.tokens, course.evaluation.tokens))
+        # Training sees every row, and another vocabulary gives the two models other tokens.
+        unseen = spare if not trains and student.texts is parties.teachers[0].texts else None
+        decider = Decider(_target(parties, options, examiner, unseen), examiner)
+    trainer = Trainer(course, parties.recipe, options, run.path)
+    rounds = Rounds(trainer, decider, budget, calibration.calibration_batches(sample, device), lines)
+    kept = rounds.run(_with_head(student, course, options), keeps_first=bool(options.student))
+    run.note(distill=course.settings.mode, compress_steps=rounds.progress.steps, processes=world.size)
+
+    return Shipment(parties, options, course, original, kept, rounds.progress, lines) if original else None
 
 
-@dataclass(frozen=True)
-class _Export:
-    """A network, and its ONNX file as reloaded."""
-
-    network: Classifier
-    int8: bool
-    session: Session
-    bytes: int
-
-
-class _Shrinker:
-    """Each way to a target leaves its file at `path`, and returns it with the throughputs before and after."""
-
-    def __init__(self, original: Classifier, sets: Sets, seed: int, path: Path) -> None:
-        self._texts, self._sets, self._path = sets.training.tokens, sets, path
-        calibration, self._unlabelled = divide(self._texts, seed)
-        self._pruner = Pruner(original, sets.task.name, calibration, seed)
-        self._sample = calibration.take(np.arange(min(SAMPLE_ROWS, len(calibration))))
-        with TemporaryDirectory() as scratch:
-            self.before = self._export(original, Path(scratch, ONNX_FILE), int8=False)
-
-    def to_drop(self, points: float) -> tuple[_Export, list[float]]:
-        task, evaluation = self._sets.task, self._sets.steering
-        rows = len(evaluation.tokens)
-        if rows * points / 100 < 3:  # the rule of three: n rows without a loss leave room for 3 / n
-            log.warning(
-                f"{rows:,} evaluation rows are too few to show a drop of {points:g}. "
-                "Read the interval below the result, or give a larger --eval."
-            )
-        judge = DropJudge(task, self.before.session, evaluation, self._unlabelled, points / 100)
-        if found := smallest_accepted(self._pruner, judge.accepts):
-            return self._keep(found, int8=True)
-        log.warning(f"Even int8 alone may lose more than {points:g} points, so the model stays whole and in fp32.")
-        return self._keep(self.before.network, int8=False)
-
-    def to_speedup(self, target: float) -> tuple[_Export, list[float]]:
-        most = 1.0
-        for _ in range(SPEED_ATTEMPTS):  # only the file as reloaded counts, and it can fall short of its trial
-            share = share_for_speedup(self._pruner, self.before.session, self._texts, target, most)
-            after, rates = self._keep(self._pruner.fitted(share), int8=True)
-            if rates[1] / rates[0] >= target or share == LEAST_SHARE:
-                break
-            most = max(LEAST_SHARE, 0.95 * share)
-        return after, rates
-
-    def _keep(self, network: Classifier, *, int8: bool) -> tuple[_Export, list[float]]:
-        after = self._export(network, self._path, int8=int8)
-        return after, throughputs([self.before.session, after.session], self._texts)
-
-    def _export(self, network: Classifier, path: Path, *, int8: bool) -> _Export:
-        write_onnx(network, path, self._sample, int8=int8)
-        return _Export(network, int8, Session(path), path.stat().st_size)
-
-
-def _compare(
-    exports: list[_Export], rates: list[float], sets: Sets, options: CompressOptions | BuildOptions
-) -> CompressResult:
-    latencies = latencies_ms([export.session for export in exports], sets.training.tokens)
-    task, steering = sets.task, sets.steering
-    old, new = (run(export.session, steering.tokens, task.decide) for export in exports)
-    before, after = (
-        Measurement(bytes=export.bytes, examples_per_second=rate, latency_ms=ms, **sets.scores(export.session, found))
-        for export, found, rate, ms in zip(exports, (old, new), rates, latencies, strict=True)
+def _course(
+    parties: Parties, options: CompressOptions, original: Measured | None, world: World, device: torch.device
+) -> Course:
+    student = parties.student
+    teachers = [
+        Teacher(each.model.classifier().requires_grad_(False).to(device), each.texts, each.sets.steering.tokens)
+        for each in parties.teachers
+    ]
+    first = world.broadcast({"logits": torch.from_numpy(original.export.logits)} if original else {})["logits"]
+    others = [run_network(each.network, each.evaluation, spread=world.map) for each in teachers[1:]]
+    return Course(
+        task=student.sets.task,
+        settings=parties.recipe.distillation,
+        training=student.texts,
+        labelled=None if student.sets.training.targets is None else student.sets.training,
+        evaluation=student.sets.steering,
+        teachers=teachers,
+        teachers_logits=np.mean([first.numpy(), *others], axis=0),
+        pairs=parties.pairs,
+        shuffle=Shuffle(len(student.texts.tokens), options.batch_size, options.seed),
+        world=world,
     )
-    speedup = rates[1] / rates[0]
-    met = options.speedup is None or speedup >= options.speedup
-    if not met:
-        log.warning(f"--speedup {options.speedup:g} cannot be met here. Kept the fastest found: {speedup:.1f} times.")
-    return CompressResult(
-        before=before,
-        after=after,
-        speedup=speedup,
-        target_met=met,
-        agreement=task.agreement(old, new, steering),
-        drop_interval=None
-        if steering.targets is None
-        else drop_interval(losses(task, old, new, steering), options.seed),
-        drop_metric=task.metric,
-        int8=exports[1].int8,
-        heads=exports[1].network.spec.heads,
-        widths=exports[1].network.spec.widths,
-    )
+
+
+def _target(parties: Parties, options: CompressOptions, examiner: Examiner, unseen: Tokens | None) -> Target:
+    trains, untaught, sets = parties.steps != 0, bool(options.student), parties.student.sets
+    if options.recipe:
+        return Replay(parties.recipe.rounds)
+    if options.speedup is not None:
+        return ToSpeedup(examiner, trains, untaught, options.speedup)
+    if not options.seeks_drop:
+        return Replay([Round(simulate_int8=True)])
+    points, rows = DEFAULT_MAX_DROP if options.max_drop is None else options.max_drop, len(sets.steering.tokens)
+    if rows * points / 100 < 3:  # the rule of three: n rows without a loss leave room for 3 / n
+        log.warning(
+            f"{rows:,} evaluation rows are too few to show a drop of {points:g}. "
+            "Read the interval below the result, or give a larger --eval."
+        )
+    judge = DropJudge(sets.task, examiner.before, sets.steering, unseen, points / 100)
+    return ToDrop(examiner, trains, untaught, judge)
+
+
+def _with_head(student: Party, course: Course, options: CompressOptions) -> Model:
+    """A student that lacks a head gets one as in fine-tuning."""
+    model, objective = student.model, course.objective
+    if "head.weight" in model.weights:
+        return model
+    tuning = FinetuneOptions(options.data, out=options.out, seed=options.seed)
+    network = starting_network(model, objective, tuning).to(choose_device(options.device))
+    if course.labelled and course.evaluation.targets is not None and len(course.task.labels) <= MOST_CLASSES:
+        new_pooler, data = "pooler.weight" not in model.weights, (course.labelled, course.evaluation)
+        start_from_probe(network, objective, *data, course.world, new_pooler=new_pooler, seed=options.seed)
+    for weight in network.head.parameters():
+        weight.detach().mul_(objective.unit)
+    return model.holding(network)

@@ -15,16 +15,19 @@ from bertsmith.options import INPUT_OPTIONS, Options, spelled
 P = ParamSpec("P")
 Chosen = TypeVar("Chosen", bound=Options)
 Result = TypeVar("Result")
+Defaults = Callable[[dict[str, Any]], dict[str, Any]]  # from the options that are given, values for others
 
 
-def verb(kind: Callable[P, Chosen]) -> Callable[[Callable[[Chosen], Result]], Callable[P, Result]]:
+def verb(
+    kind: Callable[P, Chosen], defaults: Defaults | None = None
+) -> Callable[[Callable[[Chosen], Result]], Callable[P, Result]]:
     """Makes a function of an options object into a public one, whose parameters are that object's fields."""
     signature = inspect.signature(kind)
 
     def decorate(run: Callable[[Chosen], Result]) -> Callable[P, Result]:
         def public(*args: P.args, **keywords: P.kwargs) -> Result:
             given = signature.bind_partial(*args, **keywords).arguments
-            return run(resolve(cast(type[Chosen], kind), given))
+            return run(resolve(cast(type[Chosen], kind), given, defaults))
 
         public.__name__, public.__qualname__, public.__module__ = run.__name__, run.__qualname__, run.__module__
         public.__doc__ = kind.__doc__
@@ -37,14 +40,18 @@ def verb(kind: Callable[P, Chosen]) -> Callable[[Callable[[Chosen], Result]], Ca
     return decorate
 
 
-def resolve(kind: type[Chosen], given: dict[str, Any]) -> Chosen:
+def resolve(kind: type[Chosen], given: dict[str, Any], defaults: Defaults | None = None) -> Chosen:
+    def over(weaker: dict[str, Any]) -> dict[str, Any]:
+        # --steps on the command line also overrules `epochs` in a file.
+        overruled = {name for group in kind.rivals if given.keys() & group for name in group}
+        return {name: value for name, value in weaker.items() if name not in overruled} | given
+
     given = {name: value for name, value in given.items() if value is not None}
     if "config" in given:
-        # --steps on the command line also overrules `epochs` in the file.
-        overruled = {name for group in kind.rivals if given.keys() & group for name in group}
-        stored = _read_config(Path(_expanded(given["config"])), [field.name for field in fields(kind)])
-        given = {name: value for name, value in stored.items() if name not in overruled} | given
+        given = over(_read_config(Path(_expanded(given["config"])), [field.name for field in fields(kind)]))
     given |= {name: _expanded(given[name]) for name in (*INPUT_OPTIONS, "out") if name in given}
+    if defaults:
+        given = over(defaults(given))
     try:
         return TypeAdapter(kind).validate_python(given)
     except ValidationError as error:

@@ -5,7 +5,10 @@ import math
 import time
 from collections.abc import Callable
 
+from bertsmith.compression.recipe import Recipe
+from bertsmith.compression.rules import last_start
 from bertsmith.distributed.world import World
+from bertsmith.errors import InputError
 from bertsmith.options import CompressOptions
 from bertsmith.tasks.start import default_epochs
 
@@ -15,17 +18,27 @@ MOST_DEFAULT_STEPS = 2000
 TIME_MARGIN = 0.94  # steps vary, and those that simulate int8 are slower than the trial's
 
 
-def planned_steps(options: CompressOptions, steps_per_epoch: int) -> int | None:
+def planned_steps(options: CompressOptions, recipe: Recipe, steps_per_epoch: int) -> int | None:
     """Over all rounds. None under --minutes."""
     if options.minutes or options.steps is not None:
         return options.steps
     if options.epochs:
         return math.ceil(options.epochs * steps_per_epoch)
+    if all(each.steps is not None for each in recipe.rounds):
+        return sum(each.steps or 0 for each in recipe.rounds)
     steps = math.ceil(default_epochs(steps_per_epoch) * steps_per_epoch)
     if options.recipe:
         return steps
-    searches = options.speedup is None and (options.max_drop is not None or not options.student)
-    return min(MOST_DEFAULT_STEPS, steps * (2 if searches else 1))
+    return min(MOST_DEFAULT_STEPS, steps * (2 if options.seeks_drop else 1))
+
+
+def check_length(recipe: Recipe, steps: int) -> None:
+    """`steps` are those of the last round. Rules that act from the start need none."""
+    if 0 < (needed := last_start(recipe)) >= steps:
+        raise InputError(
+            f"The recipe's last technique is complete only from step {needed:,}, and training would end after "
+            f"{steps:,}. Train for longer, or let it start earlier."
+        )
 
 
 class Budget:
@@ -56,7 +69,7 @@ class Budget:
     def steps(self, part: float, taken: int, within: Callable[[float], int], world: World) -> int:
         """`within` says how many steps fit into so many seconds."""
         if self._steps is not None:
-            return math.ceil(part * max(0, self._steps - taken))
+            return round(part * max(0, self._steps - taken))
         if (seconds := self._seconds_left(world)) <= 0:
             if not taken:
                 log.warning(f"Pruning and measuring use up {self._minutes:g} minutes, so this round has no training.")

@@ -117,3 +117,7 @@ class Recipe(Block):
     int8: bool | None = None  # of model.onnx; None: if weights are quantized
     distillation: Distillation = Distillation()
     training: dict[str, Any] = field(default_factory=dict)  # options by their names; flags win
+
+    @property
+    def exports_int8(self) -> bool:
+        return bool(self.weight_quantization) if self.int8 is None else self.int8

@@ -15,7 +15,7 @@ from bertsmith.compression.trainer import Trained, Trainer
 from bertsmith.distributed.messages import State
 from bertsmith.model.folder import Model
 from bertsmith.results import Candidate
-from bertsmith.training.checkpoints import Checkpoints, remove_checkpoints
+from bertsmith.training.checkpoints import SEARCH, Checkpoints, remove_checkpoints
 from bertsmith.training.loop import Stage
 from bertsmith.training.metrics_log import MetricsLog
 
@@ -28,7 +28,6 @@ class Decider:
 
     target: Target
     examiner: Examiner
-    int8: bool
 
 
 class Rounds:
@@ -39,7 +38,7 @@ class Rounds:
     ) -> None:
         self._trainer, self._decider, self._budget, self._calibration = trainer, decider, budget, calibration
         self._world, self._lines, self.progress = trainer.course.world, lines, Progress()
-        self._checkpoints = Checkpoints(trainer.out, None, self._world, "search-")
+        self._checkpoints = Checkpoints(trainer.out, None, self._world, SEARCH)
         self._steps_before = int(self._world.largest(max((line["step"] for line in lines.lines()), default=0)))
 
     def run(self, start: Model, *, keeps_first: bool) -> Trained | None:
@@ -74,9 +73,8 @@ class Rounds:
         part = self._agree(partial(self._propose, pruner))["part"]
         if not (round := progress.pending):
             return False
-        if round.steps is None:
-            within = partial(self._trainer.steps_within, model=model, pruner=pruner, round=round, number=progress.number)
-            progress.pending = replace(round, steps=budget.steps(part, progress.steps, within, self._world))
+        within = partial(self._trainer.steps_within, model=model, pruner=pruner, round=round, number=progress.number)
+        progress.pending = replace(round, steps=budget.steps(part, progress.steps, within, self._world))
         self._save()
         return True
 
@@ -103,7 +101,7 @@ class Rounds:
     def _examine(self, trained: Trained, *, keeps: bool) -> State:
         progress, decider, course = self.progress, self._decider, self._trainer.course
         assert decider and progress.pending
-        export = decider.examiner.students.export(trained.model.classifier(), int8=decider.int8)
+        export = decider.examiner.students.export(trained.model.classifier(), int8=self._trainer.recipe.exports_int8)
         before, after = decider.examiner.throughputs(export.session)
         score = course.score(export.logits, decider.examiner.before.logits)
         log.info(f"Round {progress.number} gives {score:.2%} at {after / before:.2f} times the throughput")

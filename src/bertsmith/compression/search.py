@@ -31,7 +31,7 @@ TRAINED_DROP_TRIALS = 4
 @dataclass(frozen=True)
 class Proposal:
     round: Round
-    part: float  # of the training that is left, unless the round has its own number of steps
+    part: float  # of the training that is left
     last: bool = False
 
 
@@ -46,16 +46,18 @@ class Target(ABC):
 
 @dataclass(frozen=True)
 class Replay(Target):
+    """A recipe's rounds. They share the training in proportion to their steps, or else equally."""
+
     rounds: Sequence[Round]
-    stretched: bool  # to a length that the options give
 
     def propose(self, pruner: Pruner, progress: Progress) -> Proposal:
-        left = self.rounds[len(progress.candidates) :]
-        if any(each.steps is None for each in self.rounds):
-            return Proposal(replace(left[0], steps=None), 1 / len(left), last=len(left) == 1)
-        steps = [each.steps or 0 for each in left]
-        part = steps[0] / sum(steps) if sum(steps) else 1 / len(left)
-        return Proposal(replace(left[0], steps=None) if self.stretched else left[0], part, last=len(left) == 1)
+        done = len(progress.candidates)
+        return Proposal(self.rounds[done], self.part(done), last=done + 1 == len(self.rounds))
+
+    def part(self, done: int) -> float:
+        steps = [each.steps or 0 for each in self.rounds[done:]]
+        has_steps = all(each.steps is not None for each in self.rounds) and any(steps)
+        return steps[0] / sum(steps) if has_steps else 1 / len(steps)
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
+from bertsmith.compression.budget import check_length
 from bertsmith.compression.course import Course
 from bertsmith.compression.distillation import Lesson
 from bertsmith.compression.pairing import matches_for
 from bertsmith.compression.pruner import Pruner
 from bertsmith.compression.recipe import Recipe, Round
-from bertsmith.compression.rules import Rules, check_length, has_rules, last_start
+from bertsmith.compression.rules import Rules, has_rules, last_start
 from bertsmith.compression.student import Student
 from bertsmith.kernels.memory import reusing_memory
 from bertsmith.model.classifier import Classifier
@@ -96,7 +97,9 @@ class Trainer:
         teacher = course.teachers[0].network.spec
         student = Student(
             network,
-            Rules(rules, network, model.config.family, int8_from=int(INT8_FROM * steps) if round.simulate_int8 else None),
+            Rules(
+                rules, network, model.config.family, int8_from=int(INT8_FROM * steps) if round.simulate_int8 else None
+            ),
             matches_for(course.settings, network.spec, teacher, course.pairs),
             teacher.hidden_size,
             self.options.seed,

@@ -21,7 +21,8 @@ log = logging.getLogger(__name__)
 CHECKPOINTS = "checkpoints"
 NAME = "step-{}.safetensors"
 # A run that trains more than once has a series for each round, and one for the search that orders them.
-ANY_SERIES = r"(?:round-\d+-|search-)?"
+ROUND, SEARCH = "round-{}-", "search-"
+ANY_SERIES = "(?:{}|{})?".format(ROUND.format(r"\d+"), SEARCH)
 SECONDS_BETWEEN_SAVES = 120
 
 

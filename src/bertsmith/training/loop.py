@@ -9,7 +9,7 @@ from pathlib import Path
 from bertsmith.kernels.memory import reusing_memory
 from bertsmith.report.summary import describe
 from bertsmith.report.terminal import progress
-from bertsmith.training.checkpoints import Checkpoints
+from bertsmith.training.checkpoints import ROUND, Checkpoints
 from bertsmith.training.interrupts import deferred_interrupt
 from bertsmith.training.job import Outcome
 from bertsmith.training.metrics_log import MetricsLog
@@ -37,7 +37,7 @@ class Stage:
 
     @property
     def series(self) -> str:
-        return f"round-{self.number}-"
+        return ROUND.format(self.number)
 
 
 def train(setting: Setting, out: Path, *, peak_rate: float, epochs: float, stage: Stage | None = None) -> Outcome:

@@ -1,0 +1,138 @@
+"""The end of a compression: the folder, its recipe and its report, and the comparison with the original."""
+
+import logging
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bertsmith.commands.parties import Parties, Party
+from bertsmith.commands.run_folder import REPORT_FILE
+from bertsmith.compression.course import Course
+from bertsmith.compression.examiner import Export, Texts
+from bertsmith.compression.progress import Progress
+from bertsmith.compression.recipe import Recipe, Round
+from bertsmith.compression.recipe_file import RECIPE_FILE, TRAINING_NAMES, write_recipe
+from bertsmith.compression.timing import latencies_ms, throughputs
+from bertsmith.compression.trainer import Trained
+from bertsmith.model.folder import Model, open_model
+from bertsmith.options import CompressOptions
+from bertsmith.report.compress_page import compress_page
+from bertsmith.results import CompressResult, Measurement, Shape
+from bertsmith.runtime.files import atomic
+from bertsmith.runtime.predictor import run
+from bertsmith.scoring.comparison import drop_interval, losses
+from bertsmith.training.metrics_log import MetricsLog
+
+log = logging.getLogger(__name__)
+
+CLEANING_TOLERANCE = 0.05  # of the logits' size: where activations are rounded, a few ties can fall the other way
+
+
+@dataclass(frozen=True)
+class Measured:
+    model: Model
+    texts: Texts
+    export: Export
+    scores: dict[str, Any]
+
+    @staticmethod
+    def of(party: Party, *, int8: bool, folder: Path | None = None) -> "Measured":
+        texts, sets = Texts(party.texts.tokens, party.sets.steering.tokens), party.sets
+        export = texts.export(party.model.classifier(), int8=int8, folder=folder)
+        return Measured(party.model, texts, export, sets.scores(export.session, sets.task.decide(export.logits)))
+
+
+@dataclass(frozen=True)
+class Shipment:
+    parties: Parties
+    options: CompressOptions
+    course: Course
+    before: Measured
+    kept: Trained | None  # None if no candidate was good enough
+    progress: Progress
+    lines: MetricsLog
+
+    def write(self, folder: Path) -> CompressResult:
+        parties, kept = self.parties, self.kept
+        if not kept:
+            log.warning("Even int8 alone may lose more than --max-drop allows, so the model stays whole and in fp32.")
+        party = replace(parties.student, model=kept.model) if kept else parties.teachers[0]
+        party.model.save(folder)
+        recipe = self._recipe()
+        write_recipe(folder / RECIPE_FILE, recipe)
+        result = self._compare(Measured.of(party, int8=recipe.exports_int8, folder=folder), recipe)
+        if kept and kept.uncleaned_logits is not None:
+            result = self._with_cleaning(result, kept.uncleaned_logits, folder)
+        with atomic(folder / REPORT_FILE) as file:
+            file.write_text(compress_page(result, [line for line in self.lines.lines() if "round" in line]), "utf-8")
+        return result
+
+    def _recipe(self) -> Recipe:
+        """What was done, without the candidates that were refused and without anything left to a clock."""
+        if not self.kept:
+            return Recipe(rounds=(Round(steps=0),))
+        names = set(TRAINING_NAMES) - {"epochs", "steps", "minutes"}
+        chosen = {each.name: getattr(self.options, each.name) for each in fields(self.options) if each.name in names}
+        training = {name: value for name, value in chosen.items() if value != getattr(CompressOptions, name)}
+        return replace(self.parties.recipe, rounds=tuple(self.progress.kept.values()), training=training)
+
+    def _compare(self, after: Measured, recipe: Recipe) -> CompressResult:
+        options, progress, sides = self.options, self.progress, (self.before, after)
+        sessions, texts = [side.export.session for side in sides], [side.texts.training for side in sides]
+        rates = progress.throughputs or throughputs(sessions, texts)  # the kept candidate's file had the same bytes
+        measurements = [
+            Measurement(bytes=side.export.bytes, examples_per_second=rate, latency_ms=ms, **side.scores)
+            for side, rate, ms in zip(sides, rates, latencies_ms(sessions, texts), strict=True)
+        ]
+        speedup = rates[1] / rates[0]
+        if too_slow := speedup < (options.speedup or 0):
+            log.warning(
+                f"--speedup {options.speedup:g} cannot be met here. Kept the fastest found: {speedup:.1f} times."
+            )
+        if refused := any(progress.candidates[number - 1].accepted is False for number in progress.kept):
+            log.warning("The student may lose more than --max-drop allows. It is kept all the same.")
+        task, data, spec = self.course.task, self.course.evaluation, after.model.config.spec
+        old, new = (task.decide(side.export.logits) for side in sides)
+        return CompressResult(
+            before=measurements[0],
+            after=measurements[1],
+            speedup=speedup,
+            target_met=not (too_slow or refused),
+            agreement=task.agreement(old, new, data),
+            drop_interval=None if data.targets is None else drop_interval(losses(task, old, new, data), options.seed),
+            drop_metric=task.metric,
+            int8=recipe.exports_int8,
+            heads=spec.heads,
+            widths=spec.widths,
+            steps=progress.steps,
+            train_seconds=progress.train_seconds,
+            candidates=tuple(progress.candidates),
+            original=_shape(self.before.model),
+            compressed=_shape(after.model),
+            layers=self.parties.kept_layers,
+        )
+
+    def _with_cleaning(self, result: CompressResult, uncleaned: np.ndarray, folder: Path) -> CompressResult:
+        cleaned = run(open_model(folder).classifier(), self.course.evaluation.tokens)
+        error = np.sqrt(np.square(cleaned - uncleaned).mean() / max(1, np.square(uncleaned).mean()))
+        if error > CLEANING_TOLERANCE:
+            log.warning(f"Cleaning has changed the logits by {error:.0%}. Compare the scores before and after it.")
+        before, after = (
+            {name: value for name, value in self.course.metrics(logits).items() if not name.startswith("teacher_")}
+            for logits in (uncleaned, cleaned)
+        )
+        return replace(result, metrics_before_cleaning=before, metrics_after_cleaning=after)
+
+
+def _shape(model: Model) -> Shape:
+    spec, (bits, density) = model.config.spec, zip(*model.layer_storage(), strict=True)
+    return Shape(
+        heads=spec.heads,
+        widths=spec.widths,
+        vocab_size=spec.vocab_size,
+        weights_bytes=model.weights_bytes(),
+        bits=bits,
+        density=density,
+    )
