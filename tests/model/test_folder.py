@@ -47,6 +47,17 @@ def test_a_pruned_folder_reloads_and_transformers_refuses_it(family_folder, tmp_
         tiny.oracle(tmp_path)
 
 
+def test_a_model_with_fewer_layers_is_stock(family_folder, tmp_path):
+    model = open_model(family_folder)
+    model.with_layers([2, 0]).save(tmp_path)
+    assert tiny.oracle(tmp_path).config.num_hidden_layers == 2
+    np.testing.assert_allclose(logits(tmp_path), tiny.oracle_logits(tmp_path, tiny.pairs()), atol=1e-4)
+    name = "encoder.layers.{}.attention.key.weight"
+    assert torch.equal(open_model(tmp_path).weights[name.format(0)], model.weights[name.format(2)])
+    with pytest.raises(InputError, match="from 0 to 2"):
+        model.with_layers([0, 3])
+
+
 def test_an_old_folder_opens(bert, tmp_path):
     """vocab.txt, pytorch_model.bin, gamma and beta, and a config that leaves out what has a default."""
     weights = load_file(bert / "model.safetensors")
@@ -107,7 +118,7 @@ def test_a_missing_or_damaged_file_is_named(copy, name):
 
 
 def test_a_newer_format_is_refused(tuned, tmp_path):
-    edit_json(shutil.copytree(tuned, tmp_path / "copy") / "bertsmith.json", format_version=2)
+    edit_json(shutil.copytree(tuned, tmp_path / "copy") / "bertsmith.json", format_version=3)
     with pytest.raises(InputError, match="Upgrade"):
         open_model(tmp_path / "copy")
 

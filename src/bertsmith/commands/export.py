@@ -7,7 +7,7 @@ from bertsmith.commands.verb import verb
 from bertsmith.compression.pruning import padded
 from bertsmith.errors import InputError
 from bertsmith.model.export import SAMPLE_TEXTS, check_size, write_onnx
-from bertsmith.model.folder import MODEL_FILES, open_model
+from bertsmith.model.folder import MODEL_FILES, Model, open_model
 from bertsmith.options import ExportOptions
 from bertsmith.results import ExportResult
 from bertsmith.runtime.hub import ONNX_FILE
@@ -29,11 +29,8 @@ def export(options: ExportOptions) -> ExportResult:
             check_size(model, int8=options.int8)
         run.start()
 
-        if not as_onnx and not model.config.is_stock:
-            log.warning(
-                "transformers has no pruned shapes. Zeros fill them up: same answers, the original's size and speed."
-            )
-            model = model.holding(padded(network, model.config.unpruned))
+        if not as_onnx:
+            model = _for_transformers(model)
         with run.new_model() as folder:
             if as_onnx:
                 texts = [*zip(SAMPLE_TEXTS), *zip(SAMPLE_TEXTS, reversed(SAMPLE_TEXTS), strict=True)]
@@ -42,3 +39,15 @@ def export(options: ExportOptions) -> ExportResult:
             model.save(folder)
         size = (run.path / (ONNX_FILE if as_onnx else "model.safetensors")).stat().st_size
         return run.finish(lambda: ExportResult(format=options.format, bytes=size, relative_error=error))
+
+
+def _for_transformers(model: Model) -> Model:
+    if model.compact:
+        log.warning("transformers has no packed weights. They are written as floats: same values, a larger file.")
+    if model.config.rounding:
+        log.warning("transformers does not round activations as this model does, so its answers will differ somewhat.")
+    model = model.plain()
+    if model.config.is_stock:
+        return model
+    log.warning("transformers has no pruned shapes. Zeros fill them up: same answers, the original's size and speed.")
+    return model.holding(padded(model.classifier(), model.config.unpruned))

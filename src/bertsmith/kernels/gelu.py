@@ -11,9 +11,10 @@ f32 = np.float32
 
 
 def linear_gelu(linear: torch.nn.Linear, x: Tensor) -> Tensor:
+    """Uses the weight and bias of `linear`, and never its `forward`."""
     trains_on_cpu = x.device.type == "cpu" and x.requires_grad and not torch.is_autocast_enabled("cpu")
     if not trains_on_cpu:
-        return torch.nn.functional.gelu(linear(x))
+        return torch.nn.functional.gelu(torch.nn.functional.linear(x, linear.weight, linear.bias))
     return _LinearGelu.apply(x, linear.weight, linear.bias)
 
 

@@ -1,17 +1,22 @@
 """config.json, in and out."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from pydantic import NonNegativeInt, TypeAdapter, ValidationError
+
 from bertsmith.errors import InputError
+from bertsmith.model.classifier import Classifier
 from bertsmith.model.families import FAMILIES, Config, Family
+from bertsmith.model.rounding import Rounding, linears
 from bertsmith.model.spec import Spec
 from bertsmith.options import TaskName
 from bertsmith.runtime.files import read_json
 from bertsmith.runtime.manifest import MANIFEST, class_labels
 
-# transformers knows no such model type, so it refuses a pruned folder instead of loading it wrongly.
+# transformers knows no such model type, so it refuses a pruned or packed folder instead of loading it wrongly.
 OWN_TYPE = "bertsmith"
 # How the name of transformers' class ends, and its problem_type.
 HEADS: dict[TaskName, tuple[str, str | None]] = {
@@ -23,11 +28,22 @@ HEADS: dict[TaskName, tuple[str, str | None]] = {
 
 
 @dataclass(frozen=True)
+class _OwnSettings:
+    """What config.json has under OWN_TYPE."""
+
+    family: str
+    heads: tuple[NonNegativeInt, ...]
+    widths: tuple[NonNegativeInt, ...]
+    rounding: dict[str, Rounding] = field(default_factory=dict)  # by transformers' module names
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     stock: Config  # transformers' settings of the unpruned model, with all defaults filled in
     spec: Spec
     task: TaskName
     labels: list[str]  # empty unless the model has a head for that task
+    rounding: Mapping[str, Rounding] = field(default_factory=dict)  # of linear layers' inputs, by our module names
 
     @property
     def family(self) -> Family:
@@ -39,9 +55,13 @@ class ModelConfig:
 
     @property
     def is_stock(self) -> bool:
+        """Of its shapes."""
         return (self.spec.heads, self.spec.widths) == (self.unpruned.heads, self.unpruned.widths)
 
-    def to_json(self) -> dict[str, Any]:
+    def stock_module(self, ours: str) -> str:
+        return self.family.stock_module(ours, per_token=self.spec.per_token)
+
+    def to_json(self, *, packed: bool = False) -> dict[str, Any]:
         ending, problem = HEADS[self.task]
         config = {
             **{key: value for key, value in self.stock.items() if not key.startswith("_") and key != "auto_map"},
@@ -51,16 +71,17 @@ class ModelConfig:
             "label2id": {label: index for index, label in enumerate(self.labels)},
             "dtype": "float32",
         }
-        if not self.is_stock:
-            pruned = {"family": config["model_type"], "heads": self.spec.heads, "widths": self.spec.widths}
-            config |= {"model_type": OWN_TYPE, OWN_TYPE: pruned}
+        if packed or self.rounding or not self.is_stock:
+            rounding = {self.stock_module(name): each for name, each in self.rounding.items()}
+            own = _OwnSettings(self.stock["model_type"], self.spec.heads, self.spec.widths, rounding)
+            config |= {"model_type": OWN_TYPE, OWN_TYPE: asdict(own)}
         return config
 
 
 def read_config(folder: Path, name: str) -> ModelConfig:
     config = read_json(folder / "config.json")
-    pruned = config.pop(OWN_TYPE, {})
-    kind = config["model_type"] = pruned.get("family", config.get("model_type"))
+    own = _own_settings(config.pop(OWN_TYPE), name) if OWN_TYPE in config else None
+    kind = config["model_type"] = own.family if own else config.get("model_type")
     if kind not in FAMILIES:
         found = f"is a {kind} model" if kind else "has no model_type in its config.json"
         raise InputError(f"{name} {found}. These architectures work: {', '.join(FAMILIES)}.")
@@ -72,11 +93,33 @@ def read_config(folder: Path, name: str) -> ModelConfig:
         spec = FAMILIES[kind].spec(config)
     except Exception as error:  # transformers has an exception class for each kind of wrong field
         raise InputError(f"{name} has a config.json that cannot be used: {error}") from error
-    if pruned:
-        spec = replace(spec, heads=tuple(pruned["heads"]), widths=tuple(pruned["widths"]))
     task = _task(config)
     spec = replace(spec, per_token=task == "tagging")
-    return ModelConfig(config, spec, task or "classification", class_labels(config) if task else [])
+    stock = ModelConfig(config, spec, task or "classification", class_labels(config) if task else [])
+    return _with_own(stock, own, name) if own else stock
+
+
+def _own_settings(stored: object, name: str) -> _OwnSettings:
+    try:
+        return TypeAdapter(_OwnSettings).validate_python(stored)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise _damaged(name, f"{'.'.join(map(str, (OWN_TYPE, *fault['loc'])))}: {fault['msg']}") from error
+
+
+def _with_own(config: ModelConfig, own: _OwnSettings, name: str) -> ModelConfig:
+    if len(own.heads) != len(own.widths):
+        raise _damaged(name, f"it has heads for {len(own.heads)} layers, and widths for {len(own.widths)}")
+    spec = replace(config.spec, heads=own.heads, widths=own.widths)
+    layers = linears(Classifier(spec, len(config.labels))) if own.rounding else {}
+    ours = {config.stock_module(module): module for module, linear in layers.items() if linear.weight.numel()}
+    if unknown := own.rounding.keys() - ours.keys():
+        raise _damaged(name, f"it rounds the input of {min(unknown)}, which is no linear layer of this model")
+    return replace(config, spec=spec, rounding={ours[module]: each for module, each in own.rounding.items()})
+
+
+def _damaged(name: str, fault: str) -> InputError:
+    return InputError(f"{name} has a config.json that cannot be used ({fault}). Restore the file.")
 
 
 def _task(config: Config) -> TaskName | None:

@@ -20,10 +20,25 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "tanh": torch.tanh,
 }
 
+Rounder = Callable[[Tensor], Tensor]
+
 
 class Linear(nn.Linear):
+    rounders: tuple[Rounder, ...] = ()  # of its input, one after the other
+
     def reset_parameters(self) -> None:
         """Weights are always assigned after construction, and torch's own start warns about empty matrices."""
+
+    def rounded(self, x: Tensor) -> Tensor:
+        for rounder in self.rounders:
+            x = rounder(x)
+        return x
+
+    def of_rounded(self, x: Tensor) -> Tensor:
+        return super().forward(x)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.of_rounded(self.rounded(x))
 
 
 class Embedding(nn.Embedding):
@@ -82,11 +97,15 @@ class Attention(Sublayer):
         asking = hidden.index_select(0, batch.first) if first_only else hidden
         if not self.units:
             return asking, asking[:, :0]
-        if first_only and self.training:
-            return asking, self._reordered(asking, hidden, batch)
-        query, key, value = (
-            x.unflatten(1, (self.units, -1)) for x in (self.query(asking), self.key(hidden), self.value(hidden))
-        )
+        if not self.query.rounders == self.key.rounders == self.value.rounders:
+            products = self.query(asking), self.key(hidden), self.value(hidden)
+        elif first_only and self.training:
+            return asking, self._reordered(asking, self.key.rounded(hidden), batch)
+        else:
+            shared = self.key.rounded(hidden)
+            query = self.query(asking) if first_only else self.query.of_rounded(shared)
+            products = query, self.key.of_rounded(shared), self.value.of_rounded(shared)
+        query, key, value = (x.unflatten(1, (self.units, -1)) for x in products)
         mixed = attention(query, key, value, batch.layout, first_only=first_only, rate=self.score_rate * self.training)
         return asking, mixed.flatten(1)
 
@@ -112,7 +131,7 @@ class FeedForward(Sublayer):
 
     def expand(self, hidden: Tensor, batch: Packed, first_only: bool) -> tuple[Tensor, Tensor]:
         if self.activation == "gelu":
-            return hidden, linear_gelu(self.input, hidden)
+            return hidden, linear_gelu(self.input, self.input.rounded(hidden))
         return hidden, ACTIVATIONS[self.activation](self.input(hidden))
 
 

@@ -10,6 +10,7 @@ from bertsmith.model.classifier import Classifier
 from bertsmith.model.folder import Model
 from bertsmith.model.int8 import simulated
 from bertsmith.model.onnx_graph import build_graph
+from bertsmith.model.rounding import linears
 from bertsmith.runtime.files import atomic
 from bertsmith.runtime.session import Session
 
@@ -51,6 +52,9 @@ def write_onnx(network: Classifier, path: Path, sample: Tokens, *, int8: bool) -
         allowed = INT8_TOLERANCE * size + ROUNDING_ERRORS_ALLOWED * _rms(expected - exact)
     else:
         expected, allowed = exact, FP32_TOLERANCE * size
+    if any(linear.rounders for linear in linears(network).values()):  # the model's own rounding has ties too
+        unrounded = Classifier(network.spec, network.head.out_features).assign(network.state_dict())
+        allowed += ROUNDING_ERRORS_ALLOWED * _rms(unrounded.logits(sample) - exact)
     with atomic(path) as file:
         file.write_bytes(build_graph(network, int8=int8))
         found = Session(file).logits(sample)

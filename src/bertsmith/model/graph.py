@@ -6,13 +6,16 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
-from torch import Tensor, nn
+from torch import Tensor
 
-from bertsmith.model.int8 import LARGEST_EMBEDDING, LARGEST_WEIGHT, SIGNED, TokenRange, quantize_rows
+from bertsmith.model.encoder import Linear
+from bertsmith.model.int8 import LARGEST_EMBEDDING, LARGEST_WEIGHT, SIGNED, TokenRange, in_int8, quantize_rows
+from bertsmith.model.rounding import LEAST_SCALE, Rounding, recorded
 
 FUSED = "com.microsoft"  # the domain of ONNX Runtime's fused operators
+LEAST_PACKED = 4096  # integers; fewer would not pay for the table that unpacks them
 
-Input = str | int | Sequence[int] | np.float32 | np.uint8 | Tensor
+Input = str | int | Sequence[int] | np.float32 | np.uint8 | np.ndarray | Tensor
 
 
 class Graph:
@@ -22,6 +25,8 @@ class Graph:
         self._model = helper.make_model(onnx.GraphProto(name="classifier"), opset_imports=opsets, ir_version=9)
         self._model.producer_name = "bertsmith"
         self._graph = self._model.graph
+        # Query, key and value share their input.
+        self._rounded: dict[tuple[str, Rounding], str] = {}
         self._quantized: dict[str, tuple[str, str]] = {}
 
     def input(self, name: str) -> str:
@@ -41,16 +46,65 @@ class Graph:
         self._graph.initializer.append(numpy_helper.from_array(array, name))
         return name
 
-    def product(self, x: str, linear: nn.Linear, span: TokenRange = SIGNED) -> str:
+    def product(self, x: str, linear: Linear, span: TokenRange = SIGNED) -> str:
         """`linear` without its bias, which the caller folds into the operator that follows."""
         if not self.int8:
-            return self.node("MatMul", x, linear.weight.T)
-        if x not in self._quantized:  # query, key and value share their input
+            return self.node("MatMul", self.rounded(x, recorded(linear)), linear.weight.T)
+        own, span = in_int8(recorded(linear), span)
+        x = self.rounded(x, own)
+        if x not in self._quantized:
             self._quantized[x] = self._quantize_tokens(x, span)
         tokens, token_scales = self._quantized[x]
         weights, scales = quantize_rows(linear.weight, LARGEST_WEIGHT)
-        inputs: tuple[Input, ...] = (tokens, weights.T, np.float32(1), scales[:, 0], np.uint8(span.zero))
+        inputs: tuple[Input, ...] = (
+            tokens,
+            self._integers(weights.T),
+            np.float32(1),
+            scales[:, 0],
+            np.uint8(span.zero),
+        )
         return self.node("Mul", self.node("MatMulIntegerToFloat", *inputs, domain=FUSED), token_scales)
+
+    def rounded(self, x: str, roundings: Sequence[Rounding]) -> str:
+        for rounding in roundings:
+            if (x, rounding) not in self._rounded:
+                scale, lowest, highest = self._grid(x, rounding)
+                levels = self.node("Round", self.node("Div", x, scale))
+                levels = self.node("Min", self.node("Max", levels, lowest), highest)
+                self._rounded[x, rounding] = self.node("Mul", levels, scale)
+            x = self._rounded[x, rounding]
+        return x
+
+    def _grid(self, x: str, rounding: Rounding) -> tuple[Input, Input, Input]:
+        """The scale, lowest and highest of `Grid`."""
+        if grid := rounding.fixed_grid():
+            return grid.scale, grid.lowest, grid.highest
+        node, f32, count = self.node, np.float32, 2**rounding.bits
+        if rounding.symmetric:
+            peaks = node("Max", node("ReduceMax", node("Abs", x), [1]), f32(LEAST_SCALE))
+            return node("Div", peaks, f32(count / 2)), f32(-count / 2), f32(count / 2 - 1)
+        low, high = node("Min", node("ReduceMin", x, [1]), f32(0)), node("Max", node("ReduceMax", x, [1]), f32(0))
+        scale = node("Div", node("Max", node("Sub", high, low), f32(LEAST_SCALE)), f32(count))
+        lowest = node("Round", node("Div", low, scale))
+        return scale, lowest, node("Add", lowest, f32(count - 1))
+
+    def _integers(self, matrix: Tensor) -> Input:
+        """If it has few distinct values, several go into a byte. ONNX Runtime unpacks them once, as it loads."""
+        array = matrix.cpu().numpy()
+        if array.size < LEAST_PACKED or len(np.unique(array[0])) > 16:
+            return matrix
+        seen = np.zeros(256, bool)
+        seen[array.view(np.uint8)] = True
+        if not (bits := next((bits for bits in (1, 2, 4) if seen.sum() <= 2**bits), None)):
+            return matrix
+        shifts = np.arange(0, 8, bits, dtype=np.uint8)
+        codes = (seen.cumsum() - 1).astype(np.uint8)[array.view(np.uint8)].ravel()
+        codes = np.pad(codes, (0, -len(codes) % len(shifts))).reshape(-1, len(shifts))  # [bytes, codes in a byte]
+        values = np.resize(np.flatnonzero(seen), 2**bits).astype(np.int8)
+        table = values[(np.arange(256)[:, None] >> shifts) % 2**bits]  # [256, codes in a byte]
+        indices = self.node("Cast", (codes << shifts).sum(1, dtype=np.uint8), to=TensorProto.INT32)
+        flat = self.node("Reshape", self.node("Gather", table, indices), [-1])
+        return self.node("Reshape", self.node("Slice", flat, [0], [array.size]), array.shape)
 
     def _quantize_tokens(self, x: str, span: TokenRange) -> tuple[str, str]:
         peaks = self.node("ReduceMax", self.node("Abs", x) if span.lowest is None else x, [1])  # [tokens, 1]
@@ -61,7 +115,7 @@ class Graph:
         if not self.int8:
             return self.node("Gather", table, indices)
         integers, scales = quantize_rows(table, LARGEST_EMBEDDING)
-        rows = self.node("Cast", self.node("Gather", integers, indices), to=TensorProto.FLOAT)
+        rows = self.node("Cast", self.node("Gather", self._integers(integers), indices), to=TensorProto.FLOAT)
         return self.node("Mul", rows, self.node("Gather", scales, indices))
 
     def finish(self, logits: str, shape: Sequence[str | int]) -> bytes:

@@ -6,18 +6,24 @@ answer then depends on its neighbours.
 """
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from bertsmith.model.classifier import Classifier
-from bertsmith.model.encoder import FeedForward
+from bertsmith.model.encoder import Rounder
+from bertsmith.model.rounding import LEAST_SCALE, Rounding, linears, recorded, straight_through
 
 # Without VNNI, ONNX Runtime adds two products of a uint8 and a weight in 16 bits, which saturate above this.
 LARGEST_WEIGHT = 64
 LARGEST_EMBEDDING = 127
-LEAST_SCALE = 1e-20
+COARSE_BITS = 4  # rows that were quantized to this many bits or fewer keep their own levels
+GRID_TOLERANCE = 1e-4  # of a step
+
+R = TypeVar("R", bound=Rounder)
 
 
 @dataclass(frozen=True)
@@ -35,32 +41,90 @@ class TokenRange:
     def least_peak(self) -> float:
         return LEAST_SCALE if self.lowest is None else -self.lowest * self.steps / self.zero
 
-    def rounded(self, x: Tensor) -> Tensor:
-        peak = (x.abs() if self.lowest is None else x).amax(1, keepdim=True).clamp(min=self.least_peak)
-        return (x / (peak / self.steps)).round() * (peak / self.steps)
+    def __call__(self, x: Tensor) -> Tensor:
+        return straight_through(self._nearest, x)
+
+    def _nearest(self, x: Tensor) -> Tensor:
+        peaks = _peaks(x) if self.lowest is None else x.amax(1, keepdim=True)
+        scales = peaks.clamp(min=self.least_peak) / self.steps
+        return (x / scales).round_().mul_(scales)
 
 
 SIGNED = TokenRange(zero=128, lowest=None)
 ACTIVATED = TokenRange(zero=32, lowest=-0.171)  # the minimum of GELU
 
 
+def token_ranges(network: Classifier) -> dict[str, TokenRange]:
+    """By the names of the linear layers that run in int8."""
+    return {
+        name: ACTIVATED if name.endswith("feed_forward.output") else SIGNED
+        for name, linear in linears(network).items()
+        if name.startswith("encoder.") and linear.weight.numel()
+    }
+
+
+def largest_integers(network: Classifier) -> dict[str, int]:
+    """By the names of the matrices that are stored in int8."""
+    tables = {f"encoder.embeddings.{table}.weight": LARGEST_EMBEDDING for table in ("words", "positions")}
+    return tables | {f"{name}.weight": LARGEST_WEIGHT for name in token_ranges(network)}
+
+
+def in_int8(rounders: Sequence[R], span: TokenRange) -> tuple[tuple[R, ...], TokenRange]:
+    """What is left of a layer's own rounders, and the int8 rounding that follows them."""
+    left = tuple(each for each in rounders if each not in (Rounding(8, True), Rounding(8, False)))
+    return left, SIGNED if left else span  # a rounded GELU can lie below its minimum
+
+
+def rounded_rows(matrix: Tensor, largest: int) -> Tensor:
+    """As `quantize_rows` rounds a matrix of floats, for training."""
+
+    def nearest(x: Tensor) -> Tensor:
+        scales = _peaks(x).clamp(min=LEAST_SCALE) / largest
+        return (x / scales).round_().mul_(scales)
+
+    return straight_through(nearest, matrix)
+
+
 def quantize_rows(matrix: Tensor, largest: int) -> tuple[Tensor, Tensor]:
     """The integers, and their scales [rows, 1]."""
-    scales = matrix.detach().abs().amax(1, keepdim=True).clamp(min=LEAST_SCALE) / largest
-    return (matrix.detach() / scales).round_().to(torch.int8), scales
+    matrix = matrix.detach()
+    peaks = _peaks(matrix)
+    scales = peaks.clamp(min=LEAST_SCALE) / _steps_to_peak(matrix, peaks, largest)
+    integers = (matrix / scales).round_().to(torch.int8)
+    # A row of zeros, such as the padding token's, must not give a binary matrix a third value.
+    return integers.masked_fill_(peaks == 0, 1), scales.masked_fill_(peaks == 0, 0)
+
+
+def _steps_to_peak(matrix: Tensor, peaks: Tensor, largest: int) -> Tensor:
+    """[rows, 1]: the fewest with which a row is exact, if it lies on a coarse grid; else `largest`."""
+    steps = torch.full_like(peaks, largest)
+    if len(matrix[peaks.argmax()].abs().unique()) > 2 * 2**COARSE_BITS:  # spares ordinary matrices the search
+        return steps
+    rows = peaks[:, 0].nonzero()[:, 0]
+    shares = matrix[rows] / peaks[rows]
+    for count in range(1, 2**COARSE_BITS + 1):
+        levels = shares * count
+        exact = _peaks(levels.sub_(levels.round()))[:, 0] < GRID_TOLERANCE
+        if exact.any():
+            steps[rows[exact]] = count
+            rows, shares = rows[~exact], shares[~exact]
+    return steps
+
+
+def _peaks(x: Tensor) -> Tensor:
+    """Reading twice is quicker than writing out the magnitudes."""
+    return torch.maximum(x.amax(1, keepdim=True), -x.amin(1, keepdim=True))
 
 
 @torch.no_grad()
 def simulated(network: Classifier) -> Classifier:
     """A copy that rounds wherever the int8 graph does."""
     twin = copy.deepcopy(network)
-    embeddings = twin.encoder.embeddings
-    for table in (embeddings.get_parameter("words.weight"), embeddings.positions.weight):
-        table.copy_(torch.mul(*quantize_rows(table, LARGEST_EMBEDDING)))
-    activated = {module.output for module in twin.modules() if isinstance(module, FeedForward)}
-    for linear in twin.encoder.modules():
-        if isinstance(linear, nn.Linear) and linear.weight.numel():
-            linear.weight.copy_(torch.mul(*quantize_rows(linear.weight, LARGEST_WEIGHT)))
-            span = ACTIVATED if linear in activated else SIGNED
-            linear.register_forward_pre_hook(lambda _, inputs, span=span: span.rounded(inputs[0]))
+    for name, largest in largest_integers(twin).items():
+        matrix = twin.get_parameter(name)
+        matrix.copy_(torch.mul(*quantize_rows(matrix, largest)))
+    layers = linears(twin)
+    for name, span in token_ranges(twin).items():
+        own, span = in_int8(recorded(layers[name]), span)
+        layers[name].rounders = (*own, span)
     return twin

@@ -14,6 +14,7 @@ from bertsmith.model.classifier import Classifier
 from bertsmith.model.encoder import Attention, Embeddings, FeedForward, Sublayer
 from bertsmith.model.graph import FUSED, Graph
 from bertsmith.model.int8 import ACTIVATED
+from bertsmith.model.rounding import recorded
 from bertsmith.model.spec import Activation
 
 FUSED_ACTIVATIONS = {"gelu": "BiasGelu", "gelu_tanh": "FastGelu"}
@@ -45,9 +46,9 @@ def build_graph(network: Classifier, *, int8: bool) -> bytes:
     # Pooler and head stay in fp32: they are small, and their errors go straight into the logits.
     pooler, head = network.pooler, network.head
     if pooler is not None:
-        product = graph.node("MatMul", hidden, pooler.weight.T)
+        product = graph.node("MatMul", graph.rounded(hidden, recorded(pooler)), pooler.weight.T)
         hidden = _activate(graph, product, pooler.bias, network.spec.pooler_activation)
-    logits = graph.node("Gemm", hidden, head.weight, head.bias, transB=1)
+    logits = graph.node("Gemm", graph.rounded(hidden, recorded(head)), head.weight, head.bias, transB=1)
     if not network.spec.per_token:
         return graph.finish(logits, ["batch", head.out_features])
     return graph.finish(_unpacked(graph, logits, mask), ["batch", "sequence", head.out_features])

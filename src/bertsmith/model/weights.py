@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors.torch import load_file
@@ -9,13 +10,20 @@ from torch import Tensor
 
 from bertsmith.errors import InputError
 from bertsmith.model.classifier import Classifier
+from bertsmith.model.compact import PARTS, Compact
 from bertsmith.model.config import ModelConfig
 from bertsmith.runtime.files import read_json
 from bertsmith.runtime.hub import WEIGHT_FILES
 
 
-def read_weights(folder: Path, config: ModelConfig, name: str) -> tuple[dict[str, Tensor], list[str]]:
-    """The weights by our names, and the stored names that were left unused. Only pooler and head may be absent."""
+class Found(NamedTuple):
+    weights: dict[str, Tensor]  # by our names
+    compact: dict[str, Compact]  # how some of them were stored
+    unused: list[str]  # by their stored names
+
+
+def read_weights(folder: Path, config: ModelConfig, name: str) -> Found:
+    """Only pooler and head may be absent."""
     family = config.family
 
     def plain(stored: str) -> str:
@@ -23,9 +31,13 @@ def read_weights(folder: Path, config: ModelConfig, name: str) -> tuple[dict[str
         return re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", stored)).removeprefix(f"{family.prefix}.")
 
     stored = {plain(key): tensor for file in _files(folder, name) for key, tensor in _read(file).items()}
-    weights = {}
+    weights, compact = {}, {}
     for ours, expected in Classifier(config.spec, len(config.labels)).state_dict().items():
         theirs = plain(family.stock_name(ours, per_token=config.spec.per_token))
+        if parts := {part: stored.pop(f"{theirs}.{part}").clone() for part in PARTS if f"{theirs}.{part}" in stored}:
+            compact[ours] = Compact(expected.shape, parts)
+            weights[ours] = _expanded(compact[ours], f"{name}: {theirs}")
+            continue
         if theirs not in stored and ours.startswith("encoder."):
             raise InputError(
                 f"{name} lacks the weight {theirs}. Its config.json and its weights do not belong together."
@@ -37,7 +49,16 @@ def read_weights(folder: Path, config: ModelConfig, name: str) -> tuple[dict[str
             raise InputError(f"{name}: {theirs} has shape {found}, but its config.json asks for {wanted}.")
         # The copy lets go of the memory-mapped file, and separates tensors that were tied.
         weights[ours] = stored.pop(theirs).to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-    return weights, [key for key, tensor in stored.items() if tensor.is_floating_point()]
+    return Found(weights, compact, [key for key, tensor in stored.items() if tensor.is_floating_point()])
+
+
+def _expanded(compact: Compact, place: str) -> Tensor:
+    try:
+        if not all(part.isfinite().all() for part in compact.parts.values() if part.dtype == torch.float32):
+            raise ValueError("it has numbers that are not finite")
+        return compact.expanded()
+    except ValueError as error:
+        raise InputError(f"{place} cannot be unpacked ({error}). Restore model.safetensors and config.json.") from error
 
 
 def _files(folder: Path, name: str) -> list[Path]:

@@ -18,12 +18,13 @@ from bertsmith.scoring.task import Task
 from bertsmith.scoring.tasks import TASKS
 
 MANIFEST = "bertsmith.json"
-FORMAT_VERSION = 1
+PLAIN_VERSION = 1
+FORMAT_VERSION = 2  # only of folders with packed weights or rounded activations, so that earlier releases open others
 
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
-    format_version: int = FORMAT_VERSION
+    format_version: int = PLAIN_VERSION
     task: TaskName = "classification"
     labels: list[str]  # stored only as config.json's id2label, where other tools look for them too
     max_length: int  # where rows are cut
