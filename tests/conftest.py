@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import bertsmith
+from bertsmith.compression import examiner, latency
 from tests import tiny
 
 
@@ -58,5 +59,21 @@ def exported(tuned, tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def short_timings(monkeypatch):
+def short_compressions(monkeypatch):
     monkeypatch.setattr("bertsmith.compression.timing.LEAST_SECONDS", 0.0)
+    monkeypatch.setattr("bertsmith.compression.budget.MOST_DEFAULT_STEPS", 8)
+
+
+@pytest.fixture
+def speed_by_size(monkeypatch):
+    """A tiny model's time is all overhead, so its file's size stands in for it."""
+
+    class Sized(examiner.Session):
+        def __init__(self, graph):
+            super().__init__(graph)
+            self.size = len(graph if isinstance(graph, bytes) else graph.read_bytes())
+
+    for module in (examiner, latency):
+        monkeypatch.setattr(module, "Session", Sized)
+    monkeypatch.setattr(examiner, "throughputs", lambda sessions, _: [1e9 / each.size for each in sessions])
+    monkeypatch.setattr(latency, "pass_seconds", lambda sessions, _: [each.size / 1e9 for each in sessions])

@@ -149,9 +149,7 @@ class TrainingOptions(ExchangeOptions, StepOptions):
 
     epochs: Annotated[float | None, flag("N", "Passes over the data. Default: by its size.", gt=0)] = None
     steps: Annotated[int | None, flag("N", "Optimizer steps, in place of --epochs.", ge=0)] = None
-    minutes: Annotated[
-        float | None, flag("N", "Time for optimizer steps, or for all of compress, in place of --epochs.", gt=0)
-    ] = None
+    minutes: Annotated[float | None, flag("N", "Time for the steps; in compress, for everything.", gt=0)] = None
     lr: Annotated[float | None, flag("RATE", "Peak learning rate. Default: by the model's width.", gt=0)] = None
     schedule: Annotated[Schedule, flag("NAME", "How the rate falls after warm-up.")] = "linear"
     warmup: Annotated[float, flag("SHARE", "Share of the steps in which the rate rises.", ge=0, le=1)] = 0.1

@@ -7,8 +7,8 @@ import pytest
 from tokenizers import Tokenizer
 
 import bertsmith
-from bertsmith.commands import compress, shrink
-from bertsmith.compression import search
+from bertsmith.commands import inputs
+from bertsmith.compression import judge
 from bertsmith.scoring.task import probabilities
 from tests import tiny
 
@@ -18,20 +18,6 @@ FOLDER = {"config.json", "model.safetensors", "tokenizer.json", "tokenizer_confi
 
 def names(folder):
     return {file.name for file in folder.iterdir()}
-
-
-@pytest.fixture
-def speed_by_size(monkeypatch):
-    """A tiny model's time is all overhead, so its file's size stands in for it."""
-
-    class Sized(search.Session):
-        def __init__(self, graph):
-            super().__init__(graph)
-            self.size = len(graph if isinstance(graph, bytes) else graph.read_bytes())
-
-    for module in (search, shrink):
-        monkeypatch.setattr(module, "Session", Sized)
-        monkeypatch.setattr(module, "throughputs", lambda sessions, _: [1e9 / each.size for each in sessions])
 
 
 def test_finetune_writes_a_folder_that_transformers_scores_alike(tuned, unseen_table):
@@ -93,9 +79,11 @@ def test_load_answers_empty_and_overlong_texts(exported):
     assert len(model.predict(["", "cat " * 5000])) == 2
 
 
-def test_build_reports_what_plain_onnxruntime_gets_from_the_file(encoder, table, unseen_table, tmp_path):
+def test_build_reports_what_plain_onnxruntime_gets_from_the_file(encoder, table, unseen_table, tmp_path, speed_by_size):
     result = bertsmith.build(table, out=tmp_path, model=encoder, test=unseen_table, steps=120, lr=2e-3)
-    assert names(tmp_path) == FOLDER | {"metrics.jsonl", "model.onnx"}
+    assert names(tmp_path) == FOLDER | {"metrics.jsonl", "model.onnx", "recipe.yaml", "report.html"}
+    logged = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
+    assert [(line["step"], line.get("round")) for line in logged[-5:-3]] == [(120, None), (122, 1)]
     assert result.after.bytes == (tmp_path / "model.onnx").stat().st_size < result.before.bytes / 2
     assert result.before.test_metrics == result.finetune.test_metrics
     assert result.before.metrics["accuracy"] - result.after.metrics["accuracy"] <= 0.01
@@ -106,8 +94,8 @@ def test_build_reports_what_plain_onnxruntime_gets_from_the_file(encoder, table,
     labels = json.loads((tmp_path / "config.json").read_text())["id2label"]
     for text, label in UNSEEN:
         row = tokenizer.encode(text)
-        inputs = {"input_ids": [row.ids], "attention_mask": [row.attention_mask], "token_type_ids": [row.type_ids]}
-        right.append(labels[str(session.run(None, inputs)[0].argmax())] == label)
+        feed = {"input_ids": [row.ids], "attention_mask": [row.attention_mask], "token_type_ids": [row.type_ids]}
+        right.append(labels[str(session.run(None, feed)[0].argmax())] == label)
     assert result.after.test_metrics["accuracy"] == np.mean(right) > 0.9
 
 
@@ -141,15 +129,15 @@ def test_a_target_out_of_reach_is_said_so(tuned, table, tmp_path, caplog, speed_
 
 
 def test_the_model_stays_whole_where_even_int8_loses_too_much(tuned, table, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(search.DropJudge, "accepts", lambda *_: False)
+    monkeypatch.setattr(judge.DropJudge, "accepts", lambda *_: False)
     result = bertsmith.compress(tuned, table, out=tmp_path, max_drop=0)
     assert (result.int8, result.agreement, result.after.bytes) == (False, 1, result.before.bytes)
     assert "stays whole" in caplog.text
 
 
 def test_compress_reuses_the_held_out_rows_or_warns(tuned, table, unseen_table, tmp_path, caplog, monkeypatch):
-    seen, sets_of = [], compress.Sets.encode
-    monkeypatch.setattr(compress.Sets, "encode", lambda *given: seen.append(given[1].rows) or sets_of(*given))
+    seen, sets_of = [], inputs.Sets.encode
+    monkeypatch.setattr(inputs.Sets, "encode", lambda *given: seen.append(given[1].rows) or sets_of(*given))
     bertsmith.compress(tuned, table, out=tmp_path / "same", seed=5)
     assert list(seen[0]) == json.loads((tuned / "bertsmith.json").read_text())["held_out"]["rows"]
     assert "may have been trained" not in caplog.text

@@ -1,4 +1,5 @@
 import copy
+from itertools import product
 
 import numpy as np
 import pytest
@@ -7,8 +8,9 @@ import torch
 from bertsmith.compression import importance
 from bertsmith.compression.calibration import calibration_batches, divide
 from bertsmith.compression.importance import unit_scores
+from bertsmith.compression.latency import LatencyTable
 from bertsmith.compression.pruning import padded, refit, sliced
-from bertsmith.compression.selection import select, unit_costs
+from bertsmith.compression.selection import select
 from bertsmith.model.folder import open_model
 from bertsmith.model.packed import Packed
 from tests import tiny
@@ -88,17 +90,27 @@ def test_random_directions_have_the_fisher_matrix_as_their_covariance(task):
     torch.testing.assert_close(draws.T.cov(), fisher, atol=0.007, rtol=0)
 
 
-def test_selection_keeps_the_best_per_cost_within_the_budget(network):
-    costs = unit_costs(network.encoder, TOKENS.lengths)
-    assert costs[5] < costs[3] / 5  # the last layer's neurons see first tokens only
-    scores = [cost * torch.ones(count) for cost, count in zip(costs, (4, 64) * 3, strict=True)]
-    scores[2][1] *= 3
-    scores[3][20:36] *= 2
-    total = np.dot(costs, (4, 64) * 3)
-    kept = select(network.encoder, scores, costs, (costs[2] + 17 * costs[3]) / total)
-    assert [units.tolist() for units in kept] == [[], [], [1], list(range(20, 36)), [], []]
-    assert [units.tolist() for units in select(network.encoder, scores, costs, 0)] == [[], [], [1], [], [], []]
-    assert [len(units) for units in select(network.encoder, scores, costs, 1)] == [4, 64] * 3
+@pytest.mark.parametrize("share", [0, 0.1, 0.35, 0.8, 1])
+def test_selection_is_the_best_of_all_sizes_within_the_time(share):
+    torch.manual_seed(0)
+    table = LatencyTable([([0, 1, 3], [0, 5, 9]), ([0, 16, 40], [0, 4, 7]), ([0, 3], [0, 3]), ([0, 40], [0, 1])])
+    scores = [torch.rand(count) * scale for count, scale in ((3, 9), (40, 1), (3, 1), (40, 0.1))]
+
+    def kept(sizes):
+        return sum(float(score.topk(size).values.sum()) for score, size in zip(scores, sizes, strict=True))
+
+    widths, budget = (0, 16, 32, 40), max(5, share * 20)  # the best head is in the first sublayer
+    within = [sizes for sizes in product((1, 2, 3), widths, range(4), widths) if table.total(sizes) <= budget]
+    chosen = select(scores, table, share)
+    assert chosen in within
+    assert kept(chosen) >= max(kept(sizes) for sizes in within if table.total(sizes) <= max(5, budget - 0.05))
+
+
+def test_the_latency_table_is_of_sublayers_alone(network, speed_by_size):
+    table = LatencyTable.measure(network.spec, TOKENS)
+    assert [sizes for sizes, _ in table.curves] == [[0, 1, 4], [0, 16, 64]] * 2
+    bytes_per_neuron = 1e9 * np.diff(table.seconds(1, 6, np.array([16, 64])))[0] / 48
+    assert 2 * 32 + 8 <= bytes_per_neuron < 2 * 32 + 16  # two int8 vectors, a bias and a scale
 
 
 def test_rows_for_comparison_are_not_calibrated_on():

@@ -6,38 +6,37 @@ import numpy as np
 import pytest
 
 from bertsmith.compression import search
+from bertsmith.compression.examiner import Export
+from bertsmith.compression.judge import DropJudge
+from bertsmith.compression.progress import Progress
 from bertsmith.data.tokens import Tokens
 from bertsmith.scoring.classification import Classification
 from bertsmith.scoring.task import Labelled
-
-SHARES = SimpleNamespace(shaped=lambda share: share, fitted=lambda share: share)
-
-
-@pytest.fixture(autouse=True)
-def candidates_are_their_shares(monkeypatch):
-    monkeypatch.setattr(search, "_int8", lambda share: share)
 
 
 @pytest.mark.parametrize(
     ("target", "least", "most"), [(1.5, 1, 1), (4, 0.36, 0.381), (10, 0.08, 0.093), (100, 0.02, 0.02)]
 )
-def test_the_largest_share_that_is_fast_enough(monkeypatch, target, least, most):
-    monkeypatch.setattr(search, "throughputs", lambda networks, _: [1, 1 / (0.05 + 0.5 * networks[1])])
-    assert least <= search.share_for_speedup(SHARES, None, None, target) <= most
+def test_the_largest_share_that_is_fast_enough(target, least, most):
+    assert least <= search.share_for_speedup(lambda share: 1 / (0.05 + 0.5 * share), target) <= most
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_noisy_timings_do_not_lead_far_astray(monkeypatch, seed):
+def test_noisy_timings_do_not_lead_far_astray(seed):
     rng = np.random.default_rng(seed)
-    monkeypatch.setattr(
-        search, "throughputs", lambda networks, _: [rng.normal(1, 0.04), 1 / (0.05 + 0.5 * networks[1])]
-    )
-    assert 0.3 < search.share_for_speedup(SHARES, None, None, 4) < 0.45
+    assert 0.3 < search.share_for_speedup(lambda share: 1 / rng.normal(1, 0.04) / (0.05 + 0.5 * share), 4) < 0.45
 
 
 @pytest.mark.parametrize(("needed", "found"), [(0.3, 0.3125), (0, 1 / 32), (0.99, 1), (2, None)])
-def test_the_smallest_share_that_is_good_enough(needed, found):
-    assert search.smallest_accepted(SHARES, lambda share, _: share >= needed) == found
+def test_the_smallest_share_that_is_good_enough(monkeypatch, needed, found):
+    monkeypatch.setattr(search.Search, "_round", lambda self, pruner, progress, share: pruner * share)
+    target, progress, present = search.ToDrop(None, trains=False, untaught=False, judge=None), Progress(), None
+    while not progress.last and (proposal := target.propose(present or 1, progress)):
+        if accepted := proposal.round >= needed:
+            present = progress.kept[progress.number] = proposal.round
+        progress.candidates.append(SimpleNamespace(accepted=accepted))
+        progress.last = proposal.last
+    assert present == pytest.approx(found)
 
 
 def wrong_on(rows):
@@ -53,5 +52,9 @@ def wrong_on(rows):
 def test_the_judge_errs_on_the_safe_side(mistakes, accepted):
     labelled, unlabelled = (Tokens(ids, ids, np.ones(1000, int)) for ids in np.arange(2000).reshape(2, -1))
     evaluation = Labelled(labelled, np.arange(1000), np.zeros(1000, int))
-    judge = search.DropJudge(Classification("ab"), wrong_on([]), evaluation, unlabelled, largest=0.01)
-    assert judge.accepts(wrong_on(list(mistakes)), "candidate") == accepted
+
+    def export(session):
+        return Export(session, 0, session.logits(labelled))
+
+    judge = DropJudge(Classification("ab"), export(wrong_on([])), evaluation, unlabelled, largest=0.01)
+    assert judge.accepts(export(wrong_on(list(mistakes)))) == accepted

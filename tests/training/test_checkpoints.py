@@ -242,18 +242,21 @@ def test_a_full_disk_is_explained_and_loses_no_checkpoint(run, assert_resumes, t
 
 def test_a_full_disk_is_one_message_and_status_1(run, capsys):
     flags = [str(word) for name, value in run.options.items() for word in (spelled(name), value)]
-    with faults.small_disk() as fill, before("bertsmith.commands.shrink.write_onnx", 2, fill):
+    with faults.small_disk() as fill, before("bertsmith.compression.examiner.write_onnx", 6, fill):
         status = faults.main(["build", str(run.data), *flags, "--max-drop", "100"])
     assert status == 1
     assert capsys.readouterr().err.splitlines()[-1] == (
         f"error: There is no room for model.onnx in {run.out} (File too large). Free some space there, or raise the "
-        "quota or limit. Step 24 is saved. To resume, run the same command again."
+        "quota or limit. The work so far is saved. To resume, run the same command again."
     )
 
 
 def test_build_never_trains_twice(run, whole):
-    run.options["max_drop"] = 100
-    assert run.in_a_process("bertsmith.commands.shrink._compare", 1, faults.kill, verb="build")[0] == -signal.SIGKILL
+    run.options |= {"max_drop": 100, "compress_steps": 0}
+    assert (
+        run.in_a_process("bertsmith.commands.shipping.Shipment._compare", 1, faults.kill, verb="build")[0]
+        == -signal.SIGKILL
+    )
     assert (run.out / "model.safetensors").read_bytes() == whole[1]["model.safetensors"]
     assert not (run.out / "model.onnx").exists()
     assert bertsmith.load(run.out).labels == tiny.LABELS
@@ -266,7 +269,7 @@ def test_build_never_trains_twice(run, whole):
         with pytest.raises(InputError):
             bertsmith.load(run.out)
         assert untimed(run("build").finetune) == whole[0]
-    assert run.files().keys() == {*whole[1], "model.onnx"}
+    assert run.files().keys() == {*whole[1], "model.onnx", "recipe.yaml", "report.html"}
     assert run.files()["metrics.jsonl"] == whole[1]["metrics.jsonl"]
 
 

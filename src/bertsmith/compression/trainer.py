@@ -95,11 +95,10 @@ class Trainer:
         if course.settings.mode == "layerwise":
             network.encoder.embeddings.requires_grad_(False)
         teacher = course.teachers[0].network.spec
+        int8_from = int(INT8_FROM * steps) if round.simulate_int8 else None
         student = Student(
             network,
-            Rules(
-                rules, network, model.config.family, int8_from=int(INT8_FROM * steps) if round.simulate_int8 else None
-            ),
+            Rules(rules, network, model.config.family, int8_from=int8_from),
             matches_for(course.settings, network.spec, teacher, course.pairs),
             teacher.hidden_size,
             self.options.seed,
