@@ -71,8 +71,8 @@ class SparsePruner(Pruner):
     def __init__(self, rule: SparsePruning, name: str, matrix: Tensor) -> None:
         super().__init__(rule, name)
         self._shape = matrix.shape
-        n, m = block_sizes(rule)
-        self._block, self._n_of_m = ((1, 1), (n, m)) if ":" in rule.block else ((n, m), None)
+        self._n_of_m = block_sizes(rule) if ":" in rule.block else None
+        self._block = (1, 1) if self._n_of_m else block_sizes(rule)
         self._start(matrix)
 
     def mask(self, step: int) -> Tensor:
@@ -131,7 +131,7 @@ def best(scores: Tensor, share: float) -> Tensor:
     flat = scores.detach().flatten()
     losers = len(flat) - max(1, rounded_up(share * len(flat)))
     # numpy's selection is many times as fast as torch's on a CPU.
-    least = flat.kthvalue(losers + 1).values if flat.is_cuda else float(np.partition(flat.numpy(), losers)[losers])
+    least = float(np.partition(flat.numpy(), losers)[losers]) if flat.is_cpu else flat.kthvalue(losers + 1).values
     kept = flat >= least
     if excess := losers - (len(flat) - int(kept.count_nonzero())):
         kept[(flat == least).nonzero()[-excess:, 0]] = False
