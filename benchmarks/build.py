@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import peers
-from benchmarks.common import MINILM, bertsmith, data, read, table, verdict
+from benchmarks.common import MINILM, bertsmith, data, read, spread, table, verdict
+from benchmarks.drops import drop_on_test
 
 
 def run(scratch: Path) -> str:
@@ -33,7 +34,16 @@ def run(scratch: Path) -> str:
     plain, single = (np.mean(names[logits.argmax(1)] == labels) for logits in (batched, alone))
     reported = built.result["after"]["test_metrics"]["accuracy"]
     first_answer = np.median([_first_answer(out) for _ in range(5)])
+    stock = peers.stock_from_hub(MINILM)  # its random head takes the same time as a trained one
+    theirs, ours = peers.race([stock, runner], texts, peers.sorted_batches(texts, MINILM)[2::4])
+    interval, drop, within = drop_on_test(built.result)
     checks = [
+        [
+            "Ratio to stock transformers",
+            spread(theirs / ours),
+            verdict("4, at 91.5%", np.median(theirs / ours) >= 4 and plain >= 0.915),
+        ],
+        ["Drop on the test file, and the stated interval", f"{drop}; {interval}", within],
         ["Whole run", f"{built.seconds:.0f} s, {built.peak_bytes / 1e9:.1f} GB", ""],
         [
             "Test accuracy in plain `onnxruntime`, sorted batches",

@@ -1,7 +1,5 @@
 """`evaluate` and `compress --speedup 4` on DistilBERT for SST-2, beside stock transformers."""
 
-import time
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +8,6 @@ from benchmarks import peers
 from benchmarks.common import SST2_MODEL, bertsmith, data, read, spread, table, verdict
 
 DEV = "glue/SST-2/dev.tsv"
-ROUNDS = 3
 
 
 def run(scratch: Path) -> str:
@@ -26,7 +23,7 @@ def run(scratch: Path) -> str:
     batches = peers.sorted_batches(texts, SST2_MODEL)
     runners = [peers.stock_from_hub(SST2_MODEL), *map(peers.plain_onnxruntime, folders.values())]
     accuracies = [np.mean(peers.answers(runner, texts, batches).argmax(1) == targets) for runner in runners]
-    seconds = np.array([_round(runners, [[texts[row] for row in rows] for rows in batches]) for _ in range(ROUNDS)]).T
+    seconds = peers.race(runners, texts, batches)
     ratios = seconds[0] / seconds
     megabytes = [(folder / "model.onnx").stat().st_size / 1e6 for folder in folders.values()]
 
@@ -52,16 +49,3 @@ def run(scratch: Path) -> str:
             table(["", "Measured", "Target"], targets_met),
         ]
     )
-
-
-def _round(runners: list[Callable[[peers.Batch], np.ndarray]], batches: list[peers.Batch]) -> np.ndarray:
-    """Seconds per runner for all batches. They take turns of a few batches."""
-    seconds = np.zeros(len(runners))
-    for start in range(0, len(batches), 4):
-        for index, runner in enumerate(runners):
-            time.sleep(0.2)  # the last runner's threads spin for a moment
-            started = time.perf_counter()
-            for batch in batches[start : start + 4]:
-                runner(batch)
-            seconds[index] += time.perf_counter() - started
-    return seconds

@@ -2,7 +2,9 @@
 
 import json
 import os
+import time
 from collections.abc import Callable, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,8 @@ import transformers
 from tokenizers import Tokenizer
 
 from benchmarks.common import BATCH_SIZE, MINILM, read
+
+ROUNDS = 3
 
 Batch = list[str]
 
@@ -79,6 +83,22 @@ def answers(logits: Callable[[Batch], np.ndarray], texts: Sequence[str], batches
     """The logits in the order of `texts`."""
     found = np.concatenate([logits([texts[row] for row in rows]) for rows in batches])
     return found[np.argsort(np.concatenate(batches))]
+
+
+def race(
+    runners: Sequence[Callable[[Batch], np.ndarray]], texts: Sequence[str], batches: Sequence[np.ndarray]
+) -> np.ndarray:
+    """[runners, rounds]: the seconds for all batches. They take turns of a few batches."""
+    seconds = np.zeros((len(runners), ROUNDS))
+    for number, start in product(range(ROUNDS), range(0, len(batches), 4)):
+        turn = [[texts[row] for row in rows] for rows in batches[start : start + 4]]
+        for index, runner in enumerate(runners):
+            time.sleep(0.2)  # the last runner's threads spin for a moment
+            started = time.perf_counter()
+            for batch in turn:
+                runner(batch)
+            seconds[index, number] += time.perf_counter() - started
+    return seconds
 
 
 def label_names(folder: Path) -> np.ndarray:

@@ -53,7 +53,7 @@ def _goemotions(file: Path) -> list[Row]:
         return [([text], labels.split(",")) for text, labels, _ in csv.reader(lines, delimiter="\t")]
 
 
-def _conll(file: Path) -> list[Row]:
+def conll(file: Path) -> list[Row]:
     lines = (line.split() for line in file.read_text("utf-8").split("\n") if not line.startswith("-DOCSTART-"))
     sentences = [list(sentence) for filled, sentence in groupby(lines, bool) if filled]
     return [([line[0] for line in each], _bio([line[-1] for line in each])) for each in sentences]
@@ -71,7 +71,7 @@ def _given(folder: str, training: str, scored: str) -> Callable[[Path], tuple[Pa
 
 def _split_msra(folder: Path) -> tuple[Path, Path]:
     """Only sentences that fit: of a longer one, bertsmith would make windows and the peer would lose the end."""
-    rows = [row for row in _conll(data("msra_ner/msra_test_bio")) if len(row[0]) + 2 <= MSRA_LENGTH]
+    rows = [row for row in conll(data("msra_ner/msra_test_bio")) if len(row[0]) + 2 <= MSRA_LENGTH]
     sentences = ["".join(f"{word}\t{tag}\n" for word, tag in zip(*row, strict=True)) for row in rows]
     distinct = list(dict.fromkeys(sentences))
     random.Random(0).shuffle(distinct)
@@ -119,12 +119,12 @@ SETS = {
         options={"no_header": True, "text": 1, "label": 2},
     ),
     "CoNLL-2003": TaskSet(
-        "tagging", _given("conll2003", "eng.train", "eng.testa"), _conll, steps=250, rate=3e-4, seeds=1
+        "tagging", _given("conll2003", "eng.train", "eng.testa"), conll, steps=250, rate=3e-4, seeds=1
     ),
     "MSRA": TaskSet(
         "tagging",
         _split_msra,
-        _conll,
+        conll,
         steps=60,
         rate=1e-4,
         seeds=2,

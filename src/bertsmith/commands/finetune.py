@@ -55,7 +55,7 @@ def prepare(files: Files, options: FinetuneOptions) -> tuple[Model, Sets]:
     labels = TASKS[data.task].new_labels(data)
     files.report_repeats()
     start = open_model(options.model, with_weights=not options.from_scratch)
-    if start.plain() is not start:
+    if not start.is_plain:
         log.info(f"{start.name} is stored packed. It trains, and is saved, as plain floats.")
     model = _with_head(start.plain(), data, labels, options)
 

@@ -1,0 +1,26 @@
+"""Whether the interval that `build --max-drop 1` states holds on a test file. Banking77's is in the benchmark build."""
+
+from pathlib import Path
+from typing import Any
+
+from benchmarks.common import bertsmith, data, table, verdict
+
+SETS = {
+    "TREC": ("trec/train_5500.label", "trec/TREC_10.label", "--layout", "trec"),
+    "CoLA": ("glue/CoLA/train.tsv", "glue/CoLA/dev.tsv", "--layout", "cola"),
+}
+
+
+def drop_on_test(result: dict[str, Any]) -> list[str]:
+    """In points: the stated interval, the drop on the test file, and the verdict."""
+    before, after = (100 * result[side]["test_metrics"][result["drop_metric"]] for side in ("before", "after"))
+    low, high = (100 * end for end in result["drop_interval"])
+    return [f"{low:.2f} to {high:.2f}", f"{before - after:.2f}", verdict("within", low <= before - after <= high)]
+
+
+def run(scratch: Path) -> str:
+    rows = []
+    for name, (training, test, *flags) in SETS.items():
+        result = bertsmith("build", data(training), "--test", data(test), "--out", scratch / name, *flags).result
+        rows.append([name, f"{result['speedup']:.2f}", *drop_on_test(result)])
+    return table(["", "Speedup", "Stated interval", "Drop on the test file", "Target"], rows)
