@@ -50,7 +50,7 @@ def test_one_local_step_of_sgd_is_synchronous_sgd(group):
 
 def test_the_outer_step_is_nesterov_on_the_mean_change(group):
     model, own = network(), network()
-    outer = torch.optim.SGD(model.parameters(), lr=0.7, momentum=0.9, nesterov=True)
+    outer = torch.optim.SGD(model.parameters(), lr=1.0, momentum=0.5, nesterov=True)
     for first in (0, 3, 6):
         for weight in model.parameters():
             weight.grad = torch.zeros_like(weight)

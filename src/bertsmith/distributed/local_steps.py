@@ -10,10 +10,13 @@ from bertsmith.distributed.wire import Wire
 
 
 class LocalSteps:
-    """Processes start from the same weights, train alone with any optimizer, and meet in `synchronize`."""
+    """Processes start from the same weights, train alone with any optimizer, and meet in `synchronize`.
+
+    The paper's rate of 0.7 and momentum of 0.9 are for long pretraining. In fine-tuning they lose points.
+    """
 
     def __init__(
-        self, parameters: Mapping[str, nn.Parameter], wire: Wire, *, outer_rate: float = 0.7, momentum: float = 0.9
+        self, parameters: Mapping[str, nn.Parameter], wire: Wire, *, outer_rate: float = 1.0, momentum: float = 0.5
     ) -> None:
         if not (outer_rate > 0 and 0 <= momentum < 1):
             raise ValueError(f"Expected an outer rate above 0 and a momentum in [0, 1), not {outer_rate}, {momentum}.")

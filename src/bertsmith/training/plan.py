@@ -16,8 +16,8 @@ from bertsmith.training.updates import Local, Setting, can_overlap, full_name
 log = logging.getLogger(__name__)
 
 TRIAL_STEPS = 8
-# Lower ranks and top-k are faster, but lose several points in docs/benchmarks.md. Rank 16 loses about one.
-AUTOMATIC = ("allreduce", "fp16", "powersgd:16")
+# Rank 4 and top-k are a little faster, but lose several points in docs/benchmarks.md.
+AUTOMATIC = ("allreduce", "fp16", "powersgd:8")
 
 
 def checked_exchange(options: ExchangeOptions) -> str:
