@@ -1,9 +1,7 @@
 import html
 import io
 import re
-import subprocess
-import sys
-from xml.etree import ElementTree
+from dataclasses import replace
 
 import matplotlib
 import pytest
@@ -14,18 +12,12 @@ from bertsmith.report.profile_page import profile_page
 from bertsmith.report.profile_summary import profile_tables
 from bertsmith.report.profile_text import best, rate
 from tests.profiles import one_process, profile
+from tests.report.reading import plot_texts
 
 
 @pytest.fixture(scope="module")
 def page():
     return profile_page(profile())
-
-
-def plot_texts(page):
-    return [
-        {each.strip() for each in ElementTree.fromstring(svg).itertext()}
-        for svg in re.findall("(?s)<svg.*?</svg>", page)
-    ]
 
 
 def printed(result):
@@ -39,7 +31,7 @@ def test_the_page_leads_with_the_recommendation_and_lists_every_timing(page):
     assert len(re.findall("<td>(?:overlapped|serial|)</td>", page)) == len(profile().exchanges) == 22
     cells = ("allreduce", "serial", "4,402 ms", "47.0 MB", "4,233 ms", "-")
     assert "".join(f"<td>{cell}</td>" for cell in cells) in page
-    assert re.findall('class="recommended"><td>(.*?)</td><td>(.*?)</td>', page) == [("topk:0.01", "overlapped")]
+    assert re.findall('class="chosen"><td>(.*?)</td><td>(.*?)</td>', page) == [("topk:0.01", "overlapped")]
 
 
 def test_the_plots_name_their_parts(page):
@@ -56,7 +48,7 @@ def test_the_page_loads_nothing(page):
 
 def test_users_text_stays_text():
     name = "<script>$\\bad{$ [/bold] {{ 1 }}\x1b"
-    result, settings = profile(model=name, reason=name), matplotlib.rcParams["svg.fonttype"]
+    result, settings = replace(one_process(), model=name, reason=name), matplotlib.rcParams["svg.fonttype"]
     page = profile_page(result)
     assert "<script>" not in page
     assert html.unescape(page).count(name) == 3
@@ -86,9 +78,3 @@ def test_the_best_exchange_keeps_the_optimizer():
 
 def test_rates():
     assert [rate(mbit) for mbit in (95.62, 999.9, 21_544)] == ["95.6 Mbit/s", "1 Gbit/s", "21.5 Gbit/s"]
-
-
-def test_importing_loads_neither_torch_nor_matplotlib():
-    code = "import sys, bertsmith.report.profile_page, bertsmith.report.profile_summary; print(*sys.modules)"
-    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"torch", "matplotlib"} & set(modules)

@@ -1,1 +1,1 @@
-"""What the terminal shows."""
+"""What people read: the terminal's lines and tables, and report.html."""

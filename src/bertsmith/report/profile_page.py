@@ -1,11 +1,10 @@
-"""report.html of a profile: one file that loads nothing."""
+"""report.html of a profile."""
 
 import math
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
 from bertsmith.profile_results import Forecast, ProfileResult
 from bertsmith.report import profile_text as text
+from bertsmith.report.pages import render
 
 TABLE_MBIT = (10, 100, 1_000, 10_000, 100_000)
 
@@ -14,9 +13,8 @@ def profile_page(result: ProfileResult) -> str:
     from bertsmith.report.profile_plots import bandwidth_plot, breakdown_plot  # matplotlib is slow to import
 
     forecasts = text.forecasts_by_processes(result)
-    loader = PackageLoader("bertsmith.report", ".")
-    templates = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
-    return templates.get_template("profile.html.jinja").render(
+    return render(
+        "profile",
         result=result,
         text=text,
         breakdown_plot=breakdown_plot(result),

@@ -1,9 +1,7 @@
 """The plots of a profile, as SVG elements."""
 
-import io
 from dataclasses import astuple, fields
 from itertools import cycle
-from typing import Any
 
 import matplotlib
 import numpy as np
@@ -13,36 +11,12 @@ from matplotlib.ticker import LogLocator, NullFormatter
 
 from bertsmith.profile_results import NO_EXCHANGE, Breakdown, ExchangeTiming, Forecast, ProfileResult
 from bertsmith.report import profile_text as text
+from bertsmith.report.figures import GREY, INK, LINE_COLORS, STYLE, WIDTH, svg
 
-INK, FAINT = "#1f2328", "#e4e7eb"
-STYLE: dict[Any, Any] = {
-    "svg.fonttype": "none",  # text stays text
-    "svg.hashsalt": "bertsmith",  # the same result gives the same file
-    "text.parse_math": False,
-    "text.usetex": False,
-    "font.size": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.axisbelow": True,
-    "grid.color": FAINT,
-    "legend.frameon": False,
-}
 # Computing is blue or grey, exchanging is warm.
 PHASE_COLORS = ("#9ecae1", "#4292c6", "#f2c14e", "#e4703a", "#b07aa1", "#a5abb3")
-LINE_COLORS = (
-    "#0072b2",
-    "#e69f00",
-    "#009e73",
-    "#cc79a7",
-    "#d55e00",
-    "#56b4e9",
-    "#7b52ab",
-    "#8c6d31",
-    "#a6b727",
-    "#b2182b",
-)
-REFERENCE_LINES = {"allreduce": (INK, "-"), NO_EXCHANGE: ("#8a9099", ":")}
-WIDTH, ROW_HEIGHT = 9, 0.26  # inches
+REFERENCE_LINES = {"allreduce": (INK, "-"), NO_EXCHANGE: (GREY, ":")}
+ROW_HEIGHT = 0.26  # inches
 MUCH_SLOWER = 3  # than the fastest step: on one scale with those, the others' parts could not be told apart
 
 
@@ -52,7 +26,8 @@ def breakdown_plot(result: ProfileResult) -> str:
     fast = [timing for timing in result.exchanges if timing.step_ms <= limit]
     slow = [timing for timing in result.exchanges if timing.step_ms > limit]
     groups = {"milliseconds per step": fast} | ({"milliseconds per step, on a longer scale": slow} if slow else {})
-    figure = Figure(figsize=(WIDTH, 0.4 + 0.6 * len(groups) + ROW_HEIGHT * len(result.exchanges)), layout="constrained")
+    figure = Figure(figsize=(WIDTH, 0.4 + 0.6 * len(groups) + ROW_HEIGHT * len(result.exchanges)))
+    figure.set_layout_engine("constrained", hspace=0.06)  # or the upper scale's name could be either panel's
     panels = figure.subplots(len(groups), squeeze=False, height_ratios=[len(group) for group in groups.values()])[:, 0]
     for axes, (scale, timings) in zip(panels, groups.items(), strict=True):
         _stacked_bars(axes, timings)
@@ -60,7 +35,7 @@ def breakdown_plot(result: ProfileResult) -> str:
         for label, timing in zip(axes.get_yticklabels(), timings, strict=True):
             label.set_fontweight("bold" if text.is_recommended(timing, result) else "normal")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=7, handlelength=1.2)
-    return _svg(figure)
+    return svg(figure)
 
 
 @matplotlib.rc_context(STYLE)
@@ -81,7 +56,7 @@ def bandwidth_plot(result: ProfileResult, forecasts: list[Forecast]) -> str:
         panels[0].text(link, 1.01, f"measured link, {text.rate(link)}", transform=above, ha="center")
     panels[-1].set_xlabel("bandwidth")
     panels[-1].xaxis.set_major_formatter(lambda mbit, _: text.rate(mbit))
-    return _svg(figure)
+    return svg(figure)
 
 
 def _stacked_bars(axes: Axes, timings: list[ExchangeTiming]) -> None:
@@ -137,10 +112,3 @@ def _name_rows(axes: Axes, names: list[str]) -> None:
     axes.set_ylim(len(names) - 0.4, -0.6)
     axes.tick_params(axis="y", length=0)
     axes.grid(axis="x")
-
-
-def _svg(figure: Figure) -> str:
-    file = io.StringIO()
-    figure.savefig(file, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-    document = file.getvalue()
-    return document[document.index("<svg") :]  # the XML prolog has no place in HTML

@@ -1,6 +1,7 @@
 """A profile's findings in words and figures, for the terminal, the page and its plots alike."""
 
 from bertsmith.profile_results import NO_EXCHANGE, ExchangeTiming, Forecast, ProfileResult
+from bertsmith.report.quantities import size
 
 # They change the optimizer, so a shorter step does not make them the better choice.
 OTHER_OPTIMIZERS = ("signsgd", "local")
@@ -14,10 +15,6 @@ def rate(mbit: float) -> str:
 
 def duration(ms: float) -> str:
     return f"{ms:,.0f} ms" if ms >= 100 else f"{ms:.3g} ms"
-
-
-def size(count: int) -> str:
-    return f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{count / 1e3:,.0f} kB" if count >= 1e3 else f"{count} B"
 
 
 def exchange_name(name: str) -> str:
@@ -41,7 +38,7 @@ def recommendation(result: ProfileResult) -> str:
 def setting(result: ProfileResult) -> str:
     work = (
         f"{result.model}, {result.parameters / 1e6:,.1f} million parameters. "
-        f"Batches of {result.batch_size:,}, {result.tokens_per_step:,.0f} tokens per step."
+        f"Batches of {result.batch_size:,} rows, and {result.tokens_per_step:,.0f} tokens per step."
     )
     if result.bandwidth_mbit is None or result.latency_ms is None:
         return f"{work} One process on {result.device}: no link was measured, so only predictions compare exchanges."

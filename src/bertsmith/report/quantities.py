@@ -1,0 +1,21 @@
+"""Scores and sizes, written the same way wherever they appear."""
+
+from bertsmith.results import Metrics, Scores
+
+
+def score(name: str, value: float) -> str:
+    return f"{value:.4g}" if name == "rmse" else f"{value:.2%}"
+
+
+def size(count: int) -> str:
+    return f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{count / 1e3:,.0f} kB" if count >= 1e3 else f"{count} B"
+
+
+def overall(metrics: Metrics) -> Metrics:
+    """Without those of one type of entity, such as f1/PER."""
+    return {name: value for name, value in metrics.items() if "/" not in name}
+
+
+def by_data(scores: Scores) -> dict[str, Metrics]:
+    evaluations = scores.metrics_by_file or {"eval": scores.metrics}
+    return {name: metrics for name, metrics in [*evaluations.items(), ("test", scores.test_metrics)] if metrics}

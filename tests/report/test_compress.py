@@ -1,0 +1,165 @@
+import html
+import math
+import re
+from dataclasses import replace
+
+import pytest
+
+from bertsmith.report.compress_page import compress_page
+from bertsmith.report.summary import print_summary
+from bertsmith.results import Candidate
+from tests.report.compressions import compression, from_recipe, measurements, shape, training_log
+from tests.report.reading import plot_texts, sections, table_rows
+
+LAYERS, SPEED = "What is left of each layer", "Score against speed"
+
+
+@pytest.fixture(scope="module")
+def page():
+    return compress_page(compression(), training_log())
+
+
+@pytest.fixture
+def printed(capsys):
+    def lines(result):
+        print_summary(result)
+        return [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+
+    return lines
+
+
+def layer_section(*compressed, **changes):
+    return sections(compress_page(compression(*compressed, candidates=(), **changes), []))[LAYERS]
+
+
+def test_the_page_and_the_terminal_say_the_same(page, printed):
+    rows, lines = table_rows(sections(page)["Before and after"]), printed(compression())
+    assert rows[1:3] == ["accuracy, eval | 91.06% | 90.25% | -0.81 points", "size | 267.9 MB | 30.4 MB | 8.8x"]
+    assert all(row.replace(" | ", " ") in lines for row in rows)
+    assert lines[-5:] == [
+        "",
+        "Left: 5 of 6 layers, 18 of 72 heads, 2,080 of 18,432 neurons.",
+        "Compression trained for 1,200 steps in 12.6 min.",
+        "Both give the same answer on 96.2% of the evaluation rows.",
+        "The drop in accuracy is between -0.4 and 2.1 points (95% interval).",
+    ]
+    assert all(line in page for line in lines[-4:])
+
+
+def test_the_candidates_lie_between_the_original_and_the_shipped_file(page):
+    assert table_rows(sections(page)[SPEED])[1:] == [
+        "original | 1.0x | 91.06%",
+        "1 | round 1 | 2.1x | 90.94% | 0 | accepted",
+        "2 | round 2 | 3.9x | 90.83% | 300 | accepted",
+        "3 | round 3 | 9.6x | 88.65% | 600 | refused",
+        "4 | round 4 | 7.2x | 90.37% | 1,200 | accepted",
+        "5 | round 5 | 7.6x | 90.14% | 1,200 | not judged",
+        "shipped file | 7.3x | 90.25%",
+    ]
+    legend = {"original", "accepted", "refused", "not judged", "shipped file"}
+    assert {*legend, *"12345", "1x", "accuracy", "90%"} <= plot_texts(page)[0]
+
+
+def test_the_training_plot_names_its_terms_and_rounds(page):
+    assert {"total", "soft", "hard", "hidden_mse", "round 1", "round 3", "teacher", "accuracy"} <= plot_texts(page)[1]
+
+
+def test_each_layer_stands_beside_the_original(page):
+    section = sections(page)[LAYERS]
+    assert table_rows(section) == [
+        "original | layer | heads | neurons",
+        "0 | 0 | 7 of 12 | 1,024 of 3,072",
+        "1 | 1 | 5 of 12 | 640 of 3,072",
+        "2 | 2 | 0 of 12 | 320 of 3,072",
+        "3 | removed | 0 of 12 | 0 of 3,072",
+        "4 | 3 | 4 of 12 | 0 of 3,072",
+        "5 | 4 | 2 of 12 | 96 of 3,072",
+    ]
+    assert re.findall(r"width: ([\d.]+)%", section)[:4] == ["100.0", "58.3", "100.0", "33.3"]
+    assert "buy only size" not in page
+
+
+def test_layers_taken_twice_out_of_order_and_emptied():
+    section = layer_section(shape((1, 0, 3), (0, 0, 0)), original=shape((16,) * 24, (0,) * 24), layers=(23, 0, 23))
+    rows = table_rows(section)[1:]
+    assert (len(rows), section.count(">removed<")) == (25, 22)
+    assert [row.removesuffix(" of 16 | 0 of 0") for row in (rows[0], *rows[-2:])] == [
+        "0 | 1 | 0",
+        "23 | 0 | 1",
+        "23 | 2 | 3",
+    ]
+
+
+def test_a_students_layers_are_not_paired():
+    section = layer_section(shape((4,), (1200,)), layers=None)
+    assert table_rows(section) == ["layer | heads | neurons", "0 | 4 | 1,200"]
+    assert "The student has 1 layer, 4 heads, 1,200 neurons; the original had 6 layers, 72 heads" in section
+
+
+def test_a_recipe_shows_bits_density_sizes_and_cleaning(printed):
+    found = sections(compress_page(from_recipe(), []))
+    assert "1 | 0 | 12 of 12 | 3,072 of 3,072 | 2 | 40%" in table_rows(found[LAYERS])
+    assert "Fewer bits and sparsity buy only size." in found[LAYERS]
+    assert table_rows(found["Weights and vocabulary"])[1] == "weights file | 265.1 MB | 9.1 MB | 29.1x"
+    assert table_rows(found["Cleaning"])[1:] == [
+        "accuracy | 90.37% | 90.25% | -0.12 points",
+        "f1 | 90.33% | 90.21% | -0.12 points",
+    ]
+    assert {
+        "The vocabulary went from 30,522 tokens to 10,174 tokens (3.0x).",
+        "The weights file went from 265.1 MB to 9.1 MB (29.1x).",
+        "The accuracy is 90.37% before cleaning and 90.25% after.",
+    } <= set(printed(from_recipe()))
+
+
+def test_a_result_without_shapes_candidates_or_training(printed):
+    result = compression(candidates=(), steps=0, layers=None, target_met=False)
+    result = replace(result, original=None, compressed=None)
+    page = compress_page(result, [])
+    assert list(sections(page)) == ["Before and after", LAYERS]
+    assert "The target was not met." in page
+    assert printed(result)[-5:-3] == ["", "Left: 5 layers, 18 heads, 2,080 neurons."]
+
+
+@pytest.mark.parametrize(("metric", "name"), [("f1", "agreement"), ("pearson", "correlation")])
+def test_without_labels_the_original_is_the_measure(metric, name):
+    page = compress_page(compression(drop_metric=metric, drop_interval=None, **measurements({}, {})), [])
+    heading, original, *_, shipped = table_rows(sections(page)[SPEED])
+    assert f"{name} with the original" in heading
+    assert (original, shipped) == ("original | 1.0x | 100.00%", "shipped file | 7.3x | 96.20%")
+
+
+@pytest.mark.filterwarnings("error")
+def test_odd_figures_are_drawn_too():
+    """A correlation is NaN where all values are equal, and a term may be zero or belong to one round alone."""
+    candidates = (Candidate(name="flat", speedup=1, score=math.nan, steps=0, accepted=False),)
+    log = [
+        {"step": 1, "round": 1, "loss": 0.0, "loss/soft": 0.0},
+        {"step": 2, "round": 2, "loss": math.inf, "loss/gram": math.nan, "agreement": 1.0},
+    ]
+    _, training = plot_texts(compress_page(compression(candidates=candidates), log))
+    assert {"soft", "gram", "agreement"} <= training
+    assert "teacher" not in training
+
+
+def test_a_long_run_makes_a_small_page():
+    assert len(compress_page(from_recipe(), training_log((3_000,), every=1))) < 100_000
+
+
+def test_the_page_loads_nothing(page):
+    assert set(re.findall(r'(?:href="|src="|url\()(.)', page)) == {"#"}
+    assert not re.search("<script|<link|@import", page)
+
+
+def test_names_stay_text(printed):
+    name, metrics = "<script>$\\bad{$ [/bold] {{ 1 }}", {"accuracy": 0.9}
+    result = compression(
+        candidates=(Candidate(name=name, speedup=2, score=0.9, steps=0, accepted=None),),
+        **measurements(metrics, metrics, metrics_by_file={name: metrics, "\x1b": metrics}),
+    )
+    page = compress_page(result, [{"step": 1, "round": 1, "loss": 1, f"loss/{name}": 1}])
+    assert "<script>" not in page
+    assert html.unescape(page).count(name) == 3  # as a file, a candidate and a term
+    shown = "\n".join(printed(result))
+    assert "[/bold]" in shown
+    assert "\\x1b" in shown
