@@ -9,7 +9,7 @@ import transformers
 
 import bertsmith
 from bertsmith.compression import examiner, latency
-from tests import tiny
+from tests import quick, tiny  # noqa: F401
 
 
 def pytest_runtest_setup(item):
@@ -56,12 +56,6 @@ def exported(tuned, tmp_path_factory):
     out = tmp_path_factory.mktemp("exported")
     bertsmith.export(tuned, out=out)
     return out
-
-
-@pytest.fixture(autouse=True)
-def short_compressions(monkeypatch):
-    monkeypatch.setattr("bertsmith.compression.timing.LEAST_SECONDS", 0.0)
-    monkeypatch.setattr("bertsmith.compression.budget.MOST_DEFAULT_STEPS", 8)
 
 
 @pytest.fixture

@@ -118,7 +118,7 @@ def test_every_match_trains_through_its_projection(tuned, narrow, table, tmp_pat
 
 
 def test_the_search_saves_a_recipe_that_gives_the_same_model(tuned, table, tmp_path, speed_by_size):
-    result = bertsmith.compress(tuned, table, out=tmp_path / "a", speedup=6, steps=30, lr=1e-3, seed=3, temperature=3)
+    result = bertsmith.compress(tuned, table, out=tmp_path / "a", speedup=9, steps=30, lr=1e-3, seed=3, temperature=3)
     assert result.target_met and [each.steps for each in result.candidates] == [10, 30]
     assert [(line["round"], line["step"]) for line in lines(tmp_path / "a")] == [(1, 10), (2, 20), (2, 30)]
     assert result.candidates[-1].score == result.after.metrics["accuracy"]

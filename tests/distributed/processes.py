@@ -16,7 +16,16 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 # Importing costs seconds, so it is done once, in a server that the processes are forked from.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch._dynamo", "bertsmith.commands.build", "bertsmith.commands.profile", "pytest"])
+CONTEXT.set_forkserver_preload(
+    [
+        "torch._dynamo",
+        "bertsmith.commands.build",
+        "bertsmith.commands.profile",
+        "pytest",
+        "tests.quick",
+        "bertsmith.report.compress_plots",
+    ]
+)
 
 
 class Processes:

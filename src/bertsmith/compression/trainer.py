@@ -63,7 +63,7 @@ class Trainer:
         job = lesson.job(prepare, last_start(rules) if has_rules(rules) else None)
         setting = Setting(job, self._options(steps=steps, eval_every=eval_every), self.course.world, self.options.seed)
         outcome = train(setting, self.out, peak_rate=self._rate(model), epochs=0, stage=stage)
-        student.rules.at(max(0, steps - 1))
+        student.rules.as_cleaned()
         uncleaned = lesson.logits() if has_rules(rules) else None
         return Trained(student.rules.clean(model.holding(student.network)), outcome, uncleaned)
 

@@ -72,6 +72,11 @@ class Rules(nn.Module):
             if linear.rounders != (rounders := self._rounders(name)):
                 linear.rounders = rounders
 
+    def as_cleaned(self) -> None:
+        """From now on every rule is in its final form, and int8 is left to the graph."""
+        self._int8_from = None
+        self.at(self._final_step)
+
     def weights(self) -> dict[str, Tensor]:
         """Only those that differ from the network's, by its names. Call it outside `functional_call`."""
         step, changed = self._step, dict[str, Tensor]()

@@ -1,0 +1,6 @@
+"""Importing this shortens what compression measures and trains by default, in the tests' other processes too."""
+
+from bertsmith.compression import budget, timing
+
+timing.LEAST_SECONDS, timing.LEAST_ROUNDS, timing.SAMPLE_TOKENS = 0.0, 1, 400
+budget.MOST_DEFAULT_STEPS = 8
