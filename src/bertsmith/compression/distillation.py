@@ -105,7 +105,8 @@ class Lesson:
         inputs = Packed.of(course.training.tokens.take(batch.rows), network.device)
         if course.settings.mode == "layerwise":
             return self._layerwise(batch, inputs)[None] * batch.counts
-        ours, terms = Trace.of(network, inputs, whole_top=needs_whole_top(network, matches, "student")), {}
+        ours = Trace.of(network, inputs, whole_top=needs_whole_top(network, matches, "student"))
+        terms: dict[str, Tensor] = {}
         logits = ours.logits() / course.objective.unit
         if matches:
             theirs = self._teachers_trace(batch, whole_top=needs_whole_top(self._teacher, matches, "teacher"))

@@ -25,7 +25,7 @@ class LatencyTable:
     curves: list[Curve]
 
     def seconds(self, sublayer: int, sublayers: int, units: np.ndarray | int) -> np.ndarray:
-        return np.interp(units, *self.curves[sublayer % 2 + 2 * (sublayer >= sublayers - 2)])
+        return np.asarray(np.interp(units, *self.curves[sublayer % 2 + 2 * (sublayer >= sublayers - 2)]))
 
     def total(self, sizes: Sequence[int]) -> float:
         return float(sum(self.seconds(index, len(sizes), units) for index, units in enumerate(sizes)))

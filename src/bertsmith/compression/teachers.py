@@ -46,7 +46,7 @@ class SoftLabels:
 
     @property
     def seconds_per_row(self) -> float:
-        return self._seconds / max(1, np.count_nonzero(self._known))
+        return self._seconds / max(1, len(self._known) - self.rows_left)
 
     def fetch(self, rows: np.ndarray) -> None:
         """All processes call it with the same rows, and share the work."""
