@@ -3,6 +3,7 @@ import shlex
 import shutil
 from pathlib import Path
 
+import pytest
 import transformers
 
 import bertsmith
@@ -33,3 +34,13 @@ def test_the_electra_recipe_learns_to_tag(tmp_path, monkeypatch):
         Path(name).write_text("".join(lines))
     assert main([*command, "--lr", "3e-3", "--steps", "40"]) == 0  # random weights need a higher rate
     assert bertsmith.evaluate("ner", "eng.testa").metrics["f1"] > 0.6
+
+
+@pytest.mark.parametrize("example", [None, "three-layers.yaml", "ternary.yaml"])
+def test_the_recipes_of_the_manual_and_the_examples_run(table, tmp_path, example):
+    page = (ROOT / "docs/recipes.md").read_text(encoding="utf-8")
+    text = (ROOT / "examples/recipes" / example).read_text() if example else page.split("```")[1].removeprefix("yaml")
+    (tmp_path / "given.yaml").write_text(text)
+    model = tiny.save(tmp_path / "model", num_hidden_layers=6, hidden_size=48, intermediate_size=64)
+    result = bertsmith.compress(model, table, out=tmp_path / "out", recipe=tmp_path / "given.yaml", steps=11)
+    assert result.int8 and result.compressed.weights_bytes < 0.6 * result.original.weights_bytes
