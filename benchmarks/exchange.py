@@ -11,6 +11,7 @@ from benchmarks.common import spread, table, verdict
 from benchmarks.exchange_accuracy import accurate_exchanges
 from benchmarks.link import slow_link
 from bertsmith.distributed.launch import launch
+from bertsmith.training.updates import OWN_UPDATES
 
 LINKS = {"100": "100 Mbit/s", "1000": "1 Gbit/s", "loopback": "Loopback"}
 NONE = ("none", False)
@@ -83,17 +84,19 @@ def _beside_peers(runs: Runs, accurate: set[str]) -> str:
 
 
 def _automatic(links: dict[str, Runs], accurate: set[str]) -> str:
-    rows = []
+    choices, errors = [], []
     for name, runs in links.items():
-        times, best, chosen = _by_mode(runs), _best(runs, accurate), [tuple(run["auto"]) for run in runs]
-        ratios = np.array([times[mode][number] for number, mode in enumerate(chosen)]) / times[best]
-        met = np.median(ratios) <= 1.1 and all(mode[0] in accurate for mode in chosen)
-        error = np.median(
-            [abs(each / times[mode] - 1) for mode, each in _by_mode(runs, "predicted").items() if mode != NONE]
-        )
-        choices = "; ".join(f"{_name(mode)} ({count})" for mode, count in Counter(chosen).most_common())
-        rows.append([LINKS[name], choices, _name(best), spread(ratios), verdict("at most 1.1", met)])
-        rows[-1] += [f"{error:.1%}", verdict("under 15%", error < 0.15)]
-    return table(
-        ["", "`auto` chose", "Best fixed choice", "Ratio", "Target", "Cost model's median error", "Target"], rows
-    )
+        times, chosen = _by_mode(runs), [tuple(run["auto"]) for run in runs]
+        own = np.array([times[mode][number] for number, mode in enumerate(chosen)])
+        picks = "; ".join(f"{_name(mode)} ({count})" for mode, count in Counter(chosen).most_common())
+        row = [LINKS[name], picks]
+        for rivals in ({each for each in accurate if each.partition(":")[0] not in OWN_UPDATES}, accurate):
+            ratios = own / times[best := _best(runs, rivals)]
+            met = np.median(ratios) <= 1.1 and all(mode[0] in accurate for mode in chosen)
+            row += [f"{_name(best)}: {spread(ratios)}", verdict("at most 1.1", met)]
+        choices.append(row)
+        predicted = _by_mode(runs, "predicted")
+        error = np.median([abs(each / times[mode] - 1) for mode, each in predicted.items() if mode != NONE])
+        errors.append([LINKS[name], f"{error:.1%}", verdict("under 15%", error < 0.15)])
+    headings = ["", "`auto` chose", "Ratio to the best that keeps AdamW", "Target", "To the best of all", "Target"]
+    return f"{table(headings, choices)}\n\n{table(['', 'Median error of the cost model', 'Target'], errors)}"
