@@ -15,7 +15,7 @@ from torch._C._distributed_c10d import HashStore, PrefixStore, Store
 from torch.distributed.rendezvous import rendezvous
 
 from bertsmith import __version__
-from bertsmith.distributed.environment import launched_processes
+from bertsmith.distributed.environment import interface_for_gloo, launched_processes
 from bertsmith.distributed.world import ALONE, World
 from bertsmith.errors import InputError
 from bertsmith.report.terminal import only_errors
@@ -61,6 +61,8 @@ def joined(
 def _connect(limit: timedelta) -> None:
     """Once for the life of the process: a second default group would find the first one's addresses in the store."""
     if not dist.is_initialized():
+        if not os.environ.get("GLOO_SOCKET_IFNAME") and (interface := interface_for_gloo()):
+            os.environ["GLOO_SOCKET_IFNAME"] = interface
         store, rank, size = next(rendezvous("env://", timeout=limit))
         store = PrefixStore(_fresh_prefix(store, rank, size, limit), store)
         dist.init_process_group("gloo", timeout=limit, store=store, rank=rank, world_size=size)
@@ -106,6 +108,11 @@ def _explaining_lost_peers() -> Iterator[None]:
             "and check the address, firewalls and GLOO_SOCKET_IFNAME."
         ) from error
     except RuntimeError as error:
+        if "connectFullMesh" in str(error):
+            raise ConnectionError(
+                "The processes met, but could not connect to each other. Unless another host's log shows why, set "
+                "GLOO_SOCKET_IFNAME on each to the interface that leads to the others, and check firewalls."
+            ) from error
         if not (cause := LOST_PEER.search(str(error))):  # gloo's errors have no class of their own
             raise
         lost = ConnectionError(f"Another process has ended or does not answer ({cause[0].strip()}). See its log.")
