@@ -29,7 +29,8 @@ def _timings(result: ProfileResult) -> Table:
 
 
 def _best_exchanges(result: ProfileResult) -> Table:
-    table = Table("processes", "predicted best exchange that keeps the optimizer", box=box.SIMPLE_HEAD, pad_edge=False)
+    heading = "predicted fastest exchange that keeps the optimizer"
+    table = Table("processes", heading, box=box.SIMPLE_HEAD, pad_edge=False)
     for processes, forecasts in text.forecasts_by_processes(result).items():
         table.add_row(str(processes), _ranges(forecasts))
     return table

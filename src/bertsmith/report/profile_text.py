@@ -37,7 +37,7 @@ def recommendation(result: ProfileResult) -> str:
 
 def setting(result: ProfileResult) -> str:
     work = (
-        f"{result.model}, {result.parameters / 1e6:,.1f} million parameters. "
+        f"{result.model}, {result.parameters / 1e6:,.1f} million parameters to train. "
         f"Batches of {result.batch_size:,} rows, and {result.tokens_per_step:,.0f} tokens per step."
     )
     if result.bandwidth_mbit is None or result.latency_ms is None:
