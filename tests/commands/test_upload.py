@@ -13,8 +13,10 @@ from fsspec.implementations.memory import MemoryFileSystem
 from fsspec.registry import _registry
 from moto.server import ThreadedMotoServer
 
+from bertsmith.cli import main
 from bertsmith.commands.upload import check_destination, upload, without_secrets
 from bertsmith.errors import InputError
+from tests import faults
 
 FILES = {"model.safetensors": bytes(range(256)), "a[1]*?.json": b"{}", "steps/0.json": b"[]", "run.json": b"{ }"}
 NAMES = list(FILES)
@@ -54,7 +56,7 @@ def test_a_missing_bucket_fails_and_a_retry_sends_just_the_files(s3, run):
     check_destination(url, run)
     with pytest.raises(OSError, match=r"bucket does not exist\. The result in .* is whole\. .* only the upload"):
         upload(run, NAMES, url)
-    assert s3.list_buckets()["Buckets"] == []
+    assert "models" not in [each["Name"] for each in s3.list_buckets()["Buckets"]]  # moto's servers share buckets
     assert {name: (run / name).read_bytes() for name in NAMES} == FILES
 
     s3.create_bucket(Bucket="models")
@@ -62,6 +64,21 @@ def test_a_missing_bucket_fails_and_a_retry_sends_just_the_files(s3, run):
     keys = [each["Key"] for each in s3.list_objects_v2(Bucket="models")["Contents"]]
     stored = {key: s3.get_object(Bucket="models", Key=key)["Body"].read() for key in keys}
     assert stored == {f"v[1]*?/{name}": content for name, content in FILES.items()}
+
+
+def test_a_command_keeps_its_result_when_s3_fails_and_then_retries_only_the_upload(s3, bert, table, tmp_path, capsys):
+    arguments = ["finetune", table, "--model", bert, "--steps", 1, "--out", tmp_path, "--upload", "s3://runs/a"]
+    command = list(map(str, arguments))
+    assert main(command) == 1
+    assert "error: The upload to s3://runs/a failed" in capsys.readouterr().err
+    kept = {file.name: file.read_bytes() for file in tmp_path.iterdir()}
+    assert kept.keys() >= {"model.safetensors", "config.json", "run.json"}
+
+    s3.create_bucket(Bucket="runs")
+    with faults.before(faults.STEP, 1, faults.forbid):
+        assert main(command) == 0
+    keys = [each["Key"] for each in s3.list_objects_v2(Bucket="runs")["Contents"]]
+    assert {key.removeprefix("a/"): s3.get_object(Bucket="runs", Key=key)["Body"].read() for key in keys} == kept
 
 
 def test_an_unreachable_endpoint_fails_soon(run, monkeypatch):
