@@ -68,7 +68,7 @@ class Options:
 class OutOptions(Options):
     section = "output"
 
-    out: Annotated[Location, flag("DIR", "The folder to write. It is itself the model.")]
+    out: Annotated[Location, flag("DIR", "The folder to write.")]
     overwrite: Annotated[bool, flag("", "Replace an earlier run in --out. Only bertsmith's files go.")] = False
     upload: Annotated[str | None, flag("URL", "Also send the result to S3, or to any fsspec URL.")] = None
 

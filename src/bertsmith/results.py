@@ -105,6 +105,7 @@ class Candidate:
 class Shape:
     heads: tuple[int, ...]  # per layer
     widths: tuple[int, ...]
+    hidden_size: int
     vocab_size: int
     weights_bytes: int  # of model.safetensors
     bits: tuple[float, ...]  # per layer, the mean over its matrices' weights: 32 unless they are stored packed

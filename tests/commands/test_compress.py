@@ -21,7 +21,7 @@ from tests.distributed.processes import Processes
 
 ROUNDS = [
     {"heads": [3, 2, 2], "widths": [32, 32, 16], "steps": 5},
-    {"heads": [2, 0, 1], "widths": [16, 0, 16], "steps": 7, "simulate_int8": True},
+    {"heads": [2, 0, 1], "widths": [16, 0, 16], "hidden_size": 24, "steps": 7, "simulate_int8": True},
 ]
 EVERY_RULE = {
     "weight_quantization": [{"modules": ["query", "word_emb"], "bits": 4, "start_bits": 6, "period": 1}],
@@ -201,10 +201,12 @@ def test_a_smaller_vocabulary_still_gives_the_same_answers(tmp_path):
         ({"head_pruning": [{"modules": ["nothing"], "keep": 0.5}]}, {}, "nothing"),
         ({"rounds": [{"heads": [4, 4]}]}, {}, "one number for each layer"),
         ({"rounds": ROUNDS[::-1]}, {}, "round 2 has the heads"),
+        ({"rounds": [{"hidden_size": 16}]}, {}, r"these work: \[32\]"),
         ({"layers": [3]}, {}, "3"),
         ({"layers": [0]}, {"speedup": 2}, "exclude each other"),
         ({"layers": [0]}, {"teacher": "encoder"}, "no trained head"),
-        ({"layers": [0]}, {"student": "narrow", "distill": "layerwise"}, "as wide as"),
+        ({"layers": [0]}, {"student": "narrow", "distill": "layerwise"}, "trains no head"),
+        ({"rounds": ROUNDS}, {"distill": "layerwise"}, "as wide as"),
         ({"layers": [0]}, {"student": "other", "distill": "full"}, "other tokens"),
         ({"distillation": {"soft_weight": 0}}, {}, "weights are 0"),
     ],

@@ -101,7 +101,7 @@ def test_selection_is_the_best_of_all_sizes_within_the_time(share):
 
     widths, budget = (0, 16, 32, 40), max(5, share * 20)  # the best head is in the first sublayer
     within = [sizes for sizes in product((1, 2, 3), widths, range(4), widths) if table.total(sizes) <= budget]
-    chosen = select(scores, table, share)
+    chosen = select(scores, table, share, most_heads=3)
     assert chosen in within
     assert kept(chosen) >= max(kept(sizes) for sizes in within if table.total(sizes) <= max(5, budget - 0.05))
 

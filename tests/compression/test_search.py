@@ -30,7 +30,11 @@ def test_noisy_timings_do_not_lead_far_astray(seed):
 @pytest.mark.parametrize(("needed", "found"), [(0.3, 0.3125), (0, 1 / 32), (0.99, 1), (2, None)])
 def test_the_smallest_share_that_is_good_enough(monkeypatch, needed, found):
     monkeypatch.setattr(search.Search, "_round", lambda self, pruner, progress, share: pruner * share)
-    target, progress, present = search.ToDrop(None, trains=False, untaught=False, judge=None), Progress(), None
+    target, progress, present = (
+        search.ToDrop(None, trains=False, untaught=False, narrows=True, judge=None),
+        Progress(),
+        None,
+    )
     while not progress.last and (proposal := target.propose(present or 1, progress)):
         if accepted := proposal.round >= needed:
             present = progress.kept[progress.number] = proposal.round

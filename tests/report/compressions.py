@@ -8,6 +8,7 @@ from bertsmith.results import Candidate, CompressResult, Measurement, Shape
 
 def shape(heads, widths, **changes):
     values = {
+        "hidden_size": 384,
         "vocab_size": 30_522,
         "weights_bytes": 4 * (23_800_000 + 196_608 * sum(heads) + 1_536 * sum(widths)),
         "bits": (32,) * len(heads),

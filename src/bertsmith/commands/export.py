@@ -49,5 +49,5 @@ def _for_transformers(model: Model) -> Model:
     model = model.plain()
     if model.config.is_stock:
         return model
-    log.warning("transformers has no pruned shapes. Zeros fill them up: same answers, the original's size and speed.")
+    log.warning("transformers has no pruned shapes. Zeros fill them up: same answers, but larger and slower.")
     return model.holding(padded(model.classifier(), model.config.unpruned))

@@ -10,6 +10,7 @@ import numpy as np
 
 from bertsmith.commands.inputs import Files, Sets, with_length
 from bertsmith.compression.budget import check_length, planned_steps
+from bertsmith.compression.narrowing import possible_widths
 from bertsmith.compression.pairing import matches_for, paired_states
 from bertsmith.compression.recipe import Distillation, Recipe
 from bertsmith.compression.recipe_file import read_recipe
@@ -22,6 +23,7 @@ from bertsmith.data.opening import Known
 from bertsmith.data.splits import HeldOut, fingerprint
 from bertsmith.errors import InputError
 from bertsmith.model.folder import Model, open_model
+from bertsmith.model.spec import Spec
 from bertsmith.options import BuildOptions, CompressOptions, Location, listed
 from bertsmith.report.terminal import only_errors
 from bertsmith.scoring.task import Labelled
@@ -163,8 +165,6 @@ def _distillation(given: Distillation, teacher: Party, student: Party, options: 
     mode, hint = settings.mode, "Use --distill logits."
     if not aligned and (mode not in ("none", "logits") or settings.matches):
         raise InputError(f"Student and teacher split the text into other tokens, so no states can be matched. {hint}")
-    if mode == "layerwise" and student.model.config.spec.hidden_size != teacher.model.config.spec.hidden_size:
-        raise InputError(f"--distill layerwise needs a student as wide as its teacher. {hint}")
     if mode == "layerwise" and "head.weight" not in student.model.weights and options.student:
         raise InputError(f"--distill layerwise trains no head, and --student has none for these labels. {hint}")
     if mode in ("none", "layerwise") and (settings.matches or options.teacher):
@@ -189,10 +189,22 @@ def _check_recipe(parties: Parties) -> None:
                     f"The recipe's round {number} has the {name} {list(wanted)}, and the model then has "
                     f"{list(present)}. Give one number for each layer, and none that is larger."
                 )
-        spec = replace(spec, heads=heads, widths=widths)
+        spec = _narrowed(replace(spec, heads=heads, widths=widths), each.hidden_size or spec.hidden_size, number)
+        if recipe.distillation.mode == "layerwise" and spec.hidden_size != teacher.hidden_size:
+            raise InputError("--distill layerwise needs a student as wide as its teacher. Use --distill hidden.")
         matches_for(recipe.distillation, spec, teacher, parties.pairs)
     check_rules(recipe, replace(config, spec=spec), len(config.labels))
     if (steps := parties.steps) is not None:
         for done in range(len(recipe.rounds) - 1):
             steps -= round(Replay(recipe.rounds).part(done) * steps)
         check_length(recipe, steps)
+
+
+def _narrowed(spec: Spec, width: int, number: int) -> Spec:
+    possible = [each for each in possible_widths(spec) if each >= max(spec.heads) * spec.head_size]
+    if width not in possible:
+        raise InputError(
+            f"The recipe's round {number} has a hidden_size of {width}. With its heads, these work: {possible}."
+        )
+    embedding_size = width if spec.embedding_size == spec.hidden_size else spec.embedding_size
+    return replace(spec, hidden_size=width, embedding_size=embedding_size)

@@ -131,6 +131,7 @@ def _shape(model: Model) -> Shape:
     return Shape(
         heads=spec.heads,
         widths=spec.widths,
+        hidden_size=spec.hidden_size,
         vocab_size=spec.vocab_size,
         weights_bytes=model.weights_bytes(),
         bits=bits,

@@ -86,10 +86,11 @@ def _course(
 
 def _target(parties: Parties, options: CompressOptions, examiner: Examiner, unseen: Tokens | None) -> Target:
     trains, untaught, sets = parties.steps != 0, bool(options.student), parties.student.sets
+    narrows = parties.recipe.distillation.mode != "layerwise"
     if options.recipe:
         return Replay(parties.recipe.rounds)
     if options.speedup is not None:
-        return ToSpeedup(examiner, trains, untaught, options.speedup)
+        return ToSpeedup(examiner, trains, untaught, narrows, options.speedup)
     if not options.seeks_drop:
         return Replay([Round(simulate_int8=True)])
     points, rows = DEFAULT_MAX_DROP if options.max_drop is None else options.max_drop, len(sets.steering.tokens)
@@ -99,7 +100,7 @@ def _target(parties: Parties, options: CompressOptions, examiner: Examiner, unse
             "Read the interval below the result, or give a larger --eval."
         )
     judge = DropJudge(sets.task, examiner.before, sets.steering, unseen, points / 100)
-    return ToDrop(examiner, trains, untaught, judge)
+    return ToDrop(examiner, trains, untaught, narrows, judge)
 
 
 def _with_head(student: Party, course: Course, options: CompressOptions) -> Model:

@@ -7,14 +7,16 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from bertsmith.compression.course import Course
 from bertsmith.compression.matches import MATCH_LOSSES, Rows
+from bertsmith.compression.pruning import correct
 from bertsmith.compression.recipe import Weight
 from bertsmith.compression.soft_labels import soft_total
 from bertsmith.compression.student import Student
 from bertsmith.compression.tracing import Trace, needs_whole_top, reads_first, through_layer
+from bertsmith.data.order import affordable, by_length
 from bertsmith.kernels.attention import send
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.packed import Packed
@@ -23,6 +25,8 @@ from bertsmith.runtime.predictor import run
 from bertsmith.tasks.batches import micro_batches
 from bertsmith.tasks.supervised import LEAST_VARIANCE, finite
 from bertsmith.training.job import Job, Step
+
+PROJECTION_TOKENS = 8000
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,25 @@ class Lesson:
         student, course = self.student, self.course
         return student.under_rules(lambda: run(student.network, course.evaluation.tokens, finite, course.world.map))
 
+    @torch.no_grad()
+    def fit_projections(self) -> None:
+        """By regression. From random ones, the first steps would pull the student apart."""
+        student, tokens, device = self.student, self.course.training.tokens, self.student.network.device
+        if not student.projections:
+            return
+        sample = affordable(self.course.shuffle.order(0), tokens.lengths, PROJECTION_TOKENS, least_rows=1)
+        found, wanted = defaultdict(list), defaultdict(list)
+        for rows in (sample[part] for part in by_length(tokens.lengths[sample])):
+            ours = Trace.of(student.network, Packed.of(tokens.take(rows), device), whole_top=True)
+            theirs, layout = self._teachers_trace(rows, whole_top=True), Rows(tokens.lengths[rows], device)
+            for index in student.projections:
+                match = student.matches[int(index)]
+                found[index] += ours.read(match, match.student, layout)[:1]
+                wanted[index] += theirs.read(match, match.teacher, layout)[:1]
+        for index, projection in student.projections.items():
+            assert isinstance(projection, nn.Linear)
+            correct(projection, found[index], wanted[index])
+
     def evaluate(self) -> Metrics:
         return self.course.metrics(self.logits())
 
@@ -109,7 +132,7 @@ class Lesson:
         terms: dict[str, Tensor] = {}
         logits = ours.logits() / course.objective.unit
         if matches:
-            theirs = self._teachers_trace(batch, whole_top=needs_whole_top(self._teacher, matches, "teacher"))
+            theirs = self._teachers_trace(batch.rows, whole_top=needs_whole_top(self._teacher, matches, "teacher"))
             terms |= self._matched(batch, ours, theirs)
         if "soft" in self._terms:
             cached = self.reads_soft_labels
@@ -147,7 +170,7 @@ class Lesson:
         network, tokens = self.student.network, self.course.training.tokens
         layer = batch.step * len(network.spec.heads) // max(self.steps, batch.step + 1)
         below, above = self.course.pairs[layer : layer + 2]
-        theirs = self._teachers_trace(batch, whole_top=True, depth=max(below, above))
+        theirs = self._teachers_trace(batch.rows, whole_top=True, depth=max(below, above))
         found = through_layer(network, layer, theirs.hidden[below], inputs).float()
         if layer + 1 == len(network.spec.heads) and not network.spec.per_token:
             return (found - theirs.first(above)).square().mean(1).sum() / len(batch.step_rows)
@@ -157,8 +180,8 @@ class Lesson:
     def _teacher(self) -> Classifier:
         return self.course.teachers[0].network
 
-    def _teachers_trace(self, batch: _Batch, *, whole_top: bool, depth: int | None = None) -> Trace:
-        inputs = Packed.of(self.course.teachers[0].training.tokens.take(batch.rows), self._teacher.device)
+    def _teachers_trace(self, rows: np.ndarray, *, whole_top: bool, depth: int | None = None) -> Trace:
+        inputs = Packed.of(self.course.teachers[0].training.tokens.take(rows), self._teacher.device)
         return Trace.of(self._teacher, inputs, whole_top=whole_top, depth=depth)  # its weights want no gradient
 
     def _now(self, weight: Weight, batch: _Batch) -> float:

@@ -15,6 +15,8 @@ class Progress:
     candidates: list[Candidate] = field(default_factory=list)  # one for each round that is over
     kept: dict[int, Round] = field(default_factory=dict)  # those that lead to the present model, by number from 1
     pending: Round | None = None
+    # By round, the hidden dimensions that it keeps. No checkpoint holds the embeddings that the data never uses.
+    dimensions: dict[int, list[int]] = field(default_factory=dict)
     last: bool = False  # whether no round will follow the latest
     throughputs: list[float] = field(default_factory=list)  # of the original, and of the present model
     table: LatencyTable | None = None

@@ -1,6 +1,8 @@
 """Smaller versions of one network, which share one scoring of its units."""
 
 import logging
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain
 
@@ -9,6 +11,7 @@ from torch import Tensor
 
 from bertsmith.compression.calibration import Calibration
 from bertsmith.compression.importance import unit_scores
+from bertsmith.compression.narrowing import liveliest, narrowed, refit_narrowed
 from bertsmith.compression.pruning import refit, sliced
 from bertsmith.compression.recipe import Round
 from bertsmith.compression.selection import Sizes
@@ -21,28 +24,38 @@ log = logging.getLogger(__name__)
 class Pruner:
     def __init__(self, network: Classifier, task: TaskName, calibration: Calibration, seed: int) -> None:
         self.network, self.calibration, self._task, self._seed = network, calibration, task, seed
-        self._latest = self._sizes(Round()), network
+        self._latest: tuple[Round, Classifier] | None = None
 
     @cached_property
     def scores(self) -> list[Tensor]:
         log.info(f"Scoring heads and neurons on {sum(len(batch.ids) for batch in self.calibration):,} tokens")
         return unit_scores(self.network, self._task, self.calibration, self._seed)
 
-    def shaped(self, round: Round) -> Classifier:
-        """Has the shapes and so the speed of `fitted`, and is much quicker to make."""
-        return sliced(self.network, list(map(torch.arange, self._sizes(round))))
+    def dimensions(self, round: Round) -> list[int]:
+        """Those of the hidden states that the round keeps."""
+        whole = self.network.spec.hidden_size
+        width = round.hidden_size or whole
+        return list(range(whole)) if width == whole else liveliest(self.network, self.calibration, width)
 
-    def fitted(self, round: Round) -> Classifier:
-        """With each sublayer's best units."""
-        sizes = self._sizes(round)
-        if sizes == self._sizes(Round()):
-            return self.network
-        if sizes != self._latest[0]:
+    def shaped(self, round: Round, dimensions: Sequence[int] | None = None) -> Classifier:
+        """A copy with the shapes and so the speed of `fitted`, and with its word embeddings if `dimensions` are its."""
+        smaller = sliced(self.network, list(map(torch.arange, self._sizes(round))))
+        return narrowed(smaller, dimensions or range(round.hidden_size or smaller.spec.hidden_size))
+
+    def fitted(self, round: Round, dimensions: Sequence[int]) -> Classifier:
+        """With each sublayer's best units. The network itself, if the round prunes nothing."""
+        round, network = replace(round, steps=None), self.network
+        if self._latest and self._latest[0] == round:
+            return self._latest[1]
+        if (sizes := self._sizes(round)) != self._sizes(Round()):
             ranked = (score.argsort(descending=True, stable=True) for score in self.scores)
-            smaller = sliced(self.network, [units[:n].sort().values for units, n in zip(ranked, sizes, strict=True)])
-            refit(smaller, self.network, self.calibration)
-            self._latest = sizes, smaller
-        return self._latest[1]
+            network = sliced(network, [units[:n].sort().values for units, n in zip(ranked, sizes, strict=True)])
+            refit(network, self.network, self.calibration)
+        if len(dimensions) < network.spec.hidden_size:
+            network, wide = narrowed(network, dimensions), network
+            refit_narrowed(network, wide, dimensions, self.calibration)
+        self._latest = round, network
+        return network
 
     def _sizes(self, round: Round) -> Sizes:
         spec = self.network.spec

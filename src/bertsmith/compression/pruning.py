@@ -67,13 +67,13 @@ def refit(pruned: Classifier, original: Classifier, calibration: Calibration) ->
                 states[index], units = ours.expand(states[index], batch, first_only)
                 activations.append(units)
                 errors.append(target - states[index] - ours.output(units))
-            _correct(ours.output, activations, errors)
+            correct(ours.output, activations, errors)
             for index, units in enumerate(activations):
                 states[index] = ours.merge(states[index], units)
             show(done, "")
 
 
-def _correct(linear: nn.Linear, inputs: list[Tensor], errors: list[Tensor]) -> None:
+def correct(linear: nn.Linear, inputs: list[Tensor], errors: list[Tensor]) -> None:
     """Adds the ridge regression of the errors on the inputs. Each is a list of [tokens, width]."""
     tokens = sum(map(len, inputs))
     mean_input, mean_error = (torch.stack([x.sum(0) for x in part]).sum(0) / tokens for part in (inputs, errors))

@@ -53,6 +53,7 @@ class Round(Block):
 
     heads: tuple[Count, ...] | None = None
     widths: tuple[Count, ...] | None = None
+    hidden_size: Positive | None = None
     steps: Count | None = None
     simulate_int8: bool = False
 

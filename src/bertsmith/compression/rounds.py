@@ -88,15 +88,19 @@ class Rounds:
         proposal: Proposal | None = self._decider.target.propose(pruner, self.progress)
         if not proposal:
             return {"part": 0}
-        self.progress.pending, self.progress.last = proposal.round, proposal.last
-        spec = pruner.fitted(proposal.round).spec  # now, so that its time is not taken for training's
-        log.info(f"Round {self.progress.number}: {sum(spec.heads):,} heads and {sum(spec.widths):,} neurons")
+        progress, round = self.progress, proposal.round
+        progress.pending, progress.last = round, proposal.last
+        dimensions = progress.dimensions[progress.number] = pruner.dimensions(round)
+        spec = pruner.fitted(round, dimensions).spec  # now, so that its time is not taken for training's
+        left = f"{sum(spec.heads):,} heads and {sum(spec.widths):,} neurons, {spec.hidden_size:,} wide"
+        log.info(f"Round {progress.number}: {left}")
         return {"part": proposal.part}
 
     def _train(self, model: Model, pruner: Pruner, number: int) -> Trained:
         round = self.progress.kept.get(number, self.progress.pending)
         assert round
-        return self._trainer.train(model, pruner, round, self._stage(number), self.progress.kept_steps(number))
+        dimensions, first_batch = self.progress.dimensions[number], self.progress.kept_steps(number)
+        return self._trainer.train(model, pruner, round, dimensions, self._stage(number), first_batch)
 
     def _examine(self, trained: Trained, *, keeps: bool) -> State:
         progress, decider, course = self.progress, self._decider, self._trainer.course

@@ -11,6 +11,7 @@ import numpy as np
 from bertsmith.compression.examiner import Examiner, Export
 from bertsmith.compression.judge import DropJudge
 from bertsmith.compression.latency import LatencyTable
+from bertsmith.compression.narrowing import possible_widths
 from bertsmith.compression.progress import Progress
 from bertsmith.compression.pruner import Pruner
 from bertsmith.compression.recipe import Round
@@ -24,6 +25,8 @@ SPEED_TRIALS = 6
 SPEED_ATTEMPTS = 3
 LARGEST_CUT = 3.0  # by which one round divides the time, if training follows
 LAST_CUT = 1.6  # what an earlier round leaves at least to the last
+NARROWING = 0.3  # the hidden size falls with this power of the share, and fewer units make up the rest
+EARLY_ROUNDS = 2
 DROP_TRIALS = 5
 TRAINED_DROP_TRIALS = 4
 
@@ -67,13 +70,18 @@ class Search(Target):
     examiner: Examiner
     trains: bool
     untaught: bool  # a student that must first learn the task, whole
+    narrows: bool
 
     def _round(self, pruner: Pruner, progress: Progress, share: float) -> Round:
         if share == 1:
             return Round(simulate_int8=True)
-        progress.table = progress.table or LatencyTable.measure(pruner.network.spec, self.examiner.students.training)
-        sizes = select(pruner.scores, progress.table, share)
-        return Round(heads=sizes[0::2], widths=sizes[1::2], simulate_int8=True)
+        spec = pruner.network.spec
+        progress.table = progress.table or LatencyTable.measure(spec, self.examiner.students.training)
+        wanted = spec.hidden_size * share ** (NARROWING * self.narrows)
+        width = min(possible_widths(spec), key=lambda each: abs(each - wanted))
+        # A unit's time is about in proportion to the hidden size.
+        sizes = select(pruner.scores, progress.table, share * spec.hidden_size / width, width // spec.head_size)
+        return Round(heads=sizes[0::2], widths=sizes[1::2], hidden_size=width, simulate_int8=True)
 
 
 @dataclass(frozen=True)
@@ -91,7 +99,7 @@ class ToSpeedup(Search):
         attempts = sum(each.simulate_int8 for each in progress.kept.values())
         if attempts and progress.candidates[-1].speedup >= self.target:
             return None
-        if self.trains and not attempts:
+        if self.trains and not attempts and len(progress.kept) < EARLY_ROUNDS:
             cut = self.target / (progress.candidates[-1].speedup if progress.candidates else speedup_at(1))
             whole = self.untaught and not progress.kept
             if cut > (1 if whole else LARGEST_CUT):

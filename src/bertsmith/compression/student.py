@@ -3,30 +3,31 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.func import functional_call
 
 from bertsmith.compression.matches import MATCH_LOSSES, States
 from bertsmith.compression.recipe import Match
 from bertsmith.compression.rules import Rules
 from bertsmith.model.classifier import Classifier
+from bertsmith.model.encoder import Linear
 
 T = TypeVar("T")
 
 
 class Student(nn.Module):
-    def __init__(self, network: Classifier, rules: Rules, matches: Sequence[Match], width: int, seed: int) -> None:
-        """`width` is the teacher's."""
+    def __init__(self, network: Classifier, rules: Rules, matches: Sequence[Match], width: int) -> None:
+        """`width` is the teacher's. The projections to it are zero until they are fitted."""
         super().__init__()
         self.encoder, self.pooler, self.head = network.encoder, network.pooler, network.head  # under the same names
-        self.rules, self.matches, self.projections = rules, matches, nn.ParameterDict()
+        self.rules, self.matches, self.projections = rules, matches, nn.ModuleDict()
         self._network = (network,)  # in a tuple, where nn.Module does not look for weights
-        own, generator = network.spec.hidden_size, torch.Generator().manual_seed(seed)
         for index, match in enumerate(matches):
             loss = MATCH_LOSSES[match.loss]
-            if own != width and loss.alike and loss.reads != "attention":
-                self.projections[str(index)] = 0.02 * torch.randn(width, own, generator=generator)
+            if network.spec.hidden_size != width and loss.alike and loss.reads != "attention":
+                self.projections[str(index)] = Linear(network.spec.hidden_size, width)
+        for weight in self.projections.parameters():
+            nn.init.zeros_(weight)
         self.to(network.device).eval()
 
     @property
@@ -34,8 +35,9 @@ class Student(nn.Module):
         return self._network[0]
 
     def projected(self, match: int, states: States) -> States:
-        matrix: Tensor | None = self.projections.get(str(match))
-        return states if matrix is None else tuple((each @ matrix.T).float() for each in states)
+        if str(match) not in self.projections:
+            return states
+        return tuple(self.projections[str(match)](each).float() for each in states)
 
     def under_rules(self, work: Callable[[], T]) -> T:
         """While it works, the network has its weights as the rules round and mask them."""

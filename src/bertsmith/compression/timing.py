@@ -26,7 +26,7 @@ def throughputs(networks: Sequence[Network], texts: Sequence[Tokens]) -> list[fl
 def pass_seconds(networks: Sequence[Network], tokens: Tokens) -> list[float]:
     """For one and the same small sample of length-sorted batches."""
     sample = _sample(tokens, _batches_within(tokens, SAMPLE_TOKENS // 2))
-    return _seconds(networks, [sample] * len(networks)).sum(1).tolist()
+    return _seconds(networks, [sample] * len(networks), patience=3).sum(1).tolist()  # differences need more care
 
 
 def latencies_ms(networks: Sequence[Network], texts: Sequence[Tokens]) -> list[float]:
@@ -51,10 +51,10 @@ def _evenly(count: int, total: int) -> np.ndarray:
     return ((np.arange(count) + 0.5) * total / count).astype(int)
 
 
-def _seconds(networks: Sequence[Network], samples: Sequence[Sequence[Tokens]]) -> np.ndarray:
+def _seconds(networks: Sequence[Network], samples: Sequence[Sequence[Tokens]], patience: int = 1) -> np.ndarray:
     """[networks, batches]: the median over rounds, which also discards a first, cold one."""
     rounds: list[np.ndarray] = []
-    while len(rounds) < LEAST_ROUNDS or np.sum(rounds) < LEAST_SECONDS:
+    while len(rounds) < patience * LEAST_ROUNDS or np.sum(rounds) < LEAST_SECONDS:
         turns = zip(networks, samples, strict=True)
         rounds.append(np.array([[_time(network, batch) for batch in batches] for network, batches in turns]))
     return np.median(rounds, axis=0)

@@ -16,7 +16,7 @@ from bertsmith.compression.student import Student
 from bertsmith.kernels.memory import reusing_memory
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.folder import Model
-from bertsmith.options import CompressOptions
+from bertsmith.options import CompressOptions, Distill
 from bertsmith.tasks.start import default_rate, with_dropout
 from bertsmith.training.job import Outcome
 from bertsmith.training.loop import Stage, train
@@ -25,7 +25,8 @@ from bertsmith.training.updates import Setting
 from bertsmith.training.vocabulary import WORDS, UsedRows
 
 INT8_FROM = 0.8  # of a round's steps: simulating costs time, and the weights need few steps to get used to it
-LAYERWISE_RATE_SHARE = 0.1  # a layer starts very near to what it is to become
+# Of fine-tuning's rate. A teacher steadies training, and a lone layer starts very near to what it is to become.
+RATE_FACTORS: dict[Distill | None, float] = {"none": 1, "layerwise": 0.1}
 
 
 @dataclass(frozen=True)
@@ -44,19 +45,23 @@ class Trainer:
     options: CompressOptions
     out: Path
 
-    def train(self, model: Model, pruner: Pruner, round: Round, stage: Stage, first_batch: int) -> Trained:
+    def train(
+        self, model: Model, pruner: Pruner, round: Round, dimensions: list[int], stage: Stage, first_batch: int
+    ) -> Trained:
         steps, rules = round.steps or 0, self._rules(stage.number)
         check_length(rules, steps)
-        lesson = self._lesson(model, pruner, round, rules, first_batch)
+        lesson = self._lesson(model, pruner.shaped(round, dimensions), round, rules, first_batch)
         student = lesson.student
 
         def prepare() -> None:
             if self.course.world.first:  # the loop sends its weights to the others
-                if (fitted := pruner.fitted(round)) is not pruner.network:
+                if (fitted := pruner.fitted(round, dimensions)) is not pruner.network:
                     weights = {name: each for name, each in fitted.state_dict().items() if name != WORDS}
                     student.network.load_state_dict(weights, strict=False)
                     student.rules.load_state_dict(Rules(rules, fitted, model.config.family).state_dict())
                 student.rules.calibrate(pruner.calibration)
+                if steps:
+                    lesson.fit_projections()
 
         # Picking the best of many evaluations would flatter the drop, so without rules there is one, at the end.
         eval_every = self.options.eval_every or (None if has_rules(rules) else steps)
@@ -68,7 +73,7 @@ class Trainer:
         return Trained(student.rules.clean(model.holding(student.network)), outcome, uncleaned)
 
     def steps_within(self, seconds: float, model: Model, pruner: Pruner, round: Round, number: int) -> int:
-        lesson = self._lesson(model, pruner, replace(round, steps=TRIAL_STEPS), self._rules(number), 0)
+        lesson = self._lesson(model, pruner.shaped(round), replace(round, steps=TRIAL_STEPS), self._rules(number), 0)
         lesson.student.rules.calibrate(pruner.calibration[:1])
         job = lesson.job(lambda: None, None)
         setting = Setting(job, self._options(steps=0), self.course.world, self.options.seed)
@@ -84,12 +89,11 @@ class Trainer:
     def _rules(self, number: int) -> Recipe:
         return self.recipe if number == len(self.recipe.rounds) else Recipe()
 
-    def _lesson(self, model: Model, pruner: Pruner, round: Round, rules: Recipe, first_batch: int) -> Lesson:
-        course, shaped, steps = self.course, pruner.shaped(round), round.steps or 0
+    def _lesson(self, model: Model, shaped: Classifier, round: Round, rules: Recipe, first_batch: int) -> Lesson:
+        course, steps = self.course, round.steps or 0
         # A teacher's states have no dropout, and the few passes of a recovery do not overfit.
         dropout = 0.0 if self.options.dropout is None and course.settings.mode != "none" else self.options.dropout
-        weights = {name: weight.clone() for name, weight in shaped.state_dict().items()}
-        network = Classifier(with_dropout(shaped.spec, dropout), shaped.head.out_features).assign(weights)
+        network = Classifier(with_dropout(shaped.spec, dropout), shaped.head.out_features).assign(shaped.state_dict())
         for weight in network.parameters():
             weight.requires_grad_(weight.numel() > 0)  # DDP would wait for the gradient of an emptied sublayer
         if course.settings.mode == "layerwise":
@@ -101,7 +105,6 @@ class Trainer:
             Rules(rules, network, model.config.family, int8_from=int8_from),
             matches_for(course.settings, network.spec, teacher, course.pairs),
             teacher.hidden_size,
-            self.options.seed,
         )
         return Lesson(student, course, steps, first_batch, self.options.accumulate)
 
@@ -114,4 +117,4 @@ class Trainer:
     def _rate(self, model: Model) -> float:
         mode = self.course.settings.mode
         rate = default_rate(model.config.spec.hidden_size, self.options.exchange, random_head=mode != "none")
-        return self.options.lr or rate * (LAYERWISE_RATE_SHARE if mode == "layerwise" else 1)
+        return self.options.lr or rate * RATE_FACTORS.get(mode, 1.5)

@@ -15,7 +15,7 @@ from torch._C._distributed_c10d import HashStore, PrefixStore, Store
 from torch.distributed.rendezvous import rendezvous
 
 from bertsmith import __version__
-from bertsmith.distributed.environment import interface_for_gloo, launched_processes
+from bertsmith.distributed.environment import launched_processes
 from bertsmith.distributed.world import ALONE, World
 from bertsmith.errors import InputError
 from bertsmith.report.terminal import only_errors
@@ -61,8 +61,6 @@ def joined(
 def _connect(limit: timedelta) -> None:
     """Once for the life of the process: a second default group would find the first one's addresses in the store."""
     if not dist.is_initialized():
-        if not os.environ.get("GLOO_SOCKET_IFNAME") and (interface := interface_for_gloo()):
-            os.environ["GLOO_SOCKET_IFNAME"] = interface
         store, rank, size = next(rendezvous("env://", timeout=limit))
         store = PrefixStore(_fresh_prefix(store, rank, size, limit), store)
         dist.init_process_group("gloo", timeout=limit, store=store, rank=rank, world_size=size)

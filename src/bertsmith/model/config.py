@@ -58,6 +58,15 @@ class ModelConfig:
         """Of its shapes."""
         return (self.spec.heads, self.spec.widths) == (self.unpruned.heads, self.unpruned.widths)
 
+    def with_shapes(self, shapes: Spec) -> "ModelConfig":
+        """A narrower model is a pruned copy of a stock one of its own width."""
+        width, stock = shapes.hidden_size, dict(self.stock)
+        if width != self.spec.hidden_size:
+            stock |= {self.family.width_key: width, self.family.heads_key: width // shapes.head_size}
+            stock |= {"embedding_size": shapes.embedding_size} if "embedding_size" in stock else {}
+        sizes = {name: getattr(shapes, name) for name in ("heads", "widths", "hidden_size", "embedding_size")}
+        return replace(self, stock=stock, spec=replace(self.spec, **sizes))
+
     def stock_module(self, ours: str) -> str:
         return self.family.stock_module(ours, per_token=self.spec.per_token)
 

@@ -104,7 +104,10 @@ class Family:
     spec: Callable[[Config], Spec]
     layer: Mapping[str, str]
     top: Mapping[str, str]
-    depth_key: str = "num_hidden_layers"  # in config.json
+    # In config.json:
+    depth_key: str = "num_hidden_layers"
+    width_key: str = "hidden_size"
+    heads_key: str = "num_attention_heads"
 
     def stock_module(self, ours: str, *, per_token: bool) -> str:
         return self.stock_name(f"{ours}.weight", per_token=per_token).removesuffix(".weight")
@@ -121,7 +124,9 @@ class Family:
 
 FAMILIES = {
     "bert": Family("Bert", "bert", _bert, BERT_LAYER, BERT_TOP),
-    "distilbert": Family("DistilBert", "distilbert", _distilbert, DISTILBERT_LAYER, DISTILBERT_TOP, "n_layers"),
+    "distilbert": Family(
+        "DistilBert", "distilbert", _distilbert, DISTILBERT_LAYER, DISTILBERT_TOP, "n_layers", "dim", "n_heads"
+    ),
     "roberta": Family("Roberta", "roberta", _roberta, BERT_LAYER, ROBERTA_TOP),
     "xlm-roberta": Family("XLMRoberta", "roberta", _roberta, BERT_LAYER, ROBERTA_TOP),
     "electra": Family("Electra", "electra", _electra, BERT_LAYER, ROBERTA_TOP),

@@ -65,10 +65,9 @@ class Model:
 
     def holding(self, network: Classifier) -> "Model":
         """The same model with the shapes, weights and rounding of `network`. Packing stays only if all of it fits."""
-        spec = replace(self.config.spec, heads=network.spec.heads, widths=network.spec.widths)
         weights = {name: weight.cpu() for name, weight in network.state_dict().items()}
         rounding = {name: each for name, linear in linears(network).items() for each in recorded(linear)}
-        held = replace(self, config=replace(self.config, spec=spec, rounding=rounding), weights=weights)
+        held = replace(self, config=replace(self.config.with_shapes(network.spec), rounding=rounding), weights=weights)
         return held if held._packing_fits() else replace(held, compact={})
 
     def with_layers(self, layers: Sequence[int]) -> "Model":

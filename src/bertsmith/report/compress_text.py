@@ -74,6 +74,8 @@ def what_is_left(result: CompressResult) -> str:
     whole = _counts(result.original.heads, result.original.widths)
     if result.layers is None:
         return f"The student has {_listed(left)}; the original had {_listed(whole)}."
+    if result.compressed and result.compressed.hidden_size != result.original.hidden_size:
+        left["hidden dimension"], whole["hidden dimension"] = result.compressed.hidden_size, result.original.hidden_size
     return f"Left: {', '.join(f'{left[unit]:,} of {_counted(whole[unit], unit)}' for unit in left)}."
 
 
