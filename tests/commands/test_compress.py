@@ -107,6 +107,7 @@ def test_any_student_learns_from_text_alone(tuned, narrow, unseen_table, tmp_pat
     assert (result.heads, result.layers, result.steps) == ((2, 2), None, 80)
     assert ("loss/hidden_mse" in lines(out)[-1], lines(out)[-1]["agreement"] > 0.9) == (same_tokens, True)
     assert tiny.oracle(out).config.hidden_size == 16
+    assert (out / "recipe.yaml").read_text().startswith("# Give the same --student with it.")
 
 
 def test_every_match_trains_through_its_projection(tuned, narrow, table, tmp_path):
@@ -146,6 +147,24 @@ def test_training_recovers_what_pruning_lost(tuned, table, tmp_path):
         for steps in (0, 60)
     )
     assert without.after.metrics["accuracy"] + 0.05 < trained.after.metrics["accuracy"]
+
+
+def test_a_regressor_trains_alike_in_any_unit(encoder, tmp_path):
+    given, found = recipe(tmp_path, rounds=ROUNDS, distillation={"mode": "hidden", "hard_weight": 1}), []
+    for unit in (1, 2**-14):
+        rows = [(text, repr(unit * (len(text) + 0.5))) for text, _ in tiny.rows(60)]
+        data, out = tiny.write_table(tmp_path / f"{unit}.csv", rows), tmp_path / str(unit)
+        bertsmith.build(data, out=out, model=encoder, steps=0, recipe=given, task="regression", eval=data)
+        found.append([line["loss"] for line in lines(out)])
+    assert len(found[0]) == 2 and found[1] == pytest.approx(found[0], rel=1e-3)
+
+
+def test_rows_that_were_taught_no_longer_count_as_held_out(tuned, table, unseen_table, tmp_path):
+    options = {"recipe": recipe(tmp_path, layers=[0]), "steps": 1}
+    for name, more in (("same", {}), ("all", {"eval": unseen_table})):
+        bertsmith.compress(tuned, table, out=tmp_path / name, **options | more)
+    held_out = [open_model(each).manifest.held_out.rows for each in (tuned, tmp_path / "same", tmp_path / "all")]
+    assert held_out[0] == held_out[1] != held_out[2] == []
 
 
 def test_minutes_cover_the_whole_run(tuned, few, tmp_path, monkeypatch):
@@ -202,6 +221,8 @@ def test_a_smaller_vocabulary_still_gives_the_same_answers(tmp_path):
         ({"rounds": [{"heads": [4, 4]}]}, {}, "one number for each layer"),
         ({"rounds": ROUNDS[::-1]}, {}, "round 2 has the heads"),
         ({"rounds": [{"hidden_size": 16}]}, {}, r"these work: \[32\]"),
+        ({"rounds": [{"steps": 0}, {}]}, {}, "to all, or to none"),
+        ({"layers": [0]}, {"student": "narrow", "steps": 0}, "needs steps"),
         ({"layers": [3]}, {}, "3"),
         ({"layers": [0]}, {"speedup": 2}, "exclude each other"),
         ({"layers": [0]}, {"teacher": "encoder"}, "no trained head"),
@@ -280,6 +301,16 @@ def test_a_resumed_search_keeps_what_the_clock_decided(tuned, few, tmp_path, cap
     assert [line["step"] for line in lines(tmp_path)] == [3, 6, 9, 12]
 
 
+def test_a_round_is_planned_anew_if_its_plan_is_damaged(tuned, few, tmp_path, monkeypatch):
+    options = {"out": tmp_path, "max_drop": 100, "steps": 8, "save_every": 1}
+    with faults.before(faults.STEP, 1, faults.interrupt), pytest.raises(KeyboardInterrupt):
+        bertsmith.compress(tuned, few, **options)
+    (plan,) = (tmp_path / "checkpoints").glob("search-*")
+    plan.write_bytes(plan.read_bytes()[:-9])
+    monkeypatch.setattr("bertsmith.compression.search.NARROWING", 0)  # other shapes, as another timing could give
+    assert bertsmith.compress(tuned, few, **options).steps == 8
+
+
 def test_two_processes_end_as_one_does(options, tmp_path):
     """Without the rules, whose thresholds would turn a rounding error into another choice."""
     given = recipe(
@@ -290,7 +321,7 @@ def test_two_processes_end_as_one_does(options, tmp_path):
     bertsmith.compress(**options | {"recipe": given}, out=tmp_path / "alone")
     with Processes(2) as two:
         first, second = two.run(on_host, "compress", tmp_path, options | {"recipe": given})
-        ruled = two.run(on_host, "compress", tmp_path / "ruled", options | {"exchange": "powersgd:1"})[0]
+        ruled = two.run(on_host, "compress", tmp_path / "ruled", options | {"exchange": "signsgd"})[0]
         searched = two.run(on_host, "compress", tmp_path / "searched", options | {"recipe": None, "steps": 4})
     assert first == second and searched[0] == searched[1] and not list((tmp_path / "1").iterdir())
     assert ruled.metrics_before_cleaning == ruled.metrics_after_cleaning

@@ -1,5 +1,6 @@
 """bertsmith build"""
 
+import logging
 from dataclasses import dataclass, fields
 
 from bertsmith.commands.compress import OUTPUTS, recipes_options
@@ -17,6 +18,8 @@ from bertsmith.options import BuildOptions, CompressOptions
 from bertsmith.report.terminal import only_errors
 from bertsmith.results import BuildResult
 from bertsmith.training.metrics_log import MetricsLog
+
+log = logging.getLogger(__name__)
 
 # These shape fine-tuning alone. The recovery has its own defaults for them, or a recipe's.
 OF_TUNING = {
@@ -56,10 +59,14 @@ def _prepare(sources: Sources, options: BuildOptions) -> _Prepared:
 
 
 def _recovery(options: BuildOptions) -> CompressOptions:
+    """A recipe is about the recovery alone, so there it wins over the flags that the two parts would share."""
     shared = {each.name: getattr(options, each.name) for each in fields(CompressOptions) if each.name not in OF_TUNING}
-    given = {name: value for name, value in shared.items() if value != getattr(CompressOptions, name, None)}
-    given |= {"steps": options.compress_steps, "minutes": options.compress_minutes}
-    return resolve(CompressOptions, given, recipes_options)
+    own = recipes_options({"recipe": options.recipe, "device": options.device})
+    if options.compress_steps is not None or options.compress_minutes:
+        own |= {"epochs": None, "steps": options.compress_steps, "minutes": options.compress_minutes}
+    if own.pop("exchange", options.exchange) != options.exchange:
+        log.warning("In build, --exchange holds for both parts. That of the recipe is not used.")
+    return resolve(CompressOptions, shared | own)
 
 
 def _build(prepared: _Prepared, options: BuildOptions, run: RunFolder[BuildResult]) -> BuildResult:

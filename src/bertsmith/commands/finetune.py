@@ -19,7 +19,7 @@ from bertsmith.results import FinetuneResult
 from bertsmith.scoring.tasks import TASKS
 from bertsmith.tasks.losses import Objective
 from bertsmith.tasks.probe import MOST_CLASSES, rescale_if_far_off, start_from_probe
-from bertsmith.tasks.start import default_epochs, default_rate, starting_network
+from bertsmith.tasks.start import default_epochs, default_rate, scale_head, starting_network
 from bertsmith.tasks.supervised import supervised_job
 from bertsmith.training.hardware import choose_device, choose_dtype
 from bertsmith.training.loop import train
@@ -114,8 +114,7 @@ def tune(model: Model, sets: Sets, options: FinetuneOptions, run: RunFolder[Any]
     rate = options.lr or default_rate(network.spec.hidden_size, options.exchange, random_head=bool(new) and not probes)
     epochs = default_epochs(job.steps_per_epoch)
     outcome = train(Setting(job, options, run.world, options.seed), run.path, peak_rate=rate, epochs=epochs)
-    for weight in network.head.parameters():
-        weight.detach().mul_(objective.unit)
+    scale_head(network, objective.unit)
     run.note(
         task=sets.task.name, lr=rate, steps=outcome.steps, device=str(device), max_length=model.manifest.max_length
     )

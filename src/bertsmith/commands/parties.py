@@ -92,6 +92,8 @@ def gather(model: Model, sources: Sources, held_out: HeldOut, options: CompressO
 
     teachers = [party(model), *(quiet_party(_teacher(each, model)) for each in listed(options.teacher))]
     student = quiet_party(_student(options.student, model)) if options.student else teachers[0]
+    if not student.model.is_plain and not recipe.weight_quantization:
+        log.warning(f"{student.model.name} is stored packed, and only a recipe's rules would pack it again.")
     start = student.model.plain()
     kept_layers = None if options.student else recipe.layers or tuple(range(len(start.config.spec.heads)))
     student = replace(student, model=start.with_layers(recipe.layers) if recipe.layers else start)
@@ -100,6 +102,11 @@ def gather(model: Model, sources: Sources, held_out: HeldOut, options: CompressO
 
     recipe = replace(recipe, distillation=_distillation(recipe.distillation, teachers[0], student, options))
     steps = planned_steps(options, recipe, math.ceil(len(student.texts.tokens) / options.batch_size))
+    if steps != 0 and held_out is not model.manifest.held_out:  # rows that MODEL was kept from may now be taught
+        manifest = replace(student.model.manifest, held_out=HeldOut(held_out.texts_fingerprint, []))
+        student = replace(student, model=replace(student.model, manifest=manifest))
+    if steps == 0 and options.student and "head.weight" not in student.model.weights:
+        raise InputError(f"--student {options.student} has no head for these labels, so it needs steps of training.")
     parties = Parties(recipe, teachers, student, kept_layers, steps)
     _check_recipe(parties)
     return parties
@@ -161,6 +168,8 @@ def _distillation(given: Distillation, teacher: Party, student: Party, options: 
         settings = replace(settings, mode="none" if plain else "logits")
     elif settings.mode is None:
         settings = replace(settings, mode="hidden" if aligned else "logits")
+        if not aligned:
+            log.info("Student and teacher split the text into other tokens, so only logits are distilled.")
 
     mode, hint = settings.mode, "Use --distill logits."
     if not aligned and (mode not in ("none", "logits") or settings.matches):
@@ -181,6 +190,8 @@ def _distillation(given: Distillation, teacher: Party, student: Party, options: 
 def _check_recipe(parties: Parties) -> None:
     recipe, config, teacher = parties.recipe, parties.student.model.config, parties.teachers[0].model.config.spec
     spec = config.spec
+    if len({each.steps is None for each in recipe.rounds}) > 1:
+        raise InputError("Only some of the recipe's rounds have steps. Give them to all, or to none.")
     for number, each in enumerate(recipe.rounds, start=1):
         heads, widths = each.heads or spec.heads, each.widths or spec.widths
         for name, wanted, present in (("heads", heads, spec.heads), ("widths", widths, spec.widths)):
@@ -198,6 +209,8 @@ def _check_recipe(parties: Parties) -> None:
         for done in range(len(recipe.rounds) - 1):
             steps -= round(Replay(recipe.rounds).part(done) * steps)
         check_length(recipe, steps)
+        if recipe.distillation.mode == "layerwise" and 0 < steps < len(spec.heads):
+            log.warning(f"--distill layerwise trains a layer a step, so {steps} leave out some of {len(spec.heads)}.")
 
 
 def _narrowed(spec: Spec, width: int, number: int) -> Spec:

@@ -17,7 +17,7 @@ from bertsmith.compression.recipe_file import RECIPE_FILE, TRAINING_NAMES, write
 from bertsmith.compression.timing import latencies_ms, throughputs
 from bertsmith.compression.trainer import Trained
 from bertsmith.model.folder import Model, open_model
-from bertsmith.options import CompressOptions
+from bertsmith.options import CompressOptions, spelled
 from bertsmith.report.compress_page import compress_page
 from bertsmith.results import CompressResult, Measurement, Shape
 from bertsmith.runtime.files import atomic
@@ -27,6 +27,7 @@ from bertsmith.training.metrics_log import MetricsLog
 
 log = logging.getLogger(__name__)
 
+BESIDE_A_RECIPE = ("student", "teacher", "unlabelled", "max_length")
 CLEANING_TOLERANCE = 0.05  # of the logits' size: where activations are rounded, a few ties can fall the other way
 
 
@@ -57,11 +58,15 @@ class Shipment:
     def write(self, folder: Path) -> CompressResult:
         parties, kept = self.parties, self.kept
         if not kept:
-            log.warning("Even int8 alone may lose more than --max-drop allows, so the model stays whole and in fp32.")
+            least = "int8 and --vocab-size" if parties.recipe.vocab_size else "int8"
+            log.warning(
+                f"Even {least} alone may lose more than --max-drop allows, so the model stays whole and in fp32."
+            )
         party = replace(parties.student, model=kept.model) if kept else parties.teachers[0]
         party.model.save(folder)
         recipe = self._recipe()
-        write_recipe(folder / RECIPE_FILE, recipe)
+        needed = [spelled(name) for name in BESIDE_A_RECIPE if getattr(self.options, name)]
+        write_recipe(folder / RECIPE_FILE, recipe, f"Give the same {', '.join(needed)} with it." if needed else "")
         result = self._compare(Measured.of(party, int8=recipe.exports_int8, folder=folder), recipe)
         if kept and kept.uncleaned_logits is not None:
             result = self._with_cleaning(result, kept.uncleaned_logits, folder)

@@ -26,7 +26,7 @@ from bertsmith.model.folder import Model
 from bertsmith.options import CompressOptions, FinetuneOptions
 from bertsmith.runtime.predictor import run as run_network
 from bertsmith.tasks.probe import MOST_CLASSES, start_from_probe
-from bertsmith.tasks.start import starting_network
+from bertsmith.tasks.start import scale_head, starting_network
 from bertsmith.training.hardware import choose_device
 from bertsmith.training.metrics_log import MetricsLog
 
@@ -113,6 +113,5 @@ def _with_head(student: Party, course: Course, options: CompressOptions) -> Mode
     if course.labelled and course.evaluation.targets is not None and len(course.task.labels) <= MOST_CLASSES:
         new_pooler, data = "pooler.weight" not in model.weights, (course.labelled, course.evaluation)
         start_from_probe(network, objective, *data, course.world, new_pooler=new_pooler, seed=options.seed)
-    for weight in network.head.parameters():
-        weight.detach().mul_(objective.unit)
+    scale_head(network, objective.unit)
     return model.holding(network)

@@ -69,7 +69,8 @@ class Lesson:
     def logits(self) -> np.ndarray:
         """On the evaluation rows, which the processes share."""
         student, course = self.student, self.course
-        return student.under_rules(lambda: run(student.network, course.evaluation.tokens, finite, course.world.map))
+        found = student.under_rules(lambda: run(student.network, course.evaluation.tokens, finite, course.world.map))
+        return found * course.objective.unit
 
     @torch.no_grad()
     def fit_projections(self) -> None:
@@ -130,7 +131,7 @@ class Lesson:
             return self._layerwise(batch, inputs)[None] * batch.counts
         ours = Trace.of(network, inputs, whole_top=needs_whole_top(network, matches, "student"))
         terms: dict[str, Tensor] = {}
-        logits = ours.logits() / course.objective.unit
+        logits = ours.logits()  # in the objective's unit
         if matches:
             theirs = self._teachers_trace(batch.rows, whole_top=needs_whole_top(self._teacher, matches, "teacher"))
             terms |= self._matched(batch, ours, theirs)

@@ -47,8 +47,9 @@ def read_recipe(path: Path) -> Recipe:
         raise InputError(f"{subject} {fault.complaint}") from None
 
 
-def write_recipe(path: Path, recipe: Recipe) -> None:
-    text = yaml.safe_dump(_without_defaults(recipe), sort_keys=False, default_flow_style=None, width=120)
+def write_recipe(path: Path, recipe: Recipe, remark: str = "") -> None:
+    text = f"# {remark}\n" if remark else ""
+    text += yaml.safe_dump(_without_defaults(recipe), sort_keys=False, default_flow_style=None, width=120)
     with atomic(path) as file:
         file.write_text(text, encoding="utf-8")
 

@@ -63,7 +63,7 @@ class Rounds:
             if number in progress.kept:
                 kept, model, pruner = trained, trained.model, self._pruner(trained.model)
             else:
-                self._world.from_first(partial(remove_checkpoints, self._trainer.out, self._stage(number).series))
+                self._forget(number)
         return kept
 
     def _plan_next(self, model: Model, pruner: Pruner) -> bool:
@@ -75,6 +75,7 @@ class Rounds:
             return False
         within = partial(self._trainer.steps_within, model=model, pruner=pruner, round=round, number=progress.number)
         progress.pending = replace(round, steps=budget.steps(part, progress.steps, within, self._world))
+        self._forget(progress.number)  # if the search's own checkpoint was damaged, they are of another plan
         self._save()
         return True
 
@@ -131,6 +132,9 @@ class Rounds:
         self.progress.seconds = self._budget.elapsed
         moment = 2 * self.progress.number + bool(self.progress.pending)
         self._checkpoints.save(moment, {"progress": self.progress, "log": self._lines}, differing=set())
+
+    def _forget(self, number: int) -> None:
+        self._world.from_first(partial(remove_checkpoints, self._trainer.out, self._stage(number).series))
 
     def _stage(self, number: int) -> Stage:
         return Stage(number, self._steps_before + self.progress.steps, self._lines)

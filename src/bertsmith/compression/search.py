@@ -25,7 +25,7 @@ SPEED_TRIALS = 6
 SPEED_ATTEMPTS = 3
 LARGEST_CUT = 3.0  # by which one round divides the time, if training follows
 LAST_CUT = 1.6  # what an earlier round leaves at least to the last
-NARROWING = 0.3  # the hidden size falls with this power of the share, and fewer units make up the rest
+NARROWING = 1 / 3  # the hidden size falls with this power of the share, and fewer units make up the rest
 EARLY_ROUNDS = 2
 DROP_TRIALS = 5
 TRAINED_DROP_TRIALS = 4
@@ -59,8 +59,7 @@ class Replay(Target):
 
     def part(self, done: int) -> float:
         steps = [each.steps or 0 for each in self.rounds[done:]]
-        has_steps = all(each.steps is not None for each in self.rounds) and any(steps)
-        return steps[0] / sum(steps) if has_steps else 1 / len(steps)
+        return steps[0] / sum(steps) if any(steps) else 1 / len(steps)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from bertsmith.kernels.memory import reusing_memory
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.folder import Model
 from bertsmith.options import CompressOptions, Distill
-from bertsmith.tasks.start import default_rate, with_dropout
+from bertsmith.tasks.start import default_rate, scale_head, with_dropout
 from bertsmith.training.job import Outcome
 from bertsmith.training.loop import Stage, train
 from bertsmith.training.plan import TRIAL_STEPS, make_plan, step_seconds
@@ -51,13 +51,14 @@ class Trainer:
         steps, rules = round.steps or 0, self._rules(stage.number)
         check_length(rules, steps)
         lesson = self._lesson(model, pruner.shaped(round, dimensions), round, rules, first_batch)
-        student = lesson.student
+        student, unit = lesson.student, self.course.objective.unit
 
         def prepare() -> None:
             if self.course.world.first:  # the loop sends its weights to the others
                 if (fitted := pruner.fitted(round, dimensions)) is not pruner.network:
                     weights = {name: each for name, each in fitted.state_dict().items() if name != WORDS}
                     student.network.load_state_dict(weights, strict=False)
+                    scale_head(student.network, 1 / unit)
                     student.rules.load_state_dict(Rules(rules, fitted, model.config.family).state_dict())
                 student.rules.calibrate(pruner.calibration)
                 if steps:
@@ -70,6 +71,7 @@ class Trainer:
         outcome = train(setting, self.out, peak_rate=self._rate(model), epochs=0, stage=stage)
         student.rules.as_cleaned()
         uncleaned = lesson.logits() if has_rules(rules) else None
+        scale_head(student.network, unit)
         return Trained(student.rules.clean(model.holding(student.network)), outcome, uncleaned)
 
     def steps_within(self, seconds: float, model: Model, pruner: Pruner, round: Round, number: int) -> int:
@@ -94,6 +96,7 @@ class Trainer:
         # A teacher's states have no dropout, and the few passes of a recovery do not overfit.
         dropout = 0.0 if self.options.dropout is None and course.settings.mode != "none" else self.options.dropout
         network = Classifier(with_dropout(shaped.spec, dropout), shaped.head.out_features).assign(shaped.state_dict())
+        scale_head(network, 1 / course.objective.unit)
         for weight in network.parameters():
             weight.requires_grad_(weight.numel() > 0)  # DDP would wait for the gradient of an emptied sublayer
         if course.settings.mode == "layerwise":

@@ -13,10 +13,10 @@ from tokenizers import Tokenizer
 from bertsmith.compression.token_models import TOKEN_MODELS, Json, TokenModel
 from bertsmith.errors import InputError
 from bertsmith.model.folder import Model
+from bertsmith.training.vocabulary import WORDS
 
 log = logging.getLogger(__name__)
 
-WORDS = "encoder.embeddings.words.weight"
 POSITIONS = "encoder.embeddings.positions.weight"
 
 Slot = tuple[Any, str | int]  # a dict or list, and the place in it that holds a token's id

@@ -44,6 +44,12 @@ def starting_network(model: Model, objective: Objective, options: FinetuneOption
     return network
 
 
+def scale_head(network: Classifier, factor: float) -> None:
+    """Between an objective's unit and the file's own."""
+    for weight in network.head.parameters():
+        weight.detach().mul_(factor)
+
+
 def with_dropout(spec: Spec, rate: float | None) -> Spec:
     if rate is None:
         return spec

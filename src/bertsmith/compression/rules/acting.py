@@ -102,7 +102,7 @@ class Rules(nn.Module):
     def before_update(self, world: World) -> None:
         """Once a step, after its backward passes, in every process."""
         for pruner in (*self._sparse.values(), *self._units):
-            pruner.before_update(self._network.get_parameter(pruner.judged), self._step)
+            pruner.before_update(self._network.get_parameter(pruner.judged), self._step, world)
         advance(list(self._ranges.values()), world)
 
     @torch.no_grad()

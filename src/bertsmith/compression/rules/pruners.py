@@ -7,6 +7,7 @@ from torch.nn import functional
 
 from bertsmith.compression.recipe import SparsePruning, UnitPruning
 from bertsmith.compression.rules.schedules import final_step, keep_at, rounded_up
+from bertsmith.distributed.world import ALONE, World
 from bertsmith.model.encoder import Attention, Sublayer
 from bertsmith.model.rounding import straight_through
 
@@ -53,7 +54,7 @@ class Pruner(nn.Module):
         return keep_at(self.rule, step) < 1
 
     @torch.no_grad()
-    def before_update(self, matrix: Tensor, step: int) -> None:
+    def before_update(self, matrix: Tensor, step: int, world: World = ALONE) -> None:
         if self.rule.method == "topk" or step >= final_step(self.rule):
             return
         snips = self.rule.method == "snip_momentum"
@@ -62,7 +63,9 @@ class Pruner(nn.Module):
             saliency = saliency.where(saliency.isfinite().all(), self.average)
             self.average.lerp_(saliency, 1 - SNIP_MOMENTUM).clamp_(min=LEAST_AVERAGE)
         if keep_at(self.rule, step + 1) != keep_at(self.rule, step):
-            self.scores.copy_(self.average if snips else self._pooled(matrix.abs()))
+            # Under signsgd and local each process has gradients of its own, and all must have one mask.
+            scores = self.average if snips else self._pooled(matrix.abs())
+            self.scores.copy_(world.broadcast({"scores": scores})["scores"])
 
 
 class SparsePruner(Pruner):
