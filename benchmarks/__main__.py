@@ -17,7 +17,6 @@ BENCHMARKS = (
     "accuracy",
     "compression",
     "recovery",
-    "curve",
     "small_tagger",
     "build",
     "drops",

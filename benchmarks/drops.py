@@ -5,9 +5,10 @@ from typing import Any
 
 from benchmarks.common import bertsmith, data, table, verdict
 
+MODEL = "google/bert_uncased_L-2_H-128_A-2"
 SETS = {
     "TREC": ("trec/train_5500.label", "trec/TREC_10.label", "--layout", "trec"),
-    "CoLA": ("glue/CoLA/train.tsv", "glue/CoLA/dev.tsv", "--layout", "cola"),
+    "STS-B": ("glue/STS-B/train.tsv", "glue/STS-B/dev.tsv", "--layout", "stsb"),
 }
 
 
@@ -21,6 +22,7 @@ def drop_on_test(result: dict[str, Any]) -> list[str]:
 def run(scratch: Path) -> str:
     rows = []
     for name, (training, test, *flags) in SETS.items():
-        result = bertsmith("build", data(training), "--test", data(test), "--out", scratch / name, *flags).result
+        files = data(training), "--test", data(test), "--out", scratch / name
+        result = bertsmith("build", *files, "--model", MODEL, *flags).result
         rows.append([name, f"{result['speedup']:.2f}", *drop_on_test(result)])
     return table(["", "Speedup", "Stated interval", "Drop on the test file", "Target"], rows)

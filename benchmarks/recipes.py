@@ -1,6 +1,5 @@
 """The example recipes on MiniLM-L6 for Banking77: untrained, on labels alone, and with distillation."""
 
-import os
 from pathlib import Path
 
 from benchmarks.common import bertsmith, data, table
@@ -8,15 +7,15 @@ from benchmarks.common import bertsmith, data, table
 RECIPES = Path(__file__).parent.parent / "examples/recipes"
 TRAINING = {
     "No training": ("--steps", 0),
-    "`--distill none`": ("--epochs", 1, "--distill", "none"),
-    "`--distill full`": ("--epochs", 1, "--distill", "full"),
+    "`--distill none`": ("--steps", 150, "--distill", "none"),
+    "`--distill full`": ("--steps", 150, "--distill", "full"),
 }
 
 
 def run(scratch: Path) -> str:
     files, rows = (data("banking77/train.csv"), "--test", data("banking77/test.csv")), []
-    tuned = Path(os.environ.get("BERTSMITH_RUNS", scratch), "tuned")
-    whole = bertsmith("finetune", *files, "--out", tuned).result["test_metrics"]["accuracy"]
+    tuned = scratch / "tuned"
+    whole = bertsmith("finetune", *files, "--out", tuned, "--epochs", 1).result["test_metrics"]["accuracy"]
     rows.append(["The teacher", f"{whole:.2%}", "", "", f"{(tuned / 'model.safetensors').stat().st_size / 1e6:.1f}"])
     for recipe in (RECIPES / "three-layers.yaml", RECIPES / "ternary.yaml"):
         results = [
