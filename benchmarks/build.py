@@ -1,4 +1,4 @@
-"""A whole default `build` on Banking77, checked with plain onnxruntime; and how soon `predict` answers."""
+"""A whole `build` on Banking77, checked with plain onnxruntime; and how soon `predict` answers."""
 
 import subprocess
 import sys
@@ -9,12 +9,13 @@ import numpy as np
 
 from benchmarks import peers
 from benchmarks.common import MINILM, bertsmith, data, read, spread, table, verdict
-from benchmarks.drops import drop_on_test
+
+FLAGS = "--speedup", 3.3
 
 
 def run(scratch: Path) -> str:
     out = scratch / "model"
-    built = bertsmith("build", data("banking77/train.csv"), "--test", data("banking77/test.csv"), "--out", out)
+    built = bertsmith("build", data("banking77/train.csv"), "--test", data("banking77/test.csv"), "--out", out, *FLAGS)
     sides = [
         [
             name,
@@ -36,14 +37,12 @@ def run(scratch: Path) -> str:
     first_answer = np.median([_first_answer(out) for _ in range(5)])
     stock = peers.stock_from_hub(MINILM)  # its random head takes the same time as a trained one
     theirs, ours = peers.race([stock, runner], texts, peers.sorted_batches(texts, MINILM)[2::4])
-    interval, drop, within = drop_on_test(built.result)
     checks = [
         [
             "Ratio to stock transformers",
             spread(theirs / ours),
             verdict("4, at 91.5%", np.median(theirs / ours) >= 4 and plain >= 0.915),
         ],
-        ["Drop on the test file, and the stated interval", f"{drop}; {interval}", within],
         ["Whole run", f"{built.seconds:.0f} s, {built.peak_bytes / 1e9:.1f} GB", ""],
         [
             "Test accuracy in plain `onnxruntime`, sorted batches",

@@ -16,7 +16,7 @@ from bertsmith.compression.student import Student
 from bertsmith.kernels.memory import reusing_memory
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.folder import Model
-from bertsmith.options import CompressOptions, Distill
+from bertsmith.options import CompressOptions
 from bertsmith.tasks.start import default_rate, scale_head, with_dropout
 from bertsmith.training.job import Outcome
 from bertsmith.training.loop import Stage, train
@@ -25,8 +25,8 @@ from bertsmith.training.updates import Setting
 from bertsmith.training.vocabulary import WORDS, UsedRows
 
 INT8_FROM = 0.8  # of a round's steps: simulating costs time, and the weights need few steps to get used to it
-# Of fine-tuning's rate. A teacher steadies training, and a lone layer starts very near to what it is to become.
-RATE_FACTORS: dict[Distill | None, float] = {"none": 1, "layerwise": 0.1}
+LAYERWISE_RATE_SHARE = 0.2  # a layer starts very near to what it is to become
+LEAST_TAUGHT_RATE = 8e-5  # a teacher steadies wide models, whose fine-tuning needs less
 
 
 @dataclass(frozen=True)
@@ -118,6 +118,8 @@ class Trainer:
         return options
 
     def _rate(self, model: Model) -> float:
-        mode = self.course.settings.mode
-        rate = default_rate(model.config.spec.hidden_size, self.options.exchange, random_head=mode != "none")
-        return self.options.lr or rate * RATE_FACTORS.get(mode, 1.5)
+        mode, options = self.course.settings.mode, self.options
+        rate = default_rate(model.config.spec.hidden_size, options.exchange, random_head=bool(options.student))
+        if mode == "layerwise":
+            return options.lr or rate * LAYERWISE_RATE_SHARE
+        return options.lr or (rate if mode == "none" else max(rate, LEAST_TAUGHT_RATE))
