@@ -86,7 +86,7 @@ def _course(
 
 def _target(parties: Parties, options: CompressOptions, examiner: Examiner, unseen: Tokens | None) -> Target:
     trains, untaught, sets = parties.steps != 0, bool(options.student), parties.student.sets
-    narrows = parties.recipe.distillation.mode != "layerwise"
+    narrows = trains and parties.recipe.distillation.mode != "layerwise"
     if options.recipe:
         return Replay(parties.recipe.rounds)
     if options.speedup is not None:
