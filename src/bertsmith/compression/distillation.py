@@ -79,7 +79,7 @@ class Lesson:
         if not student.projections:
             return
         sample = affordable(self.course.shuffle.order(0), tokens.lengths, PROJECTION_TOKENS, least_rows=1)
-        found, wanted = defaultdict(list), defaultdict(list)
+        found, wanted = defaultdict[str, list[Tensor]](list), defaultdict[str, list[Tensor]](list)
         for rows in (sample[part] for part in by_length(tokens.lengths[sample])):
             ours = Trace.of(student.network, Packed.of(tokens.take(rows), device), whole_top=True)
             theirs, layout = self._teachers_trace(rows, whole_top=True), Rows(tokens.lengths[rows], device)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from bertsmith.compression.calibration import Calibration
-from bertsmith.compression.pruning import correct
+from bertsmith.compression.pruning import correct, refit_output
 from bertsmith.compression.tracing import Trace
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.spec import Spec
@@ -60,15 +60,7 @@ def refit_narrowed(narrow: Classifier, wide: Classifier, dimensions: Sequence[in
             if ours.units and isinstance(linear, nn.Linear) and linear is not ours.output:
                 assert isinstance(original, nn.Linear)
                 follow(linear, original)
-        activations, errors = [], []
-        for index, batch in enumerate(calibration):
-            residual, units = theirs.expand(wanted[index], batch, first_only)
-            target = residual + theirs.output(units)
-            wanted[index] = theirs.norm(target)
-            states[index], units = ours.expand(states[index], batch, first_only)
-            activations.append(units)
-            errors.append(target[:, kept] - states[index] - ours.output(units))
-        correct(ours.output, activations, errors)
+        activations = refit_output(ours, theirs, first_only, states, wanted, calibration, kept)
         _rescale(ours.norm, list(map(ours.merge, states, activations)), [each[:, kept] for each in wanted])
         states[:] = map(ours.merge, states, activations)
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from bertsmith.compression.calibration import Calibration
 from bertsmith.model.classifier import Classifier
+from bertsmith.model.encoder import Sublayer
 from bertsmith.model.spec import Spec
 from bertsmith.report.terminal import progress
 
@@ -59,18 +60,32 @@ def refit(pruned: Classifier, original: Classifier, calibration: Calibration) ->
     pairs = list(zip(pruned.encoder.sublayers(), original.encoder.sublayers(), strict=True))
     with progress("Refitting", len(pairs)) as show:
         for done, ((ours, first_only), (theirs, _)) in enumerate(pairs, start=1):
-            activations, errors = [], []
-            for index, batch in enumerate(calibration):
-                residual, units = theirs.expand(wanted[index], batch, first_only)
-                target = residual + theirs.output(units)
-                wanted[index] = theirs.norm(target)
-                states[index], units = ours.expand(states[index], batch, first_only)
-                activations.append(units)
-                errors.append(target - states[index] - ours.output(units))
-            correct(ours.output, activations, errors)
+            activations = refit_output(ours, theirs, first_only, states, wanted, calibration)
             for index, units in enumerate(activations):
                 states[index] = ours.merge(states[index], units)
             show(done, "")
+
+
+def refit_output(
+    ours: Sublayer,
+    theirs: Sublayer,
+    first_only: bool,
+    states: list[Tensor],
+    wanted: list[Tensor],
+    calibration: Calibration,
+    dimensions: list[int] | slice = slice(None),
+) -> list[Tensor]:
+    """Returns our units' activations. In place, `states` become our residuals, and `wanted` their sublayer's output."""
+    activations, errors = [], []
+    for index, batch in enumerate(calibration):
+        residual, units = theirs.expand(wanted[index], batch, first_only)
+        target = residual + theirs.output(units)
+        wanted[index] = theirs.norm(target)
+        states[index], units = ours.expand(states[index], batch, first_only)
+        activations.append(units)
+        errors.append(target[:, dimensions] - states[index] - ours.output(units))
+    correct(ours.output, activations, errors)
+    return activations
 
 
 def correct(linear: nn.Linear, inputs: list[Tensor], errors: list[Tensor]) -> None:
