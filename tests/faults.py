@@ -11,6 +11,8 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 from unittest import mock
 
+import torch
+
 from bertsmith.cli import main
 from tests.distributed.processes import CONTEXT
 
@@ -21,13 +23,15 @@ SAVE = "bertsmith.training.checkpoint_file.save_file"
 def command(arguments, target, call, fault, **when):
     """The exit status and standard error."""
     with NamedTemporaryFile("r") as errors:
-        process = CONTEXT.Process(target=_main, args=(arguments, errors.name, target, call, fault, when))
+        threads = torch.get_num_threads()  # with others, sums would round differently
+        process = CONTEXT.Process(target=_main, args=(arguments, errors.name, threads, target, call, fault, when))
         process.start()
         process.join()
         return process.exitcode, errors.read()
 
 
-def _main(arguments, errors, target, call, fault, when):
+def _main(arguments, errors, threads, target, call, fault, when):
+    torch.set_num_threads(threads)
     with Path(errors).open("w", buffering=1) as file, redirect_stderr(file), before(target, call, fault, **when):
         sys.exit(main([str(argument) for argument in arguments]))
 

@@ -94,7 +94,7 @@ def test_layer_decay_and_smoothing_equal_a_plain_loop(run, tmp_path):
 def test_accumulation_changes_nothing(run, monkeypatch):
     _, whole = run("whole", steps=12)
     assert_same_weights(run("five", steps=12, accumulate=5)[1], whole)
-    monkeypatch.setattr(supervised, "PASS_TOKENS", 40)
+    monkeypatch.setattr("bertsmith.tasks.batches.PASS_TOKENS", 40)
     assert_same_weights(run("automatic", steps=12)[1], whole)
 
 
