@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks import peers
 from benchmarks.common import MINILM, bertsmith, data, read, spread, table, verdict
 
-FLAGS = "--speedup", 3.3
+FLAGS = "--speedup", 3.6
 
 
 def run(scratch: Path) -> str:
