@@ -11,7 +11,11 @@ from bertsmith.errors import InputError
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 EXCHANGE_NAMES = "allreduce, fp16, bf16, ps, powersgd, topk, topk-global, mstopk, randomk, signsgd, local"
-INPUT_OPTIONS = ("data", "model", "eval", "test", "config", "recipe", "student", "teacher", "unlabelled")
+OBJECTIVE_NAMES = "mlm, sbo, tf, tf_idf, wlen, cap, tc, tgs, nsp, psp, sd, so, sc, rg, fs"
+INPUT_OPTIONS = (
+    "data", "model", "eval", "test", "config", "recipe", "student", "teacher", "unlabelled",
+    "corpus", "tokenizer", "vocab", "vectors",
+)  # fmt: skip
 
 Location = str | Path
 Column = str | int
@@ -19,6 +23,9 @@ Schedule = Literal["linear", "cosine", "constant", "exponential", "wsd"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 Distill = Literal["none", "logits", "hidden", "full", "layerwise"]
 Backend = Literal["onnx", "torch"]
+Size = Literal["tiny", "mini", "small", "medium", "base", "notes"]
+TaskSchedule = Literal["sum", "incremental", "alternating", "continual"]
+Pooling = Literal["mean", "first", "projection"]
 TaskName = Literal["classification", "regression", "multilabel", "tagging"]
 LayoutName = Literal[
     "cola", "sst2", "mrpc", "stsb", "qqp", "mnli", "qnli", "rte",
@@ -50,7 +57,9 @@ class Options:
     section: ClassVar[str | None] = None  # the heading in --help
     # Each group names options of which at most one may be given.
     rivals: ClassVar[tuple[tuple[str, ...], ...]] = (
-        ("epochs", "steps", "minutes"),
+        ("epochs", "steps", "minutes", "tokens"),
+        ("model", "size"),
+        ("tokenizer", "vocab"),
         ("compress_steps", "compress_minutes"),
         ("speedup", "max_drop", "recipe"),
     )
@@ -74,23 +83,29 @@ class OutOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataOptions(Options):
+class TextOptions(Options):
     section = "data"
 
     text: Annotated[
         Column | Sequence[Column], flag("COL", "The text column, by name or position from 1; twice for a pair.")
     ] = ()
+    no_header: Annotated[bool, flag("", "The first row is data.")] = False
+    encoding: Annotated[str, flag("NAME", "The text encoding of the data files.")] = "utf-8"
+    max_length: Annotated[int | None, flag("N", "Cut each row to N tokens. Default: the model's own.", ge=1)] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions(TextOptions):
+    section = "data"
+
     label: Annotated[
         Column | Sequence[Column] | None, flag("COL", "The label column; several, if each class has one of 0 and 1.")
     ] = None
-    no_header: Annotated[bool, flag("", "The first row is data.")] = False
-    encoding: Annotated[str, flag("NAME", "The text encoding of the data files.")] = "utf-8"
     task: Annotated[TaskName | None, flag("NAME", "What the labels are. Default: as the model or DATA shows.")] = None
     layout: Annotated[LayoutName | None, flag("NAME", "The columns and metrics of a well-known data set.")] = None
     separator: Annotated[
         str | None, flag("TEXT", "What parts several labels in a cell. Default: | or ; or a comma.", min_length=1)
     ] = None
-    max_length: Annotated[int | None, flag("N", "Cut each row to N tokens. Default: the model's own.", ge=1)] = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -210,6 +225,62 @@ class DistillOptions(Options):
     unlabelled: Annotated[Location | None, flag("DATA", "More text, which the teachers label.")] = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class CorpusOptions(TextOptions):
+    section = "data"
+
+    max_length: Annotated[int | None, flag("N", "Tokens in an example. Default: 128; for notes, 325.", ge=1)] = None
+    documents: Annotated[
+        Literal["auto", "files", "blocks", "lines"],
+        flag("NAME", "What a document is in text files. auto: a folder's files, or a named file's blocks of lines."),
+    ] = "auto"
+    sentences: Annotated[Literal["split", "lines"], flag("NAME", "Find sentences, or take one a line.")] = "split"
+    store: Annotated[Location | None, flag("DIR", "Where tokenized corpora are kept. Default: your cache.")] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class StartOptions(Options):
+    section = "where pretraining starts"
+
+    model: Annotated[Location | None, flag("NAME", f"The model to adapt. Default: {DEFAULT_MODEL}.")] = None
+    size: Annotated[Size | None, flag("NAME", "Start from random weights, in place of --model.")] = None
+    tokenizer: Annotated[Location | None, flag("NAME", "For --size. Default: one is trained on the corpus.")] = None
+    vocab_size: Annotated[int | None, flag("N", "Most pieces of a trained tokenizer. Default: by size.", ge=1)] = None
+    vocab: Annotated[Location | None, flag("FILE", "A table of words and their ids from 0, as the tokenizer.")] = None
+    codes: Annotated[bool, flag("", "The text is integers with spaces between, each a word of --vocab.")] = False
+    code_offset: Annotated[int, flag("N", "A code is its word's id plus N.", ge=0, le=2**31)] = 0
+    vectors: Annotated[Location | None, flag("FILE", "Word vectors: GloVe, word2vec, fastText, .npy or .npz.")] = None
+    vectors_index: Annotated[int | None, flag("N", "Which of a stack of matrices, from 0.", ge=0)] = None
+    train_vectors: Annotated[bool, flag("", "Let the word vectors change.")] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ObjectiveOptions(Options):
+    section = "objectives"
+
+    objectives: Annotated[
+        str | Sequence[str], flag("A,B", f"Of {OBJECTIVE_NAMES}. A weight follows a colon, as in so:0.5.")
+    ] = "mlm"
+    task_schedule: Annotated[TaskSchedule, flag("NAME", "Which objectives a step has.")] = "sum"
+    always_mlm: Annotated[bool | None, flag("", "Keep a listed mlm on every step, as is the default.")] = None
+    no_aux: Annotated[bool, flag("", "Shape the examples for all objectives, but train mlm alone.")] = False
+    task_embeddings: Annotated[bool, flag("", "Add a learned vector for the step's objectives to the input.")] = False
+    mask_share: Annotated[float, flag("SHARE", "Of a row's tokens, those to be predicted.", gt=0, le=1)] = 0.15
+    mask_unit: Annotated[Literal["token", "word", "span"], flag("NAME", "What is masked as a whole.")] = "token"
+    max_predictions: Annotated[int | None, flag("N", "At most N in a row. Default for notes: 10.", ge=1)] = None
+    rg_temperature: Annotated[float, flag("T", "What rg divides its cosines by.", gt=0)] = 0.1
+
+
+@dataclass(frozen=True)
+class PretrainOptions(ObjectiveOptions, StartOptions, TrainingOptions, SplitOptions, CorpusOptions, OutOptions):
+    """Adapt an encoder to a corpus, or train one from nothing."""
+
+    corpus: Annotated[Location | Sequence[Location], flag("CORPUS", "Text files, tables of texts, or folders of them.")]
+    _: KW_ONLY
+    tokens: Annotated[int | None, flag("N", "Tokens to train on, in place of --epochs: 20M is 20000000.", ge=1)] = None
+    checkpoint_activations: Annotated[bool, flag("", "Save memory by running each layer twice.")] = False
+
+
 @dataclass(frozen=True)
 class FinetuneOptions(TuningOptions, TrainingOptions, SplitOptions, DataOptions, OutOptions):
     """Train a classifier, a regressor or a tagger on a labelled file."""
@@ -266,6 +337,18 @@ class PredictOptions(EvaluateOptions):
     _: KW_ONLY
     out: Annotated[Location | None, flag("FILE", "Write the predictions to a .jsonl, .csv or .tsv file.")] = None
     overwrite: Annotated[bool, flag("", "Replace the file at --out.")] = False
+
+
+@dataclass(frozen=True)
+class EmbedOptions(DeviceOptions, TextOptions):
+    """Write a vector for each row of a file."""
+
+    model: Model
+    data: Annotated[Location, flag("DATA", "A table, a .txt file with one text a line, or - for standard input.")]
+    _: KW_ONLY
+    out: Annotated[Location, flag("FILE", "A .npy, .parquet or .jsonl file to write.")]
+    overwrite: Annotated[bool, flag("", "Replace the file at --out.")] = False
+    pooling: Annotated[Pooling, flag("NAME", "How a row's states become one vector.")] = "mean"
 
 
 @dataclass(frozen=True)

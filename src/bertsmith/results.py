@@ -82,6 +82,20 @@ class FinetuneResult(Scores):
 
 
 @dataclass(frozen=True, kw_only=True)
+class PretrainResult(FinetuneResult):
+    tokens: int  # real ones, over all steps and processes
+    tokens_by_objective: dict[str, int]  # of the steps in which each ran
+    unigram_entropy: float  # of the training text, in nats: the mlm_loss of a model that ignores all context
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbedResult:
+    examples: int
+    dimensions: int
+    pooling: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Measurement(Scores):
     """Of one ONNX file, as reloaded."""
 

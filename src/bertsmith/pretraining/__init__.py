@@ -1,0 +1,1 @@
+"""Corpus stores, examples, objectives and task schedules."""
