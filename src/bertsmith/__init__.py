@@ -12,6 +12,7 @@ from bertsmith.results import (
     BuildResult,
     CheckResult,
     CompressResult,
+    EmbedResult,
     EntitiesPrediction,
     Entity,
     EvaluateResult,
@@ -20,6 +21,7 @@ from bertsmith.results import (
     LabelsPrediction,
     Measurement,
     Prediction,
+    PretrainResult,
     ValuePrediction,
 )
 
@@ -27,19 +29,23 @@ if TYPE_CHECKING:
     from bertsmith.commands.build import build
     from bertsmith.commands.check import check
     from bertsmith.commands.compress import compress
+    from bertsmith.commands.embed import embed
     from bertsmith.commands.evaluate import evaluate
     from bertsmith.commands.export import export
     from bertsmith.commands.finetune import finetune
     from bertsmith.commands.load import load
     from bertsmith.commands.predict import predict
+    from bertsmith.commands.pretrain import pretrain
     from bertsmith.commands.profile import profile
     from bertsmith.distributed.hook import GradientExchange
+    from bertsmith.pretraining.joint import TextEncoder
 
 __version__ = "0.1.0"
 __all__ = [
     "BuildResult",
     "CheckResult",
     "CompressResult",
+    "EmbedResult",
     "EntitiesPrediction",
     "Entity",
     "EvaluateResult",
@@ -50,24 +56,29 @@ __all__ = [
     "LabelsPrediction",
     "Measurement",
     "Prediction",
+    "PretrainResult",
     "ProfileResult",
+    "TextEncoder",
     "ValuePrediction",
     "build",
     "check",
     "compress",
+    "embed",
     "evaluate",
     "export",
     "finetune",
     "load",
     "predict",
+    "pretrain",
     "profile",
 ]
+_CLASSES = {"GradientExchange": "distributed.hook", "TextEncoder": "pretraining.joint"}
 
 
 def __getattr__(name: str) -> Any:
     # On first use, because most verbs import torch and `predict` must not.
     if name in __all__:
-        module = "distributed.hook" if name == "GradientExchange" else f"commands.{name}"
+        module = _CLASSES.get(name, f"commands.{name}")
         return getattr(import_module(f"bertsmith.{module}"), name)
     raise AttributeError(f"module 'bertsmith' has no attribute {name!r}")
 

@@ -24,11 +24,13 @@ VERBS: dict[str, type[options.Options]] = {
     "build": options.BuildOptions,
     "finetune": options.FinetuneOptions,
     "compress": options.CompressOptions,
+    "pretrain": options.PretrainOptions,
     "check": options.CheckOptions,
     "profile": options.ProfileOptions,
     "export": options.ExportOptions,
     "evaluate": options.EvaluateOptions,
     "predict": options.PredictOptions,
+    "embed": options.EmbedOptions,
 }
 
 
@@ -112,11 +114,12 @@ def _about(field: Field[Any]) -> Any:
 def _add(section: argparse._ActionsContainer, field: Field[Any]) -> None:
     """Values stay strings and flags that are not given stay absent: `resolve` converts them and fills in defaults."""
     kind, about = get_args(field.type)
+    alternatives = (kind, *get_args(kind))
+    several = any(get_origin(each) is Sequence for each in alternatives)
     if not field.kw_only:
-        count = None if field.default is MISSING else "?"
+        count = "+" if several else None if field.default is MISSING else "?"
         section.add_argument(field.name, nargs=count, metavar=about.title, help=about.description)
         return
-    alternatives = (kind, *get_args(kind))
     choices = [choice for each in alternatives if get_origin(each) is Literal for choice in get_args(each)]
     text = about.description + (f" One of: {', '.join(choices)}." if choices else "")
     if field.default not in (MISSING, None, ()) and kind is not bool:
@@ -124,6 +127,6 @@ def _add(section: argparse._ActionsContainer, field: Field[Any]) -> None:
     how: dict[str, Any] = {"action": "store_true"} if kind is bool else {"metavar": about.title}
     if kind == bool | None:
         how = {"action": argparse.BooleanOptionalAction}
-    if any(get_origin(each) is Sequence for each in alternatives):
+    if several:
         how["action"] = "append"
     section.add_argument(options.spelled(field.name), default=argparse.SUPPRESS, help=text, **how)

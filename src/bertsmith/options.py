@@ -1,11 +1,12 @@
 """Every option of every verb, declared once: the flags, the Python keywords and --config all come from here."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field
 
 from bertsmith.errors import InputError
 
@@ -46,6 +47,12 @@ def spelled(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def _written_out(value: object) -> object:
+    found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([kmb]|e\d\d?)", str(value).strip().lower())
+    return round(float(found[1] + {"k": "e3", "m": "e6", "b": "e9"}.get(found[2], found[2]))) if found else value
+
+
+Count = Annotated[int, BeforeValidator(_written_out)]
 Model = Annotated[Location, flag("MODEL", "A bertsmith folder, a transformers folder or a Hugging Face Hub name.")]
 Data = Annotated[Location, flag("DATA", "A table (CSV, TSV, JSON, Parquet, xlsx) or a CoNLL file.")]
 Seed = Annotated[int, flag("N", "Seed of every random choice.", ge=0, lt=2**32)]
@@ -277,7 +284,7 @@ class PretrainOptions(ObjectiveOptions, StartOptions, TrainingOptions, SplitOpti
 
     corpus: Annotated[Location | Sequence[Location], flag("CORPUS", "Text files, tables of texts, or folders of them.")]
     _: KW_ONLY
-    tokens: Annotated[int | None, flag("N", "Tokens to train on, in place of --epochs: 20M is 20000000.", ge=1)] = None
+    tokens: Annotated[Count | None, flag("N", "Tokens to train on, as in 20M, in place of --epochs.", ge=1)] = None
     checkpoint_activations: Annotated[bool, flag("", "Save memory by running each layer twice.")] = False
 
 

@@ -19,6 +19,7 @@ from bertsmith.scoring.classification import Classification
 from bertsmith.tasks import supervised
 from bertsmith.tasks.losses import Objective
 from bertsmith.tasks.start import starting_network
+from bertsmith.training.job import Outcome
 from bertsmith.training.vocabulary import UsedRows
 from tests import tiny
 
@@ -182,7 +183,7 @@ def test_a_step_makes_no_tensor_on_the_wrong_device_and_reads_none(encoder, tabl
     network = starting_network(model, objective, options).to("meta").train()
     job = supervised.supervised_job(network, objective, sets.training, sets.steering, options, ALONE, print)
     UsedRows(network.encoder.embeddings, job.token_ids)
-    job.loss(job.step(0).batches[0]).backward()
+    job.loss(job.step(Outcome()).batches[0]).backward()
     without = [name for name, parameter in network.named_parameters() if parameter.grad is None]
     assert without == ["encoder.layers.2.attention.key.bias"]  # it cancels in the softmax
     assert network.head.weight.grad.is_meta

@@ -1,6 +1,7 @@
 """bertsmith export"""
 
 import logging
+from dataclasses import replace
 
 from bertsmith.commands.run_folder import RunFolder
 from bertsmith.commands.verb import verb
@@ -24,18 +25,20 @@ def export(options: ExportOptions) -> ExportResult:
         if run.earlier_result:
             return run.earlier_result
         model = open_model(options.model)
-        network, error = model.classifier(), None
+        if as_onnx or not model.heads:
+            model.classifier()  # refuses a model with no trained head
         if as_onnx:
             check_size(model, int8=options.int8)
+        else:
+            model = _for_transformers(model)
+        error = None
         run.start()
 
-        if not as_onnx:
-            model = _for_transformers(model)
         with run.new_model() as folder:
             if as_onnx:
                 texts = [*zip(SAMPLE_TEXTS), *zip(SAMPLE_TEXTS, reversed(SAMPLE_TEXTS), strict=True)]
                 sample = model.manifest.its_task().unlabelled(model.tokenizer, texts).tokens
-                error = write_onnx(network, folder / ONNX_FILE, sample, int8=options.int8)
+                error = write_onnx(model.classifier(), folder / ONNX_FILE, sample, int8=options.int8)
             model.save(folder)
         size = (run.path / (ONNX_FILE if as_onnx else "model.safetensors")).stat().st_size
         return run.finish(lambda: ExportResult(format=options.format, bytes=size, relative_error=error))
@@ -46,8 +49,13 @@ def _for_transformers(model: Model) -> Model:
         log.warning("transformers has no packed weights. They are written as floats: same values, a larger file.")
     if model.config.rounding:
         log.warning("transformers does not round activations as this model does, so its answers will differ somewhat.")
-    model = model.plain()
+    model = replace(model.plain(), heads={name: w for name, w in model.heads.items() if name not in model.other_heads})
     if model.config.is_stock:
         return model
+    if model.config.spec.head_size != model.config.unpruned.head_size:
+        raise InputError(
+            f"transformers cannot hold {model.name}: its heads do not divide its width among them. "
+            "Fine-tune it, and use --format onnx."
+        )
     log.warning("transformers has no pruned shapes. Zeros fill them up: same answers, but larger and slower.")
     return model.holding(padded(model.classifier(), model.config.unpruned))

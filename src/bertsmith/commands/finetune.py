@@ -120,13 +120,5 @@ def tune(model: Model, sets: Sets, options: FinetuneOptions, run: RunFolder[Any]
     )
     run.note(exchange=outcome.exchange, overlap=outcome.overlap, processes=run.world.size)
     run.note(precision=str(choose_dtype(options.precision, device)).removeprefix("torch."))
-    return model.holding(network), FinetuneResult(
-        steps=outcome.steps,
-        best_step=outcome.best_step,
-        train_seconds=outcome.seconds,
-        examples_per_second=outcome.examples / outcome.seconds if outcome.steps else 0.0,
-        tokens_per_second=outcome.tokens / outcome.seconds if outcome.steps else 0.0,
-        processes=run.world.size,
-        exchange=outcome.exchange,
-        **sets.scores(network, world=run.world),
-    )
+    scores = sets.scores(network, world=run.world)
+    return model.holding(network), FinetuneResult(**outcome.figures(), processes=run.world.size, **scores)

@@ -214,7 +214,7 @@ def _check_recipe(parties: Parties) -> None:
 
 
 def _narrowed(spec: Spec, width: int, number: int) -> Spec:
-    possible = [each for each in possible_widths(spec) if each >= max(spec.heads) * spec.head_size]
+    possible = [each for each in possible_widths(spec) if each >= min(spec.hidden_size, max(spec.heads) * spec.head_size)]
     if width not in possible:
         raise InputError(
             f"The recipe's round {number} has a hidden_size of {width}. With its heads, these work: {possible}."

@@ -30,6 +30,7 @@ from bertsmith.tasks.start import starting_network
 from bertsmith.tasks.supervised import supervised_job
 from bertsmith.training.forecast import Forecaster
 from bertsmith.training.hardware import choose_device
+from bertsmith.training.job import Outcome
 from bertsmith.training.optimizer import trainable
 from bertsmith.training.plan import AUTOMATIC
 from bertsmith.training.profiling import forecasts, modes_of, summary, time_modes
@@ -134,7 +135,7 @@ def _profile(prepared: tuple[Model, Sets], options: ProfileOptions, run: RunFold
             processes=world.size,
             device=choose_device(options.device).type,
             batch_size=options.batch_size,
-            tokens_per_step=mean(setting.job.step(number + 1).tokens for number in range(options.steps)),
+            tokens_per_step=mean(setting.job.step(Outcome(steps=n + 1)).tokens for n in range(options.steps)),
             parameters=sum(weight.numel() for weight in trainable(setting.job.network).values()),
             latency_ms=1000 * forecaster.link.latency if world.size > 1 else None,
             bandwidth_mbit=forecaster.link.mbit if world.size > 1 else None,

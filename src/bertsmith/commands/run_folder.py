@@ -18,6 +18,7 @@ from bertsmith.distributed.messages import State
 from bertsmith.distributed.world import ALONE, World
 from bertsmith.errors import InputError
 from bertsmith.model.folder import MODEL_FILES
+from bertsmith.model.weights import HEADS_FILE
 from bertsmith.options import INPUT_OPTIONS, OutOptions, listed
 from bertsmith.runtime.files import read_json, remove_partials, scratch_for, sync, write_json
 from bertsmith.runtime.hub import ONNX_FILE
@@ -30,7 +31,7 @@ Result = TypeVar("Result")
 
 REPORT_FILE = "report.html"
 TIMINGS_FILE = "timings.json"
-OUR_FILES = {*MODEL_FILES, ONNX_FILE, METRICS_FILE, RECIPE_FILE, REPORT_FILE, TIMINGS_FILE}
+OUR_FILES = {*MODEL_FILES, HEADS_FILE, ONNX_FILE, METRICS_FILE, RECIPE_FILE, REPORT_FILE, TIMINGS_FILE}
 CONFIG_FILE = "config.json"  # nothing opens a folder without it, so it is the first to go and the last to come
 NEW_MODEL = "new-model"
 

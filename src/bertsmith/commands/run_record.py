@@ -19,7 +19,7 @@ Record = dict[str, Any]
 RUN_FILE = "run.json"
 # These do not change what a run computes. Inputs are compared by their contents as read, which show the task too.
 FREE_OPTIONS = {"out", "overwrite", "upload", "device", "accumulate", "save_every", "task", "separator", *INPUT_OPTIONS}
-FREE_OPTIONS |= {"workers", "timeout", "overlap", "bucket_mb"}
+FREE_OPTIONS |= {"workers", "timeout", "overlap", "bucket_mb", "store", "checkpoint_activations"}
 COLLECTIVE_OPTIONS = {"overlap", "bucket_mb"}  # free between runs, but not between the processes of one
 LIBRARIES = ("torch", "transformers", "tokenizers", "onnx", "onnxruntime")
 
@@ -27,8 +27,8 @@ LIBRARIES = ("torch", "transformers", "tokenizers", "onnx", "onnxruntime")
 def new_record(verb: str, options: OutOptions, fingerprints: Mapping[str, Any], files: Sequence[str]) -> Record:
     values = _as_stored({field.name: getattr(options, field.name) for field in fields(options)})
     others = [*listed(values.get("student") or ()), *values.get("teacher", ())]
-    fingerprints = {"model": _model_fingerprint(values["model"]), **fingerprints}
-    fingerprints |= {"student or teacher": list(map(_model_fingerprint, others)) or None}
+    fingerprints = {"model": values["model"] and model_fingerprint(values["model"]), **fingerprints}
+    fingerprints |= {"student or teacher": list(map(model_fingerprint, others)) or None}
     return {
         "verb": verb,
         "options": values,
@@ -60,7 +60,7 @@ def differences(old: Record, new: Record, kind: type[OutOptions], free: Set[str]
 
 def _as_stored(values: dict[str, Any]) -> dict[str, Any]:
     values = values | {
-        name: listed(values[name]) for name in ("text", "eval", "exchanges", "teacher") if name in values
+        name: listed(values[name]) for name in ("text", "eval", "exchanges", "teacher", "corpus") if name in values
     }
     if values.get("label") is not None:  # a position is a number in Python and a string as a flag
         values["label"] = ", ".join(listed(values["label"]))
@@ -69,7 +69,7 @@ def _as_stored(values: dict[str, Any]) -> dict[str, Any]:
     return json.loads(json.dumps(values, default=str))
 
 
-def _model_fingerprint(model: Location) -> str:
+def model_fingerprint(model: Location) -> str:
     """A Hub model's name, or a hash of a folder's files: a folder can be trained anew under the same name."""
     if not Path(model).is_dir():
         return str(model)

@@ -49,7 +49,7 @@ def resolve(kind: type[Chosen], given: dict[str, Any], defaults: Defaults | None
     given = {name: value for name, value in given.items() if value is not None}
     if "config" in given:
         given = over(_read_config(Path(_expanded(given["config"])), [field.name for field in fields(kind)]))
-    given |= {name: _expanded(given[name]) for name in (*INPUT_OPTIONS, "out") if name in given}
+    given |= {name: _expanded(given[name]) for name in (*INPUT_OPTIONS, "out", "store") if name in given}
     if defaults:
         given = over(defaults(given))
     try:

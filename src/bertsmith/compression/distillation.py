@@ -24,7 +24,7 @@ from bertsmith.results import Metrics
 from bertsmith.runtime.predictor import run
 from bertsmith.tasks.batches import micro_batches
 from bertsmith.tasks.supervised import LEAST_VARIANCE, finite
-from bertsmith.training.job import Job, Step
+from bertsmith.training.job import Job, Outcome, Step
 
 PROJECTION_TOKENS = 8000
 
@@ -53,7 +53,7 @@ class Lesson:
         return Job(
             network=student,
             encoder=student.encoder,
-            token_ids=np.concatenate([course.training.tokens.ids, course.evaluation.tokens.ids]),
+            token_ids=self.token_ids,
             steps_per_epoch=course.shuffle.steps_per_epoch,
             step=self._step,
             loss=lambda batch: student.under_rules(lambda: self._loss(batch)),
@@ -95,6 +95,10 @@ class Lesson:
         return self.course.metrics(self.logits())
 
     @property
+    def token_ids(self) -> np.ndarray:
+        return np.concatenate([self.course.training.tokens.ids, self.course.evaluation.tokens.ids])
+
+    @property
     def reads_soft_labels(self) -> bool:
         """A lone teacher that runs for its inner states gives its logits for free."""
         return "soft" in self._terms and not (self.student.matches and len(self.course.teachers) == 1)
@@ -113,8 +117,8 @@ class Lesson:
         score = next(iter(self.evaluate().values()))
         return score - 2 * math.sqrt(max(score * (1 - score), LEAST_VARIANCE) / len(self.course.evaluation.tokens))
 
-    def _step(self, number: int) -> Step[_Batch]:
-        course, device = self.course, self.student.network.device
+    def _step(self, so_far: Outcome) -> Step[_Batch]:
+        course, device, number = self.course, self.student.network.device, so_far.steps
         rows, lengths = course.shuffle.batch(self.first_batch + number), course.training.tokens.lengths
         self.student.rules.at(number)
         if self.reads_soft_labels:

@@ -17,6 +17,8 @@ BATCHES_FOR_VARIANCES = 4
 
 def possible_widths(spec: Spec) -> list[int]:
     """Those that transformers can hold too: whole heads, and in ELECTRA not one that would drop its projection."""
+    if spec.hidden_size % spec.head_size or max(spec.heads) * spec.head_size > spec.hidden_size:
+        return [spec.hidden_size]
     widths = range(spec.head_size, spec.hidden_size + 1, spec.head_size)
     return [width for width in widths if width != spec.embedding_size or width == spec.hidden_size]
 

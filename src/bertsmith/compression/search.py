@@ -79,7 +79,8 @@ class Search(Target):
         wanted = spec.hidden_size * share ** (NARROWING * self.narrows)
         width = min(possible_widths(spec), key=lambda each: abs(each - wanted))
         # A unit's time is about in proportion to the hidden size.
-        sizes = select(pruner.scores, progress.table, share * spec.hidden_size / width, width // spec.head_size)
+        most_heads = max(spec.heads) if width == spec.hidden_size else width // spec.head_size
+        sizes = select(pruner.scores, progress.table, share * spec.hidden_size / width, most_heads)
         return Round(heads=sizes[0::2], widths=sizes[1::2], hidden_size=width, simulate_int8=True)
 
 

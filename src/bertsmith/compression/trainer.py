@@ -79,7 +79,7 @@ class Trainer:
         lesson.student.rules.calibrate(pruner.calibration[:1])
         job = lesson.job(lambda: None, None)
         setting = Setting(job, self._options(steps=0), self.course.world, self.options.seed)
-        UsedRows(job.encoder.embeddings, job.token_ids)
+        UsedRows(job.encoder.embeddings, lesson.token_ids)
         with reusing_memory():
             each = step_seconds(setting, make_plan(setting, 0))
         if not lesson.reads_soft_labels:

@@ -51,8 +51,11 @@ class Tokens:
     def answers_of(self, rows: np.ndarray) -> np.ndarray:
         return _ranges(self._first_answers[rows], self.answers[rows])
 
+    def places_of(self, rows: np.ndarray) -> np.ndarray:
+        return _ranges(self.starts[rows], self.lengths[rows])
+
     def take(self, rows: np.ndarray) -> "Tokens":
-        chosen = _ranges(self.starts[rows], self.lengths[rows])
+        chosen = self.places_of(rows)
         marks = None if self.marks is None else self.marks[chosen]
         return Tokens(self.ids[chosen], self.segments[chosen], self.lengths[rows], marks)
 

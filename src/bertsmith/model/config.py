@@ -5,11 +5,13 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from pydantic import NonNegativeInt, TypeAdapter, ValidationError
+import torch
+from pydantic import NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
 
 from bertsmith.errors import InputError
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.families import FAMILIES, Config, Family
+from bertsmith.model.language_head import LanguageHead
 from bertsmith.model.rounding import Rounding, linears
 from bertsmith.model.spec import Spec
 from bertsmith.options import TaskName
@@ -35,6 +37,7 @@ class _OwnSettings:
     heads: tuple[NonNegativeInt, ...]
     widths: tuple[NonNegativeInt, ...]
     rounding: dict[str, Rounding] = field(default_factory=dict)  # by transformers' module names
+    head_size: PositiveInt | None = None  # where the heads do not divide the hidden size among them
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,16 @@ class ModelConfig:
     @property
     def is_stock(self) -> bool:
         """Of its shapes."""
-        return (self.spec.heads, self.spec.widths) == (self.unpruned.heads, self.unpruned.widths)
+        return all(getattr(self.spec, name) == getattr(self.unpruned, name) for name in ("heads", "widths", "head_size"))
+
+    @property
+    def tied(self) -> bool:
+        return bool(self.stock.get("tie_word_embeddings", True))
+
+    def language_head(self) -> LanguageHead:
+        """With shapes, but no values."""
+        with torch.device("meta"):
+            return LanguageHead(self.spec, self.family.language.activation or self.spec.activation, tied=self.tied)
 
     def with_shapes(self, shapes: Spec) -> "ModelConfig":
         """A narrower model is a pruned copy of a stock one of its own width."""
@@ -71,18 +83,23 @@ class ModelConfig:
         return self.family.stock_module(ours, per_token=self.spec.per_token)
 
     def to_json(self, *, packed: bool = False) -> dict[str, Any]:
-        ending, problem = HEADS[self.task]
-        config = {
-            **{key: value for key, value in self.stock.items() if not key.startswith("_") and key != "auto_map"},
-            "architectures": [self.family.title + ending],
+        ending, problem = HEADS[self.task] if self.labels else ("ForMaskedLM", None)
+        of_labels = {
             "problem_type": problem,
             "id2label": dict(enumerate(self.labels)),
             "label2id": {label: index for index, label in enumerate(self.labels)},
+        }
+        left_out = ("auto_map", *of_labels)
+        config = {
+            **{key: value for key, value in self.stock.items() if not key.startswith("_") and key not in left_out},
+            "architectures": [self.family.title + ending],
+            **(of_labels if self.labels else {}),
             "dtype": "float32",
         }
         if packed or self.rounding or not self.is_stock:
             rounding = {self.stock_module(name): each for name, each in self.rounding.items()}
-            own = _OwnSettings(self.stock["model_type"], self.spec.heads, self.spec.widths, rounding)
+            spec = self.spec
+            own = _OwnSettings(self.stock["model_type"], spec.heads, spec.widths, rounding, spec.head_size)
             config |= {"model_type": OWN_TYPE, OWN_TYPE: asdict(own)}
         return config
 
@@ -119,7 +136,7 @@ def _own_settings(stored: object, name: str) -> _OwnSettings:
 def _with_own(config: ModelConfig, own: _OwnSettings, name: str) -> ModelConfig:
     if len(own.heads) != len(own.widths):
         raise _damaged(name, f"it has heads for {len(own.heads)} layers, and widths for {len(own.widths)}")
-    spec = replace(config.spec, heads=own.heads, widths=own.widths)
+    spec = replace(config.spec, heads=own.heads, widths=own.widths, head_size=own.head_size or config.spec.head_size)
     layers = linears(Classifier(spec, len(config.labels))) if own.rounding else {}
     ours = {config.stock_module(module): module for module, linear in layers.items() if linear.weight.numel()}
     if unknown := own.rounding.keys() - ours.keys():

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from bertsmith.kernels.attention import attention, pooling_attention
 from bertsmith.kernels.dropout import dropout
@@ -57,8 +58,10 @@ class Embeddings(nn.Module):
         self.norm = nn.LayerNorm(spec.embedding_size, spec.norm_eps)
         self.widen = Linear(spec.embedding_size, spec.hidden_size) if spec.embedding_size != spec.hidden_size else None
 
-    def forward(self, batch: Packed) -> Tensor:
+    def forward(self, batch: Packed, offset: Tensor | None = None) -> Tensor:
         x = self.words(batch.ids) + self.positions(batch.positions + self.first_position)  # [tokens, embedding]
+        if offset is not None:
+            x += offset
         if self.segments is not None:
             x += self.segments(batch.segments) if self.segments.num_embeddings > 1 else self.segments.weight
         x = dropout(self.norm(x), self.rate * self.training)
@@ -141,6 +144,12 @@ class Layer(nn.Module):
         self.attention = Attention(spec, heads)
         self.feed_forward = FeedForward(spec, width)
 
+    def forward(self, hidden: Tensor, batch: Packed, wanted: Tensor | None) -> Tensor:
+        residual, mixed = self.attention.expand(hidden, batch, False)
+        if wanted is not None:
+            residual, mixed = residual.index_select(0, wanted), mixed.index_select(0, wanted)
+        return self.feed_forward(self.attention.merge(residual, mixed), batch, False)
+
 
 class Encoder(nn.Module):
     def __init__(self, spec: Spec) -> None:
@@ -162,4 +171,14 @@ class Encoder(nn.Module):
         hidden = self.embeddings(batch)
         for sublayer, last in self.sublayers():
             hidden = sublayer(hidden, batch, first_only and last)
+        return hidden
+
+    def states_at(self, hidden: Tensor, batch: Packed, wanted: Tensor, *, recompute: bool = False) -> Tensor:
+        """From the embeddings to the top states of the `wanted` tokens. The last layer skips the others.
+
+        With `recompute`, a layer keeps only its input, and runs again in the backward pass.
+        """
+        for layer in self.layers:
+            arguments = hidden, batch, wanted if layer is self.layers[-1] else None
+            hidden = checkpoint(layer, *arguments, use_reentrant=False) if recompute else layer(*arguments)
         return hidden

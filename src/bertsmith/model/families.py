@@ -98,12 +98,46 @@ ROBERTA_TOP = {"pooler": "classifier.dense", "head": "classifier.out_proj"}
 
 
 @dataclass(frozen=True)
+class LanguageNames:
+    """The modules of a masked language model's head."""
+
+    dense: str
+    norm: str
+    decoder: str
+    bias: str  # the one that holds the decoder's bias where the decoder is tied
+    activation: Activation | None = None  # if it is not the encoder's
+
+    def stock_names(self, ours: str, *, tied: bool) -> list[str]:
+        """Those of a weight of LanguageHead. The first counts; an untied bias may have a second."""
+        if ours == "bias":
+            return [f"{module}.bias" for module in dict.fromkeys([self.bias] if tied else [self.decoder, self.bias])]
+        if ours == "decoder":
+            return [f"{self.decoder}.weight"]
+        _, module, kind = ours.split(".")
+        return [f"{getattr(self, module)}.{kind}"]
+
+
+BERT_LM = LanguageNames(
+    "cls.predictions.transform.dense",
+    "cls.predictions.transform.LayerNorm",
+    "cls.predictions.decoder",
+    "cls.predictions",
+)
+DISTILBERT_LM = LanguageNames("vocab_transform", "vocab_layer_norm", "vocab_projector", "vocab_projector")
+ROBERTA_LM = LanguageNames("lm_head.dense", "lm_head.layer_norm", "lm_head.decoder", "lm_head", "gelu")
+ELECTRA_LM = LanguageNames(
+    "generator_predictions.dense", "generator_predictions.LayerNorm", "generator_lm_head", "generator_lm_head", "gelu"
+)
+
+
+@dataclass(frozen=True)
 class Family:
     title: str  # as in transformers' class names
     prefix: str
     spec: Callable[[Config], Spec]
     layer: Mapping[str, str]
     top: Mapping[str, str]
+    language: LanguageNames
     # In config.json:
     depth_key: str = "num_hidden_layers"
     width_key: str = "hidden_size"
@@ -122,12 +156,13 @@ class Family:
         return f"{'classifier' if per_token else self.top[module]}.{kind}"
 
 
+DISTILBERT_KEYS = "n_layers", "dim", "n_heads"
 FAMILIES = {
-    "bert": Family("Bert", "bert", _bert, BERT_LAYER, BERT_TOP),
+    "bert": Family("Bert", "bert", _bert, BERT_LAYER, BERT_TOP, BERT_LM),
     "distilbert": Family(
-        "DistilBert", "distilbert", _distilbert, DISTILBERT_LAYER, DISTILBERT_TOP, "n_layers", "dim", "n_heads"
+        "DistilBert", "distilbert", _distilbert, DISTILBERT_LAYER, DISTILBERT_TOP, DISTILBERT_LM, *DISTILBERT_KEYS
     ),
-    "roberta": Family("Roberta", "roberta", _roberta, BERT_LAYER, ROBERTA_TOP),
-    "xlm-roberta": Family("XLMRoberta", "roberta", _roberta, BERT_LAYER, ROBERTA_TOP),
-    "electra": Family("Electra", "electra", _electra, BERT_LAYER, ROBERTA_TOP),
+    "roberta": Family("Roberta", "roberta", _roberta, BERT_LAYER, ROBERTA_TOP, ROBERTA_LM),
+    "xlm-roberta": Family("XLMRoberta", "roberta", _roberta, BERT_LAYER, ROBERTA_TOP, ROBERTA_LM),
+    "electra": Family("Electra", "electra", _electra, BERT_LAYER, ROBERTA_TOP, ELECTRA_LM),
 }

@@ -19,7 +19,7 @@ from bertsmith.model.classifier import Classifier
 from bertsmith.model.compact import FLOAT_BITS, Compact
 from bertsmith.model.config import ModelConfig, read_config
 from bertsmith.model.rounding import linears, recorded
-from bertsmith.model.weights import read_weights
+from bertsmith.model.weights import HEADS_FILE, LANGUAGE, read_weights
 from bertsmith.options import Location, TaskName
 from bertsmith.runtime.files import atomic, read_json, read_tokenizer, write_json
 from bertsmith.runtime.hub import VOCABULARY_FILES, fetch_weights, locate
@@ -45,6 +45,7 @@ class Model:
     tokenizer_config: Mapping[str, Any]
     manifest: Manifest
     compact: Mapping[str, Compact] = field(default_factory=dict)  # how some of `weights` are stored
+    heads: Mapping[str, Tensor] = field(default_factory=dict)  # of pretraining
 
     @property
     def is_plain(self) -> bool:
@@ -108,6 +109,7 @@ class Model:
             ),
             weights=_without(self.weights, gone),
             compact=_without(self.compact, gone),
+            heads={},
             manifest=replace(self.manifest, task=task, labels=labels),
         )
 
@@ -132,6 +134,9 @@ class Model:
             raise RuntimeError("The weights have changed since they were packed. Only a plain() model may change.")
         with atomic(folder / "model.safetensors") as file:
             save_file(self._stored(), file, metadata={"format": "pt"})
+        if self.other_heads:
+            with atomic(folder / HEADS_FILE) as file:
+                save_file(self.other_heads, file)
         with atomic(folder / "tokenizer.json") as file:
             file.write_text(self.tokenizer.to_str(), encoding="utf-8")
         write_json(
@@ -140,6 +145,10 @@ class Model:
         write_json(folder / "config.json", self.config.to_json(packed=bool(self.compact)))
         version = PLAIN_VERSION if self.is_plain else FORMAT_VERSION
         write_manifest(folder, replace(self.manifest, format_version=version))
+
+    @property
+    def other_heads(self) -> dict[str, Tensor]:
+        return _without(self.heads, (LANGUAGE,))
 
     def _packing_fits(self) -> bool:
         return all(each.fits(self.weights.get(name)) for name, each in self.compact.items())
@@ -150,6 +159,10 @@ class Model:
         for name, each in self.compact.items():
             # Copies, since safetensors refuses the tensors that a repeated layer shares.
             stored |= {f"{stock_name(name)}.{part}": tensor.clone() for part, tensor in each.parts.items()}
+        for name, weight in self.heads.items():
+            if name.startswith(LANGUAGE):
+                keys = self.config.family.language.stock_names(name.removeprefix(LANGUAGE), tied=self.config.tied)
+                stored |= {key: weight.clone() for key in keys}
         return stored
 
 
@@ -173,9 +186,10 @@ def open_model(location: Location, *, with_weights: bool = True) -> Model:
     config = read_config(folder, name)  # before the weights, so that a refusal downloads nothing large
     weights: dict[str, Tensor] = {}
     compact: dict[str, Compact] = {}
+    heads: dict[str, Tensor] = {}
     if with_weights:
         fetch_weights(location, folder)
-        weights, compact, unused = read_weights(folder, config, name)
+        weights, compact, heads, unused = read_weights(folder, config, name)
         if unused:
             log.info(f"{name}: unused weights: {', '.join(sorted({key.rpartition('.')[0] for key in unused}))}")
     tokenizer, tokenizer_config = _tokenizer(folder) if manifest else _converted_tokenizer(folder, name)
@@ -191,7 +205,7 @@ def open_model(location: Location, *, with_weights: bool = True) -> Model:
     if "head.weight" not in weights or not (config.spec.per_token or "pooler.weight" in weights):
         manifest = replace(manifest, labels=[])
     limit_length(tokenizer, manifest.max_length, pair=False)
-    return Model(name, config, weights, tokenizer, tokenizer_config, manifest, compact)
+    return Model(name, config, weights, tokenizer, tokenizer_config, manifest, compact, heads)
 
 
 def _tokenizer(folder: Path) -> tuple[Tokenizer, dict[str, Any]]:

@@ -15,10 +15,14 @@ from bertsmith.model.config import ModelConfig
 from bertsmith.runtime.files import read_json
 from bertsmith.runtime.hub import WEIGHT_FILES
 
+HEADS_FILE = "heads.safetensors"  # of the objectives that transformers does not know
+LANGUAGE = "language."
+
 
 class Found(NamedTuple):
     weights: dict[str, Tensor]  # by our names
     compact: dict[str, Compact]  # how some of them were stored
+    heads: dict[str, Tensor]  # of pretraining, where there is no task's head
     unused: list[str]  # by their stored names
 
 
@@ -44,12 +48,34 @@ def read_weights(folder: Path, config: ModelConfig, name: str) -> Found:
             )
         if theirs not in stored or (ours.startswith("head.") and not config.labels):
             continue
-        if stored[theirs].shape != expected.shape:
-            found, wanted = list(stored[theirs].shape), list(expected.shape)
-            raise InputError(f"{name}: {theirs} has shape {found}, but its config.json asks for {wanted}.")
-        # The copy lets go of the memory-mapped file, and separates tensors that were tied.
-        weights[ours] = stored.pop(theirs).to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-    return Found(weights, compact, [key for key, tensor in stored.items() if tensor.is_floating_point()])
+        weights[ours] = _taken(stored, theirs, expected, name)
+    heads = {} if "head.weight" in weights else _language_head(stored, config, name) | _other_heads(folder)
+    return Found(weights, compact, heads, [key for key, tensor in stored.items() if tensor.is_floating_point()])
+
+
+def _taken(stored: dict[str, Tensor], key: str, expected: Tensor, name: str) -> Tensor:
+    if stored[key].shape != expected.shape:
+        found, wanted = list(stored[key].shape), list(expected.shape)
+        raise InputError(f"{name}: {key} has shape {found}, but its config.json asks for {wanted}.")
+    # The copy lets go of the memory-mapped file, and separates tensors that were tied.
+    return stored.pop(key).to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+
+
+def _language_head(stored: dict[str, Tensor], config: ModelConfig, name: str) -> dict[str, Tensor]:
+    """All of it, or nothing."""
+    names, shapes = config.family.language, config.language_head().state_dict()
+    keys = {ours: [key for key in names.stock_names(ours, tied=False) if key in stored] for ours in shapes}
+    if not all(keys.values()):
+        return {}
+    head = {LANGUAGE + ours: _taken(stored, keys[ours][0], shapes[ours], name) for ours in shapes}
+    for copy in (*keys["bias"], *names.stock_names("decoder", tied=False)):
+        stored.pop(copy, None)
+    return head
+
+
+def _other_heads(folder: Path) -> dict[str, Tensor]:
+    stored = _read(folder / HEADS_FILE) if (folder / HEADS_FILE).exists() else {}
+    return {key: tensor.to(torch.float32, copy=True) for key, tensor in stored.items()}
 
 
 def _expanded(compact: Compact, place: str) -> Tensor:

@@ -4,6 +4,8 @@ from bertsmith.results import Metrics, Scores
 
 
 def score(name: str, value: float) -> str:
+    if name.endswith("_loss"):
+        return f"{value:.4f}"
     return f"{value:.4g}" if name == "rmse" else f"{value:.2%}"
 
 

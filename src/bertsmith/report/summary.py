@@ -9,7 +9,7 @@ from bertsmith.report.profile_summary import profile_tables
 from bertsmith.report.quantities import by_data, overall, score, size
 from bertsmith.report.tables import figures_table
 from bertsmith.report.terminal import printable
-from bertsmith.results import CheckResult, CompressResult, EvaluateResult, ExportResult, FinetuneResult, Metrics
+from bertsmith.results import CheckResult, CompressResult, EmbedResult, PretrainResult, EvaluateResult, ExportResult, FinetuneResult, Metrics
 
 MOST_LABELS_SHOWN = 20
 
@@ -29,6 +29,16 @@ def print_summary(result: object) -> None:
             out.print(_findings(result))
             if result.labels:
                 out.print(_label_counts(result.labels))
+        case PretrainResult():
+            out.print(_losses_table(result))
+            out.print(
+                f"{result.tokens:,} tokens in {result.steps:,} steps and {result.train_seconds:,.0f} s, "
+                f"{result.tokens_per_second:,.0f} tokens/s. Kept the weights of step {result.best_step:,}."
+            )
+            if "mlm_loss" in result.metrics:
+                out.print(f"The pieces' frequencies alone would give mlm a loss of {result.unigram_entropy:.2f}.")
+        case EmbedResult():
+            out.print(f"Wrote {result.examples:,} vectors of {result.dimensions:,} numbers ({result.pooling} pooling).")
         case FinetuneResult():
             out.print(_metrics_table(by_data(result)))
             out.print(
@@ -53,6 +63,14 @@ def _metrics_table(rows: dict[str, Metrics]) -> Table:
         table.add_row(printable(data), *(score(name, metrics[name]) for name in names))
         for kind in dict.fromkeys(name.partition("/")[2] for name in metrics if "/" in name):
             table.add_row(f"  {printable(kind)}", *(score(name, metrics[f"{name}/{kind}"]) for name in names))
+    return table
+
+
+def _losses_table(result: PretrainResult) -> Table:
+    losses = by_data(result)
+    table = figures_table(*(f"{printable(data)} loss" for data in losses), "tokens")
+    for name, tokens in result.tokens_by_objective.items():
+        table.add_row(name, *(score("_loss", each[f"{name}_loss"]) for each in losses.values()), f"{tokens:,}")
     return table
 
 

@@ -35,6 +35,7 @@ class Manifest:
     split_text: bool = False  # each text is cut into a pair
     layout: LayoutName | None = None
     separator: str | None = None
+    fixed_vectors: bool = False  # the word embeddings are a user's own, and training leaves them alone
 
     @property
     def known(self) -> Known:

@@ -29,7 +29,7 @@ def starting_network(model: Model, objective: Objective, options: FinetuneOption
     generator = torch.Generator().manual_seed(options.seed)
     spread = model.config.stock["initializer_range"] if options.from_scratch else HEAD_SPREAD
     weights = {
-        name: _drawn(name, empty.shape, spread, generator)
+        name: drawn(name, empty.shape, spread, generator)
         for name, empty in network.state_dict().items()
         if name not in model.weights or not name.startswith("encoder.")
     }
@@ -38,6 +38,8 @@ def starting_network(model: Model, objective: Objective, options: FinetuneOption
     for weight in network.assign(weights).parameters():
         weight.requires_grad_(weight.numel() > 0)  # DDP would wait for the gradient of an emptied sublayer
 
+    if model.manifest.fixed_vectors and not options.from_scratch:
+        network.encoder.embeddings.words.requires_grad_(False)
     if options.freeze:
         network.encoder.embeddings.requires_grad_(False)
         network.encoder.layers[: options.freeze].requires_grad_(False)
@@ -57,7 +59,7 @@ def with_dropout(spec: Spec, rate: float | None) -> Spec:
     return replace(spec, hidden_dropout=rate, attention_dropout=rate, attention_output_dropout=output_rate)
 
 
-def _drawn(name: str, shape: torch.Size, spread: float, generator: torch.Generator) -> Tensor:
+def drawn(name: str, shape: torch.Size, spread: float, generator: torch.Generator) -> Tensor:
     if len(shape) > 1:
         return spread * torch.randn(shape, generator=generator)
     return torch.zeros(shape) if name.endswith("bias") else torch.ones(shape)

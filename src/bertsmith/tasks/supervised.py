@@ -19,7 +19,7 @@ from bertsmith.scoring.comparison import contributions
 from bertsmith.scoring.task import Labelled
 from bertsmith.tasks.batches import micro_batches
 from bertsmith.tasks.losses import Objective
-from bertsmith.training.job import Job, Step
+from bertsmith.training.job import Job, Outcome, Step
 
 LEAST_VARIANCE = 0.05  # a few rows that are all right do not make a score certain
 
@@ -52,8 +52,8 @@ def supervised_job(
         data = training.take(rows)
         return _Batch(Packed.of(data.tokens, network.device), objective.targets(data, network.device), step_targets)
 
-    def step(number: int) -> Step[_Batch]:
-        rows, lengths = shuffle.batch(number), training.tokens.lengths
+    def step(so_far: Outcome) -> Step[_Batch]:
+        rows, lengths = shuffle.batch(so_far.steps), training.tokens.lengths
         parts, counts = micro_batches(rows, lengths, options.accumulate, world, network.device)
         targets = int(training.tokens.answers[rows].sum()) * objective.targets_per_answer if counts else math.inf
         return Step([batch(part, targets) for part in parts], len(rows), int(lengths[rows].sum()))

@@ -1,8 +1,9 @@
 """What a kind of training gives the loop, and what it gets back."""
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from torch import Tensor, nn
@@ -13,33 +14,10 @@ from bertsmith.results import Metrics
 B = TypeVar("B")
 
 
-@dataclass(frozen=True)
-class Step(Generic[B]):
-    batches: Sequence[B]  # this process's micro-batches: at least one, if need be one that counts for nothing
-    examples: int  # of all processes, and likewise:
-    tokens: int
-
-
-@dataclass(frozen=True)
-class Job(Generic[B]):
-    network: nn.Module  # holds `encoder` under that name
-    encoder: Encoder
-    token_ids: np.ndarray  # every id that the batches or the evaluation will look up
-    steps_per_epoch: int
-    step: Callable[[int], Step[B]]  # a pure function of the step's number
-    # Divided by the targets of the whole step, so that micro-batches and processes add up. With `terms`, one for each.
-    loss: Callable[[B], Tensor]
-    evaluate: Callable[[], Metrics]  # the first metric picks the best model; higher is better
-    prepare: Callable[[], None]  # sets trainable weights in place; a run that resumes does not call it
-    score_to_match: Callable[[], float]  # asked before training; below it, the starting weights are kept
-    terms: Sequence[str] = ()  # the names under which the loss's parts are logged
-    before_update: Callable[[], None] = lambda: None  # sees the step's gradients, and may change buffers in place
-    unripe_steps: int = 0  # only weights that have had more steps than this can be the best
-
-
 @dataclass
 class Outcome:
     planned_steps: int = 0
+    planned_tokens: int = 0  # in their place
     exchange: str = "allreduce"
     overlap: bool = True
     steps: int = 0  # fewer than planned, if --patience ran out
@@ -47,3 +25,64 @@ class Outcome:
     seconds: float = 0.0  # in optimizer steps only
     examples: int = 0
     tokens: int = 0
+    steps_by_task: dict[str, int] = field(default_factory=dict)
+    tokens_by_task: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def planned(self) -> int:
+        """In the run's own unit, tokens or steps. Likewise `done` and `done_by_task`."""
+        return self.planned_tokens or self.planned_steps
+
+    @property
+    def done(self) -> int:
+        return self.tokens if self.planned_tokens else self.steps
+
+    @property
+    def done_by_task(self) -> dict[str, int]:
+        return self.tokens_by_task if self.planned_tokens else self.steps_by_task
+
+    def figures(self) -> dict[str, Any]:
+        """As results name them."""
+        seconds = self.seconds if self.steps else math.inf
+        speeds = {"examples_per_second": self.examples / seconds, "tokens_per_second": self.tokens / seconds}
+        counts = {"steps": self.steps, "best_step": self.best_step, "train_seconds": self.seconds}
+        return counts | speeds | {"exchange": self.exchange}
+
+    def count(self, step: "Step[B]") -> None:
+        self.steps += 1
+        self.examples += step.examples
+        self.tokens += step.tokens
+        # New dicts, since a trial's copy shares the old ones.
+        self.steps_by_task = _added(self.steps_by_task, step.tasks, 1)
+        self.tokens_by_task = _added(self.tokens_by_task, step.tasks, step.tokens)
+
+
+def _added(counts: dict[str, int], names: Sequence[str], amount: int) -> dict[str, int]:
+    return counts | {name: counts.get(name, 0) + amount for name in names}
+
+
+@dataclass(frozen=True)
+class Step(Generic[B]):
+    batches: Sequence[B]  # this process's micro-batches: at least one, if need be one that counts for nothing
+    examples: int  # of all processes, and likewise:
+    tokens: int
+    tasks: Sequence[str] = ()  # where steps differ in them; the job's other terms do not run
+
+
+@dataclass(frozen=True)
+class Job(Generic[B]):
+    network: nn.Module  # holds `encoder` under that name
+    encoder: Encoder
+    token_ids: np.ndarray | None  # every id that the batches or the evaluation will look up; None for all
+    steps_per_epoch: int
+    step: Callable[[Outcome], Step[B]]  # a pure function of the counts so far
+    # Divided by the targets of the whole step, so that micro-batches and processes add up. With `terms`, one for each.
+    loss: Callable[[B], Tensor]
+    evaluate: Callable[[], Metrics]
+    prepare: Callable[[], None]  # sets trainable weights in place; a run that resumes does not call it
+    score_to_match: Callable[[], float]  # asked before training; below it, the starting weights are kept
+    terms: Sequence[str] = ()  # the names under which the loss's parts are logged
+    before_update: Callable[[], None] = lambda: None  # sees the step's gradients, and may change buffers in place
+    unripe_steps: int = 0  # only weights that have had more steps than this can be the best
+    score: Callable[[Metrics], float] = lambda metrics: next(iter(metrics.values()))  # the highest is the best
+    planned_tokens: int = 0  # the run's length, if the options give none in steps or minutes

@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 
 LOG_EVERY = 10
 MOST_STEPS_BETWEEN_EVALUATIONS = 500
+MOST_EVALUATIONS_BY_TOKENS = 20
+LEAST_TOKENS_BETWEEN_EVALUATIONS = 250_000
 
 
 @dataclass(frozen=True)
@@ -43,29 +45,33 @@ class Stage:
 def train(setting: Setting, out: Path, *, peak_rate: float, epochs: float, stage: Stage | None = None) -> Outcome:
     """Leaves the best weights in the network. `epochs` counts only if the options give no length of their own."""
     job, options = setting.job, setting.options
-    used_rows = UsedRows(job.encoder.embeddings, job.token_ids)  # so unused rows are never sent, either
+    # So unused rows are never sent, either.
+    used_rows = None if job.token_ids is None else UsedRows(job.encoder.embeddings, job.token_ids)
     with reusing_memory():
         run = _Run(setting, out, epochs, stage)
-        outcome, steps = run.stepper.outcome, run.stepper.outcome.planned_steps
-        if steps:
+        outcome = run.stepper.outcome
+        if steps := outcome.planned_steps:
             log.info(
                 f"Training for {steps:,} steps ({steps / job.steps_per_epoch:.3g} epochs) at a rate of {peak_rate:.2g}"
             )
+        elif outcome.planned_tokens:
+            log.info(f"Training on {outcome.planned_tokens:,} tokens at a rate of {peak_rate:.2g}")
 
-        def rate(step: int) -> float:
-            return peak_rate * rate_share(options.schedule, options.warmup, step, steps)
+        def rate(done: int) -> float:
+            return peak_rate * rate_share(options.schedule, options.warmup, done, outcome.planned)
 
         with run.stepper:
             run.take_steps(rate)
 
-    if outcome.steps < steps:
+    if outcome.done < outcome.planned:
         log.info(
             f"Stopped early at step {outcome.steps:,}: no better score in {run.best.misses} evaluations (--patience)."
         )
-    if steps and not run.best.step:
+    if outcome.planned and not run.best.step:
         log.warning("Training made the model worse, so its start is kept. Lower --lr, or train for longer.")
-    decay = run.stepper.update.optimizer.idle_decay(WORDS)
-    used_rows.restore(math.prod(1 - rate(step) * decay for step in range(run.best.step)))
+    if used_rows:
+        decay = run.stepper.update.optimizer.idle_decay(WORDS)
+        used_rows.restore(math.prod(1 - rate(step) * decay for step in range(run.best.step)))
     return replace(outcome, best_step=run.best.step)
 
 
@@ -90,7 +96,7 @@ class _Run:
             if world.size > 1:  # processors round differently
                 weights.load_state_dict(world.broadcast(weights.state_dict()))
             plan = make_plan(setting, epochs)
-            if plan.planned_steps:
+            if plan.planned:
                 self.best.offer(0, job.score_to_match())
 
         self.stepper = Stepper(setting, plan)
@@ -109,36 +115,46 @@ class _Run:
     def take_steps(self, rate: Callable[[int], float]) -> None:
         job, options, world = self._setting.job, self._setting.options, self._setting.world
         stepper, best, outcome = self.stepper, self.best, self.stepper.outcome
-        first, steps = outcome.steps, outcome.planned_steps
-        eval_every = options.eval_every or min(job.steps_per_epoch, MOST_STEPS_BETWEEN_EVALUATIONS)
+        first = outcome.done
         self._lines.begin()
-        with deferred_interrupt() as interrupted, progress("Training", steps - first) as show:
-            while (step := outcome.steps) < steps and best.misses != options.patience:
+        with deferred_interrupt() as interrupted, progress("Training", outcome.planned - first) as show:
+            while (before := outcome.done) < outcome.planned and best.misses != options.patience:
                 # A signal reaches processes at different steps, or only one of them.
-                stops, saves = world.sum(interrupted(), world.first and self._checkpoints.due(step))
+                stops, saves = world.sum(interrupted(), world.first and self._checkpoints.due(outcome.steps))
                 if stops or saves:
                     self._save()
                 if stops:
                     raise KeyboardInterrupt
-                stepper.step(rate(step))
-                done, metrics = step + 1, {}
-                evaluates = done % eval_every == 0 or done == steps
-                if evaluates or done % LOG_EVERY == 0:
+                stepper.step(rate(before))
+                step, metrics, evaluates = outcome.steps, {}, self._evaluates(before)
+                if evaluates or step % LOG_EVERY == 0:
                     losses = stepper.mean_losses()
                     if evaluates:
                         stepper.settle()
                         metrics = job.evaluate()
-                        if done > job.unripe_steps:
-                            best.offer(done, next(iter(metrics.values())))
-                        log.info(f"Step {done:,}: {_described(losses)}; {describe(metrics)}")
-                    self._lines.add(self._place(done) | losses | {"lr": rate(step)} | metrics)
-                    show(done - first, f"step {done:,}, loss {losses['loss']:.4f}")
+                        if step > job.unripe_steps:
+                            best.offer(step, job.score(metrics))
+                        log.info(f"Step {step:,}: {_described(losses)}; {describe(metrics)}")
+                    self._lines.add(self._place() | losses | {"lr": rate(before)} | metrics)
+                    show(min(outcome.done, outcome.planned) - first, f"step {step:,}, loss {losses['loss']:.4f}")
             best.restore()  # the last checkpoint needs only the best weights
             self._checkpoints.save(outcome.steps, self._parts, differing={"stepper"})
 
-    def _place(self, step: int) -> dict[str, float]:
-        stage = self._stage
-        return {"step": stage.steps_before + step, "round": stage.number} if stage else {"step": step}
+    def _evaluates(self, before: int) -> bool:
+        """After the step that began when `before` was done."""
+        outcome, every = self.stepper.outcome, self._setting.options.eval_every
+        if outcome.done >= outcome.planned:
+            return True
+        if outcome.planned_tokens and not every:
+            tokens = max(outcome.planned // MOST_EVALUATIONS_BY_TOKENS, LEAST_TOKENS_BETWEEN_EVALUATIONS)
+            return outcome.done // tokens > before // tokens
+        return outcome.steps % (every or min(self._setting.job.steps_per_epoch, MOST_STEPS_BETWEEN_EVALUATIONS)) == 0
+
+    def _place(self) -> dict[str, float]:
+        stage, outcome = self._stage, self.stepper.outcome
+        if stage:
+            return {"step": stage.steps_before + outcome.steps, "round": stage.number}
+        return {"step": outcome.steps} | ({"tokens": outcome.tokens} if outcome.tokens_by_task else {})
 
     def _save(self) -> None:
         update = self.stepper.update

@@ -35,6 +35,8 @@ def make_plan(setting: Setting, epochs: float) -> Outcome:
         name, overlap = automatic(Forecaster.fit(setting), size, overlap) if size > 1 else ("allreduce", overlap)
     plan = Outcome(exchange=name, overlap=can_overlap(name) and overlap is not False)
     plan = Outcome(**setting.world.broadcast(asdict(plan)))
+    if setting.job.planned_tokens:
+        return replace(plan, planned_tokens=setting.job.planned_tokens)
     return replace(plan, **setting.world.broadcast({"planned_steps": _length(setting, plan, epochs)}))
 
 

@@ -15,7 +15,7 @@ DECAYS: dict[Schedule, Callable[[float], float]] = {
 }
 
 
-def rate_share(schedule: Schedule, warmup: float, step: int, steps: int) -> float:
-    """`step` counts from 0, and warm-up starts from a rate of zero, as in transformers."""
-    rising = round(warmup * steps)
-    return step / rising if step < rising else DECAYS[schedule]((step - rising) / (steps - rising))
+def rate_share(schedule: Schedule, warmup: float, done: int, planned: int) -> float:
+    """In steps or in tokens. Warm-up starts from a rate of zero, as in transformers."""
+    rising = round(warmup * planned)
+    return done / rising if done < rising else DECAYS[schedule]((done - rising) / (planned - rising))

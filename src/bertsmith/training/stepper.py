@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
@@ -30,6 +30,7 @@ class Stepper:
         update = update or update_for(outcome.exchange, setting.world)
         self.update = update(setting, outcome, scale_loss=self._dtype == torch.float16)
         self._losses: list[Tensor] = []
+        self._idle = Counter[str]()  # of those steps, the ones in which a term did not run
         self._phases: dict[str, float] | None = None
 
     def __enter__(self) -> Self:
@@ -42,7 +43,7 @@ class Stepper:
         job, update = self._setting.job, self.update
         loss = torch.zeros([len(job.terms)] if job.terms else [], device=self.device)
         with self._timed(), self._training():
-            step = job.step(self.outcome.steps)
+            step = job.step(self.outcome)
             for number, batch in enumerate(step.batches, start=1):
                 with update.accumulating() if number < len(step.batches) else nullcontext():
                     with self._phase("forward"), self._autocast():
@@ -54,9 +55,8 @@ class Stepper:
                 job.before_update()
                 update.step(rate)
         self._losses.append(loss)
-        self.outcome.steps += 1
-        self.outcome.examples += step.examples
-        self.outcome.tokens += step.tokens
+        self._idle.update(name for name in job.terms if step.tasks and name not in step.tasks)
+        self.outcome.count(step)
 
     def trial(self) -> dict[str, float]:
         """A step at a rate of zero changes no weight. Its seconds in this process, as a whole and by phase."""
@@ -71,22 +71,26 @@ class Stepper:
             self.update.settle()
 
     def mean_losses(self) -> dict[str, float]:
-        """The loss and its terms, over the steps since the last call. Only here does the host wait for a GPU."""
+        """Since the last call: the loss, and each term over the steps in which it ran.
+
+        Only here does the host wait for a GPU.
+        """
+        world, steps, idle = self._setting.world, len(self._losses), self._idle
         with self._timed():
-            world = self._setting.world
             terms = [each / world.size for each in world.sum(*torch.stack(self._losses).mean(0).flatten().tolist())]
-        self._losses.clear()
+        self._losses, self._idle = [], Counter()
         if not math.isfinite(loss := sum(terms)):
             raise InputError(f"The loss is {loss} at step {self.outcome.steps}. {DIVERGENCE_ADVICE}")
-        named = zip(self._setting.job.terms, terms, strict=False)
-        return {"loss": loss} | {f"loss/{name}": term for name, term in named}
+        ran = ((name, term) for name, term in zip(self._setting.job.terms, terms, strict=False) if idle[name] < steps)
+        return {"loss": loss} | {f"loss/{name}": term * (steps / (steps - idle[name])) for name, term in ran}
 
     def state_dict(self) -> State:
-        return {"outcome": asdict(self.outcome), "losses": torch.tensor([loss.tolist() for loss in self._losses])}
+        losses = torch.tensor([loss.tolist() for loss in self._losses])
+        return {"outcome": asdict(self.outcome), "losses": losses, "idle": dict(self._idle)}
 
     def load_state_dict(self, state: State) -> None:
         """The outcome in it was needed earlier, to make this stepper."""
-        self._losses = list(state["losses"].to(self.device, copy=True))
+        self._losses, self._idle = list(state["losses"].to(self.device, copy=True)), Counter(state.get("idle", {}))
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast(

@@ -1,0 +1,100 @@
+"""bertsmith pretrain"""
+
+import logging
+import math
+from typing import Any
+
+from bertsmith.commands.parallel import in_parallel
+from bertsmith.commands.pretraining_inputs import Prepared, Sources, prepare
+from bertsmith.commands.run_folder import RunFolder
+from bertsmith.commands.verb import verb
+from bertsmith.model.folder import MODEL_FILES
+from bertsmith.model.weights import HEADS_FILE
+from bertsmith.options import DEFAULT_MODEL, PretrainOptions
+from bertsmith.pretraining import start
+from bertsmith.pretraining.batches import rows_together
+from bertsmith.pretraining.job import Pretraining
+from bertsmith.pretraining.mix import Mix
+from bertsmith.pretraining.network import Network
+from bertsmith.results import PretrainResult
+from bertsmith.training.hardware import choose_device
+from bertsmith.training.loop import train
+from bertsmith.training.metrics_log import METRICS_FILE
+from bertsmith.training.updates import Setting
+
+log = logging.getLogger(__name__)
+
+
+def _defaults(given: dict[str, Any]) -> dict[str, Any]:
+    return {"model": DEFAULT_MODEL} | (start.NOTES_OPTIONS if given.get("size") == "notes" else {})
+
+
+@verb(PretrainOptions, defaults=_defaults)
+def pretrain(options: PretrainOptions) -> PretrainResult:
+    outputs = [*MODEL_FILES, METRICS_FILE, *[HEADS_FILE] * (Mix.of(options).trained != ["mlm"])]
+    return in_parallel("pretrain", options, PretrainResult, outputs, Sources.read, prepare, _pretrain)
+
+
+def _pretrain(prepared: Prepared, options: PretrainOptions, run: RunFolder[PretrainResult]) -> PretrainResult:
+    model, mix, training = prepared.model, prepared.mix, prepared.training
+    network = starting_network(prepared, options)
+    _report_groups(mix, options, run.world.size)
+    run.start()
+    pretraining = Pretraining(network, mix, training, options, prepared.length, run.world)
+    job = pretraining.job(next(iter(prepared.validations.values())), _planned_tokens(prepared, options))
+    rate = options.lr or start.default_rate(model, options)
+    outcome = train(Setting(job, options, run.world, options.seed), run.path, peak_rate=rate, epochs=0)
+    run.note(lr=rate, steps=outcome.steps, device=str(network.device), max_length=prepared.length)
+    run.note(exchange=outcome.exchange, overlap=outcome.overlap, processes=run.world.size)
+    by_file = {name: pretraining.losses_on(each) for name, each in prepared.validations.items()}
+    result = PretrainResult(
+        **outcome.figures(),
+        processes=run.world.size,
+        metrics=next(iter(by_file.values())),
+        metrics_by_file=by_file if len(by_file) > 1 else None,
+        test_metrics=pretraining.losses_on(prepared.test),
+        tokens=outcome.tokens,
+        tokens_by_objective={name: outcome.tokens_by_task.get(name, 0) for name in mix.trained},
+        unigram_entropy=prepared.unigram_entropy,
+    )
+    if outcome.steps and (idle := [name for name, tokens in result.tokens_by_objective.items() if not tokens]):
+        log.warning(f"The run ended before {', '.join(idle)} had a turn. Train for longer.")
+
+    def write() -> PretrainResult:
+        with run.new_model() as folder:
+            network.into(model).save(folder)
+        return result
+
+    return run.finish(write)
+
+
+def starting_network(prepared: Prepared, options: PretrainOptions) -> Network:
+    model, mix, training = prepared.model, prepared.mix, prepared.training
+    tasks = len(mix.scheduled) * options.task_embeddings
+    network = Network(model, mix.trained, seed=options.seed, dropout=options.dropout, tasks=tasks)
+    if network.new and not options.size:
+        parts = (name.removeprefix("heads.").partition(".")[0].replace("language", "mlm") for name in network.new)
+        log.info(f"New weights: {', '.join(dict.fromkeys(parts))}")
+    start.start_from_frequencies(network, training.passages.part.store.counts)
+    if model.manifest.fixed_vectors:
+        network.fix_vectors(training.pieces.special)
+    return network.to(choose_device(options.device))
+
+
+def _planned_tokens(prepared: Prepared, options: PretrainOptions) -> int:
+    if options.steps is not None or options.minutes:
+        return 0
+    passages = prepared.training.passages
+    epoch = passages.part.tokens + 2 * len(passages.windows.starts)
+    epochs = options.epochs or (start.NEW_EPOCHS if options.size else start.ADAPTING_EPOCHS)
+    return options.tokens or math.ceil(epochs * epoch)
+
+
+def _report_groups(mix: Mix, options: PretrainOptions, processes: int) -> None:
+    name = max(mix.weights, key=lambda name: rows_together([name]))
+    together = rows_together([name])
+    rows = options.batch_size + -options.batch_size % together
+    if rows > options.batch_size:
+        log.warning(f"{name} takes rows in groups of {together}, so its steps have {rows}, not {options.batch_size}.")
+    if together > 1 and rows < together * processes:
+        log.warning(f"Some processes have no group of rows in steps with {name}. Use --batch-size {together * processes}.")

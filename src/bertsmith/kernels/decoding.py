@@ -1,0 +1,58 @@
+"""The cross-entropy of a decoder over a large vocabulary, a few rows at a time.
+
+All logits would be the largest tensor of a step. Each chunk's gradients are worked out while its logits are at hand,
+so none are kept, and the backward pass only scales.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+CPU_CHUNK_LOGITS = 6 << 20  # beyond 32 MB, glibc maps each block anew, and every page faults
+GPU_CHUNK_LOGITS = 128 << 20
+
+
+def decoder_loss(states: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> Tensor:
+    """The sum over rows of the cross-entropy of states @ weight.T + bias."""
+    kind = "cuda" if states.is_cuda else "cpu"
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
+    with torch.autocast(kind, enabled=False):
+        return _DecoderLoss.apply(states.to(weight.dtype), weight, bias, targets, dtype, torch.is_grad_enabled())
+
+
+class _DecoderLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, states: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, dtype: torch.dtype, learns: bool
+    ) -> Tensor:
+        rows = max(1, (GPU_CHUNK_LOGITS if states.is_cuda else CPU_CHUNK_LOGITS) // len(weight))
+        total, table, offsets = states.new_zeros(()), weight.to(dtype), bias.to(dtype)
+        gradients = [torch.zeros_like(each) for each in (states, weight, bias) if learns]
+        for start in range(0, len(states), rows):
+            part, wanted = states[start : start + rows], targets[start : start + rows, None]
+            logits = torch.addmm(offsets, part.to(dtype), table.T).to(states.dtype)  # [rows, vocabulary]
+            right = logits.sub_(logits.amax(1, keepdim=True)).gather(1, wanted)
+            sums = logits.exp_().sum(1, keepdim=True)
+            total += (sums.log() - right).sum()
+            if learns:
+                # The logits' gradient is errors / sums. The division is left to the far smaller factors.
+                of_states, of_weight, of_bias = gradients
+                errors = logits.scatter_add_(1, wanted, -sums)
+                if dtype == weight.dtype:
+                    of_states[start : start + rows] = errors @ table / sums
+                    of_weight.addmm_(errors.T, part / sums)
+                    of_bias.addmv_(errors.T, 1 / sums[:, 0])
+                else:  # the sums could overflow 16 bits
+                    errors = errors.div_(sums).to(dtype)
+                    of_states[start : start + rows] = errors @ table
+                    of_weight += errors.T @ part.to(dtype)
+                    of_bias += errors.sum(0, dtype=bias.dtype)
+        ctx.save_for_backward(*gradients)
+        return total
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        # In place, so autograd refuses a second backward pass through one graph.
+        return *(each.mul_(grad) for each in ctx.saved_tensors), None, None, None

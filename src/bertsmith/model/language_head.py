@@ -1,0 +1,26 @@
+"""The head of a masked language model."""
+
+import torch
+from torch import Tensor, nn
+
+from bertsmith.model.encoder import ACTIVATIONS, Linear
+from bertsmith.model.spec import Activation, Spec
+
+
+class Transform(nn.Module):
+    def __init__(self, inputs: int, outputs: int, eps: float, activation: Activation = "gelu") -> None:
+        super().__init__()
+        self.dense, self.norm, self._activation = Linear(inputs, outputs), nn.LayerNorm(outputs, eps), activation
+
+    def forward(self, states: Tensor) -> Tensor:
+        return self.norm(ACTIVATIONS[self._activation](self.dense(states)))
+
+
+class LanguageHead(nn.Module):
+    """A tied one has no decoder of its own: that is the table of word embeddings."""
+
+    def __init__(self, spec: Spec, activation: Activation, *, tied: bool) -> None:
+        super().__init__()
+        self.transform = Transform(spec.hidden_size, spec.embedding_size, spec.norm_eps, activation)
+        self.bias = nn.Parameter(torch.empty(spec.vocab_size))
+        self.decoder = None if tied else nn.Parameter(torch.empty(spec.vocab_size, spec.embedding_size))

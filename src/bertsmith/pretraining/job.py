@@ -1,0 +1,120 @@
+"""Pretraining, as a Job for the training loop."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bertsmith.data.order import Shuffle
+from bertsmith.distributed.world import World
+from bertsmith.errors import InputError
+from bertsmith.kernels.attention import send
+from bertsmith.options import PretrainOptions
+from bertsmith.pretraining.batches import Batch, Rows, Sampler, labelled
+from bertsmith.pretraining.memory import pass_tokens
+from bertsmith.pretraining.mix import Mix, Tasks
+from bertsmith.pretraining.network import Network
+from bertsmith.results import Metrics
+from bertsmith.tasks.batches import micro_batches
+from bertsmith.training.job import Job, Outcome, Step
+from bertsmith.training.state import DIVERGENCE_ADVICE
+
+SCORED_TOKENS = 32_768  # for each objective
+MOST_SCORED_ROWS = 512  # of those that are drawn, and so need not end where the text does
+
+
+@dataclass(frozen=True)
+class _Pass:
+    batch: Batch
+    factors: dict[str, float]  # an objective's weight, over its labels in the whole step
+    task_shares: Tensor | None
+
+
+@dataclass(frozen=True)
+class Pretraining:
+    network: Network
+    mix: Mix
+    training: Sampler
+    options: PretrainOptions
+    length: int
+    world: World
+
+    def job(self, validation: Sampler, planned_tokens: int) -> Job[_Pass]:
+        return Job(
+            network=self.network,
+            encoder=self.network.encoder,
+            token_ids=None,
+            steps_per_epoch=self._shuffle.steps_per_epoch,
+            step=self.step,
+            loss=self._loss,
+            evaluate=lambda: self.losses_on(validation),
+            prepare=lambda: None,
+            score_to_match=lambda: -math.inf,
+            terms=self.mix.trained,
+            score=lambda metrics: -sum(self.mix.weights[name] * metrics[f"{name}_loss"] for name in self.mix.trained),
+            planned_tokens=planned_tokens,
+        )
+
+    def rows(self, so_far: Outcome) -> tuple[list[str], Rows]:
+        """Every process makes all of a step's rows, so each knows how many labels the step has."""
+        rng = np.random.default_rng([self.options.seed, so_far.steps, 1])  # two numbers are Shuffle's
+        tasks = self.mix.tasks(so_far, rng)
+        examples = self.training.examples(tasks, self._shuffle.batch(so_far.steps), self.options.batch_size, rng)
+        return tasks, labelled(examples, [name for name in tasks if name in self.mix.trained])
+
+    def step(self, so_far: Outcome) -> Step[_Pass]:
+        (tasks, rows), device = self.rows(so_far), self.network.device
+        lengths = rows.group_lengths
+        groups = np.arange(len(lengths))
+        parts, counts = micro_batches(groups, lengths, self.options.accumulate, self.world, device, self._pass_tokens)
+        factors = {name: counts * self.mix.weights[name] / max(1, rows.count(name)) for name in rows.labels}
+        passes = [_Pass(rows.batch(part, device), factors, self._shares(tasks)) for part in parts]
+        return Step(passes, len(rows.tokens), int(lengths.sum()), tasks)
+
+    def losses_on(self, held_out: Sampler) -> Metrics:
+        """Each objective by itself, on rows and masks that are the same every time and in every mix."""
+        metrics = {f"{name}_loss": self._held_out_loss(name, held_out) for name in self.mix.trained}
+        if not all(map(math.isfinite, metrics.values())):
+            raise InputError(f"Training has diverged: a held-out loss is not finite. {DIVERGENCE_ADVICE}")
+        return metrics
+
+    @cached_property
+    def _shuffle(self) -> Shuffle:
+        return Shuffle(len(self.training.passages.windows.starts), self.options.batch_size, self.options.seed)
+
+    @cached_property
+    def _pass_tokens(self) -> int:
+        return pass_tokens(self.network, self.length, recompute=self.options.checkpoint_activations)
+
+    def _loss(self, each: _Pass) -> Tensor:
+        """[terms]"""
+        states = self.network.states(each.batch, each.task_shares, recompute=self.options.checkpoint_activations)
+        totals, idle = self.network.losses(states, each.batch, self.options.rg_temperature), states.new_zeros(()).float()
+        return torch.stack([totals[name] * each.factors[name] if name in totals else idle for name in self.mix.trained])
+
+    def _shares(self, tasks: Tasks) -> Tensor | None:
+        present = np.isin(self.mix.scheduled, tasks).astype(np.float32)
+        if not self.options.task_embeddings or not present.any():
+            return None
+        return send(present / present.sum(), self.network.device)
+
+    @torch.no_grad()
+    def _held_out_loss(self, name: str, held_out: Sampler) -> float:
+        rng, lengths = np.random.default_rng(self.options.seed), held_out.passages.windows.lengths
+        windows = rng.choice(len(lengths), min(len(lengths), math.ceil(SCORED_TOKENS / lengths.mean())), replace=False)
+        drawn = min(MOST_SCORED_ROWS, math.ceil(SCORED_TOKENS / self.length))
+        rows = labelled(held_out.examples([name], windows, drawn, rng), [name])
+        # mlm is scored as the saved model runs, and under sum that is how all of them were trained.
+        shares = self._shares([name]) if name != "mlm" and self.mix.schedule in ("alternating", "continual") else None
+
+        def total(groups: np.ndarray) -> np.ndarray:
+            batch = rows.batch(groups, self.network.device)
+            states = self.network.states(batch, shares)
+            return self.network.losses(states, batch, self.options.rg_temperature)[name].cpu().numpy()[None]
+
+        groups = len(rows.group_lengths)
+        parts = np.array_split(np.arange(groups), min(groups, math.ceil(len(rows.tokens.ids) / self._pass_tokens)))
+        return float(np.sum(list(self.world.map(total, parts)), dtype=np.float64)) / max(1, rows.count(name))

@@ -1,0 +1,29 @@
+"""How many tokens fit into one forward and backward pass."""
+
+import psutil
+import torch
+
+from bertsmith.pretraining.network import Network
+from bertsmith.tasks.batches import usual_pass_tokens
+
+# Of a device's whole memory. What is free changes, and a resumed run must cut its steps as before.
+GPU_SHARE, CPU_SHARE = 0.6, 0.2
+WEIGHT_COPIES = 4  # with gradients and AdamW's two moments
+FLOAT_BYTES = 4
+
+
+def pass_tokens(network: Network, length: int, *, recompute: bool) -> int:
+    spec, device = network.spec, network.device
+    # What the backward pass needs of each layer. On a CPU, dropout keeps two copies of the attention scores.
+    scores = 2 * length * (device.type == "cpu")
+    layers = [
+        6 * spec.hidden_size + heads * (5 * spec.head_size + scores) + 2 * width
+        for heads, width in zip(spec.heads, spec.widths, strict=True)
+    ]
+    floats = max(layers) + (max(layers) + len(layers) * spec.hidden_size if recompute else sum(layers))
+    if device.type == "cuda":
+        weights = WEIGHT_COPIES * sum(weight.nbytes for weight in network.parameters())
+        room = GPU_SHARE * (torch.cuda.get_device_properties(device).total_memory - weights)
+    else:
+        room = CPU_SHARE * psutil.virtual_memory().total
+    return int(max(length, min(usual_pass_tokens(device), room / (FLOAT_BYTES * floats))))

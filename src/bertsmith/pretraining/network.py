@@ -1,0 +1,123 @@
+"""The encoder with the heads of some objectives: from a model, and back into one."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from bertsmith.errors import InputError
+from bertsmith.model.encoder import ACTIVATIONS, Encoder, Linear
+from bertsmith.model.folder import Model
+from bertsmith.model.weights import HEADS_FILE, LANGUAGE
+from bertsmith.pretraining.batches import Batch
+from bertsmith.pretraining.heads import Shared
+from bertsmith.pretraining.objectives import OBJECTIVES
+from bertsmith.tasks.start import drawn, with_dropout
+from bertsmith.training.vocabulary import WORDS
+
+POSITIONS = "encoder.embeddings.positions.weight"
+TASK_VECTORS = "task_vectors"
+
+
+class FixedVectors(nn.Module):
+    """Stands in for the word embeddings. Only the rows of special tokens are learned."""
+
+    table: Tensor
+    rows: Tensor
+    slots: Tensor
+
+    def __init__(self, table: Tensor, special: np.ndarray) -> None:
+        super().__init__()
+        rows = torch.from_numpy(special)
+        self.learned = nn.Parameter(table[rows])
+        self.register_buffer("table", table)
+        self.register_buffer("rows", rows)
+        self.register_buffer("slots", torch.full((len(table),), -1).index_copy(0, rows, torch.arange(len(rows))))
+
+    def forward(self, ids: Tensor) -> Tensor:
+        slots = self.slots[ids]
+        learned = nn.functional.embedding(slots.clamp(min=0), self.learned)
+        return torch.where(slots[:, None] >= 0, learned, self.table[ids])
+
+    @property
+    def weight(self) -> Tensor:
+        return self.table.index_copy(0, self.rows, self.learned)
+
+
+class Network(nn.Module):
+    def __init__(
+        self, model: Model, objectives: Sequence[str], *, seed: int = 0, dropout: float | None = None, tasks: int = 0
+    ) -> None:
+        """Weights that the model lacks are drawn, and `new` names them. There are vectors for so many `tasks`."""
+        super().__init__()
+        self.spec = spec = replace(with_dropout(model.config.spec, dropout), per_token=False)
+        with torch.device("meta"):
+            self.encoder = Encoder(spec)
+            heads = {name: OBJECTIVES[name].head(spec) for name in objectives}
+            self.heads = nn.ModuleDict(heads)
+            pools = any(head.pools for head in heads.values())
+            self.pooler = Linear(spec.hidden_size, spec.hidden_size) if pools else None
+            self.language = model.config.language_head() if any(head.decodes for head in heads.values()) else None
+        stored, shapes = {**model.weights, **model.heads}, self.state_dict()
+        if wrong := [name for name in shapes if name in stored and stored[name].shape != shapes[name].shape]:
+            raise InputError(f"{model.name}: {wrong[0]} in {HEADS_FILE} belongs to another model. Remove that file.")
+        self.new = [name for name in shapes if name not in stored]
+        generator, spread = torch.Generator().manual_seed(seed), model.config.stock["initializer_range"]
+        stored |= {name: drawn(name, shapes[name].shape, spread, generator) for name in self.new}
+        self.load_state_dict({name: stored[name] for name in shapes}, assign=True)
+        self.task_vectors = nn.Parameter(torch.zeros(tasks, spec.embedding_size)) if tasks else None
+        for weight in self.parameters():
+            weight.requires_grad_(weight.numel() > 0)  # DDP would wait for the gradient of an emptied sublayer
+        self.eval()
+
+    @property
+    def device(self) -> torch.device:
+        return self.encoder.embeddings.norm.weight.device
+
+    def fix_vectors(self, special: np.ndarray) -> None:
+        self.encoder.embeddings.words = FixedVectors(self._words.detach(), special)
+
+    def pool(self, first_states: Tensor) -> Tensor:
+        assert self.pooler
+        return ACTIVATIONS[self.spec.pooler_activation](self.pooler(first_states))
+
+    def states(self, batch: Batch, task_shares: Tensor | None = None, *, recompute: bool = False) -> Tensor:
+        """[wanted, hidden]. Without `task_shares` [tasks], all tasks count alike, as they do in the saved model."""
+        offset = None
+        if self.task_vectors is not None:
+            offset = self.task_vectors.mean(0) if task_shares is None else (task_shares[:, None] * self.task_vectors).sum(0)
+        hidden = self.encoder.embeddings(batch.inputs, offset)
+        return self.encoder.states_at(hidden, batch.inputs, batch.wanted, recompute=recompute)
+
+    def losses(self, states: Tensor, batch: Batch, temperature: float = 1.0) -> dict[str, Tensor]:
+        """Each objective's sum over its labels."""
+        transform, decoder = None, None
+        if language := self.language:
+            transform = language.transform
+            decoder = self._words if language.decoder is None else language.decoder, language.bias
+        shared = Shared(self.pool, transform, decoder, temperature)
+        return {
+            name: self.heads[name](nn.functional.embedding(reads, states), batch.labels[name], shared)
+            for name, reads in batch.reads.items()
+        }
+
+    @torch.no_grad()
+    def into(self, model: Model) -> Model:
+        """Heads that the network does not have are left out, since their encoder is gone; the language head stays."""
+        own = {name: each for name, each in self.state_dict().items() if ".embeddings.words." not in name}
+        own[WORDS] = self._words.detach()
+        if self.task_vectors is not None:
+            own[POSITIONS] = own[POSITIONS] + own.pop(TASK_VECTORS).mean(0)
+        own = {name: each.to("cpu").contiguous() for name, each in own.items()}
+        weights = {name: each for name, each in own.items() if name.startswith(("encoder.", "pooler."))}
+        heads = {name: each for name, each in model.heads.items() if name.startswith(LANGUAGE)}
+        heads |= {name: each for name, each in own.items() if name not in weights}
+        return replace(model, weights={**model.weights, **weights}, heads=heads)
+
+    @property
+    def _words(self) -> Tensor:
+        weight = self.encoder.embeddings.words.weight
+        assert isinstance(weight, Tensor)
+        return weight

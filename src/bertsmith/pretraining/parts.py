@@ -1,0 +1,68 @@
+"""The parts of a store that are trained on and held out."""
+
+import logging
+from dataclasses import dataclass
+
+import numpy as np
+
+from bertsmith.errors import InputError
+from bertsmith.pretraining.store import Store
+
+log = logging.getLogger(__name__)
+
+HELD_OUT_SHARE = 0.02  # of the documents, for validation and again for the test
+MOST_HELD_OUT = 5000
+LEAST_HELD_OUT = 2  # some objectives need another document
+LEAST_DOCUMENTS = 10  # of fewer, too much would be lost to training
+ENDS_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    store: Store
+    begins: np.ndarray  # [documents]: the first sentence of each
+    ends: np.ndarray  # [documents]: the sentence after its last
+
+    @staticmethod
+    def whole(name: str, store: Store) -> "Part":
+        return Part(name, store, store.documents[:-1], store.documents[1:])
+
+    def only(self, name: str, documents: np.ndarray) -> "Part":
+        return Part(name, self.store, self.begins[documents], self.ends[documents])
+
+    @property
+    def tokens(self) -> int:
+        return int((self.store.sentences[self.ends] - self.store.sentences[self.begins]).sum())
+
+
+def divided(corpus: Part, names: list[str], seed: int, least_sentences: int) -> list[Part]:
+    """What is left to train on, and a held-out part for each name. Each has documents of `least_sentences`."""
+    if not names:
+        return [corpus]
+    lengths = corpus.ends - corpus.begins
+    if np.count_nonzero(lengths >= least_sentences) < LEAST_DOCUMENTS:
+        return _by_ends(corpus, names, least_sentences)
+    order = np.random.default_rng(seed).permutation(len(lengths))
+    count = int(np.clip(HELD_OUT_SHARE * len(lengths), LEAST_HELD_OUT, MOST_HELD_OUT))
+    long = np.flatnonzero(lengths[order] >= least_sentences)[: LEAST_HELD_OUT * len(names)]
+    order = np.concatenate([order[long], np.delete(order, long)])
+    held, rest = order[: count * len(names)], order[count * len(names) :]
+    others = (corpus.only(name, np.sort(held[at :: len(names)])) for at, name in enumerate(names))
+    return [corpus.only(corpus.name, np.sort(rest)), *others]
+
+
+def _by_ends(corpus: Part, names: list[str], least_sentences: int) -> list[Part]:
+    lengths = corpus.ends - corpus.begins
+    each = np.maximum(least_sentences, (ENDS_SHARE * lengths).astype(np.int64))
+    each *= lengths >= each * len(names) + least_sentences
+    if not each.any():
+        raise InputError(
+            f"{corpus.name} is too small to hold any of it out: these objectives need {LEAST_DOCUMENTS} documents of "
+            f"{least_sentences} or more sentences, or one of {least_sentences * (len(names) + 1)}. "
+            "Add text, see that --documents and --sentences fit it, or give --eval and --test."
+        )
+    log.warning(f"{corpus.name} has too few documents to hold some out whole, so their last sentences are held out.")
+    cuts, cut = [corpus.ends - each * at for at in range(len(names), -1, -1)], each > 0
+    others = (Part(name, corpus.store, cuts[at][cut], cuts[at + 1][cut]) for at, name in enumerate(names))
+    return [Part(corpus.name, corpus.store, corpus.begins, cuts[0]), *others]
