@@ -22,7 +22,7 @@ from bertsmith.pretraining.mix import Mix, layout_of
 from bertsmith.pretraining.objectives import OBJECTIVES
 from bertsmith.pretraining.parts import Part, divided
 from bertsmith.pretraining.passages import Passages
-from bertsmith.pretraining.pieces import Pieces
+from bertsmith.pretraining.vocabulary import Vocabulary
 from bertsmith.pretraining.store_building import open_store
 from bertsmith.pretraining.tokenizer import named_tokenizer, trained_tokenizer
 from bertsmith.pretraining.words import read_lexicon
@@ -81,7 +81,7 @@ class Prepared:
 def prepare(sources: Sources, options: PretrainOptions) -> Prepared:
     mix = Mix.of(options)
     model, length = _start(sources.corpus, options)
-    pieces = Pieces.of(model.tokenizer, model.tokenizer_config, str(options.tokenizer or model.name))
+    pieces = Vocabulary.of(model.tokenizer, model.tokenizer_config, str(options.tokenizer or model.name))
     masking = Masking(options.mask_share, options.mask_unit, options.max_predictions)
 
     def whole(corpus: Corpus) -> Part:

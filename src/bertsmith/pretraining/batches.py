@@ -15,7 +15,7 @@ from bertsmith.pretraining.examples import Examples, wrapped
 from bertsmith.pretraining.mix import Tasks, layout_of
 from bertsmith.pretraining.objectives import OBJECTIVES
 from bertsmith.pretraining.passages import Layout, Passages
-from bertsmith.pretraining.pieces import Pieces
+from bertsmith.pretraining.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def rows_together(tasks: Tasks) -> int:
 @dataclass(frozen=True)
 class Sampler:
     passages: Passages
-    pieces: Pieces
+    pieces: Vocabulary
     masking: Masking
 
     def examples(self, tasks: Tasks, windows: np.ndarray, count: int, rng: np.random.Generator) -> Examples:

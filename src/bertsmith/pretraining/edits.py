@@ -7,7 +7,7 @@ import numpy as np
 
 from bertsmith.data.tokens import counting
 from bertsmith.pretraining.passages import Spans
-from bertsmith.pretraining.pieces import Pieces
+from bertsmith.pretraining.vocabulary import Vocabulary
 from bertsmith.pretraining.store import WORD_START, Store
 
 FOREIGN = -1  # the source of a token that was drawn at random
@@ -59,7 +59,7 @@ class Text:
             each[to] = each[origins]
 
 
-def corrupt(text: Text, pieces: Pieces, rng: np.random.Generator) -> None:
+def corrupt(text: Text, pieces: Vocabulary, rng: np.random.Generator) -> None:
     """Half the rows, each in one way. An insertion pushes a token out at the end, or length would give it away."""
     rows, (before, after), count = text.rows, text.places(), len(text.lengths)
     swaps, inserts = (way := np.where(rng.random(count) < 0.5, rng.integers(3, size=count), -1)) == 0, way == 1
@@ -95,7 +95,7 @@ class Masking:
     unit: str = "token"
     most: int | None = None  # in a row
 
-    def apply(self, text: Text, pieces: Pieces, rng: np.random.Generator) -> None:
+    def apply(self, text: Text, pieces: Vocabulary, rng: np.random.Generator) -> None:
         chosen = self._chosen(text, rng)
         text.hidden_ids[chosen], fate = text.ids[chosen], rng.random(len(chosen))
         replaced = np.where(fate < MASKED_SHARE, pieces.mask, pieces.random(rng, len(chosen)))

@@ -7,7 +7,7 @@ import numpy as np
 
 from bertsmith.data.tokens import Tokens
 from bertsmith.pretraining.edits import FOREIGN, Text
-from bertsmith.pretraining.pieces import Pieces
+from bertsmith.pretraining.vocabulary import Vocabulary
 from bertsmith.pretraining.store import Store
 
 TOP_FREQUENCY = 10
@@ -18,7 +18,7 @@ class Examples:
     tokens: Tokens
     places: np.ndarray  # where the tokens of `text` lie among them
     text: Text
-    pieces: Pieces
+    pieces: Vocabulary
     store: Store
     classes: np.ndarray | None  # [rows], of pairs
 
@@ -58,7 +58,7 @@ class Examples:
         return TOP_FREQUENCY * values
 
 
-def wrapped(text: Text, pieces: Pieces) -> tuple[Tokens, np.ndarray]:
+def wrapped(text: Text, pieces: Vocabulary) -> tuple[Tokens, np.ndarray]:
     """With the special tokens; and where the text's own then lie."""
     count, segments = text.lengths.shape
     between = np.array(pieces.between * (segments - 1), np.int64)

@@ -16,7 +16,7 @@ from bertsmith.options import Location, Pooling
 from bertsmith.pretraining.batches import Rows
 from bertsmith.pretraining.edits import Masking, Text
 from bertsmith.pretraining.network import Network
-from bertsmith.pretraining.pieces import Pieces
+from bertsmith.pretraining.vocabulary import Vocabulary
 from bertsmith.pretraining.pooling import dimensions, heads_for, pooled, vectors
 from bertsmith.pretraining.start import headless
 
@@ -46,7 +46,7 @@ class TextEncoder(nn.Module):
         start = headless(open_model(model))
         self._model = replace(start, manifest=start.manifest.with_length(max_length))
         limit_length(start.tokenizer, self._model.manifest.max_length, pair=False)
-        self._pieces = Pieces.of(start.tokenizer, start.tokenizer_config, start.name)
+        self._pieces = Vocabulary.of(start.tokenizer, start.tokenizer_config, start.name)
         self._pooling, self._masking = pooling, Masking(mask_share, most=max_predictions)
         self._network = Network(start, ["mlm", *heads_for(pooling)], seed=_seed())
         if start.manifest.fixed_vectors:

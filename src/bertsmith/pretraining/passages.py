@@ -10,7 +10,7 @@ import numpy as np
 
 from bertsmith.errors import InputError
 from bertsmith.pretraining.parts import Part
-from bertsmith.pretraining.pieces import Pieces
+from bertsmith.pretraining.vocabulary import Vocabulary
 
 
 class Spans(NamedTuple):
@@ -55,7 +55,7 @@ class Layout:
 
 
 class Passages:
-    def __init__(self, part: Part, pieces: Pieces, length: int) -> None:
+    def __init__(self, part: Part, pieces: Vocabulary, length: int) -> None:
         self.part, self._offsets = part, part.store.sentences
         self._room, self._pair_room = pieces.room(length, pair=False), pieces.room(length, pair=True)
         self._junctions_before: dict[tuple[int, int], np.ndarray] = {}

@@ -13,7 +13,7 @@ from bertsmith.errors import InputError
 
 
 @dataclass(frozen=True)
-class Pieces:
+class Vocabulary:
     tokenizer: Tokenizer
     first: int  # [CLS]
     between: list[int]  # [SEP], or RoBERTa's two
@@ -24,7 +24,7 @@ class Pieces:
     plain: np.ndarray  # all other ids
 
     @staticmethod
-    def of(tokenizer: Tokenizer, settings: Mapping[str, Any], name: str) -> "Pieces":
+    def of(tokenizer: Tokenizer, settings: Mapping[str, Any], name: str) -> "Vocabulary":
         single, pair = tokenizer.encode(""), tokenizer.encode("", "")
         if len(single) != 2 or len(pair) < 3:
             raise InputError(f"The tokenizer of {name} puts no tokens like [CLS] and [SEP] around a text. Use another.")
@@ -34,7 +34,7 @@ class Pieces:
         added = [index for index, each in tokenizer.get_added_tokens_decoder().items() if each.special]
         special = np.unique([*added, *pair.ids, mask])
         plain = np.setdiff1d(np.fromiter(tokenizer.get_vocab().values(), np.int64), special)
-        return Pieces(tokenizer, single.ids[0], pair.ids[1:-1], single.ids[1], pair.type_ids[-1], mask, special, plain)
+        return Vocabulary(tokenizer, single.ids[0], pair.ids[1:-1], single.ids[1], pair.type_ids[-1], mask, special, plain)
 
     def room(self, length: int, *, pair: bool) -> int:
         """For text, in a row of `length` tokens."""

@@ -1,0 +1,79 @@
+"""Tiny corpora and masked language models."""
+
+import numpy as np
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from bertsmith.commands.pretrain import starting_network
+from bertsmith.commands.pretraining_inputs import Sources, prepare
+from bertsmith.distributed.world import ALONE
+from bertsmith.options import CorpusOptions, PretrainOptions
+from bertsmith.pretraining.batches import Sampler
+from bertsmith.pretraining.corpus import Corpus
+from bertsmith.pretraining.edits import Masking
+from bertsmith.pretraining.job import Pretraining
+from bertsmith.pretraining.parts import Part
+from bertsmith.pretraining.passages import Passages
+from bertsmith.pretraining.store_building import open_store
+from bertsmith.pretraining.vocabulary import Vocabulary
+from tests import tiny
+
+TOPICS = ["cat", "green", "banana", "ox"]
+COUNT = ["one", "two", "three", "four", "five", "six"]
+WORDS = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", "[MASK]", "play", "##ing", "##ful", "the", ".", *TOPICS, *COUNT]
+ALL = "mlm,sbo,tf,tf_idf,wlen,cap,tc,tgs,nsp,psp,sd,so,sc,rg,fs"
+
+
+def tokenizer():
+    backend = Tokenizer(models.WordPiece({word: index for index, word in enumerate(WORDS)}, unk_token="[UNK]"))
+    backend.normalizer, backend.pre_tokenizer = normalizers.Lowercase(), pre_tokenizers.BertPreTokenizer()
+    backend.decoder, backend.post_processor = decoders.WordPiece(), processors.BertProcessing(("[SEP]", 2), ("[CLS]", 0))
+    backend.add_special_tokens(WORDS[:5])
+    return backend
+
+
+def save_model(folder, family="bert", kind=transformers.AutoModelForMaskedLM, **changes):
+    tiny.save(folder, family, kind, vocab_size=len(WORDS), **changes)
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer(), pad_token="[PAD]", mask_token="[MASK]", unk_token="[UNK]"
+    ).save_pretrained(folder)
+    return folder
+
+
+def write(path, documents):
+    path.write_text("\n\n".join("\n".join(sentences) for sentences in documents) + "\n")
+    return path
+
+
+def counting_documents(count=60):
+    """A document keeps to its topic, and its sentences count up."""
+    return [[f"The {TOPICS[n % len(TOPICS)]} {number} ." for number in COUNT] for n in range(count)]
+
+
+def random_documents(seed, count=12, most_sentences=9, longest=12):
+    """Sentences grow towards a document's end, and some documents have only long ones: lengths say much here."""
+    rng, words = np.random.default_rng(seed), ["Playing", "playful", "The", *TOPICS, *COUNT]
+    return [
+        [
+            " ".join(rng.choice(words, 1 + rng.integers(1 + longest * (at + 4 * (n % 2)) // most_sentences)))
+            for at in range(4 if n < 2 else rng.integers(1, most_sentences + 1))
+        ]
+        for n in range(count)
+    ]
+
+
+def sampler(folder, documents, length=24, masking=None):
+    options = CorpusOptions(sentences="lines")
+    store = open_store(Corpus.of([write(folder / "corpus.txt", documents)], options), tokenizer(), folder / "stores")
+    vocabulary = Vocabulary.of(tokenizer(), {}, "tiny")
+    return Sampler(Passages(Part.whole("corpus", store), vocabulary, length), vocabulary, masking or Masking())
+
+
+def pretraining(corpus, **given):
+    options = PretrainOptions(corpus, out="unused", sentences="lines", device="cpu", **given)
+    prepared = prepare(Sources.read(options), options)
+    torch.manual_seed(0)
+    return Pretraining(
+        starting_network(prepared, options), prepared.mix, prepared.training, options, prepared.length, ALONE
+    )

@@ -1,0 +1,110 @@
+"""Notes held as codes, with fixed vectors: from pretraining to a shipped file, and inside a larger model."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import bertsmith
+from bertsmith.model.folder import open_model
+from bertsmith.training.vocabulary import WORDS
+from tests import tiny
+
+VECTORS = np.random.default_rng(0).normal(size=(40, 10)).astype(np.float32)
+
+
+def note(row):
+    return " ".join(map(str, np.random.default_rng(row).integers(20, size=12) + 20 * (row % 2)))
+
+
+@pytest.fixture(scope="module")
+def given(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("notes")
+    np.save(folder / "vectors.npy", VECTORS)
+    notes = [(row, "2020-01-01", note(row)) for row in range(80)]
+    return {
+        "corpus": tiny.write_table(folder / "notes.csv", notes, ("pid", "timestamp", "NOTE_TEXT")),
+        "vocab": tiny.write_table(folder / "vocab.csv", [(f"w{n}", n) for n in range(40)], ("word", "id")),
+        "vectors": folder / "vectors.npy",
+        "codes": True,
+        "steps": 3,
+        "batch_size": 8,
+    }
+
+
+@pytest.fixture(scope="module")
+def notes(given, tmp_path_factory):
+    bertsmith.pretrain(out=(out := tmp_path_factory.mktemp("model")), size="notes", **given)
+    return out
+
+
+def words(folder):
+    return open_model(folder).weights[WORDS].numpy()
+
+
+def test_its_shapes_and_its_vectors_stay_while_special_tokens_learn(notes, given, tmp_path):
+    model = open_model(notes)
+    spec = model.config.spec
+    assert (spec.hidden_size, spec.heads, spec.head_size, spec.widths) == (10, (12,) * 6, 64, (200,) * 6)
+    assert model.heads["language.decoder"].shape == (44, 10) and model.manifest.max_length == 325
+    assert (words(notes)[4:] == VECTORS).all()
+    bertsmith.pretrain(given["corpus"], out=tmp_path / "more", model=notes, codes=True, steps=3)
+    assert (words(tmp_path / "more") != words(notes)).any(1).nonzero()[0].tolist()[-3:] == [1, 2, 3]
+    bertsmith.pretrain(given["corpus"], out=tmp_path / "free", model=notes, codes=True, steps=3, train_vectors=True)
+    assert (words(tmp_path / "free")[4:] != VECTORS).all()
+    with pytest.raises(ValueError, match="bertsmith"):
+        transformers.AutoModelForMaskedLM.from_pretrained(notes)
+    with pytest.raises(bertsmith.InputError, match="transformers cannot hold"):
+        bertsmith.export(notes, out=tmp_path / "exported", format="transformers")
+
+
+def test_vectors_of_another_width_give_a_stock_model(given, tmp_path):
+    bertsmith.pretrain(out=tmp_path, size="tiny", **given)
+    oracle, report = transformers.AutoModelForMaskedLM.from_pretrained(tmp_path, output_loading_info=True)
+    assert not report["missing_keys"] and (oracle.get_input_embeddings().weight[4:].detach().numpy() == VECTORS).all()
+
+
+def test_it_can_be_fine_tuned_and_compressed(notes, tmp_path, speed_by_size):
+    rows = [(row, note(row), "ab"[row % 2]) for row in range(120)]
+    table = tiny.write_table(tmp_path / "labelled.csv", rows, ("pid", "NOTE_TEXT", "label"))
+    bertsmith.finetune(table, out=tmp_path / "tuned", model=notes, steps=3)
+    assert (words(tmp_path / "tuned") == words(notes)).all()
+    small = bertsmith.compress(tmp_path / "tuned", table, out=tmp_path / "small", speedup=1.5, steps=2)
+    assert small.after.bytes < small.before.bytes and small.after.metrics["accuracy"] > 0.7
+
+
+def test_one_call_gives_a_loss_and_embeddings_that_train_the_encoder(notes, given, tmp_path):
+    torch.manual_seed(0)
+    encoder, texts = bertsmith.TextEncoder(notes, pooling="projection"), [note(row) for row in range(8)]
+    head = torch.nn.Linear(encoder.dimensions, 2)
+    optimizer, history = torch.optim.AdamW([*encoder.parameters(), *head.parameters()], 1e-2), []
+    for _ in range(25):
+        loss, embeddings = encoder(texts)
+        history.append(outer := torch.nn.functional.cross_entropy(head(embeddings), torch.arange(8) % 2))
+        optimizer.zero_grad()
+        (loss + outer).backward()
+        optimizer.step()
+    assert all(weight.grad is not None for weight in encoder.parameters()) and history[-1] < history[0] / 3
+
+    encoder.eval().save(tmp_path / "joint")
+    assert (words(tmp_path / "joint")[4:] == VECTORS).all()
+    bertsmith.embed(tmp_path / "joint", given["corpus"], out=tmp_path / "found.npy", pooling="projection")
+    np.testing.assert_allclose(np.load(tmp_path / "found.npy")[:8], encoder.embed(texts).detach(), atol=1e-5)
+    with pytest.raises(bertsmith.InputError, match="no trained projection"):
+        bertsmith.embed(notes, given["corpus"], out=tmp_path / "none.npy", pooling="projection")
+    with pytest.raises(bertsmith.InputError, match="in use"):
+        encoder.save(tmp_path / "joint")
+
+
+@pytest.mark.parametrize("pooling", ["mean", "first"])
+def test_the_call_equals_transformers_on_the_same_masks(masked_lm, pooling):
+    encoder, seen = bertsmith.TextEncoder(masked_lm, pooling=pooling, mask_share=1).eval(), []
+    encoder._network.encoder.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].ids))
+    loss, embeddings = encoder(["the cat one two three ."])
+    labels = transformers.AutoTokenizer.from_pretrained(masked_lm)("the cat one two three .", return_tensors="pt").input_ids
+    labels[:, [0, -1]] = -100
+    oracle = transformers.AutoModelForMaskedLM.from_pretrained(masked_lm).eval()
+    expected = oracle(seen[0][None], labels=labels, output_hidden_states=True)
+    states = expected.hidden_states[-1]
+    torch.testing.assert_close((loss, embeddings), (expected.loss, states.mean(1) if pooling == "mean" else states[:, 0]))
+    assert encoder([""]).loss == 0
