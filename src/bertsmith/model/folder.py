@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
 from safetensors.torch import save_file
@@ -19,16 +18,16 @@ from bertsmith.model.classifier import Classifier
 from bertsmith.model.compact import FLOAT_BITS, Compact
 from bertsmith.model.config import ModelConfig, read_config
 from bertsmith.model.rounding import linears, recorded
+from bertsmith.model.tokenizer_files import converted_tokenizer, saved_tokenizer
 from bertsmith.model.weights import read_weights
 from bertsmith.options import Location, TaskName
-from bertsmith.runtime.files import atomic, read_json, read_tokenizer, write_json
-from bertsmith.runtime.hub import VOCABULARY_FILES, fetch_weights, locate
+from bertsmith.runtime.files import atomic, write_json
+from bertsmith.runtime.hub import fetch_weights, locate
 from bertsmith.runtime.manifest import FORMAT_VERSION, MANIFEST, PLAIN_VERSION, Manifest, read_manifest, write_manifest
 
 log = logging.getLogger(__name__)
 
 MODEL_FILES = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json", MANIFEST)
-LOADING_SETTINGS = ("auto_map", "is_local", "local_files_only", "name_or_path")  # of where a tokenizer came from
 HEADER_BYTES = 64  # what safetensors writes about a tensor, beside its name
 
 T = TypeVar("T")
@@ -178,7 +177,7 @@ def open_model(location: Location, *, with_weights: bool = True) -> Model:
         weights, compact, unused = read_weights(folder, config, name)
         if unused:
             log.info(f"{name}: unused weights: {', '.join(sorted({key.rpartition('.')[0] for key in unused}))}")
-    tokenizer, tokenizer_config = _tokenizer(folder) if manifest else _converted_tokenizer(folder, name)
+    tokenizer, tokenizer_config = saved_tokenizer(folder) if manifest else converted_tokenizer(folder, name)
     if tokenizer.get_vocab_size() > config.spec.vocab_size:
         raise InputError(
             f"{name} has {tokenizer.get_vocab_size():,} tokens in its tokenizer but {config.spec.vocab_size:,} "
@@ -192,23 +191,3 @@ def open_model(location: Location, *, with_weights: bool = True) -> Model:
         manifest = replace(manifest, labels=[])
     limit_length(tokenizer, manifest.max_length, pair=False)
     return Model(name, config, weights, tokenizer, tokenizer_config, manifest, compact)
-
-
-def _tokenizer(folder: Path) -> tuple[Tokenizer, dict[str, Any]]:
-    return read_tokenizer(folder), read_json(folder / "tokenizer_config.json")
-
-
-def _converted_tokenizer(folder: Path, name: str) -> tuple[Tokenizer, dict[str, Any]]:
-    """transformers knows the older formats, and which of a folder's settings overrule its tokenizer.json."""
-    # Without these files it would not fail, but make a tokenizer that knows no words.
-    if not any((folder / file).exists() for file in VOCABULARY_FILES):
-        raise InputError(f"{name} has no tokenizer: expected one of {', '.join(VOCABULARY_FILES)}.")
-    from transformers import AutoTokenizer
-
-    with TemporaryDirectory() as converted:
-        try:
-            AutoTokenizer.from_pretrained(folder, trust_remote_code=False).save_pretrained(converted)
-        except Exception as error:  # the tokenizers library raises plain Exception
-            raise InputError(f"{name} has a tokenizer that cannot be read: {error}") from error
-        tokenizer, settings = _tokenizer(Path(converted))
-    return tokenizer, {key: value for key, value in settings.items() if key not in LOADING_SETTINGS}
