@@ -57,11 +57,11 @@ def read_examples(
         task = known.task or ("tagging" if len(text) == 1 and holds_lists(table, text[0]) else None)
         wanted = text if label is None else [*text, label]
         lists = wanted if task == "tagging" else wanted[len(text) :]
-        rows = [(row[0], _pick(table, row, wanted, lists)) for row in table.rows if filled(row[1])]
+        rows = [(row[0], pick(table, row, wanted, lists)) for row in table.rows if filled(row[1])]
     if label is not None and not require_labels and not any(cells[-1].strip() for _, cells in rows):
         label, rows = None, [(number, cells[:-1]) for number, cells in rows]
     columns = named(table, text, label)
-    _announce(table, columns)
+    announce(table, columns)
     places, kept = _complete(rows, table, columns, header=not (options.no_header or table.plain))
     texts = [
         _sentence(row[0], split=label is not None) if task == "tagging" else tuple(row[: len(text)]) for row in kept
@@ -88,10 +88,10 @@ def stream_texts(path: str | Path, options: DataOptions, known: Known | None = N
     """The text of every row, empty ones too, so that predictions line up with the input. `-` is standard input."""
     with opened(path, options, known or Known(), labelled=False) as (table, options, known):
         text, tagging = text_columns(table, options, known.columns), known.task == "tagging"
-        _announce(table, named(table, text, None))
+        announce(table, named(table, text, None))
         empty, tabs = 0, 0
         for row in table.rows:
-            cells = _pick(table, row, text, text if tagging else ())
+            cells = pick(table, row, text, text if tagging else ())
             empty += filled(cells) < len(cells)
             if (
                 table.plain
@@ -109,7 +109,7 @@ def stream_texts(path: str | Path, options: DataOptions, known: Known | None = N
         log.warning(f"{table.source}: the text is empty in {empty:,} of the rows. They are answered all the same.")
 
 
-def _pick(table: Table, row: Row, columns: Sequence[int], may_be_lists: Sequence[int]) -> list[str]:
+def pick(table: Table, row: Row, columns: Sequence[int], may_be_lists: Sequence[int]) -> list[str]:
     number, cells = row
     for index in columns:
         if isinstance(cell := cells[index], Unusable) or (isinstance(cell, Listed) and index not in may_be_lists):
@@ -164,7 +164,7 @@ def _labelled(examples: Examples, cells: LabelCells, task: TaskName) -> Examples
     return replace(examples, labels=labels, task=task)
 
 
-def _announce(table: Table, columns: Columns) -> None:
+def announce(table: Table, columns: Columns) -> None:
     if not table.plain:
         label = "" if columns.label is None else f", labels from {columns.label!r}"
         log.info(f"{table.source}: text from {shown(columns.text)}{label}.")
