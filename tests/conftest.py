@@ -17,6 +17,14 @@ def pytest_runtest_setup(item):
         pytest.skip("no GPU")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """No test leaves a tokenized corpus in the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session", params=tiny.FAMILIES)
 def family_folder(request, tmp_path_factory):
     """A classifier of each family with random weights, saved by transformers."""

@@ -6,15 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from bertsmith.errors import InputError
+from bertsmith.pretraining.cache import DamagedError
 from bertsmith.runtime.files import read_json, write_json
 
 FORMAT_VERSION = 1
 DESCRIPTION = "store.json"
 CAPITAL, WORD_START = 1, 2  # bits of `flags`
-
-
-class DamagedStoreError(Exception):
-    """A store is only a cache, so this is a reason to build it again."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +74,7 @@ def _sizes(folder: Path) -> Sizes:
         if described.pop("format_version") <= FORMAT_VERSION:
             return Sizes(**described)
     except (InputError, KeyError, TypeError):
-        raise DamagedStoreError(f"{DESCRIPTION} cannot be read") from None
+        raise DamagedError(f"{DESCRIPTION} cannot be read") from None
     raise InputError(
         f"The store {folder} has a newer format than version {FORMAT_VERSION}. Upgrade bertsmith, or remove the folder."
     )
@@ -85,5 +82,5 @@ def _sizes(folder: Path) -> Sizes:
 
 def _mapped(path: Path, kind: str, length: int) -> np.ndarray:
     if not path.is_file() or path.stat().st_size != length * np.dtype(kind).itemsize:
-        raise DamagedStoreError(f"{path.name} is missing or has the wrong size")
+        raise DamagedError(f"{path.name} is missing or has the wrong size")
     return np.asarray(np.memmap(path, kind, "r"))

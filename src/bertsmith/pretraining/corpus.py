@@ -1,0 +1,72 @@
+"""A corpus: its files, how they are read, and what tells it from any other."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from bertsmith.data.corpus_files import CorpusFile, corpus_files
+from bertsmith.data.documents import Document, document_rule, documents
+from bertsmith.data.files import extension
+from bertsmith.errors import InputError
+from bertsmith.options import CorpusOptions, Location, listed
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Corpus:
+    name: str
+    fingerprint: str  # of the contents and of how they are read, not of paths or times
+    codes: bool
+    options: CorpusOptions = field(repr=False)
+    files: Sequence[CorpusFile] = field(repr=False)
+    stamps: Sequence[tuple[int, int]] = field(repr=False)  # each file's size and time, when it was hashed
+
+    @staticmethod
+    def of(locations: Sequence[Location], options: CorpusOptions, *, codes: bool = False) -> "Corpus":
+        options = replace(options, sentences="lines") if codes else options
+        files = corpus_files(locations)
+        name = f"{locations[0]}" + (f" and {len(locations) - 1:,} more" if len(locations) > 1 else "")
+        stamps = [_stamp(file.path) for file in files]
+        if not any(size for size, _ in stamps):
+            raise no_text(name)
+        if listed(options.text) and not any(file.is_table for file in files):
+            log.warning(f"{name} is read as plain text, and --text is not used. A table's name ends in .csv or .tsv.")
+        digest = hashlib.sha256(json.dumps([options.encoding, options.sentences]).encode())
+        for file in files:
+            as_table = [extension(file.path), listed(options.text), options.no_header]
+            reading = as_table if file.is_table else document_rule(file, options)
+            digest.update(json.dumps([reading, _hash(file.path)]).encode())
+        return Corpus(name, digest.hexdigest(), codes, options, files, stamps)
+
+    @property
+    def size(self) -> int:
+        """Bytes on disk."""
+        return sum(size for size, _ in self.stamps)
+
+    def documents(self) -> Iterator[Document]:
+        yield from documents(self.files, self.options)
+        # What is made from them is kept under the fingerprint, and would be reused for the wrong text.
+        for file, stamp in zip(self.files, self.stamps, strict=True):
+            if _stamp(file.path) != stamp:
+                raise InputError(f"{file.path} changed while it was read. Run the command again.")
+
+
+def no_text(name: str) -> InputError:
+    return InputError(f"{name} has no text. Give text files, tables of texts, or folders of them.")
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def _hash(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
