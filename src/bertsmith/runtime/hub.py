@@ -21,17 +21,22 @@ SMALL_FILES = (
 
 def locate(location: Location) -> Path:
     """The model's folder. Of a Hub model it holds the small files until `fetch_weights` or `fetch_onnx`."""
-    folder = Path(location)
-    if folder.is_file():
+    if Path(location).is_file():
         raise InputError(f"{location} is a file. A model is a folder with a config.json, or a Hub name.")
-    if not folder.is_dir():
-        if not _may_be_hub_name(location):
-            raise InputError(f"There is no model folder {location}. Check the path.")
-        folder = _download(str(location), SMALL_FILES, quiet=True)
+    folder = find_folder(location)
     if not (folder / "config.json").exists():
         unfinished = " Its run has not finished." if (folder / "run.json").exists() else ""
         raise InputError(f"{location} is not a model: it has no config.json.{unfinished}")
     return folder
+
+
+def find_folder(location: Location) -> Path:
+    """Whatever it holds."""
+    if Path(location).is_dir():
+        return Path(location)
+    if not _may_be_hub_name(location):
+        raise InputError(f"There is no model folder {location}. Check the path.")
+    return _download(str(location), SMALL_FILES, quiet=True)
 
 
 def _may_be_hub_name(location: Location) -> bool:
