@@ -25,6 +25,7 @@ BENCHMARKS = (
     "tasks",
     "tagging",
     "scale",
+    "store",
     "codecs",
     "exchange_accuracy",
     "exchange",
