@@ -9,6 +9,7 @@ from itertools import chain
 
 import numpy as np
 from tokenizers import Encoding, Tokenizer
+from tokenizers.models import WordLevel
 
 from bertsmith.errors import InputError
 
@@ -101,6 +102,17 @@ def tokenize(tokenizer: Tokenizer, texts: Sequence[tuple[str, ...]], source: str
     if source:
         report_cut(source, cut, len(texts), limit)
     return Tokens(np.concatenate(ids), np.concatenate(segments), np.concatenate(lengths))
+
+
+def unknown_word(tokenizer: Tokenizer, text: str) -> str | None:
+    """The first word that stops a word-level tokenizer which has no unknown token. No word stops any other."""
+    model = tokenizer.model
+    if not isinstance(model, WordLevel) or model.token_to_id(model.unk_token) is not None:
+        return None
+    if tokenizer.normalizer:
+        text = tokenizer.normalizer.normalize_str(text)
+    words = [word for word, _ in tokenizer.pre_tokenizer.pre_tokenize_str(text)] if tokenizer.pre_tokenizer else [text]
+    return next((word for word in words if tokenizer.token_to_id(word) is None), None)
 
 
 def report_cut(source: str, cut: int, rows: int, limit: int) -> None:
