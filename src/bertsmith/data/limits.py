@@ -1,9 +1,10 @@
-"""How much a data file may hold, whatever its format. docs/data.md states these limits."""
+"""How much a data file may hold, whatever its format. docs/data.md and docs/notes.md state these limits."""
 
 from bertsmith.errors import InputError
 
 MAX_CHARACTERS = 1_000_000  # of a line and of a cell
 MAX_COLUMNS = 16_384  # as in Excel
+MAX_WORDS = 1_000_000  # of a word list, and of the word vectors that are kept
 # Text packs 3 to 20 times and a zip bomb 1,000 times or more, so a ratio tells them apart where no size would.
 MAX_RATIO = 200
 FREE_BYTES = 256_000_000  # a small file may be as repetitive as it likes
