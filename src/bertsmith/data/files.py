@@ -37,7 +37,8 @@ def extension(path: str | Path) -> str:
 
 
 @contextmanager
-def open_bytes(path: str | Path) -> Iterator[BinaryIO]:
+def open_bytes(path: str | Path, *, any_zip: bool = False) -> Iterator[BinaryIO]:
+    """With `any_zip`, a zip archive is passed on under any name, and is not taken for a misnamed workbook."""
     if str(path) == "-":
         # Below its buffer if it has one: Python aborts at exit if a thread that awaits input holds the buffer's lock.
         yield getattr(sys.stdin.buffer, "raw", sys.stdin.buffer)
@@ -49,7 +50,8 @@ def open_bytes(path: str | Path) -> Iterator[BinaryIO]:
             if Path(path).suffix.lower() == ".gz" and not _signature(file) == extension(path) == ".parquet":
                 _check_gzip(file, path)
                 file = stack.enter_context(gzip.GzipFile(fileobj=file))
-            _check_signature(file, path, extension(path))
+            if not (any_zip and _signature(file) == ".xlsx"):
+                _check_signature(file, path, extension(path))
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror or error}. Check the path.") from None
         yield cast(BinaryIO, file)
