@@ -11,7 +11,7 @@ from bertsmith.commands.inputs import Files, with_length
 from bertsmith.commands.verb import verb
 from bertsmith.data.examples import Examples
 from bertsmith.data.labels import distinct
-from bertsmith.data.tokens import report_cut
+from bertsmith.data.tokens import naming_rows, report_cut
 from bertsmith.errors import InputError
 from bertsmith.model.folder import open_model
 from bertsmith.options import DEFAULT_MODEL, CheckOptions
@@ -83,7 +83,8 @@ def _lengths(files: Files, options: CheckOptions) -> dict[str, Any]:
     model.tokenizer.enable_truncation(NO_LIMIT)
 
     def measure(examples: Examples) -> np.ndarray:
-        lengths = task.unlabelled(model.tokenizer, examples.texts).tokens.lengths
+        with naming_rows(examples.place):
+            lengths = task.unlabelled(model.tokenizer, examples.texts).tokens.lengths
         if not task.per_token:
             report_cut(examples.source, int(np.sum(lengths > limit)), len(lengths), limit)
         return lengths

@@ -6,6 +6,7 @@ from dataclasses import replace
 from bertsmith.commands.run_folder import RunFolder
 from bertsmith.commands.verb import verb
 from bertsmith.compression.pruning import padded
+from bertsmith.data.tokens import encodable
 from bertsmith.errors import InputError
 from bertsmith.model.export import SAMPLE_TEXTS, check_size, write_onnx
 from bertsmith.model.folder import MODEL_FILES, Model, open_model
@@ -36,7 +37,8 @@ def export(options: ExportOptions) -> ExportResult:
 
         with run.new_model() as folder:
             if as_onnx:
-                texts = [*zip(SAMPLE_TEXTS), *zip(SAMPLE_TEXTS, reversed(SAMPLE_TEXTS), strict=True)]
+                singles = [encodable(model.tokenizer, text) for text in SAMPLE_TEXTS]
+                texts = [*zip(singles), *zip(singles, reversed(singles), strict=True)]
                 sample = model.manifest.its_task().unlabelled(model.tokenizer, texts).tokens
                 error = write_onnx(model.classifier(), folder / ONNX_FILE, sample, int8=options.int8)
             model.save(folder)

@@ -21,6 +21,7 @@ from bertsmith.data.examples import Text, stream_texts
 from bertsmith.data.header import shown
 from bertsmith.data.opening import Known
 from bertsmith.data.splits import HeldOut, fingerprint
+from bertsmith.data.tokens import naming_rows
 from bertsmith.errors import InputError
 from bertsmith.model.folder import Model, open_model
 from bertsmith.model.spec import Spec
@@ -82,7 +83,8 @@ def gather(model: Model, sources: Sources, held_out: HeldOut, options: CompressO
         sets = Sets.encode(files, held_out, reader, options.layout)
         tokens, owners = sets.training.tokens, sets.training.owners
         if unlabelled:
-            more = sets.task.unlabelled(reader.tokenizer, unlabelled, str(options.unlabelled))
+            with naming_rows(lambda row: f"{options.unlabelled}, in the text {unlabelled[row][0][:40]!r}"):
+                more = sets.task.unlabelled(reader.tokenizer, unlabelled, str(options.unlabelled))
             tokens, owners = tokens.followed_by(more.tokens), np.append(owners, more.owners + len(files.data.texts))
         return Party(reader, sets, Labelled(tokens, owners, None))
 

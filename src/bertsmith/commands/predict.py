@@ -1,16 +1,15 @@
 """bertsmith predict"""
 
 import logging
-import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from bertsmith.commands.load import load_parts
+from bertsmith.commands.out_file import checked_out
 from bertsmith.commands.verb import verb
 from bertsmith.data.chunks import as_they_arrive, in_chunks
-from bertsmith.data.examples import Words, stream_texts
-from bertsmith.errors import InputError
+from bertsmith.data.examples import TextRow, Words, stream_rows
+from bertsmith.data.tokens import naming_rows
 from bertsmith.options import PredictOptions
 from bertsmith.report.predictions import WRITERS
 from bertsmith.results import Answer
@@ -27,11 +26,11 @@ def predict(options: PredictOptions) -> list[Any]:
 
 def stream(options: PredictOptions) -> Iterator[list[Answer]]:
     """In input order, a chunk at a time. The file at --out appears once all of it is written."""
-    out = _checked_out(options)
+    out = None if options.out is None else checked_out(options.out, options, WRITERS)
     model = load_parts(options.model, options.backend, options.device, options.max_length)
-    rows = stream_texts(options.data, options, model.manifest.known)
-    texts = (row[0] if len(row) == 1 and not isinstance(row, Words) else row for row in rows)
-    chunks = map(Predictor(model).predict, as_they_arrive(texts) if str(options.data) == "-" else in_chunks(texts))
+    predictor, rows = Predictor(model), stream_rows(options.data, options, model.manifest.known)
+    arriving = as_they_arrive(rows) if str(options.data) == "-" else in_chunks(rows)
+    chunks = (_answers(predictor, chunk) for chunk in arriving)
     if out is None:
         yield from chunks
         return
@@ -45,18 +44,8 @@ def stream(options: PredictOptions) -> Iterator[list[Answer]]:
     log.info(f"Wrote {count:,} predictions to {out}")
 
 
-def _checked_out(options: PredictOptions) -> Path | None:
-    if options.out is None:
-        return None
-    out = Path(options.out)
-    if out.suffix.lower() not in WRITERS or out.is_dir():
-        raise InputError(f"--out {out} must be a file whose name ends in {' or '.join(WRITERS)}.")
-    if not out.parent.is_dir() or not os.access(out.parent, os.W_OK):
-        raise InputError(
-            f"--out {out}: {out.parent} is not a folder that can be written to. Make it, or choose another."
+def _answers(predictor: Predictor, rows: list[TextRow]) -> list[Answer]:
+    with naming_rows(lambda index: rows[index].place):
+        return predictor.predict(
+            text[0] if len(text) == 1 and not isinstance(text, Words) else text for text, *_ in rows
         )
-    if out.exists() and Path(options.data).exists() and out.samefile(options.data):
-        raise InputError(f"--out {out} is the input. Choose another name.")
-    if out.exists() and not options.overwrite:
-        raise InputError(f"--out {out} exists. Choose another name, or add --overwrite.")
-    return out

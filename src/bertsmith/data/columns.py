@@ -30,6 +30,7 @@ PAIRS = (
 TEXTS = (
     ("text",),
     ("sentence", "utterance", "message", "review", "comment", "content", "body", "tweet", "query", "question"),
+    ("note_text",),
 )
 LABELS = (
     ("label", "labels", "gold_label"),

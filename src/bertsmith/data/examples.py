@@ -3,9 +3,10 @@
 import logging
 from array import array
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from bertsmith.data.columns import Columns, holds_lists, label_column, named, text_columns
 from bertsmith.data.delimited import filled
@@ -43,6 +44,15 @@ class Examples:
     task: TaskName = "classification"
     left_out: int = 0
     places: Places = field(default=Places(), compare=False)
+
+    def place(self, row: int) -> str:
+        return f"{self.source}, {self.places.of(row)}"
+
+
+class TextRow(NamedTuple):
+    text: Text
+    place: str  # the file and the line, for messages
+    cells: list[str]  # all of the row's
 
 
 def read_examples(
@@ -85,26 +95,36 @@ def without_labels(examples: Examples, reason: str) -> Examples:
 
 
 def stream_texts(path: str | Path, options: DataOptions, known: Known | None = None) -> Iterator[Text]:
-    """The text of every row, empty ones too, so that predictions line up with the input. `-` is standard input."""
-    with opened(path, options, known or Known(), labelled=False) as (table, options, known):
-        text, tagging = text_columns(table, options, known.columns), known.task == "tagging"
+    return (row.text for row in stream_rows(path, options, known or Known()))
+
+
+def stream_rows(path: str | Path, options: DataOptions, known: Known) -> Iterator[TextRow]:
+    with open_rows(path, options, known) as (_, _, rows):
+        yield from rows
+
+
+@contextmanager
+def open_rows(
+    path: str | Path, options: DataOptions, known: Known
+) -> Iterator[tuple[Table, list[int], Iterator[TextRow]]]:
+    """The table, its text columns, and every row, empty ones too, so that answers line up with the input."""
+    with opened(path, options, known, labelled=False) as (table, options, known):
+        text = text_columns(table, options, known.columns)
         _announce(table, named(table, text, None))
-        empty, tabs = 0, 0
-        for row in table.rows:
-            cells = _pick(table, row, text, text if tagging else ())
-            empty += filled(cells) < len(cells)
-            if (
-                table.plain
-                and not known.columns
-                and not tagging
-                and "\t" in cells[0].strip()
-                and (tabs := tabs + 1) == 1
-            ):
-                log.warning(
-                    f"{table.source}: a line with a tab is one text. For pairs, add --no-header --text 1 --text 2."
-                )
-            # An entity's offsets count from the start of the cell, spaces and all.
-            yield _sentence(cells[0], split=False) if tagging else tuple(map(str.strip, cells))
+        yield table, text, _text_rows(table, text, known)
+
+
+def _text_rows(table: Table, text: Sequence[int], known: Known) -> Iterator[TextRow]:
+    tagging = known.task == "tagging"
+    empty, tabs = 0, 0
+    for row in table.rows:
+        cells = _pick(table, row, text, text if tagging else ())
+        empty += filled(cells) < len(cells)
+        if table.plain and not known.columns and not tagging and "\t" in cells[0].strip() and (tabs := tabs + 1) == 1:
+            log.warning(f"{table.source}: a line with a tab is one text. For pairs, add --no-header --text 1 --text 2.")
+        # An entity's offsets count from the start of the cell, spaces and all.
+        found = _sentence(cells[0], split=False) if tagging else tuple(map(str.strip, cells))
+        yield TextRow(found, f"{table.source}, {table.unit} {row[0]}", row[1])
     if empty:
         log.warning(f"{table.source}: the text is empty in {empty:,} of the rows. They are answered all the same.")
 
@@ -158,7 +178,7 @@ def _labelled(examples: Examples, cells: LabelCells, task: TaskName) -> Examples
         for row, (words, tags) in enumerate(zip(examples.texts, labels, strict=True)):
             if len(words) != len(tags):
                 raise InputError(
-                    f"{examples.source}, {examples.places.of(row)}: {counted(len(words), 'word')} but "
+                    f"{examples.place(row)}: {counted(len(words), 'word')} but "
                     f"{counted(len(tags), 'tag')}. Tagging needs one tag for each word."
                 )
     return replace(examples, labels=labels, task=task)

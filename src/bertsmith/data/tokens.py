@@ -2,7 +2,9 @@
 
 import logging
 import sys
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from functools import cached_property
 from itertools import chain
@@ -91,17 +93,24 @@ def limit_length(tokenizer: Tokenizer, max_length: int, *, pair: bool) -> None:
 
 def tokenize(tokenizer: Tokenizer, texts: Sequence[tuple[str, ...]], source: str | None = None) -> Tokens:
     """Rows that are cut are reported if their `source` is named."""
+    tokens, cut = tokenize_counting_cuts(tokenizer, texts)
+    if source and tokenizer.truncation:
+        report_cut(source, cut, len(texts), tokenizer.truncation["max_length"])
+    return tokens
+
+
+def tokenize_counting_cuts(tokenizer: Tokenizer, texts: Sequence[tuple[str, ...]]) -> tuple[Tokens, int]:
     limit = tokenizer.truncation["max_length"] if tokenizer.truncation else sys.maxsize
-    ids, segments, lengths, cut = [], [], [], 0
+    ids, segments, lengths, cut, done = [], [], [], 0, 0
     for chunk in _chunks(texts):
-        rows = _encode(tokenizer, chunk, limit)
+        with finding_unknown_words(tokenizer, chunk, done):
+            rows = _encode(tokenizer, chunk, limit)
+        done += len(chunk)
         ids.append(np.fromiter(chain.from_iterable(row.ids for row in rows), np.int32))
         segments.append(np.fromiter(chain.from_iterable(row.type_ids for row in rows), np.int8))
         lengths.append(np.fromiter(map(len, rows), np.int64))
-        cut += sum(bool(rows[row].overflowing) for row in np.flatnonzero(lengths[-1] == limit)) if source else 0
-    if source:
-        report_cut(source, cut, len(texts), limit)
-    return Tokens(np.concatenate(ids), np.concatenate(segments), np.concatenate(lengths))
+        cut += sum(bool(rows[row].overflowing) for row in np.flatnonzero(lengths[-1] == limit))
+    return Tokens(np.concatenate(ids), np.concatenate(segments), np.concatenate(lengths)), cut
 
 
 def unknown_word(tokenizer: Tokenizer, text: str) -> str | None:
@@ -113,6 +122,50 @@ def unknown_word(tokenizer: Tokenizer, text: str) -> str | None:
         text = tokenizer.normalizer.normalize_str(text)
     words = [word for word, _ in tokenizer.pre_tokenizer.pre_tokenize_str(text)] if tokenizer.pre_tokenizer else [text]
     return next((word for word in words if tokenizer.token_to_id(word) is None), None)
+
+
+class UnknownWordError(InputError):
+    """Only the caller knows where a row is in its file, and says so through `naming_rows`."""
+
+    row: int
+    problem: str
+
+
+@contextmanager
+def finding_unknown_words(tokenizer: Tokenizer, rows: Sequence[Sequence[str]], first: int) -> Iterator[None]:
+    """Around the encoding of `rows`, which are counted from `first`. The library's error names no word."""
+    try:
+        yield
+    except Exception:  # the tokenizers library raises plain Exception
+        for row, texts in enumerate(rows, first):
+            if word := next(filter(None, (unknown_word(tokenizer, text) for text in texts)), None):
+                problem = _not_a_code(tokenizer, word)
+                error = UnknownWordError(f"Text {row + 1}: {problem}")
+                error.row, error.problem = row, problem
+                raise error from None
+        raise
+
+
+def _not_a_code(tokenizer: Tokenizer, word: str) -> str:
+    codes = [int(token) for token in tokenizer.get_vocab() if token.isdecimal()]
+    known = f"codes, which go from {min(codes)} to {max(codes)}" if codes else "words"
+    return f"{word[:40]!r} is not one of the model's {known}. Correct it, or code the text with the model's vocabulary."
+
+
+@contextmanager
+def naming_rows(place: Callable[[int], str]) -> Iterator[None]:
+    try:
+        yield
+    except UnknownWordError as error:
+        raise InputError(f"{place(error.row)}: {error.problem}") from None
+
+
+def encodable(tokenizer: Tokenizer, sample: str) -> str:
+    """A text whose meaning does not matter; or, for a tokenizer of codes, as many of its own tokens."""
+    if unknown_word(tokenizer, sample) is None:
+        return sample
+    tokens = sorted(tokenizer.get_vocab())
+    return " ".join(tokens[zlib.crc32(word.encode()) % len(tokens)] for word in sample.split())
 
 
 def report_cut(source: str, cut: int, rows: int, limit: int) -> None:

@@ -8,7 +8,7 @@ from itertools import chain, pairwise
 import numpy as np
 from tokenizers import Tokenizer
 
-from bertsmith.data.tokens import CHUNK_ROWS, Tokens, counting
+from bertsmith.data.tokens import CHUNK_ROWS, Tokens, counting, encodable, finding_unknown_words
 from bertsmith.errors import InputError
 
 CHUNK_SENTENCES = 16_384  # bounds the index arrays, which are many times the size of the ids
@@ -28,7 +28,8 @@ def _tokenize(tokenizer: Tokenizer, sentences: Sequence[Sequence[str]], first: i
     before, after = _special_tokens(tokenizer)
     special = len(before) + len(after)
     room = (tokenizer.truncation["max_length"] if tokenizer.truncation else sys.maxsize) - special
-    ids, sizes = _pieces(tokenizer, list(chain.from_iterable(sentences)), room)
+    with finding_unknown_words(tokenizer, sentences, first):
+        ids, sizes = _pieces(tokenizer, list(chain.from_iterable(sentences)), room)
     offsets = np.concatenate([[0], np.cumsum(sizes)])  # [words + 1], into ids
     bounds = np.cumsum([0, *map(len, sentences)]).tolist()
     places = offsets.tolist()
@@ -86,7 +87,7 @@ def _pieces(tokenizer: Tokenizer, words: list[str], most: int) -> tuple[np.ndarr
 
 def _special_tokens(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
     """The ids that go before a text, and after it."""
-    probe = tokenizer.encode("a")
+    probe = tokenizer.encode(encodable(tokenizer, "a"))
     inside = [index for index, added in enumerate(probe.special_tokens_mask) if not added]
     return probe.ids[: inside[0]], probe.ids[inside[-1] + 1 :]
 

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from bertsmith.data.cuts import cuts
 from bertsmith.data.examples import Examples, Text
 from bertsmith.data.labels import class_names, fits, matches
-from bertsmith.data.tokens import Tokens, tokenize
+from bertsmith.data.tokens import Tokens, naming_rows, tokenize
 from bertsmith.options import TaskName
 from bertsmith.results import Answer, Metrics
 
@@ -90,7 +90,8 @@ class Task(ABC):
         return Labelled(tokenize(tokenizer, texts, source), np.arange(len(texts)), None)
 
     def encode(self, tokenizer: Tokenizer, examples: Examples) -> Labelled:
-        data = self.unlabelled(tokenizer, examples.texts, examples.source)
+        with naming_rows(examples.place):
+            data = self.unlabelled(tokenizer, examples.texts, examples.source)
         if examples.labels is None:
             return data
         targets, names = self.targets(examples)

@@ -1,0 +1,29 @@
+"""--out as a single file, as `predict` and `embed` have it."""
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+
+from bertsmith.errors import InputError
+from bertsmith.options import EmbedOptions, Location, PredictOptions
+
+
+def checked_out(given: Location, options: PredictOptions | EmbedOptions, suffixes: Collection[str]) -> Path:
+    out = Path(given)
+    if out.suffix.lower() not in suffixes or out.is_dir():
+        raise InputError(f"--out {out} must be a file whose name ends in {' or '.join(suffixes)}.")
+    if not out.parent.is_dir() or not os.access(out.parent, os.W_OK):
+        raise InputError(
+            f"--out {out}: {out.parent} is not a folder that can be written to. Make it, or choose another."
+        )
+    check_free(out, f"--out {out}", options)
+    return out
+
+
+def check_free(path: Path, subject: str, options: PredictOptions | EmbedOptions) -> None:
+    if path.is_dir():
+        raise InputError(f"{subject} is a folder. Choose another name.")
+    if path.exists() and Path(options.data).exists() and path.samefile(options.data):
+        raise InputError(f"{subject} is the input. Choose another name.")
+    if path.exists() and not options.overwrite:
+        raise InputError(f"{subject} exists. Choose another name, or add --overwrite.")
