@@ -40,7 +40,7 @@ def plain_lines(file: TextIO) -> Writer:
 def _table(file: TextIO, task: TaskName, dialect: str) -> Writer:
     table = csv.writer(file, dialect)
     table.writerow(HEADINGS[task])
-    return lambda answers: table.writerows(map(_as_text, _cells(each, digits=6)) for each in answers)
+    return lambda answers: table.writerows(map(as_text, _cells(each, digits=6)) for each in answers)
 
 
 def _cells(answer: Answer, digits: int) -> list[str]:
@@ -55,7 +55,7 @@ def _cells(answer: Answer, digits: int) -> list[str]:
             return [json.dumps(list(map(asdict, entities)), ensure_ascii=False)]
 
 
-def _as_text(cell: str) -> str:
+def as_text(cell: str) -> str:
     """A spreadsheet would run a cell that starts like a formula, unless an apostrophe comes first."""
     formula = cell.startswith(("=", "+", "-", "@", "\t", "\r")) and not re.fullmatch(r"[+-][\d.]+(e[+-]\d+)?", cell)
     return f"'{cell}" if formula else cell

@@ -1,0 +1,100 @@
+"""bertsmith embed"""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from bertsmith.commands.out_file import check_free, checked_out
+from bertsmith.commands.verb import verb
+from bertsmith.data.chunks import in_chunks
+from bertsmith.data.examples import TextRow, Words, open_rows
+from bertsmith.data.files import source_name
+from bertsmith.data.opening import Known
+from bertsmith.data.other_columns import OtherColumns
+from bertsmith.data.places import counted
+from bertsmith.data.tokens import limit_length, naming_rows, report_cut, tokenize_counting_cuts
+from bertsmith.errors import InputError
+from bertsmith.model.folder import open_model
+from bertsmith.options import DataOptions, EmbedOptions, listed
+from bertsmith.pretraining.pooling import Pooled
+from bertsmith.report.embeddings import EMBEDDING, WRITERS, rows_writer
+from bertsmith.report.terminal import SECONDS_BETWEEN_LINES
+from bertsmith.results import EmbedResult
+from bertsmith.runtime.files import atomic
+from bertsmith.runtime.manifest import Manifest
+from bertsmith.runtime.predictor import run
+from bertsmith.training.hardware import choose_device
+
+log = logging.getLogger(__name__)
+
+
+@verb(EmbedOptions)
+def embed(options: EmbedOptions) -> EmbedResult:
+    out = checked_out(options.out, options, WRITERS)
+    model = open_model(options.model)
+    manifest, source = model.manifest.with_length(options.max_length), source_name(options.data)
+    network = Pooled(model, options.pooling).to(choose_device(options.device))
+    reading = DataOptions(text=options.text, no_header=options.no_header, encoding=options.encoding)
+    count, cut, shown = 0, 0, time.monotonic()
+    with ExitStack() as stack:
+        table, text, rows = stack.enter_context(open_rows(options.data, reading, _known(manifest, options)))
+        limit_length(model.tokenizer, manifest.max_length, pair=len(text) == 2)
+        bare = out.suffix.lower() == ".npy"
+        others = OtherColumns(table, text, taken=() if bare else (EMBEDDING,))
+        beside = _rows_file(out, others, options) if bare else None
+        files = [(WRITERS[out.suffix.lower()], out), *([(rows_writer, beside)] if beside else [])]
+        # All files are complete and closed before the first is renamed.
+        partials = [(writer, stack.enter_context(atomic(path))) for writer, path in files]
+        writes = [stack.enter_context(writer(path, others.names, network.dimensions)) for writer, path in partials]
+        for chunk, vectors, too_long in _embedded(network, model.tokenizer, rows):
+            cells = list(map(others.of, chunk))
+            for write in writes:
+                write(cells, vectors)
+            count, cut = count + len(chunk), cut + too_long
+            if time.monotonic() - shown >= SECONDS_BETWEEN_LINES:
+                shown = time.monotonic()
+                log.info(f"Embedded {counted(count, 'row')} so far")
+    report_cut(source, cut, count, manifest.max_length)
+    log.info(f"Wrote {counted(count, 'vector')} to {out}" + (f", and the other columns to {beside}" if beside else ""))
+    return EmbedResult(examples=count, dimensions=network.dimensions, pooling=options.pooling)
+
+
+def _known(manifest: Manifest, options: EmbedOptions) -> Known:
+    """The model's columns are only a default: without its head, it takes one text as well as a pair."""
+    given = listed(options.text)
+    in_words = manifest.task == "tagging" and len(given) < 2
+    return Known(None if given else manifest.columns, "tagging" if in_words else "classification")
+
+
+def _rows_file(out: Path, others: OtherColumns, options: EmbedOptions) -> Path | None:
+    path = out.with_suffix(".rows.csv")
+    if others.names:
+        check_free(path, f"--out {out} puts the other columns in {path}, which", options)
+        return path
+    if path.exists():
+        log.warning(f"{path} is left as it is, and does not describe these rows: they have no other columns.")
+    return None
+
+
+def _embedded(
+    network: Pooled, tokenizer: Tokenizer, rows: Iterator[TextRow]
+) -> Iterator[tuple[list[TextRow], np.ndarray, int]]:
+    """Each chunk with its vectors, and how many of its rows were cut."""
+
+    def of(chunk: list[TextRow]) -> tuple[list[TextRow], np.ndarray, int]:
+        texts = [(" ".join(row.text),) if isinstance(row.text, Words) else row.text for row in chunk]
+        with naming_rows(lambda index: chunk[index].place):
+            tokens, cut = tokenize_counting_cuts(tokenizer, texts)
+        vectors = run(network, tokens)
+        if not (finite := np.isfinite(vectors).all(1)).all():
+            raise InputError(
+                f"{chunk[finite.argmin()].place}: the model's vector is not finite. Train the model again."
+            )
+        return chunk, vectors, cut
+
+    return map(of, in_chunks(rows))
