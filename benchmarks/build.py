@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks import peers
 from benchmarks.common import MINILM, bertsmith, data, read, spread, table, verdict
 
-FLAGS = "--speedup", 3.6
+FLAGS = "--speedup", 4.4
 
 
 def run(scratch: Path) -> str:

@@ -8,7 +8,7 @@ from benchmarks import peers
 from benchmarks.common import SST2_MODEL, bertsmith, data, read, spread, table, verdict
 
 WITH_TARGET = "--speedup 7 --minutes 20"
-AGAIN = "--speedup 3 --minutes 3"  # of the first result, beside its own fp32 export
+AGAIN = "--speedup 1.8 --minutes 2"  # of the first result, beside its own fp32 export
 
 
 def run(scratch: Path) -> str:

@@ -28,7 +28,10 @@ ALL = "mlm,sbo,tf,tf_idf,wlen,cap,tc,tgs,nsp,psp,sd,so,sc,rg,fs"
 def tokenizer():
     backend = Tokenizer(models.WordPiece({word: index for index, word in enumerate(WORDS)}, unk_token="[UNK]"))
     backend.normalizer, backend.pre_tokenizer = normalizers.Lowercase(), pre_tokenizers.BertPreTokenizer()
-    backend.decoder, backend.post_processor = decoders.WordPiece(), processors.BertProcessing(("[SEP]", 2), ("[CLS]", 0))
+    backend.decoder, backend.post_processor = (
+        decoders.WordPiece(),
+        processors.BertProcessing(("[SEP]", 2), ("[CLS]", 0)),
+    )
     backend.add_special_tokens(WORDS[:5])
     return backend
 

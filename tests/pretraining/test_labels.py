@@ -47,7 +47,7 @@ def segments_of(examples):
 def test_token_labels_equal_values_worked_out_by_hand(tmp_path):
     names = ["tf", "tf_idf", "wlen", "cap"]
     rows = labelled(corpora.sampler(tmp_path, BY_HAND).examples(names, np.array([0]), 1, None), names)
-    assert [WORDS[each] for each in rows.tokens.ids] == "[CLS] play ##ing the cat the cat the [SEP]".split()
+    assert " ".join(WORDS[each] for each in rows.tokens.ids) == "[CLS] play ##ing the cat the cat the [SEP]"
     scores = np.array([math.log(2), math.log(4), 0, 2 * math.log(4), 0, 2 * math.log(4), 0])
     expected = {
         "tf": [0, 0, 10, 5, 10, 5, 10],
@@ -133,7 +133,9 @@ def test_masking_shares(long, unit, share):
     assert (seen == MASK).mean() == pytest.approx(0.8, abs=0.01)
     assert kept.mean() == pytest.approx(0.1 + 0.1 / (len(WORDS) - 5), abs=0.01)
     assert set(seen) == {MASK, *range(5, len(WORDS))}
-    continues = np.flatnonzero((long.passages.part.store.flags[text.sources] & WORD_START == 0) & (text.places()[0] > 0))
+    continues = np.flatnonzero(
+        (long.passages.part.store.flags[text.sources] & WORD_START == 0) & (text.places()[0] > 0)
+    )
     assert (chosen[continues] == chosen[continues - 1]).all() == (unit != "token")
     runs = chosen.sum() / np.count_nonzero(np.diff(chosen.astype(int)) == 1)
     assert (runs > 4) == (unit == "span")
@@ -159,7 +161,9 @@ def test_shares_of_corruption_and_trigrams(long):
     assert swapping.mean() == pytest.approx(1 / 3, abs=0.04)
     orders = draw(long, ["tgs"], 2000).text.orders
     assert np.mean(~np.isnan(orders)) == pytest.approx(0.05 * 0.95**2, abs=0.003)
-    np.testing.assert_allclose(np.bincount(orders[~np.isnan(orders)].astype(int)) / np.sum(orders >= 0), 1 / 6, atol=0.02)
+    np.testing.assert_allclose(
+        np.bincount(orders[~np.isnan(orders)].astype(int)) / np.sum(orders >= 0), 1 / 6, atol=0.02
+    )
 
 
 @pytest.mark.parametrize("tasks", [[name] for name in PAIRS] + [["so", "rg"]])

@@ -38,8 +38,10 @@ def test_mlm_loss_and_gradients_equal_transformers(tmp_path, varied, family, tie
 
     names = open_model(folder).config.family
     for ours, found in gradients(pretraining.network).items():
-        head = ours.removeprefix("language.")
-        theirs = names.stock_name(ours, per_token=False) if head == ours else names.language.stock_names(head, tied=tied)[0]
+        if ours.startswith("language."):
+            theirs = names.language.stock_names(ours.removeprefix("language."), tied=tied)[0]
+        else:
+            theirs = names.stock_name(ours, per_token=False)
         torch.testing.assert_close(found, oracle.get_parameter(theirs).grad, atol=2e-6, rtol=1e-4, msg=ours)
     assert len(gradients(pretraining.network)) == len(gradients(oracle))
 
@@ -93,7 +95,9 @@ def test_the_other_heads_equal_plain_twins_on_the_states_of_transformers(masked_
 def test_activation_checkpointing_keeps_less_and_changes_no_gradient(masked_lm, varied):
     found, kept = [], []
     for recompute in (False, True):
-        pretraining = corpora.pretraining(varied, model=masked_lm, objectives="mlm,so", checkpoint_activations=recompute)
+        pretraining = corpora.pretraining(
+            varied, model=masked_lm, objectives="mlm,so", checkpoint_activations=recompute
+        )
         pretraining.network.train()
         kept.append(0)
 

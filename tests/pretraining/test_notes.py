@@ -101,10 +101,14 @@ def test_the_call_equals_transformers_on_the_same_masks(masked_lm, pooling):
     encoder, seen = bertsmith.TextEncoder(masked_lm, pooling=pooling, mask_share=1).eval(), []
     encoder._network.encoder.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].ids))
     loss, embeddings = encoder(["the cat one two three ."])
-    labels = transformers.AutoTokenizer.from_pretrained(masked_lm)("the cat one two three .", return_tensors="pt").input_ids
+    labels = transformers.AutoTokenizer.from_pretrained(masked_lm)(
+        "the cat one two three .", return_tensors="pt"
+    ).input_ids
     labels[:, [0, -1]] = -100
     oracle = transformers.AutoModelForMaskedLM.from_pretrained(masked_lm).eval()
     expected = oracle(seen[0][None], labels=labels, output_hidden_states=True)
     states = expected.hidden_states[-1]
-    torch.testing.assert_close((loss, embeddings), (expected.loss, states.mean(1) if pooling == "mean" else states[:, 0]))
+    torch.testing.assert_close(
+        (loss, embeddings), (expected.loss, states.mean(1) if pooling == "mean" else states[:, 0])
+    )
     assert encoder([""]).loss == 0

@@ -11,7 +11,9 @@ from safetensors.torch import load_file
 import bertsmith
 from bertsmith.cli import main
 from bertsmith.model.folder import open_model
+from bertsmith.pretraining.parts import Part, divided
 from tests import faults, tiny
+from tests.commands.test_parallel import on_host
 from tests.distributed.processes import Processes
 from tests.pretraining import corpora
 
@@ -28,7 +30,11 @@ def weights(out):
 
 
 def flags(options):
-    return [word for name, value in options.items() for word in [f"--{name.replace('_', '-')}", value][: 2 - (value is True)]]
+    return [
+        word
+        for name, value in options.items()
+        for word in [f"--{name.replace('_', '-')}", value][: 2 - (value is True)]
+    ]
 
 
 @pytest.mark.parametrize("name", corpora.ALL.split(","))
@@ -78,7 +84,9 @@ def test_the_rate_follows_the_tokens_and_a_term_is_the_mean_of_the_steps_that_ha
     for every in (1, 4):
         bertsmith.pretrain(varied, out=tmp_path / str(every), tokens=3000, eval_every=every, warmup=0, **options)
     each, (fourth, *_) = lines(tmp_path / "1"), lines(tmp_path / "4")
-    assert [line["lr"] for line in each[1:]] == pytest.approx([1e-3 * (1 - line["tokens"] / 3000) for line in each[:-1]])
+    assert [line["lr"] for line in each[1:]] == pytest.approx(
+        [1e-3 * (1 - line["tokens"] / 3000) for line in each[:-1]]
+    )
     assert ["loss/so" in line for line in each[:4]] == [False, True, False, True]
     assert fourth["loss/so"] == pytest.approx((each[1]["loss/so"] + each[3]["loss/so"]) / 2)
     assert fourth["loss/mlm"] == pytest.approx(sum(line["loss/mlm"] for line in each[:4]) / 4)
@@ -129,10 +137,6 @@ def test_a_run_killed_in_mid_stage_resumes_bit_for_bit(masked_lm, varied, tmp_pa
     torch.testing.assert_close(weights(tmp_path / "killed"), weights(tmp_path / "whole"), atol=0, rtol=0)
 
 
-def pretrain_in(corpus, options):
-    return bertsmith.pretrain(corpus, **options)
-
-
 @pytest.fixture(scope="module")
 def two():
     with Processes(2) as processes:
@@ -143,11 +147,13 @@ def two():
 def test_two_processes_equal_one_for_a_mix_with_rg(masked_lm, varied, tmp_path, two, batch_size):
     options = QUICK | MIX | {"model": masked_lm, "steps": 12, "dropout": 0, "batch_size": batch_size, "lr": 1e-3}
     alone = bertsmith.pretrain(varied, out=tmp_path / "one", **options)
-    together, _ = two.run(pretrain_in, varied, options | {"out": tmp_path / "two", "accumulate": 2})
+    together, _ = two.run(on_host, "pretrain", tmp_path, options | {"corpus": varied, "accumulate": 2})
     assert together.processes == 2 and together.tokens_by_objective == alone.tokens_by_objective
     assert together.metrics == pytest.approx(alone.metrics, rel=1e-5)
     # The key's bias has no true gradient, and AdamW magnifies its rounding errors.
-    one, both = ({k: w for k, w in weights(tmp_path / name).items() if "key.bias" not in k} for name in ("one", "two"))
+    one, both = (
+        {k: w for k, w in weights(tmp_path / name).items() if "key.bias" not in k} for name in ("one", "0/out")
+    )
     torch.testing.assert_close(both, one, atol=2e-5, rtol=1e-4)
 
 
@@ -155,7 +161,9 @@ def test_two_processes_equal_one_for_a_mix_with_rg(masked_lm, varied, tmp_path, 
 def test_exchanges_work_where_steps_have_other_heads(masked_lm, varied, tmp_path, two, exchange):
     options = QUICK | {"model": masked_lm, "objectives": "mlm,tf,so", "task_schedule": "alternating", "lr": 3e-3}
     before = bertsmith.pretrain(varied, out=tmp_path / "before", steps=0, **options)
-    first, second = two.run(pretrain_in, varied, options | {"out": tmp_path / "after", "steps": 12, "exchange": exchange})
+    first, second = two.run(
+        on_host, "pretrain", tmp_path, options | {"corpus": varied, "steps": 12, "exchange": exchange}
+    )
     assert first == second and sum(first.metrics.values()) < sum(before.metrics.values())
 
 
@@ -166,8 +174,6 @@ def test_another_corpus_is_another_run(masked_lm, varied, counting, tmp_path):
 
 
 def test_documents_are_held_out_whole(masked_lm, varied):
-    from bertsmith.pretraining.parts import Part, divided
-
     corpus = Part.whole("corpus", corpora.pretraining(varied, model=masked_lm).training.passages.part.store)
     parts = divided(corpus, ["validation", "test"], 0, 4)
     spans = sorted(span for part in parts for span in zip(part.begins, part.ends, strict=True))

@@ -16,7 +16,15 @@ from bertsmith.distributed.environment import launched_processes
 from bertsmith.distributed.joining import joined
 from bertsmith.distributed.launch import launch
 from bertsmith.errors import InputError
-from bertsmith.options import INPUT_OPTIONS, CompressOptions, ExchangeOptions, FinetuneOptions, PretrainOptions, ProfileOptions, listed
+from bertsmith.options import (
+    INPUT_OPTIONS,
+    CompressOptions,
+    ExchangeOptions,
+    FinetuneOptions,
+    PretrainOptions,
+    ProfileOptions,
+    listed,
+)
 from bertsmith.report.terminal import only_errors
 from bertsmith.runtime.files import read_json
 from bertsmith.training.hardware import choose_device, choose_dtype

@@ -31,6 +31,8 @@ from bertsmith.scoring.task import Labelled
 
 log = logging.getLogger(__name__)
 
+NOISE = 0.1
+
 
 @dataclass(frozen=True)
 class Sources:
@@ -173,7 +175,11 @@ def _distillation(given: Distillation, teacher: Party, student: Party, options: 
         if not aligned:
             log.info("Student and teacher split the text into other tokens, so only logits are distilled.")
 
-    mode, hint = settings.mode, "Use --distill logits."
+    mode, hint, alone = settings.mode, "Use --distill logits.", aligned and not options.teacher
+    if not options.recipe and mode == "hidden" and alone:
+        settings = replace(settings, noise=NOISE)
+    if settings.noise and (mode == "none" or not alone):
+        raise InputError("The recipe's noise needs one teacher, which reads the student's tokens. Leave it out.")
     if not aligned and (mode not in ("none", "logits") or settings.matches):
         raise InputError(f"Student and teacher split the text into other tokens, so no states can be matched. {hint}")
     if mode == "layerwise" and "head.weight" not in student.model.weights and options.student:
@@ -216,7 +222,9 @@ def _check_recipe(parties: Parties) -> None:
 
 
 def _narrowed(spec: Spec, width: int, number: int) -> Spec:
-    possible = [each for each in possible_widths(spec) if each >= min(spec.hidden_size, max(spec.heads) * spec.head_size)]
+    possible = [
+        each for each in possible_widths(spec) if each >= min(spec.hidden_size, max(spec.heads) * spec.head_size)
+    ]
     if width not in possible:
         raise InputError(
             f"The recipe's round {number} has a hidden_size of {width}. With its heads, these work: {possible}."

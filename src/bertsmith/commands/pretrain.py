@@ -97,4 +97,6 @@ def _report_groups(mix: Mix, options: PretrainOptions, processes: int) -> None:
     if rows > options.batch_size:
         log.warning(f"{name} takes rows in groups of {together}, so its steps have {rows}, not {options.batch_size}.")
     if together > 1 and rows < together * processes:
-        log.warning(f"Some processes have no group of rows in steps with {name}. Use --batch-size {together * processes}.")
+        log.warning(
+            f"Some processes have no group of rows in steps with {name}. Use --batch-size {together * processes}."
+        )

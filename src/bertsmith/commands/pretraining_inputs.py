@@ -22,9 +22,9 @@ from bertsmith.pretraining.mix import Mix, layout_of
 from bertsmith.pretraining.objectives import OBJECTIVES
 from bertsmith.pretraining.parts import Part, divided
 from bertsmith.pretraining.passages import Passages
-from bertsmith.pretraining.vocabulary import Vocabulary
 from bertsmith.pretraining.store_building import open_store
 from bertsmith.pretraining.tokenizer import named_tokenizer, trained_tokenizer
+from bertsmith.pretraining.vocabulary import Vocabulary
 from bertsmith.pretraining.words import read_lexicon
 
 log = logging.getLogger(__name__)
@@ -57,9 +57,11 @@ class Sources:
 
     def fingerprints(self) -> dict[str, Any]:
         others = {"eval": [each.fingerprint for each in self.evaluations.values()]}
-        return {"corpus": self.corpus.fingerprint, "test": self.test and self.test.fingerprint} | others | {
-            name: self.words.get(name) for name in ("tokenizer", "vocab", "vectors")
-        }
+        return (
+            {"corpus": self.corpus.fingerprint, "test": self.test and self.test.fingerprint}
+            | others
+            | {name: self.words.get(name) for name in ("tokenizer", "vocab", "vectors")}
+        )
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,12 @@ def prepare(sources: Sources, options: PretrainOptions) -> Prepared:
     validations = {name: whole(each) for name, each in sources.evaluations.items()} or {"held out": held[0]}
     test = whole(sources.test) if sources.test else held[-1]
     return Prepared(
-        model, mix, length, sampler(training), {name: sampler(each) for name, each in validations.items()}, sampler(test)
+        model,
+        mix,
+        length,
+        sampler(training),
+        {name: sampler(each) for name, each in validations.items()},
+        sampler(test),
     )
 
 
@@ -126,7 +133,9 @@ def _check_options(options: PretrainOptions) -> None:
     if options.codes and (spelled_out := [name for name in Mix.of(options).weights if OBJECTIVES[name].spelling]):
         raise InputError(f"{spelled_out[0]} learns from the letters of words, and --codes has none. Leave it out.")
     if options.size and (options.max_length or 0) > LONGEST_ROW:
-        raise InputError(f"--max-length {options.max_length} is more than a new model can have. Give at most {LONGEST_ROW}.")
+        raise InputError(
+            f"--max-length {options.max_length} is more than a new model can have. Give at most {LONGEST_ROW}."
+        )
 
 
 def _fingerprint(location: Location) -> str:

@@ -35,7 +35,6 @@ from bertsmith.training.optimizer import trainable
 from bertsmith.training.plan import AUTOMATIC
 from bertsmith.training.profiling import forecasts, modes_of, summary, time_modes
 from bertsmith.training.updates import OWN_UPDATES, Setting, full_name
-from bertsmith.training.vocabulary import UsedRows
 
 MADE_UP_BATCHES = 8
 
@@ -111,7 +110,7 @@ def setting_for(model: Model, sets: Sets, tuning: FinetuneOptions, world: World)
     objective = Objective.of(sets.task, sets.training, tuning.label_smoothing)
     network = starting_network(model, objective, tuning).to(choose_device(tuning.device))
     job = supervised_job(network, objective, sets.training, sets.steering, tuning, world, lambda: None)
-    UsedRows(network.encoder.embeddings, job.token_ids)
+    job.keep_used_rows()
     return Setting(job, tuning, world, tuning.seed)
 
 

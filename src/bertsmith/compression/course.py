@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from bertsmith.compression.noise import Noise
 from bertsmith.compression.recipe import Distillation
 from bertsmith.compression.teachers import SoftLabels, Teacher
 from bertsmith.data.order import Shuffle
@@ -33,6 +34,10 @@ class Course:
     @cached_property
     def soft_labels(self) -> SoftLabels:
         return SoftLabels(self.teachers, self.training, self.shuffle, self.world)
+
+    @cached_property
+    def noise(self) -> Noise:
+        return Noise(self.training.tokens, self.settings.noise, self.shuffle.seed)
 
     @cached_property
     def objective(self) -> Objective:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from bertsmith.compression.recipe import Bits, Block, Count, Factor, Patterns, Positive, Share
+from bertsmith.compression.recipe import Bits, Block, BlockPattern, Count, Factor, Patterns, Positive, Share
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,7 +106,7 @@ class SparseShared(Switch):
     method: Literal["l1", "topk", "snip_momentum"] = "l1"
     # The rest is for snip_momentum alone.
     dense_ratio: Share | None = None
-    block_pattern: Annotated[str, Field(pattern=r"^[1-9]\d?[x:][1-9]\d?$")] = "4x1"
+    block_pattern: BlockPattern = "4x1"
     schedule_offset_end: Count | None = None
     schedule_offset_stride: Positive = 1
     excluded_modules: Patterns = ()

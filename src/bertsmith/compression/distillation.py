@@ -17,13 +17,14 @@ from bertsmith.compression.soft_labels import soft_total
 from bertsmith.compression.student import Student
 from bertsmith.compression.tracing import Trace, needs_whole_top, reads_first, through_layer
 from bertsmith.data.order import affordable, by_length
+from bertsmith.data.tokens import Tokens
 from bertsmith.kernels.attention import send
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.packed import Packed
 from bertsmith.results import Metrics
 from bertsmith.runtime.predictor import run
 from bertsmith.tasks.batches import micro_batches
-from bertsmith.tasks.supervised import LEAST_VARIANCE, finite
+from bertsmith.tasks.supervised import finite, safely_below
 from bertsmith.training.job import Job, Outcome, Step
 
 PROJECTION_TOKENS = 8000
@@ -53,7 +54,7 @@ class Lesson:
         return Job(
             network=student,
             encoder=student.encoder,
-            token_ids=self.token_ids,
+            token_ids=np.concatenate([course.training.tokens.ids, course.evaluation.tokens.ids]),
             steps_per_epoch=course.shuffle.steps_per_epoch,
             step=self._step,
             loss=lambda batch: student.under_rules(lambda: self._loss(batch)),
@@ -81,8 +82,9 @@ class Lesson:
         sample = affordable(self.course.shuffle.order(0), tokens.lengths, PROJECTION_TOKENS, least_rows=1)
         found, wanted = defaultdict[str, list[Tensor]](list), defaultdict[str, list[Tensor]](list)
         for rows in (sample[part] for part in by_length(tokens.lengths[sample])):
-            ours = Trace.of(student.network, Packed.of(tokens.take(rows), device), whole_top=True)
-            theirs, layout = self._teachers_trace(rows, whole_top=True), Rows(tokens.lengths[rows], device)
+            batch = _Batch(rows, rows, counts=True, step=0)
+            ours = Trace.of(student.network, Packed.of(self._noisy(tokens, batch), device), whole_top=True)
+            theirs, layout = self._teachers_trace(batch, whole_top=True), Rows(tokens.lengths[rows], device)
             for index in student.projections:
                 match = student.matches[int(index)]
                 found[index] += ours.read(match, match.student, layout)[:1]
@@ -95,13 +97,13 @@ class Lesson:
         return self.course.metrics(self.logits())
 
     @property
-    def token_ids(self) -> np.ndarray:
-        return np.concatenate([self.course.training.tokens.ids, self.course.evaluation.tokens.ids])
+    def reads_soft_labels(self) -> bool:
+        """A lone teacher that runs in each step gives its logits for free."""
+        return "soft" in self._terms and not (self._runs_teacher and len(self.course.teachers) == 1)
 
     @property
-    def reads_soft_labels(self) -> bool:
-        """A lone teacher that runs for its inner states gives its logits for free."""
-        return "soft" in self._terms and not (self.student.matches and len(self.course.teachers) == 1)
+    def _runs_teacher(self) -> bool:
+        return bool(self.student.matches or self.course.settings.noise)
 
     @property
     def _terms(self) -> list[str]:
@@ -113,9 +115,8 @@ class Lesson:
         return [*(name for name, weight in weights.items() if np.any(weight)), *matched]
 
     def _score_to_match(self) -> float:
-        """Training nearly always helps, so the start must be better by more than two standard errors."""
         score = next(iter(self.evaluate().values()))
-        return score - 2 * math.sqrt(max(score * (1 - score), LEAST_VARIANCE) / len(self.course.evaluation.tokens))
+        return safely_below(score, score * (1 - score), len(self.course.evaluation.tokens))
 
     def _step(self, so_far: Outcome) -> Step[_Batch]:
         course, device, number = self.course, self.student.network.device, so_far.steps
@@ -130,14 +131,14 @@ class Lesson:
     def _loss(self, batch: _Batch) -> Tensor:
         """[terms]"""
         course, network, matches = self.course, self.student.network, self.student.matches
-        inputs = Packed.of(course.training.tokens.take(batch.rows), network.device)
+        inputs = Packed.of(self._noisy(course.training.tokens, batch), network.device)
         if course.settings.mode == "layerwise":
             return self._layerwise(batch, inputs)[None] * batch.counts
         ours = Trace.of(network, inputs, whole_top=needs_whole_top(network, matches, "student"))
         terms: dict[str, Tensor] = {}
         logits = ours.logits()  # in the objective's unit
-        if matches:
-            theirs = self._teachers_trace(batch.rows, whole_top=needs_whole_top(self._teacher, matches, "teacher"))
+        if self._runs_teacher:
+            theirs = self._teachers_trace(batch, whole_top=needs_whole_top(self._teacher, matches, "teacher"))
             terms |= self._matched(batch, ours, theirs)
         if "soft" in self._terms:
             cached = self.reads_soft_labels
@@ -175,7 +176,7 @@ class Lesson:
         network, tokens = self.student.network, self.course.training.tokens
         layer = batch.step * len(network.spec.heads) // max(self.steps, batch.step + 1)
         below, above = self.course.pairs[layer : layer + 2]
-        theirs = self._teachers_trace(batch.rows, whole_top=True, depth=max(below, above))
+        theirs = self._teachers_trace(batch, whole_top=True, depth=max(below, above))
         found = through_layer(network, layer, theirs.hidden[below], inputs).float()
         if layer + 1 == len(network.spec.heads) and not network.spec.per_token:
             return (found - theirs.first(above)).square().mean(1).sum() / len(batch.step_rows)
@@ -185,8 +186,11 @@ class Lesson:
     def _teacher(self) -> Classifier:
         return self.course.teachers[0].network
 
-    def _teachers_trace(self, rows: np.ndarray, *, whole_top: bool, depth: int | None = None) -> Trace:
-        inputs = Packed.of(self.course.teachers[0].training.tokens.take(rows), self._teacher.device)
+    def _noisy(self, tokens: Tokens, batch: _Batch) -> Tokens:
+        return self.course.noise.applied(tokens, batch.rows, self.first_batch + batch.step)
+
+    def _teachers_trace(self, batch: _Batch, *, whole_top: bool, depth: int | None = None) -> Trace:
+        inputs = Packed.of(self._noisy(self.course.teachers[0].training.tokens, batch), self._teacher.device)
         return Trace.of(self._teacher, inputs, whole_top=whole_top, depth=depth)  # its weights want no gradient
 
     def _now(self, weight: Weight, batch: _Batch) -> float:

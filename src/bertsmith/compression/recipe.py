@@ -14,6 +14,7 @@ Bits = Annotated[int, Field(ge=1, le=8)]
 Factor = Annotated[float, Field(ge=0)]
 Weight = Factor | tuple[Factor, Factor]  # a pair: at the first step and at the last, and linear between
 Layers = Count | tuple[Count, Count]  # a pair only for the losses that relate two layers
+BlockPattern = Annotated[str, Field(pattern=r"^[1-9]\d?[x:][1-9]\d?$")]
 Patterns = tuple[str, ...]  # unanchored regular expressions over transformers' module names
 MatchLoss = Literal[
     "hidden_mse", "cosine", "pkd", "fsp", "nst",
@@ -44,6 +45,7 @@ class Distillation(Block):
     soft_loss: Literal["ce", "mse"] = "ce"
     soft_weight: Weight = 1.0
     hard_weight: Weight = 0.0
+    noise: Annotated[float, Field(ge=0, lt=1)] = 0.0  # the share of tokens that are replaced, for both models
     matches: tuple[Match, ...] | None = None  # None: those of the mode
 
 
@@ -86,7 +88,7 @@ class ActivationQuantization(Rule):
 class SparsePruning(Rule):
     keep: Share
     method: Literal["l1", "topk", "snip_momentum"] = "l1"
-    block: Annotated[str, Field(pattern=r"^[1-9]\d?[x:][1-9]\d?$")] = "1x1"
+    block: BlockPattern = "1x1"
     end: Count | None = None  # sparsity rises from `start` to this step,
     stride: Positive = 1  # once in so many steps
     excluded: Patterns = ()

@@ -22,11 +22,12 @@ from bertsmith.training.job import Outcome
 from bertsmith.training.loop import Stage, train
 from bertsmith.training.plan import TRIAL_STEPS, make_plan, step_seconds
 from bertsmith.training.updates import Setting
-from bertsmith.training.vocabulary import WORDS, UsedRows
+from bertsmith.training.vocabulary import WORDS
 
 INT8_FROM = 0.8  # of a round's steps: simulating costs time, and the weights need few steps to get used to it
 LAYERWISE_RATE_SHARE = 0.2  # a layer starts very near to what it is to become
 LEAST_TAUGHT_RATE = 8e-5  # a teacher steadies wide models, whose fine-tuning needs less
+LEAST_NOISY_RATE = 1.5e-4  # text that never repeats is harder to overfit
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class Trainer:
         lesson.student.rules.calibrate(pruner.calibration[:1])
         job = lesson.job(lambda: None, None)
         setting = Setting(job, self._options(steps=0), self.course.world, self.options.seed)
-        UsedRows(job.encoder.embeddings, lesson.token_ids)
+        job.keep_used_rows()
         with reusing_memory():
             each = step_seconds(setting, make_plan(setting, 0))
         if not lesson.reads_soft_labels:
@@ -122,4 +123,5 @@ class Trainer:
         rate = default_rate(model.config.spec.hidden_size, options.exchange, random_head=bool(options.student))
         if mode == "layerwise":
             return options.lr or rate * LAYERWISE_RATE_SHARE
-        return options.lr or (rate if mode == "none" else max(rate, LEAST_TAUGHT_RATE))
+        least = LEAST_NOISY_RATE if self.course.settings.noise else LEAST_TAUGHT_RATE
+        return options.lr or (rate if mode == "none" else max(rate, least))

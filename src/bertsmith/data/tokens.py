@@ -168,17 +168,6 @@ def encodable(tokenizer: Tokenizer, sample: str) -> str:
     return " ".join(tokens[zlib.crc32(word.encode()) % len(tokens)] for word in sample.split())
 
 
-def unknown_word(tokenizer: Tokenizer, text: str) -> str | None:
-    """The first word that stops a word-level tokenizer which has no unknown token. No word stops any other."""
-    model = tokenizer.model
-    if not isinstance(model, WordLevel) or model.token_to_id(model.unk_token) is not None:
-        return None
-    if tokenizer.normalizer:
-        text = tokenizer.normalizer.normalize_str(text)
-    words = [word for word, _ in tokenizer.pre_tokenizer.pre_tokenize_str(text)] if tokenizer.pre_tokenizer else [text]
-    return next((word for word in words if tokenizer.token_to_id(word) is None), None)
-
-
 def report_cut(source: str, cut: int, rows: int, limit: int) -> None:
     if cut:
         log.warning(f"{source}: {cut:,} of {rows:,} rows are longer than {limit} tokens, and are cut there.")

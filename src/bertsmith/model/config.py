@@ -59,7 +59,9 @@ class ModelConfig:
     @property
     def is_stock(self) -> bool:
         """Of its shapes."""
-        return all(getattr(self.spec, name) == getattr(self.unpruned, name) for name in ("heads", "widths", "head_size"))
+        return all(
+            getattr(self.spec, name) == getattr(self.unpruned, name) for name in ("heads", "widths", "head_size")
+        )
 
     @property
     def tied(self) -> bool:

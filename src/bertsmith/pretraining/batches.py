@@ -65,7 +65,7 @@ class Sampler:
     masking: Masking
 
     def examples(self, tasks: Tasks, windows: np.ndarray, count: int, rng: np.random.Generator) -> Examples:
-        """These windows, if the tasks take plain rows. Otherwise `count` rows, rounded up to whole groups, are drawn."""
+        """These windows, if the tasks take plain rows. Otherwise `count` drawn rows, rounded up to whole groups."""
         layout, store = layout_of(tasks), self.passages.part.store
         if layout == Layout():
             spans, classes = self.passages.single(windows), None

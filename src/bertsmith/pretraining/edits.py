@@ -7,8 +7,8 @@ import numpy as np
 
 from bertsmith.data.tokens import counting
 from bertsmith.pretraining.passages import Spans
-from bertsmith.pretraining.vocabulary import Vocabulary
 from bertsmith.pretraining.store import WORD_START, Store
+from bertsmith.pretraining.vocabulary import Vocabulary
 
 FOREIGN = -1  # the source of a token that was drawn at random
 CORRUPTED_SHARE, LEAST_CORRUPTED = 0.1, 2
@@ -76,7 +76,7 @@ def corrupt(text: Text, pieces: Vocabulary, rng: np.random.Generator) -> None:
     inserted = foreign & inserts[rows]
     earlier, index = inserted.cumsum() - inserted, np.arange(len(rows))
     text.move(index, index - (earlier - earlier[index - before]))
-    text.ids[foreign], text.sources[foreign] = pieces.random(rng, np.count_nonzero(foreign)), FOREIGN
+    text.ids[foreign], text.sources[foreign] = pieces.random(rng, int(foreign.sum())), FOREIGN
     text.corrupted[foreign] = text.corrupted[swapped] = True
 
 
@@ -114,7 +114,7 @@ class Masking:
         taken = earlier + rng.random(len(text.lengths))[rows] * sizes < self.share * text.row_lengths[rows]
         if self.most:
             taken &= earlier + sizes <= self.most
-        sizes = sizes.clip(max=self.most) * (taken | (earlier == 0))
+        sizes = np.minimum(sizes, self.most or sizes) * (taken | (earlier == 0))
         return own[starts.repeat(sizes) + counting(sizes)]
 
     def _unit_starts(self, text: Text, rng: np.random.Generator) -> np.ndarray:

@@ -7,8 +7,8 @@ import numpy as np
 
 from bertsmith.data.tokens import Tokens
 from bertsmith.pretraining.edits import FOREIGN, Text
-from bertsmith.pretraining.vocabulary import Vocabulary
 from bertsmith.pretraining.store import Store
+from bertsmith.pretraining.vocabulary import Vocabulary
 
 TOP_FREQUENCY = 10
 
@@ -48,7 +48,9 @@ class Examples:
     def frequencies(self, *, idf: bool) -> np.ndarray:
         """For `sources`: each piece's count in its document, on a scale from that document's least to its most."""
         store, ids, values = self.store, self.store.ids[self.sources], np.empty(len(self.sources))
-        documents = np.searchsorted(store.documents, np.searchsorted(store.sentences, self.sources, "right"), "left") - 1
+        documents = (
+            np.searchsorted(store.documents, np.searchsorted(store.sentences, self.sources, "right"), "left") - 1
+        )
         starts = np.flatnonzero(np.diff(documents, prepend=-1))
         for start, end in zip(starts, np.append(starts, len(ids))[1:], strict=True):
             terms, counts = store.term_counts(documents[start])

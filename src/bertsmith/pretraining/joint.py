@@ -16,9 +16,9 @@ from bertsmith.options import Location, Pooling
 from bertsmith.pretraining.batches import Rows
 from bertsmith.pretraining.edits import Masking, Text
 from bertsmith.pretraining.network import Network
-from bertsmith.pretraining.vocabulary import Vocabulary
 from bertsmith.pretraining.pooling import dimensions, heads_for, pooled, vectors
 from bertsmith.pretraining.start import headless
+from bertsmith.pretraining.vocabulary import Vocabulary
 
 
 class Encoded(NamedTuple):
@@ -57,7 +57,9 @@ class TextEncoder(nn.Module):
     def forward(self, texts: Sequence[str]) -> Encoded:
         """One pass over the masked texts gives both."""
         tokens, network = self._tokens(texts), self._network
-        inner = np.flatnonzero((tokens.positions > 0) & (tokens.positions < (tokens.lengths - 1).repeat(tokens.lengths)))
+        inner = np.flatnonzero(
+            (tokens.positions > 0) & (tokens.positions < (tokens.lengths - 1).repeat(tokens.lengths))
+        )
         text = Text(tokens.ids[inner], inner, np.ones(len(inner), bool), tokens.lengths[:, None] - 2)
         self._masking.apply(text, self._pieces, np.random.default_rng(_seed()))
         labels = np.full(len(tokens.ids), np.nan)

@@ -68,7 +68,9 @@ def _with_partner(places: np.ndarray, distances: np.ndarray) -> np.ndarray:
 
 
 def _of_pairs(classes: int) -> Objective:
-    return Objective(lambda each: each.on_rows(each.classes), partial(heads.OfRows, classes=classes), "pair", shapes=True)
+    return Objective(
+        lambda each: each.on_rows(each.classes), partial(heads.OfRows, classes=classes), "pair", shapes=True
+    )
 
 
 _regression, _yes_or_no = partial(heads.OfTokens, outputs=1), partial(heads.OfTokens, outputs=2)

@@ -83,7 +83,9 @@ def new_model(
     spec = replace(FAMILIES[family].spec(stock), heads=(shape.heads,) * shape.layers, head_size=HEAD_SIZE)
     weights = {} if vectors is None else _embeddings(vectors, spec.positions, seed)
     manifest = Manifest(labels=[], max_length=length, length_limit=spec.max_length)
-    return Model(f"a new {size} model", ModelConfig(stock, spec, "classification", []), weights, tokenizer, settings, manifest)
+    return Model(
+        f"a new {size} model", ModelConfig(stock, spec, "classification", []), weights, tokenizer, settings, manifest
+    )
 
 
 def _embeddings(vectors: np.ndarray, positions: int, seed: int) -> dict[str, torch.Tensor]:

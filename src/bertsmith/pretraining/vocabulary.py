@@ -34,7 +34,9 @@ class Vocabulary:
         added = [index for index, each in tokenizer.get_added_tokens_decoder().items() if each.special]
         special = np.unique([*added, *pair.ids, mask])
         plain = np.setdiff1d(np.fromiter(tokenizer.get_vocab().values(), np.int64), special)
-        return Vocabulary(tokenizer, single.ids[0], pair.ids[1:-1], single.ids[1], pair.type_ids[-1], mask, special, plain)
+        return Vocabulary(
+            tokenizer, single.ids[0], pair.ids[1:-1], single.ids[1], pair.type_ids[-1], mask, special, plain
+        )
 
     def room(self, length: int, *, pair: bool) -> int:
         """For text, in a row of `length` tokens."""

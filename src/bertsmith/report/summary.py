@@ -9,7 +9,16 @@ from bertsmith.report.profile_summary import profile_tables
 from bertsmith.report.quantities import by_data, overall, score, size
 from bertsmith.report.tables import figures_table
 from bertsmith.report.terminal import printable
-from bertsmith.results import CheckResult, CompressResult, EmbedResult, PretrainResult, EvaluateResult, ExportResult, FinetuneResult, Metrics
+from bertsmith.results import (
+    CheckResult,
+    CompressResult,
+    EmbedResult,
+    EvaluateResult,
+    ExportResult,
+    FinetuneResult,
+    Metrics,
+    PretrainResult,
+)
 
 MOST_LABELS_SHOWN = 20
 

@@ -37,6 +37,11 @@ def finite(logits: np.ndarray) -> np.ndarray:
     return logits
 
 
+def safely_below(score: float, variance: float, rows: int) -> float:
+    """Training nearly always helps, so its start must be better by more than two standard errors to be kept."""
+    return score - 2 * math.sqrt(max(variance, LEAST_VARIANCE) / rows)
+
+
 def supervised_job(
     network: Classifier,
     objective: Objective,
@@ -65,13 +70,12 @@ def supervised_job(
         return task.metrics(run(network, evaluation.tokens, decide, world.map), evaluation)
 
     def score_to_match() -> float:
-        """Training nearly always helps, so the start must be better by more than two standard errors."""
         if options.head_init == "random" or options.from_scratch:
             return -math.inf
         decisions = run(network, evaluation.tokens, decide, world.map)
         parts = contributions(task, decisions, evaluation)
         score = next(iter(task.metrics(decisions, evaluation).values()))
-        return score - 2 * math.sqrt(max(parts.var(), LEAST_VARIANCE) / len(parts))
+        return safely_below(score, parts.var(), len(parts))
 
     return Job(
         network=network,

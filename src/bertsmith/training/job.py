@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from bertsmith.model.encoder import Encoder
 from bertsmith.results import Metrics
+from bertsmith.training.vocabulary import UsedRows
 
 B = TypeVar("B")
 
@@ -86,3 +87,7 @@ class Job(Generic[B]):
     unripe_steps: int = 0  # only weights that have had more steps than this can be the best
     score: Callable[[Metrics], float] = lambda metrics: next(iter(metrics.values()))  # the highest is the best
     planned_tokens: int = 0  # the run's length, if the options give none in steps or minutes
+
+    def keep_used_rows(self) -> UsedRows | None:
+        """From now on only they are trained, and so only they are sent."""
+        return None if self.token_ids is None else UsedRows(self.encoder.embeddings, self.token_ids)

@@ -18,7 +18,7 @@ from bertsmith.training.schedules import rate_share
 from bertsmith.training.state import Part
 from bertsmith.training.stepper import Stepper
 from bertsmith.training.updates import Setting, can_overlap, full_name
-from bertsmith.training.vocabulary import WORDS, UsedRows
+from bertsmith.training.vocabulary import WORDS
 from bertsmith.training.weights import Best, Weights
 
 log = logging.getLogger(__name__)
@@ -45,8 +45,7 @@ class Stage:
 def train(setting: Setting, out: Path, *, peak_rate: float, epochs: float, stage: Stage | None = None) -> Outcome:
     """Leaves the best weights in the network. `epochs` counts only if the options give no length of their own."""
     job, options = setting.job, setting.options
-    # So unused rows are never sent, either.
-    used_rows = None if job.token_ids is None else UsedRows(job.encoder.embeddings, job.token_ids)
+    used_rows = job.keep_used_rows()
     with reusing_memory():
         run = _Run(setting, out, epochs, stage)
         outcome = run.stepper.outcome
