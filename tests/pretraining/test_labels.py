@@ -3,6 +3,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.ensemble import RandomForestClassifier
@@ -189,7 +190,7 @@ def test_partners_are_consecutive_passages(mixed, tasks):
     for earlier, later in zip(rows[0::2], rows[1::2], strict=True):
         assert len(set(documents_of(store, np.append(earlier, later)))) == 1 and earlier.max() < later.min()
         assert "so" in tasks or (later[0] == earlier[-1] + 1 and later[0] in store.sentences)
-    batch = labelled(examples, ["fs"]).batch(np.array([3, 1]), "cpu")
+    batch = labelled(examples, ["fs"]).batch(np.array([3, 1]), torch.device("cpu"))
     token, sentence = batch.wanted[batch.reads["fs"]].T.numpy()
     starts = batch.inputs.first.numpy()
     assert (sentence == starts[(np.searchsorted(starts, token, "right") - 1) ^ 1]).all()

@@ -48,8 +48,8 @@ def test_mlm_loss_and_gradients_equal_transformers(tmp_path, varied, family, tie
 
 @pytest.mark.parametrize(
     ("name", "classes"),
-    [("mlm", len(corpora.WORDS)), ("sbo", len(corpora.WORDS)), ("cap", 2), ("tc", 2), ("tgs", 6), ("nsp", 2), ("psp", 3),
-     ("sd", 3), ("so", 2), ("sc", 2), ("rg", 16)],
+    [("mlm", len(corpora.WORDS)), ("sbo", len(corpora.WORDS)), ("cap", 2), ("tc", 2), ("tgs", 6), ("nsp", 2),
+     ("psp", 3), ("sd", 3), ("so", 2), ("sc", 2), ("rg", 16)],
 )  # fmt: skip
 def test_uniform_logits_give_the_logarithm_of_the_classes(masked_lm, varied, name, classes):
     pretraining = corpora.pretraining(varied, model=masked_lm, objectives=f"{name}:3")

@@ -77,7 +77,7 @@ def test_one_call_gives_a_loss_and_embeddings_that_train_the_encoder(notes, give
     torch.manual_seed(0)
     encoder, texts = bertsmith.TextEncoder(notes, pooling="projection"), [note(row) for row in range(8)]
     head = torch.nn.Linear(encoder.dimensions, 2)
-    optimizer, history = torch.optim.AdamW([*encoder.parameters(), *head.parameters()], 1e-2), []
+    optimizer, history = torch.optim.AdamW([*encoder.parameters(), *head.parameters()], 3e-3), []
     for _ in range(25):
         loss, embeddings = encoder(texts)
         history.append(outer := torch.nn.functional.cross_entropy(head(embeddings), torch.arange(8) % 2))

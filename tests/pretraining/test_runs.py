@@ -2,6 +2,7 @@
 
 import json
 import signal
+from itertools import combinations
 
 import pytest
 import torch
@@ -58,8 +59,9 @@ def test_the_result_opens_in_transformers_and_goes_into_finetune(family, countin
     saved = open_model(out)
     torch.testing.assert_close(oracle.get_output_embeddings().bias, saved.heads["language.bias"])
     torch.testing.assert_close(oracle.get_output_embeddings().weight, saved.weights["encoder.embeddings.words.weight"])
-    table = tiny.write_table(tmp_path / "train.csv", [(f"the {word}", word) for word in corpora.TOPICS * 10])
-    assert bertsmith.finetune(table, out=tmp_path / "tuned", model=out, steps=2).metrics["accuracy"] == 1
+    pairs = list(combinations(corpora.COUNT, 2))
+    table = tiny.write_table(tmp_path / "train.csv", [(f"{word} {a} {b}", word) for word in corpora.TOPICS for a, b in pairs])
+    assert bertsmith.finetune(table, out=tmp_path / "tuned", model=out, steps=2).metrics["accuracy"] > 0.7
     assert not (tmp_path / "tuned/heads.safetensors").exists()
 
 

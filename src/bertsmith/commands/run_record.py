@@ -64,6 +64,8 @@ def _as_stored(values: dict[str, Any]) -> dict[str, Any]:
     }
     if values.get("label") is not None:  # a position is a number in Python and a string as a flag
         values["label"] = ", ".join(listed(values["label"]))
+    if "objectives" in values:  # one string or a list of them
+        values["objectives"] = "".join(",".join(listed(values["objectives"])).lower().split())
     if values.get("upload"):
         values["upload"] = without_secrets(values["upload"])
     return json.loads(json.dumps(values, default=str))

@@ -23,6 +23,7 @@ from bertsmith.training.vocabulary import WORDS
 log = logging.getLogger(__name__)
 
 HEAD_SIZE = 64
+BASE_SPREAD = 0.02  # BERT's, of new weights. In a narrow model it would let little of the input through.
 POSITIONS = 512
 LENGTH = 128
 ADAPTING_EPOCHS, NEW_EPOCHS = 3, 10
@@ -77,6 +78,7 @@ def new_model(
         intermediate_size=shape.width,
         max_position_embeddings=max(POSITIONS, length),
         pad_token_id=tokenizer.token_to_id(str(settings.get("pad_token"))) or 0,
+        initializer_range=round(BASE_SPREAD * (SHAPES["base"].hidden_size / hidden) ** 0.5, 3),
         tie_word_embeddings=size != "notes" and vectors is None,
         **extra,
     ).to_dict()
