@@ -14,7 +14,8 @@ CLIP = 1.0
 
 def _ours(turns: Turns, task_set: TaskSet, steps: int, seed: int, files: list[Path]) -> tuple[float, int]:
     start, training, scored = files
-    result = turns.finetune(
+    result = turns.call(
+        "finetune",
         training,
         eval=scored,
         model=start,

@@ -40,7 +40,9 @@ def _contend(contender: str, name: str, out: str) -> None:
     turns = Turns()
     file, texts, label, _ = SETS[name]
     if contender == "bertsmith":
-        turns.finetune(data(file), out=out, model=MINILM, text=texts, label=label, steps=STEPS, batch_size=BATCH_SIZE)
+        turns.call(
+            "finetune", data(file), out=out, model=MINILM, text=texts, label=label, steps=STEPS, batch_size=BATCH_SIZE
+        )
     else:
         from benchmarks import peers
 

@@ -63,7 +63,7 @@ class Turns:
         self._started = 0.0
         self._answers, sys.stdout = sys.stdout, sys.stderr
 
-    def finetune(self, *arguments: Any, **options: Any) -> Any:
+    def call(self, verb: str, *arguments: Any, **options: Any) -> Any:
         import bertsmith
         from bertsmith.training.stepper import Stepper
 
@@ -71,18 +71,18 @@ class Turns:
 
         def step_in_turn(stepper: Stepper, rate: float) -> None:
             if not self._started:
-                self._wait()
+                self.wait()
             step(stepper, rate)
-            self._wait()
+            self.wait()
 
         Stepper.step = step_in_turn
-        return bertsmith.finetune(*arguments, **options)
+        return getattr(bertsmith, verb)(*arguments, **options)
 
     def train(self, trainer: Any) -> None:
         import transformers
 
         callback = transformers.TrainerCallback()
-        callback.on_train_begin = callback.on_step_end = lambda *_, **__: self._wait()
+        callback.on_train_begin = callback.on_step_end = lambda *_, **__: self.wait()
         trainer.add_callback(callback)
         trainer.train()
 
@@ -90,7 +90,7 @@ class Turns:
         """The contender calls this once, at its end, with its result."""
         print(json.dumps(value), file=self._answers, flush=True)
 
-    def _wait(self) -> None:
+    def wait(self) -> None:
         self.answer(time.perf_counter() - self._started)
         sys.stdin.readline()
         self._started = time.perf_counter()

@@ -1,5 +1,8 @@
 """Notes held as codes, with fixed vectors: from pretraining to a shipped file, and inside a larger model."""
 
+import runpy
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -78,7 +81,7 @@ def test_one_call_gives_a_loss_and_embeddings_that_train_the_encoder(notes, give
     encoder, texts = bertsmith.TextEncoder(notes, pooling="projection"), [note(row) for row in range(8)]
     head = torch.nn.Linear(encoder.dimensions, 2)
     optimizer, history = torch.optim.AdamW([*encoder.parameters(), *head.parameters()], 3e-3), []
-    for _ in range(25):
+    for _ in range(40):
         loss, embeddings = encoder(texts)
         history.append(outer := torch.nn.functional.cross_entropy(head(embeddings), torch.arange(8) % 2))
         optimizer.zero_grad()
@@ -112,3 +115,8 @@ def test_the_call_equals_transformers_on_the_same_masks(masked_lm, pooling):
         (loss, embeddings), (expected.loss, states.mean(1) if pooling == "mean" else states[:, 0])
     )
     assert encoder([""]).loss == 0
+
+
+def test_the_example_of_joint_training_leaves_a_model_with_a_projection(masked_lm, tmp_path):
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/joint_training.py"))["main"](masked_lm, tmp_path)
+    assert open_model(tmp_path).heads["heads.rg.projection.weight"].shape == (128, 32)

@@ -60,7 +60,9 @@ def test_the_result_opens_in_transformers_and_goes_into_finetune(family, countin
     torch.testing.assert_close(oracle.get_output_embeddings().bias, saved.heads["language.bias"])
     torch.testing.assert_close(oracle.get_output_embeddings().weight, saved.weights["encoder.embeddings.words.weight"])
     pairs = list(combinations(corpora.COUNT, 2))
-    table = tiny.write_table(tmp_path / "train.csv", [(f"{word} {a} {b}", word) for word in corpora.TOPICS for a, b in pairs])
+    table = tiny.write_table(
+        tmp_path / "train.csv", [(f"{word} {a} {b}", word) for word in corpora.TOPICS for a, b in pairs]
+    )
     assert bertsmith.finetune(table, out=tmp_path / "tuned", model=out, steps=2).metrics["accuracy"] > 0.7
     assert not (tmp_path / "tuned/heads.safetensors").exists()
 
@@ -210,6 +212,11 @@ def test_wrong_input_is_refused_at_once(masked_lm, tmp_path, documents, options,
     with pytest.raises(bertsmith.InputError, match=message):
         bertsmith.pretrain(corpus, out=tmp_path / "out", **QUICK | {"model": masked_lm} | options)
     assert not (tmp_path / "out/run.json").exists()
+
+
+def test_outputs_inside_the_corpus_are_refused(masked_lm, counting):
+    with pytest.raises(bertsmith.InputError, match="lies in the corpus"):
+        bertsmith.pretrain(counting.parent, out=counting.parent / "out", model=masked_lm, **QUICK)
 
 
 def test_a_tokenizer_without_a_mask_token_is_refused(encoder, counting, tmp_path):

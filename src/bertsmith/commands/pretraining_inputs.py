@@ -43,6 +43,7 @@ class Sources:
     @staticmethod
     def read(options: PretrainOptions) -> "Sources":
         _check_options(options)
+        _check_outputs_are_outside(options)
 
         def corpus(*locations: Location) -> Corpus:
             return Corpus.of(locations, options, codes=options.codes)
@@ -136,6 +137,15 @@ def _check_options(options: PretrainOptions) -> None:
         raise InputError(
             f"--max-length {options.max_length} is more than a new model can have. Give at most {LONGEST_ROW}."
         )
+
+
+def _check_outputs_are_outside(options: PretrainOptions) -> None:
+    """Or the next run would read them as text."""
+    for folder in [*listed(options.corpus), *listed(options.eval), *listed(options.test or ())]:
+        for name in ("out", "store"):
+            output = getattr(options, name)
+            if output and Path(folder).is_dir() and Path(output).resolve().is_relative_to(Path(folder).resolve()):
+                raise InputError(f"{spelled(name)} {output} lies in the corpus {folder}. Choose a folder outside it.")
 
 
 def _fingerprint(location: Location) -> str:

@@ -23,7 +23,8 @@ from bertsmith.training.job import Job, Outcome, Step
 from bertsmith.training.state import DIVERGENCE_ADVICE
 
 SCORED_TOKENS = 32_768  # for each objective
-MOST_SCORED_ROWS = 512  # of those that are drawn, and so need not end where the text does
+DRAWN_PER_WINDOW = 8  # more rows than this from a short text would only repeat each other
+MOST_DRAWN = 512
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class Pretraining:
             terms=self.mix.trained,
             score=lambda metrics: -sum(self.mix.weights[name] * metrics[f"{name}_loss"] for name in self.mix.trained),
             planned_tokens=planned_tokens,
+            scored_tokens=SCORED_TOKENS * len(self.mix.trained),
         )
 
     def rows(self, so_far: Outcome) -> tuple[list[str], Rows]:
@@ -108,7 +110,7 @@ class Pretraining:
     def _held_out_loss(self, name: str, held_out: Sampler) -> float:
         rng, lengths = np.random.default_rng(self.options.seed), held_out.passages.windows.lengths
         windows = rng.choice(len(lengths), min(len(lengths), math.ceil(SCORED_TOKENS / lengths.mean())), replace=False)
-        drawn = min(MOST_SCORED_ROWS, math.ceil(SCORED_TOKENS / self.length))
+        drawn = min(MOST_DRAWN, DRAWN_PER_WINDOW * len(lengths), math.ceil(SCORED_TOKENS / self.length))
         rows = labelled(held_out.examples([name], windows, drawn, rng), [name])
         # mlm is scored as the saved model runs, and under sum that is how all of them were trained.
         shares = self._shares([name]) if name != "mlm" and self.mix.schedule in ("alternating", "continual") else None

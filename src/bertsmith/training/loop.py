@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 LOG_EVERY = 10
 MOST_STEPS_BETWEEN_EVALUATIONS = 500
 MOST_EVALUATIONS_BY_TOKENS = 20
-LEAST_TOKENS_BETWEEN_EVALUATIONS = 250_000
+TRAINED_PER_SCORED_TOKEN = 8  # at least, between evaluations
 
 
 @dataclass(frozen=True)
@@ -145,7 +145,8 @@ class _Run:
         if outcome.done >= outcome.planned:
             return True
         if outcome.planned_tokens and not every:
-            tokens = max(outcome.planned // MOST_EVALUATIONS_BY_TOKENS, LEAST_TOKENS_BETWEEN_EVALUATIONS)
+            least = TRAINED_PER_SCORED_TOKEN * self._setting.job.scored_tokens
+            tokens = max(outcome.planned // MOST_EVALUATIONS_BY_TOKENS, least)
             return outcome.done // tokens > before // tokens
         return outcome.steps % (every or min(self._setting.job.steps_per_epoch, MOST_STEPS_BETWEEN_EVALUATIONS)) == 0
 
