@@ -16,7 +16,7 @@ SEEDS = 3
 
 def run(scratch: Path) -> str:
     rows, model = [], scratch / "model"
-    files = data("trec/train_5500.label"), "--test", data("trec/TREC_10.label"), "--encoding", "latin-1"
+    files = data("trec/train_5500.label"), "--test", data("trec/TREC_10.label"), "--layout", "trec"
     for name, flags in MIXES.items():
         losses = tiny(model, "--overwrite", *flags.split()).result["test_metrics"]
         tuned = [
