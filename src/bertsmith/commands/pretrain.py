@@ -9,7 +9,6 @@ from bertsmith.commands.pretraining_inputs import Prepared, Sources, prepare
 from bertsmith.commands.run_folder import RunFolder
 from bertsmith.commands.verb import verb
 from bertsmith.model.folder import MODEL_FILES
-from bertsmith.model.weights import HEADS_FILE
 from bertsmith.options import DEFAULT_MODEL, PretrainOptions
 from bertsmith.pretraining import start
 from bertsmith.pretraining.batches import rows_together
@@ -17,6 +16,7 @@ from bertsmith.pretraining.job import Pretraining
 from bertsmith.pretraining.mix import Mix
 from bertsmith.pretraining.network import Network
 from bertsmith.results import PretrainResult
+from bertsmith.runtime.hub import HEADS_FILE
 from bertsmith.training.hardware import choose_device
 from bertsmith.training.loop import train
 from bertsmith.training.metrics_log import METRICS_FILE

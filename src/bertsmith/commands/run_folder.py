@@ -18,10 +18,9 @@ from bertsmith.distributed.messages import State
 from bertsmith.distributed.world import ALONE, World
 from bertsmith.errors import InputError
 from bertsmith.model.folder import MODEL_FILES
-from bertsmith.model.weights import HEADS_FILE
 from bertsmith.options import INPUT_OPTIONS, OutOptions, listed
 from bertsmith.runtime.files import read_json, remove_partials, scratch_for, sync, write_json
-from bertsmith.runtime.hub import ONNX_FILE
+from bertsmith.runtime.hub import HEADS_FILE, ONNX_FILE
 from bertsmith.training.checkpoints import ANY_SERIES, CHECKPOINTS, SEARCH, remove_checkpoints, saved_checkpoints
 from bertsmith.training.metrics_log import METRICS_FILE
 

@@ -19,10 +19,10 @@ from bertsmith.model.compact import FLOAT_BITS, Compact
 from bertsmith.model.config import ModelConfig, read_config
 from bertsmith.model.rounding import linears, recorded
 from bertsmith.model.tokenizer_files import converted_tokenizer, saved_tokenizer
-from bertsmith.model.weights import HEADS_FILE, LANGUAGE, read_weights
+from bertsmith.model.weights import LANGUAGE, read_weights
 from bertsmith.options import Location, TaskName
 from bertsmith.runtime.files import atomic, write_json
-from bertsmith.runtime.hub import fetch_weights, locate
+from bertsmith.runtime.hub import HEADS_FILE, fetch_weights, locate
 from bertsmith.runtime.manifest import FORMAT_VERSION, MANIFEST, PLAIN_VERSION, Manifest, read_manifest, write_manifest
 
 log = logging.getLogger(__name__)

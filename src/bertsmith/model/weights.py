@@ -13,9 +13,8 @@ from bertsmith.model.classifier import Classifier
 from bertsmith.model.compact import PARTS, Compact
 from bertsmith.model.config import ModelConfig
 from bertsmith.runtime.files import read_json
-from bertsmith.runtime.hub import WEIGHT_FILES
+from bertsmith.runtime.hub import HEADS_FILE, WEIGHT_FILES
 
-HEADS_FILE = "heads.safetensors"  # of the objectives that transformers does not know
 LANGUAGE = "language."
 
 

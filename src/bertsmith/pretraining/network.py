@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from bertsmith.errors import InputError
 from bertsmith.model.encoder import ACTIVATIONS, Encoder, Linear
 from bertsmith.model.folder import Model
-from bertsmith.model.weights import HEADS_FILE, LANGUAGE
+from bertsmith.model.weights import LANGUAGE
 from bertsmith.pretraining.batches import Batch
 from bertsmith.pretraining.heads import Shared
 from bertsmith.pretraining.objectives import OBJECTIVES
+from bertsmith.runtime.hub import HEADS_FILE
 from bertsmith.tasks.start import drawn, with_dropout
 from bertsmith.training.vocabulary import WORDS
 

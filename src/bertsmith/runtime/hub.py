@@ -11,6 +11,7 @@ from bertsmith.options import Location
 from bertsmith.runtime.manifest import MANIFEST
 
 ONNX_FILE = "model.onnx"
+HEADS_FILE = "heads.safetensors"  # of the pretraining objectives that transformers does not know
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 VOCABULARY_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "sentencepiece.bpe.model")
 SMALL_FILES = (
@@ -50,7 +51,7 @@ def fetch_weights(location: Location, folder: Path) -> None:
     for file in WEIGHT_FILES:
         stem, suffix = file.split(".")
         if not Path(location).is_dir() and not (folder / file).exists():
-            _download(str(location), [file, f"{file}.index.json", f"{stem}-*-of-*.{suffix}"])
+            _download(str(location), [file, HEADS_FILE, f"{file}.index.json", f"{stem}-*-of-*.{suffix}"])
         if any(folder.glob(f"{file}*")):
             return
 
