@@ -2,7 +2,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import yaml
 
+import bertsmith
 from bertsmith.compression.noise import Noise
 from bertsmith.data.tokens import tokenize
 from tests import tiny
@@ -23,3 +25,16 @@ def test_a_row_gets_the_same_in_any_batch_and_any_vocabulary():
     whole, some = NOISE.applied(TOKENS, ROWS, 5), np.array([7, 3])
     assert (NOISE.applied(TOKENS, some, 5).ids == whole.take(some).ids).all()
     assert (NOISE.applied(replace(TOKENS, ids=TOKENS.ids + 100), ROWS, 5).ids == whole.ids + 100).all()
+
+
+def test_it_is_the_default_and_a_recipe_can_ask_for_it(tuned, table, tmp_path, speed_by_size):
+    bertsmith.compress(tuned, table, out=tmp_path / "default", speedup=1.2, steps=2)
+    assert yaml.safe_load((tmp_path / "default/recipe.yaml").read_text())["distillation"]["noise"] == 0.1
+    losses = []
+    for share in (0, 0.5):
+        (recipe := tmp_path / "recipe.yaml").write_text(f"distillation: {{mode: logits, noise: {share}}}")
+        bertsmith.compress(tuned, table, out=tmp_path / str(share), recipe=recipe, steps=1)
+        losses.append(yaml.safe_load((tmp_path / str(share) / "metrics.jsonl").read_text())["loss"])
+    assert losses[1] > losses[0]  # the teacher is less sure of such text
+    with pytest.raises(bertsmith.InputError, match="noise needs one teacher"):
+        bertsmith.compress(tuned, table, out=tmp_path / "two", recipe=recipe, teacher=tuned, steps=1)

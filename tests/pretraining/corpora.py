@@ -66,11 +66,11 @@ def random_documents(seed, count=12, most_sentences=9, longest=12):
     ]
 
 
-def sampler(folder, documents, length=24, masking=None):
+def sampler(folder, documents, length=24):
     options = CorpusOptions(sentences="lines")
     store = open_store(Corpus.of([write(folder / "corpus.txt", documents)], options), tokenizer(), folder / "stores")
     vocabulary = Vocabulary.of(tokenizer(), {}, "tiny")
-    return Sampler(Passages(Part.whole("corpus", store), vocabulary, length), vocabulary, masking or Masking())
+    return Sampler(Passages(Part.whole("corpus", store), vocabulary, length), vocabulary, Masking(), store.idf)
 
 
 def pretraining(corpus, **given):

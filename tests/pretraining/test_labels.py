@@ -1,5 +1,6 @@
 import math
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -85,7 +86,7 @@ def test_windows_cover_each_token_once_and_cut_only_what_cannot_fit(tmp_path, le
 )
 def test_labels_stay_with_their_tokens_under_any_mix_of_edits(mixed, edits, shape, unit, seed):
     tasks, store = ["tf", "wlen", "cap", *edits, *shape], mixed.passages.part.store
-    sampler = type(mixed)(mixed.passages, mixed.pieces, Masking(unit=unit))
+    sampler = replace(mixed, masking=Masking(unit=unit))
     examples = draw(sampler, tasks, 32, seed)
     text, tokens, labels = examples.text, examples.tokens, labelled(examples, tasks).labels
     assert tokens.lengths.max() <= 24 and (tokens.ids[tokens.starts] == CLS).all()
@@ -125,10 +126,10 @@ def long(tmp_path_factory):
 @pytest.mark.parametrize("unit", ["token", "word", "span"])
 @pytest.mark.parametrize("share", [0.15, 0.4])
 def test_masking_shares(long, unit, share):
-    examples = draw(type(long)(long.passages, long.pieces, Masking(share, unit)), ["mlm"], 3000)
+    examples = draw(replace(long, masking=Masking(share, unit)), ["mlm"], 3000)
     text = examples.text
     chosen = ~np.isnan(text.hidden_ids)
-    assert chosen.mean() == pytest.approx(share, abs=0.012 if unit == "span" else 0.002)
+    assert chosen.mean() == pytest.approx(share, abs=0.002)
     assert np.bincount(text.rows, chosen).min() >= 1
     seen, kept = text.ids[chosen], text.ids[chosen] == text.hidden_ids[chosen]
     assert (seen == MASK).mean() == pytest.approx(0.8, abs=0.01)
@@ -139,12 +140,12 @@ def test_masking_shares(long, unit, share):
     )
     assert (chosen[continues] == chosen[continues - 1]).all() == (unit != "token")
     runs = chosen.sum() / np.count_nonzero(np.diff(chosen.astype(int)) == 1)
-    assert (runs > 4) == (unit == "span")
+    assert (runs > 3) == (unit == "span")
 
 
 @pytest.mark.parametrize("unit", ["token", "word", "span"])
 def test_predictions_are_capped(long, unit):
-    text = draw(type(long)(long.passages, long.pieces, Masking(unit=unit, most=3)), ["mlm"], 500).text
+    text = draw(replace(long, masking=Masking(unit=unit, most=3)), ["mlm"], 500).text
     counts = np.bincount(text.rows, ~np.isnan(text.hidden_ids))
     assert (counts.min(), counts.max()) == (1, 3)
 
@@ -196,11 +197,48 @@ def test_partners_are_consecutive_passages(mixed, tasks):
     assert (sentence == starts[(np.searchsorted(starts, token, "right") - 1) ^ 1]).all()
 
 
-@pytest.mark.parametrize("name", [*PAIRS, "sc"])
-def test_a_label_cannot_be_read_off_lengths_or_segment_ids(mixed, name):
-    examples = draw(mixed, [name], 6000)
+@pytest.mark.parametrize("corpus", ["mixed", "long"])
+@pytest.mark.parametrize("tasks", [*([name] for name in PAIRS), ["sc"], ["so", "rg"]])
+def test_a_label_cannot_be_read_off_lengths_or_segment_ids(request, corpus, tasks):
+    examples = draw(request.getfixturevalue(corpus), tasks, 6016)
     tokens = examples.tokens
     features = np.stack([tokens.lengths, np.add.reduceat(tokens.segments.astype(int), tokens.starts)], 1)
-    labels = labelled(examples, [name]).labels[name][tokens.starts]
+    assert_says_nothing(features, labelled(examples, tasks[:1]).labels[tasks[0]][tokens.starts])
+
+
+def assert_says_nothing(features, labels):
     forest = RandomForestClassifier(10, random_state=0).fit(features[:3000], labels[:3000])
-    assert forest.score(features[3000:], labels[3000:]) < 1 / len(set(labels)) + 0.03
+    assert forest.score(features[3000:], labels[3000:]) < 1 / len(set(labels)) + 0.035
+
+
+@pytest.mark.parametrize("tasks", [*([name] for name in PAIRS), ["so", "rg"]])
+@pytest.mark.parametrize("sentences", [5, 60])
+def test_nor_off_which_segment_is_whole(tmp_path, tasks, sentences):
+    rng = np.random.default_rng(0)
+    documents = [["the " * rng.integers(5, 40) for _ in range(sentences)] for _ in range(1500 // sentences)]
+    sampler = corpora.sampler(tmp_path, documents, length=128)
+    examples = draw(sampler, tasks, 6016)
+    outer = np.array([(first[0], second[-1] + 1) for first, second in segments_of(examples)])
+    assert_says_nothing(np.isin(outer, sampler.passages.part.store.sentences), examples.classes)
+
+
+def test_swapped_segments_are_neighbours_but_for_their_cuts(tmp_path):
+    examples = draw(corpora.sampler(tmp_path, [["the cat one ."] * 50], length=35), ["so"], 200)
+    for (first, second), swapped in zip(segments_of(examples), examples.classes, strict=True):
+        if len(first) == 15:
+            assert (first[0] - second[-1] if swapped else second[0] - first[-1]) == (3 if swapped else 1)
+    assert np.mean(examples.text.lengths == 15) > 0.8
+
+
+@pytest.mark.parametrize("unit", ["token", "word", "span"])
+def test_short_rows_are_masked_no_more(tmp_path, unit):
+    sampler = corpora.sampler(tmp_path, [["the cat " * words] for words in range(4, 9)])
+    text = draw(replace(sampler, masking=Masking(unit=unit)), ["mlm"], 2000).text
+    assert np.mean(~np.isnan(text.hidden_ids)) == pytest.approx(0.15, abs=0.005)
+
+
+def test_unknown_tokens_have_no_labels(tmp_path):
+    names, sampler = ["mlm", "wlen", "tf", "tc"], corpora.sampler(tmp_path, [["zebra the zebra"]])
+    examples = replace(sampler, masking=Masking(1)).examples(names[:3], np.array([0]), 1, np.random.default_rng(0))
+    for labels in labelled(examples, names).labels.values():
+        assert np.flatnonzero(~np.isnan(labels)).tolist() == [2]

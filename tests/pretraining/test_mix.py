@@ -69,6 +69,7 @@ def test_objectives_as_people_type_them():
         ({"objectives": "mlm,so,nsp,rg"}, "nsp and rg cannot share a step"),
         ({"objectives": "fs,sd", "task_schedule": "incremental"}, "sd and fs cannot share a step"),
         ({"objectives": "so", "no_aux": True}, "lacks it"),
+        ({"objectives": "mlm,so", "no_aux": True, "always_mlm": False}, "on every step"),
         ({"objectives": "so", "always_mlm": True}, "lacks it"),
     ],
 )

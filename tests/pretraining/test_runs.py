@@ -4,6 +4,7 @@ import json
 import signal
 from itertools import combinations
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -11,7 +12,9 @@ from safetensors.torch import load_file
 
 import bertsmith
 from bertsmith.cli import main
+from bertsmith.commands.pretraining_inputs import Sources, prepare
 from bertsmith.model.folder import open_model
+from bertsmith.options import PretrainOptions
 from bertsmith.pretraining.parts import Part, divided
 from tests import faults, tiny
 from tests.commands.test_parallel import on_host
@@ -103,6 +106,23 @@ def test_the_best_model_is_kept(masked_lm, varied, tmp_path):
     assert result.best_step == best["step"] < 8 and result.metrics["mlm_loss"] == best["mlm_loss"]
 
 
+def test_a_ruined_model_is_not_kept(masked_lm, varied, tmp_path, caplog):
+    result = bertsmith.pretrain(varied, out=tmp_path, model=masked_lm, steps=3, lr=5, warmup=0, **QUICK)
+    assert result.best_step == 0 and "its start is kept" in caplog.text
+
+
+def test_mixes_and_files_are_scored_alike(masked_lm, varied, tmp_path):
+    one = corpora.write(tmp_path / "one.txt", [["the ox ox play"]])
+    plain, mixed = (
+        bertsmith.pretrain(varied, out=tmp_path / str(n), model=masked_lm, steps=0, objectives=objectives, **QUICK)
+        for n, objectives in enumerate(["mlm", "mlm,rg,so"])
+    )
+    assert plain.metrics["mlm_loss"] == mixed.metrics["mlm_loss"]
+    options = PretrainOptions(varied, out="unused", model=masked_lm, test=one, **QUICK)
+    examples = prepare(Sources.read(options), options).test.examples(["tf_idf"], np.array([0]), 1, None)
+    assert examples.frequencies(idf=True).max() == 10  # by its own idf, one document has only zeros
+
+
 def test_no_aux_keeps_the_rows_and_trains_mlm_alone(masked_lm, varied, tmp_path):
     with_aux, without = (
         bertsmith.pretrain(varied, out=tmp_path / str(no), model=masked_lm, tokens=4000, no_aux=no, **QUICK, **MIX)
@@ -179,7 +199,7 @@ def test_another_corpus_is_another_run(masked_lm, varied, counting, tmp_path):
 
 def test_documents_are_held_out_whole(masked_lm, varied):
     corpus = Part.whole("corpus", corpora.pretraining(varied, model=masked_lm).training.passages.part.store)
-    parts = divided(corpus, ["validation", "test"], 0, 4)
+    parts = divided(corpus, ["validation", "test"], 0)
     spans = sorted(span for part in parts for span in zip(part.begins, part.ends, strict=True))
     assert spans == list(zip(corpus.begins, corpus.ends, strict=True))
     assert all(sum(part.ends - part.begins >= 4) >= 2 for part in parts)
@@ -197,6 +217,8 @@ def test_of_one_document_the_end_is_held_out(masked_lm, tmp_path, caplog):
         ([["the cat"] * 50], {"objectives": "mlm,nsp"}, "nsp needs two documents of 2 or more sentences.* has 1"),
         ([["the cat"]] * 50, {"objectives": "so"}, "so needs a document of 2 or more sentences.* has none"),
         ([["the cat"] * 3] * 50, {"objectives": "so,rg"}, "so with rg needs a document of 4"),
+        ([["the cat"]] * 500 + [["the", "cat"]] * 10, {"objectives": "so"}, "2 or more sentences, 2% of"),
+        ([["cat"]] * 50, {"objectives": "tgs"}, "three tokens"),
         ([["the cat"]], {}, "too small to hold any of it out"),
         ([["the cat"] * 50], {"objectives": "so", "max_length": 4}, "no room"),
         ([["the cat"] * 50], {"max_length": 67}, "at most 66"),

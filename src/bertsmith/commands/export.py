@@ -59,5 +59,7 @@ def _for_transformers(model: Model) -> Model:
             f"transformers cannot hold {model.name}: its heads do not divide its width among them. "
             "Fine-tune it, and use --format onnx."
         )
+    if not model.manifest.labels:
+        raise InputError(f"{model.name} is pruned, and can be filled up for transformers only once it is fine-tuned.")
     log.warning("transformers has no pruned shapes. Zeros fill them up: same answers, but larger and slower.")
     return model.holding(padded(model.classifier(), model.config.unpruned))

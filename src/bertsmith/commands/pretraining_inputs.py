@@ -21,7 +21,7 @@ from bertsmith.pretraining.edits import Masking
 from bertsmith.pretraining.mix import Mix, layout_of
 from bertsmith.pretraining.objectives import OBJECTIVES
 from bertsmith.pretraining.parts import Part, divided
-from bertsmith.pretraining.passages import Passages
+from bertsmith.pretraining.passages import Layout, Passages
 from bertsmith.pretraining.store_building import open_store
 from bertsmith.pretraining.tokenizer import named_tokenizer, trained_tokenizer
 from bertsmith.pretraining.vocabulary import Vocabulary
@@ -30,6 +30,7 @@ from bertsmith.pretraining.words import read_lexicon
 log = logging.getLogger(__name__)
 
 LONGEST_ROW = 8192
+LEAST_USABLE, USUALLY_USABLE = 0.1, 0.8  # of a corpus's tokens
 OF_NEW_MODELS = ("tokenizer", "vocab_size", "vocab", "vectors")
 
 
@@ -90,17 +91,19 @@ def prepare(sources: Sources, options: PretrainOptions) -> Prepared:
     def whole(corpus: Corpus) -> Part:
         return Part.whole(corpus.name, open_store(corpus, model.tokenizer, options.store))
 
+    corpus = whole(sources.corpus)
+    # A piece that only held-out text has is as rare as any.
+    idf = np.where(corpus.store.counts > 0, corpus.store.idf, np.log(len(corpus.begins)))
+
     def sampler(part: Part) -> Sampler:
         passages = Passages(part, pieces, length)
-        for tasks in [*([name] for name in mix.weights), *mix.fullest_steps()]:
-            shaping = [name for name in tasks if OBJECTIVES[name].needs in ("pair", "partners")]
-            passages.check(layout_of(tasks), " with ".join(shaping or tasks))
-        return Sampler(passages, pieces, masking)
+        for layout, name in _layouts(mix).items():
+            passages.check(layout, name)
+        return Sampler(passages, pieces, masking, idf)
 
-    corpus = sampler(whole(sources.corpus)).passages.part  # a corpus that is too small is told so first
+    _check_usable(sampler(corpus).passages, mix)
     names = ["validation"] * (not sources.evaluations) + ["test"] * (not sources.test)
-    sentences = max(sum(layout_of(tasks).around) for tasks in mix.fullest_steps())
-    training, *held = divided(corpus, [f"the {name} part of {corpus.name}" for name in names], options.seed, sentences)
+    training, *held = divided(corpus, [f"the {name} part of {corpus.name}" for name in names], options.seed)
     for name, part in zip(["training", *names], [training, *held], strict=True):
         log.info(f"For {name}: {counted(len(part.begins), 'document')}, {counted(part.tokens, 'token')}")
     validations = {name: whole(each) for name, each in sources.evaluations.items()} or {"held out": held[0]}
@@ -113,6 +116,27 @@ def prepare(sources: Sources, options: PretrainOptions) -> Prepared:
         {name: sampler(each) for name, each in validations.items()},
         sampler(test),
     )
+
+
+def _layouts(mix: Mix) -> dict[Layout, str]:
+    """Those of training and of scoring, each with the objectives that ask for it."""
+    return {
+        layout_of(tasks): " with ".join([name for name in tasks if layout_of([name]) != Layout()] or tasks[:1])
+        for tasks in [*([name] for name in mix.weights), *mix.fullest_steps()]
+    }
+
+
+def _check_usable(passages: Passages, mix: Mix) -> None:
+    corpus = passages.part
+    if "tgs" in mix.weights and passages.windows.lengths.max() < 3:
+        raise InputError(f"tgs needs three tokens in a row, and {corpus.name} gives no such row. Leave tgs out.")
+    layout, name = max(_layouts(mix).items(), key=lambda each: sum(each[0].around))
+    share = passages.usable_share(layout)
+    problem = f"{name} can use only documents of {sum(layout.around)} or more sentences, {share:.0%} of {corpus.name}."
+    if share < LEAST_USABLE:
+        raise InputError(f"{problem} See that --documents and --sentences fit it, or choose other objectives.")
+    if share < USUALLY_USABLE:
+        log.warning(f"{problem} Its steps see no other text.")
 
 
 def _check_options(options: PretrainOptions) -> None:

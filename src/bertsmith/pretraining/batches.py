@@ -63,6 +63,7 @@ class Sampler:
     passages: Passages
     pieces: Vocabulary
     masking: Masking
+    idf: np.ndarray
 
     def examples(self, tasks: Tasks, windows: np.ndarray, count: int, rng: np.random.Generator) -> Examples:
         """These windows, if the tasks take plain rows. Otherwise `count` drawn rows, rounded up to whole groups."""
@@ -78,7 +79,7 @@ class Sampler:
             permute_trigrams(text, rng)
         if "masks" in needs:
             self.masking.apply(text, self.pieces, rng)
-        return Examples(*wrapped(text, self.pieces), text, self.pieces, store, classes)
+        return Examples(*wrapped(text, self.pieces), text, self.pieces, store, self.idf, classes)
 
 
 def labelled(examples: Examples, objectives: Sequence[str]) -> Rows:

@@ -96,18 +96,20 @@ class Masking:
     most: int | None = None  # in a row
 
     def apply(self, text: Text, pieces: Vocabulary, rng: np.random.Generator) -> None:
-        chosen = self._chosen(text, rng)
+        chosen = self._chosen(text, pieces, rng)
         text.hidden_ids[chosen], fate = text.ids[chosen], rng.random(len(chosen))
         replaced = np.where(fate < MASKED_SHARE, pieces.mask, pieces.random(rng, len(chosen)))
         text.ids[chosen] = np.where(fate < MASKED_SHARE + RANDOM_SHARE, replaced, text.ids[chosen])
 
-    def _chosen(self, text: Text, rng: np.random.Generator) -> np.ndarray:
-        """Each row takes its units in a random order. The last is taken with the chance that keeps the share right."""
-        own = np.flatnonzero(text.sources != FOREIGN)
-        rows, starts = text.rows[own], self._unit_starts(text, rng)[own]
-        starts = np.flatnonzero(starts | (np.diff(rows, prepend=-1) > 0))
-        sizes = np.diff(starts, append=len(own))
-        order = np.lexsort((rng.random(len(starts)), rows[starts]))
+    def _chosen(self, text: Text, pieces: Vocabulary, rng: np.random.Generator) -> np.ndarray:
+        """Each row takes tokens or words in a random order, the last with the chance that keeps the share right."""
+        own = np.flatnonzero((text.sources != FOREIGN) & ~np.isin(text.ids, pieces.special))
+        rows, starts = text.rows[own], text.starts_word | (text.places()[0] == 0) | (self.unit == "token")
+        starts = np.flatnonzero(starts[own] | (np.diff(rows, prepend=-1) > 0))
+        sizes, keys = np.diff(starts, append=len(own)), rng.random(len(starts))
+        if self.unit == "span":  # its words share a key, and so come one after the other
+            keys = keys.repeat(rng.geometric(SPAN_END_CHANCE, len(keys)).clip(max=LONGEST_SPAN))[: len(keys)]
+        order = np.lexsort((keys, rows[starts]))
         starts, sizes, rows = starts[order], sizes[order], rows[starts]
         earlier = sizes.cumsum() - sizes
         earlier -= earlier[np.searchsorted(rows, rows)]
@@ -116,17 +118,6 @@ class Masking:
             taken &= earlier + sizes <= self.most
         sizes = np.minimum(sizes, self.most or sizes) * (taken | (earlier == 0))
         return own[starts.repeat(sizes) + counting(sizes)]
-
-    def _unit_starts(self, text: Text, rng: np.random.Generator) -> np.ndarray:
-        if self.unit == "token":
-            return np.ones(len(text.ids), bool)
-        segment_starts = text.places()[0] == 0
-        starts = text.starts_word | segment_starts
-        if self.unit == "span":
-            words = np.flatnonzero(starts)
-            lengths = rng.geometric(SPAN_END_CHANCE, len(words)).clip(max=LONGEST_SPAN)
-            starts[np.delete(words, (firsts := lengths.cumsum())[firsts < len(words)])] = False
-        return starts | segment_starts
 
 
 def _ranks(rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -20,12 +20,14 @@ class Examples:
     text: Text
     pieces: Vocabulary
     store: Store
+    idf: np.ndarray  # of the training corpus, for held-out text too
     classes: np.ndarray | None  # [rows], of pairs
 
     def on_text(self, values: np.ndarray) -> np.ndarray:
-        """Labels stand on tokens, with NaN where there is none. These are given for those of `text`."""
-        labels = np.full(len(self.tokens.ids), np.nan)
-        labels[self.places] = values
+        """Labels stand on tokens, with NaN where there is none. These are for `text`; unknown tokens get none."""
+        labels, sources = np.full(len(self.tokens.ids), np.nan), self.text.sources
+        unknown = np.isin(self.store.ids[sources], self.pieces.special) & (sources != FOREIGN)
+        labels[self.places] = np.where(unknown, np.nan, values)
         return labels
 
     def on_rows(self, values: np.ndarray | None) -> np.ndarray:
@@ -36,9 +38,9 @@ class Examples:
 
     def on_sources(self, values: np.ndarray) -> np.ndarray:
         """For `sources`."""
-        labels = np.full(len(self.tokens.ids), np.nan)
-        labels[self.places[self.text.sources != FOREIGN]] = values
-        return labels
+        labels = np.full(len(self.places), np.nan)
+        labels[self.text.sources != FOREIGN] = values
+        return self.on_text(labels)
 
     @cached_property
     def sources(self) -> np.ndarray:
@@ -54,7 +56,7 @@ class Examples:
         starts = np.flatnonzero(np.diff(documents, prepend=-1))
         for start, end in zip(starts, np.append(starts, len(ids))[1:], strict=True):
             terms, counts = store.term_counts(documents[start])
-            scores = counts * (store.idf[terms] if idf else 1.0)
+            scores = counts * (self.idf[terms] if idf else 1.0)
             low, high = scores.min(), scores.max()
             values[start:end] = (scores[np.searchsorted(terms, ids[start:end])] - low) / (high - low or 1)
         return TOP_FREQUENCY * values

@@ -25,6 +25,9 @@ from bertsmith.training.state import DIVERGENCE_ADVICE
 SCORED_TOKENS = 32_768  # for each objective
 DRAWN_PER_WINDOW = 8  # more rows than this from a short text would only repeat each other
 MOST_DRAWN = 512
+MOST_EVALUATIONS = 20
+TRAINED_PER_SCORED = 8  # tokens, at least
+RUINED = 1.1  # times the start's loss: a model that never does better is not kept
 
 
 @dataclass(frozen=True)
@@ -53,11 +56,11 @@ class Pretraining:
             loss=self._loss,
             evaluate=lambda: self.losses_on(validation),
             prepare=lambda: None,
-            score_to_match=lambda: -math.inf,
+            score_to_match=lambda: self._score_to_match(validation),
             terms=self.mix.trained,
-            score=lambda metrics: -sum(self.mix.weights[name] * metrics[f"{name}_loss"] for name in self.mix.trained),
+            score=self._score,
             planned_tokens=planned_tokens,
-            scored_tokens=SCORED_TOKENS * len(self.mix.trained),
+            between_evaluations=self._between_evaluations,
         )
 
     def rows(self, so_far: Outcome) -> tuple[list[str], Rows]:
@@ -89,7 +92,24 @@ class Pretraining:
 
     @cached_property
     def _pass_tokens(self) -> int:
-        return pass_tokens(self.network, self.length, recompute=self.options.checkpoint_activations)
+        """The least of all processes', since they share out the passes of an evaluation."""
+        own = pass_tokens(self.network, self.length, recompute=self.options.checkpoint_activations)
+        return int(-self.world.largest(-own))
+
+    def _score(self, metrics: Metrics) -> float:
+        return -sum(self.mix.weights[name] * metrics[f"{name}_loss"] for name in self.mix.trained)
+
+    def _score_to_match(self, validation: Sampler) -> float:
+        return -math.inf if self.options.size else RUINED * self._score(self.losses_on(validation))
+
+    def _between_evaluations(self, plan: Outcome) -> int:
+        tokens = TRAINED_PER_SCORED * SCORED_TOKENS * len(self.mix.trained)
+        unit = 1 if plan.planned_tokens else self.options.batch_size * self._row_length
+        return max(plan.planned // MOST_EVALUATIONS, math.ceil(tokens / unit))
+
+    @cached_property
+    def _row_length(self) -> float:
+        return float(self.training.passages.windows.lengths.mean())
 
     def _loss(self, each: _Pass) -> Tensor:
         """[terms]"""

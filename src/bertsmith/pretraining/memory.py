@@ -1,5 +1,7 @@
 """How many tokens fit into one forward and backward pass."""
 
+import os
+
 import psutil
 import torch
 
@@ -25,5 +27,5 @@ def pass_tokens(network: Network, length: int, *, recompute: bool) -> int:
         weights = WEIGHT_COPIES * sum(weight.nbytes for weight in network.parameters())
         room = GPU_SHARE * (torch.cuda.get_device_properties(device).total_memory - weights)
     else:
-        room = CPU_SHARE * psutil.virtual_memory().total
+        room = CPU_SHARE * psutil.virtual_memory().total / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     return int(max(length, min(usual_pass_tokens(device), room / (FLOAT_BYTES * floats))))

@@ -55,6 +55,8 @@ class Mix:
         for flag, given in (("--always-mlm", options.always_mlm), ("--no-aux", options.no_aux)):
             if given and "mlm" not in mix.weights:
                 raise InputError(f"{flag} trains mlm, and --objectives lacks it. Add mlm there.")
+        if mix.no_aux and not mix.always_mlm:
+            raise InputError("--no-aux trains mlm on every step. Leave out --no-always-mlm.")
         for tasks in mix.fullest_steps():
             layout = layout_of(tasks)
             if layout.partners and layout.pair not in (None, "so"):
@@ -87,7 +89,7 @@ class Mix:
     def _completed(self, tasks: Tasks, turn: int) -> list[str]:
         shaping = [name for name in tasks if OBJECTIVES[name].shapes]
         waiting = {name for at, name in enumerate(shaping) if at != turn % len(shaping)}
-        always = {"mlm"} if self.always_mlm or self.no_aux else set()
+        always = {"mlm"} if self.always_mlm else set()
         return [name for name in self.weights if name in {*tasks, *always} - waiting]
 
 

@@ -15,6 +15,7 @@ MOST_HELD_OUT = 5000
 LEAST_HELD_OUT = 2  # some objectives need another document
 LEAST_DOCUMENTS = 10  # of fewer, too much would be lost to training
 ENDS_SHARE = 0.1
+SENTENCES = (4, 3, 2, 1)  # that a document needs, by objective
 
 
 @dataclass(frozen=True)
@@ -36,13 +37,17 @@ class Part:
         return int((self.store.sentences[self.ends] - self.store.sentences[self.begins]).sum())
 
 
-def divided(corpus: Part, names: list[str], seed: int, least_sentences: int) -> list[Part]:
-    """What is left to train on, and a held-out part for each name. Each has documents of `least_sentences`."""
+def divided(corpus: Part, names: list[str], seed: int) -> list[Part]:
+    """What is left to train on, and a held-out part for each name.
+
+    Each gets some long documents, whatever the objectives: then all mixes are scored on the same text.
+    """
     if not names:
         return [corpus]
     lengths = corpus.ends - corpus.begins
-    if np.count_nonzero(lengths >= least_sentences) < LEAST_DOCUMENTS:
-        return _by_ends(corpus, names, least_sentences)
+    if len(lengths) < LEAST_DOCUMENTS:
+        return _by_ends(corpus, names)
+    least_sentences = next(each for each in SENTENCES if np.count_nonzero(lengths >= each) >= LEAST_DOCUMENTS)
     order = np.random.default_rng(seed).permutation(len(lengths))
     count = int(np.clip(HELD_OUT_SHARE * len(lengths), LEAST_HELD_OUT, MOST_HELD_OUT))
     long = np.flatnonzero(lengths[order] >= least_sentences)[: LEAST_HELD_OUT * len(names)]
@@ -52,15 +57,18 @@ def divided(corpus: Part, names: list[str], seed: int, least_sentences: int) -> 
     return [corpus.only(corpus.name, np.sort(rest)), *others]
 
 
-def _by_ends(corpus: Part, names: list[str], least_sentences: int) -> list[Part]:
+def _by_ends(corpus: Part, names: list[str]) -> list[Part]:
     lengths = corpus.ends - corpus.begins
-    each = np.maximum(least_sentences, (ENDS_SHARE * lengths).astype(np.int64))
-    each *= lengths >= each * len(names) + least_sentences
+    for least in SENTENCES:
+        each = np.maximum(least, (ENDS_SHARE * lengths).astype(np.int64))
+        each *= lengths >= each * len(names) + least
+        if np.count_nonzero(each) >= min(LEAST_HELD_OUT, len(lengths)):
+            break
     if not each.any():
         raise InputError(
-            f"{corpus.name} is too small to hold any of it out: these objectives need {LEAST_DOCUMENTS} documents of "
-            f"{least_sentences} or more sentences, or one of {least_sentences * (len(names) + 1)}. "
-            "Add text, see that --documents and --sentences fit it, or give --eval and --test."
+            f"{corpus.name} is too small to hold any of it out: that takes {LEAST_DOCUMENTS} documents, or one of "
+            f"{len(names) + 1} sentences. Add text, see that --documents and --sentences fit it, "
+            "or give --eval and --test."
         )
     log.warning(f"{corpus.name} has too few documents to hold some out whole, so their last sentences are held out.")
     cuts, cut = [corpus.ends - each * at for at in range(len(names), -1, -1)], each > 0

@@ -79,6 +79,11 @@ class Passages:
                 f"--sentences fit it, or leave {objective} out."
             )
 
+    def usable_share(self, layout: Layout) -> float:
+        """Of the tokens, those in documents with enough sentences."""
+        part = self.part
+        return part.only(part.name, part.ends - part.begins >= sum(layout.around)).tokens / part.tokens
+
     def single(self, windows: np.ndarray) -> Spans:
         return Spans(*(each[windows, None].astype(np.int64) for each in self.windows))
 
@@ -90,7 +95,7 @@ class Passages:
         earlier, offsets = np.arange(rows) % 2 == 0, self._offsets
         lower, upper = np.where(earlier, lower, at), np.where(earlier, at, upper)
         if layout.pair:
-            middle = np.searchsorted(offsets, offsets[at] + np.where(earlier, -1, 1) * (self._pair_room // 2))
+            middle = self._boundary_near(at, np.where(earlier, -1, 1) * (self._pair_room // 2))
             return self._pairs(layout, Junctions(document, lower, middle.clip(lower + 1, upper - 1), upper), rng)
         first = np.searchsorted(offsets, offsets[at] - self._room).clip(lower, upper - 1)
         last = (np.searchsorted(offsets, offsets[at] + self._room, "right") - 1).clip(lower + 1, upper)
@@ -98,28 +103,37 @@ class Passages:
         return Spans((offsets[at] - lengths * earlier)[:, None], lengths[:, None]), None
 
     def _pairs(self, layout: Layout, junctions: Junctions, rng: np.random.Generator) -> tuple[Spans, np.ndarray]:
-        """Both lengths are settled before the class, and fit every class, so they say nothing of it. Neither do the
-        cuts: a first segment always ends with a sentence, and a second always starts with one."""
+        """Both lengths are settled before the class, and fit every class, so they say nothing of it.
+
+        Segments meet where sentences do. Their outer ends are always cut, or a whole one would tell the class.
+        """
         assert layout.pair
-        room, offsets, (document, lower, at, upper) = self._pair_room, self._offsets, junctions
-        first = rng.integers(max(1, room // 4), room - max(1, room // 4), len(at), endpoint=True)
-        reach = np.maximum(first, room - first)
+        room, (document, lower, at, upper) = self._pair_room, junctions
+        least = room // 2 if ("y", "x") in PAIRS[layout.pair] else max(1, room // 4)  # a run may stand in either place
+        first = rng.integers(least, room - least, len(at), endpoint=True)
 
         def onward(sentence: np.ndarray, end: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            return sentence, np.minimum(np.searchsorted(offsets, offsets[sentence] + reach), end)
+            return sentence, self._boundary_near(sentence, room - first).clip(sentence + 1, end)
 
         makers: dict[str, Callable[[], tuple[np.ndarray, np.ndarray]]] = {
-            "x": lambda: (np.maximum(np.searchsorted(offsets, offsets[at] - reach, "right") - 1, lower), at),
+            "x": lambda: (self._boundary_near(at, -first).clip(lower, at - 1), at),
             "y": lambda: onward(at, upper),
             "gap": lambda: onward(rng.integers(at + 1, upper), upper),
             "other": lambda: onward(*self._junctions(layout, len(at), rng, beside=document)[2:]),
         }
-        runs = {name: offsets[np.stack(make())] for name, make in makers.items() if layout.uses(name)}
+        runs = {name: self._offsets[np.stack(make())] for name, make in makers.items() if layout.uses(name)}
         bounds = np.array([[runs[name] for name in each] for each in PAIRS[layout.pair]])  # [class, segment, 2, rows]
-        lengths = np.minimum([first, room - first], (bounds[:, :, 1] - bounds[:, :, 0]).min(0)).T  # [rows, segment]
+        shortest = (bounds[:, :, 1] - bounds[:, :, 0]).min(0)
+        lengths = np.clip(shortest - 1, 1, [first, room - first]).T  # [rows, segment]
         classes = rng.integers(len(bounds), size=len(at))
         chosen = bounds[classes, :, :, np.arange(len(at))]  # [rows, segment, 2]
         return Spans(np.stack([chosen[:, 0, 1] - lengths[:, 0], chosen[:, 1, 0]], 1), lengths), classes
+
+    def _boundary_near(self, sentences: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+        """The start of a sentence that is nearest to so many tokens after theirs."""
+        offsets, wanted = self._offsets, self._offsets[sentences] + tokens
+        after = np.searchsorted(offsets, wanted).clip(1, len(offsets) - 1)
+        return after - (wanted - offsets[after - 1] < offsets[after] - wanted)
 
     def _junctions(
         self, layout: Layout, count: int, rng: np.random.Generator, beside: np.ndarray | None = None

@@ -87,7 +87,7 @@ class Job(Generic[B]):
     unripe_steps: int = 0  # only weights that have had more steps than this can be the best
     score: Callable[[Metrics], float] = lambda metrics: next(iter(metrics.values()))  # the highest is the best
     planned_tokens: int = 0  # the run's length, if the options give none in steps or minutes
-    scored_tokens: int = 1  # about so many go through an evaluation of such a run
+    between_evaluations: Callable[[Outcome], int] | None = None  # in the run's unit, in place of an epoch
 
     def keep_used_rows(self) -> UsedRows | None:
         """From now on only they are trained, and so only they are sent."""

@@ -25,8 +25,6 @@ log = logging.getLogger(__name__)
 
 LOG_EVERY = 10
 MOST_STEPS_BETWEEN_EVALUATIONS = 500
-MOST_EVALUATIONS_BY_TOKENS = 20
-TRAINED_PER_SCORED_TOKEN = 8  # at least, between evaluations
 
 
 @dataclass(frozen=True)
@@ -141,14 +139,13 @@ class _Run:
 
     def _evaluates(self, before: int) -> bool:
         """After the step that began when `before` was done."""
-        outcome, every = self.stepper.outcome, self._setting.options.eval_every
+        job, outcome, every = self._setting.job, self.stepper.outcome, self._setting.options.eval_every
         if outcome.done >= outcome.planned:
             return True
-        if outcome.planned_tokens and not every:
-            least = TRAINED_PER_SCORED_TOKEN * self._setting.job.scored_tokens
-            tokens = max(outcome.planned // MOST_EVALUATIONS_BY_TOKENS, least)
-            return outcome.done // tokens > before // tokens
-        return outcome.steps % (every or min(self._setting.job.steps_per_epoch, MOST_STEPS_BETWEEN_EVALUATIONS)) == 0
+        if job.between_evaluations and not every:
+            between = job.between_evaluations(outcome)
+            return outcome.done // between > before // between
+        return outcome.steps % (every or min(job.steps_per_epoch, MOST_STEPS_BETWEEN_EVALUATIONS)) == 0
 
     def _place(self) -> dict[str, float]:
         stage, outcome = self._stage, self.stepper.outcome
