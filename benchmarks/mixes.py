@@ -7,9 +7,9 @@ from benchmarks.from_nothing import tiny
 
 MIXES = {
     "No pretraining": "--steps 0",
-    "`mlm`": "--tokens 4M",
-    "`mlm,nsp`": "--tokens 4M --objectives mlm,nsp",
-    "`mlm,rg,so,tf_idf`, `continual`": "--tokens 4M --objectives mlm,rg,so,tf_idf --task-schedule continual",
+    "`mlm`": "--tokens 3M",
+    "`mlm,nsp`": "--tokens 3M --objectives mlm,nsp",
+    "`mlm,rg,so,tf_idf`, `continual`": "--tokens 3M --objectives mlm,rg,so,tf_idf --task-schedule continual",
 }
 SEEDS = 3
 
