@@ -3,8 +3,11 @@ import io
 import json
 import logging
 import sys
+from datetime import date
+from decimal import Decimal
 
 import numpy as np
+import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -101,15 +104,96 @@ def test_names_that_collide_lose_no_cells(encoder, tmp_path, caplog):
     assert "'column_1', 'A_4', 'embedding_5'" in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("name", "tags", "formula"),
-    [("o.jsonl", ["a b", "c"], "=1"), ("o.parquet", '["a b", "c"]', "=1"), ("o.npy", '["a b", "c"]', "'=1")],
-)
-def test_lists_objects_and_formulas(encoder, tmp_path, caplog, name, tags, formula):
-    (tmp_path / "a.jsonl").write_text('{"text": "cat", "tags": ["a b", "c"], "meta": {"a": 1}, "sum": "=1"}\n' * 2)
-    embed(encoder, tmp_path / "a.jsonl", out=tmp_path / name)
-    assert written(tmp_path / name)[0] == [{"tags": tags, "meta": "", "sum": formula}] * 2
-    assert caplog.text.count("'meta' holds an object") == 1
+JSON_COLUMNS = {  # the first row's value, the last row's, and what Parquet makes of them
+    "pid": (2**60 + 1, -7, "int64", None),
+    "hash": (1, 2**64 - 1, "uint64", None),
+    "dose": (1, 2.5, "double", None),
+    "died": (None, True, "bool", None),
+    "none": (None, None, "string", None),
+    "zip": ("007", "12", "string", None),
+    "blank": ("", 3, "int64", [None, 3]),
+    "mixed": (1, "=x", "string", ["1", "=x"]),
+    "wide": (2**60 + 1, 0.5, "string", [str(2**60 + 1), "0.5"]),
+    "meta": ({"a": [1, None, "é"]}, [], "string", ['{"a": [1, null, "é"]}', "[]"]),
+    "cut": ("\ud83d", "", "string", ["\\ud83d", ""]),
+}
+
+
+def test_the_values_of_json_keep_their_types_whichever_row_shows_them(encoder, tmp_path):
+    first, last = ({name: column[at] for name, column in JSON_COLUMNS.items()} for at in (0, 1))
+    records, data = [first] * 300 + [last], tmp_path / "a.jsonl"
+    data.write_text("".join(json.dumps(record | {"text": "cat"}) + "\n" for record in records))
+    for name in ("o.jsonl", "o.parquet", "o.npy"):
+        embed(encoder, data, out=tmp_path / name)
+    assert repr(written(tmp_path / "o.jsonl")[0]) == repr(records)
+    table = pq.read_table(tmp_path / "o.parquet")
+    for name, (*values, kind, changed) in JSON_COLUMNS.items():
+        assert (str(table[name].type), table[name].take([0, 300]).to_pylist()) == (kind, changed or values)
+    rows, vectors = written(tmp_path / "o.npy")
+    assert [rows[-1][name] for name in ("pid", "died", "none", "mixed", "meta")] == ["-7", "true", "", "'=x", "[]"]
+    np.testing.assert_array_equal(written(tmp_path / "o.parquet")[1], vectors, strict=True)
+    assert len(list(tmp_path.iterdir())) == 5
+
+
+PARQUET_COLUMNS = {  # with the value in JSON
+    "dose": (pa.array([0.1], pa.float32()), 0.1),
+    "nan": (pa.array([float("nan")]), None),
+    "inf": (pa.array([float("inf")]), "inf"),
+    "cost": (pa.array([Decimal("1.50")]), 1.5),
+    "died": (pa.array([False]), False),
+    "none": (pa.array([None], pa.string()), None),
+    "time": (pa.array([1], pa.timestamp("ns", "Europe/Paris")), "1970-01-01 00:00:00.000000001Z"),
+    "meta": (pa.array([{"days": [date(2020, 1, 2), None], "n": 1}]), {"days": ["2020-01-02", None], "n": 1}),
+    "map": (pa.array([[("a", 1)]], pa.map_(pa.string(), pa.int8())), [{"key": "a", "value": 1}]),
+    "gaps": (pa.array([[None, {"a": None}, {"a": [1]}]]), [None, {"a": None}, {"a": [1]}]),
+    "bytes": (pa.array([b"\xff"]), "ff"),
+    "uuid": (pa.array([bytes(16)], pa.uuid()), "00000000-0000-0000-0000-000000000000"),
+    "ward": (pa.array(["icu"]).dictionary_encode(), "icu"),
+}
+
+
+def test_the_columns_of_parquet_keep_their_types(encoder, tmp_path, monkeypatch):
+    monkeypatch.setattr("bertsmith.data.parquet.BATCH_ROWS", 7)
+    table = pa.table({name: column for name, (column, _) in PARQUET_COLUMNS.items()}).take([0] * 30)
+    table = table.add_column(0, "pid", pa.array(range(30), pa.int16()))
+    pq.write_table(table.add_column(1, "text", [["cat"] * 30]), data := tmp_path / "a.parquet")
+    for name in ("o.jsonl", "o.parquet"):
+        embed(encoder, data, out=tmp_path / name)
+    values = {name: value for name, (_, value) in PARQUET_COLUMNS.items()}
+    assert repr(written(tmp_path / "o.jsonl")[0]) == repr([{"pid": pid} | values for pid in range(30)])
+    found = pq.read_table(tmp_path / "o.parquet")
+    assert found.drop(["nan", "ward", "embedding"]) == pq.read_table(data).drop(["nan", "ward", "text"])
+    assert found["ward"].to_pylist() == ["icu"] * 30
+
+
+def test_a_workbooks_numbers_stay_numbers(encoder, tmp_path):
+    book = openpyxl.Workbook()
+    for row in [("pid", "zip", "dose", "died", "text"), (1, "007", 2.5, True, "cat"), (2, "12", None, False, "dog")]:
+        book.active.append(row)
+    book.save(tmp_path / "a.xlsx")
+    embed(encoder, tmp_path / "a.xlsx", out=tmp_path / "o.parquet")
+    rows = [tuple(row.values()) for row in written(tmp_path / "o.parquet")[0]]
+    assert repr(rows) == "[(1, '007', 2.5, True), (2, '12', None, False)]"
+
+
+def test_a_parquet_file_of_a_word_a_row_gives_lists(tmp_path):
+    model = tiny.save(tmp_path / "model", kind=transformers.AutoModelForTokenClassification)
+    pq.write_table(pa.table({"sentence_id": [1, 1], "word": ["red", "fox"]}), tmp_path / "a.parquet")
+    embed(model, tmp_path / "a.parquet", out=tmp_path / "o.parquet")
+    assert written(tmp_path / "o.parquet")[0] == [{"sentence_id": '["1", "1"]'}]
+
+
+@pytest.mark.parametrize(("more", "key"), [('"late": 1', "late"), ('"ID": 2', "id")])
+def test_a_key_that_is_no_column_gets_a_warning(encoder, tmp_path, caplog, more, key):
+    (tmp_path / "a.jsonl").write_text('{"text": "cat", "id": 1}\n' * 200 + f'{{"text": "cat", "id": 1, {more}}}\n' * 2)
+    embed(encoder, tmp_path / "a.jsonl", out=tmp_path / "o.npy")
+    assert len(caplog.messages) == 1 and f"line 201: '{key}' is left out" in caplog.text
+
+
+def test_a_value_that_is_nested_too_deeply_names_its_line(encoder, tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"text": "cat", "deep": ' + '{"a": ' * 600 + "1" + "}" * 601)
+    with pytest.raises(InputError, match=r"line 1: .* too deeply"):
+        embed(encoder, tmp_path / "a.jsonl", out=tmp_path / "o.jsonl")
 
 
 @pytest.mark.parametrize("name", ["a.npy", "a.parquet", "a.jsonl"])

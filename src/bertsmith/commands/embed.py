@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer
 
+from bertsmith.commands.embedding_files import EMBEDDING, WRITERS, rows_writer
 from bertsmith.commands.out_file import check_free, checked_out
 from bertsmith.commands.verb import verb
 from bertsmith.data.chunks import in_chunks
@@ -22,7 +23,6 @@ from bertsmith.errors import InputError
 from bertsmith.model.folder import open_model
 from bertsmith.options import DataOptions, EmbedOptions, listed
 from bertsmith.pretraining.pooling import Pooled
-from bertsmith.report.embeddings import EMBEDDING, WRITERS, rows_writer
 from bertsmith.report.terminal import SECONDS_BETWEEN_LINES
 from bertsmith.results import EmbedResult
 from bertsmith.runtime.files import atomic
@@ -50,11 +50,10 @@ def embed(options: EmbedOptions) -> EmbedResult:
         files = [(WRITERS[out.suffix.lower()], out), *([(rows_writer, beside)] if beside else [])]
         # All files are complete and closed before the first is renamed.
         partials = [(writer, stack.enter_context(atomic(path))) for writer, path in files]
-        writes = [stack.enter_context(writer(path, others.names, network.dimensions)) for writer, path in partials]
+        writes = [stack.enter_context(writer(path, others, network.dimensions)) for writer, path in partials]
         for chunk, vectors, too_long in _embedded(network, model.tokenizer, rows):
-            cells = list(map(others.of, chunk))
             for write in writes:
-                write(cells, vectors)
+                write(chunk, vectors)
             count, cut = count + len(chunk), cut + too_long
             if time.monotonic() - shown >= SECONDS_BETWEEN_LINES:
                 shown = time.monotonic()

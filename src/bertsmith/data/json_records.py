@@ -1,22 +1,36 @@
 """From JSON objects, such as the lines of a JSON Lines file, to a table whose columns are their keys."""
 
 import json
+import logging
 import re
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
-from bertsmith.data.header import fold
+from bertsmith.data.header import fold, shown
 from bertsmith.data.limits import MAX_CHARACTERS, check_width, too_long
 from bertsmith.data.lines import Line, Row
-from bertsmith.data.table import NESTED, Listed, Request, Table, Unusable
+from bertsmith.data.table import NESTED, Bare, Listed, Request, Stored, Table, Unusable
 from bertsmith.errors import InputError
 
+log = logging.getLogger(__name__)
+
 # Numbers stay as typed. NaN is how Python programs write a missing value.
-DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
+DECODER = json.JSONDecoder(parse_int=Bare, parse_float=Bare, parse_constant=lambda _: None)
 SURROGATE = re.compile("[\ud800-\udfff]")
 
 Record = tuple[int, dict[str, Any]]  # its number, and the object
+
+
+class _Cells(Stored):
+    __slots__ = ("_values",)
+
+    def __init__(self, values: list[Any]) -> None:
+        super().__init__(map(_cell, values))
+        self._values = values
+
+    def value(self, column: int) -> Any:
+        return self._values[column]
 
 
 def read_json_lines(lines: Iterator[Line], request: Request) -> Table:
@@ -32,13 +46,23 @@ def tabulate(records: Iterator[Record], request: Request, unit: str = "line") ->
     check_width(len(order), request.source)
 
     @lru_cache(maxsize=16)  # most objects have the same keys, and folding them is the slowest part of reading
-    def spelled(keys: tuple[str, ...]) -> list[str]:
+    def spelled(keys: tuple[str, ...]) -> tuple[list[str], list[str]]:
+        """The key of each column, and the keys of none."""
         spellings = {fold(key): key for key in keys}
-        return [spellings.get(name, name) for name in order]
+        chosen = [spellings.get(name, name) for name in order]
+        return chosen, sorted(set(keys) - set(chosen))
 
     def all_rows() -> Iterator[Row]:
+        warned = False
         for number, record in records:
-            cells = [_cell(record.get(key)) for key in spelled(tuple(record))]
+            keys, unread = spelled(tuple(record))
+            if unread and not warned:
+                warned = True
+                log.warning(
+                    f"{request.source}, {unit} {number}: {shown(unread, 5)} is left out. To keep it, give the first "
+                    "object this key too, and let it differ from the others by more than case."
+                )
+            cells = _Cells(list(map(record.get, keys)))
             if cells and max(map(len, cells)) > MAX_CHARACTERS:
                 raise too_long(f"{request.source}, {unit} {number}")
             yield number, cells
@@ -61,6 +85,8 @@ def _object(line: str, number: int, source: str) -> dict[str, Any]:
 
 
 def _cell(value: Any) -> str:
+    if isinstance(value, Bare):
+        return str(value)
     if isinstance(value, str):
         return value if value.isascii() or not SURROGATE.search(value) else Unusable("half of a surrogate pair")
     if isinstance(value, list):

@@ -1,8 +1,9 @@
 """A Parquet file, read a few rows at a time so that memory stays flat."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import groupby
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -13,11 +14,22 @@ import pyarrow.parquet as pq
 from bertsmith.data.files import BLOCK, damaged
 from bertsmith.data.limits import MAX_CHARACTERS, allowed_bytes, check_unpacked, check_width, too_long
 from bertsmith.data.lines import Row
-from bertsmith.data.table import NESTED, Listed, Request, Table, Unusable
+from bertsmith.data.table import NESTED, Bare, Listed, Request, Stored, Table, Unusable
 
 BATCH_ROWS = 1024
 LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())
+
+
+class _Cells(Stored):
+    __slots__ = ("batch", "place")
+
+    def __init__(self, cells: Iterable[str], batch: pa.RecordBatch, place: int) -> None:
+        super().__init__(cells)
+        self.batch, self.place = batch, place
+
+    def value(self, column: int) -> Any:
+        return _as_in_json(self.batch.column(column).slice(self.place, 1))[0]
 
 
 def read_parquet(binary: BinaryIO, request: Request) -> Table:
@@ -27,7 +39,13 @@ def read_parquet(binary: BinaryIO, request: Request) -> Table:
         names = [name.strip() for name in file.schema_arrow.names]
     check_width(len(names), request.source)
     sample, rows = request.peek(_rows(file, request))
-    return Table(request.source, names, sample, rows, unit="row")
+    return Table(request.source, names, sample, rows, unit="row", schema=file.schema_arrow)
+
+
+def as_stored(rows: Iterable[Any]) -> pa.Table:
+    """The cells of consecutive rows, as the file has them."""
+    runs = (list(run) for _, run in groupby(rows, lambda cells: id(cells.batch)))
+    return pa.Table.from_batches([run[0].batch.slice(run[0].place, len(run)) for run in runs])
 
 
 @contextmanager
@@ -50,7 +68,8 @@ def _rows(file: pq.ParquetFile, request: Request) -> Iterator[Row]:
             for cells in columns:
                 if max(map(len, cells), default=0) > MAX_CHARACTERS:
                     raise too_long(f"{source}, row {number + cells.index(max(cells, key=len))}")
-            yield from enumerate(map(list, zip(*columns, strict=True)), number)
+            for place, row in enumerate(zip(*columns, strict=True)):
+                yield number + place, _Cells(row, batch, place)
             number += batch.num_rows
 
 
@@ -110,3 +129,29 @@ def _lists(column: Any, classes: dict[str, str] | None) -> list[str]:
 
 def _unusable(column: Any, cell: Unusable) -> list[str]:
     return [cell if valid else "" for valid in column.is_valid().to_pylist()]
+
+
+def _as_in_json(column: Any) -> list[Any]:
+    kind = column.type
+    if isinstance(column, pa.UuidArray):
+        return [each and str(each) for each in column.to_pylist()]
+    if isinstance(column, pa.ExtensionArray):
+        return _as_in_json(column.storage)
+    if isinstance(column, pa.DictionaryArray):
+        return _as_in_json(column.dictionary_decode())
+    values: Iterable[Any]
+    if pa.types.is_struct(kind):
+        values = (
+            dict(zip(kind.names, row, strict=True)) for row in zip(*map(_as_in_json, column.flatten()), strict=True)
+        )
+    elif pa.types.is_nested(kind):
+        values = (each.is_valid and _as_in_json(each.values) for each in column)
+    elif kind in BYTES or pa.types.is_fixed_size_binary(kind):
+        values = ((each or b"").hex() for each in column.to_pylist())
+    elif pa.types.is_floating(kind):
+        values = (Bare(text) if text and "inf" not in text else text or None for text in _cells(column))
+    elif pa.types.is_integer(kind) or pa.types.is_decimal(kind) or pa.types.is_boolean(kind):
+        values = map(Bare, _cells(column))
+    else:
+        values = (f"{text}Z" if pa.types.is_timestamp(kind) and kind.tz else text for text in _cells(column))
+    return [value if valid else None for value, valid in zip(values, column.is_valid().to_pylist(), strict=True)]

@@ -39,7 +39,7 @@ def by_sentence(table: Table, request: Request) -> Table:
         return rows[0][0], list(map(Listed, zip(*(cells for _, cells in rows), strict=True)))
 
     sample, rows = request.peek(sentences())
-    return replace(table, sample=sample, rows=rows)
+    return replace(table, sample=sample, rows=rows, schema=None)
 
 
 def with_flags_joined(table: Table, columns: Sequence[int]) -> Table:

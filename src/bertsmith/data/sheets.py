@@ -17,7 +17,7 @@ from bertsmith.data.files import damaged
 from bertsmith.data.header import find_header_row, fold, shown, split_header
 from bertsmith.data.limits import MAX_CHARACTERS, too_long
 from bertsmith.data.lines import Row
-from bertsmith.data.table import SAMPLE_ROWS, Request, Table
+from bertsmith.data.table import SAMPLE_ROWS, Bare, Request, Table
 from bertsmith.data.workbook_size import check_workbook
 from bertsmith.errors import InputError
 
@@ -108,8 +108,8 @@ def _rows(sheet: CalamineSheet, source: str) -> Iterator[Row]:
 
 def _text(value: object) -> str:
     if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, float):
+        return Bare(str(value).lower())
+    if isinstance(value, int | float):
         # Fractions get the digits that a spreadsheet shows, so that 0.1 + 0.2 is 0.3.
-        return str(int(value)) if value.is_integer() else f"{value:.15g}"
+        return Bare(int(value) if value % 1 == 0 else f"{value:.15g}")
     return str(value)

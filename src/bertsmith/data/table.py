@@ -1,10 +1,11 @@
 """What every file format is read into: a lazy table of text cells."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, dropwhile, islice
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from bertsmith.data.files import STDIN, source_name
 from bertsmith.data.lines import Line, Row
@@ -52,6 +53,7 @@ class Table:
     rows: Iterator[Row]
     plain: bool = False  # nothing but texts, so there are no columns to choose
     unit: str = "line"  # what the numbers of the rows count, for messages: line, row or record
+    schema: Any = None  # of a Parquet file, as Arrow has it
 
 
 class Unusable(str):
@@ -71,6 +73,22 @@ class Listed(str):
         cell = super().__new__(cls, " ".join(items))
         cell.items = items
         return cell
+
+
+class Bare(str):
+    """A value that JSON writes without quotes, such as a number, and as JSON writes it."""
+
+    __slots__ = ()
+
+
+class Stored(list[str], ABC):
+    """The cells of a row of JSON or Parquet, which still has the values that they were made from."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def value(self, column: int) -> Any:
+        """As in JSON, with a Bare for a number."""
 
 
 def positions(width: int) -> list[str]:
