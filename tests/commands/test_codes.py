@@ -2,6 +2,9 @@
 
 import json
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import transformers
 
@@ -48,6 +51,35 @@ def test_an_unknown_code_names_its_line(coded, tmp_path, monkeypatch, verb):
     with pytest.raises(InputError, match=r"notes\.csv, line 43: '34' is not one of the model's codes, .* 4 to 33"):
         verb(coded, data)
     assert not list(tmp_path.glob("*.npy")) + list(tmp_path.glob("*.rows.csv"))
+
+
+@pytest.mark.parametrize("name", ["lists.csv", "lists.jsonl", "lists.parquet"])
+def test_lists_of_codes_are_notes_in_every_verb(start, coded, tmp_path, name):
+    rows = [(pid, list(map(int, note.split())), label) for pid, note, label in NOTES]
+    records = [dict(zip(HEADER, row, strict=True)) for row in rows]
+    tiny.write_table(tmp_path / "lists.csv", rows, HEADER)
+    (tmp_path / "lists.jsonl").write_text("\n".join(map(json.dumps, records)))
+    pq.write_table(pa.Table.from_pylist(records), tmp_path / "lists.parquet")
+
+    def results(data):
+        embed(start, data, out=(out := tmp_path / f"{data.name}.npy"))
+        adapted = bertsmith.pretrain(data, model=start, codes=True, steps=1, out=tmp_path / f"{data.name}.out")
+        task = bertsmith.check(data, model=start).task
+        return np.load(out).tolist(), adapted.metrics, task, bertsmith.predict(coded, data)
+
+    assert results(tmp_path / name) == results(tiny.write_table(tmp_path / "spaces.csv", NOTES, HEADER))
+
+
+def test_a_list_of_codes_with_a_few_labels_is_not_tagged(start, tmp_path):
+    records = [{"text": note.split(), "labels": [label, "c"][: pid % 3]} for pid, note, label in NOTES]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
+    assert bertsmith.check(tmp_path / "a.jsonl", model=start).task == "multilabel"
+
+
+def test_a_list_of_words_is_no_note(start, tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"text": ["no", "fever"]}')
+    with pytest.raises(InputError, match="line 1: 'text' holds a list"):
+        embed(start, tmp_path / "a.jsonl", out=tmp_path / "out.npy")
 
 
 def test_in_python_it_names_its_text(coded):

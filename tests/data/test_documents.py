@@ -2,12 +2,14 @@ import gzip
 import json
 import tracemalloc
 
+import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from bertsmith.data import lines
 from bertsmith.data.corpus_files import corpus_files
 from bertsmith.data.documents import documents
 from bertsmith.data.sentences import WINDOW, split_sentences
@@ -46,7 +48,7 @@ def test_documents_and_sentences_of_a_named_file(tmp_path, name, saved, options,
 
 def test_a_folder_is_walked_in_order(tmp_path, caplog):
     files = {"b.md": "Two.\n\nMore.", "a/z": "One.", "c.CSV": "text\nThree.\nFour.", ".git/x": "No.", "~$d.xlsx": "No."}
-    for name, text in (files | {"e.png": b"\x89PNG\0", "a/f.pdf": "No."}).items():
+    for name, text in (files | {"empty.jsonl": "", "e.png": b"\x89PNG\0", "a/f.pdf": "No."}).items():
         write(tmp_path / name, text)
     (tmp_path / "a/loop").symlink_to(tmp_path)
     assert read(tmp_path) == [["One."], ["Two.", "More."], ["Three."], ["Four."]]
@@ -54,12 +56,17 @@ def test_a_folder_is_walked_in_order(tmp_path, caplog):
     assert read(tmp_path, documents="blocks")[1:3] == [["Two."], ["More."]]
 
 
-@pytest.mark.parametrize("name", ["a.csv", "a.tsv", "a.jsonl", "a.json", "a.parquet"])
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv", "a.jsonl", "a.json", "a.parquet", "a.xlsx"])
 def test_a_row_is_a_document(tmp_path, name, caplog):
     path, rows = tmp_path / name, [("It rains. We\r\nstay.\r\n\r\nBye", "x"), (" ", "y"), ("Sun.", "x")]
     records = [{"text": text, "category": label} for text, label in rows]
     if path.suffix == ".parquet":
         pq.write_table(pa.Table.from_pylist(records), path)
+    elif path.suffix == ".xlsx":
+        book = openpyxl.Workbook()
+        for row in [("Weather",), (), ("text", "category"), *rows]:
+            book.active.append(row)
+        book.save(path)
     elif "json" in name:
         write(path, json.dumps(records) if path.suffix == ".json" else "\n".join(map(json.dumps, records)))
     else:
@@ -90,7 +97,22 @@ def test_the_column_of_coded_notes_is_found(tmp_path, caplog):
 )
 def test_bad_text_is_refused(tmp_path, content, message):
     with pytest.raises(InputError, match=message):
-        read(write(tmp_path / "a.txt", content))
+        read(write(tmp_path / "a.txt", content), sentences="lines")
+
+
+@pytest.mark.parametrize("most", range(9, 24))
+def test_a_line_of_any_length_is_read_whole(tmp_path, monkeypatch, most):
+    monkeypatch.setattr(lines, "MAX_CHARACTERS", most)
+    path = write(tmp_path / "a.txt", "One two three. Four five six seven. \nEight nine ten.\n")
+    assert read(path) == [["One two three.", "Four five six seven.", "Eight nine ten."]]
+    assert read(path, documents="lines") == [["One two three.", "Four five six seven."], ["Eight nine ten."]]
+    assert "".join(read(write(path, "语" * 50))[0]).replace(" ", "") == "语" * 50
+
+
+def test_a_stray_table_in_a_folder_can_be_moved_out(tmp_path):
+    write(tmp_path / "classes.json", '["a", "b"]')
+    with pytest.raises(InputError, match=r"classes\.json, record 1.*move it out of the folder"):
+        read(tmp_path)
 
 
 def test_bad_locations_are_refused(tmp_path):
@@ -102,9 +124,9 @@ def test_bad_locations_are_refused(tmp_path):
 @settings(derandomize=True, deadline=None, max_examples=40, database=None)
 @given(st.lists(st.tuples(st.text("aB1 .?\"'(。é😀\t", max_size=12), st.sampled_from([1, 700])), max_size=5))
 def test_splitting_loses_no_text(repeats):
-    lines = [text * times for text, times in repeats]
-    found = [text for _, text in split_sentences(enumerate(lines))]
-    assert "".join("".join(found).split()) == "".join("".join(lines).split())
+    given = [text * times for text, times in repeats]
+    found = [text for _, text in split_sentences(enumerate(given))]
+    assert "".join("".join(found).split()) == "".join("".join(given).split())
     assert all(0 < len(text) <= WINDOW for text in found)
 
 

@@ -97,6 +97,8 @@ def test_an_archive_of_matrices_and_words(read):
         ("a,1,2\n", None, "does not start with a vector"),
         ("", None, "does not start with a vector"),
         ("5 2\n", None, "no vectors"),
+        ("0.5 1 2\n-0.25 3 4\n", None, "has no words, only numbers"),
+        (saved(np.savetxt, STACK[0]), None, "has no words, only numbers"),
         ("2000000 2\na 1 2\n", None, "more than 1,000,000 vectors"),
         (b"\xe9 1 2\n", None, "--encoding"),
         ("a 1 2\n", 0, "Leave out --vectors-index"),
@@ -118,6 +120,10 @@ def test_an_archive_of_matrices_and_words(read):
 def test_faults(read, content, index, message):
     with pytest.raises(InputError, match=message):
         read(content, index)
+
+
+def test_codes_of_diagnoses_are_words(read):
+    assert read("401.9 1 2\n250.00 3 4").words == ["401.9", "250.00"]
 
 
 def test_memory_goes_only_to_the_matrix_that_is_there_and_wanted(read):

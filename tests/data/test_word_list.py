@@ -101,6 +101,12 @@ def test_faults_name_their_row(read, content, message):
         read(content)
 
 
+@pytest.mark.parametrize(("count", "indent"), [(5, None), (5, 2), (20_000, None)])
+def test_a_dict_in_json_is_told_the_layout(read, count, indent):
+    with pytest.raises(InputError, match="A word list in JSON is written"):
+        read(json.dumps({f"w{n}": n for n in range(count)}, indent=indent), "a.json")
+
+
 def test_a_long_list_is_refused_before_its_end(read, monkeypatch):
     monkeypatch.setattr(word_list, "MAX_WORDS", 50)
     with pytest.raises(InputError, match="more than 50 words"):

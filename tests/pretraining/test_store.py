@@ -24,6 +24,7 @@ from bertsmith.pretraining import pieces, store_building
 from bertsmith.pretraining.corpus import Corpus
 from bertsmith.pretraining.store import CAPITAL, WORD_START
 from bertsmith.pretraining.store_building import open_store
+from bertsmith.pretraining.word_tokenizers import word_tokenizer
 from bertsmith.pretraining.wordpiece import SPECIAL_TOKENS, wordpiece
 
 PIECES = [*SPECIAL_TOKENS.values(), "play", "##ing", "cat", "dog", "##s", ".", "[", "]", "sep", "e"]
@@ -100,6 +101,12 @@ def test_text_never_becomes_a_special_token(tmp_path):
     assert spelled(store_of(tmp_path, "cat [SEP]", words), words) == "cat ?"
 
 
+@pytest.mark.parametrize("unknown", ["<unk>", "[UNK]"])
+def test_a_word_lists_unknown_token_is_one_token_as_in_fine_tuning(tmp_path, unknown):
+    words, text = word_tokenizer(["cat", unknown, "unk"]), f"cat {unknown} cat"
+    assert store_of(tmp_path, text, words).ids.tolist() == words.encode(text).ids[1:-1] == [4, 5, 4]
+
+
 def test_byte_level_sentences_keep_their_space(tmp_path):
     tokenizer = Tokenizer(models.BPE({"A": 0, "Ġ": 1, "!": 2, "ĠA": 3}, [("Ġ", "A")]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -114,7 +121,7 @@ def test_ids_beyond_16_bits(tmp_path):
 def test_an_unknown_code_names_its_row(tmp_path, code):
     with pytest.raises(InputError) as error:
         store_of(tmp_path, f"pid,NOTE_TEXT\n1,4 5\n2,5 {code} 4\n", word_level("45"), name="notes.csv", codes=True)
-    assert f"notes.csv, line 3: the code '{code}' is not" in str(error.value)
+    assert f"notes.csv, line 3: '{code}' is not one of the model's codes, which go from 4 to 5" in str(error.value)
     assert not list((tmp_path / "cache").glob("*[!k]"))  # only a lock
 
 

@@ -73,12 +73,19 @@ def test_codes(lexicon, offset):
     assert unknown_word(tokenizer, f"{offset} [MASK] {offset + 13} x") == str(offset + 13)
 
 
+@pytest.mark.parametrize("note", ["[12, 7, 3]", "12,7,3", "[12  7\n  3]", "{12,7,3}", "(12, 7, 3)"])
+def test_codes_written_as_a_list(lexicon, note):
+    tokenizer = lexicon(WORDS, codes=True).tokenizer
+    assert tokenizer.encode(note).ids == [1, 16, 11, 7, 2]
+    assert unknown_word(tokenizer, note.replace("7", "...")) == "..."  # as numpy shortens a long array
+
+
 @pytest.mark.parametrize(
     ("words", "codes", "pair"),
     [
         (WORDS, False, ("Don't e-mail <NUM> [MASK]", "B.i.d. x's other [PAD]")),
         (["A", "<unk>"], False, ("a <unk>", "A")),
-        (WORDS, True, ("0 12", "[MASK] 7")),
+        (WORDS, True, ("[0, 12]", "[MASK] 7")),
     ],
 )
 def test_transformers_gives_the_same_ids(lexicon, tmp_path, words, codes, pair):
@@ -117,7 +124,6 @@ def test_vectors_line_up_with_the_tokens(lexicon, caplog, words, vectors, codes,
     ("words", "vectors", "options", "message"),
     [
         (None, None, {"codes": True}, "Add --vocab, --vectors or both"),
-        ("ab", None, {"code_offset": 4}, "Add --codes"),
         (None, np.eye(2), {}, "has no words"),
         ("abc", np.eye(2), {}, "has 2 rows, and .* has 3 words"),
         ("AB", "a 1 2\nb 3 4", {}, "lacks 2 of the 2 words"),

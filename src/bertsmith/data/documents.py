@@ -3,6 +3,8 @@
 import logging
 import re
 from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby
+from operator import itemgetter
 from typing import NamedTuple
 
 from bertsmith.data.columns import named, text_columns
@@ -14,6 +16,7 @@ from bertsmith.data.lines import Line, numbered, open_text
 from bertsmith.data.opening import Known, opened
 from bertsmith.data.places import counted
 from bertsmith.data.sentences import Sentence, blocks, one_a_line, split_sentences
+from bertsmith.errors import InputError
 from bertsmith.options import CorpusOptions, DataOptions
 
 log = logging.getLogger(__name__)
@@ -37,7 +40,13 @@ class Document(NamedTuple):
 def documents(files: Iterable[CorpusFile], options: CorpusOptions) -> Iterator[Document]:
     split = one_a_line if options.sentences == "lines" else split_sentences
     for file in files:
-        yield from (_of_table if file.is_table else _of_text)(file, options, split)
+        try:
+            if file.path.stat().st_size:  # an export in shards may have empty ones
+                yield from (_of_table if file.is_table else _of_text)(file, options, split)
+        except InputError as error:
+            if file.named:
+                raise
+            raise InputError(f"{error} If the file is no part of the corpus, move it out of the folder.") from None
 
 
 def document_rule(file: CorpusFile, options: CorpusOptions) -> str:
@@ -49,11 +58,11 @@ def _of_text(file: CorpusFile, options: CorpusOptions, split: Splitter) -> Itera
     rule = document_rule(file, options)
     unit = "line" if "lines" in (rule, options.sentences) else "paragraph at line"
     with open_bytes(file.path) as binary, open_text(binary, options.encoding) as text:
-        lines = numbered(text, str(file.path))
+        lines = numbered(text, str(file.path), wrap=options.sentences == "split")
         parts: dict[str, Iterable[Iterable[Line]]] = {
             "files": [lines],
             "blocks": blocks(lines),
-            "lines": ([line] for line in one_a_line(lines)),
+            "lines": (line for _, line in groupby(one_a_line(lines), itemgetter(0))),
         }
         for part in parts[rule]:
             yield Document(file, unit, split(part))

@@ -64,7 +64,7 @@ def read_examples(
             raise InputError(f"{table.source} has a header but no rows. Add one example a row.")
         text = text_columns(table, options, known.columns)
         label = label_column(table, options, known.columns, text, required=require_labels)
-        task = known.task or ("tagging" if len(text) == 1 and holds_lists(table, text[0]) else None)
+        task = known.task or ("tagging" if _is_tagged(table, text, label) else None)
         wanted = text if label is None else [*text, label]
         lists = wanted if task == "tagging" else wanted[len(text) :]
         rows = [(row[0], pick(table, row, wanted, lists)) for row in table.rows if filled(row[1])]
@@ -131,13 +131,33 @@ def _text_rows(table: Table, text: Sequence[int], known: Known) -> Iterator[Text
 
 def pick(table: Table, row: Row, columns: Sequence[int], may_be_lists: Sequence[int]) -> list[str]:
     number, cells = row
+    picked = []
     for index in columns:
-        if isinstance(cell := cells[index], Unusable) or (isinstance(cell, Listed) and index not in may_be_lists):
+        cell = cells[index]
+        if isinstance(cell, Listed) and index not in may_be_lists and _is_codes(cell):
+            cell = str(cell)
+        if isinstance(cell, Unusable) or (isinstance(cell, Listed) and index not in may_be_lists):
             held = "a list" if isinstance(cell, Listed) else cell
             raise InputError(
                 f"{table.source}, {table.unit} {number}: {table.names[index]!r} holds {held}. Make it one plain string."
             )
-    return [cells[index] for index in columns]
+        picked.append(cell)
+    return picked
+
+
+def _is_codes(cell: str) -> bool:
+    return isinstance(cell, Listed) and all(map(str.isdecimal, cell.items))
+
+
+def _is_tagged(table: Table, text: Sequence[int], label: int | None) -> bool:
+    """A list is a sentence's words; but a list of codes is a note, unless there is a label for each code."""
+    if len(text) > 1 or not holds_lists(table, text[0]):
+        return False
+    rows = [cells for _, cells in table.sample if cells[text[0]]]
+    if not all(_is_codes(cells[text[0]]) for cells in rows):
+        return True
+    alike = (label is not None and len(cells[label].split()) == len(cells[text[0]].split()) for cells in rows)
+    return 2 * sum(alike) > len(rows)
 
 
 def _sentence(cell: str, *, split: bool) -> Text:

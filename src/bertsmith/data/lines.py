@@ -3,7 +3,6 @@
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import BinaryIO, TextIO
 
 from bertsmith.data.limits import MAX_CHARACTERS, too_long
@@ -27,14 +26,22 @@ def open_text(binary: BinaryIO, encoding: str) -> Iterator[TextIO]:
         file.detach()  # or the wrapper would close standard input
 
 
-def numbered(file: TextIO, source: str) -> Iterator[Line]:
+def numbered(file: TextIO, source: str, *, wrap: bool = False) -> Iterator[Line]:
+    """With `wrap`, a line that is too long comes in parts that share its number."""
+    number, rest = 1, ""
     try:
-        for number, line in enumerate(iter(partial(file.readline, MAX_CHARACTERS + 1), ""), 1):
+        while line := rest + file.readline(MAX_CHARACTERS + 1 - len(rest)):
             if "\0" in line:
                 raise _nul(file, f"{source}, line {number}")
+            rest = ""
             if len(line) > MAX_CHARACTERS and not line.endswith("\n"):
-                raise too_long(f"{source}, line {number}")
+                if not wrap:
+                    raise too_long(f"{source}, line {number}")
+                # Before the last word, so that what is left is no blank line.
+                cut = line.rstrip().rfind(" ") + 1 or MAX_CHARACTERS
+                line, rest = line[:cut], line[cut:]
             yield number, line.removeprefix("\ufeff")  # on any line, because files get concatenated
+            number += not rest
     except UnicodeError:
         raise _undecodable(file, source) from None
 

@@ -139,17 +139,20 @@ def finding_unknown_words(tokenizer: Tokenizer, rows: Sequence[Sequence[str]], f
     except Exception:  # the tokenizers library raises plain Exception
         for row, texts in enumerate(rows, first):
             if word := next(filter(None, (unknown_word(tokenizer, text) for text in texts)), None):
-                problem = _not_a_code(tokenizer, word)
+                problem = not_a_code(tokenizer, word)
                 error = UnknownWordError(f"Text {row + 1}: {problem}")
                 error.row, error.problem = row, problem
                 raise error from None
         raise
 
 
-def _not_a_code(tokenizer: Tokenizer, word: str) -> str:
+def not_a_code(tokenizer: Tokenizer, word: str) -> str:
     codes = [int(token) for token in tokenizer.get_vocab() if token.isdecimal()]
     known = f"codes, which go from {min(codes)} to {max(codes)}" if codes else "words"
-    return f"{word[:40]!r} is not one of the model's {known}. Correct it, or code the text with the model's vocabulary."
+    return (
+        f"{word[:40]!r} is not one of the model's {known}. Correct it, or see that the text is coded by the --vocab "
+        "and --code-offset of pretraining."
+    )
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from bertsmith.errors import InputError
 log = logging.getLogger(__name__)
 
 COUNTS = re.compile(r" *([0-9]{1,18}) +([0-9]{1,18})")
+FRACTION = re.compile(r"(-)?\d+\.\d+([eE][-+]?\d+)?")
 LAYOUT = "Write a word and its numbers on each line, with spaces between."
 
 
@@ -34,7 +35,7 @@ def read_vector_lines(lines: Iterator[Line], source: str, wanted: Set[str] | Non
         raise InputError(f"{source} does not start with a vector of 1 to {MAX_COLUMNS:,} numbers. {LAYOUT}")
 
     words: list[str] = []
-    values, places, total = array("f"), array("q"), 0
+    values, places, total, fractions, signed = array("f"), array("q"), 0, 0, False
     for number, line in lines:
         total += 1
         if not (parts := _parts(line, width)):
@@ -43,6 +44,8 @@ def read_vector_lines(lines: Iterator[Line], source: str, wanted: Set[str] | Non
                 f"{source}, line {number}: expected a word and {width} numbers, going by line {start}, but found "
                 f"{found}. Correct the line, or remove it."
             )
+        if fraction := FRACTION.fullmatch(parts[0]):
+            fractions, signed = fractions + 1, signed or any(fraction.groups())
         if wanted is None or parts[0] in wanted:
             values.extend(_numbers(parts[1], source, number))
             words.append(parts[0])
@@ -50,6 +53,9 @@ def read_vector_lines(lines: Iterator[Line], source: str, wanted: Set[str] | Non
             _check_count(len(words), source)
     if not total:
         raise InputError(f"{source} has no vectors below its first line. {LAYOUT}")
+    # Codes of diagnoses, such as 401.9, are words; but those have neither a sign nor an exponent.
+    if not counts and fractions == total and signed:
+        raise InputError(f"{source} has no words, only numbers. {LAYOUT} Or save the matrix with numpy.save.")
     if counts and total != promised:
         log.warning(f"{source} has {total:,} vectors, although line {start} says {promised:,}. Is it complete?")
     matrix = np.frombuffer(values, np.float32).reshape(-1, width)

@@ -11,6 +11,7 @@ from itertools import islice
 from typing import TypeVar
 
 from bertsmith.data.columns import WORDS
+from bertsmith.data.files import extension
 from bertsmith.data.header import DELIMITERS, MAX_TITLE_LINES, fold, shown, split
 from bertsmith.data.limits import MAX_WORDS
 from bertsmith.data.lines import Line, Row
@@ -26,6 +27,7 @@ WORD_NAME = re.compile("|".join([*WORDS, "term", "text", "vocab"]))
 ID_NAMES = (re.compile(r"((word|token)[ _]?)?(ids?|code)"), re.compile(r"((word|token)[ _]?)?(index|idx|number)"))
 BLANKS = " \t\r\n"  # a word may be any other white space
 LAYOUT = "Write a word and its id from 0 in each row, as in: the,0"
+JSON_LAYOUT = 'A word list in JSON is written [{"word": "the", "id": 0}], and not {"the": 0}.'
 
 T = TypeVar("T")
 
@@ -34,13 +36,19 @@ def read_word_list(path: Location, encoding: str) -> list[str]:
     """The words in the order of their ids."""
     options = DataOptions(no_header=True, encoding=encoding)
     request = Request(path, options, frozenset(), frozenset(), pair=False, labelled=False)
-    with open_table(request, _read_lines) as table:
-        rows = _limited((row for row in table.rows if any(cell.strip(BLANKS) for cell in row[1])), table.source)
-    start = _start(table, rows)
-    above, rows = rows[:start], rows[start:]
-    header = next(filter(_named, (cells for _, cells in above)), None)
+    try:
+        with open_table(request, _read_lines) as table:
+            rows = _limited((row for row in table.rows if any(cell.strip(BLANKS) for cell in row[1])), table.source)
+        start = _start(table, rows)
+        above, rows = rows[:start], rows[start:]
+        header = next(filter(_named, (cells for _, cells in above)), None)
+        columns = _columns(table, header or table.names, rows)
+    except InputError as error:
+        if extension(path) != ".json":
+            raise
+        raise InputError(f"{error} {JSON_LAYOUT}") from None
     doubtful = above[-1][0] if above and not _named(above[-1][1]) else None
-    return _in_order(table, rows, *_columns(table, header or table.names, rows), doubtful)
+    return _in_order(table, rows, *columns, doubtful)
 
 
 def _limited(rows: Iterable[T], source: str) -> list[T]:

@@ -20,7 +20,6 @@ log = logging.getLogger(__name__)
 class Corpus:
     name: str
     fingerprint: str  # of the contents and of how they are read, not of paths or times
-    codes: bool
     options: CorpusOptions = field(repr=False)
     files: Sequence[CorpusFile] = field(repr=False)
     stamps: Sequence[tuple[int, int]] = field(repr=False)  # each file's size and time, when it was hashed
@@ -40,7 +39,7 @@ class Corpus:
             as_table = [extension(file.path), listed(options.text), options.no_header]
             reading = as_table if file.is_table else document_rule(file, options)
             digest.update(json.dumps([reading, _hash(file.path)]).encode())
-        return Corpus(name, digest.hexdigest(), codes, options, files, stamps)
+        return Corpus(name, digest.hexdigest(), options, files, stamps)
 
     @property
     def size(self) -> int:

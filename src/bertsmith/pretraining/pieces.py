@@ -10,8 +10,7 @@ import numpy as np
 from tokenizers import Encoding, Tokenizer
 
 from bertsmith.data.documents import Document
-from bertsmith.data.header import shown
-from bertsmith.data.tokens import CHUNK_CHARACTERS, CHUNK_ROWS, unknown_word
+from bertsmith.data.tokens import CHUNK_CHARACTERS, CHUNK_ROWS, finding_unknown_words, naming_rows, not_a_code
 from bertsmith.errors import InputError
 from bertsmith.pretraining.corpus import Corpus
 from bertsmith.pretraining.store import CAPITAL, WORD_START
@@ -33,6 +32,10 @@ class _Sentence(NamedTuple):
     document_number: int
     document: Document
     place: int
+
+    @property
+    def where(self) -> str:
+        return self.document.where(self.place)
 
 
 class CorpusTokenizer:
@@ -59,27 +62,23 @@ class CorpusTokenizer:
                 joiner = self._joiner
                 characters += len(text)
                 if len(batch) == CHUNK_ROWS or characters >= CHUNK_CHARACTERS:
-                    yield self._encode(batch, corpus.codes)
+                    yield self._encode(batch)
                     batch, characters = [], 0
         if batch:
-            yield self._encode(batch, corpus.codes)
+            yield self._encode(batch)
 
-    def _encode(self, batch: Sequence[_Sentence], codes: bool) -> Pieces:
+    def _encode(self, batch: Sequence[_Sentence]) -> Pieces:
         texts = [sentence.text for sentence in batch]
-        try:
+        with naming_rows(lambda row: batch[row].where), finding_unknown_words(self._tokenizer, list(zip(texts)), 0):
             rows = self._tokenizer.encode_batch(texts, add_special_tokens=False)
-        except Exception:  # the tokenizers library raises plain Exception
-            for sentence in batch:
-                if (word := unknown_word(self._tokenizer, sentence.text)) is not None:
-                    raise _not_in_vocabulary(word, sentence, codes) from None
-            raise
         lengths = np.fromiter(map(len, rows), np.int64)
         ids = np.fromiter(chain.from_iterable(row.ids for row in rows), np.int64)
         sentence_of = np.repeat(np.arange(len(rows)), lengths)
         # Word-level and unigram models hold the special tokens among their own, and so still find them in a text.
         if len(special := np.flatnonzero(np.isin(ids, list(self._special)))):
             if self.unknown is None:
-                raise _not_in_vocabulary(self._special[ids[special[0]]], batch[sentence_of[special[0]]], codes)
+                problem = not_a_code(self._tokenizer, self._special[ids[special[0]]])
+                raise InputError(f"{batch[sentence_of[special[0]]].where}: {problem}")
             ids[special] = self.unknown
         flags = CAPITAL * _capitals(texts, rows, sentence_of) | WORD_START * _word_starts(rows, sentence_of)
         numbers = np.array([sentence.document_number for sentence in batch])
@@ -100,9 +99,3 @@ def _capitals(texts: Sequence[str], rows: Sequence[Encoding], sentence_of: np.nd
 def _word_starts(rows: Sequence[Encoding], sentence_of: np.ndarray) -> np.ndarray:
     words = np.fromiter(chain.from_iterable(row.word_ids for row in rows), np.int64)
     return (np.diff(words, prepend=-1) != 0) | (np.diff(sentence_of, prepend=-1) != 0)
-
-
-def _not_in_vocabulary(word: str, sentence: _Sentence, codes: bool) -> InputError:
-    kind, remedy = ("code", "Check --vocab and --code-offset.") if codes else ("word", "Add it there, or remove it.")
-    where = sentence.document.where(sentence.place)
-    return InputError(f"{where}: the {kind} {shown([word])} is not in the vocabulary. {remedy}")

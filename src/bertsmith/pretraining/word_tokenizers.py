@@ -14,13 +14,14 @@ log = logging.getLogger(__name__)
 SPECIAL = {"pad_token": "[PAD]", "cls_token": "[CLS]", "sep_token": "[SEP]", "mask_token": "[MASK]"}
 UNKNOWN = ("[UNK]", "<unk>", "<UNK>", "[unk]", "<oov>", "<OOV>")
 MARKER = re.compile(r"<\S+>|\[\S+\]")
+CODE = r"[^\s,(){}\[\]]+|\[[A-Z]+\]"  # a note may be written as a list; the brackets of [MASK] are not a list's
 LONGEST_COMPOUND = 100  # bounds how deep the pattern nests
 
 
 def code_tokenizer(count: int, offset: int) -> Tokenizer:
     """Its unknown token is not in its vocabulary, which makes an unknown code an error."""
     tokenizer = _word_level([str(offset + index) for index in range(count)], UNKNOWN[0])
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(CODE), "removed", invert=True)
     return tokenizer
 
 
@@ -40,8 +41,9 @@ def word_tokenizer(words: Sequence[str]) -> Tokenizer:
         tokenizer.add_tokens([AddedToken(marker, normalized=False) for marker in capitalised])
     if steps:
         tokenizer.normalizer = normalizers.Sequence(steps)
+    listed |= {unknown, unknown.lower()}  # a corpus is read without special tokens, and this one must stay whole
     compounds = sorted(word for word in listed if 1 < len(word) <= LONGEST_COMPOUND and not _is_one_run(word))
-    pattern = (rf"{_longest_of(compounds)}(?!\w)|" if compounds else "") + r"\w+|\S"
+    pattern = rf"{_longest_of(compounds)}(?!\w)|\w+|\S"
     tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(pattern), "removed", invert=True)
     return tokenizer
 

@@ -28,8 +28,6 @@ class Lexicon:
 
 
 def read_lexicon(options: PretrainOptions) -> Lexicon:
-    if options.code_offset and not options.codes:
-        raise InputError("--code-offset is for notes that are integers. Add --codes, or leave it out.")
     words = None if options.vocab is None else read_word_list(options.vocab, options.encoding)
     matrix = None
     if options.vectors is not None:
