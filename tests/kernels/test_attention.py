@@ -9,22 +9,23 @@ from bertsmith.kernels.attention import Layout, attention
 CPU = torch.device("cpu")
 
 
-def twin(query, key, value, lengths, first_only):
+def twin(query, key, value, lengths, first_only, reach):
     results = []
     for q, k, v in zip(
         query.split(1 if first_only else lengths), key.split(lengths), value.split(lengths), strict=True
     ):
-        weights = (torch.einsum("qhd,khd->hqk", q, k) / q.shape[-1] ** 0.5).softmax(-1)
+        far = (torch.arange(len(q))[:, None] - torch.arange(len(k))).abs() > (reach or len(k))
+        weights = (torch.einsum("qhd,khd->hqk", q, k) / q.shape[-1] ** 0.5).masked_fill(far, -torch.inf).softmax(-1)
         results.append(torch.einsum("hqk,khd->qhd", weights, v))
     return torch.cat(results)
 
 
-def check(lengths, first_only, rate):
+def check(lengths, first_only, rate, reach=None):
     torch.manual_seed(0)
     sizes = (len(lengths) if first_only else sum(lengths), sum(lengths), sum(lengths))
     inputs = [torch.randn(size, 2, 4, requires_grad=True) for size in sizes]
-    ours = attention(*inputs, Layout.of(np.array(lengths), CPU), first_only=first_only, rate=rate)
-    theirs, upstream = twin(*inputs, lengths, first_only), torch.randn_like(ours)
+    ours = attention(*inputs, Layout.of(np.array(lengths), CPU), first_only=first_only, rate=rate, reach=reach)
+    theirs, upstream = twin(*inputs, lengths, first_only, reach), torch.randn_like(ours)
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(*(torch.autograd.grad(result, inputs, upstream) for result in (ours, theirs)))
 
@@ -35,10 +36,28 @@ def test_equals_attention_row_by_row(lengths, first_only):
     check(lengths, first_only, rate=0.0)
 
 
+@settings(max_examples=40, derandomize=True, deadline=None)
+@given(st.lists(st.integers(1, 70), min_size=1, max_size=6), st.booleans(), st.integers(1, 24))
+def test_local_attention_equals_a_mask_on_each_row(lengths, first_only, reach):
+    check(lengths, first_only, rate=0.0, reach=reach)
+
+
+def test_local_attention_keeps_memory_in_proportion_to_the_length():
+    def kept(length, rate):
+        sizes, x = [], torch.randn(length, 2, 4, requires_grad=True)
+        with torch.autograd.graph.saved_tensors_hooks(lambda saved: sizes.append(saved.numel()), lambda _: None):
+            attention(x, x, x, Layout.of(np.array([length]), CPU), first_only=False, rate=rate, reach=8)
+        return sum(sizes)
+
+    for rate in (0.0, 0.1):
+        assert 0 < kept(2048, rate) <= 4 * kept(512, rate)
+
+
 def test_the_path_with_dropout_is_the_same_but_for_the_mask(monkeypatch):
     monkeypatch.setattr(module, "dropout", lambda x, rate: x)
     check([60, 3, 4, 58, 1, 20], first_only=False, rate=0.1)
     check([60, 3, 4, 58, 1, 20], first_only=True, rate=0.1)
+    check([60, 3, 4, 41, 1, 20], first_only=False, rate=0.1, reach=7)
 
 
 def test_short_rows_are_not_padded_to_a_long_one():

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from bertsmith.kernels.band import Band
 from bertsmith.kernels.dropout import dropout
 
 # One more group costs about as much time as this many padded tokens.
@@ -24,6 +25,7 @@ class Layout:
     row_of_place: Tensor  # [rows]: the rows in the order in which the groups hold them
     place_of_row: Tensor  # [rows]
     _by_head: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict, init=False)
+    _bands: dict[tuple[int, int], Band] = field(default_factory=dict, init=False)
 
     @property
     def rows(self) -> list[int]:
@@ -44,6 +46,11 @@ class Layout:
                 places.append(place.view(rows, heads, -1).mT.flatten(0, 1))  # [slots, heads]
             self._by_head[heads] = torch.cat(there), torch.cat(places)[self.slot_of_token].flatten()
         return self._by_head[heads]
+
+    def band(self, group: int, reach: int) -> Band:
+        if (group, reach) not in self._bands:
+            self._bands[group, reach] = Band.of(self.masks[group], reach)
+        return self._bands[group, reach]
 
     @staticmethod
     def of(lengths: np.ndarray, device: torch.device) -> "Layout":
@@ -80,9 +87,19 @@ def _group_starts(falling_lengths: np.ndarray) -> list[int]:
 
 
 def attention(
-    query: Tensor, key: Tensor, value: Tensor, layout: Layout, *, first_only: bool, rate: float = 0.0
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layout: Layout,
+    *,
+    first_only: bool,
+    rate: float = 0.0,
+    reach: int | None = None,
 ) -> Tensor:
-    """All are [tokens, heads, head size]. With `first_only`, the query and the result have one token per row."""
+    """All are [tokens, heads, head size]. With `first_only`, the query and the result have one token per row.
+
+    With a `reach`, a token sees only so many others on each side.
+    """
     _, heads, size = key.shape
     to_groups, to_tokens = layout.by_head(heads)
 
@@ -90,11 +107,21 @@ def attention(
         parts = _Pad.apply(x.flatten(0, 1), to_groups, to_tokens).split([heads * slots for slots in layout.slots])
         return [part.view(rows, heads, -1, size) for part, rows in zip(parts, layout.rows, strict=True)]
 
+    def of_group(group: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        mask = layout.masks[group]
+        if reach is None or mask.shape[-1] <= reach + 1:
+            return _padded_attention(query, key, value, mask, rate)
+        if first_only:
+            seen = slice(reach + 1)
+            return _padded_attention(query, key[:, :, seen], value[:, :, seen], mask[..., seen], rate)
+        band = layout.band(group, reach)
+        return band.rows(_padded_attention(band.queries(query), band.keys(key), band.keys(value), band.mask, rate))
+
     queries = (
         query.index_select(0, layout.row_of_place)[:, :, None].split(layout.rows) if first_only else grouped(query)
     )
-    groups = zip(queries, grouped(key), grouped(value), layout.masks, strict=True)  # [rows, heads, length, head size]
-    mixed = torch.cat([_padded_attention(*group, rate).reshape(-1, size) for group in groups])
+    groups = zip(queries, grouped(key), grouped(value), strict=True)  # [rows, heads, length, head size]
+    mixed = torch.cat([of_group(group, *parts).reshape(-1, size) for group, parts in enumerate(groups)])
     if first_only:
         return mixed.view(-1, heads, size).index_select(0, layout.place_of_row)
     return mixed.index_select(0, to_tokens).view(-1, heads, size)

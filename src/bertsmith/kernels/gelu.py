@@ -20,10 +20,11 @@ def linear_gelu(linear: torch.nn.Linear, x: Tensor) -> Tensor:
 
 class _LinearGelu(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         slope = x @ weight.T  # [tokens, width]; the kernel overwrites it with the derivative
         result = torch.empty_like(slope)
-        _bias_gelu(slope.numpy(), bias.detach().numpy(), result.numpy())
+        offsets = slope.new_zeros(len(weight)) if bias is None else bias.detach()
+        _bias_gelu(slope.numpy(), offsets.numpy(), result.numpy())
         ctx.save_for_backward(x, weight, slope)
         return result
 

@@ -1,0 +1,52 @@
+"""Local attention as plain attention within blocks: each block of queries meets only the keys around it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+# Blocks give a query 3 reaches of keys, and fill up the last one. Rows of up to this many are cheaper as one block.
+WHOLE_ROW_REACHES = 4
+
+
+@dataclass(frozen=True)
+class Band:
+    """The blocks of a group of padded rows."""
+
+    length: int
+    block: int
+    margin: int  # keys on each side of a block
+    mask: Tensor  # [rows * blocks, 1, block, block + 2 * margin]
+
+    @staticmethod
+    def of(padding: Tensor, reach: int) -> "Band":
+        """`padding` is [rows, 1, 1, length]: 0 at tokens, -inf at padding."""
+        length = padding.shape[-1]
+        block, margin = (length, 0) if length <= WHOLE_ROW_REACHES * reach else (reach, reach)
+        queries, keys = (torch.arange(-extra, block + extra, device=padding.device) for extra in (0, margin))
+        distance = (queries[:, None] - keys).abs()
+        real = pad(padding[:, 0, 0], (margin, margin + -length % block), value=-torch.inf).unfold(1, len(keys), block)
+        mask = real.flatten(0, 1)[:, None, None].where(distance <= reach, -torch.inf)
+        # Padding sees itself: with no key at all its softmax would be NaN, and so would the keys' gradients.
+        return Band(length, block, margin, mask.where(distance > 0, 0))
+
+    def queries(self, x: Tensor) -> Tensor:
+        """From [rows, heads, length, head size] to [rows * blocks, heads, block, head size]."""
+        return self._blocks(x, 0)
+
+    def keys(self, x: Tensor) -> Tensor:
+        """Likewise, with the margins."""
+        return self._blocks(x, self.margin)
+
+    def rows(self, x: Tensor) -> Tensor:
+        """The inverse of `queries`."""
+        blocks = -(-self.length // self.block)
+        return x.unflatten(0, (-1, blocks)).transpose(1, 2).flatten(2, 3)[:, :, : self.length]
+
+    def _blocks(self, x: Tensor, margin: int) -> Tensor:
+        if self.block == self.length:
+            return x
+        filled = pad(x, (0, 0, margin, margin + -self.length % self.block))
+        windows = filled.unfold(2, self.block + 2 * margin, self.block)  # [rows, heads, blocks, head size, window]
+        return windows.permute(0, 2, 1, 4, 3).flatten(0, 1)
