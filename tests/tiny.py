@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from bertsmith.data.tokens import Tokens
 
-FAMILIES = ["bert", "distilbert", "roberta", "xlm-roberta", "electra"]
+FAMILIES = ["bert", "distilbert", "roberta", "xlm-roberta", "electra", "modernbert"]
 LABELS = ["animal", "colour", "fruit"]
 TOPICS = {
     "animal": ["cat", "dog", "fox", "owl"],
@@ -39,6 +39,8 @@ def config(family, **changes):
         own = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "intermediate_size": 64}
         own |= {"type_vocab_size": 1, "layer_norm_eps": 1e-5} if "roberta" in family else {}
         own |= {"embedding_size": 16} if family == "electra" else {}
+    if family == "modernbert":  # one global layer, then two local ones whose window most rows pass
+        own |= {"local_attention": 8, "cls_token_id": 0, "bos_token_id": 0, "sep_token_id": 2, "eos_token_id": 2}
     return transformers.AutoConfig.for_model(family, **shared | own | changes)
 
 

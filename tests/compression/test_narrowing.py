@@ -36,6 +36,7 @@ def test_dimensions_that_never_vary_go_first(bert):
     assert liveliest(network, CALIBRATION, 16) == list(range(0, 32, 2))
 
 
+@pytest.mark.parametrize("family_folder", [each for each in tiny.FAMILIES if each != "modernbert"], indirect=True)
 def test_transformers_can_hold_a_narrowed_model(family_folder, tmp_path):
     model = open_model(family_folder)
     assert (16 in possible_widths(model.config.spec)) == (model.config.spec.embedding_size == 32)

@@ -1,4 +1,5 @@
 import copy
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -36,7 +37,8 @@ def test_a_sliced_model_equals_its_masked_twin(family_folder):
     assert (small.spec.heads, small.spec.widths) == ((2, 0, 3), (28, 2, 0))
     assert small.encoder.layers[0].attention.key.weight.shape == (16, 32)
     np.testing.assert_allclose(small.logits(TOKENS), masked.logits(TOKENS), atol=1e-5)
-    np.testing.assert_allclose(padded(small, whole.spec).logits(TOKENS), masked.logits(TOKENS), atol=1e-5)
+    wide = padded(small, replace(small.spec, heads=whole.spec.heads, widths=whole.spec.widths))
+    np.testing.assert_allclose(wide.logits(TOKENS), masked.logits(TOKENS), atol=1e-5)
 
 
 def test_refitting_recovers_a_removed_copy_of_a_unit(network):

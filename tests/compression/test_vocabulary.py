@@ -56,6 +56,7 @@ TOKENIZERS = {
     "bert": word_piece,
     "distilbert": lambda: word_piece(transformers.DistilBertTokenizer),
     "electra": word_piece,
+    "modernbert": byte_level,
     "roberta": byte_level,
     "xlm-roberta": unigram,
 }

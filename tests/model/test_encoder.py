@@ -6,6 +6,7 @@ from torch.nn.functional import cross_entropy
 from bertsmith.data.tokens import tokenize
 from bertsmith.kernels.attention import attention
 from bertsmith.model.folder import open_model
+from bertsmith.model.fusing import joined
 from bertsmith.model.packed import Packed
 from tests import tiny
 
@@ -27,7 +28,7 @@ def test_logits_and_gradients_equal_transformers(family_folder):
         for name, weight in network.named_parameters()
     }
     expected = {name: weight.grad for name, weight in oracle.named_parameters()}
-    torch.testing.assert_close(gradients, expected, atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(joined(gradients, model.config.family.fused), expected, atol=1e-5, rtol=1e-4)
 
 
 def test_all_hidden_states_equal_transformers(family_folder):

@@ -49,11 +49,12 @@ def test_a_pruned_folder_reloads_and_transformers_refuses_it(family_folder, tmp_
 
 def test_a_model_with_fewer_layers_is_stock(family_folder, tmp_path):
     model = open_model(family_folder)
-    model.with_layers([2, 0]).save(tmp_path)
+    layers = [0, 2] if model.config.spec.norm_first else [2, 0]
+    model.with_layers(layers).save(tmp_path)
     assert tiny.oracle(tmp_path).config.num_hidden_layers == 2
     np.testing.assert_allclose(logits(tmp_path), tiny.oracle_logits(tmp_path, tiny.pairs()), atol=1e-4)
     name = "encoder.layers.{}.attention.key.weight"
-    assert torch.equal(open_model(tmp_path).weights[name.format(0)], model.weights[name.format(2)])
+    assert torch.equal(open_model(tmp_path).weights[name.format(layers.index(2))], model.weights[name.format(2)])
     with pytest.raises(InputError, match="from 0 to 2"):
         model.with_layers([0, 3])
 

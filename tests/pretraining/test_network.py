@@ -7,6 +7,7 @@ import transformers
 from torch.nn.functional import cosine_similarity, cross_entropy
 
 from bertsmith.model.folder import open_model
+from bertsmith.model.fusing import joined
 from bertsmith.pretraining import memory
 from bertsmith.training.job import Outcome
 from tests import tiny
@@ -36,14 +37,16 @@ def test_mlm_loss_and_gradients_equal_transformers(tmp_path, varied, family, tie
     (expected := oracle(**inputs, labels=labels).loss).backward()
     torch.testing.assert_close(loss[0], expected)
 
-    names = open_model(folder).config.family
+    names, renamed = open_model(folder).config.family, {}
     for ours, found in gradients(pretraining.network).items():
         if ours.startswith("language."):
             theirs = names.language.stock_names(ours.removeprefix("language."), tied=tied)[0]
         else:
             theirs = names.stock_name(ours, per_token=False)
-        torch.testing.assert_close(found, oracle.get_parameter(theirs).grad, atol=2e-6, rtol=1e-4, msg=ours)
-    assert len(gradients(pretraining.network)) == len(gradients(oracle))
+        renamed[theirs] = found
+    for theirs, found in (renamed := joined(renamed, names.fused)).items():
+        torch.testing.assert_close(found, oracle.get_parameter(theirs).grad, atol=2e-6, rtol=1e-4, msg=theirs)
+    assert len(renamed) == len(gradients(oracle))
 
 
 @pytest.mark.parametrize(

@@ -222,6 +222,11 @@ def _check_recipe(parties: Parties) -> None:
 
 
 def _narrowed(spec: Spec, width: int, number: int) -> Spec:
+    if spec.norm_first and width != spec.hidden_size:
+        raise InputError(
+            f"The recipe's round {number} has a hidden_size of {width}, but a model whose norms come first, as "
+            "ModernBERT's do, cannot be narrowed. Leave hidden_size out."
+        )
     possible = [
         each for each in possible_widths(spec) if each >= min(spec.hidden_size, max(spec.heads) * spec.head_size)
     ]

@@ -178,7 +178,7 @@ class Lesson:
         below, above = self.course.pairs[layer : layer + 2]
         theirs = self._teachers_trace(batch, whole_top=True, depth=max(below, above))
         found = through_layer(network, layer, theirs.hidden[below], inputs).float()
-        if layer + 1 == len(network.spec.heads) and not network.spec.per_token:
+        if layer + 1 == len(network.spec.heads) and network.spec.first_only:
             return (found - theirs.first(above)).square().mean(1).sum() / len(batch.step_rows)
         return (found - theirs.hidden[above]).square().mean(1).sum() / int(tokens.lengths[batch.step_rows].sum())
 

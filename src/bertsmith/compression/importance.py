@@ -27,12 +27,11 @@ def unit_scores(network: Classifier, task: TaskName, calibration: Calibration, s
             with torch.enable_grad():
                 logits, activations = _forward(network, batch)
                 gradients = torch.autograd.grad(logits, activations, _direction(task, logits.detach(), generator))
-            row_of_token = (batch.positions == 0).cumsum(0) - 1
             for score, mean, activation, gradient in zip(scores, means, activations, gradients, strict=True):
                 if len(score):
                     slope = ((activation.detach() - mean) * gradient).unflatten(1, (len(score), -1)).sum(2)
                     if len(slope) > len(batch.first):  # [tokens, units] to [rows, units]
-                        slope = slope.new_zeros(len(batch.first), len(score)).index_add_(0, row_of_token, slope)
+                        slope = batch.sums(slope)
                     score += slope.square().sum(0)
             show(done, "")
     return [score.cpu() for score in scores]
@@ -44,7 +43,7 @@ def _forward(network: Classifier, batch: Packed) -> tuple[Tensor, list[Tensor]]:
         residual, units = sublayer.expand(hidden, batch, first_only)
         activations.append(units)
         hidden = sublayer.merge(residual, units)
-    return network.head(network.pool(network.answering(hidden, batch))), activations
+    return network.after_layers(hidden, batch), activations
 
 
 @torch.no_grad()

@@ -52,6 +52,8 @@ def _grid(most: int, step: int) -> list[int]:
 
 
 def _session(spec: Spec, sizes: Sequence[int]) -> Session:
+    last = len(spec.heads) - 1
+    spec = spec.of_layers([min(1, last), last])  # where some layers are local, most are, but not the lowest
     spec = replace(spec, vocab_size=1, heads=tuple(sizes[0::2]), widths=tuple(sizes[1::2]))
     network, generator = Classifier(spec, 1), torch.Generator().manual_seed(0)
     weights = {name: 0.05 * torch.randn(each.shape, generator=generator) for name, each in network.state_dict().items()}

@@ -17,6 +17,8 @@ BATCHES_FOR_VARIANCES = 4
 
 def possible_widths(spec: Spec) -> list[int]:
     """Those that transformers can hold too: whole heads, and in ELECTRA not one that would drop its projection."""
+    if spec.norm_first:  # `refit_narrowed` sets the states right with the norm after each sum
+        return [spec.hidden_size]
     if spec.hidden_size % spec.head_size or max(spec.heads) * spec.head_size > spec.hidden_size:
         return [spec.hidden_size]
     widths = range(spec.head_size, spec.hidden_size + 1, spec.head_size)
@@ -63,10 +65,11 @@ def refit_narrowed(narrow: Classifier, wide: Classifier, dimensions: Sequence[in
                 assert isinstance(original, nn.Linear)
                 follow(linear, original)
         activations = refit_output(ours, theirs, first_only, states, wanted, calibration, kept)
+        assert isinstance(ours.norm, nn.LayerNorm)
         _rescale(ours.norm, list(map(ours.merge, states, activations)), [each[:, kept] for each in wanted])
         states[:] = map(ours.merge, states, activations)
 
-    states[:], wanted[:] = (list(map(Classifier.answering, each, calibration)) for each in (states, wanted))
+    states[:], wanted[:] = (list(map(wide.answering, each, calibration)) for each in (states, wanted))
     if narrow.pooler is not None and wide.pooler is not None:
         follow(narrow.pooler, wide.pooler, kept)
     states[:], wanted[:] = list(map(narrow.pool, states)), list(map(wide.pool, wanted))

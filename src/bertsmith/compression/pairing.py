@@ -25,9 +25,9 @@ def matches_for(settings: Distillation, student: Spec, teacher: Spec, pairs: Seq
     matches = []
     if settings.mode in ("hidden", "full"):
         for ours, theirs in enumerate(pairs):
-            # Of a classifier's last layer, nothing but the first token is ever used.
+            # Of such a last layer, nothing but the first token is ever used.
             at_top = ours == len(student.heads) or theirs == len(teacher.heads)
-            matches.append(Match(teacher=theirs, student=ours, first_only=at_top and not student.per_token))
+            matches.append(Match(teacher=theirs, student=ours, first_only=at_top and student.first_only))
     if settings.mode == "full":
         for ours, theirs in list(enumerate(pairs))[1:]:
             if all(heads := {student.heads[ours - 1], teacher.heads[theirs - 1]}):

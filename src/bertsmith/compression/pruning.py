@@ -19,24 +19,30 @@ RIDGE = 0.1
 
 def sliced(network: Classifier, kept: Kept) -> Classifier:
     """A smaller network. It shares with the original the tensors that neither slicing nor `refit` changes."""
+    heads, widths = (tuple(map(len, kept[kind::2])) for kind in (0, 1))
+    if (heads, widths) != (network.spec.heads, network.spec.widths):
+        network = _with_biases(network)
     names = {module: name for name, module in network.named_modules()}
     weights = network.state_dict()
     for (sublayer, _), units in zip(network.encoder.sublayers(), kept, strict=True):
         columns = (units[:, None] * sublayer.unit_size + torch.arange(sublayer.unit_size)).flatten()
         for linear in sublayer.children():
-            if linear is sublayer.output:
-                weights |= {
-                    f"{names[linear]}.weight": linear.weight[:, columns],
-                    f"{names[linear]}.bias": linear.bias + 0,
-                }
-            elif isinstance(linear, nn.Linear):
-                weights |= {
-                    f"{names[linear]}.weight": linear.weight[columns],
-                    f"{names[linear]}.bias": linear.bias[columns],
-                }
-    counts = tuple(map(len, kept))
-    spec = replace(network.spec, heads=counts[0::2], widths=counts[1::2])
-    return Classifier(spec, network.head.out_features).assign(weights)
+            for name, weight in linear.named_parameters(names[linear]):
+                if linear is sublayer.output:
+                    weights[name] = weight[:, columns] if weight.ndim == 2 else weight + 0
+                elif isinstance(linear, nn.Linear):
+                    weights[name] = weight[columns]
+    return Classifier(replace(network.spec, heads=heads, widths=widths), network.head.out_features).assign(weights)
+
+
+def _with_biases(network: Classifier) -> Classifier:
+    """A bias stands in for the mean of the units that are gone. A network without any gets zeros."""
+    if network.spec.attention_bias and network.spec.mlp_bias:
+        return network
+    biased = Classifier(replace(network.spec, attention_bias=True, mlp_bias=True), network.head.out_features)
+    weights = network.state_dict()
+    lacking = {name: empty.shape for name, empty in biased.state_dict().items() if name not in weights}
+    return biased.assign(weights | {name: torch.zeros(shape, device=network.device) for name, shape in lacking.items()})
 
 
 def padded(network: Classifier, spec: Spec) -> Classifier:
@@ -80,7 +86,7 @@ def refit_output(
     for index, batch in enumerate(calibration):
         residual, units = theirs.expand(wanted[index], batch, first_only)
         target = residual + theirs.output(units)
-        wanted[index] = theirs.norm(target)
+        wanted[index] = theirs.leaving(target)
         states[index], units = ours.expand(states[index], batch, first_only)
         activations.append(units)
         errors.append(target[:, dimensions] - states[index] - ours.output(units))

@@ -20,6 +20,7 @@ class Student(nn.Module):
         """`width` is the teacher's. The projections to it are zero until they are fitted."""
         super().__init__()
         self.encoder, self.pooler, self.head = network.encoder, network.pooler, network.head  # under the same names
+        self.pooler_norm = network.pooler_norm
         self.rules, self.matches, self.projections = rules, matches, nn.ModuleDict()
         self._network = (network,)  # in a tuple, where nn.Module does not look for weights
         for index, match in enumerate(matches):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from torch import Tensor
+from torch.nn.functional import layer_norm
 
 from bertsmith.compression.matches import MATCH_LOSSES, Rows, States
 from bertsmith.compression.recipe import Layers, Match
@@ -48,24 +49,25 @@ class Trace:
         return Trace(network, batch, hidden)
 
     def logits(self) -> Tensor:
-        per_token = self.network.spec.per_token
-        return self.network.top(Classifier.answering(self.hidden[-1], self.batch) if per_token else self.first(-1))
+        return self.network.after_layers(self.hidden[-1], self.batch)
 
     def first(self, layer: int) -> Tensor:
-        hidden, first = self.hidden[layer], self.batch.first
-        return hidden if len(hidden) == len(first) else hidden.index_select(0, first)
+        return self.batch.firsts(self.hidden[layer])
 
     def read(self, match: Match, layers: Layers, rows: Rows) -> States:
         if MATCH_LOSSES[match.loss].reads == "attention":
             return tuple(self._scores(layer, rows) for layer in layers_in(layers))
-        return tuple((self.first(at) if reads_first(match) else self.hidden[at]).float() for at in layers_in(layers))
+        states = [(self.first(at) if reads_first(match) else self.hidden[at]).float() for at in layers_in(layers)]
+        # Sums that no norm follows grow with depth, and a few tokens' would drown all else in the loss.
+        return tuple(layer_norm(x, x.shape[1:]) if self.network.spec.norm_first else x for x in states)
 
     def _scores(self, layer: int, rows: Rows) -> Tensor:
-        """Made again from the layer's input, since the fused attention never holds them."""
+        """Made again from the layer's input, since the fused attention never holds them. No reach limits them."""
         attention = self.network.get_submodule(f"encoder.layers.{layer - 1}.attention")
         assert isinstance(attention, Attention)
-        query, key = (
-            rows.padded(linear(self.hidden[layer - 1])).unflatten(2, (attention.units, -1)).transpose(1, 2)
-            for linear in (attention.query, attention.key)
+        x, heads = attention.entering(self.hidden[layer - 1]), (attention.units, -1)
+        turned = (
+            attention.turned(each(x).unflatten(1, heads), self.batch) for each in (attention.query, attention.key)
         )
+        query, key = (rows.padded(each.flatten(1)).unflatten(2, heads).transpose(1, 2) for each in turned)
         return (query @ key.mT).float() * attention.unit_size**-0.5

@@ -93,8 +93,10 @@ def _with_embeddings(model: Model, rows: list[int], stock: Json) -> Model:
     weights = {**model.weights, WORDS: model.weights[WORDS][rows]}
     # RoBERTa counts positions from the padding id + 1, so their embeddings move down as far as that token did.
     first = model.config.family.spec(stock).first_position
-    weights[POSITIONS] = weights[POSITIONS][model.config.spec.first_position - first :]
-    spec = replace(model.config.spec, vocab_size=len(rows), positions=len(weights[POSITIONS]), first_position=first)
+    if moved := model.config.spec.first_position - first:
+        weights[POSITIONS] = weights[POSITIONS][moved:]
+    positions = model.config.spec.positions - moved
+    spec = replace(model.config.spec, vocab_size=len(rows), positions=positions, first_position=first)
     stock = stock | {"vocab_size": spec.vocab_size, "max_position_embeddings": spec.positions}
     return replace(model, weights=weights, config=replace(model.config, stock=stock, spec=spec))
 

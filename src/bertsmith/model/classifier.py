@@ -1,4 +1,4 @@
-"""The encoder with a head on each row's first token, or in tagging on each word's."""
+"""The encoder with a head on each row's first token or mean, or in tagging on each word's first token."""
 
 from collections.abc import Mapping
 
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from bertsmith.data.tokens import Tokens
-from bertsmith.model.encoder import ACTIVATIONS, Encoder, Linear
+from bertsmith.model.encoder import ACTIVATIONS, Encoder, Linear, hidden_norm
 from bertsmith.model.packed import Packed
 from bertsmith.model.spec import Spec
 
@@ -19,7 +19,8 @@ class Classifier(nn.Module):
         self.spec = spec
         with torch.device("meta"):
             self.encoder = Encoder(spec)
-            self.pooler = None if spec.per_token else Linear(spec.hidden_size, spec.hidden_size)
+            self.pooler = Linear(spec.hidden_size, spec.hidden_size, spec.pooler_bias) if spec.has_pooler else None
+            self.pooler_norm = hidden_norm(spec, present=spec.shared_pooler)
             self.head = Linear(spec.hidden_size, classes)
 
     def assign(self, weights: Mapping[str, Tensor]) -> "Classifier":
@@ -34,16 +35,23 @@ class Classifier(nn.Module):
         """[answers, hidden]"""
         return self.answering(self.encoder(batch, first_only=True), batch)
 
-    @staticmethod
-    def answering(hidden: Tensor, batch: Packed) -> Tensor:
-        return hidden if batch.marked is None else hidden.index_select(0, batch.marked)
+    def answering(self, hidden: Tensor, batch: Packed) -> Tensor:
+        if self.spec.per_token:
+            return hidden if batch.marked is None else hidden.index_select(0, batch.marked)
+        return batch.means(hidden) if self.spec.mean_pooling else batch.firsts(hidden)
 
     def pool(self, states: Tensor) -> Tensor:
-        return states if self.pooler is None else ACTIVATIONS[self.spec.pooler_activation](self.pooler(states))
+        if self.pooler is None:
+            return states
+        return self.pooler_norm(ACTIVATIONS[self.spec.pooler_activation](self.pooler(states)))
 
     def forward(self, batch: Packed) -> Tensor:
         """[answers, classes]"""
         return self.top(self.states(batch))
+
+    def after_layers(self, hidden: Tensor, batch: Packed) -> Tensor:
+        """The logits, for whoever has run the sublayers one by one."""
+        return self.top(self.answering(self.encoder.final_norm(hidden), batch))
 
     def top(self, states: Tensor) -> Tensor:
         """There is no dropout before the head: a probe's large weights would amplify it."""

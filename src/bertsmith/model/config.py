@@ -1,6 +1,6 @@
 """config.json, in and out."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from bertsmith.runtime.manifest import MANIFEST, class_labels
 
 # transformers knows no such model type, so it refuses a pruned or packed folder instead of loading it wrongly.
 OWN_TYPE = "bertsmith"
+BIAS_KEYS = ("attention_bias", "mlp_bias")  # which pruning turns on; Spec and ModernBERT's config.json name them alike
 # How the name of transformers' class ends, and its problem_type.
 HEADS: dict[TaskName, tuple[str, str | None]] = {
     "classification": ("ForSequenceClassification", "single_label_classification"),
@@ -69,8 +70,16 @@ class ModelConfig:
 
     def language_head(self) -> LanguageHead:
         """With shapes, but no values."""
+        spec = self.spec
+        usual = spec.pooler_activation if spec.shared_pooler else spec.activation
         with torch.device("meta"):
-            return LanguageHead(self.spec, self.family.language.activation or self.spec.activation, tied=self.tied)
+            return LanguageHead(spec, self.family.language.activation or usual, tied=self.tied)
+
+    def of_layers(self, layers: Sequence[int]) -> "ModelConfig":
+        stock = {**self.stock, self.family.depth_key: len(layers)}
+        if self.spec.reaches:
+            stock["layer_types"] = [stock["layer_types"][layer] for layer in layers]
+        return replace(self, stock=stock, spec=self.spec.of_layers(layers))
 
     def with_shapes(self, shapes: Spec) -> "ModelConfig":
         """A narrower model is a pruned copy of a stock one of its own width."""
@@ -79,7 +88,8 @@ class ModelConfig:
             stock |= {self.family.width_key: width, self.family.heads_key: width // shapes.head_size}
             stock |= {"embedding_size": shapes.embedding_size} if "embedding_size" in stock else {}
         sizes = {name: getattr(shapes, name) for name in ("heads", "widths", "hidden_size", "embedding_size")}
-        return replace(self, stock=stock, spec=replace(self.spec, **sizes))
+        biases = {key: getattr(shapes, key) for key in BIAS_KEYS if getattr(shapes, key) != getattr(self.spec, key)}
+        return replace(self, stock=stock | biases, spec=replace(self.spec, **sizes, **biases))
 
     def stock_module(self, ours: str) -> str:
         return self.family.stock_module(ours, per_token=self.spec.per_token)
@@ -98,6 +108,8 @@ class ModelConfig:
             **(of_labels if self.labels else {}),
             "dtype": "float32",
         }
+        if not self.labels and (bias_key := self.family.language.bias_key):
+            config[bias_key] = True  # a LanguageHead always has one
         if packed or self.rounding or not self.is_stock:
             rounding = {self.stock_module(name): each for name, each in self.rounding.items()}
             spec = self.spec

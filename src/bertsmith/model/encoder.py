@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from bertsmith.kernels.attention import attention, pooling_attention
 from bertsmith.kernels.dropout import dropout
 from bertsmith.kernels.gelu import linear_gelu
+from bertsmith.kernels.rotary import rotate
 from bertsmith.model.packed import Packed
 from bertsmith.model.spec import Activation, Spec
 
@@ -22,6 +23,11 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 Rounder = Callable[[Tensor], Tensor]
+Norm = nn.LayerNorm | nn.Identity
+
+
+def hidden_norm(spec: Spec, *, present: bool) -> Norm:
+    return nn.LayerNorm(spec.hidden_size, spec.norm_eps, bias=spec.norm_bias) if present else nn.Identity()
 
 
 class Linear(nn.Linear):
@@ -53,13 +59,15 @@ class Embeddings(nn.Module):
         self.first_position = spec.first_position
         self.rate = spec.hidden_dropout
         self.words: nn.Module = Embedding(spec.vocab_size, spec.embedding_size)
-        self.positions = Embedding(spec.positions, spec.embedding_size)
+        self.positions = None if spec.thetas else Embedding(spec.positions, spec.embedding_size)
         self.segments = Embedding(spec.segments, spec.embedding_size) if spec.segments else None
-        self.norm = nn.LayerNorm(spec.embedding_size, spec.norm_eps)
+        self.norm = nn.LayerNorm(spec.embedding_size, spec.norm_eps, bias=spec.norm_bias)
         self.widen = Linear(spec.embedding_size, spec.hidden_size) if spec.embedding_size != spec.hidden_size else None
 
     def forward(self, batch: Packed, offset: Tensor | None = None) -> Tensor:
-        x = self.words(batch.ids) + self.positions(batch.positions + self.first_position)  # [tokens, embedding]
+        x = self.words(batch.ids)  # [tokens, embedding]
+        if self.positions is not None:
+            x = x + self.positions(batch.positions + self.first_position)
         if offset is not None:
             x += offset
         if self.segments is not None:
@@ -69,48 +77,68 @@ class Embeddings(nn.Module):
 
 
 class Sublayer(nn.Module):
-    """norm(x + output(units)), where a unit is a head or a neuron. Pruning removes units and refits `output`."""
+    """norm(x + output(units(x))), or with the norm first x + output(units(norm(x))).
 
-    def __init__(self, spec: Spec, units: int, unit_size: int, rate: float) -> None:
+    A unit is a head or a neuron. Pruning removes units and refits `output`.
+    """
+
+    def __init__(self, spec: Spec, units: int, unit_size: int, rate: float, *, bias: bool, normed: bool = True) -> None:
         super().__init__()
-        self.units, self.unit_size, self.rate = units, unit_size, rate
-        self.output = Linear(units * unit_size, spec.hidden_size)
-        self.norm = nn.LayerNorm(spec.hidden_size, spec.norm_eps)
+        self.units, self.unit_size, self.rate, self.norm_first = units, unit_size, rate, spec.norm_first
+        self.output = Linear(units * unit_size, spec.hidden_size, bias)
+        self.norm = hidden_norm(spec, present=normed)
+
+    def entering(self, hidden: Tensor) -> Tensor:
+        return self.norm(hidden) if self.norm_first else hidden
+
+    def leaving(self, total: Tensor) -> Tensor:
+        return total if self.norm_first else self.norm(total)
 
     def expand(self, hidden: Tensor, batch: Packed, first_only: bool) -> tuple[Tensor, Tensor]:
         """The residual [tokens, hidden] and the units' activations [tokens, units * unit size]."""
         raise NotImplementedError
 
     def merge(self, residual: Tensor, activations: Tensor) -> Tensor:
-        return self.norm(residual + dropout(self.output(activations), self.rate * self.training))
+        return self.leaving(residual + dropout(self.output(activations), self.rate * self.training))
 
     def forward(self, hidden: Tensor, batch: Packed, first_only: bool) -> Tensor:
         return self.merge(*self.expand(hidden, batch, first_only))
 
 
 class Attention(Sublayer):
-    def __init__(self, spec: Spec, heads: int) -> None:
-        super().__init__(spec, heads, spec.head_size, spec.attention_output_dropout)
+    def __init__(self, spec: Spec, layer: int) -> None:
+        heads, bias, normed = spec.heads[layer], spec.attention_bias, layer > 0 or not spec.norm_first
+        super().__init__(spec, heads, spec.head_size, spec.attention_output_dropout, bias=bias, normed=normed)
         self.score_rate = spec.attention_dropout
-        self.query = Linear(spec.hidden_size, heads * spec.head_size)
-        self.key = Linear(spec.hidden_size, heads * spec.head_size)
-        self.value = Linear(spec.hidden_size, heads * spec.head_size)
+        self.theta = spec.thetas[layer] if spec.thetas else None
+        self.reach = spec.reaches[layer] if spec.reaches else None
+        self.query = Linear(spec.hidden_size, heads * spec.head_size, bias)
+        self.key = Linear(spec.hidden_size, heads * spec.head_size, bias)
+        self.value = Linear(spec.hidden_size, heads * spec.head_size, bias)
+
+    def turned(self, x: Tensor, batch: Packed) -> Tensor:
+        """Queries or keys [tokens, heads, head size], with their positions if those are rotary."""
+        return x if self.theta is None else rotate(x, batch.turns(self.theta, self.unit_size))
 
     def expand(self, hidden: Tensor, batch: Packed, first_only: bool) -> tuple[Tensor, Tensor]:
-        asking = hidden.index_select(0, batch.first) if first_only else hidden
+        residual = hidden.index_select(0, batch.first) if first_only else hidden
+        asking = self.entering(residual)
         if not self.units:
-            return asking, asking[:, :0]
+            return residual, asking[:, :0]  # through the norm, whose gradient DDP waits for
+        hidden = self.entering(hidden) if first_only else asking
         if not self.query.rounders == self.key.rounders == self.value.rounders:
             products = self.query(asking), self.key(hidden), self.value(hidden)
-        elif first_only and self.training:
-            return asking, self._reordered(asking, self.key.rounded(hidden), batch)
+        elif first_only and self.training and self.theta is None:
+            return residual, self._reordered(asking, self.key.rounded(hidden), batch)
         else:
             shared = self.key.rounded(hidden)
             query = self.query(asking) if first_only else self.query.of_rounded(shared)
             products = query, self.key.of_rounded(shared), self.value.of_rounded(shared)
         query, key, value = (x.unflatten(1, (self.units, -1)) for x in products)
-        mixed = attention(query, key, value, batch.layout, first_only=first_only, rate=self.score_rate * self.training)
-        return asking, mixed.flatten(1)
+        query, key = query if first_only else self.turned(query, batch), self.turned(key, batch)  # no angle at 0
+        rate = self.score_rate * self.training
+        mixed = attention(query, key, value, batch.layout, first_only=first_only, rate=rate, reach=self.reach)
+        return residual, mixed.flatten(1)
 
     def _reordered(self, asking: Tensor, hidden: Tensor, batch: Packed) -> Tensor:
         """With one query per row, it is cheaper to take it through the key matrix, and the mixed states through the
@@ -128,21 +156,28 @@ class Attention(Sublayer):
 
 class FeedForward(Sublayer):
     def __init__(self, spec: Spec, width: int) -> None:
-        super().__init__(spec, width, 1, spec.hidden_dropout)
-        self.activation = spec.activation
-        self.input = Linear(spec.hidden_size, width)
+        rate = spec.hidden_dropout if spec.neuron_dropout is None else 0.0
+        super().__init__(spec, width, 1, rate, bias=spec.mlp_bias)
+        self.activation, self.neuron_rate = spec.activation, spec.neuron_dropout or 0.0
+        self.input = Linear(spec.hidden_size, width, spec.mlp_bias)
+        self.gate = Linear(spec.hidden_size, width, spec.mlp_bias) if spec.gated else None
 
     def expand(self, hidden: Tensor, batch: Packed, first_only: bool) -> tuple[Tensor, Tensor]:
+        x = self.entering(hidden)
         if self.activation == "gelu":
-            return hidden, linear_gelu(self.input, self.input.rounded(hidden))
-        return hidden, ACTIVATIONS[self.activation](self.input(hidden))
+            neurons = linear_gelu(self.input, self.input.rounded(x))
+        else:
+            neurons = ACTIVATIONS[self.activation](self.input(x))
+        if self.gate is not None:
+            neurons = neurons * self.gate(x)
+        return hidden, dropout(neurons, self.neuron_rate * self.training)
 
 
 class Layer(nn.Module):
-    def __init__(self, spec: Spec, heads: int, width: int) -> None:
+    def __init__(self, spec: Spec, layer: int) -> None:
         super().__init__()
-        self.attention = Attention(spec, heads)
-        self.feed_forward = FeedForward(spec, width)
+        self.attention = Attention(spec, layer)
+        self.feed_forward = FeedForward(spec, spec.widths[layer])
 
     def forward(self, hidden: Tensor, batch: Packed, wanted: Tensor | None) -> Tensor:
         residual, mixed = self.attention.expand(hidden, batch, False)
@@ -154,24 +189,27 @@ class Layer(nn.Module):
 class Encoder(nn.Module):
     def __init__(self, spec: Spec) -> None:
         super().__init__()
-        self.per_token = spec.per_token
+        self._first_only = spec.first_only
         self.embeddings = Embeddings(spec)
-        self.layers = nn.ModuleList(Layer(spec, *shape) for shape in zip(spec.heads, spec.widths, strict=True))
+        self.layers = nn.ModuleList(Layer(spec, layer) for layer in range(len(spec.heads)))
+        self.final_norm = hidden_norm(spec, present=spec.norm_first)
 
     def sublayers(self) -> Iterator[tuple[Sublayer, bool]]:
         """From the bottom up, each with whether the head needs only each row's first token from it."""
         for layer in self.layers:
             assert isinstance(layer, Layer)
-            first_only = layer is self.layers[-1] and not self.per_token
+            first_only = layer is self.layers[-1] and self._first_only
             yield layer.attention, first_only
             yield layer.feed_forward, first_only
 
     def forward(self, batch: Packed, *, first_only: bool = False) -> Tensor:
-        """[tokens, hidden]; or with `first_only` [rows, hidden], which saves most of the last layer's work."""
+        """[tokens, hidden]. With `first_only`, and a head that reads no more, [rows, hidden]: that saves most of the
+        last layer's work.
+        """
         hidden = self.embeddings(batch)
         for sublayer, last in self.sublayers():
             hidden = sublayer(hidden, batch, first_only and last)
-        return hidden
+        return self.final_norm(hidden)
 
     def states_at(self, hidden: Tensor, batch: Packed, wanted: Tensor, *, recompute: bool = False) -> Tensor:
         """From the embeddings to the top states of the `wanted` tokens. The last layer skips the others.
@@ -181,4 +219,4 @@ class Encoder(nn.Module):
         for layer in self.layers:
             arguments = hidden, batch, wanted if layer is self.layers[-1] else None
             hidden = checkpoint(layer, *arguments, use_reentrant=False) if recompute else layer(*arguments)
-        return hidden
+        return self.final_norm(hidden)

@@ -17,6 +17,7 @@ from bertsmith.errors import InputError
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.compact import FLOAT_BITS, Compact
 from bertsmith.model.config import ModelConfig, read_config
+from bertsmith.model.fusing import joined
 from bertsmith.model.rounding import linears, recorded
 from bertsmith.model.tokenizer_files import converted_tokenizer, saved_tokenizer
 from bertsmith.model.weights import HEADS_FILE, LANGUAGE, read_weights
@@ -78,14 +79,12 @@ class Model:
                 f"Layers {list(layers)} cannot be kept: {self.name} has {len(spec.heads)}. "
                 f"Name one or more from 0 to {len(spec.heads) - 1}."
             )
-        config = replace(
-            self.config,
-            stock={**self.config.stock, self.config.family.depth_key: len(layers)},
-            spec=replace(
-                spec, heads=tuple(spec.heads[n] for n in layers), widths=tuple(spec.widths[n] for n in layers)
-            ),
-            rounding=_of_layers(self.config.rounding, layers),
-        )
+        if spec.norm_first and (layers[0] != 0 or 0 in layers[1:]):
+            raise InputError(
+                f"Layers {list(layers)} cannot be kept: in {self.name}, only the lowest layer has no norm before its "
+                "attention. Name layer 0 first, and only there."
+            )
+        config = replace(self.config.of_layers(layers), rounding=_of_layers(self.config.rounding, layers))
         weights = {
             name: weight.clone() if name.startswith("encoder.layers.") else weight  # a layer may be named twice
             for name, weight in _of_layers(self.weights, layers).items()
@@ -94,7 +93,7 @@ class Model:
 
     def for_task(self, task: TaskName, labels: list[str], *, keep_head: bool) -> "Model":
         spec = replace(self.config.spec, per_token=task == "tagging")
-        gone = () if keep_head else ("head", "pooler") if spec.per_token else ("head",)
+        gone = () if keep_head else ("head",) if spec.has_pooler else ("head", "pooler")
         settings = self.tokenizer_config
         if spec.per_token and isinstance(self.tokenizer.pre_tokenizer, ByteLevel):
             # Each word is trained with its space, so whoever serves the model must get that by default.
@@ -158,11 +157,11 @@ class Model:
         for name, each in self.compact.items():
             # Copies, since safetensors refuses the tensors that a repeated layer shares.
             stored |= {f"{stock_name(name)}.{part}": tensor.clone() for part, tensor in each.parts.items()}
-        for name, weight in self.heads.items():
+        for name, weight in self.heads.items():  # last, so that a trained transform replaces a shared pooler
             if name.startswith(LANGUAGE):
                 keys = self.config.family.language.stock_names(name.removeprefix(LANGUAGE), tied=self.config.tied)
                 stored |= {key: weight.clone() for key in keys}
-        return stored
+        return joined(stored, self.config.family.fused)
 
 
 def _without(named: Mapping[str, T], prefixes: tuple[str, ...]) -> dict[str, T]:
@@ -201,7 +200,7 @@ def open_model(location: Location, *, with_weights: bool = True) -> Model:
         limit = config.spec.max_length
         length = int(min(limit, tokenizer_config["model_max_length"]))
         manifest = Manifest(task=config.task, labels=config.labels, max_length=length, length_limit=limit)
-    if "head.weight" not in weights or not (config.spec.per_token or "pooler.weight" in weights):
+    if "head.weight" not in weights or (config.spec.has_pooler and "pooler.weight" not in weights):
         manifest = replace(manifest, labels=[])
     limit_length(tokenizer, manifest.max_length, pair=False)
     return Model(name, config, weights, tokenizer, tokenizer_config, manifest, compact, heads)

@@ -54,10 +54,14 @@ SIGNED = TokenRange(zero=128, lowest=None)
 ACTIVATED = TokenRange(zero=32, lowest=-0.171)  # the minimum of GELU
 
 
+def neuron_range(*, gated: bool) -> TokenRange:
+    return SIGNED if gated else ACTIVATED
+
+
 def token_ranges(network: Classifier) -> dict[str, TokenRange]:
     """By the names of the linear layers that run in int8."""
     return {
-        name: ACTIVATED if name.endswith("feed_forward.output") else SIGNED
+        name: neuron_range(gated=network.spec.gated) if name.endswith("feed_forward.output") else SIGNED
         for name, linear in linears(network).items()
         if name.startswith("encoder.") and linear.weight.numel()
     }
@@ -65,7 +69,8 @@ def token_ranges(network: Classifier) -> dict[str, TokenRange]:
 
 def largest_integers(network: Classifier) -> dict[str, int]:
     """By the names of the matrices that are stored in int8."""
-    tables = {f"encoder.embeddings.{table}.weight": LARGEST_EMBEDDING for table in ("words", "positions")}
+    looked_up = ("words",) if network.spec.thetas else ("words", "positions")
+    tables = {f"encoder.embeddings.{table}.weight": LARGEST_EMBEDDING for table in looked_up}
     return tables | {f"{name}.weight": LARGEST_WEIGHT for name in token_ranges(network)}
 
 

@@ -4,50 +4,41 @@ ONNX Runtime's optimizer does not fuse attention in traced exports, and makes a 
 is wrong, so the fused operators are written directly. As in the encoder, tokens are packed and only attention pads.
 """
 
-from dataclasses import dataclass
-
 import torch
-from onnx import TensorProto
 from torch import Tensor, nn
 
 from bertsmith.model.classifier import Classifier
-from bertsmith.model.encoder import Attention, Embeddings, FeedForward, Sublayer
+from bertsmith.model.encoder import Attention, Embeddings, FeedForward, Linear, Norm, Sublayer
 from bertsmith.model.graph import FUSED, Graph
-from bertsmith.model.int8 import ACTIVATED
+from bertsmith.model.int8 import neuron_range
+from bertsmith.model.onnx_indices import Indices
 from bertsmith.model.rounding import recorded
 from bertsmith.model.spec import Activation
 
 FUSED_ACTIVATIONS = {"gelu": "BiasGelu", "gelu_tanh": "FastGelu"}
-
-
-@dataclass(frozen=True)
-class _Indices:
-    """Names of the values that lead between the inputs, the packed tokens and rows padded on the right."""
-
-    real: str  # [tokens]: where each token lies in the flattened inputs
-    positions: str  # [tokens]
-    lengths: str  # [rows]
-    first: str  # [rows]
-    token_of_slot: str  # [rows, longest]
-    slot_of_token: str  # [tokens]
+ABSENT = ""  # ONNX's name for an optional input that is left out
 
 
 def build_graph(network: Classifier, *, int8: bool) -> bytes:
     graph = Graph(int8=int8)
     ids = graph.input("input_ids")
     mask = graph.input("attention_mask")
-    at = _indices(graph, mask)
+    at = Indices(graph, mask)
     hidden = _embeddings(graph, network.encoder.embeddings, ids, at)
     for sublayer, first_only in network.encoder.sublayers():
         if isinstance(sublayer, Attention):
             hidden = _attention(graph, sublayer, hidden, at, first_only=first_only)
         elif isinstance(sublayer, FeedForward):
             hidden = _feed_forward(graph, sublayer, hidden)
+    hidden = _norm(graph, network.encoder.final_norm, hidden)
+    if network.spec.mean_pooling and not network.spec.per_token:
+        means = graph.node("MatMul", at.shares(), graph.node("Gather", hidden, at.rows.keys))  # [rows, 1, hidden]
+        hidden = graph.node("Squeeze", means, [1])
     # Pooler and head stay in fp32: they are small, and their errors go straight into the logits.
     pooler, head = network.pooler, network.head
     if pooler is not None:
         product = graph.node("MatMul", graph.rounded(hidden, recorded(pooler)), pooler.weight.T)
-        hidden = _activate(graph, product, pooler.bias, network.spec.pooler_activation)
+        hidden = _norm(graph, network.pooler_norm, _activate(graph, product, pooler, network.spec.pooler_activation))
     logits = graph.node("Gemm", graph.rounded(hidden, recorded(head)), head.weight, head.bias, transB=1)
     if not network.spec.per_token:
         return graph.finish(logits, ["batch", head.out_features])
@@ -61,70 +52,92 @@ def _unpacked(graph: Graph, packed: str, mask: str) -> str:
     return node("Gather", packed, node("Reshape", node("Sub", so_far, 1), node("Shape", mask)))
 
 
-def _indices(graph: Graph, mask: str) -> _Indices:
-    node = graph.node
-    real = node("Reshape", node("NonZero", node("Reshape", mask, [-1])), [-1])
-    # Counting real tokens gives the right positions whichever side is padded.
-    positions = node("Gather", node("Reshape", node("CumSum", mask, 1, exclusive=1), [-1]), real)
-    lengths = node("ReduceSum", mask, [1], keepdims=0)
-    longest = node("ReduceMax", lengths, keepdims=0)
-    first = node("CumSum", lengths, 0, exclusive=1)
-    within_row = node("Min", node("Range", 0, longest, 1), node("Unsqueeze", node("Sub", lengths, 1), [1]))
-    row = node("Div", real, node("Shape", mask, start=1))
-    return _Indices(
-        real=real,
-        positions=positions,
-        lengths=node("Cast", lengths, to=TensorProto.INT32),
-        first=first,
-        token_of_slot=node("Add", node("Unsqueeze", first, [1]), within_row),
-        slot_of_token=node("Add", node("Mul", row, longest), positions),
-    )
-
-
-def _embeddings(graph: Graph, embeddings: Embeddings, ids: str, at: _Indices) -> str:
+def _embeddings(graph: Graph, embeddings: Embeddings, ids: str, at: Indices) -> str:
     def packed(padded: str) -> str:
         return graph.node("Gather", graph.node("Reshape", padded, [-1]), at.real)
 
-    positions = embeddings.positions.weight[embeddings.first_position :]
     x = graph.lookup(embeddings.get_parameter("words.weight"), packed(ids))  # [tokens, embedding]
     if (segments := embeddings.segments) is not None:
         segment = packed(graph.input("token_type_ids")) if segments.num_embeddings > 1 else 0
         x = graph.node("Add", x, graph.node("Gather", segments.weight, segment))
-    x = _add_and_norm(graph, embeddings.norm, x, graph.lookup(positions, at.positions))
-    if embeddings.widen is not None:
-        x = graph.node("Add", graph.product(x, embeddings.widen), embeddings.widen.bias)
-    return x
+    if embeddings.positions is None:
+        x = _norm(graph, embeddings.norm, x)
+    else:
+        positions = embeddings.positions.weight[embeddings.first_position :]
+        x = _add_and_norm(graph, embeddings.norm, x, graph.lookup(positions, at.positions))
+    return x if embeddings.widen is None else _linear(graph, x, embeddings.widen)
 
 
-def _attention(graph: Graph, sublayer: Attention, hidden: str, at: _Indices, *, first_only: bool) -> str:
-    asking = graph.node("Gather", hidden, at.first) if first_only else hidden
+def _attention(graph: Graph, sublayer: Attention, hidden: str, at: Indices, *, first_only: bool) -> str:
+    node = graph.node
+    residual = asking = node("Gather", hidden, at.first) if first_only else hidden
     if not sublayer.units:
-        return _bias_and_norm(graph, asking, sublayer)
-    query = graph.product(asking, sublayer.query)
-    query = graph.node("Unsqueeze", query, [1]) if first_only else graph.node("Gather", query, at.token_of_slot)
-    key = graph.node("Gather", graph.product(hidden, sublayer.key), at.token_of_slot)
-    value = graph.node("Gather", graph.product(hidden, sublayer.value), at.token_of_slot)
-    bias = torch.cat([sublayer.query.bias, sublayer.key.bias, sublayer.value.bias])
+        return _merge_emptied(graph, sublayer, residual)
+    if sublayer.norm_first:
+        hidden = _norm(graph, sublayer.norm, hidden)
+        asking = node("Gather", hidden, at.first) if first_only else hidden
+    theta, slots = sublayer.theta, at.slots(sublayer.reach, first_only=first_only)
+
+    def product(x: str, linear: Linear) -> str:
+        """The fused operator can add the biases, unless a rotation must come after them."""
+        return graph.product(x, linear) if theta is None else _linear(graph, x, linear)
+
+    def turned(x: str) -> str:
+        if theta is None:
+            return x
+        # The operator wants rows no longer than its table, so each token is a row.
+        rows = node("RotaryEmbedding", node("Unsqueeze", x, [1]), *at.turns(theta, sublayer.unit_size), domain=FUSED)
+        return node("Squeeze", rows, [1])
+
+    query = product(asking, sublayer.query)
+    query = node("Unsqueeze", query, [1]) if first_only else node("Gather", turned(query), slots.queries)
+    key = node("Gather", turned(product(hidden, sublayer.key)), slots.keys)
+    value = node("Gather", product(hidden, sublayer.value), slots.keys)
+    bias = torch.cat([sublayer.query.bias, sublayer.key.bias, sublayer.value.bias]) if theta is None else ABSENT
     settings = {"num_heads": sublayer.units, "mask_filter_value": -1e30, "domain": FUSED}
-    # A mask of one dimension holds the rows' lengths.
-    mixed = graph.node("MultiHeadAttention", query, key, value, bias, at.lengths, **settings)
-    mixed = graph.node("Flatten", mixed, axis=2)  # [rows * longest, or rows; heads * head size]
+    mixed = node("MultiHeadAttention", query, key, value, bias, slots.mask, **settings)
+    mixed = node("Flatten", mixed, axis=2)  # [slots, or rows; heads * head size]
     if not first_only:
-        mixed = graph.node("Gather", mixed, at.slot_of_token)
-    return _add_and_norm(graph, sublayer.norm, graph.product(mixed, sublayer.output), asking, sublayer.output.bias)
+        mixed = node("Gather", mixed, slots.of_token)
+    return _merge(graph, sublayer, residual, graph.product(mixed, sublayer.output))
 
 
 def _feed_forward(graph: Graph, sublayer: FeedForward, hidden: str) -> str:
     if not sublayer.units:
-        return _bias_and_norm(graph, hidden, sublayer)
-    neurons = _activate(graph, graph.product(hidden, sublayer.input), sublayer.input.bias, sublayer.activation)
-    output = graph.product(neurons, sublayer.output, ACTIVATED)
-    return _add_and_norm(graph, sublayer.norm, output, hidden, sublayer.output.bias)
+        return _merge_emptied(graph, sublayer, hidden)
+    x = _norm(graph, sublayer.norm, hidden) if sublayer.norm_first else hidden
+    neurons = _activate(graph, graph.product(x, sublayer.input), sublayer.input, sublayer.activation)
+    if sublayer.gate is not None:
+        neurons = graph.node("Mul", neurons, _linear(graph, x, sublayer.gate))
+    output = graph.product(neurons, sublayer.output, neuron_range(gated=sublayer.gate is not None))
+    return _merge(graph, sublayer, hidden, output)
 
 
-def _bias_and_norm(graph: Graph, x: str, emptied: Sublayer) -> str:
-    norm, x = emptied.norm, graph.node("Add", x, emptied.output.bias)
-    return graph.node("LayerNormalization", x, norm.weight, norm.bias, epsilon=norm.eps)
+def _merge(graph: Graph, sublayer: Sublayer, residual: str, product: str) -> str:
+    if sublayer.norm_first:
+        return graph.node("Add", residual, _add_bias(graph, product, sublayer.output))
+    assert isinstance(sublayer.norm, nn.LayerNorm)
+    return _add_and_norm(graph, sublayer.norm, product, residual, sublayer.output.bias)
+
+
+def _merge_emptied(graph: Graph, sublayer: Sublayer, residual: str) -> str:
+    total = _add_bias(graph, residual, sublayer.output)
+    return total if sublayer.norm_first else _norm(graph, sublayer.norm, total)
+
+
+def _linear(graph: Graph, x: str, linear: Linear) -> str:
+    return _add_bias(graph, graph.product(x, linear), linear)
+
+
+def _add_bias(graph: Graph, x: str, linear: Linear) -> str:
+    return x if linear.bias is None else graph.node("Add", x, linear.bias)
+
+
+def _norm(graph: Graph, norm: Norm, x: str) -> str:
+    if isinstance(norm, nn.Identity):
+        return x
+    bias = () if norm.bias is None else (norm.bias,)
+    return graph.node("LayerNormalization", x, norm.weight, *bias, epsilon=norm.eps)
 
 
 def _add_and_norm(graph: Graph, norm: nn.LayerNorm, x: str, residual: str, *bias: Tensor) -> str:
@@ -133,7 +146,8 @@ def _add_and_norm(graph: Graph, norm: nn.LayerNorm, x: str, residual: str, *bias
     )
 
 
-def _activate(graph: Graph, x: str, bias: Tensor, activation: Activation) -> str:
+def _activate(graph: Graph, product: str, linear: Linear, activation: Activation) -> str:
     if activation in FUSED_ACTIVATIONS:
-        return graph.node(FUSED_ACTIVATIONS[activation], x, bias, domain=FUSED)
-    return graph.node(activation.capitalize(), graph.node("Add", x, bias))
+        bias = torch.zeros(linear.out_features) if linear.bias is None else linear.bias
+        return graph.node(FUSED_ACTIVATIONS[activation], product, bias, domain=FUSED)
+    return graph.node(activation.capitalize(), _add_bias(graph, product, linear))

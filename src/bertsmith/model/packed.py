@@ -1,6 +1,6 @@
 """A batch as the encoder takes it: the tokens of all rows end to end."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from bertsmith.data.tokens import Tokens
 from bertsmith.kernels.attention import Layout, send
+from bertsmith.kernels.rotary import Turns
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,27 @@ class Packed:
     first: Tensor  # [rows]: where each row starts
     layout: Layout
     marked: Tensor | None  # [words]: in tagging, the tokens that answer
+    _turns: dict[tuple[float, int], Turns] = field(default_factory=dict, init=False)
+
+    @property
+    def row_of_token(self) -> Tensor:
+        return (self.positions == 0).cumsum(0) - 1
+
+    def turns(self, theta: float, head_size: int) -> Turns:
+        if (theta, head_size) not in self._turns:
+            self._turns[theta, head_size] = Turns.of(self.positions, theta, head_size)
+        return self._turns[theta, head_size]
+
+    def firsts(self, states: Tensor) -> Tensor:
+        """[rows, width], from the states of all tokens, or of those that are first already."""
+        return states if len(states) == len(self.first) else states.index_select(0, self.first)
+
+    def sums(self, states: Tensor) -> Tensor:
+        """From [tokens, width] to [rows, width]."""
+        return states.new_zeros(len(self.first), states.shape[1]).index_add(0, self.row_of_token, states)
+
+    def means(self, states: Tensor) -> Tensor:
+        return self.sums(states) / self.sums(torch.ones_like(states[:, :1]))
 
     @staticmethod
     def of(tokens: Tokens, device: torch.device) -> "Packed":

@@ -1,8 +1,10 @@
-"""The settings that make the one encoder a BERT, a RoBERTa or a pruned copy of either."""
+"""The settings that make the one encoder a BERT, a RoBERTa, a ModernBERT or a pruned copy of one."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, TypeVar
 
+T = TypeVar("T")
 Activation = Literal["gelu", "gelu_tanh", "relu", "tanh"]
 
 
@@ -23,8 +25,38 @@ class Spec:
     hidden_dropout: float
     attention_dropout: float
     attention_output_dropout: float
-    per_token: bool = False  # a tagger: the head reads every token, and there is no pooler
+    per_token: bool = False  # a tagger: the head reads every token
+
+    # From here on the defaults are BERT's, and only ModernBERT departs from them.
+    norm_first: bool = False  # of a sublayer's input, not its sum; the lowest has none, and one ends the stack
+    gated: bool = False  # a neuron's activation is multiplied by a second product
+    thetas: tuple[float, ...] = ()  # per layer, the base of its rotary positions; then there is no table of positions
+    reaches: tuple[int | None, ...] = ()  # per layer, how many tokens to each side attention sees; None for all
+    neuron_dropout: float | None = None  # where there is one, it takes the place of that on the feed-forward's output
+    mean_pooling: bool = False  # a row's answer comes from the mean of its tokens, not from the first
+    shared_pooler: bool = False  # it ends in a norm, and taggers and the masked language model have it too
+    attention_bias: bool = True
+    mlp_bias: bool = True
+    norm_bias: bool = True
+    pooler_bias: bool = True
 
     @property
     def max_length(self) -> int:
         return self.positions - self.first_position
+
+    @property
+    def has_pooler(self) -> bool:
+        return self.shared_pooler or not self.per_token
+
+    @property
+    def first_only(self) -> bool:
+        """Whether the head needs only each row's first token from the last layer."""
+        return not (self.per_token or self.mean_pooling)
+
+    def of_layers(self, layers: Sequence[int]) -> "Spec":
+        def kept(per_layer: tuple[T, ...]) -> tuple[T, ...]:
+            return tuple(per_layer[layer] for layer in layers if per_layer)
+
+        return replace(
+            self, heads=kept(self.heads), widths=kept(self.widths), thetas=kept(self.thetas), reaches=kept(self.reaches)
+        )

@@ -12,6 +12,7 @@ from bertsmith.errors import InputError
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.compact import PARTS, Compact
 from bertsmith.model.config import ModelConfig
+from bertsmith.model.fusing import split
 from bertsmith.runtime.files import read_json
 from bertsmith.runtime.hub import WEIGHT_FILES
 
@@ -35,6 +36,8 @@ def read_weights(folder: Path, config: ModelConfig, name: str) -> Found:
         return re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", stored)).removeprefix(f"{family.prefix}.")
 
     stored = {plain(key): tensor for file in _files(folder, name) for key, tensor in _read(file).items()}
+    stored = split(stored, family.fused)
+    for_language = dict(stored)  # a shared pooler is the language head's transform too
     weights, compact = {}, {}
     for ours, expected in Classifier(config.spec, len(config.labels)).state_dict().items():
         theirs = plain(family.stock_name(ours, per_token=config.spec.per_token))
@@ -49,8 +52,9 @@ def read_weights(folder: Path, config: ModelConfig, name: str) -> Found:
         if theirs not in stored or (ours.startswith("head.") and not config.labels):
             continue
         weights[ours] = _taken(stored, theirs, expected, name)
-    heads = {} if "head.weight" in weights else _language_head(stored, config, name) | _other_heads(folder)
-    return Found(weights, compact, heads, [key for key, tensor in stored.items() if tensor.is_floating_point()])
+    heads = {} if "head.weight" in weights else _language_head(for_language, config, name) | _other_heads(folder)
+    unused = [key for key, tensor in stored.items() if key in for_language and tensor.is_floating_point()]
+    return Found(weights, compact, heads, unused)
 
 
 def _taken(stored: dict[str, Tensor], key: str, expected: Tensor, name: str) -> Tensor:
@@ -64,6 +68,8 @@ def _taken(stored: dict[str, Tensor], key: str, expected: Tensor, name: str) -> 
 def _language_head(stored: dict[str, Tensor], config: ModelConfig, name: str) -> dict[str, Tensor]:
     """All of it, or nothing."""
     names, shapes = config.family.language, config.language_head().state_dict()
+    if names.bias_key and not config.stock[names.bias_key]:
+        stored[f"{names.bias}.bias"] = torch.zeros(shapes["bias"].shape)
     keys = {ours: [key for key in names.stock_names(ours, tied=False) if key in stored] for ours in shapes}
     if not all(keys.values()):
         return {}

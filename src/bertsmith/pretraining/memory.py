@@ -17,7 +17,7 @@ def pass_tokens(network: Network, length: int, *, recompute: bool) -> int:
     # What the backward pass needs of each layer. On a CPU, dropout keeps two copies of the attention scores.
     scores = 2 * length * (device.type == "cpu")
     layers = [
-        6 * spec.hidden_size + heads * (5 * spec.head_size + scores) + 2 * width
+        6 * spec.hidden_size + heads * (5 * spec.head_size + scores) + (4 if spec.gated else 2) * width
         for heads, width in zip(spec.heads, spec.widths, strict=True)
     ]
     floats = max(layers) + (max(layers) + len(layers) * spec.hidden_size if recompute else sum(layers))

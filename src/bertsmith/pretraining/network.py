@@ -111,9 +111,13 @@ class Network(nn.Module):
         own = {name: each for name, each in self.state_dict().items() if ".embeddings.words." not in name}
         own[WORDS] = self._words.detach()
         if self.task_vectors is not None:
-            own[POSITIONS] = own[POSITIONS] + own.pop(TASK_VECTORS).mean(0)
+            # Added to every word, it shifts all logits of a tied decoder alike, which changes no probability.
+            table = POSITIONS if POSITIONS in own else WORDS
+            own[table] = own[table] + own.pop(TASK_VECTORS).mean(0)
         own = {name: each.to("cpu").contiguous() for name, each in own.items()}
-        weights = {name: each for name, each in own.items() if name.startswith(("encoder.", "pooler."))}
+        # A shared pooler's place in the file is the language head's, so ours goes with the other heads.
+        stock = ("encoder.",) if self.spec.shared_pooler else ("encoder.", "pooler.")
+        weights = {name: each for name, each in own.items() if name.startswith(stock)}
         heads = {name: each for name, each in model.heads.items() if name.startswith(LANGUAGE)}
         heads |= {name: each for name, each in own.items() if name not in weights}
         return replace(model, weights={**model.weights, **weights}, heads=heads)

@@ -123,8 +123,12 @@ def _spread(x: Tensor) -> Tensor:
 
 def _pass_through(pooler: nn.Linear, activation: str, states: Tensor) -> None:
     """A random pooler would blur the features. This one centres them on the straight part of its activation."""
+    identity = torch.eye(states.shape[1], device=states.device)
+    if pooler.bias is None:  # GELU is nearly straight around 0 too, and the norm that follows restores the scale
+        pooler.weight.copy_(0.2 / _spread(states.flatten()) * identity)
+        return
     scale = 0.5 / _spread(states).mean()
-    pooler.weight.copy_(scale * torch.eye(states.shape[1], device=states.device))
+    pooler.weight.copy_(scale * identity)
     pooler.bias.copy_((0.0 if activation == "tanh" else 1.0) - scale * states.mean(0))
 
 

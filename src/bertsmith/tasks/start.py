@@ -56,6 +56,7 @@ def with_dropout(spec: Spec, rate: float | None) -> Spec:
     if rate is None:
         return spec
     output_rate = rate if spec.attention_output_dropout else 0.0
+    spec = spec if spec.neuron_dropout is None else replace(spec, neuron_dropout=rate)
     return replace(spec, hidden_dropout=rate, attention_dropout=rate, attention_output_dropout=output_rate)
 
 

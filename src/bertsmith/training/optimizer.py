@@ -122,4 +122,4 @@ def depth_below_head(name: str, layers: int) -> int:
     """0 for the head, 1 for the top layer, layers + 1 for the embeddings."""
     if found := re.match(r"encoder\.layers\.(\d+)\.", name):
         return layers - int(found[1])
-    return layers + 1 if name.startswith("encoder.") else 0
+    return layers + 1 if name.startswith("encoder.embeddings.") else 0

@@ -103,18 +103,22 @@ class UnitPruner(Pruner):
         self._of_heads = of_heads = isinstance(sublayer, Attention)
         super().__init__(rule, f"{name}.{'output' if of_heads else 'input'}.weight")
         self.name, self._unit_size = name, sublayer.unit_size
-        self._inputs = ("query", "key", "value") if of_heads else ("input",)
+        self._inputs = [
+            [f"{name}.{child}.{kind}" for kind, _ in linear.named_parameters()]
+            for child, linear in sublayer.named_children()
+            if isinstance(linear, nn.Linear) and linear is not sublayer.output
+        ]
         self._start(sublayer.get_parameter(self.judged.removeprefix(f"{name}.")))
 
     def masks(self, step: int) -> dict[str, Tensor]:
-        """By the names of the weights that they multiply."""
-        rows, maker = self._rows(step), f"{self.name}.{self._inputs[-1]}"
-        return {f"{maker}.weight": rows[:, None], f"{maker}.bias": rows}
+        """By the names of the weights that they multiply: those of the values, the gates or a neuron's only input."""
+        rows = self._rows(step)
+        return {name: rows[:, None] if name.endswith("weight") else rows for name in self._inputs[-1]}
 
     def cuts(self, step: int) -> dict[str, tuple[int, Tensor]]:
         """By the names of the weights that shrink: the dimension, and the indices that stay."""
         rows = self._rows(step).nonzero()[:, 0]
-        inputs = {f"{self.name}.{linear}.{kind}": (0, rows) for linear in self._inputs for kind in ("weight", "bias")}
+        inputs = {name: (0, rows) for of_linear in self._inputs for name in of_linear}
         return inputs | {f"{self.name}.output.weight": (1, rows)}
 
     def _rows(self, step: int) -> Tensor:

@@ -24,9 +24,9 @@ from bertsmith.model.spec import Spec
 
 R = TypeVar("R", bound=Rule)
 
-# The linear layer that a rule must name, and those that follow it.
-OF_NEURONS = "feed_forward.input", ("feed_forward.output",)
-OF_HEADS = "attention.output", ("attention.query", "attention.key", "attention.value")
+# The linear layers that a rule may name, of which the first stands for the sublayer, and those that follow them.
+OF_NEURONS = ("feed_forward.input", "feed_forward.gate"), ("feed_forward.output",)
+OF_HEADS = ("attention.output",), ("attention.query", "attention.key", "attention.value")
 
 
 @dataclass(frozen=True)
@@ -104,9 +104,11 @@ class Targets:
             raise InputError(f"num_heads is {rule.num_heads}, but this model was built with {unpruned}. Give that")
         return modules
 
-    def _of_units(self, rule: UnitPruning, leader: str, followers: tuple[str, ...]) -> list[Module]:
+    def _of_units(self, rule: UnitPruning, leaders: tuple[str, ...], followers: tuple[str, ...]) -> list[Module]:
         self._matching_only(rule.related, followers, "does not follow what is pruned")
-        return self._matching_only(rule.modules, (leader,), "cannot be sliced this way")
+        named = self._matching_only(rule.modules, leaders, "cannot be sliced this way")
+        standing_for = {module.name.replace(leaders[-1], leaders[0]) for module in named}
+        return [module for module in self._linears if module.name in standing_for]
 
     def _matching_only(self, patterns: Sequence[str], kinds: tuple[str, ...], fault: str) -> list[Module]:
         allowed = [module for module in self._linears if module.name.endswith(kinds)]
