@@ -20,11 +20,13 @@ ROUNDS = 3
 Batch = list[str]
 
 
-def trainer(file: str, texts: Sequence[str], label: str, out: Path, *, grouped: bool, **settings: Any) -> Any:
-    """A Trainer for MiniLM-L6 that pads each batch to its longest row."""
+def trainer(
+    file: str, texts: Sequence[str], label: str, out: Path, *, grouped: bool, name: str = MINILM, **settings: Any
+) -> Any:
+    """A Trainer that pads each batch to its longest row."""
     rows = read(file)
-    classes = {name: index for index, name in enumerate(sorted({row[label] for row in rows}))}
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MINILM)
+    classes = {each: index for index, each in enumerate(sorted({row[label] for row in rows}))}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     examples = [
         {**tokenizer(*(row[text] for text in texts), truncation=True), "label": classes[row[label]]} for row in rows
     ]
@@ -37,7 +39,7 @@ def trainer(file: str, texts: Sequence[str], label: str, out: Path, *, grouped: 
         disable_tqdm=True,
         **settings,
     )
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(MINILM, id2label=dict(enumerate(classes)))
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(name, id2label=dict(enumerate(classes)))
     return transformers.Trainer(model, arguments, train_dataset=examples, processing_class=tokenizer)
 
 
