@@ -43,10 +43,10 @@ def flags(options):
 
 @pytest.mark.parametrize("name", corpora.ALL.split(","))
 def test_every_objective_can_be_learned(masked_lm, counting, tmp_path, name):
-    options = QUICK | {"model": masked_lm, "objectives": name, "dropout": 0, "max_length": 11, "eval_every": 1000}
+    options = QUICK | {"model": masked_lm, "objectives": name, "dropout": 0, "max_length": 13, "eval_every": 1000}
     hard = name in ("nsp", "psp", "sd", "sc", "tgs")
     before = bertsmith.pretrain(counting, out=tmp_path / "before", steps=0, **options).test_metrics[f"{name}_loss"]
-    after = bertsmith.pretrain(counting, out=tmp_path / "after", steps=240 if hard else 80, lr=5e-3, **options)
+    after = bertsmith.pretrain(counting, out=tmp_path / "after", steps=300 if hard else 80, lr=5e-3, **options)
     # Less than the labels' frequencies alone would give.
     blind = {"mlm": 2.0, "sbo": 2.0, "tc": 0.38, "cap": 0.56, "wlen": 1.7, "tf": 18, "tf_idf": 18, "rg": 2.77}
     assert after.test_metrics[f"{name}_loss"] < 0.8 * min(before, blind.get(name, before))

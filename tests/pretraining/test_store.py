@@ -143,7 +143,7 @@ def test_the_fingerprint_is_of_contents_and_reading(tmp_path):
         return corpus_of(tmp_path, text, name, **options).fingerprint
 
     assert fingerprint() == fingerprint(name="b.md", documents="blocks", max_length=9, store="elsewhere")
-    assert fingerprint(codes=True) == fingerprint(sentences="lines")
+    assert fingerprint(codes=True) != fingerprint(sentences="lines")
     changes = [{}, {"text": "text\ndog"}, {"documents": "files"}, {"sentences": "lines"}, {"encoding": "cp1252"}]
     changes += [{"name": "a.csv"}, {"name": "a.csv", "no_header": True}]
     found = {fingerprint(**change) for change in changes}

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 
 from bertsmith.commands.run_record import model_fingerprint
 from bertsmith.data.places import counted
@@ -30,6 +32,7 @@ from bertsmith.pretraining.words import read_lexicon
 log = logging.getLogger(__name__)
 
 LONGEST_ROW = 8192
+MOST_DIGITS = 0.9
 LEAST_USABLE, USUALLY_USABLE = 0.1, 0.8  # of a corpus's tokens
 OF_NEW_MODELS = ("tokenizer", "vocab_size", "vocab", "vectors")
 
@@ -50,12 +53,17 @@ class Sources:
             return Corpus.of(locations, options, codes=options.codes)
 
         named = {name: value for name in ("tokenizer", "vocab", "vectors") if (value := getattr(options, name))}
-        return Sources(
+        sources = Sources(
             corpus(*listed(options.corpus)),
             {location: corpus(location) for location in listed(options.eval)},
             corpus(options.test) if options.test else None,
             {name: _fingerprint(location) for name, location in named.items()},
         )
+        trained = {file.path.resolve() for file in sources.corpus.files}
+        for other in filter(None, [*sources.evaluations.values(), sources.test]):
+            if seen := [file.path for file in other.files if file.path.resolve() in trained]:
+                log.warning(f"{seen[0]} is also in the corpus, so its losses will be too low. Move it out of there.")
+        return sources
 
     def fingerprints(self) -> dict[str, Any]:
         others = {"eval": [each.fingerprint for each in self.evaluations.values()]}
@@ -101,6 +109,7 @@ def prepare(sources: Sources, options: PretrainOptions) -> Prepared:
             passages.check(layout, name)
         return Sampler(passages, pieces, masking, idf)
 
+    _check_words(corpus, model.tokenizer)
     _check_usable(sampler(corpus).passages, mix)
     names = ["validation"] * (not sources.evaluations) + ["test"] * (not sources.test)
     training, *held = divided(corpus, [f"the {name} part of {corpus.name}" for name in names], options.seed)
@@ -124,6 +133,17 @@ def _layouts(mix: Mix) -> dict[Layout, str]:
         layout_of(tasks): " with ".join([name for name in tasks if layout_of([name]) != Layout()] or tasks[:1])
         for tasks in [*([name] for name in mix.weights), *mix.fullest_steps()]
     }
+
+
+def _check_words(corpus: Part, tokenizer: Tokenizer) -> None:
+    if isinstance(tokenizer.model, WordLevel):
+        return
+    counts, pieces = corpus.store.counts, tokenizer.get_vocab()
+    digits = sum(counts[index] for piece, index in pieces.items() if piece[-1:].isdecimal())
+    if digits > MOST_DIGITS * counts.sum():
+        log.warning(
+            f"{corpus.name} is nearly all digits, which are read as text. If they stand for words, add --codes."
+        )
 
 
 def _check_usable(passages: Passages, mix: Mix) -> None:

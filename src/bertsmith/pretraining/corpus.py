@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,6 +16,8 @@ from bertsmith.options import CorpusOptions, Location, listed
 
 log = logging.getLogger(__name__)
 
+RUN_OF_CODES = re.compile(r"(?:[^\s,]+[\s,]*){1,8}")
+
 
 @dataclass(frozen=True)
 class Corpus:
@@ -23,6 +26,7 @@ class Corpus:
     options: CorpusOptions = field(repr=False)
     files: Sequence[CorpusFile] = field(repr=False)
     stamps: Sequence[tuple[int, int]] = field(repr=False)  # each file's size and time, when it was hashed
+    codes: bool = False
 
     @staticmethod
     def of(locations: Sequence[Location], options: CorpusOptions, *, codes: bool = False) -> "Corpus":
@@ -34,12 +38,12 @@ class Corpus:
             raise no_text(name)
         if listed(options.text) and not any(file.is_table for file in files):
             log.warning(f"{name} is read as plain text, and --text is not used. A table's name ends in .csv or .tsv.")
-        digest = hashlib.sha256(json.dumps([options.encoding, options.sentences]).encode())
+        digest = hashlib.sha256(json.dumps([options.encoding, "codes" if codes else options.sentences]).encode())
         for file in files:
             as_table = [extension(file.path), listed(options.text), options.no_header]
             reading = as_table if file.is_table else document_rule(file, options)
             digest.update(json.dumps([reading, _hash(file.path)]).encode())
-        return Corpus(name, digest.hexdigest(), options, files, stamps)
+        return Corpus(name, digest.hexdigest(), options, files, stamps, codes)
 
     @property
     def size(self) -> int:
@@ -47,11 +51,17 @@ class Corpus:
         return sum(size for size, _ in self.stamps)
 
     def documents(self) -> Iterator[Document]:
-        yield from documents(self.files, self.options)
+        found = documents(self.files, self.options)
+        yield from map(_in_runs, found) if self.codes else found
         # What is made from them is kept under the fingerprint, and would be reused for the wrong text.
         for file, stamp in zip(self.files, self.stamps, strict=True):
             if _stamp(file.path) != stamp:
                 raise InputError(f"{file.path} changed while it was read. Run the command again.")
+
+
+def _in_runs(note: Document) -> Document:
+    """Codes show no sentences, and objectives with two segments need places to cut."""
+    return note._replace(sentences=((line, run) for line, text in note.sentences for run in RUN_OF_CODES.findall(text)))
 
 
 def no_text(name: str) -> InputError:

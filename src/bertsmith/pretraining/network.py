@@ -66,7 +66,10 @@ class Network(nn.Module):
             raise InputError(f"{model.name}: {wrong[0]} in {HEADS_FILE} belongs to another model. Remove that file.")
         self.new = [name for name in shapes if name not in stored]
         generator, spread = torch.Generator().manual_seed(seed), model.config.stock["initializer_range"]
-        stored |= {name: drawn(name, shapes[name].shape, spread, generator) for name in self.new}
+        for name in self.new:
+            stored[name] = drawn(name, shapes[name].shape, spread, generator)
+            if name.endswith("attention.output.weight"):  # or heads wider than the model would drown each token's own
+                stored[name] *= (spec.hidden_size / shapes[name].shape[1]) ** 0.5
         self.load_state_dict({name: stored[name] for name in shapes}, assign=True)
         self.task_vectors = nn.Parameter(torch.zeros(tasks, spec.embedding_size)) if tasks else None
         for weight in self.parameters():

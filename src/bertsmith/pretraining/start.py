@@ -108,7 +108,8 @@ def start_from_frequencies(network: Network, counts: np.ndarray) -> None:
 
 
 def default_rate(model: Model, options: PretrainOptions) -> float:
-    """Wider models need lower rates."""
+    """Wider models need lower rates, and so do those whose heads are far wider than their states."""
     share = SIGN_RATE_SHARE if full_name(options.exchange) == "signsgd" else 1
-    hidden = max(model.config.spec.hidden_size, SHAPES["tiny"].hidden_size)
+    spec = model.config.spec
+    hidden = max(spec.hidden_size, max(spec.heads) * spec.head_size // 3, SHAPES["tiny"].hidden_size)
     return share * (2e-3 * (128 / hidden) ** 1.25 if options.size else min(2e-4, 1e-4 * 384 / hidden))
