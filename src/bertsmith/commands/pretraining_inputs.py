@@ -7,8 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tokenizers import Tokenizer
-from tokenizers.models import WordLevel
 
 from bertsmith.commands.run_record import model_fingerprint
 from bertsmith.data.places import counted
@@ -20,11 +18,12 @@ from bertsmith.pretraining import start
 from bertsmith.pretraining.batches import Sampler
 from bertsmith.pretraining.corpus import Corpus
 from bertsmith.pretraining.edits import Masking
-from bertsmith.pretraining.mix import Mix, layout_of
+from bertsmith.pretraining.mix import Mix
 from bertsmith.pretraining.objectives import OBJECTIVES
 from bertsmith.pretraining.parts import Part, divided
-from bertsmith.pretraining.passages import Layout, Passages
+from bertsmith.pretraining.passages import Passages
 from bertsmith.pretraining.store_building import open_store
+from bertsmith.pretraining.suitability import check_layouts, check_usable, check_words
 from bertsmith.pretraining.tokenizer import named_tokenizer, trained_tokenizer
 from bertsmith.pretraining.vocabulary import Vocabulary
 from bertsmith.pretraining.words import read_lexicon
@@ -32,9 +31,7 @@ from bertsmith.pretraining.words import read_lexicon
 log = logging.getLogger(__name__)
 
 LONGEST_ROW = 8192
-MOST_DIGITS = 0.9
-LEAST_USABLE, USUALLY_USABLE = 0.1, 0.8  # of a corpus's tokens
-OF_NEW_MODELS = ("tokenizer", "vocab_size", "vocab", "vectors")
+WORD_SOURCES = ("tokenizer", "vocab", "vectors")
 
 
 @dataclass(frozen=True)
@@ -52,7 +49,7 @@ class Sources:
         def corpus(*locations: Location) -> Corpus:
             return Corpus.of(locations, options, codes=options.codes)
 
-        named = {name: value for name in ("tokenizer", "vocab", "vectors") if (value := getattr(options, name))}
+        named = {name: value for name in WORD_SOURCES if (value := getattr(options, name))}
         sources = Sources(
             corpus(*listed(options.corpus)),
             {location: corpus(location) for location in listed(options.eval)},
@@ -66,12 +63,12 @@ class Sources:
         return sources
 
     def fingerprints(self) -> dict[str, Any]:
-        others = {"eval": [each.fingerprint for each in self.evaluations.values()]}
-        return (
-            {"corpus": self.corpus.fingerprint, "test": self.test and self.test.fingerprint}
-            | others
-            | {name: self.words.get(name) for name in ("tokenizer", "vocab", "vectors")}
-        )
+        return {
+            "corpus": self.corpus.fingerprint,
+            "eval": [each.fingerprint for each in self.evaluations.values()],
+            "test": self.test and self.test.fingerprint,
+            **{name: self.words.get(name) for name in WORD_SOURCES},
+        }
 
 
 @dataclass(frozen=True)
@@ -105,12 +102,11 @@ def prepare(sources: Sources, options: PretrainOptions) -> Prepared:
 
     def sampler(part: Part) -> Sampler:
         passages = Passages(part, pieces, length)
-        for layout, name in _layouts(mix).items():
-            passages.check(layout, name)
+        check_layouts(passages, mix)
         return Sampler(passages, pieces, masking, idf)
 
-    _check_words(corpus, model.tokenizer)
-    _check_usable(sampler(corpus).passages, mix)
+    check_words(corpus, model.tokenizer)
+    check_usable(sampler(corpus).passages, mix)
     names = ["validation"] * (not sources.evaluations) + ["test"] * (not sources.test)
     training, *held = divided(corpus, [f"the {name} part of {corpus.name}" for name in names], options.seed)
     for name, part in zip(["training", *names], [training, *held], strict=True):
@@ -127,40 +123,8 @@ def prepare(sources: Sources, options: PretrainOptions) -> Prepared:
     )
 
 
-def _layouts(mix: Mix) -> dict[Layout, str]:
-    """Those of training and of scoring, each with the objectives that ask for it."""
-    return {
-        layout_of(tasks): " with ".join([name for name in tasks if layout_of([name]) != Layout()] or tasks[:1])
-        for tasks in [*([name] for name in mix.weights), *mix.fullest_steps()]
-    }
-
-
-def _check_words(corpus: Part, tokenizer: Tokenizer) -> None:
-    if isinstance(tokenizer.model, WordLevel):
-        return
-    counts, pieces = corpus.store.counts, tokenizer.get_vocab()
-    digits = sum(counts[index] for piece, index in pieces.items() if piece[-1:].isdecimal())
-    if digits > MOST_DIGITS * counts.sum():
-        log.warning(
-            f"{corpus.name} is nearly all digits, which are read as text. If they stand for words, add --codes."
-        )
-
-
-def _check_usable(passages: Passages, mix: Mix) -> None:
-    corpus = passages.part
-    if "tgs" in mix.weights and passages.windows.lengths.max() < 3:
-        raise InputError(f"tgs needs three tokens in a row, and {corpus.name} gives no such row. Leave tgs out.")
-    layout, name = max(_layouts(mix).items(), key=lambda each: sum(each[0].around))
-    share = passages.usable_share(layout)
-    problem = f"{name} can use only documents of {sum(layout.around)} or more sentences, {share:.0%} of {corpus.name}."
-    if share < LEAST_USABLE:
-        raise InputError(f"{problem} See that --documents and --sentences fit it, or choose other objectives.")
-    if share < USUALLY_USABLE:
-        log.warning(f"{problem} Its steps see no other text.")
-
-
 def _check_options(options: PretrainOptions) -> None:
-    given = [name for name in OF_NEW_MODELS if getattr(options, name) is not None]
+    given = [name for name in (*WORD_SOURCES, "vocab_size") if getattr(options, name) is not None]
     if given and not options.size:
         raise InputError(f"{spelled(given[0])} is for a new model, since one that exists has its words. Add --size.")
     lexical = options.vocab or options.vectors or options.codes
