@@ -10,7 +10,7 @@ from benchmarks.common import bertsmith, data, spread, table, verdict
 from benchmarks.tagging import MODEL
 from benchmarks.task_sets import conll
 
-FLAGS = "--speedup 4.8 --minutes 14"
+FLAGS = "--speedup 4.8 --minutes 28"
 EVERY = 6  # of the length-sorted batches, those that are timed
 
 

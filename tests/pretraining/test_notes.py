@@ -87,19 +87,30 @@ def test_it_can_be_fine_tuned_and_compressed(notes, tmp_path, speed_by_size):
     assert small.after.bytes < small.before.bytes and small.after.metrics["accuracy"] > 0.7
 
 
-def test_one_call_gives_a_loss_and_embeddings_that_train_the_encoder(notes, given, tmp_path):
+def train_jointly(model, pooling, steps):
+    """The encoder, the texts, and each step's loss of the task."""
     torch.manual_seed(0)
-    encoder, texts = bertsmith.TextEncoder(notes, pooling="projection"), [note(row) for row in range(8)]
-    head = torch.nn.Linear(encoder.dimensions, 2)
-    optimizer, history = torch.optim.AdamW([*encoder.parameters(), *head.parameters()], 1e-3), []
-    for _ in range(60):
+    encoder, texts = bertsmith.TextEncoder(model, pooling=pooling), [note(row) for row in range(8)]
+    head = torch.nn.Linear(encoder.dimensions, 2).requires_grad_(False)  # so only the encoder can learn the task
+    optimizer, history = torch.optim.AdamW(encoder.parameters(), 2e-3), []
+    for _ in range(steps):
         loss, embeddings = encoder(texts)
-        history.append(outer := torch.nn.functional.cross_entropy(head(embeddings), torch.arange(8) % 2))
+        outer = torch.nn.functional.cross_entropy(5 * head(embeddings), torch.arange(8) % 2)
+        history.append(outer.item())
         optimizer.zero_grad()
         (loss + outer).backward()
         optimizer.step()
-    assert all(weight.grad is not None for weight in encoder.parameters()) and history[-1] < history[0] / 2
+    return encoder, texts, np.array(history)
 
+
+def test_one_call_gives_a_loss_and_embeddings_that_train_the_encoder(notes):
+    history = train_jointly(notes, "mean", 40)[2]
+    assert history[-5:].mean() < np.log(2) / 3
+
+
+def test_a_projection_that_was_trained_jointly_is_saved(notes, given, tmp_path):
+    encoder, texts, _ = train_jointly(notes, "projection", 2)
+    assert all(weight.grad.any() for name, weight in encoder.named_parameters() if "key.bias" not in name)
     encoder.eval().save(tmp_path / "joint")
     assert (words(tmp_path / "joint")[4:] == VECTORS).all()
     bertsmith.embed(tmp_path / "joint", given["corpus"], out=tmp_path / "found.npy", pooling="projection")
