@@ -92,7 +92,7 @@ def train_jointly(model, pooling, steps):
     torch.manual_seed(0)
     encoder, texts = bertsmith.TextEncoder(model, pooling=pooling), [note(row) for row in range(8)]
     head = torch.nn.Linear(encoder.dimensions, 2).requires_grad_(False)  # so only the encoder can learn the task
-    optimizer, history = torch.optim.AdamW(encoder.parameters(), 2e-3), []
+    optimizer, history = torch.optim.AdamW(encoder.parameters(), 5e-4), []
     for _ in range(steps):
         loss, embeddings = encoder(texts)
         outer = torch.nn.functional.cross_entropy(5 * head(embeddings), torch.arange(8) % 2)
@@ -105,7 +105,7 @@ def train_jointly(model, pooling, steps):
 
 def test_one_call_gives_a_loss_and_embeddings_that_train_the_encoder(notes):
     history = train_jointly(notes, "mean", 40)[2]
-    assert history[-5:].mean() < np.log(2) / 3
+    assert np.median(history[-15:]) < np.log(2) / 3
 
 
 def test_a_projection_that_was_trained_jointly_is_saved(notes, given, tmp_path):
