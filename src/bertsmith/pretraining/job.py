@@ -114,10 +114,8 @@ class Pretraining:
     def _loss(self, each: _Pass) -> Tensor:
         """[terms]"""
         states = self.network.states(each.batch, each.task_shares, recompute=self.options.checkpoint_activations)
-        totals, idle = (
-            self.network.losses(states, each.batch, self.options.rg_temperature),
-            states.new_zeros(()).float(),
-        )
+        totals = self.network.losses(states, each.batch, self.options.rg_temperature)
+        idle = torch.zeros((), device=states.device)
         return torch.stack([totals[name] * each.factors[name] if name in totals else idle for name in self.mix.trained])
 
     def _shares(self, tasks: Tasks) -> Tensor | None:

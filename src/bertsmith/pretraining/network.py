@@ -89,11 +89,9 @@ class Network(nn.Module):
 
     def states(self, batch: Batch, task_shares: Tensor | None = None, *, recompute: bool = False) -> Tensor:
         """[wanted, hidden]. Without `task_shares` [tasks], all tasks count alike, as they do in the saved model."""
-        offset = None
-        if self.task_vectors is not None:
-            offset = (
-                self.task_vectors.mean(0) if task_shares is None else (task_shares[:, None] * self.task_vectors).sum(0)
-            )
+        offset, vectors = None, self.task_vectors
+        if vectors is not None:
+            offset = vectors.mean(0) if task_shares is None else (task_shares[:, None] * vectors).sum(0)
         hidden = self.encoder.embeddings(batch.inputs, offset)
         return self.encoder.states_at(hidden, batch.inputs, batch.wanted, recompute=recompute)
 
