@@ -26,6 +26,8 @@ Distill = Literal["none", "logits", "hidden", "full", "layerwise"]
 Backend = Literal["onnx", "torch"]
 Size = Literal["tiny", "mini", "small", "medium", "base", "notes"]
 TaskSchedule = Literal["sum", "incremental", "alternating", "continual"]
+Tracker = Literal["tensorboard", "comet", "mlflow"]
+Processor = Literal["any", "vnni"]
 Pooling = Literal["mean", "first", "projection"]
 TaskName = Literal["classification", "regression", "multilabel", "tagging"]
 LayoutName = Literal[
@@ -87,6 +89,22 @@ class OutOptions(Options):
     out: Annotated[Location, flag("DIR", "The folder to write.")]
     overwrite: Annotated[bool, flag("", "Replace an earlier run in --out. Only bertsmith's files go.")] = False
     upload: Annotated[str | None, flag("URL", "Also send the result to S3, or to any fsspec URL.")] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportOptions(Options):
+    section = "output"
+
+    report_examples: Annotated[bool, flag("", "Show the worst mistakes, with their texts, in report.html.")] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProcessorOptions(Options):
+    section = "output"
+
+    processor: Annotated[
+        Processor, flag("NAME", "Where the int8 file will run. vnni rounds less, and is wrong on other x86 processors.")
+    ] = "any"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -186,6 +204,7 @@ class TrainingOptions(ExchangeOptions, StepOptions):
     save_every: Annotated[
         int | None, flag("STEPS", "Steps between checkpoints. Default: about every two minutes.", ge=1)
     ] = None
+    track: Annotated[Tracker | Sequence[Tracker], flag("NAME", "Also send the metrics to this tracker.")] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -204,7 +223,7 @@ class TuningOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TargetOptions(DeviceOptions):
+class TargetOptions(DeviceOptions, ProcessorOptions):
     section = "compression target"
 
     speedup: Annotated[
@@ -289,14 +308,16 @@ class PretrainOptions(ObjectiveOptions, StartOptions, TrainingOptions, SplitOpti
 
 
 @dataclass(frozen=True)
-class FinetuneOptions(TuningOptions, TrainingOptions, SplitOptions, DataOptions, OutOptions):
+class FinetuneOptions(TuningOptions, TrainingOptions, SplitOptions, DataOptions, ReportOptions, OutOptions):
     """Train a classifier, a regressor or a tagger on a labelled file."""
 
     data: Data
 
 
 @dataclass(frozen=True)
-class CompressOptions(DistillOptions, TargetOptions, TrainingOptions, SplitOptions, DataOptions, OutOptions):
+class CompressOptions(
+    DistillOptions, TargetOptions, TrainingOptions, SplitOptions, DataOptions, ReportOptions, OutOptions
+):
     """Prune, distil and quantize a trained model into a small, measured ONNX model."""
 
     model: Model
@@ -317,7 +338,7 @@ class BuildOptions(DistillOptions, TargetOptions, FinetuneOptions):
 
 
 @dataclass(frozen=True)
-class ExportOptions(OutOptions):
+class ExportOptions(ProcessorOptions, OutOptions):
     """Write a trained model as an ONNX graph or as a folder for transformers."""
 
     model: Model
