@@ -53,11 +53,16 @@ def test_local_attention_keeps_memory_in_proportion_to_the_length():
         assert 0 < kept(2048, rate) <= 4 * kept(512, rate)
 
 
-def test_the_path_with_dropout_is_the_same_but_for_the_mask(monkeypatch):
+def test_the_padded_path_with_dropout_is_the_same_but_for_the_mask(monkeypatch):
     monkeypatch.setattr(module, "dropout", lambda x, rate: x)
+    monkeypatch.setattr(module, "LONGEST", 0)
     check([60, 3, 4, 58, 1, 20], first_only=False, rate=0.1)
     check([60, 3, 4, 58, 1, 20], first_only=True, rate=0.1)
     check([60, 3, 4, 41, 1, 20], first_only=False, rate=0.1, reach=7)
+
+
+def test_a_row_too_long_for_the_kernel_takes_the_padded_path():
+    check([module.LONGEST + 1, 3, 20], first_only=False, rate=0.0)
 
 
 def test_short_rows_are_not_padded_to_a_long_one():

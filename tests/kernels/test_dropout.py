@@ -8,7 +8,7 @@ from bertsmith.kernels.dropout import dropout
 def test_rate_and_scale(rate):
     torch.manual_seed(0)
     result = dropout(torch.ones(1001, 999), rate)
-    for half in result.flatten().chunk(2):  # each half has its own 16 bits of the hash
+    for half in result.flatten().chunk(2):
         assert (half == 0).float().mean() == pytest.approx(rate, abs=4 * (rate * (1 - rate) / len(half)) ** 0.5 + 1e-5)
     assert result.unique().tolist() == pytest.approx([0, 1 / (1 - rate)], rel=1e-4)
 

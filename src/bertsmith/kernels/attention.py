@@ -1,4 +1,4 @@
-"""Attention over packed tokens. It is the only operation that pads, and it pads rows of like length together."""
+"""Attention over packed tokens. Where no kernel takes them as they are, rows of like length are padded together."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +9,9 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from bertsmith.kernels.band import Band
+from bertsmith.kernels.compiled import serves
 from bertsmith.kernels.dropout import dropout
+from bertsmith.kernels.row_attention import LONGEST, row_attention
 
 # One more group costs about as much time as this many padded tokens.
 GROUP_COST = 48
@@ -19,6 +21,8 @@ GROUP_COST = 48
 class Layout:
     """Where each token lies once the rows are grouped and padded. The groups lie end to end, in `slots`."""
 
+    bounds: Tensor  # [rows + 1], int32: where each row starts, and the last ends
+    longest: int
     masks: tuple[Tensor, ...]  # per group [rows, 1, 1, length]: 0 at tokens, -inf at padding
     token_of_slot: Tensor  # [slots]
     slot_of_token: Tensor  # [tokens]
@@ -67,7 +71,9 @@ class Layout:
         token_of_slot, real_slots = np.concatenate(tokens), np.flatnonzero(np.concatenate(reals))
         slot_of_token = real_slots[np.argsort(token_of_slot[real_slots])]
         indices = (token_of_slot, slot_of_token, order, np.argsort(order))
-        return Layout(tuple(send(mask, device) for mask in masks), *(send(index, device) for index in indices))
+        bounds = send(np.append(starts, lengths.sum()).astype(np.int32), device)
+        masks = tuple(send(mask, device) for mask in masks)
+        return Layout(bounds, int(lengths.max()), masks, *(send(index, device) for index in indices))
 
 
 def send(array: np.ndarray, device: torch.device) -> Tensor:
@@ -100,6 +106,10 @@ def attention(
 
     With a `reach`, a token sees only so many others on each side.
     """
+    if reach is not None and layout.longest <= reach + 1:
+        reach = None
+    if serves(value) and not first_only and reach is None and layout.longest <= LONGEST:
+        return row_attention(query, key, value, layout.bounds, rate)
     _, heads, size = key.shape
     to_groups, to_tokens = layout.by_head(heads)
 

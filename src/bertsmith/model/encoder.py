@@ -11,6 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from bertsmith.kernels.attention import attention, pooling_attention
 from bertsmith.kernels.dropout import dropout
 from bertsmith.kernels.gelu import linear_gelu
+from bertsmith.kernels.linear import as_operand, linear
+from bertsmith.kernels.residual import linear_add_norm
 from bertsmith.kernels.rotary import rotate
 from bertsmith.model.packed import Packed
 from bertsmith.model.spec import Activation, Spec
@@ -42,7 +44,7 @@ class Linear(nn.Linear):
         return x
 
     def of_rounded(self, x: Tensor) -> Tensor:
-        return super().forward(x)
+        return linear(x, self.weight, self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.of_rounded(self.rounded(x))
@@ -99,7 +101,11 @@ class Sublayer(nn.Module):
         raise NotImplementedError
 
     def merge(self, residual: Tensor, activations: Tensor) -> Tensor:
-        return self.leaving(residual + dropout(self.output(activations), self.rate * self.training))
+        output, rate = self.output, self.rate * self.training
+        if self.norm_first:
+            return residual + dropout(output(activations), rate)
+        assert isinstance(self.norm, nn.LayerNorm)
+        return linear_add_norm(output.rounded(activations), output.weight, output.bias, rate, residual, self.norm)
 
     def forward(self, hidden: Tensor, batch: Packed, first_only: bool) -> Tensor:
         return self.merge(*self.expand(hidden, batch, first_only))
@@ -131,7 +137,7 @@ class Attention(Sublayer):
         elif first_only and self.training and self.theta is None:
             return residual, self._reordered(asking, self.key.rounded(hidden), batch)
         else:
-            shared = self.key.rounded(hidden)
+            shared = as_operand(self.key.rounded(hidden))
             query = self.query(asking) if first_only else self.query.of_rounded(shared)
             products = query, self.key.of_rounded(shared), self.value.of_rounded(shared)
         query, key, value = (x.unflatten(1, (self.units, -1)) for x in products)
@@ -165,7 +171,7 @@ class FeedForward(Sublayer):
     def expand(self, hidden: Tensor, batch: Packed, first_only: bool) -> tuple[Tensor, Tensor]:
         x = self.entering(hidden)
         if self.activation == "gelu":
-            neurons = linear_gelu(self.input, self.input.rounded(x))
+            neurons = linear_gelu(self.input.rounded(x), self.input.weight, self.input.bias)
         else:
             neurons = ACTIVATIONS[self.activation](self.input(x))
         if self.gate is not None:

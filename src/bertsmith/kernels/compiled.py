@@ -1,0 +1,88 @@
+"""What the training step's numba kernels share: threads, bf16 in arrays, and an exponential that vectorizes.
+
+numba's cache notices changes only in a kernel's own file. After a change here, delete `__pycache__`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from numba.extending import overload
+from torch import Tensor
+
+f32 = np.float32
+# Sums over rows are taken in blocks of this many, so that they do not depend on the number of threads.
+BLOCK = 16
+# Sums may be reordered, which lets them vectorize. NaN and infinity keep their meaning.
+ARITHMETIC: dict[str, Any] = {"fastmath": {"contract", "reassoc"}, "error_model": "numpy"}
+
+
+def serves(x: Tensor) -> bool:
+    """Whether the kernels take `x`. Each has a plain PyTorch twin for the rest."""
+    return x.device.type == "cpu" and x.dtype in (torch.float32, torch.bfloat16) and x.numel() > 0
+
+
+def kernel(function: Callable[..., None]) -> Callable[..., None]:
+    """Compiles a function whose `prange` runs on as many threads as PyTorch has. Tensors arrive as arrays."""
+    compiled = numba.njit(cache=True, nogil=True, parallel=True, **ARITHMETIC)(function)
+
+    def run(*arguments: object) -> None:
+        threads, callers = torch.get_num_threads(), numba.get_num_threads()
+        if torch.get_num_threads() != threads:  # numba has just started, and set the count of the OpenMP that they share
+            torch.set_num_threads(threads)
+        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+        try:
+            compiled(*(_array(each) if isinstance(each, Tensor) else each for each in arguments))
+        finally:
+            numba.set_num_threads(callers)
+
+    return run
+
+
+def _array(x: Tensor) -> np.ndarray:
+    """numpy has no bf16, so its bits travel as integers, for `widened` and `narrowed`."""
+    return (x.detach().view(torch.uint16) if x.dtype == torch.bfloat16 else x.detach()).numpy()
+
+
+def block_sums(x: Tensor, *count: int) -> Tensor:
+    """Zeros [*count, blocks, width], for sums over the rows of `x`."""
+    return torch.zeros(*count, -(-len(x) // BLOCK), x.shape[1], dtype=torch.float32, device=x.device)
+
+
+def widened(element: Any) -> Any:
+    """In kernels: an element of an fp32 or bf16 array, as fp32."""
+
+
+def narrowed(value: Any, array: np.ndarray) -> Any:
+    """In kernels: an fp32 value as an element for `array`."""
+
+
+@overload(widened, strict=False)  # or it would compare annotations too
+def _widened(element: Any) -> Any:
+    if element == numba.float32:
+        return lambda element: element
+    return lambda element: np.uint32(np.uint32(element) << np.uint32(16)).view(np.float32)
+
+
+@overload(narrowed, strict=False)
+def _narrowed(value: Any, array: Any) -> Any:
+    def nearest_even(value: Any, array: Any) -> Any:
+        bits = f32(value).view(np.uint32)
+        half = np.uint32(np.uint32(0x7FFF) + np.uint32((bits >> np.uint32(16)) & np.uint32(1)))
+        return np.uint16(np.uint32(bits + half) >> np.uint32(16))
+
+    return (lambda value, array: value) if array.dtype == numba.float32 else nearest_even
+
+
+@numba.njit(fastmath={"contract"})
+def exp_below_zero(x: np.float32) -> np.float32:
+    """A call into the C library would keep a loop from being vectorized."""
+    power = max(x * f32(1 / np.log(2)), f32(-60))  # of 2; any lower, and products would become denormal
+    whole = np.rint(power)
+    r = (power - whole) * f32(np.log(2))
+    taylor = f32(1) + r * (
+        f32(1) + r * (f32(1 / 2) + r * (f32(1 / 6) + r * (f32(1 / 24) + r * (f32(1 / 120) + r * f32(1 / 720)))))
+    )
+    return taylor * np.int32((np.int32(whole) + 127) << 23).view(np.float32)

@@ -1,0 +1,24 @@
+import pytest
+import torch
+
+from bertsmith.kernels import linear as module
+from bertsmith.kernels.linear import linear
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_onednn_equals_torch_forward_and_backward_whatever_the_strides(monkeypatch, has_bias):
+    monkeypatch.setattr(module, "ONEDNN_IS_FASTER", True)
+    monkeypatch.setattr(module, "LEAST_WORK", 1)
+    torch.manual_seed(0)
+    bias = torch.randn(22)[::2].requires_grad_() if has_bias else None
+    for x, weight, upstream in [
+        (torch.randn(13, 5), torch.randn(11, 5), torch.randn(13, 11)),
+        (torch.randn(5, 13).T, torch.randn(5, 11).T, torch.randn(11, 13).T),
+        (torch.randn(13, 10)[:, ::2], torch.randn(22, 10)[::2, 5:], torch.randn(()).expand(13, 11)),
+    ]:
+        inputs = [x.requires_grad_(), weight.requires_grad_(), *[bias] * has_bias]
+        ours, theirs = linear(x, weight, bias), torch.nn.functional.linear(x, weight, bias)
+        assert "_Linear" in ours.grad_fn.name()
+        torch.testing.assert_close(ours, theirs)
+        torch.testing.assert_close(*(torch.autograd.grad(result, inputs, upstream) for result in (ours, theirs)))
