@@ -24,6 +24,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """a @ b + bias, outside autograd."""
     if _for_onednn(a, b):
+        bias = None if bias is None else bias.contiguous()  # its stride would be ignored
         return torch.ops.mkldnn._linear_pointwise(a, b.T, bias, "none", [], "")
     return a @ b if bias is None else torch.addmm(bias, a, b)
 
