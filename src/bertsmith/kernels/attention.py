@@ -147,8 +147,8 @@ def pooling_attention(query: Tensor, states: Tensor, layout: Layout, rate: float
     mixed, sums = [], []
     for asking, part, mask in zip(queries, parts, layout.masks, strict=True):
         padded = part.unflatten(0, (len(mask), -1))  # [rows, length, hidden]
-        weights = dropout((asking @ padded.mT + mask[:, 0]).softmax(-1), rate)
-        mixed.append(weights @ padded)
+        weights = dropout((_batched(asking, padded.mT) + mask[:, 0]).softmax(-1), rate)
+        mixed.append(_batched(weights, padded))
         sums.append(weights.sum(-1, keepdim=True))
     return torch.cat(mixed).index_select(0, layout.place_of_row), torch.cat(sums).index_select(0, layout.place_of_row)
 
@@ -170,5 +170,13 @@ def _padded_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, r
     if rate == 0 or query.device.type != "cpu":
         return scaled_dot_product_attention(query, key, value, mask.to(query.dtype), dropout_p=rate)
     # On a CPU the fused kernel has no dropout, and its fallback would use the slow generator.
-    scores = torch.add(mask, query @ key.mT, alpha=query.shape[-1] ** -0.5)
-    return dropout(scores.softmax(-1), rate) @ value
+    scores = torch.add(mask, _batched(query, key.mT), alpha=query.shape[-1] ** -0.5)
+    return _batched(dropout(scores.softmax(-1), rate), value)
+
+
+def _batched(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b. On a CPU in fp32: for bf16, oneDNN would generate and keep code for each group's shape."""
+    if not a.is_cpu:
+        return a @ b
+    with torch.autocast("cpu", enabled=False):
+        return a.float() @ b.float()

@@ -1,4 +1,4 @@
-"""Matrix products by the faster of the two libraries that PyTorch has on x86."""
+"""Matrix products on a CPU, by the faster of the two libraries that PyTorch has on x86, and in few shapes."""
 
 from typing import Any
 
@@ -10,14 +10,18 @@ _PROCESSOR = torch.cpu.get_capabilities()
 ONEDNN_IS_FASTER = bool(
     "AMD" in _PROCESSOR["cpu_name"] and _PROCESSOR.get("avx512_f") and torch.backends.mkldnn.is_available()
 )
-# oneDNN generates code for each new shape, which a product of fewer multiplications does not repay.
+BF16_IS_FASTER = bool(_PROCESSOR.get("avx512_bf16") and torch.backends.mkldnn.is_available())
+# A product of fewer multiplications does not repay oneDNN's setting up.
 LEAST_WORK = 1 << 24
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As `torch.nn.functional.linear`."""
-    if x.ndim == 2 and _for_onednn(x, weight.T) and not torch.is_autocast_enabled("cpu"):
-        return _Linear.apply(x, weight, bias)
+    if not x.is_cpu or x.ndim != 2:
+        return torch.nn.functional.linear(x, weight, bias)
+    dtype = operand_dtype(x)
+    if dtype == torch.bfloat16 or _for_onednn(x, weight):
+        return _Linear.apply(x, weight, bias, dtype)
     return torch.nn.functional.linear(x, weight, bias)
 
 
@@ -29,29 +33,47 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     return a @ b if bias is None else torch.addmm(bias, a, b)
 
 
+def operand_dtype(x: Tensor) -> torch.dtype:
+    kind = "cuda" if x.is_cuda else "cpu"
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+
+
+def in_few_sizes(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """With about 2% more rows, of zeros.
+
+    oneDNN generates and keeps code for each shape. With a new token count in every batch, that would take a third of
+    the step, and a gigabyte.
+    """
+    rows = len(x) + -len(x) % max(8, 1 << len(x).bit_length() >> 5)
+    if rows == len(x):
+        return x.to(dtype)
+    padded = x.new_empty(rows, x.shape[1], dtype=dtype)
+    padded[: len(x)], padded[len(x) :] = x, 0
+    return padded
+
+
 def _for_onednn(a: Tensor, b: Tensor) -> bool:
     return ONEDNN_IS_FASTER and a.is_cpu and a.dtype == torch.float32 and len(a) * b.numel() >= LEAST_WORK
 
 
 class _Linear(torch.autograd.Function):
+    """It shortens results in place: autograd would forbid writing into a view."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return product(x, weight.T, bias)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+        padded, weight = in_few_sizes(x, dtype), weight.to(dtype)
+        ctx.save_for_backward(padded, weight)
+        return product(padded, weight.T, None if bias is None else bias.to(dtype)).resize_(len(x), len(weight))
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        of_x, of_weight, of_bias = ctx.needs_input_grad
+        of_x, of_weight, of_bias, _ = ctx.needs_input_grad
+        padded = in_few_sizes(grad, x.dtype)
         return (
-            product(grad, weight) if of_x else None,
-            product(grad.T, x) if of_weight else None,
+            product(padded, weight)[: len(grad)] if of_x else None,
+            product(padded.T, x) if of_weight else None,
             grad.sum(0) if of_bias else None,
+            None,
         )
-
-
-def as_operand(x: Tensor) -> Tensor:
-    """Autocast would convert `x` anew for each product that takes it."""
-    kind = "cuda" if x.is_cuda else "cpu"
-    return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from bertsmith.kernels.attention import attention, pooling_attention
 from bertsmith.kernels.dropout import dropout
 from bertsmith.kernels.gelu import linear_gelu
-from bertsmith.kernels.linear import as_operand, linear
+from bertsmith.kernels.linear import linear, operand_dtype
 from bertsmith.kernels.residual import linear_add_norm
 from bertsmith.kernels.rotary import rotate
 from bertsmith.model.packed import Packed
@@ -137,7 +137,7 @@ class Attention(Sublayer):
         elif first_only and self.training and self.theta is None:
             return residual, self._reordered(asking, self.key.rounded(hidden), batch)
         else:
-            shared = as_operand(self.key.rounded(hidden))
+            shared = self.key.rounded(hidden).to(operand_dtype(hidden))  # or each product would convert it anew
             query = self.query(asking) if first_only else self.query.of_rounded(shared)
             products = query, self.key.of_rounded(shared), self.value.of_rounded(shared)
         query, key, value = (x.unflatten(1, (self.units, -1)) for x in products)
