@@ -161,7 +161,9 @@ class StepOptions(DeviceOptions):
         int | None, flag("N", "Micro-batches per step, to save memory. Default: by the step's tokens.", ge=1)
     ] = None
     dropout: Annotated[float | None, flag("P", "Dropout rate. Default: the model's own.", ge=0, lt=1)] = None
-    precision: Annotated[Precision, flag("NAME", "Arithmetic; auto is fp32 on a CPU, 16 bits on a GPU.")] = "auto"
+    precision: Annotated[Precision, flag("NAME", "Arithmetic; auto is 16 bits where the device is faster in them.")] = (
+        "auto"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -187,7 +189,9 @@ class ExchangeOptions(ProcessOptions):
 class TrainingOptions(ExchangeOptions, StepOptions):
     section = "training"
 
-    epochs: Annotated[float | None, flag("N", "Passes over the data. Default: by its size.", gt=0)] = None
+    epochs: Annotated[float | None, flag("N", "Passes over the data. Default: by its size and difficulty.", gt=0)] = (
+        None
+    )
     steps: Annotated[int | None, flag("N", "Optimizer steps, in place of --epochs.", ge=0)] = None
     minutes: Annotated[float | None, flag("N", "Time for the steps; in compress, for everything.", gt=0)] = None
     lr: Annotated[float | None, flag("RATE", "Peak learning rate. Default: by the model's width.", gt=0)] = None

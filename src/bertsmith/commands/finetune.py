@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from bertsmith.commands.inputs import Files, Sets, with_length
@@ -103,22 +104,27 @@ def tune(model: Model, sets: Sets, options: FinetuneOptions, run: RunFolder[Any]
         log.warning(f"A probe is too slow for more than {MOST_CLASSES:,} labels, so the head starts at random.")
         probes = False
 
-    def probe() -> None:
+    dtype = choose_dtype(options.precision, device, network.spec.hidden_size)
+
+    def probe() -> float | None:
         if probes:
             data = sets.training, sets.steering
-            start_from_probe(network, objective, *data, run.world, new_pooler="pooler" in new, seed=options.seed)
-        elif not new and sets.task.name == "regression":
+            return start_from_probe(
+                network, objective, *data, run.world, new_pooler="pooler" in new, seed=options.seed, dtype=dtype
+            )
+        if not new and sets.task.name == "regression":
             rescale_if_far_off(network, objective, sets.training, options.seed)
+        return None
 
     job = supervised_job(network, objective, sets.training, sets.steering, options, run.world, probe)
     rate = options.lr or default_rate(network.spec.hidden_size, options.exchange, random_head=bool(new) and not probes)
-    epochs = default_epochs(job.steps_per_epoch)
+    epochs = partial(default_epochs, job.steps_per_epoch)
     outcome = train(Setting(job, options, run.world, options.seed), run.path, peak_rate=rate, epochs=epochs)
     scale_head(network, objective.unit)
     run.note(
         task=sets.task.name, lr=rate, steps=outcome.steps, device=str(device), max_length=model.manifest.max_length
     )
     run.note(exchange=outcome.exchange, overlap=outcome.overlap, processes=run.world.size)
-    run.note(precision=str(choose_dtype(options.precision, device)).removeprefix("torch."))
+    run.note(precision=str(dtype).removeprefix("torch."))
     scores = sets.scores(network, world=run.world)
     return model.holding(network), FinetuneResult(**outcome.figures(), processes=run.world.size, **scores)

@@ -43,7 +43,7 @@ def _pretrain(prepared: Prepared, options: PretrainOptions, run: RunFolder[Pretr
     pretraining = Pretraining(network, mix, training, options, prepared.length, run.world)
     job = pretraining.job(next(iter(prepared.validations.values())), _planned_tokens(prepared, options))
     rate = options.lr or start.default_rate(model, options)
-    outcome = train(Setting(job, options, run.world, options.seed), run.path, peak_rate=rate, epochs=0)
+    outcome = train(Setting(job, options, run.world, options.seed), run.path, peak_rate=rate)
     run.note(lr=rate, steps=outcome.steps, device=str(network.device), max_length=prepared.length)
     run.note(exchange=outcome.exchange, overlap=outcome.overlap, processes=run.world.size)
     by_file = {name: pretraining.losses_on(each) for name, each in prepared.validations.items()}

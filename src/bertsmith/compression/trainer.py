@@ -69,7 +69,7 @@ class Trainer:
         eval_every = self.options.eval_every or (None if has_rules(rules) else steps)
         job = lesson.job(prepare, last_start(rules) if has_rules(rules) else None)
         setting = Setting(job, self._options(steps=steps, eval_every=eval_every), self.course.world, self.options.seed)
-        outcome = train(setting, self.out, peak_rate=self._rate(model), epochs=0, stage=stage)
+        outcome = train(setting, self.out, peak_rate=self._rate(model), stage=stage)
         student.rules.as_cleaned()
         uncleaned = lesson.logits() if has_rules(rules) else None
         scale_head(student.network, unit)

@@ -30,9 +30,7 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
 
     def run(*arguments: object) -> None:
         threads, callers = torch.get_num_threads(), numba.get_num_threads()
-        if (
-            torch.get_num_threads() != threads
-        ):  # numba has just started, and reset the OpenMP that they share
+        if torch.get_num_threads() != threads:  # numba has just started, and reset the OpenMP that they share
             torch.set_num_threads(threads)
         numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
         try:

@@ -195,7 +195,7 @@ class Layer(nn.Module):
 class Encoder(nn.Module):
     def __init__(self, spec: Spec) -> None:
         super().__init__()
-        self._first_only = spec.first_only
+        self.width, self._first_only = spec.hidden_size, spec.first_only
         self.embeddings = Embeddings(spec)
         self.layers = nn.ModuleList(Layer(spec, layer) for layer in range(len(spec.heads)))
         self.final_norm = hidden_norm(spec, present=spec.norm_first)

@@ -10,12 +10,14 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from scipy.optimize import minimize
 from torch import Tensor, nn
 
 from bertsmith.data.order import affordable, by_length
 from bertsmith.data.splits import stratified_order
 from bertsmith.data.tokens import Tokens
 from bertsmith.distributed.world import World
+from bertsmith.kernels.linear import linear
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.packed import Packed
 from bertsmith.report.summary import describe
@@ -23,6 +25,7 @@ from bertsmith.report.terminal import progress
 from bertsmith.runtime.predictor import run
 from bertsmith.scoring.task import Labelled
 from bertsmith.tasks.losses import Objective
+from bertsmith.training.hardware import computing_in
 
 log = logging.getLogger(__name__)
 
@@ -46,15 +49,17 @@ def start_from_probe(
     *,
     new_pooler: bool,
     seed: int,
-) -> None:
+    dtype: torch.dtype = torch.float32,
+) -> float:
+    """Returns its score on the evaluation rows. The encoder computes in `dtype`."""
     sample, evaluation = _sample(training, objective, seed), _within_memory(evaluation, seed)
-    states = _states(network, sample.tokens, world)
+    states = _states(network, sample.tokens, world, dtype)
     if new_pooler and network.pooler is not None:
         _pass_through(network.pooler, network.spec.pooler_activation, states)
 
     pooled = network.pool(states)  # [answers, hidden]
     mean, spread = pooled.mean(0), _spread(pooled)
-    held_pooled = network.pool(_states(network, evaluation.tokens, world))
+    held_pooled = network.pool(_states(network, evaluation.tokens, world, dtype))
     features, held_features = (pooled - mean) / spread, (held_pooled - mean) / spread
     targets, held_targets = (objective.targets(data, network.device) for data in (sample, evaluation))
 
@@ -70,8 +75,9 @@ def start_from_probe(
     network.head.bias.copy_(bias - network.head.weight @ mean)
 
     task, logits = objective.task, nn.functional.linear(held_features, weight, bias).cpu().numpy() * objective.unit
-    score = describe(task.metrics(task.decide(logits), evaluation), most=1)
-    log.info(f"The head starts from a probe on {len(sample.tokens):,} rows: {score}")
+    metrics = task.metrics(task.decide(logits), evaluation)
+    log.info(f"The head starts from a probe on {len(sample.tokens):,} rows: {describe(metrics, most=1)}")
+    return next(iter(metrics.values()))
 
 
 @torch.no_grad()
@@ -101,14 +107,15 @@ def _within_memory(evaluation: Labelled, seed: int) -> Labelled:
     return evaluation.take(np.sort(affordable(order, evaluation.tokens.answers, MOST_ANSWERS, least_rows=1)))
 
 
-def _states(network: Classifier, tokens: Tokens, world: World) -> Tensor:
+def _states(network: Classifier, tokens: Tokens, world: World, dtype: torch.dtype) -> Tensor:
     states = torch.empty(int(tokens.answers.sum()), network.spec.hidden_size, device=network.device)
     batches = by_length(tokens.lengths, most_rows=256, most_tokens=1024)
     with progress("Probing", len(batches)) as show:
 
         def of_batch(number: int) -> np.ndarray:
             show(number + 1, "")
-            return network.states(Packed.of(tokens.take(batches[number]), network.device)).cpu().numpy()
+            with computing_in(dtype, network.device):
+                return network.states(Packed.of(tokens.take(batches[number]), network.device)).float().cpu().numpy()
 
         for rows, found in zip(batches, world.map(of_batch, range(len(batches))), strict=True):
             states[tokens.answers_of(rows)] = torch.from_numpy(found).to(network.device)
@@ -136,15 +143,22 @@ def _pass_through(pooler: nn.Linear, activation: str, states: Tensor) -> None:
 def _fit(
     features: Tensor, total_loss: Callable[[Tensor], Tensor], weight: Tensor, bias: Tensor, penalty: float
 ) -> tuple[Tensor, Tensor]:
-    weight, bias = weight.clone().requires_grad_(), bias.clone().requires_grad_()
-    solver = torch.optim.LBFGS([weight, bias], max_iter=ITERATIONS, history_size=10, line_search_fn="strong_wolfe")
+    """With scipy's L-BFGS: torch's would import torch's compiler, which takes longer than the fit."""
 
-    def objective() -> Tensor:
-        solver.zero_grad()
-        logits = nn.functional.linear(features, weight, bias)
-        loss = total_loss(logits) / len(logits) + penalty / 2 * weight.square().sum()
-        loss.backward()
-        return loss
+    def split(flat: np.ndarray) -> tuple[Tensor, Tensor]:
+        both = torch.from_numpy(flat).to(weight)
+        return both[: -len(bias)].view_as(weight), both[-len(bias) :]
 
-    solver.step(objective)
-    return weight.detach(), bias.detach()
+    def loss_and_gradient(flat: np.ndarray) -> tuple[float, np.ndarray]:
+        weight, bias = (each.requires_grad_() for each in split(flat))
+        loss = total_loss(linear(features, weight, bias)) / len(features) + penalty / 2 * weight.square().sum()
+        return loss.item(), _flat(*torch.autograd.grad(loss, (weight, bias)))
+
+    found = minimize(
+        loss_and_gradient, _flat(weight, bias), jac=True, method="L-BFGS-B", options={"maxiter": ITERATIONS}
+    )
+    return split(found.x)
+
+
+def _flat(weight: Tensor, bias: Tensor) -> np.ndarray:
+    return torch.cat([weight.flatten(), bias]).cpu().double().numpy()

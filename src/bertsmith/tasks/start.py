@@ -18,6 +18,7 @@ SIGN_RATE_SHARE = 0.4  # a vote moves a weight by the whole rate, and AdamW by a
 LEAST_STEPS = 200
 MOST_EPOCHS = 20
 MANY_STEPS_PER_EPOCH = 1000
+ERROR_PER_EPOCH = 0.1
 
 
 def starting_network(model: Model, objective: Objective, options: FinetuneOptions) -> Classifier:
@@ -72,7 +73,8 @@ def default_rate(hidden_size: int, exchange: str, *, random_head: bool) -> float
     return share * (2e-4 if random_head else 8e-5) * min(2.0, (384 / hidden_size) ** 1.5)
 
 
-def default_epochs(steps_per_epoch: int) -> float:
-    if steps_per_epoch >= MANY_STEPS_PER_EPOCH:
-        return 2
-    return min(MOST_EPOCHS, max(3, -(-LEAST_STEPS // steps_per_epoch)))
+def default_epochs(steps_per_epoch: int, probe_score: float | None = None) -> float:
+    """What training can gain is a share of the error that the probe leaves, so little error is worth few epochs."""
+    most = 2 if steps_per_epoch >= MANY_STEPS_PER_EPOCH else 3
+    worth = most if probe_score is None else min(most, round((1 - probe_score) / ERROR_PER_EPOCH))
+    return min(MOST_EPOCHS, max(worth, -(-LEAST_STEPS // steps_per_epoch)))

@@ -18,6 +18,7 @@ from bertsmith.runtime.predictor import run
 from bertsmith.scoring.comparison import contributions
 from bertsmith.scoring.task import Labelled
 from bertsmith.tasks.batches import micro_batches
+from bertsmith.tasks.frozen import FrozenBelow
 from bertsmith.tasks.losses import Objective
 from bertsmith.training.job import Job, Outcome, Step
 
@@ -29,6 +30,8 @@ class _Batch:
     inputs: Packed
     targets: Tensor
     step_targets: float
+    rows: np.ndarray
+    repeats: bool  # whether this process sees the average row more than once
 
 
 def finite(logits: np.ndarray) -> np.ndarray:
@@ -49,19 +52,26 @@ def supervised_job(
     evaluation: Labelled,
     options: FinetuneOptions,
     world: World,
-    prepare: Callable[[], None],
+    prepare: Callable[[], float | None],
 ) -> Job[_Batch]:
     task, shuffle = objective.task, Shuffle(len(training.tokens), options.batch_size, options.seed)
+    frozen = FrozenBelow(network, options.freeze, training.tokens) if options.freeze else None
 
-    def batch(rows: np.ndarray, step_targets: float) -> _Batch:
+    def batch(rows: np.ndarray, step_targets: float, repeats: bool) -> _Batch:
         data = training.take(rows)
-        return _Batch(Packed.of(data.tokens, network.device), objective.targets(data, network.device), step_targets)
+        inputs, targets = Packed.of(data.tokens, network.device), objective.targets(data, network.device)
+        return _Batch(inputs, targets, step_targets, rows, repeats)
+
+    def loss(batch: _Batch) -> Tensor:
+        logits = frozen.logits(batch.inputs, batch.rows, repeats=batch.repeats) if frozen else network(batch.inputs)
+        return objective.total(logits, batch.targets) / batch.step_targets
 
     def step(so_far: Outcome) -> Step[_Batch]:
         rows, lengths = shuffle.batch(so_far.steps), training.tokens.lengths
         parts, counts = micro_batches(rows, lengths, options.accumulate, world, network.device)
         targets = int(training.tokens.answers[rows].sum()) * objective.targets_per_answer if counts else math.inf
-        return Step([batch(part, targets) for part in parts], len(rows), int(lengths[rows].sum()))
+        repeats = so_far.planned_steps > shuffle.steps_per_epoch * world.size
+        return Step([batch(part, targets, repeats) for part in parts], len(rows), int(lengths[rows].sum()))
 
     def decide(logits: np.ndarray) -> np.ndarray:
         return task.decide(finite(logits) * objective.unit)
@@ -83,7 +93,7 @@ def supervised_job(
         token_ids=np.concatenate([training.tokens.ids, evaluation.tokens.ids]),
         steps_per_epoch=shuffle.steps_per_epoch,
         step=step,
-        loss=lambda batch: objective.total(network(batch.inputs), batch.targets) / batch.step_targets,
+        loss=loss,
         evaluate=evaluate,
         prepare=prepare,
         score_to_match=score_to_match,

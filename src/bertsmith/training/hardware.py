@@ -6,7 +6,10 @@ import re
 import torch
 
 from bertsmith.errors import InputError
+from bertsmith.kernels.linear import BF16_IS_FASTER
 from bertsmith.options import Precision
+
+LEAST_BF16_WIDTH = 256  # on a CPU, narrower models lose more in converting than they gain in products
 
 
 def choose_device(name: str) -> torch.device:
@@ -23,9 +26,16 @@ def choose_device(name: str) -> torch.device:
     return device
 
 
-def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
+def choose_dtype(precision: Precision, device: torch.device, width: int = 0) -> torch.dtype:
+    """Without the model's `width`, auto is fp32 on every CPU: processes agree on that, whatever their processors."""
+    if precision == "auto" and device.type == "cpu" and BF16_IS_FASTER and width >= LEAST_BF16_WIDTH:
+        return torch.bfloat16
     if precision == "auto" and device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     if precision == "fp16" and device.type == "cpu":
         raise InputError("--precision fp16 needs a GPU. On a CPU, use fp32 or bf16.")
     return {"auto": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
+
+
+def computing_in(dtype: torch.dtype, device: torch.device) -> torch.autocast:
+    return torch.autocast("cuda" if device.type == "cuda" else "cpu", dtype, dtype != torch.float32)

@@ -80,7 +80,8 @@ class Job(Generic[B]):
     # Divided by the targets of the whole step, so that micro-batches and processes add up. With `terms`, one for each.
     loss: Callable[[B], Tensor]
     evaluate: Callable[[], Metrics]
-    prepare: Callable[[], None]  # sets trainable weights in place; a run that resumes does not call it
+    # Sets trainable weights in place, and may return the score that they reach. A run that resumes does not call it.
+    prepare: Callable[[], float | None]
     score_to_match: Callable[[], float]  # asked before training; below it, the starting weights are kept
     terms: Sequence[str] = ()  # the names under which the loss's parts are logged
     before_update: Callable[[], None] = lambda: None  # sees the step's gradients, and may change buffers in place

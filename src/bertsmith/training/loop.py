@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 LOG_EVERY = 10
 MOST_STEPS_BETWEEN_EVALUATIONS = 500
 
+Epochs = Callable[[float | None], float]  # from what `Job.prepare` returns
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -40,7 +42,9 @@ class Stage:
         return ROUND.format(self.number)
 
 
-def train(setting: Setting, out: Path, *, peak_rate: float, epochs: float, stage: Stage | None = None) -> Outcome:
+def train(
+    setting: Setting, out: Path, *, peak_rate: float, epochs: Epochs = lambda _: 0, stage: Stage | None = None
+) -> Outcome:
     """Leaves the best weights in the network. `epochs` counts only if the options give no length of their own."""
     job, options = setting.job, setting.options
     used_rows = job.keep_used_rows()
@@ -73,7 +77,7 @@ def train(setting: Setting, out: Path, *, peak_rate: float, epochs: float, stage
 
 
 class _Run:
-    def __init__(self, setting: Setting, out: Path, epochs: float, stage: Stage | None) -> None:
+    def __init__(self, setting: Setting, out: Path, epochs: Epochs, stage: Stage | None) -> None:
         """From the latest checkpoint, or else from the start."""
         job, options, world = setting.job, setting.options, setting.world
         self._setting, self._stage, weights = setting, stage, Weights(job.network)
@@ -89,10 +93,10 @@ class _Run:
                 plan.exchange = "allreduce"
             plan.overlap = can_overlap(plan.exchange) and (plan.overlap if options.overlap is None else options.overlap)
         else:
-            job.prepare()
+            start_score = job.prepare()
             if world.size > 1:  # processors round differently
                 weights.load_state_dict(world.broadcast(weights.state_dict()))
-            plan = make_plan(setting, epochs)
+            plan = make_plan(setting, epochs(start_score))
             if plan.planned:
                 self.best.offer(0, job.score_to_match())
 

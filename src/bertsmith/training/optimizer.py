@@ -5,6 +5,7 @@ from collections import defaultdict
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
 
 from bertsmith.distributed.messages import State
 from bertsmith.distributed.sign_vote import SignVote
@@ -15,21 +16,21 @@ from bertsmith.training.state import DIVERGENCE_ADVICE
 STEPS_BEFORE_SCALE_GROWS = 2000
 # The bias correction is 1 - beta ** step. From this step on it is exactly 1, which turns it off in the fused kernel.
 STEP_WITHOUT_CORRECTION = 1e6
+MOMENTS = "step", "exp_avg", "exp_avg_sq"
 
 
 class Optimizer:
+    """On torch's function `adamw`. Its class imports torch's compiler, which takes longer than many a run's steps."""
+
     def __init__(self, network: nn.Module, layers: int, options: TrainingOptions, *, scale_loss: bool) -> None:
         self._parameters = trainable(network)
-        groups = defaultdict(list)
+        self._groups: dict[tuple[float, float], list[str]] = defaultdict(list)
         self._shares = {name: options.layer_decay ** depth_below_head(name, layers) for name in self._parameters}
         # Biases and norms are vectors.
         self._decays = {name: options.weight_decay * (each.ndim > 1) for name, each in self._parameters.items()}
-        for name, parameter in self._parameters.items():
-            groups[self._shares[name], self._decays[name]].append(parameter)
-        self._adamw = torch.optim.AdamW(
-            [{"params": group, "share": share, "weight_decay": decay} for (share, decay), group in groups.items()],
-            fused=True,
-        )
+        for name in self._parameters:
+            self._groups[self._shares[name], self._decays[name]].append(name)
+        self._state: dict[str, dict[str, Tensor]] = {}
         self._first_step = STEP_WITHOUT_CORRECTION if options.no_bias_correction else 0.0
         self._clip, self._scales_loss = options.clip, scale_loss
         # Tensors, so that a GPU step never waits for the host.
@@ -48,49 +49,52 @@ class Optimizer:
     def backward(self, loss: Tensor) -> None:
         (loss * self._scale).backward()
 
+    @torch.no_grad()
     def step(self, rate: float) -> None:
-        for group in self._adamw.param_groups:
-            group["lr"] = rate * group["share"]
-        gradients = []
-        for parameter in self._parameters.values():
-            if parameter.grad is not None:
-                gradients.append(parameter.grad)
-                self._moments(parameter)
-        norm = nn.utils.get_total_norm(gradients, foreach=True) / self._scale
+        gradients = {name: each.grad for name, each in self._parameters.items() if each.grad is not None}
+        norm = nn.utils.get_total_norm(gradients.values(), foreach=True) / self._scale
         excess = ((norm + 1e-6) / self._clip).clamp(min=1) if self._clip else 1
         # The fused kernel divides gradients by `grad_scale` as it reads them, and skips the step on `found_inf`.
-        # torch's GradScaler talks to it through the same two attributes.
-        vars(self._adamw)["grad_scale"] = self._scale * excess
+        grad_scale, found_inf = self._scale * excess, (~norm.isfinite()).float() if self._scales_loss else None
+        for (share, decay), group in self._groups.items():
+            names = [name for name in group if name in gradients]
+            steps, means, squares = ([self._moments(name)[key] for name in names] for key in MOMENTS)
+            adamw(
+                [self._parameters[name] for name in names], [gradients[name] for name in names],
+                means, squares, [], steps,
+                fused=True, grad_scale=grad_scale, found_inf=found_inf, lr=rate * share, weight_decay=decay,
+                beta1=0.9, beta2=0.999, eps=1e-8, amsgrad=False, maximize=False,
+            )  # fmt: skip
         if self._scales_loss:
-            vars(self._adamw)["found_inf"] = (~norm.isfinite()).float()
             self._adapt_scale(norm.isfinite())
-        self._adamw.step()
-        self._adamw.zero_grad()
+        self._drop_gradients()
 
     def state_dict(self) -> State:
-        state = {
-            f"{name}:{key}": tensor
-            for name, parameter in self._parameters.items()
-            for key, tensor in self._adamw.state.get(parameter, {}).items()
-        }
+        state = {f"{name}:{key}": tensor for name, moments in self._state.items() for key, tensor in moments.items()}
         return state | ({"scale": self._scale, "finite_steps": self._finite_steps} if self._scales_loss else {})
 
     def load_state_dict(self, state: State) -> None:
-        for name, parameter in self._parameters.items():
+        for name in self._parameters:
             if f"{name}:step" in state:
-                for key, tensor in self._moments(parameter).items():
+                for key, tensor in self._moments(name).items():
                     tensor.copy_(state[f"{name}:{key}"])
         if self._scales_loss and "scale" in state:  # on another device, --precision auto may have been another
             self._scale.copy_(state["scale"])
             self._finite_steps.copy_(state["finite_steps"].floor())  # it may be a mean over processes
 
-    def _moments(self, parameter: Tensor) -> dict[str, Tensor]:
-        """Made on first use as AdamW would make them, but for the step that they count from."""
-        moments = self._adamw.state[parameter]
-        if not moments:
-            moments["step"] = torch.full((), self._first_step, dtype=torch.float32, device=parameter.device)
-            moments["exp_avg"], moments["exp_avg_sq"] = torch.zeros_like(parameter), torch.zeros_like(parameter)
-        return moments
+    def _moments(self, name: str) -> dict[str, Tensor]:
+        """Made on first use."""
+        if name not in self._state:
+            weight = self._parameters[name]
+            step = torch.full((), self._first_step, dtype=torch.float32, device=weight.device)
+            self._state[name] = dict(
+                zip(MOMENTS, (step, torch.zeros_like(weight), torch.zeros_like(weight)), strict=True)
+            )
+        return self._state[name]
+
+    def _drop_gradients(self) -> None:
+        for parameter in self._parameters.values():
+            parameter.grad = None
 
     def _adapt_scale(self, finite: Tensor) -> None:
         self._finite_steps = (self._finite_steps + 1) * finite
@@ -107,7 +111,7 @@ class SignOptimizer(Optimizer):
     def step_by(self, vote: SignVote, rate: float) -> None:
         rates = {name: rate * share for name, share in self._shares.items()}
         finite = vote.step(rates, self._decays, 1 / float(self._scale))
-        self._adamw.zero_grad()
+        self._drop_gradients()
         if self._scales_loss:
             self._adapt_scale(torch.tensor(finite, device=self._scale.device))
         elif not finite:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from bertsmith.distributed.messages import State
 from bertsmith.errors import InputError
-from bertsmith.training.hardware import choose_dtype
+from bertsmith.training.hardware import choose_dtype, computing_in
 from bertsmith.training.job import Outcome
 from bertsmith.training.state import DIVERGENCE_ADVICE
 from bertsmith.training.updates import Setting, Update, update_for
@@ -26,7 +26,7 @@ class Stepper:
     def __init__(self, setting: Setting, outcome: Outcome, update: type[Update] | None = None) -> None:
         self.outcome, self._setting = outcome, setting
         self.device = setting.job.encoder.embeddings.norm.weight.device
-        self._dtype = choose_dtype(setting.options.precision, self.device)
+        self._dtype = choose_dtype(setting.options.precision, self.device, setting.job.encoder.width)
         update = update or update_for(outcome.exchange, setting.world)
         self.update = update(setting, outcome, scale_loss=self._dtype == torch.float16)
         self._losses: list[Tensor] = []
@@ -46,7 +46,7 @@ class Stepper:
             step = job.step(self.outcome)
             for number, batch in enumerate(step.batches, start=1):
                 with update.accumulating() if number < len(step.batches) else nullcontext():
-                    with self._phase("forward"), self._autocast():
+                    with self._phase("forward"), computing_in(self._dtype, self.device):
                         part = update.loss(batch) * self._setting.world.size  # exchanges take the mean, not the sum
                     with self._phase("backward"):
                         update.optimizer.backward(part.sum())
@@ -91,11 +91,6 @@ class Stepper:
     def load_state_dict(self, state: State) -> None:
         """The outcome in it was needed earlier, to make this stepper."""
         self._losses, self._idle = list(state["losses"].to(self.device, copy=True)), Counter(state.get("idle", {}))
-
-    def _autocast(self) -> torch.autocast:
-        return torch.autocast(
-            "cuda" if self.device.type == "cuda" else "cpu", self._dtype, self._dtype != torch.float32
-        )
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
