@@ -21,7 +21,7 @@ from bertsmith.scoring.tasks import TASKS
 from bertsmith.tasks.losses import Objective
 from bertsmith.tasks.probe import MOST_CLASSES, rescale_if_far_off, start_from_probe
 from bertsmith.tasks.start import default_epochs, default_rate, scale_head, starting_network
-from bertsmith.tasks.supervised import supervised_job
+from bertsmith.tasks.supervised import Standing, supervised_job
 from bertsmith.training.hardware import choose_device, choose_dtype
 from bertsmith.training.loop import train
 from bertsmith.training.metrics_log import METRICS_FILE
@@ -106,7 +106,7 @@ def tune(model: Model, sets: Sets, options: FinetuneOptions, run: RunFolder[Any]
 
     dtype = choose_dtype(options.precision, device, network.spec.hidden_size)
 
-    def probe() -> float | None:
+    def probe() -> Standing | None:
         if probes:
             data = sets.training, sets.steering
             return start_from_probe(

@@ -10,21 +10,21 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from scipy.optimize import minimize
 from torch import Tensor, nn
 
 from bertsmith.data.order import affordable, by_length
 from bertsmith.data.splits import stratified_order
 from bertsmith.data.tokens import Tokens
 from bertsmith.distributed.world import World
-from bertsmith.kernels.linear import linear
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.packed import Packed
 from bertsmith.report.summary import describe
 from bertsmith.report.terminal import progress
 from bertsmith.runtime.predictor import run
 from bertsmith.scoring.task import Labelled
+from bertsmith.tasks.lbfgs import minimize
 from bertsmith.tasks.losses import Objective
+from bertsmith.tasks.supervised import Standing
 from bertsmith.training.hardware import computing_in
 
 log = logging.getLogger(__name__)
@@ -50,8 +50,8 @@ def start_from_probe(
     new_pooler: bool,
     seed: int,
     dtype: torch.dtype = torch.float32,
-) -> float:
-    """Returns its score on the evaluation rows. The encoder computes in `dtype`."""
+) -> Standing:
+    """The encoder computes in `dtype`."""
     sample, evaluation = _sample(training, objective, seed), _within_memory(evaluation, seed)
     states = _states(network, sample.tokens, world, dtype)
     if new_pooler and network.pooler is not None:
@@ -75,9 +75,9 @@ def start_from_probe(
     network.head.bias.copy_(bias - network.head.weight @ mean)
 
     task, logits = objective.task, nn.functional.linear(held_features, weight, bias).cpu().numpy() * objective.unit
-    metrics = task.metrics(task.decide(logits), evaluation)
+    metrics = task.metrics(decisions := task.decide(logits), evaluation)
     log.info(f"The head starts from a probe on {len(sample.tokens):,} rows: {describe(metrics, most=1)}")
-    return next(iter(metrics.values()))
+    return Standing.of(task, decisions, evaluation)
 
 
 @torch.no_grad()
@@ -143,22 +143,13 @@ def _pass_through(pooler: nn.Linear, activation: str, states: Tensor) -> None:
 def _fit(
     features: Tensor, total_loss: Callable[[Tensor], Tensor], weight: Tensor, bias: Tensor, penalty: float
 ) -> tuple[Tensor, Tensor]:
-    """With scipy's L-BFGS: torch's would import torch's compiler, which takes longer than the fit."""
+    def split(flat: Tensor) -> tuple[Tensor, Tensor]:
+        return flat[: -len(bias)].view_as(weight), flat[-len(bias) :]
 
-    def split(flat: np.ndarray) -> tuple[Tensor, Tensor]:
-        both = torch.from_numpy(flat).to(weight)
-        return both[: -len(bias)].view_as(weight), both[-len(bias) :]
+    def loss_and_gradient(flat: Tensor) -> tuple[float, Tensor]:
+        weight, bias = split(flat := flat.detach().requires_grad_())
+        loss = total_loss(nn.functional.linear(features, weight, bias)) / len(features)
+        loss += penalty / 2 * weight.square().sum()
+        return loss.item(), torch.autograd.grad(loss, flat)[0]
 
-    def loss_and_gradient(flat: np.ndarray) -> tuple[float, np.ndarray]:
-        weight, bias = (each.requires_grad_() for each in split(flat))
-        loss = total_loss(linear(features, weight, bias)) / len(features) + penalty / 2 * weight.square().sum()
-        return loss.item(), _flat(*torch.autograd.grad(loss, (weight, bias)))
-
-    found = minimize(
-        loss_and_gradient, _flat(weight, bias), jac=True, method="L-BFGS-B", options={"maxiter": ITERATIONS}
-    )
-    return split(found.x)
-
-
-def _flat(weight: Tensor, bias: Tensor) -> np.ndarray:
-    return torch.cat([weight.flatten(), bias]).cpu().double().numpy()
+    return split(minimize(loss_and_gradient, torch.cat([weight.flatten(), bias]).detach(), ITERATIONS))

@@ -16,7 +16,7 @@ from bertsmith.options import FinetuneOptions
 from bertsmith.results import Metrics
 from bertsmith.runtime.predictor import run
 from bertsmith.scoring.comparison import contributions
-from bertsmith.scoring.task import Labelled
+from bertsmith.scoring.task import Labelled, Task
 from bertsmith.tasks.batches import micro_batches
 from bertsmith.tasks.frozen import FrozenBelow
 from bertsmith.tasks.losses import Objective
@@ -45,6 +45,20 @@ def safely_below(score: float, variance: float, rows: int) -> float:
     return score - 2 * math.sqrt(max(variance, LEAST_VARIANCE) / rows)
 
 
+@dataclass(frozen=True)
+class Standing:
+    """Of a network before its training."""
+
+    score: float
+    to_match: float
+
+    @staticmethod
+    def of(task: Task, decisions: np.ndarray, evaluation: Labelled) -> "Standing":
+        score = next(iter(task.metrics(decisions, evaluation).values()))
+        parts = contributions(task, decisions, evaluation)
+        return Standing(score, safely_below(score, parts.var(), len(parts)))
+
+
 def supervised_job(
     network: Classifier,
     objective: Objective,
@@ -52,10 +66,11 @@ def supervised_job(
     evaluation: Labelled,
     options: FinetuneOptions,
     world: World,
-    prepare: Callable[[], float | None],
+    probe: Callable[[], Standing | None],
 ) -> Job[_Batch]:
     task, shuffle = objective.task, Shuffle(len(training.tokens), options.batch_size, options.seed)
     frozen = FrozenBelow(network, options.freeze, training.tokens) if options.freeze else None
+    probed: Standing | None = None
 
     def batch(rows: np.ndarray, step_targets: float, repeats: bool) -> _Batch:
         data = training.take(rows)
@@ -79,13 +94,15 @@ def supervised_job(
     def evaluate() -> Metrics:
         return task.metrics(run(network, evaluation.tokens, decide, world.map), evaluation)
 
+    def prepare() -> float | None:
+        nonlocal probed
+        probed = probe()
+        return probed.score if probed else None
+
     def score_to_match() -> float:
         if options.head_init == "random" or options.from_scratch:
             return -math.inf
-        decisions = run(network, evaluation.tokens, decide, world.map)
-        parts = contributions(task, decisions, evaluation)
-        score = next(iter(task.metrics(decisions, evaluation).values()))
-        return safely_below(score, parts.var(), len(parts))
+        return (probed or Standing.of(task, run(network, evaluation.tokens, decide, world.map), evaluation)).to_match
 
     return Job(
         network=network,
