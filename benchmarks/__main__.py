@@ -14,6 +14,7 @@ from benchmarks.common import PAGE
 
 BENCHMARKS = (
     "training",
+    "step",
     "modernbert",
     "accuracy",
     "compression",

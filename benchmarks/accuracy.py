@@ -6,15 +6,39 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import peers
-from benchmarks.common import MINILM, bertsmith, data, read, table, verdict
+from benchmarks.common import MINILM, Run, bertsmith, data, read, table, verdict
+
+SEEDS = (0, 1, 2)
+ACCURACY, SHARE = 0.925, 0.25
 
 
 def run(scratch: Path) -> str:
-    ours = bertsmith(
-        "finetune", data("banking77/train.csv"), "--test", data("banking77/test.csv"), "--out", scratch / "ours"
+    """The peer runs between ours, so that a drifting machine favours neither."""
+    first = _ours(SEEDS[0], scratch)
+    accuracy, seconds = _theirs(scratch)
+    runs = [first, *(_ours(seed, scratch) for seed in SEEDS[1:])]
+    scores, shares = np.array([(each.result["test_metrics"]["accuracy"], each.seconds / seconds) for each in runs]).T
+    lines = [
+        [f"`bertsmith finetune --seed {seed}`", f"{score:.2%}", f"{each.seconds:.0f}", f"{share:.2f}"]
+        for seed, each, score, share in zip(SEEDS, runs, scores, shares, strict=True)
+    ]
+    return table(
+        ["", "Test accuracy", "Seconds", "Share of `Trainer`'s time"],
+        [
+            ["`Trainer`, length grouping, 3 epochs at 2e-4", f"{accuracy:.2%}", f"{seconds:.0f}", ""],
+            *lines,
+            ["Mean", f"{scores.mean():.2%}", f"{shares.mean() * seconds:.0f}", f"{shares.mean():.2f}"],
+            ["Target", verdict("92.5%", scores.mean() >= ACCURACY), "", verdict(f"{SHARE}", shares.mean() <= SHARE)],
+        ],
     )
-    accuracy = ours.result["test_metrics"]["accuracy"]
 
+
+def _ours(seed: int, scratch: Path) -> Run:
+    files = data("banking77/train.csv"), "--test", data("banking77/test.csv")
+    return bertsmith("finetune", *files, "--seed", seed, "--out", scratch / str(seed))
+
+
+def _theirs(scratch: Path) -> tuple[float, float]:
     started = time.perf_counter()
     trainer = peers.trainer("banking77/train.csv", ["text"], "category", scratch, grouped=True, learning_rate=2e-4)
     trainer.train()
@@ -24,13 +48,5 @@ def run(scratch: Path) -> str:
         peers.stock(trainer.model, trainer.processing_class), texts, peers.sorted_batches(texts, MINILM)
     )
     names = trainer.model.config.id2label
-    theirs = np.mean([names[index] == row["category"] for index, row in zip(logits.argmax(1), rows, strict=True)])
-    seconds = time.perf_counter() - started
-
-    return table(
-        ["", "Test accuracy", "Seconds", "Target"],
-        [
-            ["`bertsmith finetune`", f"{accuracy:.2%}", f"{ours.seconds:.0f}", verdict("92.5%", accuracy >= 0.925)],
-            ["`Trainer`, length grouping, 3 epochs at 2e-4", f"{theirs:.2%}", f"{seconds:.0f}", ""],
-        ],
-    )
+    right = [names[index] == row["category"] for index, row in zip(logits.argmax(1), rows, strict=True)]
+    return float(np.mean(right)), time.perf_counter() - started

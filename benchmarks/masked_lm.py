@@ -13,7 +13,7 @@ from benchmarks.turns import Turns, race
 
 LENGTH = 128
 # By --size: its name here, layers, width, steps, and the target.
-MODELS = {"mini": ("4 layers of width 256", 4, 256, 14, 3.0), "base": ("BERT-base", 12, 768, 4, 1.4)}
+MODELS = {"mini": ("4 layers of width 256", 4, 256, 14, 3.8), "base": ("BERT-base", 12, 768, 4, 1.4)}
 MIXES = {
     "All fifteen, `alternating`": ("mlm,sbo,tf,tf_idf,wlen,cap,tc,tgs,nsp,psp,sd,so,sc,rg,fs", "alternating", 14),
     "The eleven that can share a step, `sum`": ("mlm,sbo,tf,tf_idf,wlen,cap,tc,tgs,so,rg,fs", "sum", 4),

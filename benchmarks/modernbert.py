@@ -1,12 +1,12 @@
 """ModernBERT-base beside transformers: its logits, and the speed of fine-tuning."""
 
-import csv
 import sys
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.common import BATCH_SIZE, data, read, spread, table, verdict
+from benchmarks.common import BATCH_SIZE, read, spread, table, verdict
+from benchmarks.training import only_steps
 from benchmarks.turns import Turns, race
 
 MODEL = "answerdotai/ModernBERT-base"
@@ -46,12 +46,7 @@ def _differences(folder: Path) -> list[list[str]]:
 def _contend(contender: str, scratch: str) -> None:
     turns = Turns()
     if contender == "bertsmith":
-        few = Path(scratch, "eval.csv")  # a probe and a whole evaluation would take longer than the steps
-        with few.open("w", newline="", encoding="utf-8") as file:
-            rows = ((row["text"], row["category"]) for row in read("banking77/test.csv")[::100])
-            csv.writer(file).writerows([("text", "category"), *rows])
-        settings = {"text": "text", "label": "category", "head_init": "random", "eval": few, "batch_size": BATCH_SIZE}
-        turns.call("finetune", data(TRAINING), out=Path(scratch, "ours"), model=MODEL, steps=STEPS, **settings)
+        turns.call("finetune", model=MODEL, steps=STEPS, **only_steps("Banking77", Path(scratch, "ours")))
     else:
         from benchmarks import peers
 

@@ -1,52 +1,84 @@
 """Fine-tuning speed and memory, beside transformers' Trainer."""
 
+import csv
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from benchmarks.common import BATCH_SIZE, MINILM, data, spread, table, verdict
+from benchmarks.common import BATCH_SIZE, BERT_BASE, MINILM, data, read, spread, table, verdict
 from benchmarks.turns import Turns, race
 
-STEPS = 50  # Trainer sorts 50 batches at a time by length: any other number would favour long or short rows
 SETS = {
-    "Banking77": ("banking77/train.csv", ["text"], "category", 2.7),
-    "MRPC": ("glue/MRPC/train.tsv", ["#1 String", "#2 String"], "Quality", 2.0),
+    "Banking77": ("banking77/train.csv", ["text"], "category"),
+    "MRPC": ("glue/MRPC/train.tsv", ["#1 String", "#2 String"], "Quality"),
 }
-CONTENDERS = ("bertsmith", "defaults", "grouped")
+MODELS = {"MiniLM-L6": MINILM, "BERT-base": BERT_BASE}
+GROUPED_STEPS = 50  # Trainer sorts 50 batches at a time by length: any other number would favour long or short rows
+# The steps, and the targets for the ratio to Trainer's defaults and to its length grouping.
+RACES = {
+    ("MiniLM-L6", "Banking77"): (GROUPED_STEPS, 3.5, 1.6),
+    ("MiniLM-L6", "MRPC"): (GROUPED_STEPS, 2.4, None),
+    ("BERT-base", "Banking77"): (10, 2.9, None),
+    ("BERT-base", "MRPC"): (6, 2.1, None),
+}
 
 
 def run(scratch: Path) -> str:
     speeds, memories = [], []
-    for name, (*_, target) in SETS.items():
-        finishes = race(__name__, [(each, name, scratch / f"{each}-{name}") for each in CONTENDERS], STEPS)
-        ours, defaults, grouped = (finish.seconds for finish in finishes)
-        peaks = [finish.peak_bytes for finish in finishes]
-        rates = [f"{STEPS * BATCH_SIZE / seconds.sum():.1f}" for seconds in (ours, defaults, grouped)]
-        ratios = defaults / ours
-        met = verdict(f"{target}", np.median(ratios) >= target)
-        speeds.append([name, *rates, spread(ratios), met, f"{grouped.sum() / ours.sum():.2f}"])
-        memories.append([name, *(f"{peak / 1e6:,.0f}" for peak in peaks), verdict("no more", peaks[0] <= peaks[1])])
-    contenders = ["bertsmith", "`Trainer`", "`Trainer`, length grouping"]
+    for (model, name), (steps, target, grouped_target) in RACES.items():
+        peers = ["defaults", "grouped", "grouped in bf16"] if steps == GROUPED_STEPS else ["defaults", "in bf16"]
+        contenders = [(each, model, name, scratch / f"{each}-{model}-{name}") for each in ["auto", "fp32", *peers]]
+        ours, in_fp32, *theirs = finishes = race(__name__, contenders, steps)
+        for peer, finish in zip(peers, theirs, strict=True):
+            # Length grouping makes the steps unequal, so only their totals compare.
+            combine = (lambda seconds: seconds.sum(keepdims=True)) if "grouped" in peer else np.asarray
+            ratios = [combine(finish.seconds) / combine(each.seconds) for each in (ours, in_fp32)]
+            wanted = {"defaults": target, "grouped": grouped_target}.get(peer)
+            speeds.append(
+                [
+                    f"{model}, {name}",
+                    peer,
+                    *(f"{steps * BATCH_SIZE / each.seconds.sum():.1f}" for each in (finish, ours)),
+                    *(spread(each) if len(each) > 1 else f"{each[0]:.2f}" for each in ratios),
+                    verdict(f"{wanted}", np.median(ratios[0]) >= wanted) if wanted else "",
+                ]
+            )
+        peaks = [finish.peak_bytes for finish in finishes[:3]]
+        met = verdict("no more", peaks[0] <= peaks[2])
+        memories.append([f"{model}, {name}", *(f"{peak / 1e6:,.0f}" for peak in peaks), met])
     return "\n\n".join(
         [
-            table(["Examples/s", *contenders, "Ratio to `Trainer`", "Target", "Ratio to length grouping"], speeds),
-            table(["Peak memory, MB", *contenders, "Target"], memories),
+            table(
+                ["", "`Trainer`", "Its examples/s", "Ours", "Ratio", "With our `--precision fp32`", "Target"], speeds
+            ),
+            table(["Peak memory, MB", "bertsmith", "`--precision fp32`", "`Trainer`", "Target"], memories),
         ]
     )
 
 
-def _contend(contender: str, name: str, out: str) -> None:
-    turns = Turns()
-    file, texts, label, _ = SETS[name]
-    if contender == "bertsmith":
-        turns.call(
-            "finetune", data(file), out=out, model=MINILM, text=texts, label=label, steps=STEPS, batch_size=BATCH_SIZE
-        )
+def only_steps(name: str, scratch: Path) -> dict[str, Any]:
+    """Options for `finetune`. A probe and a whole evaluation would take longer than the steps."""
+    file, texts, label = SETS[name]
+    few = scratch.with_name(f"{scratch.name}.csv")
+    with few.open("w", newline="", encoding="utf-8") as opened:
+        writer = csv.DictWriter(opened, [*texts, label], extrasaction="ignore")
+        writer.writeheader()
+        writer.writerows(read(file)[::100])
+    columns = {"data": data(file), "text": texts, "label": label}
+    return columns | {"out": scratch, "eval": few, "head_init": "random", "batch_size": BATCH_SIZE}
+
+
+def _contend(contender: str, model: str, name: str, out: str) -> None:
+    turns, (steps, *_) = Turns(), RACES[model, name]
+    if contender in ("auto", "fp32"):
+        turns.call("finetune", model=MODELS[model], steps=steps, precision=contender, **only_steps(name, Path(out)))
     else:
         from benchmarks import peers
 
-        turns.train(peers.trainer(file, texts, label, Path(out), grouped=contender == "grouped", max_steps=STEPS))
+        settings = {"grouped": "grouped" in contender, "bf16": "bf16" in contender, "use_cpu": "bf16" in contender}
+        turns.train(peers.trainer(*SETS[name], Path(out), name=MODELS[model], max_steps=steps, **settings))
     turns.answer()
 
 

@@ -22,3 +22,21 @@ def test_onednn_equals_torch_forward_and_backward_whatever_the_strides(monkeypat
         assert "_Linear" in ours.grad_fn.name()
         torch.testing.assert_close(ours, theirs)
         torch.testing.assert_close(*(torch.autograd.grad(result, inputs, upstream) for result in (ours, theirs)))
+
+
+@pytest.mark.parametrize("rows", [0, 13, 16])
+def test_equals_torch_under_autocast(rows):
+    torch.manual_seed(0)
+    inputs = [torch.randn(*shape, requires_grad=True) for shape in [(rows, 5), (11, 5), (11,)]]
+    with torch.autocast("cpu"):
+        ours, theirs = linear(*inputs).mul_(2), torch.nn.functional.linear(*inputs) * 2
+    torch.testing.assert_close(ours, theirs)
+    upstream = torch.randn_like(ours)
+    gradients = (torch.autograd.grad(result, inputs, upstream) for result in (ours, theirs))
+    torch.testing.assert_close(*gradients, atol=0, rtol=0.01)
+
+
+def test_token_counts_become_few_sizes_for_little_padding():
+    sizes = {rows: len(module.in_few_sizes(torch.ones(rows, 1), torch.float32)) for rows in range(256, 4097)}
+    assert len(set(sizes.values())) < 70
+    assert all(rows <= size < 1.07 * rows for rows, size in sizes.items())

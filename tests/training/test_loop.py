@@ -140,6 +140,16 @@ def test_frozen_layers_stay_as_they_were(run):
     }
 
 
+def test_frozen_layers_are_kept_only_for_a_second_epoch_and_give_the_same_weights(run, monkeypatch, caplog):
+    caplog.set_level("INFO", "bertsmith")
+    run("once", epochs=1, freeze=2)
+    assert "frozen layers' states" not in caplog.text
+    kept = run("kept", epochs=2, freeze=2)[1]
+    assert "frozen layers' states" in caplog.text
+    monkeypatch.setattr("bertsmith.tasks.frozen.MOST_BYTES", 0)
+    assert_same_weights(kept, run("computed", epochs=2, freeze=2)[1])
+
+
 def test_the_log_and_the_counts(run, tmp_path):
     result, _ = run("out", epochs=4, eval_every=12)
     lines = [json.loads(line) for line in (tmp_path / "out/metrics.jsonl").read_text().splitlines()]

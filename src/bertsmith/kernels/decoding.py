@@ -9,15 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bertsmith.kernels.linear import in_few_sizes, operand_dtype, product
+
 CPU_CHUNK_LOGITS = 6 << 20  # beyond 32 MB, glibc maps each block anew, and every page faults
 GPU_CHUNK_LOGITS = 128 << 20
 
 
 def decoder_loss(states: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> Tensor:
     """The sum over rows of the cross-entropy of states @ weight.T + bias."""
-    kind = "cuda" if states.is_cuda else "cpu"
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
-    with torch.autocast(kind, enabled=False):
+    dtype = operand_dtype(weight)
+    with torch.autocast("cuda" if states.is_cuda else "cpu", enabled=False):
         return _DecoderLoss.apply(states.to(weight.dtype), weight, bias, targets, dtype, torch.is_grad_enabled())
 
 
@@ -27,27 +28,23 @@ class _DecoderLoss(torch.autograd.Function):
         ctx: Any, states: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, dtype: torch.dtype, learns: bool
     ) -> Tensor:
         rows = max(1, (GPU_CHUNK_LOGITS if states.is_cuda else CPU_CHUNK_LOGITS) // len(weight))
+        rows = 1 << rows.bit_length() - 1  # needs no padding
         total, table, offsets = states.new_zeros(()), weight.to(dtype), bias.to(dtype)
         gradients = [torch.zeros_like(each) for each in (states, weight, bias) if learns]
         for start in range(0, len(states), rows):
             part, wanted = states[start : start + rows], targets[start : start + rows, None]
-            logits = torch.addmm(offsets, part.to(dtype), table.T).to(states.dtype)  # [rows, vocabulary]
+            padded = in_few_sizes(part, dtype)
+            logits = product(padded, table.T, offsets)[: len(part)].to(states.dtype)  # [rows, vocabulary]
             right = logits.sub_(logits.amax(1, keepdim=True)).gather(1, wanted)
             sums = logits.exp_().sum(1, keepdim=True)
             total += (sums.log() - right).sum()
             if learns:
-                # The logits' gradient is errors / sums. The division is left to the far smaller factors.
                 of_states, of_weight, of_bias = gradients
-                errors = logits.scatter_add_(1, wanted, -sums)
-                if dtype == weight.dtype:
-                    of_states[start : start + rows] = errors @ table / sums
-                    of_weight.addmm_(errors.T, part / sums)
-                    of_bias.addmv_(errors.T, 1 / sums[:, 0])
-                else:  # the sums could overflow 16 bits
-                    errors = errors.div_(sums).to(dtype)
-                    of_states[start : start + rows] = errors @ table
-                    of_weight += errors.T @ part.to(dtype)
-                    of_bias += errors.sum(0, dtype=bias.dtype)
+                errors = logits.scatter_add_(1, wanted, -sums).div_(sums)  # the logits' gradient
+                of_bias += errors.sum(0)
+                errors = in_few_sizes(errors, dtype)
+                of_states[start : start + rows] = product(errors, table)[: len(part)]
+                of_weight += product(errors.T, padded)
         ctx.save_for_backward(*gradients)
         return total
 

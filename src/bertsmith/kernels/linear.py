@@ -39,13 +39,13 @@ def operand_dtype(x: Tensor) -> torch.dtype:
 
 
 def in_few_sizes(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """With about 2% more rows, of zeros.
+    """On a CPU, with about 2% more rows, of zeros.
 
     oneDNN generates and keeps code for each shape. With a new token count in every batch, that would take a third of
     the step, and a gigabyte.
     """
     rows = len(x) + -len(x) % max(8, 1 << len(x).bit_length() >> 5)
-    if rows == len(x):
+    if rows == len(x) or not x.is_cpu:
         return x.to(dtype)
     padded = x.new_empty(rows, x.shape[1], dtype=dtype)
     padded[: len(x)], padded[len(x) :] = x, 0
