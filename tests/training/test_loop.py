@@ -108,18 +108,13 @@ def test_the_seed_fixes_the_run_and_the_callers_generator_is_left_alone(run):
 
 
 def test_dropout_masks_differ_between_steps_and_layers(run, monkeypatch):
-    masks, masked = [], dropout._masked
-
-    def recording(x, threshold, key):
-        masks.append(tuple((masked(torch.ones(4000), threshold, key) == 0).tolist()))
-        return masked(x, threshold, key)
-
-    monkeypatch.setattr(dropout, "_masked", recording)
+    masks, drawn = [], dropout.Mask.drawn
+    monkeypatch.setattr(dropout.Mask, "drawn", lambda rate: masks.append(drawn(rate)) or masks[-1])
     run("out", steps=3, dropout=0.2, batch_size=1)
     per_step = 1 + 3 * 3  # the embeddings; then scores, attention output and feed-forward output in each layer
-    assert len(set(masks)) == 3 * per_step
-    assert len(masks) == 2 * len(set(masks))  # each again in the backward pass, and none in evaluation
-    assert np.mean(masks) == pytest.approx(0.2, abs=0.005)
+    dropped = [tuple((dropout._masked(torch.ones(4000), mask) == 0).tolist()) for mask in masks if mask.threshold]
+    assert len(dropped) == len(set(dropped)) == 3 * per_step  # and none in evaluation
+    assert np.mean(dropped) == pytest.approx(0.2, abs=0.005)
 
 
 def test_the_best_weights_are_kept(run, monkeypatch):

@@ -72,8 +72,8 @@ class Layout:
         slot_of_token = real_slots[np.argsort(token_of_slot[real_slots])]
         indices = (token_of_slot, slot_of_token, order, np.argsort(order))
         bounds = send(np.append(starts, lengths.sum()).astype(np.int32), device)
-        masks = tuple(send(mask, device) for mask in masks)
-        return Layout(bounds, int(lengths.max()), masks, *(send(index, device) for index in indices))
+        sent = tuple(send(mask, device) for mask in masks)
+        return Layout(bounds, int(lengths.max()), sent, *(send(index, device) for index in indices))
 
 
 def send(array: np.ndarray, device: torch.device) -> Tensor:

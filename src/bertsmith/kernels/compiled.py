@@ -3,6 +3,7 @@
 numba's cache notices changes only in a kernel's own file. After a change here, delete `__pycache__`.
 """
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ f32 = np.float32
 BLOCK = 16
 # Sums may be reordered, which lets them vectorize. NaN and infinity keep their meaning.
 ARITHMETIC: dict[str, Any] = {"fastmath": {"contract", "reassoc"}, "error_model": "numpy"}
+_TURN = threading.Lock()  # without OpenMP, numba has threads of its own, and aborts if two callers use them at once
 
 
 def serves(x: Tensor) -> bool:
@@ -34,7 +36,8 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
             torch.set_num_threads(threads)
         numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
         try:
-            compiled(*(_array(each) if isinstance(each, Tensor) else each for each in arguments))
+            with _TURN:
+                compiled(*(_array(each) if isinstance(each, Tensor) else each for each in arguments))
         finally:
             numba.set_num_threads(callers)
 
