@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from bertsmith.kernels import varlen
 from bertsmith.kernels.band import Band
 from bertsmith.kernels.compiled import serves
 from bertsmith.kernels.dropout import dropout
@@ -106,6 +107,9 @@ def attention(
 
     With a `reach`, a token sees only so many others on each side.
     """
+    if varlen.serves(value):
+        rows = layout.bounds, layout.longest
+        return varlen.attention(query, key, value, *rows, first_only=first_only, rate=rate, reach=reach)
     if reach is not None and layout.longest <= reach + 1:
         reach = None
     if serves(value) and not first_only and reach is None and layout.longest <= LONGEST:

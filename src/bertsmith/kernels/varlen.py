@@ -6,6 +6,8 @@
 import torch
 from torch import Tensor
 
+BUILT_IN = bool(torch.version.cuda) and torch.backends.cuda.is_flash_attention_available()
+AMPERE = 8
 LARGEST_HEAD = 192  # beyond it, not every GPU has a backward pass with dropout
 
 
@@ -14,13 +16,12 @@ def serves(query: Tensor) -> bool:
 
 
 def supports(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
-    fits = dtype in (torch.bfloat16, torch.float16) and head_size % 8 == 0 and head_size <= LARGEST_HEAD
-    return fits and (device.type == "meta" or (device.type == "cuda" and _has_kernel(device.index)))
-
-
-@torch.compiler.assume_constant_result
-def _has_kernel(gpu: int | None) -> bool:
-    return torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_properties(gpu).major >= 8
+    """The meta device stands in for a GPU. Autocast passes it by, so there any type will do."""
+    if head_size % 8 or head_size > LARGEST_HEAD:
+        return False
+    if device.type == "cuda" and dtype in (torch.bfloat16, torch.float16):
+        return BUILT_IN and torch.cuda.get_device_properties(device.index).major >= AMPERE
+    return device.type == "meta"
 
 
 def attention(
