@@ -2,15 +2,15 @@ import numpy as np
 import pytest
 
 from bertsmith.data.order import dealt
-from bertsmith.distributed.buckets import BucketCost
 from bertsmith.distributed.cost import Computation, Link, break_even, choose, step_seconds
+from bertsmith.distributed.timing import BucketCost
 from bertsmith.distributed.wire import Transfer
 
 LINK = Link(latency=0.01, bandwidth=100)
 
 
 def bucket(size, codec=0.0):
-    return BucketCost(codec, 0, [Transfer("all_reduce", size, 0)])
+    return BucketCost(codec, 0, [Transfer("all_reduce", size, None, None)])
 
 
 @pytest.mark.parametrize(
@@ -18,8 +18,8 @@ def bucket(size, codec=0.0):
     [("all_reduce", 0.06 + 3), ("all_gather", 0.03 + 6), ("gather", 0.01 + 6), ("broadcast", 0.01 + 6)],
 )
 def test_a_collective_among_four(kind, seconds):
-    assert LINK.seconds(Transfer(kind, 200, 0), 4) == pytest.approx(seconds)
-    assert LINK.seconds(Transfer(kind, 200, 0), 1) == 0
+    assert LINK.seconds(Transfer(kind, 200, None, None), 4) == pytest.approx(seconds)
+    assert LINK.seconds(Transfer(kind, 200, None, None), 1) == 0
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from bertsmith.distributed.buckets import BucketCost
+from bertsmith.distributed.timing import BucketCost
 from bertsmith.distributed.wire import Transfer
 
 BYTES_IN_MBIT = 125_000

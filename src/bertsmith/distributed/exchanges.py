@@ -7,10 +7,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from bertsmith.distributed.buckets import Bucket, BucketCost, Exchange
+from bertsmith.distributed.buckets import Bucket, Exchange
 from bertsmith.distributed.dense import AllReduce, Cast, ParameterServer
 from bertsmith.distributed.powersgd import PowerSGD
 from bertsmith.distributed.sparse import GlobalTopK, RandomK, TopK
+from bertsmith.distributed.timing import BucketCost
 from bertsmith.distributed.wire import DryWire, Wire
 from bertsmith.errors import InputError
 from bertsmith.kernels.selection import take_by_bisection, take_largest
@@ -103,7 +104,7 @@ def dry_run(name: str, buckets: Sequence[Sequence[tuple[str, Tensor]]], size: in
 
     def step() -> list[BucketCost]:
         copies = [_copy(bucket, last=place == len(buckets)) for place, bucket in enumerate(buckets, 1)]
-        return [exchange.run(bucket, 1.0) for bucket in copies]
+        return [exchange.run(bucket, 1.0).cost() for bucket in copies]
 
     step()  # loads the kernels and touches the memory
     return step()

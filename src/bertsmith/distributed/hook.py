@@ -4,10 +4,8 @@
 
 import atexit
 import math
-import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -17,22 +15,13 @@ from torch import Tensor, nn
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from bertsmith.distributed.buckets import Bucket, BucketCost
+from bertsmith.distributed.buckets import Bucket, Scale
+from bertsmith.distributed.clock import Moment
 from bertsmith.distributed.exchanges import parse
 from bertsmith.distributed.feedback import digest
+from bertsmith.distributed.timing import StepCost, Timed, step_cost
 from bertsmith.distributed.wire import Wire
 from bertsmith.errors import InputError
-
-
-@dataclass(frozen=True)
-class StepCost:
-    """Of one process. All but the bytes are seconds."""
-
-    encode: float = 0.0
-    decode: float = 0.0
-    communicate: float = 0.0  # in collectives, which includes waiting for slower processes
-    exposed: float = 0.0  # from the last bucket's arrival until all results are ready
-    bytes_sent: int = 0
 
 
 class GradientExchange:
@@ -62,7 +51,7 @@ class GradientExchange:
         parameters = reduced_parameters(model)
         device = next(iter(parameters.values())).device
         self.name, self.overlap = choice.name, overlap
-        self.last_step = StepCost()
+        self._last_step: Callable[[], StepCost] = StepCost
 
         # Its own group: DDP starts collectives on the model's from another thread, in no fixed order with ours.
         self._wire = Wire.beside(model.process_group, timeout)
@@ -87,12 +76,18 @@ class GradientExchange:
             for key, parameter in parameters.items()
         ]
         # and these to the worker. It is the only one, so collectives start in DDP's order of buckets everywhere.
-        self._loss_scale, self._scale = loss_scale, 1.0
-        self._costs: list[BucketCost] = []
+        self._loss_scale = loss_scale
+        self._scale: Scale = 1.0
+        self._works: list[Timed] = []
         self._failure: Exception | None = None
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._worker = ThreadPoolExecutor(1, "bertsmith-exchange", torch.init_num_threads)
         atexit.register(self.close)  # gloo's threads abort the process if they outlive the interpreter
+
+    @property
+    def last_step(self) -> StepCost:
+        """Asking waits for a GPU."""
+        return self._last_step()
 
     def state_dict(self) -> dict[str, Any]:
         """This process's own. The tensors are live: save or copy them before the next backward pass."""
@@ -130,7 +125,7 @@ class GradientExchange:
         self._used.add(name)  # and stays, through the passes under `no_sync`, until its bucket leaves
 
     def _on_bucket(self, _: None, bucket: dist.GradBucket) -> Future[Tensor]:  # type: ignore[name-defined]
-        arrived = time.perf_counter()
+        arrived = Moment(bucket.buffer().device)
         if not self._watchers:
             raise RuntimeError("This model's GradientExchange is closed. Wrap the module in DDP anew.")
         gradients = {}
@@ -149,20 +144,22 @@ class GradientExchange:
         future: Future[Tensor] = Future()
         self._waiting.append((Bucket(bucket.buffer(), gradients, used, last), future))
         if self.overlap or last:
-            filled = torch.cuda.current_stream(self._stream.device).record_event() if self._stream else None
-            work = self._worker.submit(self._work, self._waiting, filled, arrived)
+            work = self._worker.submit(self._work, self._waiting, arrived)
             self._waiting = []
             if last and self._stream:
-                work.result()  # DDP's own all-reduce comes next, and two NCCL groups at once can deadlock
+                # The host waits until all is queued, and the backward pass's stream until all is done. DDP's own
+                # all-reduce comes next on that stream: two NCCL groups at once can deadlock.
+                work.result()
+                torch.cuda.current_stream(self._stream.device).wait_stream(self._stream)
         # DDP would take an exception set on `future` for its value. Raised in a callback, it reaches backward().
         return future.then(lambda done: done.wait())
 
-    def _work(self, jobs: list[tuple[Bucket, Future[Tensor]]], filled: torch.cuda.Event | None, arrived: float) -> None:
+    def _work(self, jobs: list[tuple[Bucket, Future[Tensor]]], arrived: Moment) -> None:
         try:
             if self._failure is None:  # after one, the processes are out of step for good
-                if self._stream and filled:
+                if self._stream and arrived.event:
                     torch.cuda.set_stream(self._stream)  # and with it this thread's device
-                    self._stream.wait_event(filled)
+                    self._stream.wait_event(arrived.event)
                 for bucket, _ in jobs:
                     self._reduce(bucket, arrived)
         except Exception as error:
@@ -174,20 +171,13 @@ class GradientExchange:
             else:
                 future.set_exception(self._failure)  # type: ignore[arg-type]
 
-    def _reduce(self, bucket: Bucket, arrived: float) -> None:
-        if self._loss_scale and not self._costs:
-            self._scale = float(self._loss_scale())
-        self._costs.append(self._exchange.run(bucket, self._scale))
+    def _reduce(self, bucket: Bucket, arrived: Moment) -> None:
+        if self._loss_scale and not self._works:
+            scale = self._loss_scale()
+            self._scale = scale.reshape(()) if isinstance(scale, Tensor) and not scale.is_cpu else float(scale)
+        self._works.append(self._exchange.run(bucket, self._scale))
         if bucket.last:
-            costs, self._costs = self._costs, []
-            transfers = [transfer for cost in costs for transfer in cost.transfers]
-            self.last_step = StepCost(
-                encode=sum(cost.encode for cost in costs),
-                decode=sum(cost.decode for cost in costs),
-                communicate=sum(transfer.seconds for transfer in transfers),
-                exposed=time.perf_counter() - arrived,
-                bytes_sent=sum(transfer.sent(self._wire.rank, self._wire.size) for transfer in transfers),
-            )
+            self._last_step, self._works = partial(step_cost, self._wire, self._works, arrived), []
 
 
 def reduced_parameters(model: DistributedDataParallel) -> dict[str, nn.Parameter]:

@@ -32,13 +32,13 @@ class LocalSteps:
         changes = dict(zip(self._weights, flat.split(sizes), strict=True))
         for name, weight in self._weights.items():
             torch.sub(self._anchors[name], weight, out=changes[name].view_as(weight))
-        changed = bool(self._wire.all_reduce(flat).count_nonzero())
+        changed = self._wire.all_reduce(flat).count_nonzero() > 0
+        keep, rate = torch.where(changed, self._momentum, 1.0), torch.where(changed, self._rate, 0.0)
         for name, weight in self._weights.items():
-            if changed:
-                # No `alpha=`: only some processors fuse it with the sum, and hosts would round differently.
-                change = changes[name].view_as(weight).mul_(1 / self._wire.size)
-                velocity = self._velocities[name].mul_(self._momentum).add_(change)
-                self._anchors[name].sub_(change.add_(velocity * self._momentum).mul_(self._rate))
+            # No `alpha=`: only some processors fuse it with the sum, and hosts would round differently.
+            change = changes[name].view_as(weight).mul_(1 / self._wire.size)
+            velocity = self._velocities[name].mul_(keep).add_(change)
+            self._anchors[name].sub_(change.add_(velocity * self._momentum).mul_(rate))
             weight.copy_(self._anchors[name])
 
     def state_dict(self) -> dict[str, Any]:

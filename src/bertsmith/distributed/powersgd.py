@@ -5,8 +5,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from bertsmith.distributed.feedback import ErrorFeedback, all_finite, digest, residual, sum_together, zero_residuals
+from bertsmith.distributed.feedback import ErrorFeedback, all_finite, digest, possibly, sum_together, zero_residuals
 from bertsmith.distributed.wire import Wire
+from bertsmith.kernels.attention import send
 
 DEAD = 1e-6  # a column this much shorter than the longest is rounding error
 
@@ -25,7 +26,7 @@ class PowerSGD(ErrorFeedback):
         super().__init__(wire, seed, zero_residuals(matrices) | factors)
         self._dense_steps = dense_steps
 
-    def compress(self, gradients: dict[str, Tensor], used: Tensor, scale: float) -> bool:
+    def compress(self, gradients: dict[str, Tensor], used: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         low_rank = [name for name in gradients if factor(name) in self.state and self.steps >= self._dense_steps]
         matrices, ps = {}, []
         for name in low_rank:
@@ -33,14 +34,11 @@ class PowerSGD(ErrorFeedback):
             ps.append(matrices[name] @ self.state[factor(name)].T)
         dense = [gradient for name, gradient in gradients.items() if name not in matrices]
         users, *sums = sum_together(self.wire, [used, *ps, *(each / self.wire.size for each in dense)])
-        if not all_finite(sums):
-            return False
         for gradient, mean in zip(dense, sums[len(ps) :], strict=True):
             gradient.copy_(mean)
-        active = dict(zip(gradients, users.tolist(), strict=True))
-        bases = {name: torch.linalg.qr(p).Q for name, p in zip(low_rank, sums, strict=False) if active[name]}
-        if not bases:
-            return True
+        if not low_rank:
+            return users, all_finite(sums)
+        bases = {name: torch.linalg.qr(p).Q for name, p in zip(low_rank, sums, strict=False)}
         own = []
         for name, p in bases.items():
             own.append(p.T @ matrices[name])
@@ -49,15 +47,15 @@ class PowerSGD(ErrorFeedback):
         for (name, p), q in zip(bases.items(), qs, strict=True):
             torch.mm(p, q, out=gradients[name].flatten(1))
             self._warm_start(name, q / scale)
-            self.keep(residual(name), factor(name))
-        return all_finite(qs)
+            self.keep(name, factor(name))
+        return users, all_finite([*sums, *qs])
 
     def _warm_start(self, name: str, q: Tensor) -> None:
         """Unit columns keep MQ in range. A zero column would stay zero for good, so it is drawn anew."""
         lengths = q.norm(dim=1, keepdim=True)
         alive = lengths > DEAD * lengths.max()
         start = torch.div(q, lengths, out=self.spare[factor(name)])
-        if not alive.all():
+        if possibly(~alive.all()):
             start.copy_(start.where(alive, draw(q.shape, self.key(name), q.device)))
 
 
@@ -72,4 +70,4 @@ def shrinks(parameter: Tensor, rank: int) -> bool:
 def draw(shape: tuple[int, ...], key: int, device: torch.device) -> Tensor:
     """On the CPU, so that every device gets the same numbers."""
     generator = torch.Generator().manual_seed(key)
-    return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device)
+    return send(torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").numpy(), device)

@@ -1,6 +1,5 @@
 """signSGD with majority vote, on each process's own momentum (Signum; Bernstein et al. 2019)."""
 
-import time
 from collections.abc import Mapping
 from itertools import accumulate, pairwise
 from typing import Any
@@ -23,7 +22,6 @@ class SignVote:
     def __init__(self, parameters: Mapping[str, nn.Parameter], wire: Wire, momentum: float = 0.9) -> None:
         if not 0 <= momentum < 1:
             raise ValueError(f"The momentum must be at least 0 and below 1, not {momentum}.")
-        self.encode_seconds = self.decode_seconds = 0.0  # of the last step; decoding includes moving the weights
         self._parameters, self._wire, self._keep = dict(parameters), wire, momentum
         self._momenta = {name: weight.new_zeros(weight.numel()) for name, weight in parameters.items()}
         # The next momenta wait here until all processes are known to be finite.
@@ -34,20 +32,17 @@ class SignVote:
 
     def step(self, rates: Mapping[str, float], decays: Mapping[str, float], scale: float = 1.0) -> bool:
         """Votes on `grad * scale`, which it leaves in place. If any process's is not finite, changes nothing: False."""
-        started = self._now()
         gradients = {name: weight.grad for name, weight in self._parameters.items() if weight.grad is not None}
         finite = self._cast_ballot(gradients, scale)
         layout, content = _squeeze(self._signs)
-        self.encode_seconds, self.decode_seconds = self._now() - started, 0.0
 
         headers = torch.stack(self._wire.all_gather(torch.cat([layout.new_tensor([len(content)]), finite, layout])))
         if not headers[:, 1].all():
             return False
-        # All must send as much, and something.
+        # All must send as much, and something. The host waits for a GPU here: a fixed length would double the bytes.
         longest = max(1, int(headers[:, 0].max()))
         contents = self._wire.all_gather(nn.functional.pad(content, (0, longest - len(content))))
 
-        started = self._now()
         words = self._signs.shape[1]
         signs, heard = vote([_expand(*message, words) for message in zip(headers[:, 2:], contents, strict=True)])
         for name, weight in self._parameters.items():
@@ -55,7 +50,6 @@ class SignVote:
             descend(weight.detach().view(-1), signs[:, span], heard[span], rate, 1 - rate * decays[name])
         for name in gradients:
             self._momenta[name], self._pending[name] = self._pending[name], self._momenta[name]
-        self.decode_seconds = self._now() - started
         return True
 
     def state_dict(self) -> dict[str, Any]:
@@ -74,12 +68,6 @@ class SignVote:
             flat, signs = gradient.detach().reshape(-1), self._signs[:, self._words[name]]
             finite &= blend_and_pack(flat, self._momenta[name], self._pending[name], signs, gain, self._keep)
         return finite
-
-    def _now(self) -> float:
-        """The lengths of the messages make the host wait for a GPU in any case."""
-        if self._signs.is_cuda:
-            torch.cuda.synchronize(self._signs.device)
-        return time.perf_counter()
 
 
 def _squeeze(signs: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from bertsmith.distributed.buckets import Bucket
-from bertsmith.distributed.feedback import ErrorFeedback, all_finite, residual, sum_together, zero_residuals
+from bertsmith.distributed.buckets import Bucket, Scale
+from bertsmith.distributed.feedback import ErrorFeedback, all_finite, possibly, residual, sum_together, zero_residuals
 from bertsmith.distributed.wire import Wire
 from bertsmith.errors import InputError
 from bertsmith.kernels.selection import random_indices, take_largest
@@ -22,20 +22,17 @@ class TopK(ErrorFeedback):
         super().__init__(wire, seed, zero_residuals(parameters))
         self._fraction, self._take = fraction, take
 
-    def compress(self, gradients: dict[str, Tensor], used: Tensor, scale: float) -> bool:
+    def compress(self, gradients: dict[str, Tensor], used: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         message = [used.int()]
         for name, gradient in gradients.items():
             old, new = self.state[residual(name)].view(-1), self.spare[residual(name)].view(-1)
             message += self._take(gradient.view(-1), old, new, count(self._fraction, old), 1 / scale)
         users, *parts = gather_together(self.wire, message)
         means = []
-        for name, active, indices, values in zip(
-            gradients, users.any(0).tolist(), parts[::2], parts[1::2], strict=True
-        ):
-            if active:
-                means.append(spread(gradients[name].view(-1), indices, values, self.wire.size / scale))
-                self.keep(residual(name))
-        return all_finite(means)
+        for name, indices, values in zip(gradients, parts[::2], parts[1::2], strict=True):
+            means.append(spread(gradients[name].view(-1), indices, values, self.wire.size / scale))
+            self.keep(name)
+        return users.sum(0), all_finite(means)
 
 
 class GlobalTopK(ErrorFeedback):
@@ -53,7 +50,7 @@ class GlobalTopK(ErrorFeedback):
         )
         self._waiting: list[Bucket] = []
 
-    def reduce(self, bucket: Bucket, scale: float) -> None:
+    def reduce(self, bucket: Bucket, scale: Scale) -> None:
         self._waiting.append(bucket)
         if bucket.last:
             buckets, self._waiting = self._waiting, []
@@ -63,25 +60,20 @@ class GlobalTopK(ErrorFeedback):
                 replace(bucket, gradients={name: gradients[name] for name in self._shapes}, used=used), scale
             )
 
-    def compress(self, gradients: dict[str, Tensor], used: Tensor, scale: float) -> bool:
+    def compress(self, gradients: dict[str, Tensor], used: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         # Agreed beforehand, or the residual of an idle parameter would take the same places at every step.
-        active = dict(zip(gradients, self.wire.all_reduce(used.int()).tolist(), strict=True))
-        views = self._views(self._flat)
-        for name, view in views.items():
-            if active[name]:
-                torch.div(gradients[name], scale, out=view)
-            else:
-                torch.neg(self.state[residual(name)], out=view)  # the sum with the residual is then exactly zero
+        users, views = self.wire.all_reduce(used.int()), self._views(self._flat)
+        for (name, view), idle in zip(views.items(), users == 0, strict=True):
+            torch.div(gradients[name], scale, out=view)
+            if possibly(idle):  # the sum with the residual is then exactly zero
+                torch.where(idle, -self.state[residual(name)], view, out=view)
         picked = take_largest(self._flat, self._old, self._new, count(self._fraction, self._flat))
         indices, values = gather_together(self.wire, picked)
         means = spread(self._flat, indices, values, self.wire.size / scale)
         for name, view in views.items():
-            if active[name]:
-                gradients[name].copy_(view)
-            else:
-                self.spare[residual(name)].copy_(self.state[residual(name)])
-        self.keep(*self.state)
-        return all_finite([means])
+            gradients[name].copy_(view)
+            self.keep(name)
+        return users, all_finite([means])
 
     def commit(self) -> None:
         super().commit()
@@ -97,20 +89,19 @@ class RandomK(ErrorFeedback):
         super().__init__(wire, seed, zero_residuals(parameters))
         self._fraction = fraction
 
-    def compress(self, gradients: dict[str, Tensor], used: Tensor, scale: float) -> bool:
+    def compress(self, gradients: dict[str, Tensor], used: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         places, values, totals = [], [], []
         for name, gradient in gradients.items():
             x = self.corrected(name, gradient, scale).view(-1)
             totals.append(x.sum())  # shows an overflow among the elements that stay behind
-            places.append(random_indices(len(x), count(self._fraction, x), self.key(name), x.device).long())
+            places.append(random_indices(len(x), count(self._fraction, x), self.key(name), x.device))
             values.append(x.index_select(0, places[-1]))
             x.index_fill_(0, places[-1], 0)
         users, total, *sums = sum_together(self.wire, [used, torch.stack(totals).sum(), *values])
-        for name, active, indices, summed in zip(gradients, users.tolist(), places, sums, strict=True):
-            if active:
-                gradients[name].view(-1).zero_().index_copy_(0, indices, summed.div_(self.wire.size / scale))
-                self.keep(residual(name))
-        return all_finite([total, *sums])
+        for name, indices, summed in zip(gradients, places, sums, strict=True):
+            gradients[name].view(-1).zero_().index_copy_(0, indices, summed.div_(self.wire.size / scale))
+            self.keep(name)
+        return users, all_finite([total, *sums])
 
 
 def count(fraction: float, tensor: Tensor) -> int:

@@ -1,6 +1,8 @@
-"""The collectives that exchanges are made of. Each blocks, and is recorded with its size and its time."""
+"""The collectives that exchanges are made of. Each is recorded with its size and its time.
 
-import time
+On gloo each blocks. On NCCL it joins the queue of the current stream.
+"""
+
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -11,6 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from bertsmith.distributed.clock import Moment
+
 Kind = Literal["all_reduce", "all_gather", "gather", "broadcast"]
 
 
@@ -18,7 +22,8 @@ Kind = Literal["all_reduce", "all_gather", "gather", "broadcast"]
 class Transfer:
     kind: Kind
     bytes: int  # of one process's tensor
-    seconds: float
+    started: Moment
+    ended: Moment
 
     def sent(self, rank: int, size: int) -> int:
         """By one of `size` processes, without the network's own headers."""
@@ -29,8 +34,6 @@ class Transfer:
 
 class Wire:
     """Process 0 is the root of `gather` and `broadcast`."""
-
-    idle_since = 0.0  # when the last collective ended, by `time.perf_counter`
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group, self.rank, self.size = group, group.rank(), group.size()
@@ -85,12 +88,9 @@ class Wire:
 
     @contextmanager
     def _recorded(self, kind: Kind, tensor: Tensor) -> Iterator[None]:
-        settle(tensor.device)
-        started = time.perf_counter()
+        started = Moment(tensor.device)
         yield
-        settle(tensor.device)
-        self.idle_since = time.perf_counter()
-        self._transfers.append(Transfer(kind, tensor.nbytes, self.idle_since - started))
+        self._transfers.append(Transfer(kind, tensor.nbytes, started, Moment(tensor.device)))
 
 
 class DryWire(Wire):
@@ -114,9 +114,3 @@ class DryWire(Wire):
     def broadcast(self, tensor: Tensor) -> Tensor:
         with self._recorded("broadcast", tensor):
             return tensor
-
-
-def settle(device: torch.device) -> None:
-    """Waits for what this thread has asked of a GPU. Other streams, such as the backward pass's, run on."""
-    if device.type == "cuda":
-        torch.cuda.current_stream(device).synchronize()

@@ -14,6 +14,8 @@ from bertsmith.kernels.bits import INFINITY, MAGNITUDE, WORD, exceeding
 
 BISECTIONS = 24
 BLOCK = 1024  # elements that are written, and compared while they are in the first-level cache
+# SplitMix64's constants, as signed integers.
+GOLDEN, FIRST_FACTOR, SECOND_FACTOR = -0x61C8864680B583EB, -0x40A7B892E31B1A47, -0x6B2FB644ECCEEE15
 
 
 def take_largest(gradient: Tensor, residual: Tensor, out: Tensor, k: int, scale: float = 1.0) -> tuple[Tensor, Tensor]:
@@ -35,10 +37,12 @@ def take_by_bisection(
 
 
 def random_indices(size: int, k: int, key: int, device: torch.device | str) -> Tensor:
-    """k distinct int64 indices, ascending. Drawn on the host, so that every device gets the same."""
+    """k distinct int64 indices, ascending. All CPUs draw the same, and so do all GPUs."""
     if not 0 <= k <= size < 1 << 31:
         raise ValueError(f"Cannot draw {k} of {size} indices.")
-    return torch.from_numpy(_draw(size, k, np.uint64(key % (1 << 64)))).to(device)
+    if torch.device(device).type != "cpu":
+        return _draw_with_torch(size, k, key, device)
+    return torch.from_numpy(_draw(size, k, np.uint64(key % (1 << 64))))
 
 
 def _take(gradient: Tensor, residual: Tensor, out: Tensor, k: int, scale: float, bisect: bool) -> tuple[Tensor, Tensor]:
@@ -76,6 +80,16 @@ def _bisect_with_torch(magnitudes: Tensor, k: int) -> Tensor:
     above = magnitudes > high
     band = (magnitudes >= low) & ~above
     return torch.nonzero_static(above | band & (band.cumsum(0) <= k - above.count_nonzero()), size=k)[:, 0]
+
+
+def _draw_with_torch(size: int, k: int, key: int, device: torch.device | str) -> Tensor:
+    """The places with the largest hashes, of which no two are equal. torch's own draws differ between GPU models."""
+    seed = int(_mix(np.uint64(key % (1 << 64)))) >> 1
+    bits = torch.arange(size, device=device).mul_(GOLDEN).add_(seed)
+    for shift, factor in (30, FIRST_FACTOR), (27, SECOND_FACTOR):
+        bits ^= (bits >> shift).bitwise_and_((1 << 64 - shift) - 1)  # the shift brings in copies of the sign
+        bits *= factor
+    return bits.topk(k, sorted=False).indices.sort().values
 
 
 @numba.njit(cache=True, nogil=True)
@@ -219,13 +233,13 @@ def _draw(size: int, k: int, key: np.uint64) -> np.ndarray:
 @numba.njit(cache=True)
 def _random_below(bound: int, seed: np.uint64, draw: int) -> int:
     """SplitMix64's output number `draw`, times `bound`, over 2 ** 64."""
-    bits, half = _mix(seed + np.uint64(draw + 1) * np.uint64(0x9E3779B97F4A7C15)), np.uint64(32)
+    bits, half = _mix(seed + np.uint64(draw + 1) * np.uint64(GOLDEN)), np.uint64(32)
     carry = (bits & np.uint64(0xFFFFFFFF)) * np.uint64(bound) >> half
     return np.int64((bits >> half) * np.uint64(bound) + carry >> half)  # type: ignore[return-value]
 
 
 @numba.njit(cache=True)
 def _mix(bits: np.uint64) -> np.uint64:
-    bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    bits = (bits ^ bits >> np.uint64(30)) * np.uint64(FIRST_FACTOR)
+    bits = (bits ^ bits >> np.uint64(27)) * np.uint64(SECOND_FACTOR)
     return bits ^ bits >> np.uint64(31)

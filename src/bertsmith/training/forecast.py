@@ -1,6 +1,5 @@
 """The cost model, fitted to a job: from steps that exchange nothing, a probe of the link, and dry runs of codecs."""
 
-import time
 from dataclasses import dataclass, field
 from statistics import median
 
@@ -8,13 +7,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.futures import Future
 
-from bertsmith.distributed.buckets import BucketCost
+from bertsmith.distributed.clock import Moment
 from bertsmith.distributed.cost import Computation, Link, step_seconds
 from bertsmith.distributed.exchanges import dry_run
 from bertsmith.distributed.local_steps import LocalSteps
 from bertsmith.distributed.probes import measure_contention, measure_link
 from bertsmith.distributed.sign_vote import SignVote
-from bertsmith.distributed.wire import DryWire, settle
+from bertsmith.distributed.timing import BucketCost, timed
+from bertsmith.distributed.wire import DryWire
 from bertsmith.training.job import Outcome
 from bertsmith.training.stepper import Stepper
 from bertsmith.training.updates import Bucketed, Setting
@@ -30,13 +30,12 @@ class _Watched(Bucketed):
 
     def _connect(self) -> None:
         super()._connect()
-        self.arrivals: list[float] = []
+        self.arrivals: list[Moment] = []
         self.gradients: Gradients = []
         names = {parameter: name for name, parameter in self._model.module.named_parameters()}
 
         def watch(_: None, bucket: dist.GradBucket) -> Future[Tensor]:  # type: ignore[name-defined]
-            settle(bucket.buffer().device)
-            self.arrivals.append(time.perf_counter())
+            self.arrivals.append(Moment(self._setting.device))
             self.gradients.append(
                 list(zip(map(names.__getitem__, bucket.parameters()), bucket.gradients(), strict=True))
             )
@@ -47,8 +46,7 @@ class _Watched(Bucketed):
         self._model.register_comm_hook(None, watch)
 
     def step(self, rate: float) -> None:
-        self.before_last = [self.arrivals[-1] - arrival for arrival in self.arrivals]
-        self.last_gradients, self.arrivals, self.gradients = self.gradients, [], []
+        self.last_arrivals, self.last_gradients, self.arrivals, self.gradients = self.arrivals, self.gradients, [], []
         super().step(rate)
 
 
@@ -69,7 +67,7 @@ class Forecaster:
             stepper.trial()  # loads the kernels and touches the memory
             for _ in range(PROBE_STEPS):
                 steps.append(stepper.trial())
-                leads.append(watched.before_last)
+                leads.append([watched.last_arrivals[-1] - arrival for arrival in watched.last_arrivals])
         lead = [median(each) for each in zip(*leads, strict=True)]
         work = Computation(
             step=median(world.largest(step["step"]) for step in steps),
@@ -98,8 +96,8 @@ class Forecaster:
             weights[name] = nn.Parameter(gradient.clone())
             weights[name].grad = gradient
         part = SignVote(weights, wire) if exchange == "signsgd" else LocalSteps(weights, wire)
+        zeros = dict.fromkeys(weights, 0.0)
         for _ in range(2):  # the first loads the kernels
-            started, zeros = time.perf_counter(), dict.fromkeys(weights, 0.0)
-            part.step(zeros, zeros) if isinstance(part, SignVote) else part.synchronize()
-            seconds, transfers = time.perf_counter() - started, wire.take_transfers()
-        return [BucketCost(seconds - sum(each.seconds for each in transfers), 0.0, transfers)]
+            with timed(wire, gradient.device) as work:
+                part.step(zeros, zeros) if isinstance(part, SignVote) else part.synchronize()
+        return [work.cost()]

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bertsmith.distributed.clock import Moment
 from bertsmith.distributed.messages import State
 from bertsmith.errors import InputError
 from bertsmith.training.hardware import choose_dtype, computing_in
@@ -24,14 +25,13 @@ class Stepper:
     """Takes optimizer steps, and keeps count of them in `outcome`."""
 
     def __init__(self, setting: Setting, outcome: Outcome, update: type[Update] | None = None) -> None:
-        self.outcome, self._setting = outcome, setting
-        self.device = setting.job.encoder.embeddings.norm.weight.device
+        self.outcome, self._setting, self.device = outcome, setting, setting.device
         self._dtype = choose_dtype(setting.options.precision, self.device, setting.job.encoder.width)
         update = update or update_for(outcome.exchange, setting.world)
         self.update = update(setting, outcome, scale_loss=self._dtype == torch.float16)
         self._losses: list[Tensor] = []
         self._idle = Counter[str]()  # of those steps, the ones in which a term did not run
-        self._phases: dict[str, float] | None = None
+        self._phases: list[tuple[str, Moment, Moment]] | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -61,10 +61,13 @@ class Stepper:
     def trial(self) -> dict[str, float]:
         """A step at a rate of zero changes no weight. Its seconds in this process, as a whole and by phase."""
         self._setting.world.sum(0)  # all start together
-        self._phases, before = defaultdict(float), self.outcome.seconds
-        self.step(0.0)
-        phases, self._phases = self._phases, None
-        return {"step": self.outcome.seconds - before, **phases}
+        self._phases = phases = []
+        with self._phase("step"):
+            self.step(0.0)
+        self._phases, seconds = None, dict[str, float]()
+        for name, started, ended in phases:
+            seconds[name] = seconds.get(name, 0.0) + (ended - started)
+        return seconds
 
     def settle(self) -> None:
         with self._timed():
@@ -100,12 +103,12 @@ class Stepper:
 
     @contextmanager
     def _phase(self, name: str) -> Iterator[None]:
-        started = time.perf_counter()
+        if self._phases is None:
+            yield
+            return
+        started = Moment(self.device)
         yield
-        if self._phases is not None:
-            if self.device.type == "cuda":
-                torch.cuda.synchronize(self.device)
-            self._phases[name] += time.perf_counter() - started
+        self._phases.append((name, started, Moment(self.device)))
 
     @contextmanager
     def _training(self) -> Iterator[None]:

@@ -1,18 +1,19 @@
 """How the gradients of all processes become a change of the weights: one class for each way."""
 
-import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from bertsmith.distributed import exchanges
-from bertsmith.distributed.hook import GradientExchange, StepCost
+from bertsmith.distributed.hook import GradientExchange
 from bertsmith.distributed.local_steps import LocalSteps
 from bertsmith.distributed.sign_vote import SignVote
+from bertsmith.distributed.timing import StepCost, Timed, step_cost, timed
 from bertsmith.distributed.wire import Wire
 from bertsmith.distributed.world import World
 from bertsmith.errors import InputError
@@ -31,6 +32,10 @@ class Setting:
     world: World
     seed: int
 
+    @property
+    def device(self) -> torch.device:
+        return self.job.encoder.embeddings.norm.weight.device
+
 
 class Update:
     """By itself, that of a process that exchanges nothing."""
@@ -46,26 +51,26 @@ class Update:
         )
         self.loss: Callable[[Any], Tensor] = job.loss
         self.parts: dict[str, Part] = {"optimizer": self.optimizer}  # for checkpoints
-        self.cost = StepCost()  # of the last step
         self.closing = ExitStack()
         self._connect()
 
     def _connect(self) -> None:
         pass
 
+    @property
+    def cost(self) -> StepCost:
+        """Of the last step's exchange. Asking waits for a GPU."""
+        return StepCost()
+
     def accumulating(self) -> AbstractContextManager[None]:
         """Around all micro-batches but a step's last."""
         return nullcontext()
 
     def step(self, rate: float) -> None:
-        self.optimizer.step(rate)
+        self.optimizer.step(rate)  # which clips: after any exchange, not before
 
     def settle(self) -> None:
         """Afterwards all processes have the same weights."""
-
-    def _wire(self) -> Wire:
-        assert self._setting.world.gradients
-        return Wire(self._setting.world.gradients)
 
 
 class _Loss(nn.Module):
@@ -116,34 +121,60 @@ class Exchanged(Bucketed):
         )
         self.closing.callback(self._exchange.close)
 
-    def step(self, rate: float) -> None:
-        self.cost = self._exchange.last_step
-        super().step(rate)  # which clips: after decoding, not before
+    @property
+    def cost(self) -> StepCost:
+        return self._exchange.last_step
 
 
-class Voted(Update):
+class _Wired(Update):
+    """Without DDP: a subclass has a wire of its own."""
+
+    def _connect(self) -> None:
+        assert self._setting.world.gradients
+        self._wire = Wire(self._setting.world.gradients)
+        self._works: list[Timed] = []
+
+    @property
+    def cost(self) -> StepCost:
+        return step_cost(self._wire, self._works)
+
+    @contextmanager
+    def _exchanging(self) -> Iterator[None]:
+        with timed(self._wire, self._setting.device) as work:
+            yield
+        self._works = [work]
+
+
+class Voted(_Wired):
     optimizer_kind = SignOptimizer
     optimizer: SignOptimizer
 
     def _connect(self) -> None:
-        self.wire = self._wire()
-        self.vote = self.parts["exchange"] = SignVote(trainable(self._setting.job.network), self.wire)
+        super()._connect()
+        self._vote = self.parts["exchange"] = SignVote(trainable(self._setting.job.network), self._wire)
 
     def step(self, rate: float) -> None:
-        self.optimizer.step_by(self.vote, rate)
-        self.cost = _cost(self.wire, self.vote.encode_seconds, self.vote.decode_seconds)
+        with self._exchanging():
+            self.optimizer.step_by(self._vote, rate)
 
 
-class Local(Update):
+class Local(_Wired):
     differing = Update.differing | {"weights", "optimizer"}
 
     def _connect(self) -> None:
-        self.wire, self.every = self._wire(), int(self._plan.exchange.partition(":")[2])
-        self._outer = self.parts["exchange"] = LocalSteps(trainable(self._setting.job.network), self.wire)
+        super()._connect()
+        self.every = int(self._plan.exchange.partition(":")[2])
+        self._outer = self.parts["exchange"] = LocalSteps(trainable(self._setting.job.network), self._wire)
+
+    @property
+    def cost(self) -> StepCost:
+        """All of a meeting's computing counts as decoding."""
+        cost = super().cost
+        return replace(cost, encode=0.0, decode=cost.encode + cost.decode)
 
     def step(self, rate: float) -> None:
         super().step(rate)
-        self.cost = StepCost()
+        self._works = []
         if (self._plan.steps + 1) % self.every == 0:
             self.meet()
 
@@ -152,17 +183,8 @@ class Local(Update):
             self.meet()
 
     def meet(self) -> None:
-        started = time.perf_counter()
-        self._outer.synchronize()
-        cost = _cost(self.wire, 0, 0)
-        rest = time.perf_counter() - started - cost.communicate
-        self.cost = StepCost(0, rest, cost.communicate, bytes_sent=cost.bytes_sent)
-
-
-def _cost(wire: Wire, encode: float, decode: float) -> StepCost:
-    transfers = wire.take_transfers()
-    sent = sum(each.sent(wire.rank, wire.size) for each in transfers)
-    return StepCost(encode, decode, sum(each.seconds for each in transfers), bytes_sent=sent)
+        with self._exchanging():
+            self._outer.synchronize()
 
 
 OWN_UPDATES: dict[str, type[Update]] = {"none": Update, "signsgd": Voted, "local": Local}
