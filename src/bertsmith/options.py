@@ -208,6 +208,7 @@ class TrainingOptions(ExchangeOptions, StepOptions):
     save_every: Annotated[
         int | None, flag("STEPS", "Steps between checkpoints. Default: about every two minutes.", ge=1)
     ] = None
+    compile: Annotated[bool, flag("", "On a GPU, compile the layers. The first steps take longer.")] = False
     track: Annotated[Tracker | Sequence[Tracker], flag("NAME", "Also send the metrics to this tracker.")] = ()
 
 
