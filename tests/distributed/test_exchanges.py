@@ -1,8 +1,12 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 from bertsmith import InputError
-from bertsmith.distributed.exchanges import EXCHANGES, dry_run, parse
+from bertsmith.distributed import feedback, powersgd, sparse
+from bertsmith.distributed.exchanges import EXCHANGES, _copy, dry_run, parse
+from bertsmith.distributed.wire import DryWire
 from tests.distributed.processes import Processes
 from tests.distributed.scripted import (
     ALL_IN_ONE,
@@ -157,6 +161,25 @@ def test_a_dry_run_sends_what_a_real_one_does(group, name):
 def test_the_size_of_the_messages(name, sizes):
     [cost] = dry_run(name, [[("table", gradients(0, 0)["table"])]], 2)
     assert [transfer.bytes for transfer in cost.transfers] == sizes
+
+
+@pytest.mark.parametrize("name", LOSSY)
+def test_the_masks_of_a_gpu_give_the_bits_of_the_branches_of_a_cpu(name, monkeypatch):
+    def run(scale):
+        """The second step leaves a parameter out, and the third overflows."""
+        exchange, results = parse(name).build(DryWire(2), gradients(0, 0), 0), []
+        for step in range(3):
+            given = {key: 8 * each * (step != 1 or key != "head") for key, each in gradients(step, 0).items()}
+            given["bias"][0] = torch.inf if step == 2 else 1
+            bucket = _copy(list(given.items()), last=True)
+            exchange.run(replace(bucket, used={key for key, each in given.items() if each.any()}), scale)
+            results.append([bucket.buffer, {key: each.clone() for key, each in exchange.state.items()}])
+        return results
+
+    expected = run(8.0)
+    for module in feedback, powersgd, sparse:
+        monkeypatch.setattr(module, "possibly", lambda _: True)
+    torch.testing.assert_close(run(torch.tensor(8.0)), expected, rtol=0, atol=0, equal_nan=True)
 
 
 def test_an_exchange_has_one_name():

@@ -360,5 +360,8 @@ def test_a_gpu_gives_what_a_cpu_does(backend):
         for name in DENSE + LOSSY:
             runs = gpus.run(play, name, steps, model={"device": "cuda"})
             assert_same_steps(gpus.run(play, name, steps, overlap=False, model={"device": "cuda"}), runs)
+            if name.startswith("randomk"):  # a GPU draws other places
+                assert_nothing_is_lost(runs, steps)
+                continue
             for found, expected in zip(runs[0], cpus.run(play, name, steps, ALL_IN_ONE)[0], strict=True):
                 assert_same(found.output, expected.output, {"fp16": 0.004, "bf16": 0.03}.get(name, 1e-3))

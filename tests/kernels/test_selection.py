@@ -95,17 +95,22 @@ def test_refuses_what_does_not_fit(gradient, k):
         take_largest(gradient, torch.zeros(8), torch.zeros(8), k)
 
 
+each_draw = pytest.mark.parametrize("draw", [random_indices, selection._draw_with_torch])
+
+
+@each_draw
 @settings(max_examples=50, derandomize=True, deadline=None, database=None)
 @given(size=st.integers(1, 5000), share=st.floats(0, 1), key=st.integers(-(2**70), 2**70))
-def test_random_indices_are_distinct_ascending_and_repeatable(size, share, key):
+def test_random_indices_are_distinct_ascending_and_repeatable(draw, size, share, key):
     k = round(size * share)
-    indices = random_indices(size, k, key, "cpu")
+    indices = draw(size, k, key, "cpu")
     assert len(indices) == k and indices.tolist() == sorted(set(indices.tolist()) & set(range(size)))
-    assert torch.equal(indices, random_indices(size, k, key, "cpu"))
+    assert torch.equal(indices, draw(size, k, key, "cpu"))
 
 
-def test_every_subset_is_as_likely():
-    counts = Counter(tuple(random_indices(7, 3, key, "cpu").tolist()) for key in range(7000))
+@each_draw
+def test_every_subset_is_as_likely(draw):
+    counts = Counter(tuple(draw(7, 3, key, "cpu").tolist()) for key in range(7000))
     assert len(counts) == 35 and chisquare(list(counts.values())).pvalue > 0.001
 
 

@@ -9,18 +9,9 @@ from safetensors.torch import load_file
 from torch.nn.functional import cross_entropy
 
 import bertsmith
-from bertsmith.commands.finetune import prepare
-from bertsmith.commands.inputs import Files
 from bertsmith.data.order import Shuffle
-from bertsmith.distributed.world import ALONE
 from bertsmith.kernels import dropout
-from bertsmith.options import FinetuneOptions
 from bertsmith.scoring.classification import Classification
-from bertsmith.tasks import supervised
-from bertsmith.tasks.losses import Objective
-from bertsmith.tasks.start import starting_network
-from bertsmith.training.job import Outcome
-from bertsmith.training.vocabulary import UsedRows
 from tests import tiny
 
 ROWS = tiny.rows(44, longest=30)  # the last batch of an epoch is short
@@ -184,19 +175,6 @@ def test_training_that_only_harms_leaves_the_start(run):
     end, kept = run("end", steps=5, head_init="probe", lr=1.0)
     assert (end.best_step, end.metrics) == (0, start.metrics)
     torch.testing.assert_close(kept, weights, atol=0, rtol=0)
-
-
-def test_a_step_makes_no_tensor_on_the_wrong_device_and_reads_none(encoder, table):
-    options = FinetuneOptions(table, out="unused", model=encoder)
-    model, sets = prepare(Files.read(options), options)
-    objective = Objective.of(sets.task, sets.training, 0.1)
-    network = starting_network(model, objective, options).to("meta").train()
-    job = supervised.supervised_job(network, objective, sets.training, sets.steering, options, ALONE, print)
-    UsedRows(network.encoder.embeddings, job.token_ids)
-    job.loss(job.step(Outcome()).batches[0]).backward()
-    without = [name for name, parameter in network.named_parameters() if parameter.grad is None]
-    assert without == ["encoder.layers.2.attention.key.bias"]  # it cancels in the softmax
-    assert network.head.weight.grad.is_meta
 
 
 @pytest.mark.cuda

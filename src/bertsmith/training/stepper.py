@@ -15,6 +15,7 @@ from torch import Tensor
 from bertsmith.distributed.clock import Moment
 from bertsmith.distributed.messages import State
 from bertsmith.errors import InputError
+from bertsmith.training.compiling import CompiledLayers
 from bertsmith.training.hardware import choose_dtype, computing_in
 from bertsmith.training.job import Outcome
 from bertsmith.training.state import DIVERGENCE_ADVICE
@@ -29,6 +30,8 @@ class Stepper:
         self._dtype = choose_dtype(setting.options.precision, self.device, setting.job.encoder.width)
         update = update or update_for(outcome.exchange, setting.world)
         self.update = update(setting, outcome, scale_loss=self._dtype == torch.float16)
+        compiles = setting.options.compile
+        self._compiled = CompiledLayers.if_possible(setting.job.encoder, self.device, self._dtype) if compiles else None
         self._losses: list[Tensor] = []
         self._idle = Counter[str]()  # of those steps, the ones in which a term did not run
         self._phases: list[tuple[str, Moment, Moment]] | None = None
@@ -42,7 +45,7 @@ class Stepper:
     def step(self, rate: float) -> None:
         job, update = self._setting.job, self.update
         loss = torch.zeros([len(job.terms)] if job.terms else [], device=self.device)
-        with self._timed(), self._training():
+        with self._timed(), self._training(), self._compiled.in_use() if self._compiled else nullcontext():
             step = job.step(self.outcome)
             for number, batch in enumerate(step.batches, start=1):
                 with update.accumulating() if number < len(step.batches) else nullcontext():
