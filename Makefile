@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install test demo bench
+.PHONY: install test demo bench bench-gpu
 
 install: .venv/installed
 
@@ -26,3 +26,6 @@ demo: install
 
 bench: install
 	$(BIN)/python -m benchmarks $(ONLY)
+
+bench-gpu: install
+	$(BIN)/python -m benchmarks.gpu
