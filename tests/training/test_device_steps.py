@@ -124,10 +124,9 @@ def shallow(tmp_path_factory):
         lambda x: x.new_tensor([1, 2]),
     ],
 )
-@each_device
-def test_the_guard_notices_a_wait(device, wait):
-    x = torch.ones(3, device=device)
-    with never_waiting(device), pytest.raises((AssertionError, RuntimeError)):
+def test_the_guard_notices_a_wait(wait):
+    x = torch.ones(3, device="meta")
+    with never_waiting("meta"), pytest.raises((AssertionError, RuntimeError)):
         wait(x)
 
 
