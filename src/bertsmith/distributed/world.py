@@ -31,6 +31,12 @@ class World:
     def sum(self, *values: float) -> list[float]:
         return self._reduced(values, dist.ReduceOp.SUM, self.control)
 
+    def sum_on_device(self, tensor: torch.Tensor) -> torch.Tensor:
+        """In place, and the way that gradients go: the host does not wait for a GPU."""
+        if self.size > 1:
+            dist.all_reduce(tensor, group=self.gradients)
+        return tensor
+
     def largest(self, value: float) -> float:
         return self._reduced([value], dist.ReduceOp.MAX, self.control)[0]
 
