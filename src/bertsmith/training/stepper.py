@@ -64,10 +64,10 @@ class Stepper:
     def trial(self) -> dict[str, float]:
         """A step at a rate of zero changes no weight. Its seconds in this process, as a whole and by phase."""
         self._setting.world.sum(0)  # all start together
-        self._phases = phases = []
+        self._phases = []
         with self._phase("step"):
             self.step(0.0)
-        self._phases, seconds = None, dict[str, float]()
+        phases, self._phases, seconds = self._phases, None, dict[str, float]()
         for name, started, ended in phases:
             seconds[name] = seconds.get(name, 0.0) + (ended - started)
         return seconds
