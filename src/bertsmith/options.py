@@ -208,7 +208,7 @@ class TrainingOptions(ExchangeOptions, StepOptions):
     save_every: Annotated[
         int | None, flag("STEPS", "Steps between checkpoints. Default: about every two minutes.", ge=1)
     ] = None
-    track: Annotated[Tracker | Sequence[Tracker], flag("NAME", "Also send the metrics to this tracker.")] = ()
+    track: Annotated[Tracker | Sequence[Tracker], flag("NAME", "Also send the metrics to tensorboard, comet or mlflow.")] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,8 +14,9 @@ from fsspec.registry import _registry
 from moto.server import ThreadedMotoServer
 
 from bertsmith.cli import main
-from bertsmith.commands.upload import check_destination, upload, without_secrets
+from bertsmith.commands.upload import check_destination, upload
 from bertsmith.errors import InputError
+from bertsmith.redaction import without_secrets
 from tests import faults
 
 FILES = {"model.safetensors": bytes(range(256)), "a[1]*?.json": b"{}", "steps/0.json": b"[]", "run.json": b"{ }"}

@@ -3,15 +3,17 @@
 import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields
+from contextlib import nullcontext
+from dataclasses import asdict, fields
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 from pydantic import TypeAdapter
 
 from bertsmith.commands.run_folder import RunFolder
+from bertsmith.commands.run_record import stored_options
 from bertsmith.distributed.environment import launched_processes
 from bertsmith.distributed.joining import joined
 from bertsmith.distributed.launch import launch
@@ -23,11 +25,14 @@ from bertsmith.options import (
     FinetuneOptions,
     PretrainOptions,
     ProfileOptions,
+    Tracker,
     listed,
 )
 from bertsmith.report.terminal import only_errors
 from bertsmith.runtime.files import read_json
+from bertsmith.tracking.tracked import Tracked, check_installed
 from bertsmith.training.hardware import choose_device, choose_dtype
+from bertsmith.training.metrics_log import followed_by
 from bertsmith.training.plan import checked_exchange
 
 log = logging.getLogger(__name__)
@@ -66,14 +71,17 @@ def in_parallel(
     device = choose_device(options.device)
     dtype = choose_dtype(options.precision, device)
     exchange = checked_exchange(options) if isinstance(options, ExchangeOptions) else None
+    trackers = cast(list[Tracker], listed(getattr(options, "track", ())))
     if (workers := options.workers or 1) > 1 and not launched_processes():
+        check_installed(trackers)
         _check_workers(options, workers, device.type == "cuda")
         with only_errors():  # the first worker will say the rest
             inputs = read(options)
         with RunFolder(verb, options, inputs.fingerprints(), kind, outputs) as run, only_errors():
-            if run.earlier_result:
-                return run.earlier_result
-            prepare(inputs, options)
+            if not run.earlier_result:
+                prepare(inputs, options)
+        if run.earlier_result:
+            return _untracked(run.earlier_result, trackers)
         del inputs
         return TypeAdapter(kind).validate_python(_in_workers(verb, options, workers))
 
@@ -83,14 +91,33 @@ def in_parallel(
         if exchange and world.gradients and world.size == 1:
             log.warning(f"With one process, --exchange {exchange} saves no time. Add --workers, or leave it out.")
         with world.together(patient=True):
+            check_installed(trackers if world.first else [])
             inputs = read(options)
         with RunFolder(verb, options, inputs.fingerprints(), kind, outputs, world) as run:
             if run.earlier_result:
-                return run.earlier_result
+                return _untracked(run.earlier_result, trackers)
             with world.together(patient=True):
                 prepared = prepare(inputs, options)
             del inputs
-            return work(prepared, options, run)
+            return _tracked(partial(work, prepared, options, run), trackers, options, run)
+
+
+def _tracked(work: Callable[[], Result], trackers: list[Tracker], options: Parallel, run: RunFolder[Any]) -> Result:
+    tracked = Tracked(trackers, run.path, stored_options(options))
+    try:
+        with followed_by(tracked.follow) if run.world.first else nullcontext():
+            result: Any = work()
+        run.world.from_first(lambda: tracked.conclude(asdict(result)), patient=True)
+    except BaseException as error:
+        tracked.close("killed" if isinstance(error, KeyboardInterrupt) else "failed")
+        raise
+    return result
+
+
+def _untracked(result: Result, trackers: list[Tracker]) -> Result:
+    if trackers:
+        log.info(f"Nothing is trained, so nothing is sent to {' or '.join(trackers)}.")
+    return result
 
 
 def _check_workers(options: Parallel, workers: int, on_gpu: bool) -> None:

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from bertsmith import __version__
-from bertsmith.commands.upload import without_secrets
 from bertsmith.data.splits import fingerprint
 from bertsmith.options import INPUT_OPTIONS, Location, OutOptions, listed, spelled
+from bertsmith.redaction import without_secrets
 
 Record = dict[str, Any]
 
@@ -25,7 +25,7 @@ LIBRARIES = ("torch", "transformers", "tokenizers", "onnx", "onnxruntime")
 
 
 def new_record(verb: str, options: OutOptions, fingerprints: Mapping[str, Any], files: Sequence[str]) -> Record:
-    values = _as_stored({field.name: getattr(options, field.name) for field in fields(options)})
+    values = stored_options(options)
     others = [*listed(values.get("student") or ()), *values.get("teacher", ())]
     fingerprints = {"model": values["model"] and model_fingerprint(values["model"]), **fingerprints}
     fingerprints |= {"student or teacher": list(map(model_fingerprint, others)) or None}
@@ -37,6 +37,10 @@ def new_record(verb: str, options: OutOptions, fingerprints: Mapping[str, Any], 
         | {library: version(library) for library in LIBRARIES},
         "files": list(files),
     }
+
+
+def stored_options(options: OutOptions) -> dict[str, Any]:
+    return _as_stored({field.name: getattr(options, field.name) for field in fields(options)})
 
 
 def differences(old: Record, new: Record, kind: type[OutOptions], free: Set[str] = FREE_OPTIONS) -> list[str]:
@@ -59,9 +63,8 @@ def differences(old: Record, new: Record, kind: type[OutOptions], free: Set[str]
 
 
 def _as_stored(values: dict[str, Any]) -> dict[str, Any]:
-    values = values | {
-        name: listed(values[name]) for name in ("text", "eval", "exchanges", "teacher", "corpus") if name in values
-    }
+    several = ("text", "eval", "exchanges", "teacher", "corpus", "track")
+    values = values | {name: listed(values[name]) for name in several if name in values}
     if values.get("label") is not None:  # a position is a number in Python and a string as a flag
         values["label"] = ", ".join(listed(values["label"]))
     if "objectives" in values:  # one string or a list of them

@@ -5,7 +5,6 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 import fsspec
 from fsspec.core import split_protocol
@@ -14,18 +13,11 @@ from fsspec.utils import get_protocol
 
 from bertsmith.data.places import counted
 from bertsmith.errors import InputError
+from bertsmith.redaction import LOGIN, cause_without_secrets, without_secrets
 
 log = logging.getLogger(__name__)
 
 S3 = ("s3", "s3a")
-# Not urlsplit: keys are pasted with their slashes unescaped, and fsspec chains URLs with "::".
-LOGIN = re.compile(r"(?<=://)(?:[^/:@\[]+:(?!\d+/|:)[^@]*@)?(?:[^/]*@)?")
-QUERY = re.compile(r"\?[\w.%-]+=.*")  # any other question mark is part of a name
-LONGEST_CAUSE = 200
-
-
-def without_secrets(url: str) -> str:
-    return QUERY.sub("", LOGIN.sub("", url))
 
 
 def check_destination(url: str, out: Path) -> None:
@@ -50,8 +42,9 @@ def upload(folder: Path, names: Sequence[str], url: str) -> None:
     try:
         _send(folder, names, url)
     except Exception as error:  # each backend has exceptions of its own
+        cause = cause_without_secrets(str(error), url) or type(error).__name__
         raise OSError(
-            f"The upload to {without_secrets(url)} failed: {_cause(error, url)}. The result in {folder} is whole. "
+            f"The upload to {without_secrets(url)} failed: {cause}. The result in {folder} is whole. "
             "Running the same command again retries only the upload."
         ) from None  # a traceback would show the cause with its secrets
     log.info(f"Uploaded {counted(len(names), 'file')} to {without_secrets(url)}")
@@ -83,13 +76,3 @@ def _s3_settings() -> dict[str, Any]:
     """s3fs tries five times, and botocore five times within each: over six minutes on an endpoint that is silent."""
     configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
     return {"config_kwargs": {"retries": {"total_max_attempts": 2}} | configured}
-
-
-def _cause(error: Exception, url: str) -> str:
-    """Backends quote the URL whole, in parts or decoded, so each secret is looked for on its own."""
-    secrets = [*LOGIN.findall(url), *re.findall(r"=([^&]+)", "".join(QUERY.findall(url)))]
-    parts = {part for secret in secrets for form in (secret, unquote(secret)) for part in re.findall(r"[^:/@]+", form)}
-    cause = " ".join(str(error).split()) or type(error).__name__
-    for part in sorted(parts, key=len, reverse=True):
-        cause = re.sub(rf"(?<!\w){re.escape(part)}(?!\w)", "***", cause)
-    return cause[:LONGEST_CAUSE].rstrip(".")

@@ -1,6 +1,9 @@
 """metrics.jsonl. A checkpoint holds its whole text, so a resumed run need not trust what a kill left of the file."""
 
 import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +14,19 @@ from bertsmith.distributed.world import World
 from bertsmith.runtime.files import atomic, explaining_full_disk
 
 METRICS_FILE = "metrics.jsonl"
+
+Follower = Callable[[list[dict[str, float]]], None]
+_follower: ContextVar[Follower] = ContextVar("follower", default=lambda lines: None)
+
+
+@contextmanager
+def followed_by(follower: Follower) -> Iterator[None]:
+    """It gets the lines that a log begins with, and then each new one, from every log that this block writes."""
+    token = _follower.set(follower)
+    try:
+        yield
+    finally:
+        _follower.reset(token)
 
 
 class MetricsLog:
@@ -23,11 +39,13 @@ class MetricsLog:
 
     def begin(self) -> None:
         self._world.from_first(self._rewrite)
+        _follower.get()(self.lines())
 
     def add(self, values: dict[str, float]) -> None:
         line = f"{json.dumps(values)}\n".encode()
         self._text += line
         self._world.from_first(lambda: self._append(line))
+        _follower.get()([values])
 
     def lines(self) -> list[dict[str, float]]:
         return list(map(json.loads, self._text.splitlines()))

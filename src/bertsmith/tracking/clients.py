@@ -1,0 +1,135 @@
+"""Each tracker's own client, behind one interface. These run in a process of their own: see `relay`."""
+
+import logging
+import os
+import re
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from logging.handlers import BufferingHandler
+from pathlib import Path
+from typing import ClassVar, Literal
+
+from bertsmith.options import Tracker
+
+Point = tuple[str, float, int]  # a name, its value, and the step
+Status = Literal["finished", "failed", "killed"]
+
+EVENTS_FOLDER, EVENTS_SUFFIX = "tensorboard", ".bertsmith"
+
+
+class Client(ABC):
+    """Any exception ends the tracking. Its text becomes the warning."""
+
+    module: ClassVar[str]
+    # Set before the client is imported, which is when it would start to report on its user.
+    environment: ClassVar[Mapping[str, str]] = {}
+
+    @abstractmethod
+    def __init__(self, out: Path, options: Mapping[str, str]) -> None: ...
+
+    @abstractmethod
+    def log(self, points: Sequence[Point]) -> None: ...
+
+    @abstractmethod
+    def close(self, status: Status) -> None: ...
+
+
+class TensorBoard(Client):
+    """As torch's SummaryWriter writes, without the seconds that importing torch takes."""
+
+    module = "tensorboard"
+
+    def __init__(self, out: Path, options: Mapping[str, str]) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+        self._event, self._file = Event, EventFileWriter(str(out / EVENTS_FOLDER), filename_suffix=EVENTS_SUFFIX)
+
+    def log(self, points: Sequence[Point]) -> None:
+        for name, value, step in points:
+            summary = {"value": [{"tag": name, "simple_value": value}]}
+            self._file.add_event(self._event(wall_time=time.time(), step=step, summary=summary))
+        self._file.flush()
+
+    def close(self, status: Status) -> None:
+        self._file.close()
+
+
+class Comet(Client):
+    module = "comet_ml"
+    environment: ClassVar = {
+        "COMET_DISABLE_AUTO_LOGGING": "1",
+        "COMET_ERROR_TRACKING_ENABLE": "false",
+        "COMET_INTERNAL_REPORTING": "false",
+    }
+    CAPTURES = (
+        "log_code", "log_graph", "log_git_metadata", "log_git_patch", "parse_args", "auto_output_logging",
+        "auto_param_logging", "auto_metric_logging", "auto_log_co2", "log_env_details", "log_env_host", "log_env_cpu",
+        "log_env_gpu", "log_env_disk", "log_env_network",
+    )  # fmt: skip
+
+    def __init__(self, out: Path, options: Mapping[str, str]) -> None:
+        import comet_ml
+
+        self._errors = BufferingHandler(capacity=10**6)  # Comet logs most of its failures, and raises few
+        self._errors.setLevel(logging.ERROR)
+        logging.getLogger("comet_ml").addHandler(self._errors)
+        settings = comet_ml.ExperimentConfig(name=out.name, **dict.fromkeys(self.CAPTURES, False))
+        self._experiment = comet_ml.start(experiment_config=settings)
+        self._require(self._experiment.alive)
+        self._experiment.log_parameters(options)
+
+    def log(self, points: Sequence[Point]) -> None:
+        for name, value, step in points:
+            self._experiment.log_metric(name, value, step=step)
+
+    def close(self, status: Status) -> None:
+        self._experiment.log_other("status", status)
+        delivered = self._experiment.flush()
+        self._experiment.end()
+        self._require(delivered and not self._errors.buffer)
+
+    def _require(self, success: bool) -> None:
+        if not success:
+            raise OSError(self._errors.buffer[0].getMessage() if self._errors.buffer else "Not everything arrived")
+
+
+class MLflow(Client):
+    """MlflowClient adds none of the tags on user, source and git that `mlflow.start_run` does."""
+
+    module = "mlflow"
+    environment: ClassVar = {"MLFLOW_DISABLE_TELEMETRY": "true"}
+    LONGEST_NAME, LONGEST_VALUE = 250, 6000
+
+    def __init__(self, out: Path, options: Mapping[str, str]) -> None:
+        if not os.environ.get("MLFLOW_TRACKING_URI"):
+            raise OSError("Set MLFLOW_TRACKING_URI to your server")
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3")  # its own 7 take four minutes to give up
+        import mlflow
+        from mlflow.entities import Param
+
+        self._client, experiment = mlflow.MlflowClient(), os.environ.get("MLFLOW_EXPERIMENT_ID")
+        if not experiment:
+            experiment = mlflow.set_experiment(os.environ.get("MLFLOW_EXPERIMENT_NAME") or "bertsmith").experiment_id
+        self._run = self._client.create_run(experiment, run_name=out.name).info.run_id
+        params = [Param(name, value[: self.LONGEST_VALUE]) for name, value in options.items()]
+        self._client.log_batch(self._run, params=params, synchronous=True)
+
+    def log(self, points: Sequence[Point]) -> None:
+        from mlflow.entities import Metric
+
+        now = round(1000 * time.time())
+        metrics = [Metric(self._allowed(name), value, now, step) for name, value, step in points]
+        self._client.log_batch(self._run, metrics=metrics, synchronous=True)
+
+    def close(self, status: Status) -> None:
+        self._client.set_terminated(self._run, status.upper())
+
+    def _allowed(self, name: str) -> str:
+        """Names hold users' labels and paths, and MLflow takes only those that are plain relative paths."""
+        parts = re.sub(r"[^\w./ -]", "_", name)[: self.LONGEST_NAME].split("/")
+        return "/".join(part for part in parts if part.strip("."))
+
+
+CLIENTS: dict[Tracker, type[Client]] = {"tensorboard": TensorBoard, "comet": Comet, "mlflow": MLflow}

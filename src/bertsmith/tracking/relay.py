@@ -1,0 +1,118 @@
+"""A tracker's client in a process of its own: both ends of the pipe to it.
+
+Clients install import hooks and exception hooks, configure logging, print, and wait minutes for a silent server.
+There, none of that can reach the caller or hold up a step.
+"""
+
+import json
+import logging
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from queue import SimpleQueue
+from threading import Thread
+from typing import Any
+
+from bertsmith.options import Tracker
+from bertsmith.redaction import cause_without_secrets
+from bertsmith.tracking.clients import CLIENTS, Point, Status
+
+log = logging.getLogger(__name__)
+
+PATIENCE = 30  # seconds that a client has to deliver what is left when the run has ended
+PATIENCE_AFTER_FAILURE = 8  # less than --workers gives the first process when another has ended
+
+
+class Relay:
+    """Nothing here raises: a failure is one warning, after which the tracker is left alone."""
+
+    def __init__(self, tracker: Tracker, out: Path, options: Mapping[str, str]) -> None:
+        self._tracker = tracker
+        self._process: subprocess.Popen[bytes] | None = None
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, tracker],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), **CLIENTS[tracker].environment},
+                start_new_session=True,  # so that it outlives Ctrl-C, and can say how the run ended
+            )
+        except OSError as error:
+            self._warn(str(error))
+        self._write({"out": os.path.abspath(out), "options": options})  # noqa: PTH100 - a link keeps its name
+
+    def send(self, points: Sequence[Point]) -> None:
+        self._write({"points": points})
+
+    def close(self, status: Status) -> None:
+        self._write({"status": status})
+        self._end(PATIENCE if status == "finished" else PATIENCE_AFTER_FAILURE)
+
+    def _write(self, message: Mapping[str, Any]) -> None:
+        if not self._process:
+            return
+        assert self._process.stdin
+        try:
+            self._process.stdin.write(f"{json.dumps(message)}\n".encode())
+            self._process.stdin.flush()
+        except OSError:
+            self._end(PATIENCE_AFTER_FAILURE)
+
+    def _end(self, patience: float) -> None:
+        process, self._process = self._process, None
+        if not process:
+            return
+        with suppress(OSError), process:
+            try:
+                cause = process.communicate(timeout=patience)[0].decode(errors="replace")
+                if process.returncode:
+                    self._warn(cause or f"Its client ended with status {process.returncode}")
+            except subprocess.TimeoutExpired:
+                self._warn(f"No answer {patience:g} s after the run's end")
+            finally:
+                process.kill()
+
+    def _warn(self, cause: str) -> None:
+        log.warning(
+            f"--track {self._tracker} failed: {cause_without_secrets(cause)}. "
+            "The run is not affected, and metrics.jsonl has all its metrics."
+        )
+
+
+def _serve(tracker: Tracker) -> None:
+    """In the client's process."""
+    messages: SimpleQueue[dict[str, Any]] = SimpleQueue()
+
+    def listen() -> None:
+        """Keeps the pipe empty, however slow the client is."""
+        with suppress(ValueError):  # a kill can cut a line short
+            for line in sys.stdin:
+                messages.put(json.loads(line))
+        messages.put({"status": "killed"})  # heard only if the run has not said otherwise
+        time.sleep(2 * PATIENCE)
+        os._exit(1)
+
+    Thread(target=listen, daemon=True).start()
+    start = messages.get()
+    client, status = CLIENTS[tracker](Path(start["out"]), start["options"]), None
+    while not status:
+        waiting = [messages.get() for _ in range(max(1, messages.qsize()))]
+        client.log([point for message in waiting for point in message.get("points", ())])
+        status = next((message["status"] for message in waiting if "status" in message), None)
+    client.close(status)
+
+
+if __name__ == "__main__":
+    causes = os.dup(1)
+    os.dup2(2, 1)  # what a client prints can hold its keys
+    try:
+        _serve(sys.argv[1])  # type: ignore[arg-type]
+    except Exception as error:  # each client has exceptions of its own
+        os.write(causes, (str(error) or type(error).__name__).encode(errors="replace")[:4096])
+        os._exit(1)  # without waiting for the client's threads and exit hooks
+    os._exit(0)
