@@ -6,6 +6,7 @@ Each verb of the command is a function here, with the flags as keywords. These n
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from bertsmith.as_found import as_found as _as_found
 from bertsmith.errors import InputError
 from bertsmith.profile_results import ProfileResult
 from bertsmith.results import (
@@ -79,7 +80,8 @@ def __getattr__(name: str) -> Any:
     # On first use, because most verbs import torch and `predict` must not.
     if name in __all__:
         module = _CLASSES.get(name, f"commands.{name}")
-        return getattr(import_module(f"bertsmith.{module}"), name)
+        with _as_found():
+            return getattr(import_module(f"bertsmith.{module}"), name)
     raise AttributeError(f"module 'bertsmith' has no attribute {name!r}")
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
@@ -19,6 +19,10 @@ INPUT_OPTIONS = (
 )  # fmt: skip
 
 Location = str | Path
+if TYPE_CHECKING:
+    Source = Location | Any  # callers may give rows in memory, which have a name by the time that options are made
+else:
+    Source = Location
 Column = str | int
 Schedule = Literal["linear", "cosine", "constant", "exponential", "wsd"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
@@ -56,7 +60,7 @@ def _written_out(value: object) -> object:
 
 Count = Annotated[int, BeforeValidator(_written_out)]
 Model = Annotated[Location, flag("MODEL", "A bertsmith folder, a transformers folder or a Hugging Face Hub name.")]
-Data = Annotated[Location, flag("DATA", "A table (CSV, TSV, JSON, Parquet, xlsx) or a CoNLL file.")]
+Data = Annotated[Source, flag("DATA", "A table (CSV, TSV, JSON, Parquet, xlsx) or a CoNLL file.")]
 Seed = Annotated[int, flag("N", "Seed of every random choice.", ge=0, lt=2**32)]
 
 
@@ -138,10 +142,10 @@ class SplitOptions(Options):
     section = "evaluation"
 
     eval: Annotated[
-        Location | Sequence[Location],
+        Source | Sequence[Source],
         flag("DATA", "Data that steers choices (the first, if several). Default: a part of DATA, held out."),
     ] = ()
-    test: Annotated[Location | None, flag("DATA", "Data that is only reported, and steers nothing.")] = None
+    test: Annotated[Source | None, flag("DATA", "Data that is only reported, and steers nothing.")] = None
     seed: Seed = 0
 
 
@@ -208,7 +212,9 @@ class TrainingOptions(ExchangeOptions, StepOptions):
     save_every: Annotated[
         int | None, flag("STEPS", "Steps between checkpoints. Default: about every two minutes.", ge=1)
     ] = None
-    track: Annotated[Tracker | Sequence[Tracker], flag("NAME", "Also send the metrics to tensorboard, comet or mlflow.")] = ()
+    track: Annotated[
+        Tracker | Sequence[Tracker], flag("NAME", "Also send the metrics to tensorboard, comet or mlflow.")
+    ] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -252,7 +258,7 @@ class DistillOptions(Options):
     teacher: Annotated[
         Location | Sequence[Location], flag("NAME", "One more teacher; the mean of all their logits is taught.")
     ] = ()
-    unlabelled: Annotated[Location | None, flag("DATA", "More text, which the teachers label.")] = None
+    unlabelled: Annotated[Source | None, flag("DATA", "More text, which the teachers label.")] = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -305,7 +311,7 @@ class ObjectiveOptions(Options):
 class PretrainOptions(ObjectiveOptions, StartOptions, TrainingOptions, SplitOptions, CorpusOptions, OutOptions):
     """Adapt an encoder to a corpus, or train one from nothing."""
 
-    corpus: Annotated[Location | Sequence[Location], flag("CORPUS", "Text files, tables of texts, or folders of them.")]
+    corpus: Annotated[Source | Sequence[Source], flag("CORPUS", "Text files, tables of texts, or folders of them.")]
     _: KW_ONLY
     tokens: Annotated[Count | None, flag("N", "Tokens to train on, as in 20M, in place of --epochs.", ge=1)] = None
     checkpoint_activations: Annotated[bool, flag("", "Save memory by running each layer twice.")] = False
@@ -365,7 +371,7 @@ class EvaluateOptions(DeviceOptions, DataOptions):
 class PredictOptions(EvaluateOptions):
     """Answer each row of a file, or of standard input."""
 
-    data: Annotated[Location, flag("DATA", "A table, a .txt file with one text a line, or - for standard input.")]
+    data: Annotated[Source, flag("DATA", "A table, a .txt file with one text a line, or - for standard input.")]
     _: KW_ONLY
     out: Annotated[Location | None, flag("FILE", "Write the predictions to a .jsonl, .csv or .tsv file.")] = None
     overwrite: Annotated[bool, flag("", "Replace the file at --out.")] = False
@@ -376,7 +382,7 @@ class EmbedOptions(DeviceOptions, TextOptions):
     """Write a vector for each row of a file."""
 
     model: Model
-    data: Annotated[Location, flag("DATA", "A table, a .txt file with one text a line, or - for standard input.")]
+    data: Annotated[Source, flag("DATA", "A table, a .txt file with one text a line, or - for standard input.")]
     _: KW_ONLY
     out: Annotated[Location, flag("FILE", "A .npy, .parquet or .jsonl file to write.")]
     overwrite: Annotated[bool, flag("", "Replace the file at --out.")] = False
@@ -396,7 +402,7 @@ class CheckOptions(SplitOptions, DataOptions):
 class ProfileOptions(ProcessOptions, StepOptions, DataOptions, OutOptions):
     """Time a training step under each exchange, and recommend one."""
 
-    data: Annotated[Location | None, flag("DATA", "The labelled file to be trained on; optional with --length.")] = None
+    data: Annotated[Source | None, flag("DATA", "The labelled file to be trained on; optional with --length.")] = None
     _: KW_ONLY
     model: Annotated[Location, flag("NAME", "The model to be trained: a folder or a Hub name.")] = DEFAULT_MODEL
     exchanges: Annotated[str | Sequence[str], flag("A,B", "Those to time. Default: all.")] = ()

@@ -1,5 +1,6 @@
 """bertsmith.load, and the choice of backend that `evaluate` and `predict` share."""
 
+from bertsmith.as_found import as_found
 from bertsmith.data.tokens import limit_length
 from bertsmith.errors import InputError
 from bertsmith.options import Backend, Location
@@ -14,7 +15,8 @@ def load(
     model: Location, *, backend: Backend | None = None, device: str = "auto", max_length: int | None = None
 ) -> Predictor:
     """A model from a folder or a Hub name. It runs model.onnx if there is one, and then never imports torch."""
-    return Predictor(load_parts(model, backend, device, max_length))
+    with as_found():
+        return Predictor(load_parts(model, backend, device, max_length))
 
 
 def load_parts(model: Location, backend: Backend | None, device: str, max_length: int | None) -> Parts:

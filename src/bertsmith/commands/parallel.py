@@ -2,18 +2,20 @@
 
 import json
 import logging
+import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, fields
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, BinaryIO, Protocol, TypeVar, cast
 
 from pydantic import TypeAdapter
 
 from bertsmith.commands.run_folder import RunFolder
 from bertsmith.commands.run_record import stored_options
+from bertsmith.data.files import STAND_INS
 from bertsmith.distributed.environment import launched_processes
 from bertsmith.distributed.joining import joined
 from bertsmith.distributed.launch import launch
@@ -28,7 +30,7 @@ from bertsmith.options import (
     Tracker,
     listed,
 )
-from bertsmith.report.terminal import only_errors
+from bertsmith.report.terminal import TerminalHandler, only_errors
 from bertsmith.runtime.files import read_json
 from bertsmith.tracking.tracked import Tracked, check_installed
 from bertsmith.training.hardware import choose_device, choose_dtype
@@ -37,7 +39,7 @@ from bertsmith.training.plan import checked_exchange
 
 log = logging.getLogger(__name__)
 
-CALL_FILE = "call.json"
+CALL_FILE, LOG_FILE = "call.json", "log.jsonl"
 # How a worker can end, the most telling first: when one fails, the others only lose their connection.
 FAILURES: dict[str, type[BaseException]] = {
     "interrupt": KeyboardInterrupt,
@@ -132,11 +134,20 @@ def _check_workers(options: Parallel, workers: int, on_gpu: bool) -> None:
 def _in_workers(verb: str, options: Parallel, workers: int) -> Any:
     """torchrun has one exit status for every failure, so each worker writes down how it ended."""
     given = {field.name: getattr(options, field.name) for field in fields(options) if field.name != "config"}
-    call = {"verb": verb, "options": given, "level": logging.getLogger("bertsmith").getEffectiveLevel()}
-    with TemporaryDirectory() as folder:
+    package = logging.getLogger("bertsmith")
+    call = {"verb": verb, "options": given, "rows": dict(STAND_INS.get()), "level": package.getEffectiveLevel()}
+    # The command's workers write to the terminal themselves, above their progress bar.
+    call["to_terminal"] = any(isinstance(handler, TerminalHandler) for handler in package.handlers)
+    with TemporaryDirectory() as folder, Path(folder, LOG_FILE).open("w+b") as records:
         Path(folder, CALL_FILE).write_text(json.dumps(call, default=str))
         written = partial(Path(folder).glob, "[0-9]*.json")
-        status, interrupted = launch(["-m", "bertsmith.commands.worker", folder], workers, lambda: any(written()))
+
+        def one_has_ended() -> bool:
+            _pass_on(records)
+            return any(written())
+
+        status, interrupted = launch(["-m", "bertsmith.commands.worker", folder], workers, one_has_ended)
+        _pass_on(records)
         ends = list(map(read_json, sorted(written())))
     if results := [end["result"] for end in ends if "result" in end]:
         return results[0]
@@ -150,3 +161,11 @@ def _in_workers(verb: str, options: Parallel, workers: int) -> Any:
     if interrupted:
         raise KeyboardInterrupt
     raise ChildProcessError(f"A worker ended unexpectedly (torchrun's status is {status}). Run the same command again.")
+
+
+def _pass_on(records: BinaryIO) -> None:
+    """The workers' new messages, to the caller's own handlers."""
+    while (line := records.readline()).endswith(b"\n"):
+        name, level, message = json.loads(line)
+        logging.getLogger(name).log(level, message)
+    records.seek(-len(line), os.SEEK_CUR)  # the rest of it is still to come

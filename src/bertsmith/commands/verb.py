@@ -9,6 +9,8 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 from pydantic import TypeAdapter, ValidationError
 
+from bertsmith.as_found import as_found
+from bertsmith.commands.given_rows import as_files, named_rows
 from bertsmith.errors import InputError
 from bertsmith.options import INPUT_OPTIONS, Options, spelled
 
@@ -26,8 +28,11 @@ def verb(
 
     def decorate(run: Callable[[Chosen], Result]) -> Callable[P, Result]:
         def public(*args: P.args, **keywords: P.kwargs) -> Result:
-            given = signature.bind_partial(*args, **keywords).arguments
-            return run(resolve(cast(type[Chosen], kind), given, defaults))
+            given, rows = named_rows(signature.bind_partial(*args, **keywords).arguments)
+            with as_found():
+                options = resolve(cast(type[Chosen], kind), given, defaults)
+                with as_files(rows):
+                    return run(options)
 
         public.__name__, public.__qualname__, public.__module__ = run.__name__, run.__qualname__, run.__module__
         public.__doc__ = kind.__doc__

@@ -1,14 +1,19 @@
 """What each process of --workers runs: the launcher's call, whose end it writes beside it."""
 
+import json
+import logging
 import os
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import bertsmith
-from bertsmith.commands.parallel import CALL_FILE, FAILURES
+from bertsmith.commands.parallel import CALL_FILE, FAILURES, LOG_FILE
+from bertsmith.data.files import standing_for
 from bertsmith.distributed.launch import follow_launcher
 from bertsmith.report.terminal import logging_to_terminal
 from bertsmith.runtime.files import read_json, write_json
@@ -18,7 +23,8 @@ from bertsmith.training.interrupts import handling
 def main(folder: Path) -> None:
     call, rank = read_json(folder / CALL_FILE), int(os.environ["RANK"])
     end: dict[str, Any]
-    with logging_to_terminal(call["level"]), handling([signal.SIGTERM], signal.default_int_handler):
+    logs = logging_to_terminal(call["level"]) if call["to_terminal"] else _logging_to_launcher(call["level"], folder)
+    with logs, standing_for(call["rows"]), handling([signal.SIGTERM], signal.default_int_handler):
         try:
             follow_launcher(takes_interrupts=rank == 0)
             end = {"result": asdict(getattr(bertsmith, call["verb"])(**call["options"]))}
@@ -26,6 +32,21 @@ def main(folder: Path) -> None:
             failure = next(name for name, kind in reversed(FAILURES.items()) if isinstance(error, kind))
             end = {"failure": failure, "message": str(error), "notes": getattr(error, "__notes__", [])}
     write_json(folder / f"{rank:03}.json", end)
+
+
+class _Records(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return json.dumps([record.name, record.levelno, record.getMessage()])
+
+
+@contextmanager
+def _logging_to_launcher(level: int, folder: Path) -> Iterator[None]:
+    package, handler = logging.getLogger("bertsmith"), logging.FileHandler(folder / LOG_FILE)
+    handler.setFormatter(_Records())
+    package.setLevel(level or logging.DEBUG)  # 0 would ask this process's root logger
+    package.addHandler(handler)
+    yield
+    handler.close()
 
 
 if __name__ == "__main__":

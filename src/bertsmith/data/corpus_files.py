@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from bertsmith.data.files import extension
+from bertsmith.data.files import extension, on_disk
 from bertsmith.data.header import shown
 from bertsmith.data.places import counted
 from bertsmith.errors import InputError
@@ -35,7 +35,7 @@ def corpus_files(locations: Sequence[Location]) -> list[CorpusFile]:
 
 
 def _files(location: Location) -> list[CorpusFile]:
-    path = Path(location)
+    path = on_disk(location)
     try:
         if str(location) == "-" or (path.exists() and not path.is_file() and not path.is_dir()):
             raise InputError(

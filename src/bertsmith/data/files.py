@@ -7,9 +7,11 @@ import shutil
 import sys
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from pathlib import Path
+from types import MappingProxyType
 from typing import BinaryIO, cast
 
 from bertsmith.data.limits import check_unpacked
@@ -25,10 +27,26 @@ SIGNATURES = {
     ".xls": (rb"\xd0\xcf\x11\xe0", "an old .xls workbook, or has a password", "Save it as .xlsx, without a password."),
     ".xz": (rb"\xfd7zXZ|BZh\d1AY&SY|\x28\xb5\x2f\xfd|7z\xbc\xaf", "compressed, but not with gzip", "Unpack it."),
 }
+# For rows that a caller gave in memory: the name that options and messages use, and the file that holds them.
+STAND_INS: ContextVar[Mapping[str, str]] = ContextVar("stand-ins", default=MappingProxyType({}))
+
+
+@contextmanager
+def standing_for(files: Mapping[str, str]) -> Iterator[None]:
+    token = STAND_INS.set(files)
+    try:
+        yield
+    finally:
+        STAND_INS.reset(token)
+
+
+def on_disk(path: str | Path) -> Path:
+    return Path(STAND_INS.get().get(str(path), path))
 
 
 def source_name(path: str | Path) -> str:
-    return STDIN if str(path) == "-" else str(path)
+    names = {file: name for name, file in STAND_INS.get().items()} | {"-": STDIN}
+    return names.get(str(path), str(path))
 
 
 def extension(path: str | Path) -> str:

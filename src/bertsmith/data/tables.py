@@ -4,12 +4,13 @@ import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 from bertsmith.data.conll import looks_like_conll, read_conll
-from bertsmith.data.files import STDIN, extension, open_bytes, random_access
+from bertsmith.data.files import STAND_INS, STDIN, extension, on_disk, open_bytes, random_access
 from bertsmith.data.header import DELIMITERS, MAX_TITLE_LINES, SEPARATOR_LINE, find_named_header
 from bertsmith.data.json_array import read_json
 from bertsmith.data.json_records import read_json_lines
@@ -29,6 +30,10 @@ Reader = Callable[[Iterator[Line], Request], Table]
 @contextmanager
 def open_table(request: Request, reader: Reader | None = None) -> Iterator[Table]:
     """`reader` says how lines of text are read. JSON, Parquet and xlsx files state their own structure."""
+    if request.source in STAND_INS.get():
+        with on_disk(request.path).open(encoding="utf-8") as records:  # --encoding is for the caller's files
+            yield replace(read_json_lines(numbered(records, request.source), request), unit="row")
+        return
     if Path(request.path).is_dir():
         raise InputError(f"{request.path} is a folder. Give a file in it.")
     kind = extension(request.path)

@@ -1,0 +1,62 @@
+"""Leaving the caller's process as it was found. Nothing heavy is imported: the package's own __init__ uses this.
+
+Our own code has generators of its own, and puts back the signal handlers and thread counts that it changes. This is
+for what libraries change on our behalf.
+"""
+
+import csv
+import logging
+import os
+import random
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+# By name, since another thread may set others meanwhile. Ours for ONNX Runtime, and those that torch's imports set.
+VARIABLES = ("ORT_DISABLE_TELEMETRY", "TORCHINDUCTOR_CACHE_DIR", "KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK")
+
+_lock, _restore, _calls = threading.RLock(), ExitStack(), 0
+
+
+@contextmanager
+def as_found() -> Iterator[None]:
+    """Of calls that overlap, the first looks and the last puts back: the others still need their settings."""
+    global _calls
+    with _lock:
+        if not _calls:
+            _restore.enter_context(_settings())
+            _restore.enter_context(_effects_of_imports())
+        _calls += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _calls -= 1
+            if not _calls:
+                _restore.close()
+
+
+@contextmanager
+def _settings() -> Iterator[None]:
+    logger, unset = logging.getLogger("bertsmith"), [name for name in VARIABLES if name not in os.environ]
+    level, cell_size, hook = logger.level, csv.field_size_limit(), sys.excepthook  # a process group wraps the hook
+    yield
+    logger.setLevel(level)
+    csv.field_size_limit(cell_size)
+    sys.excepthook = hook
+    for name in unset:
+        os.environ.pop(name, None)
+
+
+@contextmanager
+def _effects_of_imports() -> Iterator[None]:
+    """Importing draws random numbers and adds filters. Without an import, any change is another thread's, and stays."""
+    modules, state, filters = len(sys.modules), random.getstate(), list(warnings.filters)
+    yield
+    if len(sys.modules) != modules:
+        random.setstate(state)
+        if warnings.filters != filters:
+            warnings.resetwarnings()  # unlike an assignment, this empties the caches of what was already shown
+            warnings.filters.extend(filters)  # type: ignore[attr-defined]
