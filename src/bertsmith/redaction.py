@@ -28,4 +28,5 @@ def cause_without_secrets(cause: str, *urls: str) -> str:
     parts = {part for form in forms for part in re.findall(r"[^:/@\s]+", form)}
     for part in sorted(parts, key=len, reverse=True):
         cause = re.sub(rf"(?<!\w){re.escape(part)}(?!\w)", "***", cause)
-    return " ".join(cause.split())[:LONGEST_CAUSE].rstrip(".")
+    line = " ".join(cause.split()).rstrip(".")
+    return line if len(line) <= LONGEST_CAUSE else f"{line[: LONGEST_CAUSE - 6]} [...]"

@@ -1,5 +1,6 @@
 """The verbs on several real processes. Each works in a folder of its own, as on a host with its own disk."""
 
+import csv
 import json
 import os
 import signal
@@ -278,7 +279,7 @@ def wait_for_checkpoint(out, process):
         time.sleep(0.02)
 
 
-def test_workers_stop_on_ctrl_c_and_resume(options, tmp_path):
+def test_workers_stop_on_ctrl_c_and_resume_from_python_with_rows_and_a_tracker(options, tmp_path, caplog):
     options = options | {"workers": 2, "steps": 120, "save_every": 5, "eval_every": 100}
     command = [sys.executable, "-m", "bertsmith", "finetune", *flags(options, tmp_path)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
@@ -288,7 +289,11 @@ def test_workers_stop_on_ctrl_c_and_resume(options, tmp_path):
     assert process.returncode == 130
     assert errors.count("is saved. To resume") == 1
     assert "Traceback" not in errors
-    assert bertsmith.finetune(**options, out=tmp_path).processes == 2
+    with options["data"].open() as file, caplog.at_level("INFO", "bertsmith"), ThreadPoolExecutor() as thread:
+        options |= {"data": list(csv.DictReader(file)), "track": "tensorboard"}
+        assert thread.submit(bertsmith.finetune, **options, out=tmp_path).result().processes == 2
+    assert caplog.text.count("Resuming from step") == caplog.text.count("data (in memory): text from") == 1
+    assert len(list((tmp_path / "tensorboard").iterdir())) == 1
 
 
 def test_a_worker_that_waits_for_one_that_has_ended_goes_with_the_launcher(tmp_path, monkeypatch):

@@ -62,6 +62,7 @@ class Comet(Client):
         "COMET_DISABLE_AUTO_LOGGING": "1",
         "COMET_ERROR_TRACKING_ENABLE": "false",
         "COMET_INTERNAL_REPORTING": "false",
+        "LOGNAME": "bertsmith",  # its closing summary would carry the login name
     }
     CAPTURES = (
         "log_code", "log_graph", "log_git_metadata", "log_git_patch", "parse_args", "auto_output_logging",
@@ -75,6 +76,7 @@ class Comet(Client):
         self._errors = BufferingHandler(capacity=10**6)  # Comet logs most of its failures, and raises few
         self._errors.setLevel(logging.ERROR)
         logging.getLogger("comet_ml").addHandler(self._errors)
+        self._key = comet_ml.get_config("comet.api_key")  # which may come from Comet's own file
         settings = comet_ml.ExperimentConfig(name=out.name, **dict.fromkeys(self.CAPTURES, False))
         self._experiment = comet_ml.start(experiment_config=settings)
         self._require(self._experiment.alive)
@@ -92,7 +94,8 @@ class Comet(Client):
 
     def _require(self, success: bool) -> None:
         if not success:
-            raise OSError(self._errors.buffer[0].getMessage() if self._errors.buffer else "Not everything arrived")
+            cause = self._errors.buffer[0].getMessage() if self._errors.buffer else "Not everything arrived"
+            raise OSError(cause.replace(self._key, "***") if self._key else cause)
 
 
 class MLflow(Client):
@@ -104,8 +107,9 @@ class MLflow(Client):
 
     def __init__(self, out: Path, options: Mapping[str, str]) -> None:
         if not os.environ.get("MLFLOW_TRACKING_URI"):
-            raise OSError("Set MLFLOW_TRACKING_URI to your server")
+            raise OSError("Set MLFLOW_TRACKING_URI to a server or a folder")
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3")  # its own 7 take four minutes to give up
+        os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")  # the only store without a server in mlflow-skinny
         import mlflow
         from mlflow.entities import Param
 

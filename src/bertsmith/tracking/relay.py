@@ -9,13 +9,14 @@ import logging
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
 from threading import Thread
-from typing import Any
+from typing import Any, cast
 
 from bertsmith.options import Tracker
 from bertsmith.redaction import cause_without_secrets
@@ -111,7 +112,8 @@ if __name__ == "__main__":
     causes = os.dup(1)
     os.dup2(2, 1)  # what a client prints can hold its keys
     try:
-        _serve(sys.argv[1])  # type: ignore[arg-type]
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as tempfile.tempdir:  # Comet leaves folders there
+            _serve(cast(Tracker, sys.argv[1]))
     except Exception as error:  # each client has exceptions of its own
         os.write(causes, (str(error) or type(error).__name__).encode(errors="replace")[:4096])
         os._exit(1)  # without waiting for the client's threads and exit hooks

@@ -1,0 +1,33 @@
+import csv
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+from bertsmith.as_found import VARIABLES, as_found
+
+
+def test_calls_leave_a_fresh_process_as_they_found_it(encoder, exported, unseen_table, tmp_path):
+    command = [sys.executable, "-P", Path(__file__).with_name("caller.py"), encoder, exported, unseen_table, tmp_path]
+    environment = {name: value for name, value in os.environ.items() if name not in VARIABLES}
+    ended = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert ended.stdout.split() == ["[]"] * 3, ended.stderr
+    assert (tmp_path / "model.safetensors").exists()
+
+
+def test_of_overlapping_calls_the_last_puts_back():
+    limit, first, second = csv.field_size_limit(), as_found(), as_found()
+    first.__enter__()
+    csv.field_size_limit(limit + 1)
+    second.__enter__()
+    first.__exit__(None, None, None)
+    assert csv.field_size_limit() == limit + 1
+    second.__exit__(None, None, None)
+    assert csv.field_size_limit() == limit
+
+
+def test_numbers_that_another_thread_drew_are_not_drawn_again():
+    with as_found():
+        drawn = random.random()
+    assert random.random() != drawn
