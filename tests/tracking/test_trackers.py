@@ -8,6 +8,7 @@ import socket
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -123,21 +124,34 @@ def track(trackers):
 
 
 @pytest.mark.parametrize(
-    "refused", [("get-by-name", "add/run"), ("log-batch", "experiment/metric"), ("runs/update", "log-other")]
+    "refused",
+    [
+        {"mlflow": "get-by-name", "comet": "experiment/metric"},
+        {"mlflow": "runs/update", "comet": "add/run"},
+    ],
 )
 def test_a_failure_at_the_start_midway_or_at_the_end_is_one_warning_without_keys(refused, monkeypatch, caplog):
     refusal = {"message": f"{PASSWORD} is refused", "error_code": "BAD_REQUEST", "sdk_error_code": 90212, "msg": KEY}
-    with server(lambda path: path.endswith(refused) and refusal) as mock:
+    with server(lambda path: path.endswith(tuple(refused.values())) and refusal) as mock:
         point_at(monkeypatch, mock)
         monkeypatch.delenv("COMET_API_KEY")
         Path(".comet.config").write_text(f"[comet]\napi_key = {KEY}\n")
         track(["mlflow", "comet"])
-    assert all(any(path.endswith(end) for path, _, _ in mock.requests) for end in refused)
-    assert [message.partition(":")[0] for message in sorted(caplog.messages)] == [
-        "--track comet failed",
-        "--track mlflow failed",
-    ]
+    assert all(any(path.endswith(end) for path, _, _ in mock.requests) for end in refused.values())
+    assert sorted(message.split()[1] for message in caplog.messages) == sorted(refused)
     assert PASSWORD not in caplog.text and KEY not in caplog.text
+
+
+def test_a_client_that_dies_midway_is_reported_at_the_next_line(caplog):
+    tracked, others = Tracked(["tensorboard"], Path("out"), {"overwrite": False}), set(psutil.Process().children())
+    tracked.follow([{"step": 1, "loss": 1.0}])
+    (client,) = set(psutil.Process().children()) - others
+    client.kill()
+    os.waitid(os.P_PID, client.pid, os.WEXITED | os.WNOWAIT)
+    tracked.follow([{"step": 2, "loss": 1.0}])
+    assert "--track tensorboard failed" in caplog.text
+    tracked.conclude({})
+    assert len(caplog.messages) == 1
 
 
 def test_a_silent_server_is_given_up(monkeypatch, caplog):

@@ -50,9 +50,14 @@ class Relay:
     def send(self, points: Sequence[Point]) -> None:
         self._write({"points": points})
 
-    def close(self, status: Status) -> None:
-        self._write({"status": status})
-        self._end(PATIENCE if status == "finished" else PATIENCE_AFTER_FAILURE)
+    @staticmethod
+    def close(relays: Sequence["Relay"], status: Status) -> None:
+        """Side by side, so that their waits do not add up."""
+        deadline = time.monotonic() + (PATIENCE if status == "finished" else PATIENCE_AFTER_FAILURE)
+        for relay in relays:
+            relay._write({"status": status})
+        for relay in relays:
+            relay._end(max(0.1, deadline - time.monotonic()))
 
     def _write(self, message: Mapping[str, Any]) -> None:
         if not self._process:
@@ -74,7 +79,7 @@ class Relay:
                 if process.returncode:
                     self._warn(cause or f"Its client ended with status {process.returncode}")
             except subprocess.TimeoutExpired:
-                self._warn(f"No answer {patience:g} s after the run's end")
+                self._warn("No answer in the time that it has after the run's end")
             finally:
                 process.kill()
 

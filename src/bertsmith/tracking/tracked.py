@@ -42,8 +42,7 @@ class Tracked:
         self.close("finished")
 
     def close(self, status: Status) -> None:
-        for relay in self._relays or ():
-            relay.close(status)
+        Relay.close(self._relays or (), status)
 
     def _send(self, points: Sequence[Point]) -> None:
         if self._relays is None:  # only now is the folder this run's
