@@ -28,21 +28,23 @@ def settings():
         "numpy": str(np.random.get_state()),
         "torch": torch.get_rng_state().tolist(),
         "threads": (numba.get_num_threads(), torch.get_num_threads()),
-        "gradients": torch.is_grad_enabled(),
+        "modes": (torch.is_grad_enabled(), torch.get_default_dtype()),
         "csv": csv.field_size_limit(),
         "hook": sys.excepthook,
     }
 
 
+@torch.inference_mode()
 def main(model, exported, table, out):
     numba.set_num_threads(1)
     torch.set_num_threads(3)
-    torch.set_grad_enabled(False)
+    torch.set_default_dtype(torch.float64)
     logging.basicConfig(level=logging.INFO, stream=io.StringIO())
     before = settings()
     for call in (
         lambda: bertsmith.finetune(table, out=out, model=model, label="missing"),
         lambda: bertsmith.finetune(table, out=out, model=model, steps=2, exchange="fp16", head_init="random"),
+        lambda: bertsmith.load(out).predict(["cat"]),
         lambda: bertsmith.load(exported).predict(["cat"]),
     ):
         with suppress(bertsmith.InputError), redirect_stderr(io.StringIO()):  # as a notebook's, it has no fileno

@@ -12,7 +12,7 @@ def test_calls_leave_a_fresh_process_as_they_found_it(encoder, exported, unseen_
     command = [sys.executable, "-P", Path(__file__).with_name("caller.py"), encoder, exported, unseen_table, tmp_path]
     environment = {name: value for name, value in os.environ.items() if name not in VARIABLES}
     ended = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert ended.stdout.split() == ["[]"] * 3, ended.stderr
+    assert ended.stdout.split() == ["[]"] * 4, ended.stderr
     assert (tmp_path / "model.safetensors").exists()
 
 

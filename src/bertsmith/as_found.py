@@ -1,7 +1,7 @@
 """Leaving the caller's process as it was found. Nothing heavy is imported: the package's own __init__ uses this.
 
 Our own code has generators of its own, and puts back the signal handlers and thread counts that it changes. This is
-for what libraries change on our behalf.
+for the settings of the whole process that libraries change, or make us change.
 """
 
 import csv
@@ -13,6 +13,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
 
 # By name, since another thread may set others meanwhile. Ours for ONNX Runtime, and those that torch's imports set.
 VARIABLES = ("ORT_DISABLE_TELEMETRY", "TORCHINDUCTOR_CACHE_DIR", "KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK")
@@ -27,6 +28,7 @@ def as_found() -> Iterator[None]:
     with _lock:
         if not _calls:
             _restore.enter_context(_settings())
+            _restore.enter_context(_single_precision())
             _restore.enter_context(_effects_of_imports())
         _calls += 1
     try:
@@ -48,6 +50,19 @@ def _settings() -> Iterator[None]:
     sys.excepthook = hook
     for name in unset:
         os.environ.pop(name, None)
+
+
+@contextmanager
+def _single_precision() -> Iterator[None]:
+    """Our tensors are made in torch's default type. A caller who has not imported torch has not changed it."""
+    if not sys.modules.get("torch"):
+        yield
+        return
+    torch = import_module("torch")  # waits, if another thread is still importing it
+    callers = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    yield
+    torch.set_default_dtype(callers)
 
 
 @contextmanager

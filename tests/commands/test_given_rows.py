@@ -154,3 +154,11 @@ def test_wrong_rows_are_named_and_leave_nothing_behind(exported, data, message, 
     with pytest.raises(InputError, match=message):
         bertsmith.predict(exported, data)
     assert not list(tmp_path.iterdir())
+
+
+def test_the_manual_runs(encoder, tmp_path, monkeypatch, capsys):
+    root = Path(__file__).parents[2]
+    code = (root / "docs/python.md").read_text(encoding="utf-8").split("```")[1].removeprefix("python")
+    monkeypatch.chdir(tmp_path)
+    exec(code.replace("examples/", f"{root}/examples/").replace("epochs=3", f"steps=1, model='{encoder}'"), {})
+    assert "score" in capsys.readouterr().out

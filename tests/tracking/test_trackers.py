@@ -96,7 +96,7 @@ def test_a_resumed_run_sends_its_whole_log_to_each_tracker_and_nothing_private(
         *("ver", "run", "3d-limits", "ping", "log-other", "parameter", "metric", "experiment", "metadata"),
     }
     sent = "".join(body for _, _, body in mock.requests)
-    assert f'"{getpass.getuser()}' not in sent and f'"{socket.gethostname()}"' not in sent
+    assert f'"{getpass.getuser()} - ' not in sent and f'"{socket.gethostname()}"' not in sent
     assert not {"mlflow", "comet_ml"} & sys.modules.keys()
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, BinaryIO, Protocol, TypeVar, cast
 
+import torch
 from pydantic import TypeAdapter
 
 from bertsmith.commands.run_folder import RunFolder
@@ -60,6 +61,7 @@ Prepared = TypeVar("Prepared")
 Result = TypeVar("Result")
 
 
+@torch.inference_mode(False)  # whatever block the caller is in
 def in_parallel(
     verb: str,
     options: Chosen,

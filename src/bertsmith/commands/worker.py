@@ -41,6 +41,7 @@ class _Records(logging.Formatter):
 
 @contextmanager
 def _logging_to_launcher(level: int, folder: Path) -> Iterator[None]:
+    os.environ.pop("FORCE_COLOR", None)  # a notebook sets it, and the progress bar would take its pipe for a terminal
     package, handler = logging.getLogger("bertsmith"), logging.FileHandler(folder / LOG_FILE)
     handler.setFormatter(_Records())
     package.setLevel(level or logging.DEBUG)  # 0 would ask this process's root logger

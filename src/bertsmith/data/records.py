@@ -106,6 +106,6 @@ def _as_json(value: Any) -> Any:
         return sorted(value, key=str)
     if hasattr(value, "tolist") and not isinstance(value, np.generic):  # an array or a tensor
         return value.tolist()
-    if isinstance(value, bytes | bytearray) or type(value).__str__ is object.__str__:
+    if isinstance(value, bytes | bytearray) or str(value) == repr(value):
         return {"python": type(value).__name__}
     return str(value)
