@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from bertsmith.results import Shown
+
 NO_EXCHANGE = "none"
 
 
@@ -38,7 +40,7 @@ class Forecast:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ProfileResult:
+class ProfileResult(Shown):
     model: str
     processes: int
     device: str

@@ -1,8 +1,15 @@
 """What each verb returns. With --json, the command prints the same fields. Metrics are fractions."""
 
 from dataclasses import dataclass
+from pprint import pformat
 
 Metrics = dict[str, float]
+
+
+class Shown:
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        """In a notebook, a field a line."""
+        return {"text/plain": pformat(self, width=100, sort_dicts=False)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +47,7 @@ Answer = Prediction | ValuePrediction | LabelsPrediction | EntitiesPrediction
 
 
 @dataclass(frozen=True, kw_only=True)
-class CheckResult:
+class CheckResult(Shown):
     examples: int
     task: str | None  # None for a file without labels
     text_columns: list[str]
@@ -57,14 +64,14 @@ class CheckResult:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluateResult:
+class EvaluateResult(Shown):
     examples: int
     metrics: Metrics
     backend: str
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scores:
+class Scores(Shown):
     metrics: Metrics  # on the first --eval, or on the held-out rows; empty if they have no labels
     metrics_by_file: dict[str, Metrics] | None = None  # with several --eval files
     test_metrics: Metrics | None = None
@@ -89,7 +96,7 @@ class PretrainResult(FinetuneResult):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EmbedResult:
+class EmbedResult(Shown):
     examples: int
     dimensions: int
     pooling: str
@@ -127,7 +134,7 @@ class Shape:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CompressResult:
+class CompressResult(Shown):
     before: Measurement  # the fp32 export
     after: Measurement
     speedup: float
@@ -154,7 +161,7 @@ class BuildResult(CompressResult):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportResult:
+class ExportResult(Shown):
     format: str
     bytes: int  # of model.onnx, or of model.safetensors
     relative_error: float | None  # of the graph's logits, beside PyTorch's

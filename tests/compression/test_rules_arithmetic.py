@@ -78,8 +78,8 @@ def test_activations_have_a_range_per_token_or_a_fixed_one():
 
 def test_a_running_range_follows_the_extremes_of_each_step_in_all_processes():
     class FirstOfTwo(World):
-        def sum(self, *values):
-            return [*values[:2], 41.0, 0.0]
+        def sum_on_device(self, table):
+            return table + torch.tensor([[[0, 0]], [[41, 0]]])
 
     running = RunningRange(ActivationQuantization(**ALL, static=True), torch.device("cpu"))
 

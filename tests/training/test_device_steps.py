@@ -32,7 +32,7 @@ from bertsmith.training.optimizer import trainable
 from bertsmith.training.stepper import Stepper
 from bertsmith.training.updates import Setting, Update
 from tests import tiny
-from tests.commands.test_compress import recipe
+from tests.commands.test_compress import EVERY_RULE, recipe
 from tests.pretraining import corpora
 
 NEED_EQUAL_HEADS = {"attention_mse", "attention_ce"}
@@ -138,8 +138,7 @@ def test_fine_tuning(device, family, packed, few, tmp_path, monkeypatch):
         monkeypatch.setattr(varlen, "LARGEST_HEAD", 0)
     model = tiny.save(tmp_path, family, num_hidden_layers=2)
     setting = finetuning(model, few, device, precision="fp16", accumulate=1 + packed)
-    unmoved = trainable(setting.job.network).keys() - check_steps(setting)
-    assert unmoved <= {"encoder.layers.1.attention.key.bias"}  # it cancels in the softmax
+    assert check_steps(setting) == trainable(setting.job.network).keys()
 
 
 @each_device
@@ -170,7 +169,8 @@ def test_distillation(device, bert, few, tmp_path, monkeypatch):
     monkeypatch.setattr(trainer, "train", train)
     rounds = [{"heads": [2, 0, 1], "widths": [16, 0, 16], "hidden_size": 24, "steps": 9, "simulate_int8": True}]
     matches = [{"loss": loss, "student": 1, "teacher": 1} for loss in MATCH_LOSSES if loss not in NEED_EQUAL_HEADS]
-    given = recipe(tmp_path, rounds=rounds, distillation={"mode": "full", "hard_weight": 1, "matches": matches})
+    settings = {"mode": "full", "hard_weight": 1, "matches": matches}
+    given = recipe(tmp_path, rounds=rounds, distillation=settings, **EVERY_RULE)
     with pytest.raises(Checked):
         bertsmith.compress(bert, few, out=tmp_path / "out", recipe=given, batch_size=8, device="cpu")
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from bertsmith.data.columns import named, text_columns
 from bertsmith.data.corpus_files import CorpusFile
 from bertsmith.data.examples import announce, pick
-from bertsmith.data.files import open_bytes
+from bertsmith.data.files import open_bytes, source_name
 from bertsmith.data.header import fold
 from bertsmith.data.lines import Line, numbered, open_text
 from bertsmith.data.opening import Known, opened
@@ -34,7 +34,7 @@ class Document(NamedTuple):
     sentences: Iterator[Sentence]
 
     def where(self, number: int) -> str:
-        return f"{self.file.path}, {self.unit} {number}"
+        return f"{source_name(self.file.path)}, {self.unit} {number}"
 
 
 def documents(files: Iterable[CorpusFile], options: CorpusOptions) -> Iterator[Document]:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numba
 import numpy as np
-from llvmlite import ir  # type: ignore[import-untyped]  # the half of numba that its intrinsics are written in
+from llvmlite import ir  # the half of numba that its intrinsics are written in
 from numba.extending import intrinsic
 
 WORD = 64

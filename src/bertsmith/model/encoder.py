@@ -134,7 +134,7 @@ class Attention(Sublayer):
         hidden = self.entering(hidden) if first_only else asking
         if not self.query.rounders == self.key.rounders == self.value.rounders:
             products = self.query(asking), self.key(hidden), self.value(hidden)
-        elif first_only and self.training and self.theta is None:
+        elif first_only and self.training and self.theta is None and hidden.is_cpu:
             return residual, self._reordered(asking, self.key.rounded(hidden), batch)
         else:
             shared = self.key.rounded(hidden).to(operand_dtype(hidden))  # or each product would convert it anew
@@ -151,6 +151,7 @@ class Attention(Sublayer):
         value matrix, than to take every token through both. The key's bias cancels in the softmax.
 
         Only for training: otherwise the products are those of the ONNX graph, which the int8 twin follows.
+        Only on a CPU: a GPU would launch more kernels, and DDP would make the host wait to ask about the key's bias.
         """
         heads = (self.units, self.unit_size)
         query = self.query(asking).unflatten(1, heads) * self.unit_size**-0.5

@@ -26,6 +26,8 @@ class Packed:
         return (self.positions == 0).cumsum(0) - 1
 
     def turns(self, theta: float, head_size: int) -> Turns:
+        if torch.compiler.is_compiling():  # a layer that runs again for its backward pass must find the same graph
+            return Turns.of(self.positions, theta, head_size)
         if (theta, head_size) not in self._turns:
             self._turns[theta, head_size] = Turns.of(self.positions, theta, head_size)
         return self._turns[theta, head_size]

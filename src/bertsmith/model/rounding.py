@@ -82,7 +82,7 @@ class Rounding:
     def fixed_grid(self, device: torch.device | None = None) -> Grid | None:
         if self.range is None:
             return None
-        low, high = torch.tensor(self.range, dtype=torch.float32, device=device)
+        low, high = (torch.full((), end, dtype=torch.float32, device=device) for end in self.range)
         return Grid.spanning(low, high, self.bits, symmetric=self.symmetric)
 
     def __call__(self, x: Tensor) -> Tensor:

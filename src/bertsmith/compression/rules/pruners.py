@@ -137,8 +137,11 @@ def best(scores: Tensor, share: float) -> Tensor:
     """True for the highest `share` of the scores, rounded up. Of equal scores the first win."""
     flat = scores.detach().flatten()
     losers = len(flat) - max(1, rounded_up(share * len(flat)))
+    if not flat.is_cpu:  # to count the ties, the host would have to wait
+        winners = flat.argsort(descending=True, stable=True)[: len(flat) - losers]
+        return torch.zeros_like(flat, dtype=torch.bool).index_fill_(0, winners, True).view(scores.shape)
     # numpy's selection is many times as fast as torch's on a CPU.
-    least = float(np.partition(flat.numpy(), losers)[losers]) if flat.is_cpu else flat.kthvalue(losers + 1).values
+    least = float(np.partition(flat.numpy(), losers)[losers])
     kept = flat >= least
     if excess := losers - (len(flat) - int(kept.count_nonzero())):
         kept[(flat == least).nonzero()[-excess:, 0]] = False

@@ -30,10 +30,8 @@ class RunningRange(nn.Module):
         return x
 
     def round(self, x: Tensor) -> Tensor:
-        if not self.reach.any():
-            return x
         grid = Grid.spanning(-self.reach[0], self.reach[1], self.rule.bits, symmetric=self.rule.symmetric)
-        return straight_through(grid.nearest, x)
+        return straight_through(lambda x: grid.nearest(x).where(self.reach.any(), x), x)
 
     def take_seen(self) -> Tensor:
         """The reach of all that was observed since the last call."""
@@ -58,6 +56,6 @@ def advance(ranges: Sequence[RunningRange], world: World) -> None:
     # Each process fills its own row, so one sum tells everything to all.
     table = own.new_zeros(world.size, *own.shape)
     table[world.rank] = own
-    seen = own.new_tensor(world.sum(*table.flatten().tolist())).view_as(table).amax(0)
+    seen = world.sum_on_device(table).amax(0)
     for each, extremes in zip(ranges, seen, strict=True):
         each.fold(extremes)
