@@ -71,20 +71,15 @@ def _recovery(options: BuildOptions) -> CompressOptions:
 
 def _build(prepared: _Prepared, options: BuildOptions, run: RunFolder[BuildResult]) -> BuildResult:
     # Training's last checkpoint stays until `finish`, so a run that resumes later than this takes no step here.
-    model, tuning = tune(prepared.model, prepared.sets, options, run)
-
-    def save_tuned() -> None:
-        with run.new_model() as folder:  # usable while compression runs, and if it is interrupted
-            model.save(folder)
-
-    run.world.from_first(save_tuned)
+    tuned = tune(prepared.model, prepared.sets, options, run)
+    run.world.from_first(lambda: tuned.save(run, options))  # usable while compression runs, and if it is interrupted
     lines = MetricsLog(run.path, run.world)
     lines.take_up_file()
-    shipment = shrink(prepared.parties(model), prepared.recovery, run, lines)
+    shipment = shrink(prepared.parties(tuned.model), prepared.recovery, run, lines)
 
     def write() -> BuildResult:
         assert shipment
-        with run.new_model() as folder:
-            return BuildResult(finetune=tuning, **vars(shipment.write(folder)))
+        start = None if options.from_scratch else options.model
+        return BuildResult(**vars(shipment.write(run, start, tuned.result)), finetune=tuned.result)
 
     return run.finish(write)

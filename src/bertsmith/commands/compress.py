@@ -8,7 +8,7 @@ from typing import Any
 from bertsmith.commands.inputs import Files, with_length
 from bertsmith.commands.parallel import in_parallel
 from bertsmith.commands.parties import Parties, Sources, gather
-from bertsmith.commands.run_folder import REPORT_FILE, RunFolder
+from bertsmith.commands.run_folder import DOCUMENTS, RunFolder
 from bertsmith.commands.shrink import shrink
 from bertsmith.commands.verb import verb
 from bertsmith.compression.recipe_file import RECIPE_FILE, read_recipe
@@ -25,7 +25,7 @@ from bertsmith.training.metrics_log import METRICS_FILE, MetricsLog
 
 log = logging.getLogger(__name__)
 
-OUTPUTS = [*MODEL_FILES, METRICS_FILE, ONNX_FILE, RECIPE_FILE, REPORT_FILE]
+OUTPUTS = [*MODEL_FILES, METRICS_FILE, ONNX_FILE, RECIPE_FILE, *DOCUMENTS]
 
 
 def recipes_options(given: dict[str, Any]) -> dict[str, Any]:
@@ -90,7 +90,6 @@ def _compress(parties: Parties, options: CompressOptions, run: RunFolder[Compres
 
     def write() -> CompressResult:
         assert shipment
-        with run.new_model() as folder:
-            return shipment.write(folder)
+        return shipment.write(run, options.model)
 
     return run.finish(write)

@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 
+from bertsmith.commands.cards import write_card
 from bertsmith.commands.run_folder import RunFolder
 from bertsmith.commands.verb import verb
 from bertsmith.compression.pruning import padded
@@ -11,6 +12,7 @@ from bertsmith.errors import InputError
 from bertsmith.model.export import SAMPLE_TEXTS, check_size, write_onnx
 from bertsmith.model.folder import MODEL_FILES, Model, open_model
 from bertsmith.options import ExportOptions
+from bertsmith.report.card import CARD_FILE
 from bertsmith.results import ExportResult
 from bertsmith.runtime.hub import ONNX_FILE
 
@@ -22,7 +24,7 @@ def export(options: ExportOptions) -> ExportResult:
     as_onnx = options.format == "onnx"
     if options.int8 and not as_onnx:
         raise InputError("--int8 works only with --format onnx.")
-    with RunFolder("export", options, {}, ExportResult, [*MODEL_FILES, *[ONNX_FILE] * as_onnx]) as run:
+    with RunFolder("export", options, {}, ExportResult, [*MODEL_FILES, CARD_FILE, *[ONNX_FILE] * as_onnx]) as run:
         if run.earlier_result:
             return run.earlier_result
         model = open_model(options.model)
@@ -42,6 +44,7 @@ def export(options: ExportOptions) -> ExportResult:
                 sample = model.manifest.its_task().unlabelled(model.tokenizer, texts).tokens
                 error = write_onnx(model.classifier(), folder / ONNX_FILE, sample, int8=options.int8)
             model.save(folder)
+        write_card(run, model, None, options.model)
         size = (run.path / (ONNX_FILE if as_onnx else "model.safetensors")).stat().st_size
         return run.finish(lambda: ExportResult(format=options.format, bytes=size, relative_error=error))
 

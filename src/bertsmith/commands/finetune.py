@@ -1,13 +1,17 @@
 """bertsmith finetune"""
 
 import logging
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
+from bertsmith.commands.cards import write_card
+from bertsmith.commands.evaluations import BestAnswers, logged
 from bertsmith.commands.inputs import Files, Sets, with_length
 from bertsmith.commands.parallel import in_parallel
-from bertsmith.commands.run_folder import RunFolder
+from bertsmith.commands.run_folder import DOCUMENTS, REPORT_FILE, RunFolder
 from bertsmith.commands.verb import verb
 from bertsmith.data.examples import Examples
 from bertsmith.data.header import shown
@@ -16,6 +20,7 @@ from bertsmith.data.splits import HeldOut
 from bertsmith.errors import InputError
 from bertsmith.model.folder import MODEL_FILES, Model, open_model
 from bertsmith.options import FinetuneOptions
+from bertsmith.report.training_pages import finetune_page
 from bertsmith.results import FinetuneResult
 from bertsmith.scoring.tasks import TASKS
 from bertsmith.tasks.losses import Objective
@@ -30,19 +35,35 @@ from bertsmith.training.updates import Setting
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Tuned:
+    model: Model
+    result: FinetuneResult
+    answers: np.ndarray  # on the steering rows, condensed
+
+    def save(self, run: RunFolder[Any], options: FinetuneOptions) -> None:
+        with run.new_model() as folder:
+            self.model.save(folder)
+        write_card(run, self.model, self.result, None if options.from_scratch else options.model)
+
+
 @verb(FinetuneOptions)
 def finetune(options: FinetuneOptions) -> FinetuneResult:
-    outputs = [*MODEL_FILES, METRICS_FILE]
+    outputs = [*MODEL_FILES, METRICS_FILE, *DOCUMENTS]
     return in_parallel("finetune", options, FinetuneResult, outputs, Files.read, prepare, _finetune)
 
 
 def _finetune(prepared: tuple[Model, Sets], options: FinetuneOptions, run: RunFolder[FinetuneResult]) -> FinetuneResult:
-    model, result = tune(*prepared, options, run)
+    model, sets = prepared
+    tuned = tune(model, sets, options, run)
+
+    def page() -> str:
+        return finetune_page(tuned.result, logged(run), sets.findings(tuned.answers, quoting=options.report_examples))
 
     def write() -> FinetuneResult:
-        with run.new_model() as folder:
-            model.save(folder)
-        return result
+        tuned.save(run, options)
+        run.document(REPORT_FILE, page)
+        return tuned.result
 
     return run.finish(write)
 
@@ -91,7 +112,7 @@ def _with_head(model: Model, data: Examples, labels: list[str], options: Finetun
     return model.for_task(data.task, own.labels, keep_head=True)
 
 
-def tune(model: Model, sets: Sets, options: FinetuneOptions, run: RunFolder[Any]) -> tuple[Model, FinetuneResult]:
+def tune(model: Model, sets: Sets, options: FinetuneOptions, run: RunFolder[Any]) -> Tuned:
     device, objective = choose_device(options.device), Objective.of(sets.task, sets.training, options.label_smoothing)
     network = starting_network(model, objective, options).to(device)
     run.start()
@@ -117,14 +138,18 @@ def tune(model: Model, sets: Sets, options: FinetuneOptions, run: RunFolder[Any]
         return None
 
     job = supervised_job(network, objective, sets.training, sets.steering, options, run.world, probe)
+    best = BestAnswers(network, objective, sets.steering, run.world)
+    job = replace(job, evaluate=best.evaluate)
     rate = options.lr or default_rate(network.spec.hidden_size, options.exchange, random_head=bool(new) and not probes)
     epochs = partial(default_epochs, job.steps_per_epoch)
     outcome = train(Setting(job, options, run.world, options.seed), run.path, peak_rate=rate, epochs=epochs)
+    answers = best.at(outcome.best_step, run)
     scale_head(network, objective.unit)
     run.note(
         task=sets.task.name, lr=rate, steps=outcome.steps, device=str(device), max_length=model.manifest.max_length
     )
     run.note(exchange=outcome.exchange, overlap=outcome.overlap, processes=run.world.size)
     run.note(precision=str(dtype).removeprefix("torch."))
-    scores = sets.scores(network, world=run.world)
-    return model.holding(network), FinetuneResult(**outcome.figures(), processes=run.world.size, **scores)
+    scores = sets.scores(network, answers, run.world)
+    result = FinetuneResult(**outcome.figures(), processes=run.world.size, **scores)
+    return Tuned(model.holding(network), result, answers)

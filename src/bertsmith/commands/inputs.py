@@ -1,7 +1,8 @@
 """DATA, --eval and --test: read, split and tokenized."""
 
 import logging
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -10,15 +11,16 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from bertsmith.data.cuts import cuts
-from bertsmith.data.examples import Examples, read_examples
+from bertsmith.data.examples import Examples, Text, read_examples
 from bertsmith.data.opening import Known
-from bertsmith.data.places import counted
+from bertsmith.data.places import Places, counted
 from bertsmith.data.repeats import Repeats, report_repeats
 from bertsmith.data.splits import HeldOut, fingerprint, hold_out
 from bertsmith.data.tokens import limit_length, tokenize
 from bertsmith.distributed.world import ALONE, World
 from bertsmith.model.folder import Model
 from bertsmith.options import CheckOptions, CompressOptions, FinetuneOptions, LayoutName, listed
+from bertsmith.report.findings import Findings, Quote
 from bertsmith.runtime.manifest import read_manifest
 from bertsmith.runtime.predictor import Network, run
 from bertsmith.scoring.task import Labelled, Task
@@ -81,6 +83,8 @@ class Sets:
     training: Labelled
     evaluations: dict[str, Labelled]
     test: Labelled | None
+    texts: Mapping[int, Text] = field(default_factory=dict)  # of `steering`, by its owners, and likewise:
+    places: Places = field(default_factory=Places)
 
     @staticmethod
     def encode(files: Files, held_out: HeldOut, model: Model, layout: LayoutName | None) -> "Sets":
@@ -91,7 +95,9 @@ class Sets:
             log.info(f"Holding out {len(held_out.rows):,} of {counted(len(files.data.texts), 'row')} to evaluate on")
             held = np.isin(data.owners, held_out.rows)
             evaluations, data = {"held out": data.take(np.flatnonzero(held))}, data.take(np.flatnonzero(~held))
-        return Sets(task, data, evaluations, task.encode(model.tokenizer, files.test) if files.test else None)
+        test = task.encode(model.tokenizer, files.test) if files.test else None
+        source, owners = next(iter(files.evaluations.values()), files.data), next(iter(evaluations.values())).owners
+        return Sets(task, data, evaluations, test, {row: source.texts[row] for row in owners.tolist()}, source.places)
 
     def with_more_cuts(self, data: Examples, tokenizer: Tokenizer, count: int, seed: int) -> "Sets":
         """Only after rows were held out, so that no text is on both sides."""
@@ -104,16 +110,14 @@ class Sets:
     def steering(self) -> Labelled:
         return next(iter(self.evaluations.values()))
 
-    def scores(
-        self, network: Network, steering_decisions: np.ndarray | None = None, world: World = ALONE
-    ) -> dict[str, Any]:
-        """The fields of `Scores`."""
+    def scores(self, network: Network, condensed: np.ndarray, world: World = ALONE) -> dict[str, Any]:
+        """The fields of `Scores`. `condensed` holds the network's answers on `steering`."""
 
         def score(data: Labelled) -> dict[str, float]:
             if data.targets is None:
                 return {}
-            if data is self.steering and steering_decisions is not None:
-                return self.task.metrics(steering_decisions, data)
+            if data is self.steering:
+                return self.task.metrics(self.task.decisions(condensed), data)
             return self.task.metrics(run(network, data.tokens, self.task.decide, world.map), data)
 
         by_file = {name: score(data) for name, data in self.evaluations.items()}
@@ -122,6 +126,15 @@ class Sets:
             "metrics_by_file": by_file if len(by_file) > 1 else None,
             "test_metrics": score(self.test) if self.test else None,
         }
+
+    def findings(self, condensed: np.ndarray, *, quoting: bool) -> Findings | None:
+        """On `steering`, if it has labels. Only with `quoting` do they hold any of its texts."""
+        task, data = self.task, self.steering
+        if data.targets is None:
+            return None
+        mistakes = task.mistakes(condensed, data, self.texts) if quoting else []
+        quotes = [Quote(self.places.of(m.example), task.as_written(self.texts[m.example]), m) for m in mistakes]
+        return Findings(task.name, len(self.texts), task.breakdown(condensed, data), quotes)
 
 
 def _earlier_classes(options: FinetuneOptions | CompressOptions | CheckOptions) -> list[str]:

@@ -4,9 +4,11 @@ import logging
 import math
 from typing import Any
 
+from bertsmith.commands.cards import write_card
+from bertsmith.commands.evaluations import logged, logged_at
 from bertsmith.commands.parallel import in_parallel
 from bertsmith.commands.pretraining_inputs import Prepared, Sources, prepare
-from bertsmith.commands.run_folder import RunFolder
+from bertsmith.commands.run_folder import DOCUMENTS, REPORT_FILE, RunFolder
 from bertsmith.commands.verb import verb
 from bertsmith.model.folder import MODEL_FILES
 from bertsmith.options import DEFAULT_MODEL, PretrainOptions
@@ -15,6 +17,7 @@ from bertsmith.pretraining.batches import rows_together
 from bertsmith.pretraining.job import Pretraining
 from bertsmith.pretraining.mix import Mix
 from bertsmith.pretraining.network import Network
+from bertsmith.report.training_pages import pretrain_page
 from bertsmith.results import PretrainResult
 from bertsmith.runtime.hub import HEADS_FILE
 from bertsmith.training.hardware import choose_device
@@ -31,7 +34,7 @@ def _defaults(given: dict[str, Any]) -> dict[str, Any]:
 
 @verb(PretrainOptions, defaults=_defaults)
 def pretrain(options: PretrainOptions) -> PretrainResult:
-    outputs = [*MODEL_FILES, METRICS_FILE, *[HEADS_FILE] * (Mix.of(options).trained != ["mlm"])]
+    outputs = [*MODEL_FILES, METRICS_FILE, *DOCUMENTS, *[HEADS_FILE] * (Mix.of(options).trained != ["mlm"])]
     return in_parallel("pretrain", options, PretrainResult, outputs, Sources.read, prepare, _pretrain)
 
 
@@ -41,12 +44,18 @@ def _pretrain(prepared: Prepared, options: PretrainOptions, run: RunFolder[Pretr
     _report_groups(mix, options, run.world.size)
     run.start()
     pretraining = Pretraining(network, mix, training, options, prepared.length, run.world)
-    job = pretraining.job(next(iter(prepared.validations.values())), _planned_tokens(prepared, options))
+    steering = next(iter(prepared.validations.values()))
+    job = pretraining.job(steering, _planned_tokens(prepared, options))
     rate = options.lr or start.default_rate(model, options)
     outcome = train(Setting(job, options, run.world, options.seed), run.path, peak_rate=rate)
     run.note(lr=rate, steps=outcome.steps, device=str(network.device), max_length=prepared.length)
     run.note(exchange=outcome.exchange, overlap=outcome.overlap, processes=run.world.size)
-    by_file = {name: pretraining.losses_on(each) for name, each in prepared.validations.items()}
+    # The loop has scored the kept weights on the first, unless they are those of the start.
+    at_best = {name: value for name, value in logged_at(outcome.best_step, run).items() if name.endswith("_loss")}
+    by_file = {
+        name: at_best if at_best and each is steering else pretraining.losses_on(each)
+        for name, each in prepared.validations.items()
+    }
     result = PretrainResult(
         **outcome.figures(),
         processes=run.world.size,
@@ -61,8 +70,11 @@ def _pretrain(prepared: Prepared, options: PretrainOptions, run: RunFolder[Pretr
         log.warning(f"The run ended before {', '.join(idle)} had a turn. Train for longer.")
 
     def write() -> PretrainResult:
+        trained = network.into(model)
         with run.new_model() as folder:
-            network.into(model).save(folder)
+            trained.save(folder)
+        write_card(run, trained, result, None if options.size else options.model)
+        run.document(REPORT_FILE, lambda: pretrain_page(result, logged(run)))
         return result
 
     return run.finish(write)

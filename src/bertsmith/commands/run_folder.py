@@ -19,7 +19,8 @@ from bertsmith.distributed.world import ALONE, World
 from bertsmith.errors import InputError
 from bertsmith.model.folder import MODEL_FILES
 from bertsmith.options import INPUT_OPTIONS, OutOptions, listed
-from bertsmith.runtime.files import read_json, remove_partials, scratch_for, sync, write_json
+from bertsmith.report.card import CARD_FILE, is_untouched
+from bertsmith.runtime.files import atomic, read_json, remove_partials, scratch_for, sync, write_json
 from bertsmith.runtime.hub import HEADS_FILE, ONNX_FILE
 from bertsmith.training.checkpoints import ANY_SERIES, CHECKPOINTS, SEARCH, remove_checkpoints, saved_checkpoints
 from bertsmith.training.metrics_log import METRICS_FILE
@@ -30,7 +31,9 @@ Result = TypeVar("Result")
 
 REPORT_FILE = "report.html"
 TIMINGS_FILE = "timings.json"
-OUR_FILES = {*MODEL_FILES, HEADS_FILE, ONNX_FILE, METRICS_FILE, RECIPE_FILE, REPORT_FILE, TIMINGS_FILE}
+# They tell people of a model, which is whole without them. A file of the user's under such a name simply stays.
+DOCUMENTS = (CARD_FILE, REPORT_FILE)
+OUR_FILES = {*MODEL_FILES, *DOCUMENTS, HEADS_FILE, ONNX_FILE, METRICS_FILE, RECIPE_FILE, TIMINGS_FILE}
 CONFIG_FILE = "config.json"  # nothing opens a folder without it, so it is the first to go and the last to come
 NEW_MODEL = "new-model"
 
@@ -54,6 +57,7 @@ class RunFolder(Generic[Result]):
         self.earlier_result: Result | None = None
         self._options, self._results = options, TypeAdapter(kind)
         self._record = new_record(verb, options, fingerprints, files)
+        self._documents = [name for name in DOCUMENTS if name in files and CONFIG_FILE in files]
         self._started = self._resumes = False
         self._lock = ExitStack()
 
@@ -103,11 +107,13 @@ class RunFolder(Generic[Result]):
 
     def _start(self) -> None:
         self._remove_partials()
+        if REPORT_FILE not in self._earlier.get("files", ()) and (self.path / REPORT_FILE).exists():
+            self._disown(REPORT_FILE)
         if not self._resumes:
             remove_checkpoints(self.path)  # before run.json changes, or they could pass for the new run's
             ours = OUR_FILES.intersection(self._earlier.get("files", ()))  # run.json cannot point anywhere else
             for name in sorted(ours, key=lambda name: name != CONFIG_FILE):
-                (self.path / name).unlink(missing_ok=True)
+                self._remove(name)
         self._record["launch"] = launch_id()
         write_json(self.path / RUN_FILE, self._record)
         self._started = True
@@ -121,18 +127,39 @@ class RunFolder(Generic[Result]):
         """Yields a folder to write a model to. --out then holds the old model, the new one or none, never a mix."""
         with scratch_for(self.path / NEW_MODEL) as folder:
             yield folder
-            for name in (CONFIG_FILE, ONNX_FILE):
-                (self.path / name).unlink(missing_ok=True)
+            for name in (CONFIG_FILE, ONNX_FILE, *filter(self._record["files"].__contains__, DOCUMENTS)):
+                self._remove(name)
             for file in sorted(folder.iterdir(), key=lambda file: file.name == CONFIG_FILE):
                 sync(self.path)  # a power cut must not undo the order
                 file.replace(self.path / file.name)
             sync(self.path)
+
+    def document(self, name: str, compose: Callable[[], str]) -> None:
+        """Writes one of DOCUMENTS, after `new_model`. Whatever goes wrong here, the run goes on to its end."""
+        path = self.path / name
+        if name not in self._record["files"] or path.exists() or path.is_symlink():  # `new_model` removed ours
+            log.warning(f"{path} is yours, and stays as it is. To get bertsmith's next time, move it away first.")
+            self._disown(name)
+            return
+        try:
+            with atomic(path) as file:
+                file.write_text(compose(), encoding="utf-8", newline="")
+        except Exception as error:
+            log.warning(f"{name} could not be written ({type(error).__name__}: {error}). The model is whole.")
+
+    def _disown(self, name: str) -> None:
+        self._record["files"] = [each for each in self._record["files"] if each != name]
+
+    def _remove(self, name: str) -> None:
+        if name != CARD_FILE or is_untouched(self.path / name):
+            (self.path / name).unlink(missing_ok=True)
 
     def finish(self, write: Callable[[], Any]) -> Result:
         """Only the first process calls `write`, which leaves the run's files in the folder and returns its result."""
 
         def conclude() -> State:
             result = asdict(write())
+            self._record["files"] = self._without_absent_documents(self._record["files"])
             write_json(self.path / RUN_FILE, self._record | {"result": result})
             remove_checkpoints(self.path)
             self._upload(self._record["files"])
@@ -171,7 +198,12 @@ class RunFolder(Generic[Result]):
     @property
     def _earlier_files(self) -> list[str]:
         """An earlier release may have written fewer."""
-        return [name for name in self._record["files"] if name in self._earlier["files"]]
+        return self._without_absent_documents(
+            [name for name in self._record["files"] if name in self._earlier["files"]]
+        )
+
+    def _without_absent_documents(self, names: Sequence[str]) -> list[str]:
+        return [name for name in names if name not in self._documents or (self.path / name).exists()]
 
     def _check_processes_agree(self) -> None:
         first = self.world.broadcast(self._record)
@@ -196,7 +228,7 @@ class RunFolder(Generic[Result]):
             stored = read_json(self.path / RUN_FILE)
             earlier = stored if stored.keys() >= self._record.keys() and "bertsmith" in stored["versions"] else {}
         # Files that users put beside an earlier run may stay, unless they have a name that bertsmith needs.
-        needed = {*MODEL_FILES, ONNX_FILE, METRICS_FILE, *self._record["files"]}
+        needed = {*MODEL_FILES, ONNX_FILE, METRICS_FILE, *self._record["files"]}.difference(self._documents)
         needed |= set() if (self.path / CHECKPOINTS).is_dir() else {CHECKPOINTS}
         foreign = (present & needed) - set(earlier["files"]) if earlier else present
         if foreign:

@@ -1,4 +1,4 @@
-"""The end of a compression: the folder, its recipe and its report, and the comparison with the original."""
+"""The end of a compression: the folder, its recipe, card and report, and the comparison with the original."""
 
 import logging
 from dataclasses import dataclass, fields, replace
@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from bertsmith.commands.cards import write_card
+from bertsmith.commands.inputs import Sets
 from bertsmith.commands.parties import Parties, Party
-from bertsmith.commands.run_folder import REPORT_FILE
+from bertsmith.commands.run_folder import REPORT_FILE, RunFolder
 from bertsmith.compression.course import Course
 from bertsmith.compression.examiner import Export, Texts
 from bertsmith.compression.progress import Progress
@@ -17,11 +19,11 @@ from bertsmith.compression.recipe_file import RECIPE_FILE, TRAINING_NAMES, write
 from bertsmith.compression.timing import latencies_ms, throughputs
 from bertsmith.compression.trainer import Trained
 from bertsmith.model.folder import Model, open_model
-from bertsmith.options import CompressOptions, spelled
+from bertsmith.options import CompressOptions, Location, spelled
 from bertsmith.report.compress_page import compress_page
-from bertsmith.results import CompressResult, Measurement, Shape
-from bertsmith.runtime.files import atomic
-from bertsmith.runtime.predictor import run
+from bertsmith.report.findings import Findings
+from bertsmith.results import CompressResult, FinetuneResult, Measurement, Shape
+from bertsmith.runtime.predictor import run as run_network
 from bertsmith.scoring.comparison import drop_interval, losses
 from bertsmith.training.metrics_log import MetricsLog
 
@@ -34,6 +36,7 @@ CLEANING_TOLERANCE = 0.05  # of the logits' size: where activations are rounded,
 @dataclass(frozen=True)
 class Measured:
     model: Model
+    sets: Sets
     texts: Texts
     export: Export
     scores: dict[str, Any]
@@ -42,7 +45,12 @@ class Measured:
     def of(party: Party, *, int8: bool, folder: Path | None = None) -> "Measured":
         texts, sets = Texts(party.texts.tokens, party.sets.steering.tokens), party.sets
         export = texts.export(party.model.classifier(), int8=int8, folder=folder)
-        return Measured(party.model, texts, export, sets.scores(export.session, sets.task.decide(export.logits)))
+        return Measured(
+            party.model, sets, texts, export, sets.scores(export.session, sets.task.condensed(export.logits))
+        )
+
+    def findings(self, *, quoting: bool) -> Findings | None:
+        return self.sets.findings(self.sets.task.condensed(self.export.logits), quoting=quoting)
 
 
 @dataclass(frozen=True)
@@ -55,7 +63,22 @@ class Shipment:
     progress: Progress
     lines: MetricsLog
 
-    def write(self, folder: Path) -> CompressResult:
+    def write(
+        self, run: RunFolder[Any], start: Location | None, tuning: FinetuneResult | None = None
+    ) -> CompressResult:
+        """`start` is where the original's weights came from, and `tuning` what `build` made of them first."""
+        with run.new_model() as folder:
+            after, result = self._write_model(folder)
+
+        def page() -> str:
+            findings = self.before.findings(quoting=False), after.findings(quoting=self.options.report_examples)
+            return compress_page(result, self.lines.lines(), *findings, tuning)
+
+        write_card(run, after.model, result, (self.options.student if self.kept else None) or start)
+        run.document(REPORT_FILE, page)
+        return result
+
+    def _write_model(self, folder: Path) -> tuple[Measured, CompressResult]:
         parties, kept = self.parties, self.kept
         if not kept:
             least = "int8 and --vocab-size" if parties.recipe.vocab_size else "int8"
@@ -67,12 +90,11 @@ class Shipment:
         recipe = self._recipe()
         needed = [spelled(name) for name in BESIDE_A_RECIPE if getattr(self.options, name)]
         write_recipe(folder / RECIPE_FILE, recipe, f"Give the same {', '.join(needed)} with it." if needed else "")
-        result = self._compare(Measured.of(party, int8=recipe.exports_int8, folder=folder), recipe)
+        after = Measured.of(party, int8=recipe.exports_int8, folder=folder)
+        result = self._compare(after, recipe)
         if kept and kept.uncleaned_logits is not None:
             result = self._with_cleaning(result, kept.uncleaned_logits, folder)
-        with atomic(folder / REPORT_FILE) as file:
-            file.write_text(compress_page(result, [line for line in self.lines.lines() if "round" in line]), "utf-8")
-        return result
+        return after, result
 
     def _recipe(self) -> Recipe:
         """What was done, without the candidates that were refused and without anything left to a clock."""
@@ -120,7 +142,7 @@ class Shipment:
         )
 
     def _with_cleaning(self, result: CompressResult, uncleaned: np.ndarray, folder: Path) -> CompressResult:
-        cleaned = run(open_model(folder).classifier(), self.course.evaluation.tokens)
+        cleaned = run_network(open_model(folder).classifier(), self.course.evaluation.tokens)
         error = np.sqrt(np.square(cleaned - uncleaned).mean() / max(1, np.square(uncleaned).mean()))
         if error > CLEANING_TOLERANCE:
             log.warning(f"Cleaning has changed the logits by {error:.0%}. Compare the scores before and after it.")

@@ -6,7 +6,7 @@ from rich.console import RenderableType
 
 from bertsmith.report import compress_text as text
 from bertsmith.report.tables import figures_table
-from bertsmith.report.terminal import printable
+from bertsmith.report.terminal import one_line
 from bertsmith.results import CompressResult
 
 
@@ -14,7 +14,7 @@ def compress_summary(result: CompressResult) -> list[RenderableType]:
     """The verdict comes last, where the eye rests in a terminal."""
     table = figures_table(*text.comparison_headings(result))
     for row in text.comparison(result):
-        table.add_row(*map(printable, row))
+        table.add_row(*map(one_line, row))
     return [table, *_what_was_done(result), *text.verdict(result)]
 
 

@@ -1,6 +1,6 @@
 """A compression's findings in words and figures, for the terminal, the page and its plots alike."""
 
-from bertsmith.report.quantities import by_data, overall, score, size
+from bertsmith.report.quantities import overall, overall_by_name, score, size
 from bertsmith.results import CompressResult, Shape
 
 Row = tuple[str, str, str, str]  # what is compared, before, after, and the change
@@ -25,9 +25,9 @@ def comparison_headings(result: CompressResult) -> tuple[str, str, str]:
 def comparison(result: CompressResult) -> list[Row]:
     before, after = result.before, result.after
     rows = []
-    for data, metrics in by_data(before).items():
+    for data, metrics in overall_by_name(before).items():
         name, old = next(iter(metrics.items()))
-        rows.append(_score_row(f"{name}, {data}", name, old, by_data(after)[data][name]))
+        rows.append(_score_row(f"{name}, {data}", name, old, overall_by_name(after)[data][name]))
     old_rate, new_rate = (f"{side.examples_per_second:,.0f}/s" for side in (before, after))
     old_latency, new_latency = (f"{side.latency_ms:,.2f} ms" for side in (before, after))
     return [

@@ -1,11 +1,17 @@
-"""What the plots of every page share."""
+"""What the plots of every page share.
+
+Margins are fixed, because a layout engine would draw each figure twice, and every run makes a page.
+"""
 
 import io
 from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 WIDTH = 9  # inches
+SIDES: dict[str, Any] = {"left": 0.095, "right": 0.82}  # the legend is on the right
 INK, GREY, FAINT = "#1f2328", "#8a9099", "#e4e7eb"
 STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",  # text stays text
@@ -31,6 +37,18 @@ LINE_COLORS = (
     "#a6b727",
     "#b2182b",
 )
+
+
+def score_axis(axes: Axes, title: str, ticks: int = 6) -> None:
+    axes.set_ylabel(title)
+    axes.yaxis.set_major_locator(MaxNLocator(ticks, steps=(1, 2, 5, 10)))
+    axes.yaxis.set_major_formatter(lambda value, _: f"{100 * value:.4g}%" if value < 1.0001 else "")
+
+
+def finish(axes: Axes, **legend: Any) -> None:
+    axes.grid()
+    if axes.get_legend_handles_labels()[0]:
+        axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1), **legend)
 
 
 def svg(figure: Figure) -> str:

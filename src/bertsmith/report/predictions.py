@@ -14,6 +14,10 @@ from bertsmith.results import Answer, EntitiesPrediction, LabelsPrediction, Pred
 
 Writer = Callable[[Iterable[Answer]], None]
 
+# Some spreadsheets trim a cell first, and some take the full-width signs for the plain ones.
+FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+NUMBER = re.compile(r"[+-][\d.]+([eE][+-]?\d+)?")
+
 HEADINGS: dict[TaskName, tuple[str, ...]] = {
     "classification": ("label", "score"),
     "regression": ("value",),
@@ -57,8 +61,7 @@ def _cells(answer: Answer, digits: int) -> list[str]:
 
 def as_text(cell: str) -> str:
     """A spreadsheet would run a cell that starts like a formula, unless an apostrophe comes first."""
-    formula = cell.startswith(("=", "+", "-", "@", "\t", "\r")) and not re.fullmatch(r"[+-][\d.]+(e[+-]\d+)?", cell)
-    return f"'{cell}" if formula else cell
+    return f"'{cell}" if FORMULA.match(cell) and not NUMBER.fullmatch(cell) else cell
 
 
 WRITERS: dict[str, Callable[[TextIO, TaskName], Writer]] = {

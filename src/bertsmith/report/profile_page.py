@@ -4,7 +4,7 @@ import math
 
 from bertsmith.profile_results import Forecast, ProfileResult
 from bertsmith.report import profile_text as text
-from bertsmith.report.pages import render
+from bertsmith.report.pages import fill
 
 TABLE_MBIT = (10, 100, 1_000, 10_000, 100_000)
 
@@ -13,8 +13,8 @@ def profile_page(result: ProfileResult) -> str:
     from bertsmith.report.profile_plots import bandwidth_plot, breakdown_plot  # matplotlib is slow to import
 
     forecasts = text.forecasts_by_processes(result)
-    return render(
-        "profile",
+    return fill(
+        "profile.html",
         result=result,
         text=text,
         breakdown_plot=breakdown_plot(result),

@@ -1,6 +1,11 @@
 """Scores and sizes, written the same way wherever they appear."""
 
+from collections.abc import Mapping, Sequence
+from pathlib import PureWindowsPath
+
 from bertsmith.results import Metrics, Scores
+
+Log = Sequence[Mapping[str, float]]  # the lines of metrics.jsonl
 
 
 def score(name: str, value: float) -> str:
@@ -21,3 +26,12 @@ def overall(metrics: Metrics) -> Metrics:
 def by_data(scores: Scores) -> dict[str, Metrics]:
     evaluations = scores.metrics_by_file or {"eval": scores.metrics}
     return {name: metrics for name, metrics in [*evaluations.items(), ("test", scores.test_metrics)] if metrics}
+
+
+def overall_by_name(scores: Scores) -> dict[str, Metrics]:
+    """`by_data` for files that get shipped. Paths are left out, and a number tells equal names apart."""
+    found: dict[str, Metrics] = {}
+    for number, (path, metrics) in enumerate(by_data(scores).items(), start=1):
+        name = PureWindowsPath(path).name  # it knows both kinds of slash
+        found[f"{name} ({number})" if name in found else name] = overall(metrics)
+    return found

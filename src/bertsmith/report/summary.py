@@ -8,7 +8,7 @@ from bertsmith.report.compress_summary import compress_summary
 from bertsmith.report.profile_summary import profile_tables
 from bertsmith.report.quantities import by_data, overall, score, size
 from bertsmith.report.tables import figures_table
-from bertsmith.report.terminal import printable
+from bertsmith.report.terminal import one_line, printable
 from bertsmith.results import (
     CheckResult,
     CompressResult,
@@ -69,15 +69,15 @@ def _metrics_table(rows: dict[str, Metrics]) -> Table:
     names = list(overall(next(iter(rows.values()))))
     table = figures_table(*names)
     for data, metrics in rows.items():
-        table.add_row(printable(data), *(score(name, metrics[name]) for name in names))
+        table.add_row(one_line(data), *(score(name, metrics[name]) for name in names))
         for kind in dict.fromkeys(name.partition("/")[2] for name in metrics if "/" in name):
-            table.add_row(f"  {printable(kind)}", *(score(name, metrics[f"{name}/{kind}"]) for name in names))
+            table.add_row(f"  {one_line(kind)}", *(score(name, metrics[f"{name}/{kind}"]) for name in names))
     return table
 
 
 def _losses_table(result: PretrainResult) -> Table:
     losses = by_data(result)
-    table = figures_table(*(f"{printable(data)} loss" for data in losses), "tokens")
+    table = figures_table(*(f"{one_line(data)} loss" for data in losses), "tokens")
     for name, tokens in result.tokens_by_objective.items():
         table.add_row(name, *(score("_loss", each[f"{name}_loss"]) for each in losses.values()), f"{tokens:,}")
     return table
@@ -112,7 +112,7 @@ def _label_counts(counts: dict[str, int]) -> Table:
     """Of many labels, the commonest and the rarest: those are the ones to look at."""
     table, total, half = figures_table("count", "share"), sum(counts.values()), MOST_LABELS_SHOWN // 2
     ranked = sorted(counts, key=lambda name: -counts[name])
-    rows = [(printable(name[:60]), f"{counts[name]:,}", f"{counts[name] / total:.1%}") for name in ranked]
+    rows = [(one_line(name[:60]), f"{counts[name]:,}", f"{counts[name] / total:.1%}") for name in ranked]
     if len(rows) > MOST_LABELS_SHOWN + 1:
         rows[half:-half] = [(f"... {len(rows) - 2 * half:,} more", "", "")]
     for row in rows:

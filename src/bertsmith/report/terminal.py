@@ -14,11 +14,22 @@ log = logging.getLogger(__name__)
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 SECONDS_BETWEEN_LINES = 20
+# Controls but for tab and newline; line separators; what reverses the text after it; halves of surrogate pairs.
+UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """Spells out control characters, with which a label or a file name could command the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", text)
+    """Spells out the characters with which a label or a file name could command a terminal, or break a file."""
+    return UNPRINTABLE.sub(lambda found: _spelled_out(ord(found[0])), text)
+
+
+def one_line(text: str) -> str:
+    """For a name that stands among others, where a line of its own could pass for ours."""
+    return printable(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def _spelled_out(code: int) -> str:
+    return f"\\x{code:02x}" if code < 0x100 else f"\\u{code:04x}"
 
 
 class TerminalHandler(logging.Handler):

@@ -1,14 +1,15 @@
 """A number for each text or pair. The model's one logit is that number, in the file's own units."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from bertsmith.data.examples import Examples, Text
 from bertsmith.errors import InputError
+from bertsmith.report.findings import Mistake, Values
 from bertsmith.results import Metrics, ValuePrediction
-from bertsmith.scoring.task import Labelled, Task, ratio, where
+from bertsmith.scoring.task import Labelled, Task, ratio, where, worst
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +63,16 @@ class Regression(Task):
             "spearman": _pearson(rankdata(decisions), rankdata(data.truth)),
             "rmse": np.sqrt(np.square(decisions - data.truth).mean()),
         }
+
+    def breakdown(self, condensed: np.ndarray, data: Labelled) -> Values:
+        return Values(data.truth, self.decide(condensed))
+
+    def mistakes(self, condensed: np.ndarray, data: Labelled, texts: Mapping[int, Text]) -> list[Mistake]:
+        found = self.decide(condensed)
+        return [
+            Mistake(int(data.owners[at]), [f"{data.truth[at]:.6g}"], [f"{found[at]:.6g}"])
+            for at in worst(np.abs(found - data.truth))
+        ]
 
     def tallies(self, decisions: np.ndarray, data: Labelled) -> np.ndarray:
         return _moments(decisions, data.truth)

@@ -1,6 +1,7 @@
 """Entities in a sentence. A target is the index of a word's tag."""
 
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, chain
 
 import numpy as np
@@ -12,12 +13,13 @@ from bertsmith.data.tags import Span, parsed, spans, tags_of
 from bertsmith.data.windows import tokenize_words
 from bertsmith.data.words import split_words
 from bertsmith.errors import InputError
+from bertsmith.report.findings import Choices, Mistake
 from bertsmith.results import EntitiesPrediction, Entity, Metrics
-from bertsmith.scoring.entities import entity_metrics
-from bertsmith.scoring.task import Labelled, Task, f1, probabilities, where
+from bertsmith.scoring.entities import confusions, entity_counts, entity_metrics
+from bertsmith.scoring.task import Labelled, OneOfMany, f1, probabilities, where, worst
 
 
-class Tagging(Task):
+class Tagging(OneOfMany):
     name = "tagging"
     metric = "f1"
     per_token = True
@@ -81,9 +83,6 @@ class Tagging(Task):
                     names.append(tag)
         return np.array(targets), names
 
-    def decide(self, logits: np.ndarray) -> np.ndarray:
-        return logits.argmax(1)
-
     def predictions(self, logits: np.ndarray, data: Labelled, texts: Sequence[Text]) -> list[EntitiesPrediction]:
         def answer(text: Text, found: Sequence[Span], scores: np.ndarray) -> EntitiesPrediction:
             whole, places = self._located(text) if found else ("", ())
@@ -97,11 +96,43 @@ class Tagging(Task):
         return list(map(answer, texts, _entities(self.decide(logits), self.labels, data), scores))
 
     def all_metrics(self, decisions: np.ndarray, data: Labelled) -> Metrics:
-        return entity_metrics(_entities(data.truth, data.names, data), _entities(decisions, self.labels, data))
+        return entity_metrics(*self._both(decisions, data))
+
+    def breakdown(self, condensed: np.ndarray, data: Labelled) -> Choices:
+        wanted, found = self._both(self.decisions(condensed), data)
+        scores, right = [], []
+        for gold, given, words in zip(wanted, found, data.by_example(condensed[:, 1]), strict=True):
+            scores += [words[first:after].mean() for _, first, after in given]
+            right += map(set(gold).__contains__, given)
+        confused = Counter(chain.from_iterable(map(confusions, wanted, found)))
+        return Choices(entity_counts(wanted, found), confused, np.array(scores), np.array(right, bool))
+
+    def mistakes(self, condensed: np.ndarray, data: Labelled, texts: Mapping[int, Text]) -> list[Mistake]:
+        """The sentences with the most entities that were missed or are wrong. Only those entities are named."""
+        both = zip(*self._both(self.decisions(condensed), data), strict=True)
+        wrong = [({*wanted} - {*found}, {*found} - {*wanted}) for wanted, found in both]
+        owners = list(dict.fromkeys(data.owners.tolist()))
+
+        def named(entities: Iterable[Span], example: int) -> list[str]:
+            whole, places = self._located(texts[example])
+            ordered = sorted(entities, key=lambda span: span[1])
+            return [f"{whole[places[first][0] : places[after - 1][1]]} ({kind})" for kind, first, after in ordered]
+
+        return [
+            Mistake(owners[at], named(wrong[at][0], owners[at]), named(wrong[at][1], owners[at]))
+            for at in worst(np.array([len(missed) + len(extra) for missed, extra in wrong]))
+        ]
+
+    def as_written(self, text: Text) -> Text:
+        return (self._located(text)[0],)
+
+    def _both(self, decisions: np.ndarray, data: Labelled) -> tuple[list[list[Span]], list[list[Span]]]:
+        """Each sentence's entities: those that were wanted, and those that were found."""
+        return _entities(data.truth, data.names, data), _entities(decisions, self.labels, data)
 
     def tallies(self, decisions: np.ndarray, data: Labelled) -> np.ndarray:
-        both = zip(_entities(decisions, self.labels, data), _entities(data.truth, data.names, data), strict=True)
-        return np.array([(len({*found} & {*wanted}), len(found), len(wanted)) for found, wanted in both]).T
+        both = zip(*self._both(decisions, data), strict=True)
+        return np.array([(len({*found} & {*wanted}), len(found), len(wanted)) for wanted, found in both]).T
 
     score = staticmethod(f1)
 

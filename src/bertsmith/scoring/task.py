@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -15,6 +15,7 @@ from bertsmith.data.examples import Examples, Text
 from bertsmith.data.labels import class_names, fits, matches
 from bertsmith.data.tokens import Tokens, naming_rows, tokenize
 from bertsmith.options import TaskName
+from bertsmith.report.findings import MOST_MISTAKES, Choices, Counts, Mistake, Values
 from bertsmith.results import Answer, Metrics
 
 
@@ -25,7 +26,7 @@ class Labelled:
     tokens: Tokens
     owners: np.ndarray  # [rows]: the example that each belongs to
     targets: np.ndarray | None  # [answers, ...]; None without labels
-    names: Sequence[str] = ()  # in tagging, what the targets index: the model's tags, then those that it lacks
+    names: Sequence[str] = ()  # what the targets index: the model's classes or tags, then those that it lacks
 
     def take(self, rows: np.ndarray) -> "Labelled":
         targets = None if self.targets is None else self.targets[self.tokens.answers_of(rows)]
@@ -106,6 +107,17 @@ class Task(ABC):
         """The share of the examples with the same decisions."""
         return float(np.mean([same.all() for same in data.by_example(before == after)]))
 
+    def as_written(self, text: Text) -> Text:
+        """An example's text, or the two of a pair, for people to read."""
+        return text
+
+    def condensed(self, logits: np.ndarray) -> np.ndarray:
+        """All that metrics and a report need of the logits."""
+        return logits
+
+    def decisions(self, condensed: np.ndarray) -> np.ndarray:
+        return self.decide(condensed)
+
     @abstractmethod
     def targets(self, examples: Examples) -> tuple[np.ndarray, Sequence[str]]:
         """The `targets` and `names` of Labelled."""
@@ -120,6 +132,14 @@ class Task(ABC):
     def all_metrics(self, decisions: np.ndarray, data: Labelled) -> Metrics: ...
 
     @abstractmethod
+    def breakdown(self, condensed: np.ndarray, data: Labelled) -> Choices | Values:
+        """Where the answers are right and wrong, for a report."""
+
+    @abstractmethod
+    def mistakes(self, condensed: np.ndarray, data: Labelled, texts: Mapping[int, Text]) -> list[Mistake]:
+        """The worst, and the very worst first. `texts` are by `data.owners`."""
+
+    @abstractmethod
     def tallies(self, decisions: np.ndarray, data: Labelled) -> np.ndarray:
         """[k, examples]: numbers whose sums over any examples give `metric` on them."""
 
@@ -127,6 +147,35 @@ class Task(ABC):
     @abstractmethod
     def score(totals: np.ndarray) -> np.ndarray:
         """`metric`, from sums of tallies [k, ...]."""
+
+
+class OneOfMany(Task):
+    """Each answer is one class. Of its logits only that class and its probability are kept, however many there are."""
+
+    def decide(self, logits: np.ndarray) -> np.ndarray:
+        return logits.argmax(1)
+
+    def condensed(self, logits: np.ndarray) -> np.ndarray:
+        return np.stack([self.decide(logits), probabilities(logits).max(1)], 1)  # [answers, 2]
+
+    def decisions(self, condensed: np.ndarray) -> np.ndarray:
+        return condensed[:, 0].astype(int)
+
+
+def all_names(labels: Sequence[str], ids: Mapping[str, int]) -> list[str]:
+    """The `names` of Labelled, from `label_ids`."""
+    return [*labels, *(name for name, index in ids.items() if index >= len(labels))]
+
+
+def counts_by_name(names: Sequence[str], *indices: np.ndarray) -> dict[str, Counts]:
+    """From the classes of the answers that are right, of those that were found and of those that were wanted."""
+    counts = zip(*(np.bincount(each, minlength=len(names)).tolist() for each in indices), strict=True)
+    return {name: Counts(*each) for name, each in zip(names, counts, strict=True) if any(each)}
+
+
+def worst(badness: np.ndarray) -> list[int]:
+    """The places of the highest values above 0."""
+    return [at for at in np.argsort(-badness, kind="stable")[:MOST_MISTAKES].tolist() if badness[at] > 0]
 
 
 def where(examples: Examples) -> str:

@@ -1,0 +1,99 @@
+"""README.md of a model folder, in the format of the Hugging Face Hub."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from bertsmith.report import compress_text, quantities
+from bertsmith.report.pages import fill
+from bertsmith.report.terminal import one_line
+from bertsmith.results import CompressResult, Metrics, Scores
+
+CARD_FILE = "README.md"
+MOST_LABELS = 200
+# By task: the title, and the Hub's name for it. None is an encoder that was only pretrained.
+KINDS = {
+    "classification": ("Text classifier", "text-classification"),
+    "multilabel": ("Multi-label text classifier", "text-classification"),
+    "regression": ("Text regressor", "text-classification"),
+    "tagging": ("Entity tagger", "token-classification"),
+    None: ("Text encoder", "feature-extraction"),
+}
+SEAL = "<!-- bertsmith replaces this file only as long as it is unchanged: {} -->\n"
+
+
+@dataclass(frozen=True)
+class Base:
+    name: str  # on the Hub; or of a folder, without its path
+    on_hub: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Card:
+    task: str | None
+    labels: Sequence[str]
+    family: str
+    layers: int
+    max_length: int
+    takes_pairs: bool
+    cuts_texts: bool  # into pairs or characters, which transformers' pipelines would not
+    stock: bool  # transformers opens it
+    onnx: bool
+    base: Base | None  # None if the weights began at random
+    scores: Scores | None
+    exported: bool  # and so `scores` are those of its source
+    compression: CompressResult | None
+
+
+def card_text(card: Card) -> str:
+    """It ends with a hash of the rest, which tells it from a README.md that someone has written or changed."""
+    title, pipeline = KINDS[card.task]
+    scores = quantities.overall_by_name(card.scores) if card.scores else {}
+    front = _front_matter(card, title, pipeline, {} if card.exported else scores)
+    values = {"card": card, "title": title, "pipeline": pipeline, "scores": scores, "most_labels": MOST_LABELS}
+    body = fill("card.md", **values, code=_code, score=quantities.score, text=compress_text)
+    return _sealed(f"---\n{yaml.safe_dump(front, sort_keys=False)}---\n\n{body.strip()}\n\n")
+
+
+def is_untouched(path: Path) -> bool:
+    """Whether this is a card just as `card_text` gave it."""
+    if not path.is_file() or path.is_symlink():
+        return False
+    text = path.read_text(encoding="utf-8", errors="replace")
+    return text == _sealed(text.removesuffix("\n").rpartition("\n")[0] + "\n")
+
+
+def _sealed(text: str) -> str:
+    return text + SEAL.format(hashlib.sha256(text.encode()).hexdigest()[:16])
+
+
+def _front_matter(card: Card, title: str, pipeline: str, scores: dict[str, Metrics]) -> dict[str, Any]:
+    front: dict[str, Any] = {
+        "library_name": "transformers" if card.stock else "bertsmith",
+        "pipeline_tag": pipeline,
+        "tags": ["bertsmith", *["onnx"] * card.onnx],
+    }
+    if card.base and card.base.on_hub:
+        front["base_model"] = card.base.name
+    results = [
+        {
+            "task": {"type": pipeline},
+            "dataset": {"name": one_line(data), "type": "custom"},
+            "metrics": [{"type": name, "value": round(value, 6)} for name, value in metrics.items()],
+        }
+        for data, metrics in scores.items()
+    ]
+    return front | ({"model-index": [{"name": title, "results": results}]} if results else {})
+
+
+def _code(text: str) -> str:
+    """A code span, in which Markdown reads nothing. It must not stand in a table, where a bar would end it."""
+    text = one_line(text)
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    gap = " " if text != text.strip("` ") or not text else ""
+    return f"{fence}{gap}{text}{gap}{fence}"

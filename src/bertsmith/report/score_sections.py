@@ -1,0 +1,28 @@
+"""The sections of a page that tell where a model is right and wrong."""
+
+from bertsmith.report import breakdown
+from bertsmith.report.findings import Choices, Findings, Values
+from bertsmith.report.pages import fill
+
+LONGEST_QUOTE = 600  # characters
+
+
+def score_sections(findings: Findings | None, before: Findings | None = None) -> str:
+    """As HTML. `before` is of the original, on the same rows."""
+    if findings is None:
+        return ""
+    from bertsmith.report.score_plots import calibration_plot, values_plot  # matplotlib is slow to import
+
+    models = ({"before": before.answers} if before else {}) | {"after": findings.answers}
+    choices = {name: each for name, each in models.items() if isinstance(each, Choices)}
+    values = {name: each for name, each in models.items() if isinstance(each, Values)}
+    plot = values_plot(values) if values else calibration_plot(choices) if len(choices["after"].scores) else None
+    return fill(
+        "scores.html",
+        findings=findings,
+        answers=findings.answers,
+        before=before and before.answers,
+        plot=plot,
+        breakdown=breakdown,
+        longest=LONGEST_QUOTE,
+    )
