@@ -137,9 +137,9 @@ class RunFolder(Generic[Result]):
     def document(self, name: str, compose: Callable[[], str]) -> None:
         """Writes one of DOCUMENTS, after `new_model`. Whatever goes wrong here, the run goes on to its end."""
         path = self.path / name
-        if name not in self._record["files"] or path.exists() or path.is_symlink():  # `new_model` removed ours
-            log.warning(f"{path} is yours, and stays as it is. To get bertsmith's next time, move it away first.")
+        if path.exists() or path.is_symlink():  # `new_model` has removed ours
             self._disown(name)
+        if name not in self._record["files"]:
             return
         try:
             with atomic(path) as file:
@@ -148,7 +148,9 @@ class RunFolder(Generic[Result]):
             log.warning(f"{name} could not be written ({type(error).__name__}: {error}). The model is whole.")
 
     def _disown(self, name: str) -> None:
-        self._record["files"] = [each for each in self._record["files"] if each != name]
+        if name in self._record["files"]:
+            log.warning(f"{self.path / name} is yours, so it stays as it is and this run writes none.")
+            self._record["files"].remove(name)
 
     def _remove(self, name: str) -> None:
         if name != CARD_FILE or is_untouched(self.path / name):

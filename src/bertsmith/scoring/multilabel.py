@@ -62,7 +62,7 @@ class Multilabel(Task):
         for row in np.flatnonzero((found != wanted).any(1)):
             missed, extra = _named(wanted[row] & ~found[row], data), _named(found[row] & ~wanted[row], data)
             if len(missed) * len(extra) <= MOST_PAIRS_IN_A_ROW:
-                confusions.update(starmap(Confusion, product(missed or [None], extra or [None])))
+                confusions.update(starmap(Confusion, product([*missed] or [None], [*extra] or [None])))
         classes = counts_by_name(data.names, *(each.nonzero()[1] for each in (found & wanted, found, wanted)))
         return Choices(classes, confusions, _sigmoid(condensed[self.decide(condensed)]), wanted[found])
 
@@ -95,4 +95,4 @@ def _sigmoid(logits: np.ndarray) -> np.ndarray:
 
 
 def _named(chosen: np.ndarray, data: Labelled) -> list[str]:
-    return [data.names[index] for index in np.flatnonzero(chosen)]
+    return [data.names[index] for index in np.flatnonzero(chosen).tolist()]

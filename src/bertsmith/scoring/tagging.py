@@ -100,7 +100,8 @@ class Tagging(OneOfMany):
 
     def breakdown(self, condensed: np.ndarray, data: Labelled) -> Choices:
         wanted, found = self._both(self.decisions(condensed), data)
-        scores, right = [], []
+        scores: list[float] = []
+        right: list[bool] = []
         for gold, given, words in zip(wanted, found, data.by_example(condensed[:, 1]), strict=True):
             scores += [words[first:after].mean() for _, first, after in given]
             right += map(set(gold).__contains__, given)
