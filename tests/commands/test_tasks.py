@@ -19,6 +19,7 @@ from bertsmith.cli import main
 from bertsmith.data.order import Shuffle
 from bertsmith.data.tags import spans, tags_of
 from tests import tiny
+from tests.report.reading import run_snippets, sections
 
 TASKS = ["regression", "multilabel", "tagging"]
 TOPIC = {word: topic for topic, words in tiny.TOPICS.items() for word in words}
@@ -64,6 +65,21 @@ def oracle_tags(folder, words):
     inputs = transformers.AutoTokenizer.from_pretrained(folder)(words, is_split_into_words=True, return_tensors="pt")
     model = TAGGER.from_pretrained(folder).eval()
     return [model.config.id2label[index] for index in model(**inputs).logits[0, 1:-1].argmax(1).tolist()]
+
+
+@pytest.mark.parametrize(
+    ("task", "section", "ours", "theirs"),
+    [
+        ("regression", "Errors by range", "[ValuePrediction(value=5", "[{'label': 'value', 'score': 5"),
+        ("multilabel", "Scores by class", "[LabelsPrediction(", "[[{'label': "),
+        ("tagging", "Scores by entity type", "[EntitiesPrediction(", "[["),
+    ],
+)
+def test_each_task_has_its_page_and_its_card(trained, task, section, ours, theirs):
+    folder = trained[task][0]
+    assert section in sections((folder / "report.html").read_text(encoding="utf-8"))
+    first, second = run_snippets(folder)
+    assert first.startswith(ours) and second.startswith(theirs)
 
 
 @pytest.mark.parametrize("task", TASKS)

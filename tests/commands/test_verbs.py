@@ -14,6 +14,7 @@ from tests import tiny
 
 UNSEEN = tiny.rows(150, seed=7)
 FOLDER = {"config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json", "bertsmith.json", "run.json"}
+FOLDER |= {"README.md", "report.html"}
 
 
 def names(folder):
@@ -81,7 +82,7 @@ def test_load_answers_empty_and_overlong_texts(exported):
 
 def test_build_reports_what_plain_onnxruntime_gets_from_the_file(encoder, table, unseen_table, tmp_path, speed_by_size):
     result = bertsmith.build(table, out=tmp_path, model=encoder, test=unseen_table, steps=120, lr=2e-3)
-    assert names(tmp_path) == FOLDER | {"metrics.jsonl", "model.onnx", "recipe.yaml", "report.html"}
+    assert names(tmp_path) == FOLDER | {"metrics.jsonl", "model.onnx", "recipe.yaml"}
     logged = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
     assert [(line["step"], line.get("round")) for line in logged[-5:-3]] == [(120, None), (122, 1)]
     assert result.after.bytes == (tmp_path / "model.onnx").stat().st_size < result.before.bytes / 2

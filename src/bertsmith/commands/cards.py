@@ -10,6 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from bertsmith.commands.run_folder import RunFolder
 from bertsmith.commands.run_record import RUN_FILE
+from bertsmith.data.tokens import encodable
 from bertsmith.errors import InputError
 from bertsmith.model.folder import Model
 from bertsmith.options import Location
@@ -39,6 +40,7 @@ def write_card(
             family=model.config.family.title,
             layers=len(model.config.spec.heads),
             max_length=manifest.max_length,
+            sample=encodable(model.tokenizer, "A text to read"),
             takes_pairs=manifest.takes_pairs and not manifest.split_text,
             cuts_texts=manifest.split_text or manifest.by_character,
             stock=model.is_plain and model.config.is_stock,

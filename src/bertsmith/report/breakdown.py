@@ -7,10 +7,12 @@ import numpy as np
 from bertsmith.report.findings import Choices, Confusion, Counts, Values
 
 MOST_CLASSES = 500
+OPEN_CLASSES = 20  # the others are folded away
 MOST_CONFUSIONS = 15
 BINS = 10
 THRESHOLDS = (0.0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
 RANGES = 5
+MOST_POINTS = 600  # in a plot of values
 
 
 class Bin(NamedTuple):

@@ -40,6 +40,7 @@ class Card:
     family: str
     layers: int
     max_length: int
+    sample: str  # a text that its tokenizer takes
     takes_pairs: bool
     cuts_texts: bool  # into pairs or characters, which transformers' pipelines would not
     stock: bool  # transformers opens it
@@ -62,9 +63,11 @@ def card_text(card: Card) -> str:
 
 def is_untouched(path: Path) -> bool:
     """Whether this is a card just as `card_text` gave it."""
-    if not path.is_file() or path.is_symlink():
-        return False
-    text = path.read_text(encoding="utf-8", errors="replace")
+    return path.is_file() and not path.is_symlink() and is_sealed(path.read_bytes())
+
+
+def is_sealed(content: bytes) -> bool:
+    text = content.decode(errors="replace")
     return text == _sealed(text.removesuffix("\n").rpartition("\n")[0] + "\n")
 
 

@@ -31,7 +31,7 @@ class Counts(NamedTuple):
 
 
 class Confusion(NamedTuple):
-    """None stands for no label or entity. The same type twice is an entity with other ends."""
+    """None stands for no entity. The same type twice is an entity with other ends."""
 
     wanted: str | None
     found: str | None

@@ -8,11 +8,11 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from bertsmith.report.breakdown import bins
+from bertsmith.report.breakdown import MOST_POINTS, bins
 from bertsmith.report.figures import GREY, LINE_COLORS, STYLE, WIDTH, svg
 from bertsmith.report.findings import Choices, Values
 
-MOST_POINTS = 600
+LEAST_JOINED = 10  # answers in a bin: a line through smaller ones would draw the eye to chance
 SQUARE: dict[str, Any] = {"left": 0.17, "right": 0.96, "top": 0.97, "bottom": 0.13}
 COLORS = LINE_COLORS[1::-1]  # the last model's is blue, whether or not one comes before it
 
@@ -25,7 +25,7 @@ def calibration_plot(models: Mapping[str, Choices]) -> str:
     for (name, answers), color in zip(models.items(), COLORS[-len(models) :], strict=True):
         if found := bins(answers):
             rows, scores, right = np.transpose(found)
-            axes.plot(scores, right, color=color, linewidth=1, label=name)
+            axes.plot(scores[rows >= LEAST_JOINED], right[rows >= LEAST_JOINED], color=color, linewidth=1, label=name)
             axes.scatter(scores, right, 8 + 250 * rows / rows.sum(), color=color, linewidths=0, clip_on=False)
     ticks = np.linspace(0, 1, 5)
     axes.set(xlabel="score", ylabel="share that is right", xticks=ticks, yticks=ticks, xlim=(0, 1), ylim=(0, 1))

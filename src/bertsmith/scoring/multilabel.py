@@ -59,10 +59,10 @@ class Multilabel(Task):
         """A label that a row lacks counts as confused with each that it has too many."""
         found, wanted = self._matrices(condensed, data)
         confusions: Counter[Confusion] = Counter()
-        for row in np.flatnonzero((found != wanted).any(1)):
+        for row in np.flatnonzero((found & ~wanted).any(1)):
             missed, extra = _named(wanted[row] & ~found[row], data), _named(found[row] & ~wanted[row], data)
             if len(missed) * len(extra) <= MOST_PAIRS_IN_A_ROW:
-                confusions.update(starmap(Confusion, product([*missed] or [None], [*extra] or [None])))
+                confusions.update(starmap(Confusion, product(missed, extra)))
         classes = counts_by_name(data.names, *(each.nonzero()[1] for each in (found & wanted, found, wanted)))
         return Choices(classes, confusions, _sigmoid(condensed[self.decide(condensed)]), wanted[found])
 
