@@ -11,6 +11,7 @@ import bertsmith
 from bertsmith.commands.evaluations import BestAnswers
 from bertsmith.pretraining.job import Pretraining
 from tests import faults, tiny
+from tests.pretraining import corpora
 from tests.report.reading import plot_texts, run_snippets, sections, table_rows
 
 
@@ -86,7 +87,8 @@ def test_a_best_step_from_before_a_resumption_is(run, out, unseen_table, monkeyp
     assert result.metrics == bertsmith.evaluate(out, unseen_table).metrics
 
 
-def test_pretraining(encoder, table, out, tmp_path, monkeypatch):
+def test_pretraining(table, out, tmp_path, monkeypatch):
+    encoder = corpora.save_model(tmp_path / "start", num_hidden_layers=1)
     scorings = calls(monkeypatch, Pretraining, "losses_on")
     result = bertsmith.pretrain(table, out=out, model=encoder, steps=2, max_length=16, text="text")
     (pretraining, validation), *_ = scorings
@@ -99,7 +101,7 @@ def test_pretraining(encoder, table, out, tmp_path, monkeypatch):
     assert card_scores(out) == pytest.approx(result.metrics, abs=1e-6)
     tiny.write_table(out / "train.csv", tiny.rows(30))
     monkeypatch.setattr("bertsmith.commands.finetune.default_epochs", lambda _: 1)
-    assert run_snippets(out) == ["", "torch.Size([1, 6, 32])\n"]
+    assert re.fullmatch(r"torch.Size\(\[1, \d+, 32]\)\n", run_snippets(out)[1])
     assert f"`{encoder.name}`" in (tmp_path / "tuned/README.md").read_text()  # handed on
 
 

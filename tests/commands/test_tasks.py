@@ -75,6 +75,7 @@ def oracle_tags(folder, words):
         ("tagging", "Scores by entity type", "[EntitiesPrediction(", "[["),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Tokenizer does not support real words")  # the tiny one has no pieces
 def test_each_task_has_its_page_and_its_card(trained, task, section, ours, theirs):
     folder = trained[task][0]
     assert section in sections((folder / "report.html").read_text(encoding="utf-8"))

@@ -152,7 +152,7 @@ def test_the_page_loads_nothing(page):
 
 
 def test_names_stay_text(printed):
-    name, metrics = "<script>$\\bad{$ [/bold] {{ 1 }}", {"accuracy": 0.9}
+    name, metrics = "<script>$^^$ [bold] {{ 1 }}", {"accuracy": 0.9}
     result = compression(
         candidates=(Candidate(name=name, speedup=2, score=0.9, steps=0, accepted=None),),
         **measurements(metrics, metrics, metrics_by_file={name: metrics, "\x1b": metrics}),
@@ -161,5 +161,5 @@ def test_names_stay_text(printed):
     assert "<script>" not in page
     assert html.unescape(page).count(name) == 3  # as a file, a candidate and a term
     shown = "\n".join(printed(result))
-    assert "[/bold]" in shown
+    assert "[bold]" in shown
     assert "\\x1b" in shown

@@ -51,7 +51,7 @@ def test_users_text_stays_text():
     result, settings = replace(one_process(), model=name, reason=name), matplotlib.rcParams["svg.fonttype"]
     page = profile_page(result)
     assert "<script>" not in page
-    assert html.unescape(page).count(name) == 3
+    assert html.unescape(page).count(name.replace("\x1b", "\\x1b")) == 3
     assert matplotlib.rcParams["svg.fonttype"] == settings
     assert printed(result).count(name.replace("\x1b", "\\x1b")) == 2
 

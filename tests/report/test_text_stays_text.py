@@ -4,6 +4,7 @@ import csv
 import html
 import io
 import re
+from itertools import pairwise
 
 import matplotlib
 import pytest
@@ -33,7 +34,7 @@ COMMANDS = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202e]"
 def odd(encoder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("odd")
     rows = [(text + TAIL, ODD[label]) for text, label in tiny.rows(90)]
-    shifted = [(text, label) for (text, _), (_, label) in zip(rows, rows[1:], strict=False)]  # mistakes of each kind
+    shifted = [(text, label) for (text, _), (_, label) in pairwise(rows)]  # mistakes of each kind
     data, wrong = tiny.write_table(folder / "a.csv", rows), tiny.write_table(folder / "*<b>\x1b.csv", shifted)
     options = {"task": "classification", "eval": [wrong, data], "report_examples": True}
     bertsmith.finetune(data, out=folder / "out", model=encoder, steps=2, **options)
