@@ -7,7 +7,7 @@ import pytest
 
 from bertsmith.report.compress_page import compress_page
 from bertsmith.report.summary import print_summary
-from bertsmith.results import Candidate
+from bertsmith.results import Candidate, FinetuneResult
 from tests.report.compressions import compression, from_recipe, measurements, shape, training_log
 from tests.report.reading import plot_texts, sections, table_rows
 
@@ -163,3 +163,13 @@ def test_names_stay_text(printed):
     shown = "\n".join(printed(result))
     assert "[bold]" in shown
     assert "\\x1b" in shown
+
+
+def test_in_a_build_each_part_counts_its_own_steps():
+    tuning = FinetuneResult(
+        metrics={"f1": 0.9}, steps=9000, best_step=9000, train_seconds=1, examples_per_second=1, tokens_per_second=1
+    )
+    log = [{"step": 9000, "loss": 1, "f1": 0.9}, {"step": 9010, "round": 1, "loss": 1}]
+    found = sections(compress_page(compression(candidates=()), log, tuning=tuning))
+    assert "10" in plot_texts(found["Training"])[0]
+    assert {"8,000", "f1", "kept"} <= plot_texts(found["Fine-tuning"])[0]

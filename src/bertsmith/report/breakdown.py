@@ -9,6 +9,7 @@ from bertsmith.report.findings import Choices, Confusion, Counts, Values
 MOST_CLASSES = 500
 OPEN_CLASSES = 20  # the others are folded away
 MOST_CONFUSIONS = 15
+MOST_NAMES = 10  # labels or entities, on each side of a mistake
 BINS = 10
 THRESHOLDS = (0.0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
 RANGES = 5

@@ -20,7 +20,9 @@ def compress_page(
     """In `build`, `log` begins with the lines of `tuning`, which belong to no round."""
     from bertsmith.report.compress_plots import candidates_plot, training_plot  # matplotlib is slow to import
 
-    of_rounds = [line for line in log if "round" in line]
+    of_tuning = [line for line in log if "round" not in line]
+    start = of_tuning[-1]["step"] if of_tuning else 0
+    of_rounds = [{**line, "step": line["step"] - start} for line in log if "round" in line]
     return fill(
         "compress.html",
         result=result,
@@ -30,5 +32,5 @@ def compress_page(
         candidates_plot=candidates_plot(result) if result.candidates else None,
         training_plot=training_plot(result, of_rounds) if of_rounds else None,
         tuning=tuning,
-        tuning_plot=tuning and tuning_plot(tuning, [line for line in log if "round" not in line]),
+        tuning_plot=tuning and tuning_plot(tuning, of_tuning),
     )
