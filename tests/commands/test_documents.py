@@ -100,7 +100,7 @@ def test_pretraining(table, out, tmp_path, monkeypatch):
     assert {"held-out loss", "mlm"} <= plot_texts(page(out))[0]
     assert card_scores(out) == pytest.approx(result.metrics, abs=1e-6)
     tiny.write_table(out / "train.csv", tiny.rows(30))
-    monkeypatch.setattr("bertsmith.commands.finetune.default_epochs", lambda _: 1)
+    monkeypatch.setattr("bertsmith.commands.finetune.default_epochs", lambda *_: 1)
     assert re.fullmatch(r"torch.Size\(\[1, \d+, 32]\)\n", run_snippets(out)[1])
     assert f"`{encoder.name}`" in (tmp_path / "tuned/README.md").read_text()  # handed on
 
