@@ -103,6 +103,16 @@ def test_other_file_systems_get_just_the_files(form, run, tmp_path, caplog):
     assert caplog.messages == [f"Uploaded 4 files to {url}"]
 
 
+def test_only_our_own_card_is_replaced_there(run, tuned, tmp_path, caplog):
+    there = tmp_path / "there/README.md"
+    upload(tuned, ["README.md"], str(there.parent))
+    for text in ("first", "second"):
+        (run / "README.md").write_text(text)
+        upload(run, ["README.md"], str(there.parent))
+    assert there.read_text() == "first"
+    assert caplog.text.count("README.md is not uploaded") == 1
+
+
 def test_nothing_follows_a_file_that_failed(run):
     url = f"memory://{uuid.uuid4()}"
     with pytest.raises(OSError, match=r"gone\.json"):

@@ -14,6 +14,7 @@ from fsspec.utils import get_protocol
 from bertsmith.data.places import counted
 from bertsmith.errors import InputError
 from bertsmith.redaction import LOGIN, cause_without_secrets, without_secrets
+from bertsmith.report.card import CARD_FILE, is_sealed
 
 log = logging.getLogger(__name__)
 
@@ -40,14 +41,14 @@ def check_destination(url: str, out: Path) -> None:
 
 def upload(folder: Path, names: Sequence[str], url: str) -> None:
     try:
-        _send(folder, names, url)
+        sent = _send(folder, names, url)
     except Exception as error:  # each backend has exceptions of its own
         cause = cause_without_secrets(str(error), url) or type(error).__name__
         raise OSError(
             f"The upload to {without_secrets(url)} failed: {cause}. The result in {folder} is whole. "
             "Running the same command again retries only the upload."
         ) from None  # a traceback would show the cause with its secrets
-    log.info(f"Uploaded {counted(len(names), 'file')} to {without_secrets(url)}")
+    log.info(f"Uploaded {counted(sent, 'file')} to {without_secrets(url)}")
 
 
 def _file_system_class(protocol: str, option: str) -> Any:
@@ -60,16 +61,31 @@ def _file_system_class(protocol: str, option: str) -> Any:
         raise InputError(f"{option} needs a package that is not installed: {remedy}") from None
 
 
-def _send(folder: Path, names: Sequence[str], url: str) -> None:
-    protocol = get_protocol(url)
+def _send(folder: Path, names: Sequence[str], url: str) -> int:
+    protocol, sent = get_protocol(url), 0
     remote, root = fsspec.url_to_fs(url, skip_instance_cache=True, **(_s3_settings() if protocol in S3 else {}))
     root, mark, query = root.partition("?") if protocol in ("http", "https") else (root, "", "")
     for name in names:
         path = f"{root.rstrip('/')}/{name}"
+        if name == CARD_FILE and not _may_replace_card(remote, path + mark + query, folder / name):
+            log.warning(f"{name} is not uploaded: {without_secrets(url)} may hold one that bertsmith did not write.")
+            continue
         # Object stores, the asynchronous ones, have no folders: there makedirs would create a mistyped bucket.
         if not remote.async_impl:
             remote.makedirs(path.rpartition("/")[0] or "/", exist_ok=True)
         remote.put_file(str(folder / name), path + mark + query)  # put would expand glob characters
+        sent += 1
+    return sent
+
+
+def _may_replace_card(remote: Any, path: str, ours: Path) -> bool:
+    try:
+        content = remote.cat_file(path)
+    except FileNotFoundError:
+        return True
+    except Exception:  # a place that can only be written to; each backend has exceptions of its own
+        return False
+    return is_sealed(content) or content == ours.read_bytes()
 
 
 def _s3_settings() -> dict[str, Any]:

@@ -29,7 +29,7 @@ from bertsmith.training.hardware import computing_in
 
 log = logging.getLogger(__name__)
 
-MOST_TOKENS = 160_000
+MOST_TOKENS = 64_000
 MOST_ANSWERS = 40_000
 LEAST_ROWS_PER_CLASS = 20
 MOST_CLASSES = 1500  # the fit's time and memory grow with their square

@@ -16,6 +16,7 @@ from bertsmith.training.updates import full_name
 HEAD_SPREAD = 0.02
 SIGN_RATE_SHARE = 0.4  # a vote moves a weight by the whole rate, and AdamW by a fraction of it
 LEAST_STEPS = 200
+ENOUGH_STEPS = 400  # a good probe shortens no run below this
 MOST_EPOCHS = 20
 MANY_STEPS_PER_EPOCH = 1000
 ERROR_PER_EPOCH = 0.1
@@ -77,4 +78,5 @@ def default_epochs(steps_per_epoch: int, probe_score: float | None = None) -> fl
     """What training can gain is a share of the error that the probe leaves, so little error is worth few epochs."""
     most = 2 if steps_per_epoch >= MANY_STEPS_PER_EPOCH else 3
     worth = most if probe_score is None else round(min(most, (1 - probe_score) / ERROR_PER_EPOCH))
-    return min(MOST_EPOCHS, max(worth, -(-LEAST_STEPS // steps_per_epoch)))
+    worth = max(1, worth, min(most, ENOUGH_STEPS / steps_per_epoch))
+    return min(MOST_EPOCHS, worth if worth * steps_per_epoch >= LEAST_STEPS else -(-LEAST_STEPS // steps_per_epoch))
