@@ -17,6 +17,7 @@ BENCHMARKS = (
     "step",
     "modernbert",
     "accuracy",
+    "defaults",
     "compression",
     "recovery",
     "small_tagger",

@@ -3,6 +3,7 @@
 import re
 import time
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from unittest import mock
 
@@ -14,7 +15,7 @@ from benchmarks.common import BATCH_SIZE, spread, table, verdict
 from benchmarks.training import MODELS, only_steps
 from bertsmith.training.stepper import Stepper
 
-WARM_UP, TIMED, PROFILED = 6, 10, 4
+WARM_UP, TIMED, PROFILED = 6, 10, 7
 LARGE, TARGET = 3072, 0.8
 RUNS = [
     ("MiniLM-L6", "Banking77", "auto"),
@@ -53,12 +54,8 @@ def _measure(model: str, name: str, precision: str, out: Path) -> dict[str, str]
             peak = 2 * LARGE**3 / (time.perf_counter() - between)
             rounds.append((between - started, _operations(stepper, stepper.outcome.tokens - tokens), peak))
         seconds, operations, peaks = np.array(rounds).T
-        with torch.profiler.profile() as profile:
-            for _ in range(PROFILED):
-                step(stepper, rate)
-        spent = Counter()
-        for event in profile.key_averages():
-            spent[next(part for part in PARTS if re.search(PARTS[part], event.key))] += event.self_cpu_time_total
+        profiles = [_profiled(lambda: step(stepper, rate)) for _ in range(PROFILED)]
+        spent = Counter({part: np.median([each[part] for each in profiles]) for part in PARTS})
         shares = operations / seconds / peaks
         found.update(
             {"Arithmetic": str(stepper._dtype).removeprefix("torch."), "Step, ms": f"{1e3 * np.median(seconds):,.0f}"}
@@ -74,6 +71,16 @@ def _measure(model: str, name: str, precision: str, out: Path) -> dict[str, str]
     with mock.patch.object(Stepper, "step", measuring):
         bertsmith.finetune(model=MODELS[model], steps=1, precision=precision, **only_steps(name, out))
     return found
+
+
+def _profiled(step: Callable[[], None]) -> Counter[str]:
+    """One step at a time: over many, the profiler's records fragment the heap, and copies pay for page faults."""
+    with torch.profiler.profile() as profile:
+        step()
+    spent = Counter[str]()
+    for event in profile.key_averages():
+        spent[next(part for part in PARTS if re.search(PARTS[part], event.key))] += event.self_cpu_time_total
+    return spent
 
 
 def _operations(stepper: Stepper, tokens: int) -> int:
