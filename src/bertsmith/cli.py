@@ -37,7 +37,7 @@ VERBS: dict[str, type[options.Options]] = {
 def main(arguments: Sequence[str] | None = None) -> int:
     with logging_to_terminal(logging.INFO), handling([signal.SIGTERM], signal.default_int_handler):
         try:
-            given = vars(_parser().parse_args(arguments))
+            given = vars(parser().parse_args(arguments))
             _run(given.pop("verb"), given.pop("json"), given)
         except InputError as error:
             return _fail(2, error, str(error))
@@ -86,10 +86,10 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message}. See: {self.prog} --help")
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = _Parser("bertsmith", description=str(bertsmith.__doc__).splitlines()[0], allow_abbrev=False)
-    parser.add_argument("--version", action="version", version=f"bertsmith {bertsmith.__version__}")
-    verbs = parser.add_subparsers(dest="verb", required=True, metavar="VERB")
+def parser() -> argparse.ArgumentParser:
+    top = _Parser("bertsmith", description=str(bertsmith.__doc__).splitlines()[0], allow_abbrev=False)
+    top.add_argument("--version", action="version", version=f"bertsmith {bertsmith.__version__}")
+    verbs = top.add_subparsers(dest="verb", required=True, metavar="VERB")
     for verb, kind in VERBS.items():
         # An abbreviation would break when a later flag starts alike.
         command = verbs.add_parser(verb, help=kind.__doc__, description=kind.__doc__, allow_abbrev=False)
@@ -104,7 +104,7 @@ def _parser() -> argparse.ArgumentParser:
             if title not in sections:
                 sections[title] = command.add_argument_group(title)
             _add(sections[title], field)
-    return parser
+    return top
 
 
 def _about(field: Field[Any]) -> Any:
