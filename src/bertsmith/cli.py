@@ -1,6 +1,7 @@
 """The command: flags to keywords, results to standard output, errors to exit statuses. Nothing heavy is imported."""
 
 import argparse
+import errno
 import json
 import logging
 import os
@@ -8,6 +9,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from dataclasses import MISSING, Field, asdict, fields
+from difflib import get_close_matches
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 import bertsmith
@@ -32,12 +34,13 @@ VERBS: dict[str, type[options.Options]] = {
     "predict": options.PredictOptions,
     "embed": options.EmbedOptions,
 }
+WRONG_PATH = (errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG)  # any look at a path can meet these
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     with logging_to_terminal(logging.INFO), handling([signal.SIGTERM], signal.default_int_handler):
         try:
-            given = vars(parser().parse_args(arguments))
+            given = _parse(arguments)
             _run(given.pop("verb"), given.pop("json"), given)
         except InputError as error:
             return _fail(2, error, str(error))
@@ -48,6 +51,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 1
         except OSError as error:
+            if error.filename and error.errno in WRONG_PATH:
+                return _fail(2, error, f"{error.filename}: {error.strerror}. Check the path.")
             return _fail(1, error, error.strerror if error.strerror and not error.filename else str(error))
     return 0
 
@@ -79,6 +84,29 @@ def _run(verb: str, as_json: bool, given: dict[str, Any]) -> None:
         from bertsmith.report.summary import print_summary
 
         print_summary(result)
+
+
+def _parse(arguments: Sequence[str] | None) -> dict[str, Any]:
+    found, unknown = parser().parse_known_args(arguments)
+    given = vars(found)
+    if unknown:
+        hint = _hint(unknown[0].partition("=")[0], found.verb) if unknown[0].startswith("-") else ""
+        raise InputError(f"{found.verb} does not take {' '.join(unknown)}.{hint} See: bertsmith {found.verb} --help")
+    for field in fields(VERBS[found.verb]):
+        # An unset variable of the shell gives this, and as a path it would be the working directory.
+        if field.name in ("data", "corpus", "model", "out") and "" in options.listed(given.get(field.name)):
+            name = options.spelled(field.name) if field.kw_only else _about(field).title
+            raise InputError(f"{name} is empty. Give a path or a name.")
+    return given
+
+
+def _hint(unknown: str, verb: str) -> str:
+    flags = {
+        name: [options.spelled(each.name) for each in fields(kind) if each.kw_only] for name, kind in VERBS.items()
+    }
+    if others := [name for name in VERBS if unknown in flags[name]]:
+        return f" It is an option of {', '.join(others)}."
+    return "".join(f" Did you mean {match}?" for match in get_close_matches(unknown, flags[verb], n=1, cutoff=0.7))
 
 
 class _Parser(argparse.ArgumentParser):

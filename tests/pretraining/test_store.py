@@ -178,7 +178,7 @@ def test_a_damaged_store_is_rebuilt(tmp_path, caplog, name, left):
 
 def test_a_newer_format_is_refused(tmp_path):
     (store_of(tmp_path, "cat").folder / "store.json").write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(InputError, match="newer format"):
+    with pytest.raises(InputError, match="Upgrade bertsmith"):
         store_of(tmp_path, "cat")
 
 

@@ -92,6 +92,7 @@ def holds_lists(table: Table, index: int) -> bool:
 def text_columns(table: Table, options: DataOptions, known: Columns | None) -> list[int]:
     if table.plain:
         return list(range(len(table.names)))
+    _check_layout(table, options, listed(options.text))
     found = [given_column(table, column, "--text") for column in listed(options.text)]
     if len(set(found)) < len(found):
         raise InputError(f"--text names the same column of {table.source} twice. A pair needs two columns.")
@@ -115,6 +116,7 @@ def label_column(
     if table.plain and (required or options.label is not None):
         raise InputError(f"{table.source} has one text a line, and no labels. Give a table or a CoNLL file.")
     if options.label is not None:
+        _check_layout(table, options, [str(options.label)])
         label = given_column(table, str(options.label), "--label")
         if label in text:
             raise InputError(f"--text and --label name the same column of {table.source}. Give each its own.")
@@ -136,6 +138,15 @@ def label_column(
 def named(table: Table, text: Sequence[int], label: int | None) -> Columns:
     names = [name or str(position) for position, name in enumerate(table.names, 1)]
     return Columns(tuple(names[index] for index in text), None if label is None else names[label])
+
+
+def _check_layout(table: Table, options: DataOptions, columns: Sequence[str]) -> None:
+    """The user did not name these columns, and may not name others beside --layout."""
+    if options.layout and (missing := [name for name in columns if fold(name) not in map(fold, table.names)]):
+        raise InputError(
+            f"{table.source} lacks {shown(missing)}, which --layout {options.layout} reads. Its columns are "
+            f"{shown(table.names)}. Leave out --layout, and name them with --text and --label if they are not found."
+        )
 
 
 def _infer_text(table: Table, known: Columns | None, free: Sequence[int]) -> list[int]:
@@ -167,7 +178,7 @@ def given_column(table: Table, column: str, option: str) -> int:
         raise InputError(f"{table.source} has {len(found)} columns named {column!r}. Give {option} a position from 1.")
     if found:
         return found[0]
-    if column.isdecimal() and 1 <= int(column) <= len(table.names):
+    if re.fullmatch(r"\d{1,9}", column) and 1 <= int(column) <= len(table.names):
         return int(column) - 1
     raise InputError(
         f"{table.source} has no column {column!r}. Give {option} one of {shown(table.names)}, or a position from 1."

@@ -75,7 +75,7 @@ def split_header(rows: Iterator[Row], request: Request, unit: str = "line") -> T
         return Table(source, positions(len(first)), sample, rows, unit=unit)
     header = next(rows)
     sample, rows = request.peek(rows, live=0)
-    _check_header(header, sample, request.text_names | request.label_names, source, unit)
+    _check_header(header, sample, request, unit)
     return Table(source, [name.strip() for name in header[1]], sample, rows, unit=unit)
 
 
@@ -97,19 +97,20 @@ def _below_titles(rows: Sequence[list[str]], *, wide: bool) -> int:
     return next((index for index, count in enumerate(counts) if count >= least), 0)
 
 
-def _check_header(header: Row, sample: Sequence[Row], expected: Set[str], source: str, unit: str) -> None:
+def _check_header(header: Row, sample: Sequence[Row], request: Request, unit: str) -> None:
     """Stop where taking the first row for a header would evidently lose a row of data."""
-    number, names = header
+    (number, names), source = header, request.source
     folded = [fold(name) for name in names]
-    named = expected & set(folded)
+    named = (request.text_names | request.label_names) & set(folded)
     below = [row for _, cells in sample if (row := [fold(cell) for cell in cells]) != folded]
     recurring = {name for row in below for name, cell in zip(folded, row, strict=True) if name and name == cell}
     if named - recurring:
         return
     if recurring or any(NUMBER.fullmatch(name) or name.count(" ") > 2 or name.endswith((*".?!。",)) for name in folded):
+        layout = " or a --layout" * request.labelled  # pretrain and embed have none
         raise NoHeaderError(
             f"{source}, {unit} {number} looks like data, not column names: {shown(names)}. "
-            "Add --no-header or a --layout; or, if it is the header, give the text column's name with --text."
+            f"Add --no-header{layout}; or, if it is the header, give the text column's name with --text."
         )
     log.warning(f"{source}: took {unit} {number} as the header ({shown(names)}). If it is data, add --no-header.")
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from pydantic import NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
@@ -28,6 +28,8 @@ HEADS: dict[TaskName, tuple[str, str | None]] = {
     "multilabel": ("ForSequenceClassification", "multi_label_classification"),
     "tagging": ("ForTokenClassification", None),
 }
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -120,9 +122,9 @@ class ModelConfig:
 
 def read_config(folder: Path, name: str) -> ModelConfig:
     config = read_json(folder / "config.json")
-    own = _own_settings(config.pop(OWN_TYPE), name) if OWN_TYPE in config else None
+    own = _validated(_OwnSettings, config.pop(OWN_TYPE), name, OWN_TYPE) if OWN_TYPE in config else None
     kind = config["model_type"] = own.family if own else config.get("model_type")
-    if kind not in FAMILIES:
+    if not isinstance(kind, str) or kind not in FAMILIES:
         found = f"is a {kind} model" if kind else "has no model_type in its config.json"
         raise InputError(f"{name} {found}. These architectures work: {', '.join(FAMILIES)}.")
     try:
@@ -130,21 +132,31 @@ def read_config(folder: Path, name: str) -> ModelConfig:
             from transformers import AutoConfig  # takes seconds, and our own folders have no defaults to fill in
 
             config = AutoConfig.for_model(**config).to_dict()
-        spec = FAMILIES[kind].spec(config)
+        spec, task = FAMILIES[kind].spec(config), _task(config)
+    except InputError as error:
+        raise InputError(f"{name} has a config.json that cannot be used: {error}. Choose another model.") from error
     except Exception as error:  # transformers has an exception class for each kind of wrong field
-        raise InputError(f"{name} has a config.json that cannot be used: {error}") from error
-    task = _task(config)
-    spec = replace(spec, per_token=task == "tagging")
+        raise _damaged(name, f"it lacks {error}" if isinstance(error, KeyError) else repr(error)) from error
+    spec = replace(_checked(spec, name), per_token=task == "tagging")
     stock = ModelConfig(config, spec, task or "classification", class_labels(config) if task else [])
     return _with_own(stock, own, name) if own else stock
 
 
-def _own_settings(stored: object, name: str) -> _OwnSettings:
+def _validated(kind: type[T], stored: object, name: str, *place: str) -> T:
     try:
-        return TypeAdapter(_OwnSettings).validate_python(stored)
+        return TypeAdapter(kind).validate_python(stored)
     except ValidationError as error:
         fault = error.errors()[0]
-        raise _damaged(name, f"{'.'.join(map(str, (OWN_TYPE, *fault['loc'])))}: {fault['msg']}") from error
+        raise _damaged(name, f"{'.'.join(map(str, (*place, *fault['loc'])))}: {fault['msg']}") from error
+
+
+def _checked(spec: Spec, name: str) -> Spec:
+    """A family hands on whatever the file holds."""
+    spec = _validated(Spec, asdict(spec), name)
+    for setting, value in vars(spec).items():
+        if any(isinstance(each, int | float) and each < 0 for each in (value if isinstance(value, tuple) else [value])):
+            raise _damaged(name, f"{setting} is negative")
+    return spec
 
 
 def _with_own(config: ModelConfig, own: _OwnSettings, name: str) -> ModelConfig:

@@ -17,6 +17,7 @@ from bertsmith.runtime.files import read_json
 from bertsmith.runtime.hub import HEADS_FILE, WEIGHT_FILES
 
 LANGUAGE = "language."
+LFS_POINTER = b"version https://git-lfs"  # what a clone has in place of the weights if Git LFS is not installed
 
 
 class Found(NamedTuple):
@@ -97,9 +98,13 @@ def _files(folder: Path, name: str) -> list[Path]:
         if (folder / file).exists():
             return [folder / file]
         if (index := folder / f"{file}.index.json").exists():
-            return [folder / Path(shard).name for shard in sorted(set(read_json(index)["weight_map"].values()))]
-    expected = " or ".join(WEIGHT_FILES)
-    raise InputError(f"{name} has no weights: expected {expected}. To train it from random ones, add --from-scratch.")
+            if not isinstance(shards := read_json(index).get("weight_map"), dict):
+                raise InputError(f"{index} has no weight_map. Save or download the model again.")
+            return sorted({folder / Path(str(shard)).name for shard in shards.values()})
+    raise InputError(
+        f"{name} has no weights: expected {' or '.join(WEIGHT_FILES)}. "
+        "Restore the file, or start from random ones: bertsmith finetune --from-scratch."
+    )
 
 
 def _read(file: Path) -> dict[str, Tensor]:
@@ -108,4 +113,14 @@ def _read(file: Path) -> dict[str, Tensor]:
             return load_file(file)
         return dict(torch.load(file, map_location="cpu", weights_only=True))
     except Exception as error:  # a damaged archive or pickle can raise nearly anything
-        raise InputError(f"{file} is damaged or holds more than plain weights. Save or download it again.") from error
+        raise InputError(f"{file} {_fault(file)}") from error
+
+
+def _fault(file: Path) -> str:
+    try:
+        with file.open("rb") as opened:
+            if opened.read(len(LFS_POINTER)) == LFS_POINTER:
+                return "is only a pointer of Git LFS. Run git lfs pull in its folder, or give the model's Hub name."
+    except OSError as error:
+        return f"cannot be read ({error.strerror}). Save or download it again."
+    return "is damaged or holds more than plain weights. Save or download it again."

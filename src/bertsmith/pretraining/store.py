@@ -1,13 +1,13 @@
 """A tokenized corpus on disk: its format, and reading it. docs/corpus.md describes the format."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
 import numpy as np
 
 from bertsmith.errors import InputError
 from bertsmith.pretraining.cache import DamagedError
-from bertsmith.runtime.files import read_json, write_json
+from bertsmith.runtime.files import read_json, refuse_newer, write_json
 
 FORMAT_VERSION = 1
 DESCRIPTION = "store.json"
@@ -70,14 +70,14 @@ def describe(folder: Path, sizes: Sizes) -> None:
 
 def _sizes(folder: Path) -> Sizes:
     try:
-        described = {name: value for name, value in read_json(folder / DESCRIPTION).items() if isinstance(value, int)}
-        if described.pop("format_version") <= FORMAT_VERSION:
-            return Sizes(**described)
-    except (InputError, KeyError, TypeError):
-        raise DamagedError(f"{DESCRIPTION} cannot be read") from None
-    raise InputError(
-        f"The store {folder} has a newer format than version {FORMAT_VERSION}. Upgrade bertsmith, or remove the folder."
-    )
+        described = read_json(folder / DESCRIPTION)
+    except InputError:
+        described = {}
+    refuse_newer(folder / DESCRIPTION, described.get("format_version"), FORMAT_VERSION)
+    names = [field.name for field in fields(Sizes)]
+    if not all(isinstance(described.get(name), int) for name in ("format_version", *names)):
+        raise DamagedError(f"{DESCRIPTION} cannot be read")
+    return Sizes(*(described[name] for name in names))
 
 
 def _mapped(path: Path, kind: str, length: int) -> np.ndarray:

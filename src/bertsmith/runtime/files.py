@@ -79,14 +79,21 @@ def explaining_full_disk(path: Path) -> Iterator[None]:
 
 def write_json(path: Path, value: Any) -> None:
     with atomic(path) as file:
-        file.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+        # A file's name that is not UTF-8 has lone surrogates, and their escapes are JSON's too.
+        file.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", "utf-8", "backslashreplace")
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
+    except (OSError, ValueError, TypeError, RecursionError) as error:
         raise InputError(f"{path} cannot be read as a JSON object ({error}). Restore the file.") from error
+
+
+def refuse_newer(path: Path, version: object, newest: int) -> None:
+    """Comes before anything else is read, since a later format may differ in all the rest."""
+    if isinstance(version, int) and version > newest:
+        raise InputError(f"{path} has format version {version}; this release reads {newest}. Upgrade bertsmith.")
 
 
 def read_tokenizer(folder: Path) -> Tokenizer:

@@ -12,8 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from bertsmith.distributed.messages import State
-from bertsmith.errors import InputError
-from bertsmith.runtime.files import atomic
+from bertsmith.runtime.files import atomic, refuse_newer
 
 FORMAT_VERSION = 1
 
@@ -34,10 +33,8 @@ def read_checkpoint(path: Path) -> dict[str, State]:
     try:
         with safe_open(path, "pt") as file:
             header = file.metadata() or {}
-            if (version := header.get("format_version", "")).isdecimal() and int(version) > FORMAT_VERSION:
-                raise InputError(
-                    f"{path} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade bertsmith."
-                )
+            version = header.get("format_version", "")
+            refuse_newer(path, version.isdecimal() and int(version), FORMAT_VERSION)
             tensors = file.get_tensors()
     except (SafetensorError, OSError) as error:
         raise DamagedError(error) from error
