@@ -23,6 +23,8 @@ from tests import faults
 from tests.stored import make
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/recorded.json"))
+# Where numbers are rounded, a last bit can put one on the other side of a level.
+TOLERANCES = {"encoder": 1e-4, "model": 1e-4, "packed": 2e-2}
 
 
 @pytest.fixture(params=RELEASES, ids=lambda release: release.name)
@@ -60,10 +62,10 @@ def the_store_in_the_cache():
 
 def test_every_model_gives_its_recorded_vectors_and_answers(recorded):
     for model, expected in recorded["vectors"].items():
-        np.testing.assert_allclose(make.vectors(model), expected, atol=1e-4)
+        np.testing.assert_allclose(make.vectors(model), expected, atol=TOLERANCES[model])
     for model, by_backend in recorded["answers"].items():
         for backend, expected in by_backend.items():
-            assert_answers(make.answers(model, backend), expected, 1e-2 if backend == "onnx" else 1e-4)
+            assert_answers(make.answers(model, backend), expected, TOLERANCES[model])
 
 
 @pytest.mark.parametrize("name", ["encoder", "model", "packed"])
@@ -89,8 +91,8 @@ def test_unfinished_fine_tuning_resumes_to_the_model_of_a_run_that_was_never_sto
 def test_so_does_an_unfinished_compression(recorded, caplog):
     bertsmith.compress("model", "train.csv", out="unfinished-compression", **make.COMPRESSION)
     assert "Resuming from step 3" in caplog.messages
-    # On another processor, a weight may fall on the other side of a level.
-    assert_answers(make.answers("unfinished-compression", "torch"), recorded["answers"]["packed"]["torch"], 2e-2)
+    expected = recorded["answers"]["packed"]["torch"]
+    assert_answers(make.answers("unfinished-compression", "torch"), expected, TOLERANCES["packed"])
 
 
 def test_a_store_has_its_recorded_arrays_and_trains_as_a_new_one(recorded):
