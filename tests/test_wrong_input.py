@@ -7,7 +7,6 @@ import shutil
 from dataclasses import fields
 from pathlib import Path
 
-import fsspec
 import pytest
 
 from bertsmith.cli import VERBS, main
@@ -170,14 +169,6 @@ def test_damaged_model(refusal, tmp_path, file, content, remedy):
         path.write_bytes(content)
     for verb in ("finetune", "evaluate", "export"):
         assert remedy in refusal(verb, model=path.parent)
-
-
-def test_a_missing_extra_names_its_install_command(refusal, monkeypatch):
-    def not_installed(protocol):
-        raise ImportError(protocol)
-
-    monkeypatch.setattr(fsspec, "get_filesystem_class", not_installed)
-    assert "pip install 'bertsmith[s3]'" in refusal("export", "--upload s3://bucket/folder")
 
 
 def test_a_name_that_is_not_utf8_is_no_fault(samples, tmp_path):

@@ -54,8 +54,8 @@ class Reader:
             self._command(command, block)
 
     def _resolve(self, kind, given, defaults=None):
-        for name in {"config", "recipe"} & given.keys():
-            self._stand_ins.settings_file(given[name])
+        for path in filter(None, map(given.get, ("config", "recipe"))):
+            self._stand_ins.settings_file(path)
         options = self._as_written(kind, given, defaults)
         self._stand_ins.for_options(options)
         given = shortened(options, given)
