@@ -34,6 +34,7 @@ FILES = {
     "list.yaml": b"- 1",
     "broken.yaml": b"layers: [",
 }
+EVERY = " ".join(VERBS)
 LONG = "x" * 300
 
 
@@ -98,11 +99,11 @@ def test_wrong_model(refusal, verb):
 @pytest.mark.parametrize(
     ("verbs", "flags", "remedy"),
     [
-        (VERBS, "--jsn-lines", "--help"),
-        (VERBS, "extra.csv --json extra.csv", "does not take"),
-        (VERBS, "--config nowhere.yaml", "cannot be read"),
-        (VERBS, "--config list.yaml", "must map option names"),
-        (VERBS, "--config train.csv", "must end in"),
+        (EVERY, "--jsn-lines", "--help"),
+        (EVERY, "extra.csv", "does not take"),
+        (EVERY, "--config nowhere.yaml", "cannot be read"),
+        (EVERY, "--config list.yaml", "must map option names"),
+        (EVERY, "--config train.csv", "must end in"),
         ("build finetune compress pretrain profile", "--batch_size=8", "Did you mean --batch-size?"),
         ("finetune export", "--speedup 2", "an option of build, compress."),
         ("build finetune compress pretrain profile", "--batch-size 0", "greater than or equal to 1"),
@@ -137,7 +138,7 @@ def test_wrong_model(refusal, verb):
     ids=lambda value: f"{value!s:.24}",
 )
 def test_wrong_options(refusal, verbs, flags, remedy):
-    for verb in verbs.split() if isinstance(verbs, str) else verbs:
+    for verb in verbs.split():
         assert remedy in refusal(verb, flags)
 
 

@@ -1,9 +1,11 @@
-"""Follows each page of the manual from top to bottom, in an empty folder."""
+"""Follows each page of the manual from top to bottom, in a folder that has only the examples."""
 
 import ast
 import inspect
 import io
+import logging
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -111,8 +113,10 @@ class Reader:
 
 
 @pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
-def test_the_commands_and_snippets_of_a_page_run(page, models, tmp_path, monkeypatch):
+def test_the_commands_and_snippets_of_a_page_run(page, models, tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
+    shutil.copytree(pages.ROOT / "examples", "examples")
+    caplog.set_level(logging.INFO, "bertsmith")  # which also undoes a level that a snippet sets
     reader = Reader(models, monkeypatch)
     for block in pages.blocks(page):
         reader.follow(block)
