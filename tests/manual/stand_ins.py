@@ -18,7 +18,7 @@ TABLES = (".csv", ".tsv", ".jsonl", ".json", ".parquet", ".xlsx")
 WORDS = [*corpora.TOPICS, *corpora.COUNT]
 # These need a network, a GPU, other processes or much time. They are checked as written, and then left out.
 LEFT_OUT = (
-    "upload", "track", "workers", "device", "precision", "processor",
+    "upload", "track", "workers", "device", "precision", "processor", "compile",
     "epochs", "minutes", "tokens", "compress_minutes", "max_length",
 )  # fmt: skip
 SHORT = {"steps": 2, "compress_steps": 2, "batch_size": 4, "rounds": 1}
