@@ -51,7 +51,7 @@ bertsmith build: --accumulate --batch-size --bucket-mb --clip --compile --compre
   --speedup --split-text --steps --student --task --teacher --temperature --test --text --timeout --track
   --unlabelled --upload --vocab-size --warmup --weight-decay --workers -h 1:data
 bertsmith check: --config --encoding --eval --help --json --label --layout --max-length --model --no-header
-  --seed --separator --task --test --text -h 1:data
+  --seed --separator --split-text --task --test --text -h 1:data
 bertsmith compress: --accumulate --batch-size --bucket-mb --clip --compile --config --device --distill
   --dropout --encoding --epochs --eval --eval-every --exchange --help --json --label --layer-decay --layout
   --lr --max-drop --max-length --minutes --no-bias-correction --no-header --no-overlap --out --overlap
@@ -88,7 +88,8 @@ build: 1:data! accumulate batch_size bucket_mb clip compile compress_minutes com
   overwrite patience precision processor recipe report_examples save_every schedule seed separator speedup
   split_text steps student task teacher temperature test text timeout track unlabelled upload vocab_size
   warmup weight_decay workers
-check: 1:data! config encoding eval label layout max_length model no_header seed separator task test text
+check: 1:data! config encoding eval label layout max_length model no_header seed separator split_text
+  task test text
 choices: backend=onnx backend=torch distill=full distill=hidden distill=layerwise distill=logits distill=none
   documents=auto documents=blocks documents=files documents=lines format=onnx format=transformers head_init=probe
   head_init=random layout=ag-news layout=ag-news-pair layout=cola layout=dbpedia layout=imdb layout=mnli

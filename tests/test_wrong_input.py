@@ -32,6 +32,7 @@ FILES = {
     "headless.csv": b"The cat is here and it plays.,1\nThe ox is not here at all.,2\n",
     "ragged.csv": b"text,label\ncat,a\nox,b,c\n",
     "list.yaml": b"- 1",
+    "deep.yaml": b"[" * 1000,
     "broken.yaml": b"layers: [",
 }
 EVERY = " ".join(VERBS)
@@ -101,7 +102,11 @@ def test_wrong_model(refusal, verb):
     [
         (EVERY, "--jsn-lines", "--help"),
         (EVERY, "extra.csv", "does not take"),
-        (EVERY, "--config nowhere.yaml", "cannot be read"),
+        (EVERY, "--config nowhere.yaml", "Check the path"),
+        (EVERY, "--config broken.yaml", "line 1: expected"),
+        ("check", "--config deep.yaml", "Write an option a line"),
+        ("build finetune compress pretrain", "--epochs 1e308", "less than"),
+        ("build compress", "--temperature 1e308", "less than"),
         (EVERY, "--config list.yaml", "must map option names"),
         (EVERY, "--config train.csv", "must end in"),
         ("build finetune compress pretrain profile", "--batch_size=8", "Did you mean --batch-size?"),
@@ -150,6 +155,7 @@ def test_wrong_options(refusal, verbs, flags, remedy):
         ("config.json", {"intermediate_size": -1}, "widths is negative"),
         ("config.json", {"layer_norm_eps": "small"}, "Restore the file"),
         ("config.json", {"architectures": [1]}, "Restore the file"),
+        ("config.json", {"id2label": ["cat", "ox"]}, "map numbers to names"),
         ("config.json", {"model_type": ["bert"]}, "These architectures work"),
         ("config.json", {"hidden_act": "silu"}, "Choose another model"),
         ("model.safetensors", None, "Restore the file"),

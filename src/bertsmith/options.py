@@ -62,6 +62,9 @@ Count = Annotated[int, BeforeValidator(_written_out)]
 Model = Annotated[Location, flag("MODEL", "A bertsmith folder, a transformers folder or a Hugging Face Hub name.")]
 Data = Annotated[Source, flag("DATA", "A table (CSV, TSV, JSON, Parquet, xlsx) or a CoNLL file.")]
 Seed = Annotated[int, flag("N", "Seed of every random choice.", ge=0, lt=2**32)]
+SplitText = Annotated[
+    int | None, flag("N", "Turn each training text into N pairs, each cut at a random word.", ge=1, le=100)
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -193,11 +196,13 @@ class ExchangeOptions(ProcessOptions):
 class TrainingOptions(ExchangeOptions, StepOptions):
     section = "training"
 
-    epochs: Annotated[float | None, flag("N", "Passes over the data. Default: by its size and difficulty.", gt=0)] = (
+    epochs: Annotated[
+        float | None, flag("N", "Passes over the data. Default: by its size and difficulty.", gt=0, le=10**9)
+    ] = None
+    steps: Annotated[int | None, flag("N", "Optimizer steps, in place of --epochs.", ge=0, le=10**15)] = None
+    minutes: Annotated[float | None, flag("N", "Time for the steps; in compress, for everything.", gt=0, le=10**9)] = (
         None
     )
-    steps: Annotated[int | None, flag("N", "Optimizer steps, in place of --epochs.", ge=0)] = None
-    minutes: Annotated[float | None, flag("N", "Time for the steps; in compress, for everything.", gt=0)] = None
     lr: Annotated[float | None, flag("RATE", "Peak learning rate. Default: by the model's width.", gt=0)] = None
     schedule: Annotated[Schedule, flag("NAME", "How the rate falls after warm-up.")] = "linear"
     warmup: Annotated[float, flag("SHARE", "Share of the steps in which the rate rises.", ge=0, le=1)] = 0.1
@@ -227,9 +232,7 @@ class TuningOptions(Options):
     new_head: Annotated[bool, flag("", "Start a new head even if the model already has one for these labels.")] = False
     label_smoothing: Annotated[float, flag("X", "Share of the target spread over all classes.", ge=0, lt=1)] = 0.05
     from_scratch: Annotated[bool, flag("", "Take only the model's config and tokenizer; draw all weights.")] = False
-    split_text: Annotated[
-        int | None, flag("N", "Turn each training text into N pairs, each cut at a random word.", ge=1, le=100)
-    ] = None
+    split_text: SplitText = None
     freeze: Annotated[int, flag("N", "Keep the embeddings and the lowest N layers fixed; 0 trains all.", ge=0)] = 0
 
 
@@ -254,7 +257,9 @@ class DistillOptions(Options):
     distill: Annotated[
         Distill | None, flag("NAME", "What the student learns from. Default: hidden; under a recipe, as it says.")
     ] = None
-    temperature: Annotated[float | None, flag("T", "Softens the teachers' probabilities. Default: 2.", gt=0)] = None
+    temperature: Annotated[
+        float | None, flag("T", "Softens the teachers' probabilities. Default: 2.", gt=0, le=10**6)
+    ] = None
     student: Annotated[Location | None, flag("NAME", "Teach this model, in place of a copy of the teacher.")] = None
     teacher: Annotated[
         Location | Sequence[Location], flag("NAME", "One more teacher; the mean of all their logits is taught.")
@@ -282,7 +287,9 @@ class StartOptions(Options):
     model: Annotated[Location | None, flag("NAME", f"The model to adapt. Default: {DEFAULT_MODEL}.")] = None
     size: Annotated[Size | None, flag("NAME", "Start from random weights, in place of --model.")] = None
     tokenizer: Annotated[Location | None, flag("NAME", "For --size. Default: one is trained on the corpus.")] = None
-    vocab_size: Annotated[int | None, flag("N", "Most pieces of a trained tokenizer. Default: by size.", ge=1)] = None
+    vocab_size: Annotated[
+        int | None, flag("N", "Most pieces of a trained tokenizer. Default: by size.", ge=1, le=2**31)
+    ] = None
     vocab: Annotated[Location | None, flag("FILE", "A table of words and their ids from 0, as the tokenizer.")] = None
     codes: Annotated[bool, flag("", "The text is integers with spaces between, each a word of --vocab.")] = False
     code_offset: Annotated[int, flag("N", "A code is its word's id plus N.", ge=0, le=2**31)] = 0
@@ -304,7 +311,9 @@ class ObjectiveOptions(Options):
     task_embeddings: Annotated[bool, flag("", "Add a learned vector for the step's objectives to the input.")] = False
     mask_share: Annotated[float, flag("SHARE", "Of a row's tokens, those to be predicted.", gt=0, le=1)] = 0.15
     mask_unit: Annotated[Literal["token", "word", "span"], flag("NAME", "What is masked as a whole.")] = "token"
-    max_predictions: Annotated[int | None, flag("N", "At most N in a row. Default for notes: 10.", ge=1)] = None
+    max_predictions: Annotated[int | None, flag("N", "At most N in a row. Default for notes: 10.", ge=1, le=2**31)] = (
+        None
+    )
     rg_temperature: Annotated[float, flag("T", "What rg divides its cosines by.", gt=0)] = 0.1
 
 
@@ -344,8 +353,10 @@ class CompressOptions(
 class BuildOptions(DistillOptions, TargetOptions, FinetuneOptions):
     """Fine-tune, then compress: a labelled file in, a small measured ONNX model out."""
 
-    compress_steps: Annotated[int | None, flag("N", "Training steps after pruning. Default: by DATA.", ge=0)] = None
-    compress_minutes: Annotated[float | None, flag("N", "Time for the whole compression.", gt=0)] = None
+    compress_steps: Annotated[
+        int | None, flag("N", "Training steps after pruning. Default: by DATA.", ge=0, le=10**15)
+    ] = None
+    compress_minutes: Annotated[float | None, flag("N", "Time for the whole compression.", gt=0, le=10**9)] = None
 
 
 @dataclass(frozen=True)
@@ -397,6 +408,7 @@ class CheckOptions(SplitOptions, DataOptions):
     data: Data
     _: KW_ONLY
     model: Annotated[Location, flag("NAME", "The model whose tokenizer measures the lengths.")] = DEFAULT_MODEL
+    split_text: SplitText = None
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,14 @@ def test_what_training_would_refuse_is_still_described(tmp_path, encoder):
     assert "only one class" in result.warnings[0]
 
 
+def test_split_texts_are_measured_as_pairs(files, encoder):
+    whole, split = (bertsmith.check("train.csv", model=encoder, split_text=count) for count in (None, 2))
+    assert split.tokens["longest"] == whole.tokens["longest"] + 1  # a second [SEP]
+    pairs = tiny.write_table(Path("pairs.csv"), [("cat", *row) for row in ROWS], ("text1", "text2", "label"))
+    with pytest.raises(bertsmith.InputError, match="cuts single texts"):
+        bertsmith.check(pairs, model=encoder, split_text=2)
+
+
 def test_without_the_default_model_only_lengths_are_missing(files, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", "empty")
     result = bertsmith.check("train.csv")

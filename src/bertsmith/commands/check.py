@@ -9,6 +9,7 @@ import numpy as np
 
 from bertsmith.commands.inputs import Files, with_length
 from bertsmith.commands.verb import verb
+from bertsmith.data.cuts import check_single
 from bertsmith.data.examples import Examples
 from bertsmith.data.labels import distinct
 from bertsmith.data.tokens import naming_rows, report_cut
@@ -29,6 +30,8 @@ def check(options: CheckOptions) -> CheckResult:
     with collected_warnings() as warnings:
         files = Files.read(options)
         data = files.data
+        if options.split_text:
+            check_single(data)
         _check_labels(files)
         repeats = files.report_repeats()
         lengths = _lengths(files, options)
@@ -76,10 +79,9 @@ def _lengths(files: Files, options: CheckOptions) -> dict[str, Any]:
             raise
         log.warning(f"Lengths in tokens were not measured. {error}")
         return {"tokens": None, "share_too_long": None}
-    model = with_length(
-        replace(model, manifest=replace(model.manifest, columns=files.data.columns)), options.max_length
-    )
-    limit, task = model.manifest.max_length, TASKS[files.data.task](())
+    manifest = replace(model.manifest, columns=files.data.columns, split_text=bool(options.split_text))
+    model = with_length(replace(model, manifest=manifest), options.max_length)
+    limit, task = model.manifest.max_length, TASKS[files.data.task]((), split_text=manifest.split_text)
     model.tokenizer.enable_truncation(NO_LIMIT)
 
     def measure(examples: Examples) -> np.ndarray:

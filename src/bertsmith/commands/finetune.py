@@ -13,11 +13,11 @@ from bertsmith.commands.inputs import Files, Sets, with_length
 from bertsmith.commands.parallel import in_parallel
 from bertsmith.commands.run_folder import DOCUMENTS, REPORT_FILE, RunFolder
 from bertsmith.commands.verb import verb
+from bertsmith.data.cuts import check_single
 from bertsmith.data.examples import Examples
 from bertsmith.data.header import shown
 from bertsmith.data.places import counted
 from bertsmith.data.splits import HeldOut
-from bertsmith.errors import InputError
 from bertsmith.model.folder import MODEL_FILES, Model, open_model
 from bertsmith.options import FinetuneOptions
 from bertsmith.report.training_pages import finetune_page
@@ -72,8 +72,8 @@ def prepare(files: Files, options: FinetuneOptions) -> tuple[Model, Sets]:
     """The start model, set up for the data's task and labels, and the data as that model reads it."""
     data = files.data
     choose_dtype(options.precision, choose_device(options.device))
-    if options.split_text and (data.task == "tagging" or len(data.columns.text) == 2):
-        raise InputError(f"--split-text cuts single texts, and {data.source} has pairs or tagged words. Leave it out.")
+    if options.split_text:
+        check_single(data)
     labels = TASKS[data.task].new_labels(data)
     files.report_repeats()
     start = open_model(options.model, with_weights=not options.from_scratch)

@@ -86,8 +86,14 @@ def _read_config(path: Path, known: list[str]) -> dict[str, Any]:
         raise InputError(f"--config {path}: the name must end in {' or '.join(parsers)}.")
     try:
         stored = parsers[path.suffix.lower()](path.read_text(encoding="utf-8-sig")) or {}
-    except (OSError, ValueError, yaml.YAMLError) as error:
-        raise InputError(f"--config {path} cannot be read: {error}") from error
+    except OSError as error:
+        raise InputError(f"--config {path} cannot be read ({error.strerror}). Check the path.") from error
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
+        fault = str(error).splitlines()[0]
+        if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+            fault = f"line {error.problem_mark.line + 1}: {error.problem}"
+        example = "epochs = 3" if path.suffix.lower() == ".toml" else "epochs: 3"
+        raise InputError(f"--config {path} cannot be read ({fault}). Write an option a line, as {example}.") from error
     if not isinstance(stored, dict):
         raise InputError(f"--config {path} must map option names to values, such as epochs to 3.")
     options = {str(key).lower().lstrip("-").replace("-", "_"): value for key, value in stored.items()}

@@ -4,9 +4,15 @@ import random
 import re
 from collections.abc import Iterator
 
-from bertsmith.data.examples import Text
+from bertsmith.data.examples import Examples, Text
+from bertsmith.errors import InputError
 
 GAP = re.compile(r"\s+")
+
+
+def check_single(data: Examples) -> None:
+    if data.task == "tagging" or len(data.columns.text) == 2:
+        raise InputError(f"--split-text cuts single texts, and {data.source} has pairs or tagged words. Leave it out.")
 
 
 def cuts(text: Text, count: int = 1, seed: int | None = None) -> Iterator[Text]:

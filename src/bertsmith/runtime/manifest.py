@@ -13,7 +13,7 @@ from bertsmith.data.opening import Known
 from bertsmith.data.splits import HeldOut
 from bertsmith.errors import InputError
 from bertsmith.options import LayoutName, TaskName
-from bertsmith.runtime.files import read_json, write_json
+from bertsmith.runtime.files import read_json, refuse_newer, write_json
 from bertsmith.scoring.task import Task
 from bertsmith.scoring.tasks import TASKS
 
@@ -64,11 +64,7 @@ def read_manifest(folder: Path) -> Manifest | None:
     if not path.exists():
         return None
     stored = read_json(path)
-    version = stored.get("format_version")
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade bertsmith."
-        )
+    refuse_newer(path, stored.get("format_version"), FORMAT_VERSION)
     labels = class_labels(read_json(folder / "config.json"))
     try:
         return TypeAdapter(Manifest).validate_python(stored | {"labels": labels})
@@ -84,5 +80,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 
 def class_labels(config: Mapping[str, Any]) -> list[str]:
-    names = {str(index): str(name) for index, name in (config.get("id2label") or {}).items()}
+    if not isinstance(stored := config.get("id2label") or {}, dict):
+        raise InputError('The id2label of config.json must map numbers to names. Write it as in {"0": "billing"}.')
+    names = {str(index): str(name) for index, name in stored.items()}
     return [names.get(str(index), f"LABEL_{index}") for index in range(len(names))]

@@ -77,6 +77,6 @@ def default_rate(hidden_size: int, exchange: str, *, random_head: bool) -> float
 def default_epochs(steps_per_epoch: int, probe_score: float | None = None) -> float:
     """What training can gain is a share of the error that the probe leaves, so little error is worth few epochs."""
     most = 2 if steps_per_epoch >= MANY_STEPS_PER_EPOCH else 3
-    worth = most if probe_score is None else round(min(most, (1 - probe_score) / ERROR_PER_EPOCH))
+    worth: float = most if probe_score is None else round(min(most, (1 - probe_score) / ERROR_PER_EPOCH))
     worth = max(1, worth, min(most, ENOUGH_STEPS / steps_per_epoch))
     return min(MOST_EPOCHS, worth if worth * steps_per_epoch >= LEAST_STEPS else -(-LEAST_STEPS // steps_per_epoch))
