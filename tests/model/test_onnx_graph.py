@@ -35,6 +35,20 @@ def test_fp32_equals_pytorch(family_folder, shape):
     np.testing.assert_allclose(Session(graph).logits(TOKENS), network.logits(TOKENS), atol=1e-4)
 
 
+def optimized(graph, folder):
+    """What ONNX Runtime makes of the graph as it loads."""
+    settings = onnxruntime.SessionOptions()
+    settings.optimized_model_filepath, settings.log_severity_level = str(folder / "optimized.onnx"), 3
+    onnxruntime.InferenceSession(graph, settings)
+    return onnx.load(folder / "optimized.onnx").graph
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_onnxruntime_does_not_put_its_slow_norm_back(bert, tmp_path, int8):
+    nodes = optimized(build_graph(shaped(bert, "whole"), int8=int8), tmp_path).node
+    assert [node.op_type for node in nodes if "Norm" in node.op_type] == ["LayerNormalization"] * 7
+
+
 @pytest.mark.parametrize("activation", ["relu", "gelu_new"])
 def test_other_activations(tmp_path, activation):
     network = open_model(tiny.save(tmp_path, hidden_act=activation)).classifier()

@@ -107,9 +107,14 @@ class Graph:
         return self.node("Reshape", self.node("Slice", flat, [0], [array.size]), array.shape)
 
     def _quantize_tokens(self, x: str, span: TokenRange) -> tuple[str, str]:
-        peaks = self.node("ReduceMax", self.node("Abs", x) if span.lowest is None else x, [1])  # [tokens, 1]
-        scales = self.node("Div", self.node("Max", peaks, np.float32(span.least_peak)), np.float32(span.steps))
-        return self.node("QuantizeLinear", self.node("Div", x, scales), np.float32(1), np.uint8(span.zero)), scales
+        """The integers, and their scales [tokens, 1]. Nothing else of x's size is written."""
+        node = self.node
+        peaks = [node("ReduceMax", x, [1], keepdims=0)]  # [tokens]
+        if span.lowest is None:
+            peaks.append(node("Neg", node("ReduceMin", x, [1], keepdims=0)))
+        scales = node("Div", node("Max", *peaks, np.float32(span.least_peak)), np.float32(span.steps))
+        zeros = node("Expand", np.uint8(span.zero), node("Shape", scales))
+        return node("QuantizeLinear", x, scales, zeros, axis=0), node("Unsqueeze", scales, [1])
 
     def lookup(self, table: Tensor, indices: str) -> str:
         if not self.int8:

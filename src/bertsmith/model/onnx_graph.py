@@ -2,10 +2,12 @@
 
 ONNX Runtime's optimizer does not fuse attention in traced exports, and makes a head-pruned model one that runs and
 is wrong, so the fused operators are written directly. As in the encoder, tokens are packed and only attention pads.
+
+SkipLayerNormalization is avoided: on the CPU it is scalar code, and takes six times as long as two Adds and a norm.
 """
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.encoder import Attention, Embeddings, FeedForward, Linear, Norm, Sublayer
@@ -60,11 +62,10 @@ def _embeddings(graph: Graph, embeddings: Embeddings, ids: str, at: Indices) -> 
     if (segments := embeddings.segments) is not None:
         segment = packed(graph.input("token_type_ids")) if segments.num_embeddings > 1 else 0
         x = graph.node("Add", x, graph.node("Gather", segments.weight, segment))
-    if embeddings.positions is None:
-        x = _norm(graph, embeddings.norm, x)
-    else:
+    if embeddings.positions is not None:
         positions = embeddings.positions.weight[embeddings.first_position :]
-        x = _add_and_norm(graph, embeddings.norm, x, graph.lookup(positions, at.positions))
+        x = graph.node("Add", x, graph.lookup(positions, at.positions))
+    x = _norm(graph, embeddings.norm, x)
     return x if embeddings.widen is None else _linear(graph, x, embeddings.widen)
 
 
@@ -72,7 +73,7 @@ def _attention(graph: Graph, sublayer: Attention, hidden: str, at: Indices, *, f
     node = graph.node
     residual = asking = node("Gather", hidden, at.first) if first_only else hidden
     if not sublayer.units:
-        return _merge_emptied(graph, sublayer, residual)
+        return _close(graph, sublayer, residual)
     if sublayer.norm_first:
         hidden = _norm(graph, sublayer.norm, hidden)
         asking = node("Gather", hidden, at.first) if first_only else hidden
@@ -99,29 +100,23 @@ def _attention(graph: Graph, sublayer: Attention, hidden: str, at: Indices, *, f
     mixed = node("Flatten", mixed, axis=2)  # [slots, or rows; heads * head size]
     if not first_only:
         mixed = node("Gather", mixed, slots.of_token)
-    return _merge(graph, sublayer, residual, graph.product(mixed, sublayer.output))
+    return _close(graph, sublayer, node("Add", graph.product(mixed, sublayer.output), residual))
 
 
 def _feed_forward(graph: Graph, sublayer: FeedForward, hidden: str) -> str:
     if not sublayer.units:
-        return _merge_emptied(graph, sublayer, hidden)
+        return _close(graph, sublayer, hidden)
     x = _norm(graph, sublayer.norm, hidden) if sublayer.norm_first else hidden
     neurons = _activate(graph, graph.product(x, sublayer.input), sublayer.input, sublayer.activation)
     if sublayer.gate is not None:
         neurons = graph.node("Mul", neurons, _linear(graph, x, sublayer.gate))
     output = graph.product(neurons, sublayer.output, neuron_range(gated=sublayer.gate is not None))
-    return _merge(graph, sublayer, hidden, output)
+    return _close(graph, sublayer, graph.node("Add", output, hidden))
 
 
-def _merge(graph: Graph, sublayer: Sublayer, residual: str, product: str) -> str:
-    if sublayer.norm_first:
-        return graph.node("Add", residual, _add_bias(graph, product, sublayer.output))
-    assert isinstance(sublayer.norm, nn.LayerNorm)
-    return _add_and_norm(graph, sublayer.norm, product, residual, sublayer.output.bias)
-
-
-def _merge_emptied(graph: Graph, sublayer: Sublayer, residual: str) -> str:
-    total = _add_bias(graph, residual, sublayer.output)
+def _close(graph: Graph, sublayer: Sublayer, total: str) -> str:
+    """`total` is the residual plus the units' product, if there are units."""
+    total = _add_bias(graph, total, sublayer.output)
     return total if sublayer.norm_first else _norm(graph, sublayer.norm, total)
 
 
@@ -138,12 +133,6 @@ def _norm(graph: Graph, norm: Norm, x: str) -> str:
         return x
     bias = () if norm.bias is None else (norm.bias,)
     return graph.node("LayerNormalization", x, norm.weight, *bias, epsilon=norm.eps)
-
-
-def _add_and_norm(graph: Graph, norm: nn.LayerNorm, x: str, residual: str, *bias: Tensor) -> str:
-    return graph.node(
-        "SkipLayerNormalization", x, residual, norm.weight, norm.bias, *bias, epsilon=norm.eps, domain=FUSED
-    )
 
 
 def _activate(graph: Graph, product: str, linear: Linear, activation: Activation) -> str:
