@@ -69,10 +69,35 @@ def test_int8_equals_its_twin_and_is_close_to_fp32(family_folder, shape):
 
 def test_int8_matrices_cannot_saturate_without_vnni(bert):
     graph = onnx.load_from_string(build_graph(shaped(bert, "whole"), int8=True)).graph
+    assert largest_weights(graph) == {("int8", 64)}
+
+
+def largest_weights(graph):
     constants = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
     matrices = [constants[node.input[1]] for node in graph.node if node.op_type == "MatMulIntegerToFloat"]
     assert len(matrices) == 18
-    assert {(matrix.dtype.name, int(np.abs(matrix).max())) for matrix in matrices} == {("int8", 64)}
+    return {(matrix.dtype.name, int(np.abs(matrix.astype(int)).max())) for matrix in matrices}
+
+
+@pytest.mark.parametrize("shape", ["whole", "pruned"])
+def test_a_graph_for_vnni_equals_its_twin(family_folder, shape):
+    network = shaped(family_folder, shape)
+    graph = build_graph(network, int8=True, processor="vnni")
+    onnx.checker.check_model(graph)
+    differences = np.abs(Session(graph).logits(TOKENS) - simulated(network, "vnni").logits(TOKENS)).max(1)
+    assert differences.min() < 1e-5 and differences.max() < 0.03
+
+
+def test_a_graph_for_vnni_answers_alike_with_signed_and_unsigned_weights(bert, tmp_path):
+    """The graph's test of the processor is made to fail, as it does where products saturate."""
+    given = build_graph(shaped(bert, "whole"), int8=True, processor="vnni")
+    model = onnx.load_from_string(given)
+    assert [(each.key, each.value) for each in model.metadata_props] == [("processor", "vnni")]
+    (test,) = (node for node in model.graph.node if node.op_type == "Equal")
+    test.op_type = "Greater"
+    failing = model.SerializeToString()
+    assert largest_weights(optimized(failing, tmp_path)) == {("uint8", 255)}
+    np.testing.assert_array_equal(Session(failing).logits(TOKENS), Session(given).logits(TOKENS))
 
 
 @pytest.mark.parametrize("int8", [False, True])
@@ -106,7 +131,7 @@ def test_inputs_and_output(family_folder):
 
 @pytest.mark.parametrize("int8", [False, True])
 def test_a_wrong_graph_is_not_kept(bert, tmp_path, monkeypatch, int8):
-    monkeypatch.setattr(export, "build_graph", lambda _, int8: build_graph(shaped(bert, "pruned"), int8=int8))
+    monkeypatch.setattr(export, "build_graph", lambda _, **how: build_graph(shaped(bert, "pruned"), **how))
     with pytest.raises(RuntimeError, match="not kept"):
         export.write_onnx(shaped(bert, "whole"), tmp_path / "model.onnx", TOKENS, int8=int8)
     assert not list(tmp_path.iterdir())

@@ -79,6 +79,8 @@ class Parties:
 def gather(model: Model, sources: Sources, held_out: HeldOut, options: CompressOptions) -> Parties:
     files, recipe = sources.files, sources.recipe or Recipe(int8=True)
     recipe = replace(recipe, vocab_size=options.vocab_size or recipe.vocab_size)
+    if options.processor != "any" and not recipe.exports_int8:
+        raise InputError(f"--processor {options.processor} is about int8. Leave it out, or give the recipe int8: true.")
     unlabelled = _unseen(sources, held_out)
 
     def party(reader: Model) -> Party:

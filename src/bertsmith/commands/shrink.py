@@ -48,7 +48,8 @@ def shrink(parties: Parties, options: CompressOptions, run: RunFolder[Any], line
     sample, spare = calibration.divide(student.texts.tokens, options.seed, tokens)
     decider = None
     if original:
-        examiner = Examiner(original.export, original.texts, Texts(student.texts.tokens, course.evaluation.tokens))
+        texts = Texts(student.texts.tokens, course.evaluation.tokens)
+        examiner = Examiner(original.export, original.texts, texts, options.processor)
         # Training sees every row, and another vocabulary gives the two models other tokens.
         unseen = spare if not trains and student.texts is parties.teachers[0].texts else None
         decider = Decider(_target(parties, options, examiner, unseen), examiner)

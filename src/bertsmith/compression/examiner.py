@@ -11,6 +11,7 @@ from bertsmith.data.tokens import Tokens
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.export import write_onnx
 from bertsmith.model.onnx_graph import build_graph
+from bertsmith.options import Processor
 from bertsmith.runtime.hub import ONNX_FILE
 from bertsmith.runtime.predictor import run
 from bertsmith.runtime.session import Session
@@ -34,12 +35,14 @@ class Texts:
     training: Tokens
     evaluation: Tokens
 
-    def export(self, network: Classifier, *, int8: bool, folder: Path | None = None) -> Export:
+    def export(
+        self, network: Classifier, *, int8: bool, processor: Processor = "any", folder: Path | None = None
+    ) -> Export:
         """Without a `folder`, the file is gone afterwards."""
         rows = np.random.default_rng(0).permutation(len(self.training))[:SAMPLE_ROWS]
         with TemporaryDirectory() as scratch:
             path = Path(folder or scratch, ONNX_FILE)
-            write_onnx(network, path, self.training.take(rows), int8=int8)
+            write_onnx(network, path, self.training.take(rows), int8=int8, processor=processor)
             session, size = Session(path), path.stat().st_size
         return Export(session, size, run(session, self.evaluation))
 
@@ -49,11 +52,15 @@ class Examiner:
     before: Export
     originals: Texts
     students: Texts
+    processor: Processor
+
+    def export(self, network: Classifier, *, int8: bool) -> Export:
+        return self.students.export(network, int8=int8, processor=self.processor)
 
     def throughputs(self, session: Session) -> list[float]:
         return throughputs([self.before.session, session], [self.originals.training, self.students.training])
 
     def speedup(self, network: Classifier) -> float:
         """In int8, and quickly: the graph is not checked."""
-        before, after = self.throughputs(Session(build_graph(network, int8=True)))
+        before, after = self.throughputs(Session(build_graph(network, int8=True, processor=self.processor)))
         return after / before

@@ -106,7 +106,7 @@ class Rounds:
     def _examine(self, trained: Trained, *, keeps: bool) -> State:
         progress, decider, course = self.progress, self._decider, self._trainer.course
         assert decider and progress.pending
-        export = decider.examiner.students.export(trained.model.classifier(), int8=self._trainer.recipe.exports_int8)
+        export = decider.examiner.export(trained.model.classifier(), int8=self._trainer.recipe.exports_int8)
         before, after = decider.examiner.throughputs(export.session)
         score = course.score(export.logits, decider.examiner.before.logits)
         log.info(f"Round {progress.number} gives {score:.2%} at {after / before:.2f} times the throughput")

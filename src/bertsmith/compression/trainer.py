@@ -106,7 +106,7 @@ class Trainer:
         int8_from = int(INT8_FROM * steps) if round.simulate_int8 else None
         student = Student(
             network,
-            Rules(rules, network, model.config.family, int8_from=int8_from),
+            Rules(rules, network, model.config.family, int8_from=int8_from, processor=self.options.processor),
             matches_for(course.settings, network.spec, teacher, course.pairs),
             teacher.hidden_size,
         )

@@ -11,6 +11,7 @@ from bertsmith.model.folder import Model
 from bertsmith.model.int8 import simulated
 from bertsmith.model.onnx_graph import build_graph
 from bertsmith.model.rounding import linears
+from bertsmith.options import Processor
 from bertsmith.runtime.files import atomic
 from bertsmith.runtime.session import Session
 
@@ -39,7 +40,7 @@ def check_size(model: Model, *, int8: bool) -> None:
         raise InputError(f"{model.name} needs {size / 1e9:.1f} GB, and an ONNX file holds 2.1. Use export --int8.")
 
 
-def write_onnx(network: Classifier, path: Path, sample: Tokens, *, int8: bool) -> float:
+def write_onnx(network: Classifier, path: Path, sample: Tokens, *, int8: bool, processor: Processor = "any") -> float:
     """Returns the relative error of the file's logits on `sample`, beside those of `network` in fp32."""
     exact = network.logits(sample)
     if not np.isfinite(exact).all():
@@ -48,7 +49,7 @@ def write_onnx(network: Classifier, path: Path, sample: Tokens, *, int8: bool) -
     if int8:
         # What rounding does is the model's affair, and can be much. Beside the twin, only a few ties fall otherwise,
         # though they can grow to the size of that error on the way up.
-        expected = simulated(network).logits(sample)
+        expected = simulated(network, processor).logits(sample)
         allowed = INT8_TOLERANCE * size + ROUNDING_ERRORS_ALLOWED * _rms(expected - exact)
     else:
         expected, allowed = exact, FP32_TOLERANCE * size
@@ -56,7 +57,7 @@ def write_onnx(network: Classifier, path: Path, sample: Tokens, *, int8: bool) -
         unrounded = Classifier(network.spec, network.head.out_features).assign(network.state_dict())
         allowed += ROUNDING_ERRORS_ALLOWED * _rms(unrounded.logits(sample) - exact)
     with atomic(path) as file:
-        file.write_bytes(build_graph(network, int8=int8))
+        file.write_bytes(build_graph(network, int8=int8, processor=processor))
         found = Session(file).logits(sample)
         if not (error := _rms(found - expected)) <= allowed:
             raise RuntimeError(

@@ -1,6 +1,7 @@
 """A small builder of ONNX graphs, whose matrices are stored as fp32 or as int8."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,19 +12,23 @@ from torch import Tensor
 from bertsmith.model.encoder import Linear
 from bertsmith.model.int8 import LARGEST_EMBEDDING, LARGEST_WEIGHT, SIGNED, TokenRange, in_int8, quantize_rows
 from bertsmith.model.rounding import LEAST_SCALE, Rounding, recorded
+from bertsmith.options import Processor
 
 FUSED = "com.microsoft"  # the domain of ONNX Runtime's fused operators
 LEAST_PACKED = 4096  # integers; fewer would not pay for the table that unpacks them
+PROBE_SIZE = 16
 
-Input = str | int | Sequence[int] | np.float32 | np.uint8 | np.ndarray | Tensor
+Input = str | int | Sequence[int] | np.generic | np.ndarray | Tensor
 
 
 class Graph:
-    def __init__(self, *, int8: bool) -> None:
-        self.int8 = int8
+    def __init__(self, *, int8: bool, processor: Processor) -> None:
+        self.int8, self._largest_weight = int8, LARGEST_WEIGHT[processor]
         opsets = [helper.make_opsetid("", 20), helper.make_opsetid(FUSED, 1)]
         self._model = helper.make_model(onnx.GraphProto(name="classifier"), opset_imports=opsets, ir_version=9)
         self._model.producer_name = "bertsmith"
+        if int8:
+            helper.set_model_props(self._model, {"processor": processor})
         self._graph = self._model.graph
         # Query, key and value share their input.
         self._rounded: dict[tuple[str, Rounding], str] = {}
@@ -34,13 +39,15 @@ class Graph:
         return name
 
     def node(self, operator: str, *inputs: Input, **attributes: Any) -> str:
-        """An input that is not the name of a value becomes a constant."""
         name = f"{operator}_{len(self._graph.node)}"
-        names = [value if isinstance(value, str) else self.constant(value) for value in inputs]
+        names = list(map(self.named, inputs))
         self._graph.node.append(helper.make_node(operator, names, [name], name, **attributes))
         return name
 
-    def constant(self, value: Input) -> str:
+    def named(self, value: Input) -> str:
+        """What is not yet the name of a value becomes a constant."""
+        if isinstance(value, str):
+            return value
         name = f"constant_{len(self._graph.initializer)}"
         array = value.detach().cpu().numpy() if isinstance(value, Tensor) else np.asarray(value)
         self._graph.initializer.append(numpy_helper.from_array(array, name))
@@ -55,15 +62,43 @@ class Graph:
         if x not in self._quantized:
             self._quantized[x] = self._quantize_tokens(x, span)
         tokens, token_scales = self._quantized[x]
-        weights, scales = quantize_rows(linear.weight, LARGEST_WEIGHT)
-        inputs: tuple[Input, ...] = (
-            tokens,
-            self._integers(weights.T),
-            np.float32(1),
-            scales[:, 0],
-            np.uint8(span.zero),
+        weights, scales = quantize_rows(linear.weight, self._largest_weight)
+        inputs = (tokens, self._integers(weights.T), np.float32(1), scales[:, 0], np.uint8(span.zero))
+        if weights.abs().max() <= LARGEST_WEIGHT["any"]:
+            return self.node("Mul", self.node("MatMulIntegerToFloat", *inputs, domain=FUSED), token_scales)
+        return self.node("Mul", self._full_range_product(*map(self.named, inputs)), token_scales)
+
+    def _full_range_product(self, tokens: str, weights: str, *rest: str) -> str:
+        """Where signed weights would saturate, they are shifted to unsigned ones, whose kernel is exact but slower.
+
+        The condition is constant, so ONNX Runtime keeps only one branch as it loads.
+        """
+        shift = self.named(np.uint8(128))
+
+        def branch(name: str, *nodes: tuple[str, list[str], dict[str, Any]]) -> onnx.GraphProto:
+            made = [helper.make_node(op, inputs, [f"{name}_{op}"], **more) for op, inputs, more in nodes]
+            output = helper.make_tensor_value_info(made[-1].output[0], TensorProto.FLOAT, None)
+            return helper.make_graph(made, name, [], [output])
+
+        signed, unsigned = f"{weights}_signed", f"{weights}_unsigned"
+        return self.node(
+            "If",
+            self._products_are_exact,
+            then_branch=branch(signed, ("MatMulIntegerToFloat", [tokens, weights, *rest], {"domain": FUSED})),
+            else_branch=branch(
+                unsigned,
+                ("Cast", [weights], {"to": TensorProto.UINT8}),
+                ("BitwiseXor", [f"{unsigned}_Cast", shift], {}),
+                ("MatMulIntegerToFloat", [tokens, f"{unsigned}_BitwiseXor", *rest, shift], {"domain": FUSED}),
+            ),
         )
-        return self.node("Mul", self.node("MatMulIntegerToFloat", *inputs, domain=FUSED), token_scales)
+
+    @cached_property
+    def _products_are_exact(self) -> str:
+        """The graph tries the largest products on the kernel that it gets, which no list of processors could foresee."""
+        shape = (PROBE_SIZE, PROBE_SIZE)
+        sums = self.node("MatMulInteger", np.full(shape, 255, np.uint8), np.full(shape, 127, np.int8))
+        return self.node("Equal", self.node("ReduceMin", sums, keepdims=0), np.int32(255 * 127 * PROBE_SIZE))
 
     def rounded(self, x: str, roundings: Sequence[Rounding]) -> str:
         for rounding in roundings:

@@ -16,9 +16,10 @@ from torch import Tensor
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.encoder import Rounder
 from bertsmith.model.rounding import LEAST_SCALE, Rounding, linears, recorded, straight_through
+from bertsmith.options import Processor
 
-# Without VNNI, ONNX Runtime adds two products of a uint8 and a weight in 16 bits, which saturate above this.
-LARGEST_WEIGHT = 64
+# On x86 without VNNI, ONNX Runtime adds two products of a uint8 and a weight in 16 bits, which saturate above 64.
+LARGEST_WEIGHT: dict[Processor, int] = {"any": 64, "vnni": 127}
 LARGEST_EMBEDDING = 127
 COARSE_BITS = 4  # rows that were quantized to this many bits or fewer keep their own levels
 GRID_TOLERANCE = 1e-4  # of a step
@@ -67,11 +68,11 @@ def token_ranges(network: Classifier) -> dict[str, TokenRange]:
     }
 
 
-def largest_integers(network: Classifier) -> dict[str, int]:
+def largest_integers(network: Classifier, processor: Processor) -> dict[str, int]:
     """By the names of the matrices that are stored in int8."""
     looked_up = ("words",) if network.spec.thetas else ("words", "positions")
     tables = {f"encoder.embeddings.{table}.weight": LARGEST_EMBEDDING for table in looked_up}
-    return tables | {f"{name}.weight": LARGEST_WEIGHT for name in token_ranges(network)}
+    return tables | {f"{name}.weight": LARGEST_WEIGHT[processor] for name in token_ranges(network)}
 
 
 def in_int8(rounders: Sequence[R], span: TokenRange) -> tuple[tuple[R, ...], TokenRange]:
@@ -122,10 +123,10 @@ def _peaks(x: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def simulated(network: Classifier) -> Classifier:
+def simulated(network: Classifier, processor: Processor = "any") -> Classifier:
     """A copy that rounds wherever the int8 graph does."""
     twin = copy.deepcopy(network)
-    for name, largest in largest_integers(twin).items():
+    for name, largest in largest_integers(twin, processor).items():
         matrix = twin.get_parameter(name)
         matrix.copy_(torch.mul(*quantize_rows(matrix, largest)))
     layers = linears(twin)

@@ -16,13 +16,14 @@ from bertsmith.model.int8 import neuron_range
 from bertsmith.model.onnx_indices import Indices
 from bertsmith.model.rounding import recorded
 from bertsmith.model.spec import Activation
+from bertsmith.options import Processor
 
 FUSED_ACTIVATIONS = {"gelu": "BiasGelu", "gelu_tanh": "FastGelu"}
 ABSENT = ""  # ONNX's name for an optional input that is left out
 
 
-def build_graph(network: Classifier, *, int8: bool) -> bytes:
-    graph = Graph(int8=int8)
+def build_graph(network: Classifier, *, int8: bool, processor: Processor = "any") -> bytes:
+    graph = Graph(int8=int8, processor=processor)
     ids = graph.input("input_ids")
     mask = graph.input("attention_mask")
     at = Indices(graph, mask)

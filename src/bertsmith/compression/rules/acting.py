@@ -21,6 +21,7 @@ from bertsmith.model.folder import Model
 from bertsmith.model.int8 import in_int8, largest_integers, rounded_rows, token_ranges
 from bertsmith.model.packed import Packed
 from bertsmith.model.rounding import Rounding, linears
+from bertsmith.options import Processor
 
 
 class Rules(nn.Module):
@@ -30,12 +31,20 @@ class Rules(nn.Module):
     From construction until `clean`, the network's linear layers have only the rounders that these rules give them.
     """
 
-    def __init__(self, recipe: Recipe, network: Classifier, family: Family, *, int8_from: int | None = None) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        network: Classifier,
+        family: Family,
+        *,
+        int8_from: int | None = None,
+        processor: Processor = "any",
+    ) -> None:
         super().__init__()
         self._held = (network,)  # in a tuple, where nn.Module does not look for weights
         self._linears = linears(network)
         self._final_step, self._int8_from = last_start(recipe), int8_from
-        self._int8_inputs, self._int8_weights = token_ranges(network), largest_integers(network)
+        self._int8_inputs, self._int8_weights = token_ranges(network), largest_integers(network, processor)
 
         targets = Targets(recipe, network.spec, network.head.out_features, family)
         self._quantizers = {
