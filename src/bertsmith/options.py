@@ -107,7 +107,7 @@ class ProcessorOptions(Options):
     section = "output"
 
     processor: Annotated[
-        Processor, flag("NAME", "Where the int8 file will run. vnni rounds less, and is wrong on other x86 processors.")
+        Processor, flag("NAME", "Where the int8 file will run. vnni rounds less, and is slower on x86 without it.")
     ] = "any"
 
 

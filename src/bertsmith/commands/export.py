@@ -24,6 +24,8 @@ def export(options: ExportOptions) -> ExportResult:
     as_onnx = options.format == "onnx"
     if options.int8 and not as_onnx:
         raise InputError("--int8 works only with --format onnx.")
+    if options.processor != "any" and not options.int8:
+        raise InputError(f"--processor {options.processor} is about int8. Add --int8, or leave it out.")
     with RunFolder("export", options, {}, ExportResult, [*MODEL_FILES, CARD_FILE, *[ONNX_FILE] * as_onnx]) as run:
         if run.earlier_result:
             return run.earlier_result
@@ -42,7 +44,8 @@ def export(options: ExportOptions) -> ExportResult:
                 singles = [encodable(model.tokenizer, text) for text in SAMPLE_TEXTS]
                 texts = [*zip(singles), *zip(singles, reversed(singles), strict=True)]
                 sample = model.manifest.its_task().unlabelled(model.tokenizer, texts).tokens
-                error = write_onnx(model.classifier(), folder / ONNX_FILE, sample, int8=options.int8)
+                path = folder / ONNX_FILE
+                error = write_onnx(model.classifier(), path, sample, int8=options.int8, processor=options.processor)
             model.save(folder)
         write_card(run, model, None, options.model)
         size = (run.path / (ONNX_FILE if as_onnx else "model.safetensors")).stat().st_size

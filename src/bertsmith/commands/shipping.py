@@ -19,7 +19,7 @@ from bertsmith.compression.recipe_file import RECIPE_FILE, TRAINING_NAMES, write
 from bertsmith.compression.timing import latencies_ms, throughputs
 from bertsmith.compression.trainer import Trained
 from bertsmith.model.folder import Model, open_model
-from bertsmith.options import CompressOptions, Location, spelled
+from bertsmith.options import CompressOptions, Location, Processor, spelled
 from bertsmith.report.compress_page import compress_page
 from bertsmith.report.findings import Findings
 from bertsmith.results import CompressResult, FinetuneResult, Measurement, Shape
@@ -42,9 +42,9 @@ class Measured:
     scores: dict[str, Any]
 
     @staticmethod
-    def of(party: Party, *, int8: bool, folder: Path | None = None) -> "Measured":
+    def of(party: Party, *, int8: bool, processor: Processor = "any", folder: Path | None = None) -> "Measured":
         texts, sets = Texts(party.texts.tokens, party.sets.steering.tokens), party.sets
-        export = texts.export(party.model.classifier(), int8=int8, folder=folder)
+        export = texts.export(party.model.classifier(), int8=int8, processor=processor, folder=folder)
         return Measured(
             party.model, sets, texts, export, sets.scores(export.session, sets.task.condensed(export.logits))
         )
@@ -89,8 +89,9 @@ class Shipment:
         party.model.save(folder)
         recipe = self._recipe()
         needed = [spelled(name) for name in BESIDE_A_RECIPE if getattr(self.options, name)]
+        needed += ["--processor"] * (self.options.processor != "any" and recipe.exports_int8)
         write_recipe(folder / RECIPE_FILE, recipe, f"Give the same {', '.join(needed)} with it." if needed else "")
-        after = Measured.of(party, int8=recipe.exports_int8, folder=folder)
+        after = Measured.of(party, int8=recipe.exports_int8, processor=self.options.processor, folder=folder)
         result = self._compare(after, recipe)
         if kept and kept.uncleaned_logits is not None:
             result = self._with_cleaning(result, kept.uncleaned_logits, folder)
