@@ -4,11 +4,12 @@ from bertsmith.as_found import as_found
 from bertsmith.data.tokens import limit_length
 from bertsmith.errors import InputError
 from bertsmith.options import Backend, Location
+from bertsmith.runtime.cores import usable_cores
 from bertsmith.runtime.files import read_tokenizer
 from bertsmith.runtime.hub import fetch_onnx, locate
 from bertsmith.runtime.manifest import read_manifest
 from bertsmith.runtime.predictor import Network, Parts, Predictor
-from bertsmith.runtime.session import Session
+from bertsmith.runtime.session import BATCH_TOKENS, Session
 
 
 def load(
@@ -19,7 +20,10 @@ def load(
         return Predictor(load_parts(model, backend, device, max_length))
 
 
-def load_parts(model: Location, backend: Backend | None, device: str, max_length: int | None) -> Parts:
+def load_parts(
+    model: Location, backend: Backend | None, device: str, max_length: int | None, *, bulk: bool = False
+) -> Parts:
+    """In `bulk` work each core runs batches of its own, for throughput. Otherwise all share one, for latency."""
     if backend not in (None, "onnx", "torch"):
         raise InputError(f"--backend {backend} is unknown. Use onnx or torch.")
     folder = locate(model)
@@ -30,7 +34,10 @@ def load_parts(model: Location, backend: Backend | None, device: str, max_length
     if graph and manifest:
         if device not in ("auto", "cpu"):
             raise InputError(f"--device {device}: model.onnx runs on the CPU. Add --backend torch.")
-        network, tokenizer = Session(graph), read_tokenizer(folder)
+        # Attention over a long row takes so much memory that only one may run at a time.
+        apart, cores = bulk and (max_length or manifest.max_length) <= BATCH_TOKENS, usable_cores()
+        network = Session(graph, threads=1, lanes=cores) if apart else Session(graph, threads=cores)
+        tokenizer = read_tokenizer(folder)
     elif backend == "onnx":
         raise InputError(f"{model} has no model.onnx from bertsmith. Write one: bertsmith export {model} --out DIR")
     else:

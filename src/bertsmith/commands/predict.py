@@ -9,12 +9,11 @@ from bertsmith.commands.out_file import checked_out
 from bertsmith.commands.verb import verb
 from bertsmith.data.chunks import as_they_arrive, in_chunks
 from bertsmith.data.examples import TextRow, Words, stream_rows
-from bertsmith.data.tokens import naming_rows
 from bertsmith.options import PredictOptions
 from bertsmith.report.predictions import WRITERS
 from bertsmith.results import Answer
 from bertsmith.runtime.files import atomic
-from bertsmith.runtime.predictor import Predictor
+from bertsmith.runtime.predictor import Chunk, answer
 
 log = logging.getLogger(__name__)
 
@@ -27,10 +26,10 @@ def predict(options: PredictOptions) -> list[Any]:
 def stream(options: PredictOptions) -> Iterator[list[Answer]]:
     """In input order, a chunk at a time. The file at --out appears once all of it is written."""
     out = None if options.out is None else checked_out(options.out, options, WRITERS)
-    model = load_parts(options.model, options.backend, options.device, options.max_length)
-    predictor, rows = Predictor(model), stream_rows(options.data, options, model.manifest.known)
-    arriving = as_they_arrive(rows) if str(options.data) == "-" else in_chunks(rows)
-    chunks = (_answers(predictor, chunk) for chunk in arriving)
+    bulk = str(options.data) != "-"
+    model = load_parts(options.model, options.backend, options.device, options.max_length, bulk=bulk)
+    rows = stream_rows(options.data, options, model.manifest.known)
+    chunks = answer(model, map(_chunk, in_chunks(rows) if bulk else as_they_arrive(rows)), ahead=bulk)
     if out is None:
         yield from chunks
         return
@@ -44,8 +43,6 @@ def stream(options: PredictOptions) -> Iterator[list[Answer]]:
     log.info(f"Wrote {count:,} predictions to {out}")
 
 
-def _answers(predictor: Predictor, rows: list[TextRow]) -> list[Answer]:
-    with naming_rows(lambda index: rows[index].place):
-        return predictor.predict(
-            text[0] if len(text) == 1 and not isinstance(text, Words) else text for text, *_ in rows
-        )
+def _chunk(rows: list[TextRow]) -> Chunk:
+    texts = [text[0] if len(text) == 1 and not isinstance(text, Words) else text for text, _, _ in rows]
+    return Chunk(texts, lambda index: rows[index].place)

@@ -19,6 +19,14 @@ def in_chunks(rows: Iterator[Row]) -> Iterator[list[Row]]:
         size = min(4 * size, CHUNK_ROWS)
 
 
+def one_ahead(items: Iterator[Row]) -> Iterator[Row]:
+    """Each item is given only once the next has been made."""
+    held = list(islice(items, 1))
+    while held:
+        item, held = held[0], list(islice(items, 1))
+        yield item
+
+
 def as_they_arrive(rows: Iterator[Row]) -> Iterator[list[Row]]:
     """Never waits to fill a chunk: whoever writes to a pipe may be waiting for the answer."""
     queue: Queue[Row | Exception] = Queue(CHUNK_ROWS)

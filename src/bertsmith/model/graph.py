@@ -95,7 +95,7 @@ class Graph:
 
     @cached_property
     def _products_are_exact(self) -> str:
-        """The graph tries the largest products on the kernel that it gets, which no list of processors could foresee."""
+        """Tries the largest products on the kernel at hand, which is surer than a list of processors."""
         shape = (PROBE_SIZE, PROBE_SIZE)
         sums = self.node("MatMulInteger", np.full(shape, 255, np.uint8), np.full(shape, 127, np.int8))
         return self.node("Equal", self.node("ReduceMin", sums, keepdims=0), np.int32(255 * 127 * PROBE_SIZE))
