@@ -1,6 +1,9 @@
+import json
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,12 +16,19 @@ from tests import tiny
 ROOT = Path(__file__).parent.parent
 
 
-def test_the_serving_example_runs(exported, tmp_path, monkeypatch, capsys):
+def test_the_serving_example_answers_as_predict_does_without_bertsmith(exported, tmp_path):
     code = re.search("```python\n(.*?)```", (ROOT / "docs/serve.md").read_text(encoding="utf-8"), re.DOTALL)[1]
-    shutil.copytree(exported, tmp_path / "model")
-    monkeypatch.chdir(tmp_path)
-    exec(code.replace("I was charged twice", "the old red blue").replace("The app closes at once", "cat dog"), {})
-    assert capsys.readouterr().out == "['colour', 'animal']\n"
+    (tmp_path / "model").mkdir()
+    for name in ("model.onnx", "tokenizer.json", "config.json"):
+        shutil.copy(exported / name, tmp_path / "model")
+    texts = ["cat " * 2000, *(text for text, _ in tiny.rows(20, seed=5))]
+    (tmp_path / "texts.txt").write_text("\n".join(texts))
+    without = "import sys; sys.modules |= dict.fromkeys(['bertsmith', 'torch', 'transformers', 'onnx'])"
+    command = [sys.executable, "-c", f"{without}\n{code}\nprint(json.dumps(predict({texts})))"]
+    output = subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, check=True).stdout
+    expected = bertsmith.predict(exported, tmp_path / "texts.txt")
+    found = json.loads(output.splitlines()[-1])
+    assert found == [[each.label, pytest.approx(each.score, abs=1e-5)] for each in expected]
 
 
 def test_the_electra_recipe_learns_to_tag(tmp_path, monkeypatch):
