@@ -28,6 +28,7 @@ BENCHMARKS = (
     "tasks",
     "tagging",
     "scale",
+    "predict",
     "store",
     "masked_lm",
     "from_nothing",

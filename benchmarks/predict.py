@@ -1,0 +1,150 @@
+"""`predict` beside bare ONNX Runtime loops, its start-up, and what `--processor vnni` gains."""
+
+import csv
+import os
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import cycle, islice
+from pathlib import Path
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer
+
+import bertsmith
+from benchmarks import common
+from benchmarks.common import BATCH_SIZE, SST2_MODEL, data, read, spread, table, verdict
+from bertsmith.compression.pruning import sliced
+from bertsmith.model.folder import open_model
+from bertsmith.runtime.cores import usable_cores
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import onnxruntime
+
+TINY_MODEL = "google/bert_uncased_L-2_H-128_A-2"
+DEV = "glue/SST-2/dev.tsv"
+ROUNDS = 3
+BATCH_TOKENS = 1024
+TARGET = 0.9
+
+Feed = dict[str, np.ndarray]
+
+
+def run(scratch: Path) -> str:
+    whole = _export(SST2_MODEL, scratch / "any")
+    models = {
+        "DistilBERT": (whole, 1_200),
+        "DistilBERT, 2 heads and 384 neurons a layer": (_export(_pruned(scratch), scratch / "small"), 6_000),
+        "BERT, 2 layers of width 128": (_export(_tiny(scratch), scratch / "tiny"), 30_000),
+    }
+    speeds = [[name, f"{rows:,}", *_speed(folder, rows, scratch)] for name, (folder, rows) in models.items()]
+    loops = ["Plain loop", "Tuned loop", "Ratio to plain", "Target", "Ratio to tuned", "Start-up, s"]
+    files = {"`any`": whole, "`vnni`": _export(SST2_MODEL, scratch / "vnni", processor="vnni")}
+    return "\n\n".join(
+        [
+            table(["Rows/s, int8", "Rows", "`predict`", *loops], speeds),
+            table(["`--processor`", "Error of the logits", "Other labels", "Accuracy", "Rows/s"], _errors(files)),
+        ]
+    )
+
+
+def _export(model: str | Path, out: Path, **options: str) -> Path:
+    bertsmith.export(model, out=out, int8=True, **options)
+    return out
+
+
+def _pruned(scratch: Path) -> Path:
+    model, folder = open_model(SST2_MODEL), scratch / "pruned"
+    folder.mkdir()
+    model.holding(sliced(model.classifier(), [torch.arange(2), torch.arange(384)] * 6)).save(folder)
+    return folder
+
+
+def _tiny(scratch: Path) -> Path:
+    bertsmith.finetune(data(DEV), out=scratch / "untrained", model=TINY_MODEL, steps=0, head_init="random")
+    return scratch / "untrained"
+
+
+def _speed(folder: Path, rows: int, scratch: Path) -> list[str]:
+    every = [row["text"] for row in read("banking77/train.csv")]
+    texts = list(islice(cycle(np.random.default_rng(0).permutation(every).tolist()), rows))
+    large, small = _write(scratch / "large.csv", texts), _write(scratch / "small.csv", texts[:1])
+    plain, single, cores = _session(folder, threads=0), _session(folder, threads=1), usable_cores()
+    by_rows = _batches(folder, plain, texts, lambda _: BATCH_SIZE)
+    by_tokens = _batches(folder, plain, texts, lambda longest: max(1, BATCH_TOKENS // longest))
+    with ThreadPoolExecutor(cores) as pool:
+        seconds = _race(
+            lambda: bertsmith.predict(folder, large, out=scratch / "answers.csv", overwrite=True),
+            lambda: [plain.run(None, batch) for batch in by_rows],
+            lambda: list(pool.map(partial(single.run, None), by_tokens)),
+        )
+    to_plain, to_tuned = seconds[1:] / seconds[0]
+    start_up = np.median([common.bertsmith("predict", folder, small).seconds for _ in range(ROUNDS)])
+    return [
+        *(f"{rate:,.0f}" for rate in rows / np.median(seconds, axis=1)),
+        spread(to_plain),
+        verdict(f"{TARGET}", np.median(to_plain) >= TARGET),
+        spread(to_tuned),
+        f"{start_up:.2f}",
+    ]
+
+
+def _errors(files: dict[str, Path]) -> list[list[str]]:
+    from benchmarks import peers
+
+    rows = read(DEV)
+    texts, truth = [row["sentence"] for row in rows], np.array([int(row["label"]) for row in rows])
+    batches, lines = peers.sorted_batches(texts, SST2_MODEL), []
+    exact = peers.answers(peers.stock_from_hub(SST2_MODEL), texts, batches)
+    for name, folder in files.items():
+        logits, started = peers.plain_onnxruntime(folder), time.perf_counter()
+        found = peers.answers(logits, texts, batches)
+        rate, error = (
+            len(texts) / (time.perf_counter() - started),
+            np.linalg.norm(found - exact) / np.linalg.norm(exact),
+        )
+        changed, accuracy = np.sum(found.argmax(1) != exact.argmax(1)), np.mean(found.argmax(1) == truth)
+        lines.append([name, f"{error:.2%}", f"{changed} of {len(texts)}", f"{accuracy:.2%}", f"{rate:.0f}"])
+    return lines
+
+
+def _write(path: Path, texts: Sequence[str]) -> Path:
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows(zip(["sentence", *texts]))
+    return path
+
+
+def _session(folder: Path, threads: int) -> onnxruntime.InferenceSession:
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = threads
+    return onnxruntime.InferenceSession(folder / "model.onnx", settings)
+
+
+def _batches(
+    folder: Path, session: onnxruntime.InferenceSession, texts: list[str], size: Callable[[int], int]
+) -> list[Feed]:
+    """The whole file sorted by length, and padded. `size` gives a batch's rows from the length of its longest."""
+    rows = Tokenizer.from_file(str(folder / "tokenizer.json")).encode_batch_fast(texts)
+    ids, batches, start = sorted((row.ids for row in rows), key=len, reverse=True), [], 0
+    while start < len(ids):
+        longest = len(ids[start])
+        batch = ids[start : (start := start + size(longest))]
+        padded = np.array([row + [0] * (longest - len(row)) for row in batch])
+        feed = {"input_ids": padded, "attention_mask": np.sign(padded), "token_type_ids": np.zeros_like(padded)}
+        batches.append({each.name: feed[each.name] for each in session.get_inputs()})
+    return batches
+
+
+def _race(*contenders: Callable[[], object]) -> np.ndarray:
+    """[contenders, rounds]: seconds."""
+    seconds = np.zeros((len(contenders), ROUNDS))
+    for number in range(ROUNDS):
+        for index, contender in enumerate(contenders):
+            time.sleep(0.1)  # the last contender's threads spin for a moment
+            started = time.perf_counter()
+            contender()
+            seconds[index, number] = time.perf_counter() - started
+    return seconds
