@@ -1,3 +1,9 @@
+import json
+import platform
+import shutil
+import subprocess
+import sys
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -88,14 +94,38 @@ def test_a_graph_for_vnni_equals_its_twin(family_folder, shape):
     assert differences.min() < 1e-5 and differences.max() < 0.03
 
 
-def test_a_graph_for_vnni_answers_alike_with_signed_and_unsigned_weights(bert, tmp_path):
-    """The graph's test of the processor is made to fail, as it does where products saturate."""
-    given = build_graph(shaped(bert, "whole"), int8=True, processor="vnni")
-    model = onnx.load_from_string(given)
-    assert [(each.key, each.value) for each in model.metadata_props] == [("processor", "vnni")]
+def deciding(graph, *, exact):
+    """With the outcome of the graph's test of the processor fixed."""
+    model = onnx.load_from_string(graph)
     (test,) = (node for node in model.graph.node if node.op_type == "Equal")
-    test.op_type = "Greater"
-    failing = model.SerializeToString()
+    test.op_type = "LessOrEqual" if exact else "Greater"
+    return model.SerializeToString()
+
+
+@pytest.mark.skipif(not shutil.which("valgrind") or platform.machine() != "x86_64", reason="needs valgrind on x86")
+def test_a_graph_for_vnni_is_right_on_a_processor_without_it(bert, tmp_path):
+    """valgrind emulates one with AVX2 alone."""
+    network, tokens = shaped(bert, "whole"), tiny.random_tokens([3] * 6)
+    graph = build_graph(network, int8=True, processor="vnni")
+    (tmp_path / "given.onnx").write_bytes(graph)
+    (tmp_path / "trusting.onnx").write_bytes(deciding(graph, exact=True))
+    feed = {name: array.tolist() for name, array in tokens.padded().items()}
+    code = f"""
+import onnxruntime
+settings = onnxruntime.SessionOptions()
+settings.intra_op_num_threads = 1
+sessions = [onnxruntime.InferenceSession(name, settings) for name in ("given.onnx", "trusting.onnx")]
+print([session.run(None, {feed})[0].tolist() for session in sessions])
+"""
+    command = ["valgrind", "--tool=none", "-q", sys.executable, "-c", code]
+    found = json.loads(subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, check=True).stdout)
+    given, trusting = np.median(np.abs(found - simulated(network, "vnni").logits(tokens)).max(2), axis=1)
+    assert given < 1e-5 and trusting > 1e-2
+
+
+def test_a_graph_for_vnni_answers_alike_with_signed_and_unsigned_weights(bert, tmp_path):
+    given = build_graph(shaped(bert, "whole"), int8=True, processor="vnni")
+    failing = deciding(given, exact=False)
     assert largest_weights(optimized(failing, tmp_path)) == {("uint8", 255)}
     np.testing.assert_array_equal(Session(failing).logits(TOKENS), Session(given).logits(TOKENS))
 
