@@ -33,10 +33,11 @@ class TokenRange:
 
     zero: int
     lowest: float | None  # where it is known, the token's minimum need not be found
+    shortfall: float = 0.0  # of the peak, below the highest integer
 
     @property
-    def steps(self) -> int:
-        return 255 - self.zero
+    def steps(self) -> float:
+        return 255 - self.zero - self.shortfall
 
     @property
     def least_peak(self) -> float:
@@ -53,6 +54,8 @@ class TokenRange:
 
 SIGNED = TokenRange(zero=128, lowest=None)
 ACTIVATED = TokenRange(zero=32, lowest=-0.171)  # the minimum of GELU
+# Values that were rounded before are often exactly half their peak. At 63.5, the last bit would decide for all of them.
+ROUNDED_BEFORE = TokenRange(zero=128, lowest=None, shortfall=0.001)
 
 
 def neuron_range(*, gated: bool) -> TokenRange:
@@ -78,7 +81,7 @@ def largest_integers(network: Classifier, processor: Processor) -> dict[str, int
 def in_int8(rounders: Sequence[R], span: TokenRange) -> tuple[tuple[R, ...], TokenRange]:
     """What is left of a layer's own rounders, and the int8 rounding that follows them."""
     left = tuple(each for each in rounders if each not in (Rounding(8, True), Rounding(8, False)))
-    return left, SIGNED if left else span  # a rounded GELU can lie below its minimum
+    return left, ROUNDED_BEFORE if left else span  # a rounded GELU can lie below its minimum
 
 
 def rounded_rows(matrix: Tensor, largest: int) -> Tensor:
