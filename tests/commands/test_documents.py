@@ -8,8 +8,8 @@ import pytest
 from huggingface_hub import ModelCard
 
 import bertsmith
-from bertsmith.commands.evaluations import BestAnswers
 from bertsmith.pretraining.job import Pretraining
+from bertsmith.tasks.supervised import Evaluator
 from tests import faults, tiny
 from tests.pretraining import corpora
 from tests.report.reading import plot_texts, run_snippets, sections, table_rows
@@ -71,7 +71,7 @@ def test_the_worst_mistakes_are_quoted_with_their_lines(run, out, table, unseen_
 
 
 def test_the_kept_weights_are_not_scored_again(run, out, unseen_table, monkeypatch):
-    scorings = calls(monkeypatch, BestAnswers, "_answer")
+    scorings = calls(monkeypatch, Evaluator, "_answer")
     result = run(steps=6, eval_every=1, lr=0.05, warmup=1, head_init="random", eval=unseen_table)
     assert 0 < result.best_step < len(scorings) == 6
     assert result.metrics == bertsmith.evaluate(out, unseen_table).metrics
@@ -81,7 +81,7 @@ def test_a_best_step_from_before_a_resumption_is(run, out, unseen_table, monkeyp
     options = {"steps": 6, "eval_every": 1, "lr": 0.05, "warmup": 1, "head_init": "random", "eval": unseen_table}
     with faults.before(faults.STEP, 6, faults.crash), pytest.raises(SystemError):
         run(save_every=1, **options)
-    scorings = calls(monkeypatch, BestAnswers, "_answer")
+    scorings = calls(monkeypatch, Evaluator, "_answer")
     result = run(**options)
     assert result.best_step < 6 and len(scorings) == 2
     assert result.metrics == bertsmith.evaluate(out, unseen_table).metrics

@@ -26,7 +26,7 @@ from bertsmith.kernels import varlen
 from bertsmith.options import FinetuneOptions
 from bertsmith.tasks.losses import Objective
 from bertsmith.tasks.start import starting_network
-from bertsmith.tasks.supervised import supervised_job
+from bertsmith.tasks.supervised import Evaluator, supervised_job
 from bertsmith.training.job import Outcome
 from bertsmith.training.optimizer import trainable
 from bertsmith.training.stepper import Stepper
@@ -98,7 +98,8 @@ def finetuning(model, table, device, world=ALONE, **given):
     options = replace(options, **given)
     objective = Objective.of(sets.task, sets.training, 0.1)
     network = starting_network(model, objective, options).to(device)
-    job = supervised_job(network, objective, sets.training, sets.steering, options, world, print)
+    evaluator = Evaluator(network, objective, sets.steering, world)
+    job = supervised_job(network, objective, sets.training, evaluator, options, world, print)
     job.keep_used_rows()
     return Setting(job, options, world, 0)
 

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from bertsmith.commands.cards import write_card
-from bertsmith.commands.evaluations import BestAnswers, logged
 from bertsmith.commands.inputs import Files, Sets, with_length
 from bertsmith.commands.parallel import in_parallel
 from bertsmith.commands.run_folder import DOCUMENTS, REPORT_FILE, RunFolder
@@ -26,10 +25,10 @@ from bertsmith.scoring.tasks import TASKS
 from bertsmith.tasks.losses import Objective
 from bertsmith.tasks.probe import MOST_CLASSES, rescale_if_far_off, start_from_probe
 from bertsmith.tasks.start import default_epochs, default_rate, scale_head, starting_network
-from bertsmith.tasks.supervised import Standing, supervised_job
+from bertsmith.tasks.supervised import Evaluator, Standing, supervised_job
 from bertsmith.training.hardware import choose_device, choose_dtype
 from bertsmith.training.loop import train
-from bertsmith.training.metrics_log import METRICS_FILE
+from bertsmith.training.metrics_log import METRICS_FILE, logged
 from bertsmith.training.updates import Setting
 
 log = logging.getLogger(__name__)
@@ -58,7 +57,8 @@ def _finetune(prepared: tuple[Model, Sets], options: FinetuneOptions, run: RunFo
     tuned = tune(model, sets, options, run)
 
     def page() -> str:
-        return finetune_page(tuned.result, logged(run), sets.findings(tuned.answers, quoting=options.report_examples))
+        findings = sets.findings(tuned.answers, quoting=options.report_examples)
+        return finetune_page(tuned.result, logged(run.path), findings)
 
     def write() -> FinetuneResult:
         tuned.save(run, options)
@@ -137,13 +137,12 @@ def tune(model: Model, sets: Sets, options: FinetuneOptions, run: RunFolder[Any]
             rescale_if_far_off(network, objective, sets.training, options.seed)
         return None
 
-    job = supervised_job(network, objective, sets.training, sets.steering, options, run.world, probe)
-    best = BestAnswers(network, objective, sets.steering, run.world)
-    job = replace(job, evaluate=best.evaluate)
+    evaluator = Evaluator(network, objective, sets.steering, run.world)
+    job = supervised_job(network, objective, sets.training, evaluator, options, run.world, probe)
     rate = options.lr or default_rate(network.spec.hidden_size, options.exchange, random_head=bool(new) and not probes)
     epochs = partial(default_epochs, job.steps_per_epoch)
     outcome = train(Setting(job, options, run.world, options.seed), run.path, peak_rate=rate, epochs=epochs)
-    answers = best.at(outcome.best_step, run)
+    answers = evaluator.best_answers()
     scale_head(network, objective.unit)
     run.note(
         task=sets.task.name, lr=rate, steps=outcome.steps, device=str(device), max_length=model.manifest.max_length

@@ -2,10 +2,10 @@
 
 import logging
 import math
+from pathlib import Path
 from typing import Any
 
 from bertsmith.commands.cards import write_card
-from bertsmith.commands.evaluations import logged, logged_at
 from bertsmith.commands.parallel import in_parallel
 from bertsmith.commands.pretraining_inputs import Prepared, Sources, prepare
 from bertsmith.commands.run_folder import DOCUMENTS, REPORT_FILE, RunFolder
@@ -18,11 +18,11 @@ from bertsmith.pretraining.job import Pretraining
 from bertsmith.pretraining.mix import Mix
 from bertsmith.pretraining.network import Network
 from bertsmith.report.training_pages import pretrain_page
-from bertsmith.results import PretrainResult
+from bertsmith.results import Metrics, PretrainResult
 from bertsmith.runtime.hub import HEADS_FILE
 from bertsmith.training.hardware import choose_device
 from bertsmith.training.loop import train
-from bertsmith.training.metrics_log import METRICS_FILE
+from bertsmith.training.metrics_log import METRICS_FILE, logged
 from bertsmith.training.updates import Setting
 
 log = logging.getLogger(__name__)
@@ -50,8 +50,7 @@ def _pretrain(prepared: Prepared, options: PretrainOptions, run: RunFolder[Pretr
     outcome = train(Setting(job, options, run.world, options.seed), run.path, peak_rate=rate)
     run.note(lr=rate, steps=outcome.steps, device=str(network.device), max_length=prepared.length)
     run.note(exchange=outcome.exchange, overlap=outcome.overlap, processes=run.world.size)
-    # The loop has scored the kept weights on the first, unless they are those of the start.
-    at_best = {name: value for name, value in logged_at(outcome.best_step, run).items() if name.endswith("_loss")}
+    at_best = run.world.from_first(lambda: _logged_losses(run.path, outcome.best_step))
     by_file = {
         name: at_best if at_best and each is steering else pretraining.losses_on(each)
         for name, each in prepared.validations.items()
@@ -74,10 +73,16 @@ def _pretrain(prepared: Prepared, options: PretrainOptions, run: RunFolder[Pretr
         with run.new_model() as folder:
             trained.save(folder)
         write_card(run, trained, result, None if options.size else options.model)
-        run.document(REPORT_FILE, lambda: pretrain_page(result, logged(run)))
+        run.document(REPORT_FILE, lambda: pretrain_page(result, logged(run.path)))
         return result
 
     return run.finish(write)
+
+
+def _logged_losses(out: Path, step: int) -> Metrics:
+    """On the steering text, which need not be scored again. Step 0 has none."""
+    lines = (line for line in logged(out) if line["step"] == step)
+    return {name: value for line in lines for name, value in line.items() if name.endswith("_loss")}
 
 
 def starting_network(prepared: Prepared, options: PretrainOptions) -> Network:

@@ -27,7 +27,7 @@ from bertsmith.runtime.files import atomic, write_json
 from bertsmith.scoring.task import Labelled
 from bertsmith.tasks.losses import Objective
 from bertsmith.tasks.start import starting_network
-from bertsmith.tasks.supervised import supervised_job
+from bertsmith.tasks.supervised import Evaluator, supervised_job
 from bertsmith.training.forecast import Forecaster
 from bertsmith.training.hardware import choose_device
 from bertsmith.training.job import Outcome
@@ -109,7 +109,8 @@ def setting_for(model: Model, sets: Sets, tuning: FinetuneOptions, world: World)
     """As in training, but for the head's start, which has no bearing on time."""
     objective = Objective.of(sets.task, sets.training, tuning.label_smoothing)
     network = starting_network(model, objective, tuning).to(choose_device(tuning.device))
-    job = supervised_job(network, objective, sets.training, sets.steering, tuning, world, lambda: None)
+    evaluator = Evaluator(network, objective, sets.steering, world)
+    job = supervised_job(network, objective, sets.training, evaluator, tuning, world, lambda: None)
     job.keep_used_rows()
     return Setting(job, tuning, world, tuning.seed)
 

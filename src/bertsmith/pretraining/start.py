@@ -1,6 +1,5 @@
 """The model that pretraining starts from, and the settings that it gets by default."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,8 +18,6 @@ from bertsmith.runtime.manifest import Manifest
 from bertsmith.tasks.start import SIGN_RATE_SHARE
 from bertsmith.training.updates import full_name
 from bertsmith.training.vocabulary import WORDS
-
-log = logging.getLogger(__name__)
 
 HEAD_SIZE = 64
 BASE_SPREAD = 0.02  # BERT's, of new weights. In a narrow model it would let little of the input through.

@@ -59,16 +59,46 @@ class Standing:
         return Standing(score, safely_below(score, parts.var(), len(parts)))
 
 
+class Evaluator:
+    """Scores a network while it trains, and keeps its best answers, so that the final weights need not run again."""
+
+    def __init__(self, network: Classifier, objective: Objective, data: Labelled, world: World) -> None:
+        self._network, self._objective, self.data, self._world = network, objective, data, world
+        self._latest: np.ndarray | None = None
+        self._best: np.ndarray | None = None
+
+    def evaluate(self) -> Metrics:
+        task, self._latest = self._objective.task, self._answer()
+        return task.metrics(task.decisions(self._latest), self.data)
+
+    def standing(self) -> Standing:
+        task = self._objective.task
+        return Standing.of(task, task.decisions(self._answer()), self.data)
+
+    def keep_latest(self) -> None:
+        self._best = self._latest
+
+    def best_answers(self) -> np.ndarray:
+        """Condensed. They are computed anew if the best weights are the start's, or are from before a resumption."""
+        return self._answer() if self._best is None else self._best
+
+    def _answer(self) -> np.ndarray:
+        def condensed(logits: np.ndarray) -> np.ndarray:
+            return self._objective.task.condensed(finite(logits) * self._objective.unit)
+
+        return run(self._network, self.data.tokens, condensed, self._world.map)
+
+
 def supervised_job(
     network: Classifier,
     objective: Objective,
     training: Labelled,
-    evaluation: Labelled,
+    evaluator: Evaluator,
     options: FinetuneOptions,
     world: World,
     probe: Callable[[], Standing | None],
 ) -> Job[_Batch]:
-    task, shuffle = objective.task, Shuffle(len(training.tokens), options.batch_size, options.seed)
+    shuffle = Shuffle(len(training.tokens), options.batch_size, options.seed)
     frozen = FrozenBelow(network, options.freeze, training.tokens) if options.freeze else None
     probed: Standing | None = None
 
@@ -88,12 +118,6 @@ def supervised_job(
         repeats = so_far.planned_steps > shuffle.steps_per_epoch * world.size
         return Step([batch(part, targets, repeats) for part in parts], len(rows), int(lengths[rows].sum()))
 
-    def decide(logits: np.ndarray) -> np.ndarray:
-        return task.decide(finite(logits) * objective.unit)
-
-    def evaluate() -> Metrics:
-        return task.metrics(run(network, evaluation.tokens, decide, world.map), evaluation)
-
     def prepare() -> float | None:
         nonlocal probed
         probed = probe()
@@ -102,16 +126,17 @@ def supervised_job(
     def score_to_match() -> float:
         if options.head_init == "random" or options.from_scratch:
             return -math.inf
-        return (probed or Standing.of(task, run(network, evaluation.tokens, decide, world.map), evaluation)).to_match
+        return (probed or evaluator.standing()).to_match
 
     return Job(
         network=network,
         encoder=network.encoder,
-        token_ids=np.concatenate([training.tokens.ids, evaluation.tokens.ids]),
+        token_ids=np.concatenate([training.tokens.ids, evaluator.data.tokens.ids]),
         steps_per_epoch=shuffle.steps_per_epoch,
         step=step,
         loss=loss,
-        evaluate=evaluate,
+        evaluate=evaluator.evaluate,
         prepare=prepare,
         score_to_match=score_to_match,
+        when_best=evaluator.keep_latest,
     )

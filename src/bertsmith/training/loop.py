@@ -135,6 +135,8 @@ class _Run:
                         metrics = job.evaluate()
                         if step > job.unripe_steps:
                             best.offer(step, job.score(metrics))
+                        if best.step == step:
+                            job.when_best()
                         log.info(f"Step {step:,}: {_described(losses)}; {describe(metrics)}")
                     self._lines.add(self._place() | losses | {"lr": rate(before)} | metrics)
                     show(min(outcome.done, outcome.planned) - first, f"step {step:,}, loss {losses['loss']:.4f}")

@@ -29,6 +29,11 @@ def followed_by(follower: Follower) -> Iterator[None]:
         _follower.reset(token)
 
 
+def logged(out: Path) -> list[dict[str, float]]:
+    """The lines of a run's file, for the first process."""
+    return list(map(json.loads, (out / METRICS_FILE).read_bytes().splitlines()))
+
+
 class MetricsLog:
     def __init__(self, out: Path, world: World) -> None:
         self._path, self._text, self._world = out / METRICS_FILE, bytearray(), world
