@@ -4,8 +4,8 @@ import logging
 from dataclasses import dataclass, fields
 
 from bertsmith.commands.compress import OUTPUTS, recipes_options
-from bertsmith.commands.finetune import prepare, tune
-from bertsmith.commands.inputs import Files, Sets
+from bertsmith.commands.finetune import prepare, read_files, tune
+from bertsmith.commands.inputs import Sets
 from bertsmith.commands.parallel import in_parallel
 from bertsmith.commands.parties import Parties, Sources, gather
 from bertsmith.commands.run_folder import RunFolder
@@ -46,7 +46,7 @@ class _Prepared:
 
 
 def _read(options: BuildOptions) -> Sources:
-    files = Files.read(options)
+    files = read_files(options)
     return Sources.read(files, options, Known(files.data.columns, files.data.task, layout=options.layout))
 
 

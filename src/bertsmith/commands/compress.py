@@ -59,7 +59,7 @@ def _read(options: CompressOptions) -> _Inputs:
     model = open_model(options.model)
     model.classifier()  # refuses a model with no trained head
     check_size(model, int8=False)
-    files = Files.read(options, model.manifest.known)
+    files = Files.read(options, model.manifest.known, labelled="others")
     known = replace(model.manifest.known, columns=files.data.columns)
     return _Inputs(model, Sources.read(files, options, known))
 

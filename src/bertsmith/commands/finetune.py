@@ -3,6 +3,7 @@
 import logging
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,14 @@ from bertsmith.commands.verb import verb
 from bertsmith.data.cuts import check_single
 from bertsmith.data.examples import Examples
 from bertsmith.data.header import shown
+from bertsmith.data.opening import Known
 from bertsmith.data.places import counted
 from bertsmith.data.splits import HeldOut
 from bertsmith.model.folder import MODEL_FILES, Model, open_model
 from bertsmith.options import FinetuneOptions
 from bertsmith.report.training_pages import finetune_page
 from bertsmith.results import FinetuneResult
+from bertsmith.runtime.manifest import read_manifest
 from bertsmith.scoring.tasks import TASKS
 from bertsmith.tasks.losses import Objective
 from bertsmith.tasks.probe import MOST_CLASSES, rescale_if_far_off, start_from_probe
@@ -49,7 +52,7 @@ class Tuned:
 @verb(FinetuneOptions)
 def finetune(options: FinetuneOptions) -> FinetuneResult:
     outputs = [*MODEL_FILES, METRICS_FILE, *DOCUMENTS]
-    return in_parallel("finetune", options, FinetuneResult, outputs, Files.read, prepare, _finetune)
+    return in_parallel("finetune", options, FinetuneResult, outputs, read_files, prepare, _finetune)
 
 
 def _finetune(prepared: tuple[Model, Sets], options: FinetuneOptions, run: RunFolder[FinetuneResult]) -> FinetuneResult:
@@ -66,6 +69,19 @@ def _finetune(prepared: tuple[Model, Sets], options: FinetuneOptions, run: RunFo
         return tuned.result
 
     return run.finish(write)
+
+
+def read_files(options: FinetuneOptions) -> Files:
+    return Files.read(options, Known(classes=_earlier_classes(options)), labelled="all")
+
+
+def _earlier_classes(options: FinetuneOptions) -> list[str]:
+    """Labels that a classifier in --out or --model has as its classes stay classes, even if they look like lists."""
+    if options.task or options.new_head:
+        return []
+    folders = [Path(options.model), *[Path(options.out)] * (not options.overwrite)]
+    manifests = (read_manifest(folder) for folder in folders if (folder / "config.json").exists())
+    return [label for each in manifests if each and each.task == "classification" for label in each.labels]
 
 
 def prepare(files: Files, options: FinetuneOptions) -> tuple[Model, Sets]:

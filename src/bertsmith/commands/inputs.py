@@ -4,8 +4,7 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -21,7 +20,6 @@ from bertsmith.distributed.world import ALONE, World
 from bertsmith.model.folder import Model
 from bertsmith.options import CheckOptions, CompressOptions, FinetuneOptions, LayoutName, listed
 from bertsmith.report.findings import Findings, Quote
-from bertsmith.runtime.manifest import read_manifest
 from bertsmith.runtime.predictor import Network, run
 from bertsmith.scoring.task import Labelled, Task
 from bertsmith.scoring.tasks import TASKS
@@ -36,10 +34,15 @@ class Files:
     test: Examples | None
 
     @staticmethod
-    def read(options: FinetuneOptions | CompressOptions | CheckOptions, known: Known | None = None) -> "Files":
-        tunes = isinstance(options, FinetuneOptions)
-        known = known or Known(classes=_earlier_classes(options))
-        data = read_examples(options.data, options, known, require_labels=tunes)
+    def read(
+        options: FinetuneOptions | CompressOptions | CheckOptions,
+        known: Known | None = None,
+        *,
+        labelled: Literal["all", "others", "none"] = "none",
+    ) -> "Files":
+        """`labelled` says which of the files are refused without labels."""
+        known = known or Known()
+        data = read_examples(options.data, options, known, require_labels=labelled == "all")
         if not known.task:
             classes = list(set(TASKS[data.task].classes(data)))
             known = Known(data.columns, data.task if data.labels else None, classes)
@@ -47,7 +50,7 @@ class Files:
             known = replace(known, columns=data.columns)
 
         def other(path: Any) -> Examples:
-            return read_examples(path, options, known, require_labels=not isinstance(options, CheckOptions))
+            return read_examples(path, options, known, require_labels=labelled != "none")
 
         evaluations = {path: other(path) for path in listed(options.eval)}
         return Files(data, evaluations, other(options.test) if options.test else None)
@@ -135,15 +138,6 @@ class Sets:
         mistakes = task.mistakes(condensed, data, self.texts) if quoting else []
         quotes = [Quote(self.places.of(m.example), task.as_written(self.texts[m.example]), m) for m in mistakes]
         return Findings(task.name, len(self.texts), task.breakdown(condensed, data), quotes)
-
-
-def _earlier_classes(options: FinetuneOptions | CompressOptions | CheckOptions) -> list[str]:
-    """Labels that a classifier in --out or --model has as its classes stay classes, even if they look like lists."""
-    if not isinstance(options, FinetuneOptions) or options.task or options.new_head:
-        return []
-    folders = [Path(options.model), *[Path(options.out)] * (not options.overwrite)]
-    manifests = (read_manifest(folder) for folder in folders if (folder / "config.json").exists())
-    return [label for each in manifests if each and each.task == "classification" for label in each.labels]
 
 
 def with_length(model: Model, wanted: int | None) -> Model:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from bertsmith.commands.finetune import prepare
+from bertsmith.commands.finetune import prepare, read_files
 from bertsmith.commands.inputs import Files, Sets
 from bertsmith.commands.parallel import in_parallel
 from bertsmith.commands.run_folder import REPORT_FILE, TIMINGS_FILE, RunFolder
@@ -63,7 +63,7 @@ def _read(options: ProfileOptions) -> _Inputs:
         "bucket_mb": options.bucket_mb,
     }
     cluster |= {"device": choose_device(options.device).type, "accumulate": options.accumulate}
-    return _Inputs(Files.read(_as_finetuning(options)) if options.data else None, cluster)
+    return _Inputs(read_files(_as_finetuning(options)) if options.data else None, cluster)
 
 
 def _as_finetuning(options: ProfileOptions) -> FinetuneOptions:
