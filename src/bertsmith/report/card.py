@@ -9,21 +9,15 @@ from typing import Any
 
 import yaml
 
+from bertsmith.options import TaskName
 from bertsmith.report import compress_text, quantities
 from bertsmith.report.pages import fill
 from bertsmith.report.terminal import one_line
+from bertsmith.report.wording import ENCODER, WORDINGS, Wording
 from bertsmith.results import CompressResult, Metrics, Scores
 
 CARD_FILE = "README.md"
 MOST_LABELS = 200
-# By task: the title, and the Hub's name for it. None is an encoder that was only pretrained.
-KINDS = {
-    "classification": ("Text classifier", "text-classification"),
-    "multilabel": ("Multi-label text classifier", "text-classification"),
-    "regression": ("Text regressor", "text-classification"),
-    "tagging": ("Entity tagger", "token-classification"),
-    None: ("Text encoder", "feature-extraction"),
-}
 SEAL = "<!-- bertsmith replaces this file only as long as it is unchanged: {} -->\n"
 
 
@@ -35,7 +29,7 @@ class Base:
 
 @dataclass(frozen=True, kw_only=True)
 class Card:
-    task: str | None
+    task: TaskName | None  # None for an encoder that was only pretrained
     labels: Sequence[str]
     family: str
     layers: int
@@ -53,10 +47,10 @@ class Card:
 
 def card_text(card: Card) -> str:
     """It ends with a hash of the rest, which tells it from a README.md that someone has written or changed."""
-    title, pipeline = KINDS[card.task]
+    wording = WORDINGS[card.task] if card.task else ENCODER
     scores = quantities.overall_by_name(card.scores) if card.scores else {}
-    front = _front_matter(card, title, pipeline, {} if card.exported else scores)
-    values = {"card": card, "title": title, "pipeline": pipeline, "scores": scores, "most_labels": MOST_LABELS}
+    front = _front_matter(card, wording, {} if card.exported else scores)
+    values = {"card": card, "wording": wording, "scores": scores, "most_labels": MOST_LABELS}
     body = fill("card.md", **values, code=_code, score=quantities.score, text=compress_text)
     return _sealed(f"---\n{yaml.safe_dump(front, sort_keys=False)}---\n\n{body.strip()}\n\n")
 
@@ -75,23 +69,23 @@ def _sealed(text: str) -> str:
     return text + SEAL.format(hashlib.sha256(text.encode()).hexdigest()[:16])
 
 
-def _front_matter(card: Card, title: str, pipeline: str, scores: dict[str, Metrics]) -> dict[str, Any]:
+def _front_matter(card: Card, wording: Wording, scores: dict[str, Metrics]) -> dict[str, Any]:
     front: dict[str, Any] = {
         "library_name": "transformers" if card.stock else "bertsmith",
-        "pipeline_tag": pipeline,
+        "pipeline_tag": wording.pipeline,
         "tags": ["bertsmith", *["onnx"] * card.onnx],
     }
     if card.base and card.base.on_hub:
         front["base_model"] = card.base.name
     results = [
         {
-            "task": {"type": pipeline},
+            "task": {"type": wording.pipeline},
             "dataset": {"name": one_line(data), "type": "custom"},
             "metrics": [{"type": name, "value": round(value, 6)} for name, value in metrics.items()],
         }
         for data, metrics in scores.items()
     ]
-    return front | ({"model-index": [{"name": title, "results": results}]} if results else {})
+    return front | ({"model-index": [{"name": wording.title, "results": results}]} if results else {})
 
 
 def _code(text: str) -> str:

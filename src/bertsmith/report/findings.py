@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bertsmith.options import TaskName
+
 MOST_MISTAKES = 25
 
 
@@ -72,7 +74,7 @@ class Values:
 
 @dataclass(frozen=True)
 class Findings:
-    task: str
+    task: TaskName
     examples: int
     answers: Choices | Values
     quotes: Sequence[Quote] = ()  # the worst mistakes; only with --report-examples

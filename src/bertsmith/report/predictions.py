@@ -10,6 +10,7 @@ from typing import TextIO
 
 from bertsmith.options import TaskName
 from bertsmith.report.terminal import printable
+from bertsmith.report.wording import WORDINGS
 from bertsmith.results import Answer, EntitiesPrediction, LabelsPrediction, Prediction, ValuePrediction
 
 Writer = Callable[[Iterable[Answer]], None]
@@ -17,13 +18,6 @@ Writer = Callable[[Iterable[Answer]], None]
 # Some spreadsheets trim a cell first, and some take the full-width signs for the plain ones.
 FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 NUMBER = re.compile(r"[+-][\d.]+([eE][+-]?\d+)?")
-
-HEADINGS: dict[TaskName, tuple[str, ...]] = {
-    "classification": ("label", "score"),
-    "regression": ("value",),
-    "multilabel": ("labels", "scores"),
-    "tagging": ("entities",),
-}
 
 
 def json_lines(file: TextIO, _: TaskName | None = None) -> Writer:
@@ -43,7 +37,7 @@ def plain_lines(file: TextIO) -> Writer:
 
 def _table(file: TextIO, task: TaskName, dialect: str) -> Writer:
     table = csv.writer(file, dialect)
-    table.writerow(HEADINGS[task])
+    table.writerow(WORDINGS[task].headings)
     return lambda answers: table.writerows(map(as_text, _cells(each, digits=6)) for each in answers)
 
 

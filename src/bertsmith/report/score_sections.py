@@ -3,6 +3,7 @@
 from bertsmith.report import breakdown
 from bertsmith.report.findings import Choices, Findings, Values
 from bertsmith.report.pages import fill
+from bertsmith.report.wording import WORDINGS
 
 LONGEST_QUOTE = 600  # characters
 
@@ -20,6 +21,7 @@ def score_sections(findings: Findings | None, before: Findings | None = None) ->
     return fill(
         "scores.html",
         findings=findings,
+        wording=WORDINGS[findings.task],
         answers=findings.answers,
         before=before and before.answers,
         plot=plot,
