@@ -125,6 +125,15 @@ def test_compression_and_its_export(tuned, table, out, tmp_path):
     assert ours == theirs
 
 
+def test_the_base_is_handed_on_past_a_readme_of_the_user(run, out, encoder, tmp_path):
+    run()
+    (out / "README.md").write_text("Mine")
+    run(overwrite=True)
+    run(model=out, out=tmp_path / "next")
+    assert (out / "README.md").read_text() == "Mine"
+    assert f"a local folder, `{encoder.name}`" in (tmp_path / "next/README.md").read_text()
+
+
 def test_a_model_from_the_hub_is_the_base_and_random_weights_have_none(run, out, encoder, monkeypatch):
     monkeypatch.setattr("bertsmith.runtime.hub._download", lambda *_, **__: encoder)
     run(model="owner/name")

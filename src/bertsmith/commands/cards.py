@@ -26,10 +26,10 @@ def write_card(
     run: RunFolder[Any], model: Model, result: Scores | CompressResult | None, start: Location | None
 ) -> None:
     """`result` is None for an export, which measures nothing. `start` is None for weights that began at random."""
+    base, manifest = _base(start), model.manifest
+    run.note(base_model=base and vars(base))  # for the cards of later models, even if this one gets none
 
     def compose() -> str:
-        base, manifest = _base(start), model.manifest
-        run.note(base_model=base and vars(base))
         compression = result if isinstance(result, CompressResult) else None
         scores = result.after if isinstance(result, CompressResult) else result
         if result is None and start:
