@@ -1,14 +1,13 @@
 """Every option of every verb, declared once: the flags, the Python keywords and --config all come from here."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field
-
-from bertsmith.errors import InputError
+from bertsmith.flags import Count, Flags, flag
+from bertsmith.flags import listed as listed
+from bertsmith.flags import spelled as spelled
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 EXCHANGE_NAMES = "allreduce, fp16, bf16, ps, powersgd, topk, topk-global, mstopk, randomk, signsgd, local"
@@ -38,27 +37,6 @@ LayoutName = Literal[
     "cola", "sst2", "mrpc", "stsb", "qqp", "mnli", "qnli", "rte",
     "ag-news", "ag-news-pair", "dbpedia", "sogou", "yelp", "imdb", "yahoo", "trec",
 ]  # fmt: skip
-
-
-def flag(metavar: str, description: str, **bounds: Any) -> Any:
-    return Field(title=metavar, description=description, **bounds)
-
-
-def listed(value: Any) -> list[str]:
-    """The values of an option that takes one or several."""
-    return [str(item) for item in (value if isinstance(value, list | tuple) else [value])]
-
-
-def spelled(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def _written_out(value: object) -> object:
-    found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([kmb]|e\d\d?)", str(value).strip().lower())
-    return round(float(found[1] + {"k": "e3", "m": "e6", "b": "e9"}.get(found[2], found[2]))) if found else value
-
-
-Count = Annotated[int, BeforeValidator(_written_out)]
 Model = Annotated[Location, flag("MODEL", "A bertsmith folder, a transformers folder or a Hugging Face Hub name.")]
 Data = Annotated[Source, flag("DATA", "A table (CSV, TSV, JSON, Parquet, xlsx) or a CoNLL file.")]
 Seed = Annotated[int, flag("N", "Seed of every random choice.", ge=0, lt=2**32)]
@@ -68,11 +46,8 @@ SplitText = Annotated[
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
-    __pydantic_config__ = ConfigDict(extra="forbid", allow_inf_nan=False)
-    section: ClassVar[str | None] = None  # the heading in --help
-    # Each group names options of which at most one may be given.
-    rivals: ClassVar[tuple[tuple[str, ...], ...]] = (
+class Options(Flags):
+    rivals = (
         ("epochs", "steps", "minutes", "tokens"),
         ("model", "size"),
         ("tokenizer", "vocab"),
@@ -81,12 +56,6 @@ class Options:
     )
 
     config: Annotated[Location | None, flag("FILE", "Options from a YAML or TOML file; flags win.")] = None
-
-    def __post_init__(self) -> None:
-        for group in self.rivals:
-            given = [spelled(name) for name in group if getattr(self, name, None) is not None]
-            if len(given) > 1:
-                raise InputError(f"{' and '.join(given)} exclude each other. Give one of them.")
 
 
 @dataclass(frozen=True, kw_only=True)
