@@ -1,5 +1,6 @@
 import json
 import shutil
+from unittest import mock
 
 import numpy as np
 import onnxruntime
@@ -8,6 +9,7 @@ from tokenizers import Tokenizer
 
 import bertsmith
 from bertsmith.commands import inputs
+from bertsmith.commands.inputs import Sets
 from bertsmith.compression import judge
 from bertsmith.scoring.task import probabilities
 from tests import tiny
@@ -78,6 +80,13 @@ def test_load_answers_empty_and_overlong_texts(exported):
         model.predict({"text": ["cat", "dog"]})
     assert model.predict("cat dog") == model.predict(["cat dog"])
     assert len(model.predict(["", "cat " * 5000])) == 2
+
+
+def test_build_tokenizes_its_data_once(encoder, table, tmp_path):
+    (tmp_path / "recipe.yaml").write_text("rounds: [{steps: 0}]")
+    with mock.patch.object(Sets, "encode", wraps=Sets.encode) as encode:
+        bertsmith.build(table, out=tmp_path / "out", model=encoder, steps=0, recipe=tmp_path / "recipe.yaml")
+    assert encode.call_count == 1
 
 
 def test_build_reports_what_plain_onnxruntime_gets_from_the_file(encoder, table, unseen_table, tmp_path, speed_by_size):

@@ -42,7 +42,9 @@ class _Prepared:
 
     def parties(self, model: Model) -> Parties:
         held_out = self.sources.files.held_out(model.manifest.held_out, self.recovery.seed)
-        return gather(model, self.sources, held_out, self.recovery)
+        # Fine-tuning's sets will do, unless they have more cuts, or their rows are not those now held out.
+        same = held_out == model.manifest.held_out and not model.manifest.split_text
+        return gather(model, self.sources, held_out, self.recovery, self.sets if same else None)
 
 
 def _read(options: BuildOptions) -> Sources:

@@ -76,7 +76,10 @@ class Parties:
         return paired_states(self.student.model.config.spec, self.teachers[0].model.config.spec, self.kept_layers)
 
 
-def gather(model: Model, sources: Sources, held_out: HeldOut, options: CompressOptions) -> Parties:
+def gather(
+    model: Model, sources: Sources, held_out: HeldOut, options: CompressOptions, encoded: Sets | None = None
+) -> Parties:
+    """`encoded` is the data as `model` reads it, if the caller has that already."""
     files, recipe = sources.files, sources.recipe or Recipe(int8=True)
     recipe = replace(recipe, vocab_size=options.vocab_size or recipe.vocab_size)
     if options.processor != "any" and not recipe.exports_int8:
@@ -84,7 +87,7 @@ def gather(model: Model, sources: Sources, held_out: HeldOut, options: CompressO
     unlabelled = _unseen(sources, held_out)
 
     def party(reader: Model) -> Party:
-        sets = Sets.encode(files, held_out, reader, options.layout)
+        sets = encoded if encoded and reader is model else Sets.encode(files, held_out, reader, options.layout)
         tokens, owners = sets.training.tokens, sets.training.owners
         if unlabelled:
             with naming_rows(lambda row: f"{options.unlabelled}, in the text {unlabelled[row][0][:40]!r}"):
