@@ -12,6 +12,7 @@ from bertsmith.kernels import varlen
 from bertsmith.kernels.band import Band
 from bertsmith.kernels.compiled import serves
 from bertsmith.kernels.dropout import dropout
+from bertsmith.kernels.precision import computing_in
 from bertsmith.kernels.row_attention import LONGEST, row_attention
 
 # One more group costs about as much time as this many padded tokens.
@@ -182,5 +183,5 @@ def _batched(a: Tensor, b: Tensor) -> Tensor:
     """a @ b. On a CPU in fp32: for bf16, oneDNN would generate and keep code for each group's shape."""
     if not a.is_cpu:
         return a @ b
-    with torch.autocast("cpu", enabled=False):
+    with computing_in(torch.float32, a.device):
         return a.float() @ b.float()

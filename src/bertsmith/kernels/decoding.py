@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bertsmith.kernels.linear import in_few_sizes, operand_dtype, product
+from bertsmith.kernels.linear import in_few_sizes, product
+from bertsmith.kernels.precision import computing_in, operand_dtype
 
 CPU_CHUNK_LOGITS = 6 << 20  # beyond 32 MB, glibc maps each block anew, and every page faults
 GPU_CHUNK_LOGITS = 128 << 20
@@ -18,7 +19,7 @@ GPU_CHUNK_LOGITS = 128 << 20
 def decoder_loss(states: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> Tensor:
     """The sum over rows of the cross-entropy of states @ weight.T + bias."""
     dtype = operand_dtype(weight)
-    with torch.autocast("cuda" if states.is_cuda else "cpu", enabled=False):
+    with computing_in(torch.float32, states.device):
         return _DecoderLoss.apply(states.to(weight.dtype), weight, bias, targets, dtype, torch.is_grad_enabled())
 
 

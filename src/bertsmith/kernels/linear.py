@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bertsmith.kernels.precision import operand_dtype
+
 _PROCESSOR = torch.cpu.get_capabilities()
 # PyTorch gives fp32 products to MKL, which uses AVX-512 only on Intel's processors. oneDNN uses it on all.
 ONEDNN_IS_FASTER = bool(
@@ -31,11 +33,6 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
         bias = None if bias is None else bias.contiguous()  # its stride would be ignored
         return torch.ops.mkldnn._linear_pointwise(a, b.T, bias, "none", [], "")
     return a @ b if bias is None else torch.addmm(bias, a, b)
-
-
-def operand_dtype(x: Tensor) -> torch.dtype:
-    kind = "cuda" if x.is_cuda else "cpu"
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
 
 
 def in_few_sizes(x: Tensor, dtype: torch.dtype) -> Tensor:

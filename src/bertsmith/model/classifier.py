@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from bertsmith.data.tokens import Tokens
+from bertsmith.kernels.precision import computing_in
 from bertsmith.model.encoder import ACTIVATIONS, Encoder, Linear, hidden_norm
 from bertsmith.model.packed import Packed
 from bertsmith.model.spec import Spec
@@ -56,7 +57,7 @@ class Classifier(nn.Module):
     def top(self, states: Tensor) -> Tensor:
         """There is no dropout before the head: a probe's large weights would amplify it."""
         # For the same reason, and because it costs nothing, the head never runs in 16 bits.
-        with torch.autocast("cuda" if states.is_cuda else "cpu", enabled=False):
+        with computing_in(torch.float32, states.device):
             return self.head(self.pool(states.float()))
 
     @torch.no_grad()

@@ -11,7 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from bertsmith.kernels.attention import attention, pooling_attention
 from bertsmith.kernels.dropout import dropout
 from bertsmith.kernels.gelu import linear_gelu
-from bertsmith.kernels.linear import linear, operand_dtype
+from bertsmith.kernels.linear import linear
+from bertsmith.kernels.precision import operand_dtype
 from bertsmith.kernels.residual import linear_add_norm
 from bertsmith.kernels.rotary import rotate
 from bertsmith.model.packed import Packed

@@ -16,6 +16,7 @@ from bertsmith.data.order import affordable, by_length
 from bertsmith.data.splits import stratified_order
 from bertsmith.data.tokens import Tokens
 from bertsmith.distributed.world import World
+from bertsmith.kernels.precision import computing_in
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.packed import Packed
 from bertsmith.report.summary import describe
@@ -25,7 +26,6 @@ from bertsmith.scoring.task import Labelled
 from bertsmith.tasks.lbfgs import minimize
 from bertsmith.tasks.losses import Objective
 from bertsmith.tasks.supervised import Standing
-from bertsmith.training.hardware import computing_in
 
 log = logging.getLogger(__name__)
 

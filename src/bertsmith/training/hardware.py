@@ -35,7 +35,3 @@ def choose_dtype(precision: Precision, device: torch.device, width: int = 0) -> 
     if precision == "fp16" and device.type == "cpu":
         raise InputError("--precision fp16 needs a GPU. On a CPU, use fp32 or bf16.")
     return {"auto": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
-
-
-def computing_in(dtype: torch.dtype, device: torch.device) -> torch.autocast:
-    return torch.autocast("cuda" if device.type == "cuda" else "cpu", dtype, dtype != torch.float32)
