@@ -35,3 +35,10 @@ def test_equals_a_product_with_the_mask_forward_and_backward(dtype):
     result.backward(upstream)
     torch.testing.assert_close(result, (x * mask).to(dtype))
     torch.testing.assert_close(x.grad, (upstream * mask).to(dtype))
+
+
+def test_the_gradient_has_a_gradient():
+    x = torch.ones(99, requires_grad=True)
+    result = dropout(x, 0.5)
+    (slope,) = torch.autograd.grad(result.square().sum() / 2, x, create_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(slope.sum(), x)[0], result.square())

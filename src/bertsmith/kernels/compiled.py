@@ -1,17 +1,25 @@
-"""What the training step's numba kernels share: threads, bf16 in arrays, and an exponential that vectorizes.
+"""What the numba kernels share: compiling, threads, bf16 in arrays, and an exponential that vectorizes.
 
 numba's cache notices changes only in a kernel's own file. After a change here, delete `__pycache__`.
 """
 
+import logging
 import threading
 from collections.abc import Callable
+from contextlib import suppress
+from types import FunctionType
 from typing import Any
 
 import numba
 import numpy as np
 import torch
+from numba.core import event
 from numba.extending import overload
 from torch import Tensor
+
+from bertsmith.kernels.linear import operand_dtype
+
+log = logging.getLogger(__name__)
 
 f32 = np.float32
 # Sums over rows are taken in blocks of this many, so that they do not depend on the number of threads.
@@ -26,22 +34,67 @@ def serves(x: Tensor) -> bool:
     return x.device.type == "cpu" and x.dtype in (torch.float32, torch.bfloat16) and x.numel() > 0
 
 
+def serves_product(x: Tensor, *parameters: Tensor | None) -> bool:
+    """Whether they take x @ weight, with the `parameters` that go with it, which they read only as fp32."""
+    in_fp32 = all(each is None or (each.dtype == torch.float32 and each.numel()) for each in parameters)
+    return serves(x) and in_fp32 and operand_dtype(x) != torch.float16
+
+
 def kernel(function: Callable[..., None]) -> Callable[..., None]:
     """Compiles a function whose `prange` runs on as many threads as PyTorch has. Tensors arrive as arrays."""
-    compiled = numba.njit(cache=True, nogil=True, parallel=True, **ARITHMETIC)(function)
+    # One thread gets code of its own. It compiles faster, and numba kills a forked process that enters a parallel loop.
+    twin = FunctionType(function.__code__, function.__globals__)
+    twin.__qualname__ += "_serial"  # numba's cache tells them apart by nothing else
+    serial, parallel = cached(twin, **ARITHMETIC), cached(function, parallel=True, **ARITHMETIC)
 
     def run(*arguments: object) -> None:
-        threads, callers = torch.get_num_threads(), numba.get_num_threads()
+        arrays = [_array(each) if isinstance(each, Tensor) else each for each in arguments]
+        if (threads := torch.get_num_threads()) == 1:
+            serial(*arrays)
+            return
+        callers = numba.get_num_threads()
         if torch.get_num_threads() != threads:  # numba has just started, and reset the OpenMP that they share
             torch.set_num_threads(threads)
         numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
         try:
             with _TURN:
-                compiled(*(_array(each) if isinstance(each, Tensor) else each for each in arguments))
+                parallel(*arrays)
         finally:
             numba.set_num_threads(callers)
 
     return run
+
+
+def cached(function: Callable[..., Any], **options: Any) -> Any:
+    """Compiled on first use, and kept on disk if numba finds a folder that it can write to."""
+    compiled = numba.njit(nogil=True, no_cfunc_wrapper=True, **options)(function)
+    with suppress(RuntimeError):  # the notice says what that costs
+        compiled.enable_caching()
+    return compiled
+
+
+class _Notice(event.Listener):
+    """Explains the pause, once in a process. numba calls it only for what it did not find on disk."""
+
+    given = False
+
+    def on_start(self, started: event.Event) -> None:
+        compiled = started.data["dispatcher"]
+        if not self.given and str(compiled.py_func.__module__).startswith(f"{__package__}."):
+            _Notice.given = True
+            later = "once" if compiled.stats.cache_path else "in every run, until NUMBA_CACHE_DIR is a writable folder"
+            log.info(f"Compiling kernels for this processor. That takes 10 to 30 s, {later}")
+
+    def on_end(self, ended: event.Event) -> None:
+        """The next line of progress shows it."""
+
+
+event.register("numba:compile", _Notice())
+
+
+def inner(**options: Any) -> Any:
+    """For a function that only kernels call. numba would optimize it anew inside each wrapper for other callers."""
+    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **options)
 
 
 def _array(x: Tensor) -> np.ndarray:
@@ -74,12 +127,13 @@ def _narrowed(value: Any, array: Any) -> Any:
     def nearest_even(value: Any, array: Any) -> Any:
         bits = f32(value).view(np.uint32)
         half = np.uint32(np.uint32(0x7FFF) + np.uint32((bits >> np.uint32(16)) & np.uint32(1)))
-        return np.uint16(np.uint32(bits + half) >> np.uint32(16))
+        rounded = bits | np.uint32(1 << 22) if np.isnan(value) else bits + half  # a NaN's bits could carry over to 0
+        return np.uint16(np.uint32(rounded) >> np.uint32(16))
 
     return (lambda value, array: value) if array.dtype == numba.float32 else nearest_even
 
 
-@numba.njit(fastmath={"contract"})
+@inner(fastmath={"contract"})
 def exp_below_zero(x: np.float32) -> np.float32:
     """A call into the C library would keep a loop from being vectorized."""
     power = max(x * f32(1 / np.log(2)), f32(-60))  # of 2; any lower, and products would become denormal

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bertsmith.kernels.compiled import f32, kernel, narrowed, serves, widened
+from bertsmith.kernels.compiled import f32, inner, kernel, narrowed, serves, widened
 
 LEVELS = 1 << 16  # each element gets 16 random bits
 
@@ -28,7 +28,7 @@ class Mask(NamedTuple):
         return Mask(threshold, int(torch.randint(1 << 62, ())) if rate else 0, f32(LEVELS / (LEVELS - threshold)))
 
 
-@numba.njit
+@inner()
 def factor(index: int, threshold: int, key: int, scale: np.float32) -> np.float32:
     """What dropout multiplies the element at `index` by. The rest is a Mask."""
     # MurmurHash3's 32-bit finalizer, with half of the key before each multiplication. numba widens every result
@@ -50,17 +50,13 @@ class _Dropout(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, mask: Mask) -> Tensor:
         ctx.mask = mask
-        return _masked(x, mask)
+        result = x.new_empty(x.shape)
+        _apply(x.contiguous().view(-1), *mask, result.view(-1))
+        return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _masked(grad, ctx.mask), None
-
-
-def _masked(x: Tensor, mask: Mask) -> Tensor:
-    result = x.new_empty(x.shape)
-    _apply(x.contiguous().view(-1), *mask, result.view(-1))
-    return result
+        return _Dropout.apply(grad, ctx.mask), None
 
 
 @kernel

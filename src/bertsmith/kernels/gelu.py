@@ -7,12 +7,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bertsmith.kernels.compiled import BLOCK, block_sums, exp_below_zero, f32, kernel, narrowed, serves, widened
+from bertsmith.kernels.compiled import (
+    BLOCK,
+    block_sums,
+    exp_below_zero,
+    f32,
+    inner,
+    kernel,
+    narrowed,
+    serves_product,
+    widened,
+)
 from bertsmith.kernels.linear import linear
 
 
 def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if not (serves(x) and serves(weight)):
+    if not serves_product(x, weight, bias):
         return torch.nn.functional.gelu(linear(x, weight, bias))
     return _BiasGelu.apply(linear(x, weight), weight.new_zeros(len(weight)) if bias is None else bias)
 
@@ -34,7 +44,7 @@ class _BiasGelu(torch.autograd.Function):
         return of_x, of_bias.sum(0)
 
 
-@numba.njit(fastmath={"contract"}, error_model="numpy")
+@inner(fastmath={"contract"}, error_model="numpy")
 def _value_and_slope(x: np.float32) -> tuple[np.float32, np.float32]:
     density = exp_below_zero(x * x * f32(-0.5)) * f32((2 * np.pi) ** -0.5)
     # The normal distribution's tail, within 7.5e-8: Abramowitz and Stegun, 26.2.17.

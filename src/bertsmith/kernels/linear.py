@@ -34,8 +34,9 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def operand_dtype(x: Tensor) -> torch.dtype:
+    """What a matrix product converts `x` to."""
     kind = "cuda" if x.is_cuda else "cpu"
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) and x.dtype != torch.float64 else x.dtype
 
 
 def in_few_sizes(x: Tensor, dtype: torch.dtype) -> Tensor:

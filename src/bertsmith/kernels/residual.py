@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bertsmith.kernels.compiled import BLOCK, block_sums, f32, kernel, narrowed, serves, widened
+from bertsmith.kernels.compiled import BLOCK, block_sums, f32, kernel, narrowed, serves_product, widened
 from bertsmith.kernels.dropout import Mask, dropout, factor
 from bertsmith.kernels.linear import linear
 
@@ -16,7 +16,7 @@ def linear_add_norm(
     x: Tensor, weight: Tensor, bias: Tensor | None, rate: float, residual: Tensor, norm: nn.LayerNorm
 ) -> Tensor:
     """norm(residual + dropout(linear(x))), in fp32 even where the product is in 16 bits."""
-    if not serves(x) or bias is None or norm.bias is None:
+    if bias is None or norm.bias is None or not serves_product(x, weight, bias, norm.weight, norm.bias):
         return norm(residual + dropout(linear(x, weight, bias), rate))
     residual = residual.float().contiguous()
     return _AddNorm.apply(linear(x, weight), bias, residual, norm.weight, norm.bias, norm.eps, Mask.drawn(rate))
@@ -64,9 +64,11 @@ def _forward(
     for row in numba.prange(len(x)):
         start, total, squares = np.int64(row) * width, f32(0), f32(0)
         for i in range(width):
-            value = residual[row, i] + (widened(x[row, i]) + bias[i]) * factor(start + i, threshold, key, kept)
-            standard[row, i] = value
-            total += value
+            value = (widened(x[row, i]) + bias[i]) * factor(start + i, threshold, key, kept)
+            standard[row, i] = residual[row, i] + value
+        # A loop that sums writes nothing. Or whether it is vectorized, and so its rounding, would depend on addresses.
+        for i in range(width):
+            total += standard[row, i]
         mean = total / f32(width)
         for i in range(width):
             squares += (standard[row, i] - mean) * (standard[row, i] - mean)
@@ -98,6 +100,7 @@ def _backward(
             for i in range(width):
                 total += grad[row, i] * gain[i]
                 along += grad[row, i] * gain[i] * standard[row, i]
+            for i in range(width):
                 of_gain[block, i] += grad[row, i] * standard[row, i]
                 of_shift[block, i] += grad[row, i]
             mean, mean_along, scale = total / f32(width), along / f32(width), scales[row]

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bertsmith.kernels.compiled import ARITHMETIC, exp_below_zero, f32, kernel, narrowed, widened
+from bertsmith.kernels.compiled import ARITHMETIC, exp_below_zero, f32, inner, kernel, narrowed, widened
 from bertsmith.kernels.dropout import Mask, factor
 from bertsmith.kernels.tiles import LANES, filled, multiply
 
@@ -20,17 +20,20 @@ LONGEST = 512  # beyond it, a head's scores leave the cache, and keeping them al
 
 def row_attention(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, rate: float) -> Tensor:
     """All are [tokens, heads, head size]; `bounds` [rows + 1] has each row's first token."""
-    operands = (each.to(value.dtype).contiguous() for each in (query, key, value))
-    return _RowAttention.apply(*operands, bounds, Mask.drawn(rate))
+    operands = [each.to(value.dtype).contiguous() for each in (query, key, value)]
+    learns = torch.is_grad_enabled() and any(each.requires_grad for each in operands)
+    return _RowAttention.apply(*operands, bounds, Mask.drawn(rate), learns)
 
 
 class _RowAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, mask: Mask) -> Tensor:
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, mask: Mask, learns: bool
+    ) -> Tensor:
         lengths = np.diff(bounds.numpy()).astype(np.int64)
         ctx.places = np.cumsum([0, *lengths * (lengths + -lengths % LANES)])  # of each row's weights
         ctx.mask, result = mask, torch.empty_like(value)
-        weights = value.new_empty(value.shape[1], ctx.places[-1], dtype=torch.float32)
+        weights = value.new_empty(value.shape[1], ctx.places[-1] if learns else 0, dtype=torch.float32)
         _forward(query, key, value, bounds, ctx.places, *mask, weights, result)
         ctx.save_for_backward(query, key, value, bounds, weights)
         return result
@@ -41,10 +44,10 @@ class _RowAttention(torch.autograd.Function):
         *inputs, bounds, weights = ctx.saved_tensors
         gradients = [torch.empty_like(each) for each in inputs]
         _backward(grad.contiguous(), *inputs, bounds, ctx.places, *ctx.mask, weights, *gradients)
-        return *gradients, None, None
+        return *gradients, None, None, None
 
 
-@numba.njit
+@inner()
 def _fetch(source: np.ndarray, first: int, length: int, head: int, target: np.ndarray) -> None:
     """From [tokens, heads, head size] to fp32 [length, head size]."""
     for token in range(length):
@@ -52,21 +55,21 @@ def _fetch(source: np.ndarray, first: int, length: int, head: int, target: np.nd
             target[token, i] = widened(source[np.uint64(first + token), head, i])
 
 
-@numba.njit
+@inner()
 def _put(source: np.ndarray, first: int, length: int, head: int, target: np.ndarray) -> None:
     for token in range(length):
         for i in range(target.shape[2]):
             target[np.uint64(first + token), head, i] = narrowed(source[token, i], target)
 
 
-@numba.njit
+@inner()
 def _transpose(source: np.ndarray, length: int, target: np.ndarray) -> None:
     for i in range(len(target)):
         for token in range(length):
             target[i, token] = source[token, i]
 
 
-@numba.njit(**ARITHMETIC)
+@inner(**ARITHMETIC)
 def _head_forward(
     query: np.ndarray,
     key: np.ndarray,
@@ -99,16 +102,17 @@ def _head_forward(
         total[q] = f32(1) / total[q]
     for k in range(length):
         start = place + k * wide
+        for q in range(wide if len(weights) else 0):  # only a backward pass needs them
+            weights[np.uint64(start + q)] = scores[k, q] * total[q]
         for q in range(wide):
-            weights[np.uint64(start + q)] = weight = scores[k, q] * total[q]
-            scores[k, q] = weight * factor(start + q, *mask)
+            scores[k, q] *= total[q] * factor(start + q, *mask)
 
     _fetch(value, first, length, head, operand)
     multiply(scores.T, operand, mixed, length, length, size)
     _put(mixed, first, length, head, result)
 
 
-@numba.njit(**ARITHMETIC)
+@inner(**ARITHMETIC)
 def _head_backward(
     grad: np.ndarray,
     inputs: tuple[np.ndarray, np.ndarray, np.ndarray],

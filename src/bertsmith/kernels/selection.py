@@ -4,13 +4,15 @@ On a CPU a sample gives a floor that a little more than k magnitudes exceed, one
 those, and the choice is made among them. Magnitudes are compared as *keys*, a float's bits without the sign.
 """
 
-import numba
+from functools import partial
+
 import numpy as np
 import torch
 from numba.cpython.unsafe.numbers import trailing_zeros
 from torch import Tensor
 
 from bertsmith.kernels.bits import INFINITY, MAGNITUDE, WORD, exceeding
+from bertsmith.kernels.compiled import cached
 
 BISECTIONS = 24
 BLOCK = 1024  # elements that are written, and compared while they are in the first-level cache
@@ -92,7 +94,7 @@ def _draw_with_torch(size: int, k: int, key: int, device: torch.device | str) ->
     return bits.topk(k, sorted=False).indices.sort().values
 
 
-@numba.njit(cache=True, nogil=True)
+@cached
 def _take_on_cpu(
     gradient: np.ndarray, residual: np.ndarray, out: np.ndarray, k: int, scale: np.float32, bisect: bool
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -116,7 +118,7 @@ def _take_on_cpu(
     return indices, values
 
 
-@numba.njit(cache=True)
+@cached
 def _candidates(
     gradient: np.ndarray, residual: np.ndarray, out: np.ndarray, k: int, scale: np.float32, with_mean: bool
 ) -> tuple[np.ndarray, np.ndarray, float]:
@@ -155,7 +157,7 @@ def _candidates(
     return places[:count], keys[:count], total / size
 
 
-@numba.njit(cache=True)
+@cached
 def _note_above(block: np.ndarray, floor: int, start: int, places: np.ndarray, keys: np.ndarray, count: int) -> int:
     for first in range(0, len(block), WORD):
         mask = exceeding(block, first, MAGNITUDE, floor)
@@ -167,7 +169,7 @@ def _note_above(block: np.ndarray, floor: int, start: int, places: np.ndarray, k
     return count
 
 
-@numba.njit(cache=True)
+@cached
 def _bisect(keys: np.ndarray, k: int, mean: float) -> tuple[int, int]:
     """The keys that bound the band."""
     low, high, middle = 0.0, float(np.int32(keys.max()).view(np.float32)), mean
@@ -180,7 +182,7 @@ def _bisect(keys: np.ndarray, k: int, mean: float) -> tuple[int, int]:
     return _key(low), _key(high)
 
 
-@numba.njit(cache=True)
+@cached
 def _kth_largest(keys: np.ndarray, k: int) -> int:
     """0 if there are fewer. Bit by bit, in counts that vectorize: unlike quickselect, it takes as long on any input."""
     key = 0
@@ -190,7 +192,7 @@ def _kth_largest(keys: np.ndarray, k: int) -> int:
     return key
 
 
-@numba.njit(cache=True)
+@cached
 def _count_above(keys: np.ndarray, key: int) -> int:
     count = np.int32(0)
     for i in range(len(keys)):
@@ -198,7 +200,7 @@ def _count_above(keys: np.ndarray, key: int) -> int:
     return int(count)
 
 
-@numba.njit(cache=True, fastmath={"reassoc"})
+@partial(cached, fastmath={"reassoc"})
 def _sum_of_magnitudes(block: np.ndarray) -> float:
     total = 0.0
     for i in range(len(block)):
@@ -206,12 +208,12 @@ def _sum_of_magnitudes(block: np.ndarray) -> float:
     return total
 
 
-@numba.njit(cache=True)
+@cached
 def _key(value: float) -> int:
     return np.int32(np.float32(value).view(np.int32) & MAGNITUDE)  # type: ignore[return-value]
 
 
-@numba.njit(cache=True, nogil=True)
+@cached
 def _draw(size: int, k: int, key: np.uint64) -> np.ndarray:
     """Floyd's algorithm, which needs exactly k draws, with a bitmap for its set."""
     taken, one = np.zeros((size + WORD - 1) // WORD, np.uint64), np.uint64(1)
@@ -230,7 +232,7 @@ def _draw(size: int, k: int, key: np.uint64) -> np.ndarray:
     return indices
 
 
-@numba.njit(cache=True)
+@cached
 def _random_below(bound: int, seed: np.uint64, draw: int) -> int:
     """SplitMix64's output number `draw`, times `bound`, over 2 ** 64."""
     bits, half = _mix(seed + np.uint64(draw + 1) * np.uint64(GOLDEN)), np.uint64(32)
@@ -238,7 +240,7 @@ def _random_below(bound: int, seed: np.uint64, draw: int) -> int:
     return np.int64((bits >> half) * np.uint64(bound) + carry >> half)  # type: ignore[return-value]
 
 
-@numba.njit(cache=True)
+@cached
 def _mix(bits: np.uint64) -> np.uint64:
     bits = (bits ^ bits >> np.uint64(30)) * np.uint64(FIRST_FACTOR)
     bits = (bits ^ bits >> np.uint64(27)) * np.uint64(SECOND_FACTOR)

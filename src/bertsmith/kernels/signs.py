@@ -6,12 +6,12 @@ the element is negative, in the second that it is not zero.
 
 from collections.abc import Sequence
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
 from bertsmith.kernels.bits import INFINITY, MAGNITUDE, WORD, exceeding
+from bertsmith.kernels.compiled import cached
 
 BLOCK = 256  # elements that are written, and packed while they are in the first-level cache
 STREAMS = 4  # one core reads memory faster from a few places at once than from one
@@ -111,7 +111,7 @@ def _descend_with_torch(weight: Tensor, signs: Tensor, where: Tensor, rate: floa
     weight.mul_(torch.where(unpack(where, len(weight)), keep, 1.0)).sub_(torch.where(negative, -rate, rate) * nonzero)
 
 
-@numba.njit(cache=True, nogil=True)
+@cached
 def _pack(values: np.ndarray, negative: np.ndarray, nonzero: np.ndarray) -> None:
     words = (len(values) + WORD - 1) // WORD
     stride = (words + STREAMS - 1) // STREAMS
@@ -123,7 +123,7 @@ def _pack(values: np.ndarray, negative: np.ndarray, nonzero: np.ndarray) -> None
                 nonzero[word] = exceeding(values, word * WORD, MAGNITUDE, 0)
 
 
-@numba.njit(cache=True, nogil=True)
+@cached
 def _blend(
     gradient: np.ndarray,
     momentum: np.ndarray,
@@ -145,7 +145,7 @@ def _blend(
     return finite
 
 
-@numba.njit(cache=True, nogil=True)
+@cached
 def _descend(
     weight: np.ndarray, negative: np.ndarray, nonzero: np.ndarray, where: np.ndarray, rate: np.float32, keep: np.float32
 ) -> None:

@@ -8,16 +8,18 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from bertsmith.kernels.compiled import inner
+
 ROWS, LANES = 4, 16  # a tile's sums fit into the registers of AVX2 and NEON too
 
 
-@numba.njit
+@inner()
 def filled(size: int) -> int:
     """Up to whole tiles."""
     return -(-size // LANES) * LANES
 
 
-@numba.njit
+@inner()
 def multiply(a: np.ndarray, b: np.ndarray, result: np.ndarray, rows: int, depth: int, columns: int) -> None:
     """result[:rows, :columns] = a[:rows, :depth] @ b[:depth, :columns], in fp32. Only `a` may be transposed.
 
