@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -40,3 +44,8 @@ def test_token_counts_become_few_sizes_for_little_padding():
     sizes = {rows: len(module.in_few_sizes(torch.ones(rows, 1), torch.float32)) for rows in range(256, 4097)}
     assert len(set(sizes.values())) < 70
     assert all(rows <= size < 1.07 * rows for rows, size in sizes.items())
+
+
+def test_neither_onednn_nor_bf16_is_chosen_where_onednn_may_not_use_avx512():
+    check = "import bertsmith.kernels.linear as it; assert not (it.ONEDNN_IS_FASTER or it.BF16_IS_FASTER)"
+    subprocess.run([sys.executable, "-c", check], env=os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}, check=True)

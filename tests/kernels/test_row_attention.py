@@ -58,7 +58,7 @@ def test_a_row_that_is_not_finite_shows_it_and_spoils_no_other():
 def test_without_a_backward_pass_the_weights_take_no_memory():
     inputs = torch.randn(3, 200, 2, 4, requires_grad=True)
     bounds = torch.tensor([0, 200]).int()
-    with torch.no_grad(), torch.profiler.profile(profile_memory=True) as profile:
+    with torch.no_grad(), torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
         found = row_attention(*inputs, bounds, 0.0)
     assert max(event.cpu_memory_usage for event in profile.events()) == found.nbytes
     assert torch.equal(found, row_attention(*inputs, bounds, 0.0))

@@ -73,7 +73,7 @@ def cached(function: Callable[..., Any], **options: Any) -> Any:
     return compiled
 
 
-class _Notice(event.Listener):
+class _Notice(event.Listener):  # type: ignore[misc]
     """Explains the pause, once in a process. numba calls it only for what it did not find on disk."""
 
     given = False

@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 
 _PROCESSOR = torch.cpu.get_capabilities()
-# PyTorch gives fp32 products to MKL, which uses AVX-512 only on Intel's processors. oneDNN uses it on all.
-ONEDNN_IS_FASTER = bool(
-    "AMD" in _PROCESSOR["cpu_name"] and _PROCESSOR.get("avx512_f") and torch.backends.mkldnn.is_available()
+# Not in every build, and ONEDNN_MAX_CPU_ISA may forbid it. On x86 this test for bf16 is one for AVX-512.
+_ONEDNN_HAS_AVX512 = bool(
+    _PROCESSOR.get("avx512_f") and torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 )
-BF16_IS_FASTER = bool(_PROCESSOR.get("avx512_bf16") and torch.backends.mkldnn.is_available())
+# PyTorch gives fp32 products to MKL, which uses AVX-512 only on Intel's processors. oneDNN uses it on all.
+ONEDNN_IS_FASTER = _ONEDNN_HAS_AVX512 and "AMD" in _PROCESSOR.get("cpu_name", "")
+BF16_IS_FASTER = _ONEDNN_HAS_AVX512 and bool(_PROCESSOR.get("avx512_bf16"))
 # A product of fewer multiplications does not repay oneDNN's setting up.
 LEAST_WORK = 1 << 24
 
