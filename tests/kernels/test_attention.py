@@ -1,10 +1,11 @@
 import numpy as np
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bertsmith.kernels import attention as module
-from bertsmith.kernels.attention import Layout, attention
+from bertsmith.kernels.attention import Layout, attention, pooling_attention
 
 CPU = torch.device("cpu")
 
@@ -68,3 +69,10 @@ def test_a_row_too_long_for_the_kernel_takes_the_padded_path():
 def test_short_rows_are_not_padded_to_a_long_one():
     layout = Layout.of(np.array([10] * 15 + [200] + [9] * 16), CPU)
     assert [(len(mask), mask.shape[-1]) for mask in layout.masks] == [(1, 200), (31, 10)]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_with_dropout_the_result_has_the_type_of_the_inputs(dtype):
+    layout, x = Layout.of(np.array([5, 2]), torch.device("cpu")), torch.randn(7, 2, 8).to(dtype)
+    results = attention(x[:2], x, x, layout, first_only=True, rate=0.1), *pooling_attention(x[:2], x[:, 0], layout, 0.1)
+    assert {result.dtype for result in results} == {dtype}

@@ -151,7 +151,7 @@ def pooling_attention(query: Tensor, states: Tensor, layout: Layout, rate: float
     mixed, sums = [], []
     for asking, part, mask in zip(queries, parts, layout.masks, strict=True):
         padded = part.unflatten(0, (len(mask), -1))  # [rows, length, hidden]
-        weights = dropout((_batched(asking, padded.mT) + mask[:, 0]).softmax(-1), rate)
+        weights = dropout((_batched(asking, padded.mT) + mask[:, 0].to(states.dtype)).softmax(-1), rate)
         mixed.append(_batched(weights, padded))
         sums.append(weights.sum(-1, keepdim=True))
     return torch.cat(mixed).index_select(0, layout.place_of_row), torch.cat(sums).index_select(0, layout.place_of_row)
@@ -174,13 +174,13 @@ def _padded_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, r
     if rate == 0 or query.device.type != "cpu":
         return scaled_dot_product_attention(query, key, value, mask.to(query.dtype), dropout_p=rate)
     # On a CPU the fused kernel has no dropout, and its fallback would use the slow generator.
-    scores = torch.add(mask, _batched(query, key.mT), alpha=query.shape[-1] ** -0.5)
+    scores = torch.add(mask.to(query.dtype), _batched(query, key.mT), alpha=query.shape[-1] ** -0.5)
     return _batched(dropout(scores.softmax(-1), rate), value)
 
 
 def _batched(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b. On a CPU in fp32: for bf16, oneDNN would generate and keep code for each group's shape."""
-    if not a.is_cpu:
+    """a @ b. Under a CPU's autocast in fp32: for bf16, oneDNN would generate and keep code for each group's shape."""
+    if not (a.is_cpu and torch.is_autocast_enabled("cpu")):
         return a @ b
     with torch.autocast("cpu", enabled=False):
         return a.float() @ b.float()

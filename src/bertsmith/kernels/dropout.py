@@ -50,13 +50,17 @@ class _Dropout(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, mask: Mask) -> Tensor:
         ctx.mask = mask
-        result = x.new_empty(x.shape)
-        _apply(x.contiguous().view(-1), *mask, result.view(-1))
-        return result
+        return _masked(x, mask)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return _Dropout.apply(grad, ctx.mask), None
+
+
+def _masked(x: Tensor, mask: Mask) -> Tensor:
+    result = x.new_empty(x.shape)
+    _apply(x.contiguous().view(-1), *mask, result.view(-1))
+    return result
 
 
 @kernel
