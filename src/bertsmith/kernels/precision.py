@@ -10,8 +10,9 @@ def computing_in(dtype: torch.dtype, device: torch.device) -> torch.autocast:
 
 
 def operand_dtype(x: Tensor) -> torch.dtype:
+    """What a matrix product converts `x` to."""
     kind = _kind(x.device)
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) and x.dtype != torch.float64 else x.dtype
 
 
 def _kind(device: torch.device) -> str:

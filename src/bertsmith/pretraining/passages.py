@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-import numba
 import numpy as np
 
 from bertsmith.errors import InputError
+from bertsmith.kernels.compiled import cached
 from bertsmith.pretraining.parts import Part
 from bertsmith.pretraining.vocabulary import Vocabulary
 
@@ -155,7 +155,7 @@ class Passages:
         return Junctions(document, lower, lower + before + number - earlier[document], part.ends[document])
 
 
-@numba.njit(cache=True, nogil=True)
+@cached
 def _windows(
     offsets: np.ndarray, begins: np.ndarray, ends: np.ndarray, room: int, starts: np.ndarray, lengths: np.ndarray
 ) -> int:
