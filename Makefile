@@ -1,22 +1,28 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install test demo bench bench-gpu
+.PHONY: install test lint pytest demo bench bench-gpu
 
 install: .venv/installed
 
 # torch goes first and pinned: as a dependency, pip would take the newest build, CUDA and all.
+# Compiling every module takes longer than installing it, and most are never imported.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --requirement constraints.txt
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile --requirement constraints.txt
+	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 test: install
+	$(MAKE) --jobs 2 lint pytest
+
+lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+pytest: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 demo: install

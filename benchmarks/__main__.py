@@ -15,6 +15,7 @@ from benchmarks.common import PAGE
 BENCHMARKS = (
     "training",
     "step",
+    "step_bf16",
     "modernbert",
     "accuracy",
     "defaults",
@@ -52,6 +53,9 @@ def machine() -> str:
 def measure(name: str) -> None:
     with TemporaryDirectory() as scratch:
         tables = import_module(f"benchmarks.{name}").run(Path(scratch))
+    if tables is None:
+        print(f"This machine cannot measure {name}, so its table stays.")
+        return
     section = f"<!-- {name} -->\n{tables}\n\n{machine()}\n<!-- end -->"
     print(section)
     PAGE.write_text(re.sub(f"<!-- {name} -->.*?<!-- end -->", lambda _: section, PAGE.read_text(), flags=re.DOTALL))

@@ -94,7 +94,7 @@ def _contend(contender: str, size: str, folder: str) -> None:
     turns, scratch, (_, layers, width, steps, _) = Turns(), Path(folder), MODELS[size]
     if contender == "bertsmith":
         options = _options(scratch, size) | {"steps": steps, "sentences": "lines", "store": scratch / "stores"}
-        turns.answer(turns.call("pretrain", scratch / "lines.txt", **options).tokens / steps)
+        turns.answer(turns.call("pretrain", scratch / "lines.txt", precision="fp32", **options).tokens / steps)
     else:
         turns.train(_trainer(scratch, layers, width, steps))
         turns.answer()

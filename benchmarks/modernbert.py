@@ -46,7 +46,8 @@ def _differences(folder: Path) -> list[list[str]]:
 def _contend(contender: str, scratch: str) -> None:
     turns = Turns()
     if contender == "bertsmith":
-        turns.call("finetune", model=MODEL, steps=STEPS, **only_steps("Banking77", Path(scratch, "ours")))
+        options = only_steps("Banking77", Path(scratch, "ours"))
+        turns.call("finetune", model=MODEL, steps=STEPS, precision="fp32", **options)
     else:
         from benchmarks import peers
 

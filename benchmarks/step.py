@@ -17,12 +17,7 @@ from bertsmith.training.stepper import Stepper
 
 WARM_UP, TIMED, PROFILED = 6, 10, 7
 LARGE, TARGET = 3072, 0.8
-RUNS = [
-    ("MiniLM-L6", "Banking77", "auto"),
-    ("BERT-base", "Banking77", "auto"),
-    ("BERT-base", "MRPC", "auto"),
-    ("BERT-base", "Banking77", "fp32"),
-]
+RUNS = [("MiniLM-L6", "Banking77"), ("BERT-base", "Banking77"), ("BERT-base", "MRPC")]
 PARTS = {
     "Matrix products": "aten::(add|b)?mm$|mkldnn::",
     "Attention": "_RowAttention",
@@ -34,8 +29,8 @@ PARTS = {
 }
 
 
-def run(scratch: Path) -> str:
-    columns = [_measure(*each, scratch / str(number)) for number, each in enumerate(RUNS)]
+def run(scratch: Path, precision: str = "fp32") -> str:
+    columns = [_measure(*each, precision, scratch / str(number)) for number, each in enumerate(RUNS)]
     return table(["", *(", ".join(each) for each in RUNS)], [[key, *(c[key] for c in columns)] for key in columns[0]])
 
 
@@ -58,7 +53,7 @@ def _measure(model: str, name: str, precision: str, out: Path) -> dict[str, str]
         spent = Counter({part: np.median([each[part] for each in profiles]) for part in PARTS})
         shares = operations / seconds / peaks
         found.update(
-            {"Arithmetic": str(stepper._dtype).removeprefix("torch."), "Step, ms": f"{1e3 * np.median(seconds):,.0f}"}
+            {"Step, ms": f"{1e3 * np.median(seconds):,.0f}"}
             | {part: f"{spent[part] / spent.total():.0%}" for part in PARTS}
             | {
                 "Useful GFLOP/s": f"{np.median(operations / seconds) / 1e9:.0f}",

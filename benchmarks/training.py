@@ -28,32 +28,30 @@ RACES = {
 def run(scratch: Path) -> str:
     speeds, memories = [], []
     for (model, name), (steps, target, grouped_target) in RACES.items():
-        peers = ["defaults", "grouped", "grouped in bf16"] if steps == GROUPED_STEPS else ["defaults", "in bf16"]
-        contenders = [(each, model, name, scratch / f"{each}-{model}-{name}") for each in ["auto", "fp32", *peers]]
-        ours, in_fp32, *theirs = finishes = race(__name__, contenders, steps)
+        peers = ["defaults", "grouped"] if steps == GROUPED_STEPS else ["defaults"]
+        contenders = [(each, model, name, scratch / f"{each}-{model}-{name}") for each in ["bertsmith", *peers]]
+        ours, *theirs = race(__name__, contenders, steps)
         for peer, finish in zip(peers, theirs, strict=True):
             # Length grouping makes the steps unequal, so only their totals compare.
-            combine = (lambda seconds: seconds.sum(keepdims=True)) if "grouped" in peer else np.asarray
-            ratios = [combine(finish.seconds) / combine(each.seconds) for each in (ours, in_fp32)]
-            wanted = {"defaults": target, "grouped": grouped_target}.get(peer)
+            combine = (lambda seconds: seconds.sum(keepdims=True)) if peer == "grouped" else np.asarray
+            ratios = combine(finish.seconds) / combine(ours.seconds)
+            wanted = grouped_target if peer == "grouped" else target
+            cells = [f"{model}, {name}", "length grouping" if peer == "grouped" else peer]
             speeds.append(
                 [
-                    f"{model}, {name}",
-                    peer,
+                    *cells,
                     *(f"{steps * BATCH_SIZE / each.seconds.sum():.1f}" for each in (finish, ours)),
-                    *(spread(each) if len(each) > 1 else f"{each[0]:.2f}" for each in ratios),
-                    verdict(f"{wanted}", np.median(ratios[0]) >= wanted) if wanted else "",
+                    spread(ratios) if len(ratios) > 1 else f"{ratios[0]:.2f}",
+                    verdict(f"{wanted}", np.median(ratios) >= wanted) if wanted else "",
                 ]
             )
-        peaks = [finish.peak_bytes for finish in finishes[:3]]
-        met = verdict("no more", peaks[0] <= peaks[2])
+        peaks = ours.peak_bytes, min(finish.peak_bytes for finish in theirs)
+        met = verdict("no more", peaks[0] <= peaks[1])
         memories.append([f"{model}, {name}", *(f"{peak / 1e6:,.0f}" for peak in peaks), met])
     return "\n\n".join(
         [
-            table(
-                ["", "`Trainer`", "Its examples/s", "Ours", "Ratio", "With our `--precision fp32`", "Target"], speeds
-            ),
-            table(["Peak memory, MB", "bertsmith", "`--precision fp32`", "`Trainer`", "Target"], memories),
+            table(["", "`Trainer`", "Its examples/s", "Ours", "Ratio", "Target"], speeds),
+            table(["Peak memory, MB", "bertsmith", "`Trainer`, at least", "Target"], memories),
         ]
     )
 
@@ -72,13 +70,13 @@ def only_steps(name: str, scratch: Path) -> dict[str, Any]:
 
 def _contend(contender: str, model: str, name: str, out: str) -> None:
     turns, (steps, *_) = Turns(), RACES[model, name]
-    if contender in ("auto", "fp32"):
-        turns.call("finetune", model=MODELS[model], steps=steps, precision=contender, **only_steps(name, Path(out)))
+    if contender == "bertsmith":
+        turns.call("finetune", model=MODELS[model], steps=steps, precision="fp32", **only_steps(name, Path(out)))
     else:
         from benchmarks import peers
 
-        settings = {"grouped": "grouped" in contender, "bf16": "bf16" in contender, "use_cpu": "bf16" in contender}
-        turns.train(peers.trainer(*SETS[name], Path(out), name=MODELS[model], max_steps=steps, **settings))
+        grouped = contender == "grouped"
+        turns.train(peers.trainer(*SETS[name], Path(out), name=MODELS[model], max_steps=steps, grouped=grouped))
     turns.answer()
 
 

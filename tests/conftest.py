@@ -1,7 +1,9 @@
+import gc
 import os
 
 # Before the libraries are imported: no test reaches the Hub, and none reports to anyone.
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "ORT_DISABLE_TELEMETRY": "1"}
+gc.set_threshold(100_000)  # by default, collections walk the libraries' million objects again and again
 
 import pytest
 import torch
@@ -10,6 +12,10 @@ import transformers
 import bertsmith
 from bertsmith.compression import examiner, latency
 from tests import quick, tiny  # noqa: F401
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -14,7 +14,7 @@ from unittest import mock
 import torch
 
 from bertsmith.cli import main
-from tests.distributed.processes import CONTEXT
+from tests.distributed.processes import started
 
 STEP = "bertsmith.training.stepper.Stepper.step"
 SAVE = "bertsmith.training.checkpoint_file.save_file"
@@ -24,8 +24,7 @@ def command(arguments, target, call, fault, **when):
     """The exit status and standard error."""
     with NamedTemporaryFile("r") as errors:
         threads = torch.get_num_threads()  # with others, sums would round differently
-        process = CONTEXT.Process(target=_main, args=(arguments, errors.name, threads, target, call, fault, when))
-        process.start()
+        process = started(_main, arguments, errors.name, threads, target, call, fault, when)
         process.join()
         return process.exitcode, errors.read()
 

@@ -34,6 +34,7 @@ FILES = {
     "list.yaml": b"- 1",
     "deep.yaml": b"[" * 1000,
     "broken.yaml": b"layers: [",
+    "windows.yaml": rb'test: "data\01.csv"',
 }
 EVERY = " ".join(VERBS)
 LONG = "x" * 300
@@ -45,6 +46,7 @@ def samples(tmp_path_factory):
     for name, content in FILES.items():
         (folder / name).write_bytes(content)
     (folder / "nothing").mkdir()
+    (folder / "loop").symlink_to("loop")
     return folder
 
 
@@ -129,6 +131,12 @@ def test_wrong_model(refusal, verb):
         ("build finetune compress pretrain profile export", "--out store", "Give a new or empty folder"),
         ("build finetune compress pretrain profile export", "--out packed", "add --overwrite"),
         ("build finetune compress pretrain profile export", "--upload nosuch://a", "unknown protocol"),
+        ("build finetune compress pretrain profile export", "--out loop", "Choose another folder"),
+        ("build finetune compress pretrain profile export", "--upload loop", "is no folder"),
+        ("finetune export", "--upload empty.csv/copy", "empty.csv is no folder"),
+        ("build finetune compress pretrain", "--test ''", "--test is empty"),
+        ("finetune", "--config windows.yaml", "single quotes"),
+        ("pretrain", "--store loop", "Name another folder"),
         ("predict embed", "--out new.xlsx", "ends in"),
         ("predict embed", "--out nowhere/new.jsonl", "Make it"),
         ("build compress", "--recipe broken.yaml", "line 1"),

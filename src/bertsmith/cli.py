@@ -93,8 +93,8 @@ def _parse(arguments: Sequence[str] | None) -> dict[str, Any]:
         hint = _hint(unknown[0].partition("=")[0], found.verb) if unknown[0].startswith("-") else ""
         raise InputError(f"{found.verb} does not take {' '.join(unknown)}.{hint} See: bertsmith {found.verb} --help")
     for field in fields(VERBS[found.verb]):
-        # An unset variable of the shell gives this, and as a path it would be the working directory.
-        if field.name in ("data", "corpus", "model", "out") and "" in options.listed(given.get(field.name)):
+        # An unset variable of the shell gives this, and as a path it would be the working directory, or be left out.
+        if field.name in options.PATH_OPTIONS and "" in options.listed(given.get(field.name)):
             name = options.spelled(field.name) if field.kw_only else _about(field).title
             raise InputError(f"{name} is empty. Give a path or a name.")
     return given

@@ -16,6 +16,7 @@ INPUT_OPTIONS = (
     "data", "model", "eval", "test", "config", "recipe", "student", "teacher", "unlabelled",
     "corpus", "tokenizer", "vocab", "vectors",
 )  # fmt: skip
+PATH_OPTIONS = (*INPUT_OPTIONS, "out", "store")
 
 Location = str | Path
 if TYPE_CHECKING:

@@ -357,9 +357,9 @@ def test_torchrun_restarts_and_the_run_resumes_even_under_overwrite(options, two
 
 
 def test_a_failed_upload_keeps_the_result_and_the_same_command_retries_it(options, tmp_path):
-    (tmp_path / "remote").write_text("in the way")
     options = options | {"out": tmp_path / "out", "upload": str(tmp_path / "remote/run")}
-    with pytest.raises(OSError, match="retries only the upload"):
+    in_the_way = faults.before(faults.STEP, 1, lambda *_: (tmp_path / "remote").touch())
+    with in_the_way, pytest.raises(OSError, match="retries only the upload"):
         bertsmith.finetune(**options)
     (tmp_path / "remote").unlink()
     with faults.before(faults.STEP, 1, faults.forbid):

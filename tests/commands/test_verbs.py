@@ -1,4 +1,5 @@
 import json
+from itertools import pairwise
 import shutil
 from unittest import mock
 
@@ -93,7 +94,9 @@ def test_build_reports_what_plain_onnxruntime_gets_from_the_file(encoder, table,
     result = bertsmith.build(table, out=tmp_path, model=encoder, test=unseen_table, steps=120, lr=2e-3)
     assert names(tmp_path) == FOLDER | {"metrics.jsonl", "model.onnx", "recipe.yaml"}
     logged = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
-    assert [(line["step"], line.get("round")) for line in logged[-5:-3]] == [(120, None), (122, 1)]
+    tuning = sum("round" not in line for line in logged)
+    assert (logged[tuning - 1]["step"], logged[tuning]["round"]) == (120, 1)
+    assert all(earlier["step"] < later["step"] for earlier, later in pairwise(logged))
     assert result.after.bytes == (tmp_path / "model.onnx").stat().st_size < result.before.bytes / 2
     assert result.before.test_metrics == result.finetune.test_metrics
     assert result.before.metrics["accuracy"] - result.after.metrics["accuracy"] <= 0.01

@@ -74,12 +74,11 @@ def test_scores_equal_squared_derivatives_of_gates_row_by_row(network, monkeypat
     gates = []
     for (sublayer, _), mean in zip(network.encoder.sublayers(), means, strict=True):
         gates.append(torch.ones(sublayer.units, requires_grad=True))
-        sublayer.output.register_forward_pre_hook(
-            lambda _, x, gate=gates[-1], mean=mean, size=sublayer.unit_size: (
-                mean + (x[0] - mean) * gate.repeat_interleave(size)
-            )
+        opening = gates[-1].repeat_interleave(sublayer.unit_size)
+        sublayer.merge = lambda residual, x, merge=sublayer.merge, mean=mean, opening=opening: merge(
+            residual, mean + (x - mean) * opening
         )
-    slopes = [torch.autograd.grad(network(batch)[row] @ direction, gates) for row in range(len(TOKENS))]
+    slopes = [torch.autograd.grad(each, gates, retain_graph=True) for each in network(batch) @ direction]
     torch.testing.assert_close(found, [torch.stack(each).square().sum(0) for each in zip(*slopes, strict=True)])
 
 

@@ -6,7 +6,10 @@ import pickle
 import sys
 import tempfile
 import traceback
+from contextlib import chdir
 from datetime import timedelta
+from multiprocessing import forkserver
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -16,16 +19,15 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 # Importing costs seconds, so it is done once, in a server that the processes are forked from.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    [
-        "torch._dynamo",
-        "bertsmith.commands.build",
-        "bertsmith.commands.profile",
-        "pytest",
-        "tests.quick",
-        "bertsmith.report.compress_plots",
-    ]
-)
+CONTEXT.set_forkserver_preload(["tests.distributed.preloaded"])
+
+
+def started(target, *arguments, **keywords):
+    with chdir(Path(__file__).parents[2]):  # the server looks for modules there, and says nothing if it finds none
+        forkserver.ensure_running()
+    process = CONTEXT.Process(target=target, args=arguments, **keywords)
+    process.start()
+    return process
 
 
 class Processes:
@@ -62,8 +64,7 @@ class Processes:
         for rank in range(self.size):
             ours, theirs = CONTEXT.Pipe()
             arguments = theirs, self._backend, f"file://{self._folder.name}/rendezvous", rank, self.size
-            self._members.append((CONTEXT.Process(target=_serve, args=arguments, daemon=True), ours))
-            self._members[-1][0].start()
+            self._members.append((started(_serve, *arguments, daemon=True), ours))
             theirs.close()
 
     def _result(self, rank):

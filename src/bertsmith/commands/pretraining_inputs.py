@@ -27,6 +27,7 @@ from bertsmith.pretraining.suitability import check_layouts, check_usable, check
 from bertsmith.pretraining.tokenizer import named_tokenizer, trained_tokenizer
 from bertsmith.pretraining.vocabulary import Vocabulary
 from bertsmith.pretraining.words import read_lexicon
+from bertsmith.runtime.files import lies_in
 
 log = logging.getLogger(__name__)
 
@@ -152,7 +153,7 @@ def _check_outputs_are_outside(options: PretrainOptions) -> None:
     for folder in [*listed(options.corpus), *listed(options.eval), *listed(options.test or ())]:
         for name in ("out", "store"):
             output = getattr(options, name)
-            if output and Path(folder).is_dir() and Path(output).resolve().is_relative_to(Path(folder).resolve()):
+            if output and Path(folder).is_dir() and lies_in(output, folder):
                 raise InputError(f"{spelled(name)} {output} lies in the corpus {folder}. Choose a folder outside it.")
 
 

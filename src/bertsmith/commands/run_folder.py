@@ -20,7 +20,7 @@ from bertsmith.errors import InputError
 from bertsmith.model.folder import MODEL_FILES
 from bertsmith.options import INPUT_OPTIONS, OutOptions, listed
 from bertsmith.report.card import CARD_FILE, is_untouched
-from bertsmith.runtime.files import atomic, read_json, remove_partials, scratch_for, sync, write_json
+from bertsmith.runtime.files import atomic, lies_in, read_json, remove_partials, scratch_for, sync, write_json
 from bertsmith.runtime.hub import HEADS_FILE, ONNX_FILE
 from bertsmith.training.checkpoints import ANY_SERIES, CHECKPOINTS, SEARCH, remove_checkpoints, saved_checkpoints
 from bertsmith.training.metrics_log import METRICS_FILE
@@ -220,7 +220,7 @@ class RunFolder(Generic[Result]):
     def _check_inputs_are_outside(self) -> None:
         values = self._record["options"]
         for location in (each for name in INPUT_OPTIONS if values.get(name) for each in listed(values[name])):
-            if Path(location).exists() and Path(location).resolve().is_relative_to(self.path.resolve()):
+            if Path(location).exists() and lies_in(location, self.path):
                 raise InputError(f"--out {self.path} holds the input {location}. Choose another folder.")
 
     def _read_earlier(self) -> Record:

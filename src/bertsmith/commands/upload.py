@@ -1,6 +1,7 @@
 """--upload: a copy of a finished run, at any URL that fsspec can write to."""
 
 import logging
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from bertsmith.data.places import counted
 from bertsmith.errors import InputError
 from bertsmith.redaction import LOGIN, cause_without_secrets, without_secrets
 from bertsmith.report.card import CARD_FILE, is_sealed
+from bertsmith.runtime.files import lies_in
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +37,12 @@ def check_destination(url: str, out: Path) -> None:
         raise InputError(f"{option}: S3 takes no keys in the URL. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.")
     if protocol in S3 and not split_protocol(target)[1].strip("/"):
         raise InputError(f"{option} names no bucket. Give a URL such as s3://bucket/folder.")
-    if issubclass(kind, LocalFileSystem) and Path(kind._strip_protocol(target)).resolve().is_relative_to(out.resolve()):
-        raise InputError(f"{option} is inside --out {out}. Choose a folder outside it.")
+    if issubclass(kind, LocalFileSystem):
+        local = Path(kind._strip_protocol(target))
+        if lies_in(local, out):
+            raise InputError(f"{option} is inside --out {out}. Choose a folder outside it.")
+        if not (nearest := next(filter(os.path.lexists, (local, *local.parents)))).is_dir():
+            raise InputError(f"{option}: {nearest} is no folder. Choose another folder.")
 
 
 def upload(folder: Path, names: Sequence[str], url: str) -> None:

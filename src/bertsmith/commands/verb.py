@@ -12,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 from bertsmith.as_found import as_found
 from bertsmith.commands.given_rows import as_files, named_rows
 from bertsmith.errors import InputError
-from bertsmith.options import INPUT_OPTIONS, Options, spelled
+from bertsmith.options import PATH_OPTIONS, Options, listed, spelled
 
 P = ParamSpec("P")
 Chosen = TypeVar("Chosen", bound=Options)
@@ -54,7 +54,7 @@ def resolve(kind: type[Chosen], given: dict[str, Any], defaults: Defaults | None
     given = {name: value for name, value in given.items() if value is not None}
     if "config" in given:
         given = over(_read_config(Path(_expanded(given["config"])), [field.name for field in fields(kind)]))
-    given |= {name: _expanded(given[name]) for name in (*INPUT_OPTIONS, "out", "store") if name in given}
+    given |= {name: _expanded(given[name]) for name in PATH_OPTIONS if name in given}
     if defaults:
         given = over(defaults(given))
     try:
@@ -101,4 +101,6 @@ def _read_config(path: Path, known: list[str]) -> dict[str, Any]:
         if name not in known:
             similar = "".join(f" Did you mean {match}?" for match in get_close_matches(name, known, n=1))
             raise InputError(f"--config {path}: this verb has no option {name}.{similar}")
+        if name in PATH_OPTIONS and any("\0" in each for each in listed(options[name])):
+            raise InputError(f"--config {path}: {name} has a \\0, which is no character of a path. Use single quotes.")
     return {name: value for name, value in options.items() if value is not None}

@@ -22,7 +22,7 @@ from bertsmith.kernels.precision import operand_dtype
 log = logging.getLogger(__name__)
 
 f32 = np.float32
-# Sums over rows are taken in blocks of this many, so that they do not depend on the number of threads.
+# Sums over rows are taken in blocks of this many, so that they do not depend on how threads share the rows.
 BLOCK = 16
 # Sums may be reordered, which lets them vectorize. NaN and infinity keep their meaning.
 ARITHMETIC: dict[str, Any] = {"fastmath": {"contract", "reassoc"}, "error_model": "numpy"}

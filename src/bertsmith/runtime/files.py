@@ -52,6 +52,11 @@ def remove_partials(folder: Path, name: str) -> None:
             partial.unlink()
 
 
+def lies_in(path: str | Path, folder: str | Path) -> bool:
+    """Through links. `Path.resolve` would raise a RuntimeError on a loop of them."""
+    return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder))
+
+
 def sync(path: Path) -> None:
     """Makes a file's contents, or a folder's names, outlast a power cut."""
     if os.name == "nt" and path.is_dir():  # Windows cannot open a folder

@@ -85,7 +85,8 @@ class _Run:
         self._checkpoints = Checkpoints(out, options.save_every, world, stage.series if stage else "")
         if saved := self._checkpoints.latest():
             plan = Outcome(**saved["stepper"]["outcome"])
-            log.info(f"Resuming from step {plan.steps:,}")
+            if not stage or plan.done < plan.planned:  # a finished round is only read back
+                log.info(f"Resuming from step {plan.steps:,}")
             if not world.gradients and plan.exchange != "allreduce":
                 log.warning(
                     f"--exchange auto had chosen {plan.exchange}. One process goes on without it, and its state."

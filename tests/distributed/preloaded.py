@@ -1,0 +1,20 @@
+"""What every forked process would otherwise load for itself."""
+
+import gc
+from importlib import import_module
+
+gc.set_threshold(100_000)
+for name in (
+    "torch._dynamo",
+    "bertsmith.commands.build",
+    "bertsmith.commands.pretrain",
+    "bertsmith.commands.profile",
+    "bertsmith.report.compress_plots",
+    "bertsmith.report.training_pages",
+    "pytest",
+    "tests.quick",
+    "tests.tiny",
+):
+    import_module(name)
+import_module("numba.core.registry").cpu_target.target_context.refresh()
+gc.freeze()
