@@ -3,16 +3,22 @@ BIN := .venv/bin
 
 .PHONY: install test lint pytest demo bench bench-gpu
 
+# The tests start many processes, and each would compile its imports anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 install: .venv/installed
 
 # torch goes first and pinned: as a dependency, pip would take the newest build, CUDA and all.
-# Compiling every module takes longer than installing it, and most are never imported.
+# The pip that comes with Python 3.11 takes a minute longer to resolve the rest.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --no-compile --requirement constraints.txt
-	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --upgrade pip
+	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) --requirement constraints.txt
+	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
+# Compiling every module takes longer than installing it, and the tests import few of them.
+test: PIP_FLAGS = --no-compile
 test: install
 	$(MAKE) --jobs 2 lint pytest
 

@@ -1,6 +1,6 @@
 import json
-from itertools import pairwise
 import shutil
+from itertools import pairwise
 from unittest import mock
 
 import numpy as np

@@ -51,9 +51,10 @@ def test_its_shapes_and_its_vectors_stay_while_special_tokens_learn(notes, given
     assert (spec.hidden_size, spec.heads, spec.head_size, spec.widths) == (10, (12,) * 6, 64, (200,) * 6)
     assert model.heads["language.decoder"].shape == (44, 10) and model.manifest.max_length == 325
     assert (words(notes)[4:] == VECTORS).all()
-    bertsmith.pretrain(given["corpus"], out=tmp_path / "more", model=notes, codes=True, steps=3)
+    more = {"model": notes, "codes": True, "steps": 3, "lr": 2e-5}  # or on so few held-out tokens the start may win
+    bertsmith.pretrain(given["corpus"], out=tmp_path / "more", **more)
     assert (words(tmp_path / "more") != words(notes)).any(1).nonzero()[0].tolist()[-3:] == [1, 2, 3]
-    bertsmith.pretrain(given["corpus"], out=tmp_path / "free", model=notes, codes=True, steps=3, train_vectors=True)
+    bertsmith.pretrain(given["corpus"], out=tmp_path / "free", train_vectors=True, **more)
     assert (words(tmp_path / "free")[4:] != VECTORS).all()
     with pytest.raises(ValueError, match="bertsmith"):
         transformers.AutoModelForMaskedLM.from_pretrained(notes)
