@@ -3,7 +3,6 @@ import os
 
 # Before the libraries are imported: no test reaches the Hub, and none reports to anyone.
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "ORT_DISABLE_TELEMETRY": "1"}
-gc.set_threshold(100_000)  # by default, collections walk the libraries' million objects again and again
 
 import pytest
 import torch
@@ -15,7 +14,9 @@ from tests import quick, tiny  # noqa: F401
 
 
 def pytest_collection_finish():
+    """By default, collections would walk the libraries' million objects again and again."""
     gc.freeze()
+    gc.set_threshold(100_000)
 
 
 def pytest_runtest_setup(item):

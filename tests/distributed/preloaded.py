@@ -3,7 +3,6 @@
 import gc
 from importlib import import_module
 
-gc.set_threshold(100_000)
 for name in (
     "torch._dynamo",
     "bertsmith.commands.build",
@@ -18,3 +17,4 @@ for name in (
     import_module(name)
 import_module("numba.core.registry").cpu_target.target_context.refresh()
 gc.freeze()
+gc.set_threshold(100_000)
