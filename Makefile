@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+TESTS ?= not slow
 
-.PHONY: install test lint pytest demo bench bench-gpu
+.PHONY: install test test-all lint pytest demo bench bench-gpu
 
 # The tests start many processes, and each would compile its imports anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -22,6 +23,9 @@ test: PIP_FLAGS = --no-compile
 test: install
 	$(MAKE) --jobs 2 lint pytest
 
+test-all:
+	$(MAKE) test TESTS=
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -29,7 +33,7 @@ lint: install
 	$(BIN)/lint-imports
 
 pytest: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m "$(TESTS)"
 
 demo: install
 	$(BIN)/bertsmith build examples/data/tickets.csv --out runs/demo --overwrite

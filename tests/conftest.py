@@ -9,8 +9,17 @@ import torch
 import transformers
 
 import bertsmith
+from bertsmith.commands.run_folder import REPORT_FILE, RunFolder
 from bertsmith.compression import examiner, latency
 from tests import quick, tiny  # noqa: F401
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        usual = item.get_closest_marker("usually")
+        if usual and not any(value in usual.args for value in item.callspec.params.values()):
+            item.add_marker("slow")
 
 
 def pytest_collection_finish():
@@ -30,6 +39,18 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def blank_pages(request, monkeypatch):
+    """Drawing a page takes longer than most tiny runs."""
+    document = RunFolder.document
+
+    def undrawn(run, name, compose):
+        document(run, name, str if name == REPORT_FILE else compose)
+
+    if not request.node.get_closest_marker("pages"):
+        monkeypatch.setattr(RunFolder, "document", undrawn)
 
 
 @pytest.fixture(scope="session", params=tiny.FAMILIES)

@@ -118,6 +118,7 @@ def test_every_match_trains_through_its_projection(tuned, narrow, table, tmp_pat
     assert [name for name in names if not last[f"loss/{name}"] < first[f"loss/{name}"]] == []
 
 
+@pytest.mark.pages
 def test_the_search_saves_a_recipe_that_gives_the_same_model(tuned, table, tmp_path, speed_by_size):
     result = bertsmith.compress(tuned, table, out=tmp_path / "a", speedup=9, steps=30, lr=1e-3, seed=3, temperature=3)
     assert result.target_met and [each.steps for each in result.candidates] == [10, 30]
@@ -281,6 +282,7 @@ def assert_same_files(out, expected):
         ("bertsmith.commands.shipping.write_recipe", 1, 0),
     ],
 )
+@pytest.mark.usually(7, 3)
 def test_a_killed_run_resumes_to_the_same_bits(options, whole, tmp_path, target, call, steps_left):
     assert faults.command(flags(options | {"out": tmp_path}), target, call, faults.kill)[0] == -signal.SIGKILL
     with faults.before(faults.STEP, steps_left + 1, faults.forbid):

@@ -14,6 +14,8 @@ from tests import faults, tiny
 from tests.pretraining import corpora
 from tests.report.reading import plot_texts, run_snippets, sections, table_rows
 
+pytestmark = pytest.mark.pages
+
 
 @pytest.fixture
 def out(tmp_path):
