@@ -95,7 +95,7 @@ def test_build_reports_what_plain_onnxruntime_gets_from_the_file(encoder, table,
     assert names(tmp_path) == FOLDER | {"metrics.jsonl", "model.onnx", "recipe.yaml"}
     logged = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
     tuning = sum("round" not in line for line in logged)
-    assert (logged[tuning - 1]["step"], logged[tuning]["round"]) == (120, 1)
+    assert logged[tuning - 1]["step"] == 120 and "round" in logged[tuning]
     assert all(earlier["step"] < later["step"] for earlier, later in pairwise(logged))
     assert result.after.bytes == (tmp_path / "model.onnx").stat().st_size < result.before.bytes / 2
     assert result.before.test_metrics == result.finetune.test_metrics

@@ -20,6 +20,8 @@ from bertsmith.training.checkpoint_file import DamagedError, read_checkpoint, wr
 from tests import faults, tiny
 from tests.faults import SAVE, STEP, before, crash, forbid
 
+pytestmark = pytest.mark.pages  # a resumed run must draw the same one
+
 # Checkpoints fall between the points of the log, and evaluations between the checkpoints.
 OPTIONS = {"steps": 24, "save_every": 4, "eval_every": 7, "dropout": 0.2, "lr": 1e-3, "batch_size": 8, "device": "cpu"}
 RENAME = "pathlib.Path.replace"
