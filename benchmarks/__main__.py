@@ -56,7 +56,7 @@ def measure(name: str) -> None:
     if tables is None:
         print(f"This machine cannot measure {name}, so its table stays.")
         return
-    section = f"<!-- {name} -->\n{tables}\n\n{machine()}\n<!-- end -->"
+    section = f"<!-- {name} -->\n{tables}\n\n`make bench ONLY={name}`: {machine()}\n<!-- end -->"
     print(section)
     PAGE.write_text(re.sub(f"<!-- {name} -->.*?<!-- end -->", lambda _: section, PAGE.read_text(), flags=re.DOTALL))
 
