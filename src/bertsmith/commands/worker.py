@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import bertsmith
-from bertsmith.commands.parallel import CALL_FILE, FAILURES, LOG_FILE
+from bertsmith.commands.launcher import CALL_FILE, FAILURES, LOG_FILE
 from bertsmith.data.files import standing_for
 from bertsmith.distributed.launch import follow_launcher
 from bertsmith.report.terminal import logging_to_terminal
