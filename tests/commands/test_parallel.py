@@ -312,6 +312,21 @@ def test_a_worker_that_waits_for_one_that_has_ended_goes_with_the_launcher(tmp_p
     assert launch.launch([str(script)], 2, (tmp_path / "ended").exists) == (0, False)
 
 
+@pytest.mark.slow
+def test_workers_do_not_pass_on_ddps_advice_to_programmers(tmp_path, monkeypatch, capfd):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import torch\n"
+        "torch.distributed.init_process_group('gloo')\n"
+        "model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1), find_unused_parameters=True)\n"
+        "model(torch.ones(1)).backward()\n"
+        "torch.distributed.destroy_process_group()"
+    )
+    monkeypatch.delenv("TORCH_CPP_LOG_LEVEL", raising=False)
+    assert launch.launch([str(script)], 1) == (0, False)
+    assert "find_unused_parameters" not in capfd.readouterr().err
+
+
 def test_a_meeting_pays_no_heed_to_an_earlier_one_and_ends_if_nobody_comes():
     store, limit = dist.HashStore(), timedelta(seconds=20)
     with ThreadPoolExecutor(3) as pool:

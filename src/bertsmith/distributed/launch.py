@@ -26,12 +26,14 @@ def launch(arguments: Sequence[str], workers: int, one_has_ended: Callable[[], b
     threads = str(max(1, torch.get_num_threads() // workers))
     imports = os.pathsep.join(map(str, sys.path))  # a notebook may have added the folder that bertsmith is in
     torchrun = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={workers}"]
+    # Or DDP advises the user, in each worker, to turn off find_unused_parameters. No Python filter sees that.
+    inherited = {"TORCH_CPP_LOG_LEVEL": "ERROR", **os.environ}
     # In a session of its own: torchrun answers Ctrl-C with a traceback, and kills workers that take long to save.
     with subprocess.Popen(
         [sys.executable, "-m", *torchrun, *arguments],
         stdin=subprocess.PIPE,
         bufsize=0,
-        env=os.environ | {"OMP_NUM_THREADS": threads, "GLOO_SOCKET_IFNAME": loopback, "PYTHONPATH": imports},
+        env=inherited | {"OMP_NUM_THREADS": threads, "GLOO_SOCKET_IFNAME": loopback, "PYTHONPATH": imports},
         start_new_session=True,
     ) as process:
         assert process.stdin
