@@ -113,6 +113,13 @@ def test_a_ruined_model_is_not_kept(masked_lm, varied, tmp_path, caplog):
     assert result.best_step == 0 and "its start is kept" in caplog.text
 
 
+def test_the_loss_before_adapting_is_told(masked_lm, varied, tmp_path, caplog):
+    start = bertsmith.pretrain(varied, out=tmp_path / "start", model=masked_lm, steps=0, **QUICK)
+    with caplog.at_level("INFO", "bertsmith"):
+        bertsmith.pretrain(varied, out=tmp_path / "adapted", model=masked_lm, steps=2, **QUICK)
+    assert f"Before training: mlm_loss {start.metrics['mlm_loss']:.4f}" in caplog.text
+
+
 def test_mixes_and_files_are_scored_alike(masked_lm, varied, tmp_path):
     one = corpora.write(tmp_path / "one.txt", [["the ox ox play"]])
     plain, mixed = (

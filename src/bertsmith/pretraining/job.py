@@ -1,5 +1,6 @@
 """Pretraining, as a Job for the training loop."""
 
+import logging
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,10 +18,13 @@ from bertsmith.pretraining.batches import Batch, Rows, Sampler, labelled
 from bertsmith.pretraining.memory import pass_tokens
 from bertsmith.pretraining.mix import Mix, Tasks
 from bertsmith.pretraining.network import Network
+from bertsmith.report.summary import describe
 from bertsmith.results import Metrics
 from bertsmith.tasks.batches import micro_batches
 from bertsmith.training.job import Job, Outcome, Step
 from bertsmith.training.state import DIVERGENCE_ADVICE
+
+log = logging.getLogger(__name__)
 
 SCORED_TOKENS = 32_768  # for each objective
 DRAWN_PER_WINDOW = 8  # more rows than this from a short text would only repeat each other
@@ -100,7 +104,11 @@ class Pretraining:
         return -sum(self.mix.weights[name] * metrics[f"{name}_loss"] for name in self.mix.trained)
 
     def _score_to_match(self, validation: Sampler) -> float:
-        return -math.inf if self.options.size else RUINED * self._score(self.losses_on(validation))
+        if self.options.size:
+            return -math.inf
+        losses = self.losses_on(validation)
+        log.info(f"Before training: {describe(losses)}")
+        return RUINED * self._score(losses)
 
     def _between_evaluations(self, plan: Outcome) -> int:
         tokens = TRAINED_PER_SCORED * SCORED_TOKENS * len(self.mix.trained)
