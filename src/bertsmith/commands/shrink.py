@@ -97,7 +97,7 @@ def _target(parties: Parties, options: CompressOptions, examiner: Examiner, unse
     points, rows = DEFAULT_MAX_DROP if options.max_drop is None else options.max_drop, len(sets.steering.tokens)
     if rows * points / 100 < 3:  # the rule of three: n rows without a loss leave room for 3 / n
         log.warning(
-            f"{rows:,} evaluation rows are too few to show a drop of {points:g}. "
+            f"{rows:,} evaluation rows are too few to show a drop of {points:g} point{'s' * (points != 1)}. "
             "Read the interval below the result, or give a larger --eval."
         )
     judge = DropJudge(sets.task, examiner.before, sets.steering, unseen, points / 100)

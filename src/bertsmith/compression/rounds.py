@@ -12,6 +12,7 @@ from bertsmith.compression.progress import Progress
 from bertsmith.compression.pruner import Pruner
 from bertsmith.compression.search import Proposal, Target
 from bertsmith.compression.trainer import Trained, Trainer
+from bertsmith.data.places import counted
 from bertsmith.distributed.messages import State
 from bertsmith.model.folder import Model
 from bertsmith.results import Candidate
@@ -93,7 +94,7 @@ class Rounds:
         progress.pending, progress.last = round, proposal.last
         dimensions = progress.dimensions[progress.number] = pruner.dimensions(round)
         spec = pruner.fitted(round, dimensions).spec  # now, so that its time is not taken for training's
-        left = f"{sum(spec.heads):,} heads and {sum(spec.widths):,} neurons, {spec.hidden_size:,} wide"
+        left = f"{counted(sum(spec.heads), 'head')} and {sum(spec.widths):,} neurons, {spec.hidden_size:,} wide"
         log.info(f"Round {progress.number}: {left}")
         return {"part": proposal.part}
 
