@@ -85,6 +85,11 @@ def test_wrong_data(refusal, verb):
         assert remedy in refusal(verb, data=data)
 
 
+@pytest.mark.parametrize("repeats", [1, 100])
+def test_a_sentence_in_place_of_a_file(refusal, repeats):
+    assert "give - as DATA" in refusal("predict", data=f"'{'I was charged twice. ' * repeats}'")
+
+
 @pytest.mark.parametrize("verb", VERBS)
 def test_wrong_model(refusal, verb):
     for model, remedy in {

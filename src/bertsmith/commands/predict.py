@@ -1,6 +1,7 @@
 """bertsmith predict"""
 
 import logging
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,8 @@ from bertsmith.commands.out_file import checked_out
 from bertsmith.commands.verb import verb
 from bertsmith.data.chunks import as_they_arrive, in_chunks
 from bertsmith.data.examples import TextRow, Words, stream_rows
+from bertsmith.data.files import on_disk
+from bertsmith.errors import InputError
 from bertsmith.options import PredictOptions
 from bertsmith.report.predictions import WRITERS
 from bertsmith.results import Answer
@@ -27,6 +30,10 @@ def stream(options: PredictOptions) -> Iterator[list[Answer]]:
     """In input order, a chunk at a time. The file at --out appears once all of it is written."""
     out = None if options.out is None else checked_out(options.out, options, WRITERS)
     bulk = str(options.data) != "-"
+    if bulk and not os.path.exists(on_disk(options.data)):  # noqa: PTH110 (Path raises on a long sentence)
+        raise InputError(
+            f"Cannot find {options.data}. Check the path. To answer a text, pipe it in and give - as DATA."
+        )
     model = load_parts(options.model, options.backend, options.device, options.max_length, bulk=bulk)
     rows = stream_rows(options.data, options, model.manifest.known)
     chunks = answer(model, map(_chunk, in_chunks(rows) if bulk else as_they_arrive(rows)), ahead=bulk)
