@@ -8,11 +8,11 @@ import torch
 from torch.nn import functional
 
 from bertsmith import InputError
+from bertsmith.compression.distillation import soft_total
 from bertsmith.compression.matches import MATCH_LOSSES, Rows
 from bertsmith.compression.pairing import matches_for, paired_states
 from bertsmith.compression.pruning import sliced
 from bertsmith.compression.recipe import Distillation, Match
-from bertsmith.compression.soft_labels import soft_total
 from bertsmith.compression.tracing import Trace
 from bertsmith.model.folder import open_model
 from bertsmith.model.packed import Packed

@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from bertsmith.compression.course import Course
 from bertsmith.compression.matches import MATCH_LOSSES, Rows
 from bertsmith.compression.pruning import correct
-from bertsmith.compression.recipe import Weight
-from bertsmith.compression.soft_labels import soft_total
+from bertsmith.compression.recipe import Distillation, Weight
 from bertsmith.compression.student import Student
 from bertsmith.compression.tracing import Trace, needs_whole_top, reads_first, through_layer
 from bertsmith.data.order import affordable, by_length
@@ -21,13 +20,21 @@ from bertsmith.data.tokens import Tokens
 from bertsmith.kernels.attention import send
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.packed import Packed
+from bertsmith.options import TaskName
 from bertsmith.results import Metrics
 from bertsmith.runtime.predictor import run
 from bertsmith.tasks.batches import micro_batches
+from bertsmith.tasks.losses import LOSSES, squared_distance
 from bertsmith.tasks.supervised import finite, safely_below
 from bertsmith.training.job import Job, Outcome, Step
 
 PROJECTION_TOKENS = 8000
+
+
+def soft_total(logits: Tensor, wanted: Tensor, task: TaskName, settings: Distillation) -> Tensor:
+    """The squared temperature keeps the gradient's size from depending on it (Hinton et al. 2015)."""
+    loss, heat = squared_distance if settings.soft_loss == "mse" else LOSSES[task].soft, settings.temperature
+    return heat**2 * loss(logits / heat, wanted / heat)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from bertsmith.model.classifier import Classifier
 from bertsmith.model.packed import Packed
 from bertsmith.options import TaskName
 from bertsmith.report.terminal import progress
+from bertsmith.tasks.losses import LOSSES
 
 BATCHES_FOR_MEANS = 6
 TEMPERATURE = 4.0
@@ -58,11 +59,4 @@ def _direction(task: TaskName, logits: Tensor, generator: torch.Generator) -> Te
     A tuned model is sure of nearly every row that it has seen. The temperature lets all of them count.
     """
     signs = (2.0 * torch.randint(2, logits.shape, generator=generator) - 1).to(logits.device)
-    if task == "regression":
-        return signs
-    if task == "multilabel":
-        p = (logits / TEMPERATURE).sigmoid()
-        return (p * (1 - p)).sqrt() * signs
-    p = (logits / TEMPERATURE).softmax(1)
-    draw = p.sqrt() * signs
-    return draw - p * draw.sum(1, keepdim=True)  # diag(p) - pp'
+    return LOSSES[task].noise(logits / TEMPERATURE, signs)

@@ -17,7 +17,7 @@ from bertsmith.kernels.memory import reusing_memory
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.folder import Model
 from bertsmith.options import CompressOptions
-from bertsmith.tasks.start import default_rate, scale_head, with_dropout
+from bertsmith.tasks.start import default_rate, scale_head, thaw, with_dropout
 from bertsmith.training.job import Outcome
 from bertsmith.training.loop import Stage, train
 from bertsmith.training.plan import TRIAL_STEPS, make_plan, step_seconds
@@ -98,8 +98,7 @@ class Trainer:
         dropout = 0.0 if self.options.dropout is None and course.settings.mode != "none" else self.options.dropout
         network = Classifier(with_dropout(shaped.spec, dropout), shaped.head.out_features).assign(shaped.state_dict())
         scale_head(network, 1 / course.objective.unit)
-        for weight in network.parameters():
-            weight.requires_grad_(weight.numel() > 0)  # DDP would wait for the gradient of an emptied sublayer
+        thaw(network)
         if course.settings.mode == "layerwise":
             network.encoder.embeddings.requires_grad_(False)
         teacher = course.teachers[0].network.spec

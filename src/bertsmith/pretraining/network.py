@@ -15,7 +15,7 @@ from bertsmith.pretraining.batches import Batch
 from bertsmith.pretraining.heads import Shared
 from bertsmith.pretraining.objectives import OBJECTIVES
 from bertsmith.runtime.hub import HEADS_FILE
-from bertsmith.tasks.start import drawn, with_dropout
+from bertsmith.tasks.start import drawn, thaw, with_dropout
 from bertsmith.training.vocabulary import WORDS
 
 POSITIONS = "encoder.embeddings.positions.weight"
@@ -72,8 +72,7 @@ class Network(nn.Module):
                 stored[name] *= (spec.hidden_size / shapes[name].shape[1]) ** 0.5
         self.load_state_dict({name: stored[name] for name in shapes}, assign=True)
         self.task_vectors = nn.Parameter(torch.zeros(tasks, spec.embedding_size)) if tasks else None
-        for weight in self.parameters():
-            weight.requires_grad_(weight.numel() > 0)  # DDP would wait for the gradient of an emptied sublayer
+        thaw(self)
         self.eval()
 
     @property

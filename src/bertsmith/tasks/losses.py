@@ -1,4 +1,4 @@
-"""The loss of each task, summed over the answers of a batch. A class that the model lacks counts for nothing."""
+"""The losses of each task, summed over the answers of a batch. A class that the model lacks counts for nothing."""
 
 import math
 from collections.abc import Callable
@@ -21,8 +21,22 @@ def _one_class(logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
     )
 
 
+def _one_class_soft(logits: Tensor, wanted: Tensor) -> Tensor:
+    return cross_entropy(logits, wanted.softmax(1), reduction="sum")
+
+
+def _one_class_noise(logits: Tensor, signs: Tensor) -> Tensor:
+    p = logits.softmax(1)
+    draw = p.sqrt() * signs
+    return draw - p * draw.sum(1, keepdim=True)  # diag(p) - pp'
+
+
 def _value(logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
     return (logits[:, 0] - targets).square().sum()
+
+
+def squared_distance(logits: Tensor, wanted: Tensor) -> Tensor:
+    return (logits - wanted).square().mean(1).sum()
 
 
 def _any_classes(logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
@@ -32,11 +46,30 @@ def _any_classes(logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
     return binary_cross_entropy_with_logits(logits, present * (1 - smoothing) + smoothing / classes, reduction="sum")
 
 
-LOSSES: dict[TaskName, Callable[[Tensor, Tensor, float], Tensor]] = {
-    "classification": _one_class,
-    "regression": _value,
-    "multilabel": _any_classes,
-    "tagging": _one_class,
+def _any_classes_soft(logits: Tensor, wanted: Tensor) -> Tensor:
+    return binary_cross_entropy_with_logits(logits, wanted.sigmoid(), reduction="none").mean(1).sum()
+
+
+def _any_classes_noise(logits: Tensor, signs: Tensor) -> Tensor:
+    p = logits.sigmoid()
+    return (p * (1 - p)).sqrt() * signs
+
+
+@dataclass(frozen=True)
+class Loss:
+    hard: Callable[[Tensor, Tensor, float], Tensor]  # against targets, with label smoothing
+    soft: Callable[[Tensor, Tensor], Tensor]  # against another model's logits
+    # From logits and random signs to a direction in the logits, whose covariance is their Fisher matrix.
+    noise: Callable[[Tensor, Tensor], Tensor]
+
+
+_ONE_CLASS = Loss(_one_class, _one_class_soft, _one_class_noise)
+
+LOSSES: dict[TaskName, Loss] = {
+    "classification": _ONE_CLASS,
+    "regression": Loss(_value, squared_distance, lambda logits, signs: signs),
+    "multilabel": Loss(_any_classes, _any_classes_soft, _any_classes_noise),
+    "tagging": _ONE_CLASS,
 }
 
 
@@ -66,4 +99,4 @@ class Objective:
         return send((data.truth / self.unit).astype(np.float32) if is_value else data.truth, device)
 
     def total(self, logits: Tensor, targets: Tensor) -> Tensor:
-        return LOSSES[self.task.name](logits, targets, self.smoothing)
+        return LOSSES[self.task.name].hard(logits, targets, self.smoothing)

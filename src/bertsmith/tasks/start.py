@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from bertsmith.errors import InputError
 from bertsmith.model.classifier import Classifier
@@ -37,8 +37,7 @@ def starting_network(model: Model, objective: Objective, options: FinetuneOption
     }
     weights["head.bias"] += objective.centre / objective.unit
     weights |= {name: w / objective.unit if name.startswith("head.") else w for name, w in model.weights.items()}
-    for weight in network.assign(weights).parameters():
-        weight.requires_grad_(weight.numel() > 0)  # DDP would wait for the gradient of an emptied sublayer
+    thaw(network.assign(weights))
 
     if model.manifest.fixed_vectors and not options.from_scratch:
         network.encoder.embeddings.words.requires_grad_(False)
@@ -46,6 +45,11 @@ def starting_network(model: Model, objective: Objective, options: FinetuneOption
         network.encoder.embeddings.requires_grad_(False)
         network.encoder.layers[: options.freeze].requires_grad_(False)
     return network
+
+
+def thaw(network: nn.Module) -> None:
+    for weight in network.parameters():
+        weight.requires_grad_(weight.numel() > 0)  # DDP would wait for the gradient of an emptied sublayer
 
 
 def scale_head(network: Classifier, factor: float) -> None:
