@@ -68,6 +68,7 @@ def make_request(
         pair=len(known.text or given) == 2,
         tagging=task and task == "tagging",
         labelled=labelled,
+        trained_names=_names(known.text),
     )
 
 

@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import BinaryIO, TextIO
 
 from bertsmith.data.limits import MAX_CHARACTERS, too_long
@@ -15,9 +16,9 @@ Row = tuple[int, list[str]]  # the number of its first line, and its cells
 
 
 @contextmanager
-def open_text(binary: BinaryIO, encoding: str) -> Iterator[TextIO]:
+def open_text(binary: BinaryIO, encoding: str, newline: str | None = None) -> Iterator[TextIO]:
     try:
-        file = io.TextIOWrapper(binary, encoding)
+        file = io.TextIOWrapper(binary, encoding, newline=newline)
     except LookupError:
         raise InputError(f"--encoding {encoding} is not known. Usual ones are utf-8, cp1252 and utf-16.") from None
     try:
@@ -44,6 +45,30 @@ def numbered(file: TextIO, source: str, *, wrap: bool = False) -> Iterator[Line]
             number += not rest
     except UnicodeError:
         raise _undecodable(file, source) from None
+
+
+def join_at_lone_cr(lines: Iterator[Line], source: str) -> Iterator[Line]:
+    """End lines only at LF, as `wc -l` does, and make a lone CR a space. `lines` are read with newline="".
+
+    Text without any LF, as old Mac programs save it, has its lines ended by CR.
+    """
+    number, size = 1, 0
+    parts: list[str] = []
+    for _, part in lines:
+        parts.append(part)
+        size += len(part)
+        if part.endswith("\n"):
+            yield number, "".join(parts).replace("\r\n", "\n").replace("\r", " ")
+            number, size, parts = number + 1, 0, []
+        elif size > MAX_CHARACTERS:
+            break
+    if number == 1:
+        for at, line in chain(enumerate(parts, 1), lines):
+            yield at, line.replace("\r\n", "\n").replace("\r", "\n")
+    elif size > MAX_CHARACTERS:
+        raise too_long(f"{source}, line {number}")
+    elif parts:
+        yield number, "".join(parts).replace("\r", " ")
 
 
 def read_text(file: TextIO, characters: int, source: str) -> str:

@@ -1,8 +1,8 @@
 """What every file format is read into: a lazy table of text cells."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import chain, dropwhile, islice
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -27,6 +27,7 @@ class Request:
     pair: bool
     tagging: bool | None = False  # whether sentences of tagged words are wanted; None if the file decides
     labelled: bool = True  # whether labels are wanted; if not, a .txt file is one text a line whatever it looks like
+    trained_names: frozenset[str] = frozenset()  # those of `text_names` that the model was trained with
 
     @property
     def source(self) -> str:
@@ -54,6 +55,7 @@ class Table:
     plain: bool = False  # nothing but texts, so there are no columns to choose
     unit: str = "line"  # what the numbers of the rows count, for messages: line, row or record
     schema: Any = None  # of a Parquet file, as Arrow has it
+    classes: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by column, the names that it gives its ids
 
 
 class Unusable(str):

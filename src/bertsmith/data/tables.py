@@ -1,6 +1,5 @@
 """From a file of any format to a lazy table of text cells. A format is one function and one entry in a dict."""
 
-import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,19 +9,17 @@ from pathlib import Path
 from typing import BinaryIO
 
 from bertsmith.data.conll import looks_like_conll, read_conll
-from bertsmith.data.files import STAND_INS, STDIN, extension, on_disk, open_bytes, random_access
-from bertsmith.data.header import DELIMITERS, MAX_TITLE_LINES, SEPARATOR_LINE, find_named_header
+from bertsmith.data.files import STAND_INS, extension, on_disk, open_bytes, random_access
+from bertsmith.data.header import DELIMITERS, MAX_TITLE_LINES
 from bertsmith.data.json_array import read_json
 from bertsmith.data.json_records import read_json_lines
-from bertsmith.data.lines import Line, numbered, open_text
+from bertsmith.data.lines import Line, join_at_lone_cr, numbered, open_text
 from bertsmith.data.reshaping import has_a_word_a_row
+from bertsmith.data.standard_input import read_standard_input
 from bertsmith.data.table import Request, Table
 from bertsmith.data.text_tables import has_header, read_delimited, read_plain
 from bertsmith.data.trec import looks_like_trec, read_trec
 from bertsmith.errors import InputError
-from bertsmith.options import listed
-
-log = logging.getLogger(__name__)
 
 Reader = Callable[[Iterator[Line], Request], Table]
 
@@ -42,12 +39,16 @@ def open_table(request: Request, reader: Reader | None = None) -> Iterator[Table
             with random_access(binary) as file:
                 yield BINARY_FORMATS[kind](file, request)
             return
-        with open_text(binary, request.options.encoding) as text:
+        usual = read_standard_input if str(request.path) == "-" else LINE_FORMATS.get(kind, _read_unknown)
+        # Where a line may be a whole row, nothing would show that a stray CR had made two of it.
+        by_line = usual in (read_standard_input, _read_txt)
+        with open_text(binary, request.options.encoding, newline="" if by_line else None) as text:
             if kind == ".json":
                 yield read_json(text, request)
                 return
-            usual = _read_stdin if str(request.path) == "-" else LINE_FORMATS.get(kind, _read_unknown)
-            yield (usual if usual is read_json_lines else reader or usual)(numbered(text, request.source), request)
+            lines = numbered(text, request.source)
+            lines = join_at_lone_cr(lines, request.source) if by_line else lines
+            yield (usual if usual is read_json_lines else reader or usual)(lines, request)
 
 
 def _read_parquet(file: BinaryIO, request: Request) -> Table:
@@ -106,25 +107,6 @@ def _is_conll(head: Sequence[str], request: Request) -> bool:
 def _texts(lines: Iterator[Line], request: Request) -> tuple[list[str], Iterator[Line]]:
     head, lines = request.peek(lines)
     return [text for _, text in head], lines
-
-
-def _read_stdin(lines: Iterator[Line], request: Request) -> Table:
-    """There is no extension to go by, so the first line decides."""
-    head, lines = request.peek(lines)
-    first = head[0][1] if head else ""
-    if re.match(r'\s*\{\s*["}]', first):
-        return read_json_lines(lines, request)
-    if head and _starts_table([first], request):
-        if not request.options.no_header:
-            log.info(f"{STDIN}: line 1 is taken as a header. If it is a text to classify, add --no-header.")
-        return read_delimited(lines, request, "\t" if "\t" in first else ",;|")
-    return read_plain(lines, request)
-
-
-def _starts_table(lines: Sequence[str], request: Request) -> bool:
-    if request.options.no_header:
-        return bool(listed(request.options.text))
-    return bool(SEPARATOR_LINE.fullmatch(lines[0]) or find_named_header(lines, DELIMITERS, request.text_names))
 
 
 LINE_FORMATS: dict[str, Reader] = {
