@@ -43,33 +43,33 @@ bertsmith: BuildResult CheckResult CompressResult EmbedResult EntitiesPrediction
   ExportResult FinetuneResult GradientExchange InputError LabelsPrediction Measurement Prediction PretrainResult
   ProfileResult TextEncoder ValuePrediction build check compress embed evaluate export finetune load predict
   pretrain profile
-bertsmith build: --accumulate --batch-size --bucket-mb --clip --compile --compress-minutes --compress-steps
+bertsmith build: --accumulate --batch-size --bucket-mb --classes --clip --compile --compress-minutes --compress-steps
   --config --device --distill --dropout --encoding --epochs --eval --eval-every --exchange --freeze --from-scratch
   --head-init --help --json --label --label-smoothing --layer-decay --layout --lr --max-drop --max-length
   --minutes --model --new-head --no-bias-correction --no-header --no-overlap --out --overlap --overwrite
   --patience --precision --processor --recipe --report-examples --save-every --schedule --seed --separator
   --speedup --split-text --steps --student --task --teacher --temperature --test --text --timeout --track
   --unlabelled --upload --vocab-size --warmup --weight-decay --workers -h 1:data
-bertsmith check: --config --encoding --eval --help --json --label --layout --max-length --model --no-header
-  --seed --separator --split-text --task --test --text -h 1:data
-bertsmith compress: --accumulate --batch-size --bucket-mb --clip --compile --config --device --distill
-  --dropout --encoding --epochs --eval --eval-every --exchange --help --json --label --layer-decay --layout
-  --lr --max-drop --max-length --minutes --no-bias-correction --no-header --no-overlap --out --overlap
-  --overwrite --patience --precision --processor --recipe --report-examples --save-every --schedule --seed
-  --separator --speedup --steps --student --task --teacher --temperature --test --text --timeout --track
-  --unlabelled --upload --vocab-size --warmup --weight-decay --workers -h 1:model 2:data
+bertsmith check: --classes --config --encoding --eval --help --json --label --layout --max-length --model
+  --no-header --seed --separator --split-text --task --test --text -h 1:data
+bertsmith compress: --accumulate --batch-size --bucket-mb --classes --clip --compile --config --device
+  --distill --dropout --encoding --epochs --eval --eval-every --exchange --help --json --label --layer-decay
+  --layout --lr --max-drop --max-length --minutes --no-bias-correction --no-header --no-overlap --out
+  --overlap --overwrite --patience --precision --processor --recipe --report-examples --save-every --schedule
+  --seed --separator --speedup --steps --student --task --teacher --temperature --test --text --timeout
+  --track --unlabelled --upload --vocab-size --warmup --weight-decay --workers -h 1:model 2:data
 bertsmith embed: --config --device --encoding --help --json --max-length --no-header --out --overwrite
   --pooling --text -h 1:model 2:data
-bertsmith evaluate: --backend --config --device --encoding --help --json --label --layout --max-length
+bertsmith evaluate: --backend --classes --config --device --encoding --help --json --label --layout --max-length
   --no-header --separator --task --text -h 1:model 2:data
 bertsmith export: --config --format --help --int8 --json --out --overwrite --processor --upload -h 1:model
-bertsmith finetune: --accumulate --batch-size --bucket-mb --clip --compile --config --device --dropout
-  --encoding --epochs --eval --eval-every --exchange --freeze --from-scratch --head-init --help --json
-  --label --label-smoothing --layer-decay --layout --lr --max-length --minutes --model --new-head --no-bias-correction
-  --no-header --no-overlap --out --overlap --overwrite --patience --precision --report-examples --save-every
-  --schedule --seed --separator --split-text --steps --task --test --text --timeout --track --upload --warmup
-  --weight-decay --workers -h 1:data
-bertsmith predict: --backend --config --device --encoding --help --json --label --layout --max-length
+bertsmith finetune: --accumulate --batch-size --bucket-mb --classes --clip --compile --config --device
+  --dropout --encoding --epochs --eval --eval-every --exchange --freeze --from-scratch --head-init --help
+  --json --label --label-smoothing --layer-decay --layout --lr --max-length --minutes --model --new-head
+  --no-bias-correction --no-header --no-overlap --out --overlap --overwrite --patience --precision --report-examples
+  --save-every --schedule --seed --separator --split-text --steps --task --test --text --timeout --track
+  --upload --warmup --weight-decay --workers -h 1:data
+bertsmith predict: --backend --classes --config --device --encoding --help --json --label --layout --max-length
   --no-header --out --overwrite --separator --task --text -h 1:model 2:data
 bertsmith pretrain: --accumulate --always-mlm --batch-size --bucket-mb --checkpoint-activations --clip
   --code-offset --codes --compile --config --device --documents --dropout --encoding --epochs --eval --eval-every
@@ -79,16 +79,16 @@ bertsmith pretrain: --accumulate --always-mlm --batch-size --bucket-mb --checkpo
   --size --steps --store --task-embeddings --task-schedule --test --text --timeout --tokenizer --tokens
   --track --train-vectors --upload --vectors --vectors-index --vocab --vocab-size --warmup --weight-decay
   --workers -h 1:corpus
-bertsmith profile: --accumulate --batch-size --bucket-mb --config --device --dropout --encoding --exchanges
-  --freeze --help --json --label --layout --length --max-length --model --no-header --out --overwrite
-  --precision --rounds --separator --steps --task --text --timeout --upload --workers -h 1:data
-build: 1:data! accumulate batch_size bucket_mb clip compile compress_minutes compress_steps config device
-  distill dropout encoding epochs eval eval_every exchange freeze from_scratch head_init label label_smoothing
-  layer_decay layout lr max_drop max_length minutes model new_head no_bias_correction no_header out! overlap
-  overwrite patience precision processor recipe report_examples save_every schedule seed separator speedup
-  split_text steps student task teacher temperature test text timeout track unlabelled upload vocab_size
-  warmup weight_decay workers
-check: 1:data! config encoding eval label layout max_length model no_header seed separator split_text
+bertsmith profile: --accumulate --batch-size --bucket-mb --classes --config --device --dropout --encoding
+  --exchanges --freeze --help --json --label --layout --length --max-length --model --no-header --out
+  --overwrite --precision --rounds --separator --steps --task --text --timeout --upload --workers -h 1:data
+build: 1:data! accumulate batch_size bucket_mb classes clip compile compress_minutes compress_steps config
+  device distill dropout encoding epochs eval eval_every exchange freeze from_scratch head_init label
+  label_smoothing layer_decay layout lr max_drop max_length minutes model new_head no_bias_correction
+  no_header out! overlap overwrite patience precision processor recipe report_examples save_every schedule
+  seed separator speedup split_text steps student task teacher temperature test text timeout track unlabelled
+  upload vocab_size warmup weight_decay workers
+check: 1:data! classes config encoding eval label layout max_length model no_header seed separator split_text
   task test text
 choices: backend=onnx backend=torch distill=full distill=hidden distill=layerwise distill=logits distill=none
   documents=auto documents=blocks documents=files documents=lines format=onnx format=transformers head_init=probe
@@ -100,29 +100,29 @@ choices: backend=onnx backend=torch distill=full distill=hidden distill=layerwis
   size=medium size=mini size=notes size=small size=tiny task=classification task=multilabel task=regression
   task=tagging task_schedule=alternating task_schedule=continual task_schedule=incremental task_schedule=sum
   track=comet track=mlflow track=tensorboard
-compress: 1:model! 2:data! accumulate batch_size bucket_mb clip compile config device distill dropout
-  encoding epochs eval eval_every exchange label layer_decay layout lr max_drop max_length minutes no_bias_correction
-  no_header out! overlap overwrite patience precision processor recipe report_examples save_every schedule
-  seed separator speedup steps student task teacher temperature test text timeout track unlabelled upload
-  vocab_size warmup weight_decay workers
+compress: 1:model! 2:data! accumulate batch_size bucket_mb classes clip compile config device distill
+  dropout encoding epochs eval eval_every exchange label layer_decay layout lr max_drop max_length minutes
+  no_bias_correction no_header out! overlap overwrite patience precision processor recipe report_examples
+  save_every schedule seed separator speedup steps student task teacher temperature test text timeout
+  track unlabelled upload vocab_size warmup weight_decay workers
 embed: 1:model! 2:data! config device encoding max_length no_header out! overwrite pooling text
-evaluate: 1:model! 2:data! backend config device encoding label layout max_length no_header separator
+evaluate: 1:model! 2:data! backend classes config device encoding label layout max_length no_header separator
   task text
 export: 1:model! config format int8 out! overwrite processor upload
-finetune: 1:data! accumulate batch_size bucket_mb clip compile config device dropout encoding epochs eval
-  eval_every exchange freeze from_scratch head_init label label_smoothing layer_decay layout lr max_length
-  minutes model new_head no_bias_correction no_header out! overlap overwrite patience precision report_examples
-  save_every schedule seed separator split_text steps task test text timeout track upload warmup weight_decay
-  workers
+finetune: 1:data! accumulate batch_size bucket_mb classes clip compile config device dropout encoding
+  epochs eval eval_every exchange freeze from_scratch head_init label label_smoothing layer_decay layout
+  lr max_length minutes model new_head no_bias_correction no_header out! overlap overwrite patience precision
+  report_examples save_every schedule seed separator split_text steps task test text timeout track upload
+  warmup weight_decay workers
 load: 1:model! backend device max_length
-predict: 1:model! 2:data! backend config device encoding label layout max_length no_header out overwrite
-  separator task text
+predict: 1:model! 2:data! backend classes config device encoding label layout max_length no_header out
+  overwrite separator task text
 pretrain: 1:corpus! accumulate always_mlm batch_size bucket_mb checkpoint_activations clip code_offset
   codes compile config device documents dropout encoding epochs eval eval_every exchange layer_decay lr
   mask_share mask_unit max_length max_predictions minutes model no_aux no_bias_correction no_header objectives
   out! overlap overwrite patience precision rg_temperature save_every schedule seed sentences size steps
   store task_embeddings task_schedule test text timeout tokenizer tokens track train_vectors upload vectors
   vectors_index vocab vocab_size warmup weight_decay workers
-profile: 1:data accumulate batch_size bucket_mb config device dropout encoding exchanges freeze label
-  layout length max_length model no_header out! overwrite precision rounds separator steps task text timeout
-  upload workers
+profile: 1:data accumulate batch_size bucket_mb classes config device dropout encoding exchanges freeze
+  label layout length max_length model no_header out! overwrite precision rounds separator steps task
+  text timeout upload workers

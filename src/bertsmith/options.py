@@ -10,11 +10,12 @@ from bertsmith.flags import listed as listed
 from bertsmith.flags import spelled as spelled
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+MULTILINGUAL_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 EXCHANGE_NAMES = "allreduce, fp16, bf16, ps, powersgd, topk, topk-global, mstopk, randomk, signsgd, local"
 OBJECTIVE_NAMES = "mlm, sbo, tf, tf_idf, wlen, cap, tc, tgs, nsp, psp, sd, so, sc, rg, fs"
 INPUT_OPTIONS = (
     "data", "model", "eval", "test", "config", "recipe", "student", "teacher", "unlabelled",
-    "corpus", "tokenizer", "vocab", "vectors",
+    "corpus", "tokenizer", "vocab", "vectors", "classes",
 )  # fmt: skip
 PATH_OPTIONS = (*INPUT_OPTIONS, "out", "store")
 
@@ -40,6 +41,12 @@ LayoutName = Literal[
 ]  # fmt: skip
 Model = Annotated[Location, flag("MODEL", "A bertsmith folder, a transformers folder or a Hugging Face Hub name.")]
 Data = Annotated[Source, flag("DATA", "A table (CSV, TSV, JSON, Parquet, xlsx) or a CoNLL file.")]
+StartModel = Annotated[
+    Location | None,
+    flag(
+        "NAME", f"The folder or Hub model to start from. Default: {DEFAULT_MODEL}, or a multilingual one by the text."
+    ),
+]
 Seed = Annotated[int, flag("N", "Seed of every random choice.", ge=0, lt=2**32)]
 SplitText = Annotated[
     int | None, flag("N", "Turn each training text into N pairs, each cut at a random word.", ge=1, le=100)
@@ -102,6 +109,9 @@ class DataOptions(TextOptions):
 
     label: Annotated[
         Column | Sequence[Column] | None, flag("COL", "The label column; several, if each class has one of 0 and 1.")
+    ] = None
+    classes: Annotated[
+        Location | None, flag("FILE", "Names for labels that are ids: a class a line, in the order of the ids from 0.")
     ] = None
     task: Annotated[TaskName | None, flag("NAME", "What the labels are. Default: as the model or DATA shows.")] = None
     layout: Annotated[LayoutName | None, flag("NAME", "The columns and metrics of a well-known data set.")] = None
@@ -197,7 +207,7 @@ class TrainingOptions(ExchangeOptions, StepOptions):
 class TuningOptions(Options):
     section = "fine-tuning"
 
-    model: Annotated[Location, flag("NAME", "The model to start from: a folder or a Hub name.")] = DEFAULT_MODEL
+    model: StartModel = None
     head_init: Annotated[Literal["probe", "random"], flag("NAME", "How a new head starts.")] = "probe"
     new_head: Annotated[bool, flag("", "Start a new head even if the model already has one for these labels.")] = False
     label_smoothing: Annotated[float, flag("X", "Share of the target spread over all classes.", ge=0, lt=1)] = 0.05
@@ -254,7 +264,7 @@ class CorpusOptions(TextOptions):
 class StartOptions(Options):
     section = "where pretraining starts"
 
-    model: Annotated[Location | None, flag("NAME", f"The model to adapt. Default: {DEFAULT_MODEL}.")] = None
+    model: Annotated[Location | None, flag("NAME", "The model to adapt. Default: as in finetune.")] = None
     size: Annotated[Size | None, flag("NAME", "Start from random weights, in place of --model.")] = None
     tokenizer: Annotated[Location | None, flag("NAME", "For --size. Default: one is trained on the corpus.")] = None
     vocab_size: Annotated[
@@ -377,7 +387,7 @@ class CheckOptions(SplitOptions, DataOptions):
 
     data: Data
     _: KW_ONLY
-    model: Annotated[Location, flag("NAME", "The model whose tokenizer measures the lengths.")] = DEFAULT_MODEL
+    model: StartModel = None
     split_text: SplitText = None
 
 
@@ -387,7 +397,7 @@ class ProfileOptions(ProcessOptions, StepOptions, DataOptions, OutOptions):
 
     data: Annotated[Source | None, flag("DATA", "The labelled file to be trained on; optional with --length.")] = None
     _: KW_ONLY
-    model: Annotated[Location, flag("NAME", "The model to be trained: a folder or a Hub name.")] = DEFAULT_MODEL
+    model: StartModel = None
     exchanges: Annotated[str | Sequence[str], flag("A,B", "Those to time. Default: all.")] = ()
     length: Annotated[int | None, flag("N", "Time made-up rows of N tokens.", ge=1)] = None
     freeze: Annotated[int, flag("N", "As in finetune.", ge=0)] = 0

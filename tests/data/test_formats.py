@@ -174,13 +174,9 @@ def test_parquet_values(tmp_path):
     assert kinds(second) == [""] * len(cases)
 
 
-@pytest.mark.parametrize("wrap", [lambda ids: {"feature": ids, "_type": "Sequence"}, lambda ids: [ids]])
-def test_parquet_lists_of_class_ids_get_their_names(tmp_path, wrap):
-    ids = {"names": ["O", "B-PER"], "_type": "ClassLabel"}
-    metadata = {"huggingface": json.dumps({"info": {"features": {"tags": wrap(ids), "label": ids}}})}
-    content = parquet({"tags": [[1, 0], [], [-1, 1]] * 500, "label": [1, 0, 1] * 500}, metadata)
-    _, rows = numbered(tmp_path, "a.parquet", content)
-    assert [kinds(cells) for _, cells in rows] == [[("B-PER", "O"), "1"], [(), "0"], [("-1", "B-PER"), "1"]] * 500
+def test_parquet_lists_in_several_batches(tmp_path):
+    _, rows = numbered(tmp_path, "a.parquet", parquet({"tags": [[1, 0], [], [-1, 1]] * 500, "label": [1, 0, 1] * 500}))
+    assert [kinds(cells) for _, cells in rows] == [[("1", "0"), "1"], [(), "0"], [("-1", "1"), "1"]] * 500
     assert [number for number, _ in rows] == list(range(1, 1501))
 
 

@@ -40,11 +40,11 @@ def test_suspicious_classes_are_kept_with_a_warning(caplog):
         ("a b a", "b a c", [1, 0, 1], True, None),
         ("positive negative", "NEGATIVE POSITIVE", [1, 0], True, None),
         ("bug Bug BUG", "Bug bug", [1, 0, 2], False, "no class 'BUG'"),
-        ("1 0", "NEGATIVE POSITIVE", [1, 0], True, None),
+        ("1 0", "LABEL_0 LABEL_1", [1, 0], True, None),
         ("2 0", "LABEL_0 LABEL_1 LABEL_2", [2, 0], False, None),
-        ("1 2", "a b c", [1, 2], False, "'1 = b', '2 = c'"),
+        ("1 2", "LABEL_0 LABEL_1 LABEL_2", [1, 2], False, None),
         ("1 2 3", "1 2 3", [0, 1, 2], True, None),
-        ("0 1 2", "1 2 3", [3, 0, 1], False, "no class '0'"),
+        ("0 1", "1 2 3", [3, 0], False, "no class '0'"),
         ("a z z 1", "a b", [0, 3, 3, 2], False, "no class '1', 'z'. Such labels (3 of 4)"),
     ],
 )
@@ -59,9 +59,15 @@ def test_the_models_order_wins(labels, names, ids, fitting, warning, caplog):
 
 @pytest.mark.parametrize(
     ("labels", "message"),
-    [("x y", r"\('x', 'y'\).*\('a', 'b'\)"), ("1 2", "number them from 0 to 1"), ("-1 1", "number them from 0 to 1")],
+    [("x y", r"\('x', 'y'\).*\('a', 'b'\)"), ("0 1", "--classes FILE"), ("-1 1", "--classes FILE")],
 )
 def test_no_match(labels, message):
     assert not fits(labels.split(), ["a", "b"])
     with pytest.raises(InputError, match=message):
         label_ids(labels.split(), ["a", "b"], "a.csv")
+
+
+@pytest.mark.parametrize(("labels", "names"), [("0 1 2", "1 2 3"), ("1 2", "0 1"), ("1 2", "LABEL_0 LABEL_1")])
+def test_counting_from_another_number_is_refused(labels, names):
+    with pytest.raises(InputError, match="do not match"):
+        label_ids(labels.split(), names.split(), "a.csv")

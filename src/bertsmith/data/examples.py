@@ -8,13 +8,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from bertsmith.data.class_ids import find_id_names
 from bertsmith.data.columns import Columns, holds_lists, label_column, named, text_columns
 from bertsmith.data.delimited import filled
 from bertsmith.data.header import fold, shown
 from bertsmith.data.inference import infer_task
-from bertsmith.data.label_cells import PARSERS, LabelCells
+from bertsmith.data.label_cells import LabelCells, parse_labels
+from bertsmith.data.labels import integers
 from bertsmith.data.lines import Row
-from bertsmith.data.list_cells import listed_strings
+from bertsmith.data.list_cells import listed_items, listed_strings
 from bertsmith.data.opening import Known, opened
 from bertsmith.data.places import Places, counted
 from bertsmith.data.table import Listed, Table, Unusable
@@ -44,6 +46,7 @@ class Examples:
     task: TaskName = "classification"
     left_out: int = 0
     places: Places = field(default=Places(), compare=False)
+    class_order: Sequence[str] = ()  # where the classes have ids, a new model keeps their order
 
     def place(self, row: int) -> str:
         return f"{self.source}, {self.places.of(row)}"
@@ -72,20 +75,38 @@ def read_examples(
         label, rows = None, [(number, cells[:-1]) for number, cells in rows]
     columns = named(table, text, label)
     announce(table, columns)
-    places, kept = _complete(rows, table, columns, header=not (options.no_header or table.plain))
-    texts = [
-        _sentence(row[0], split=label is not None) if task == "tagging" else tuple(row[: len(text)]) for row in kept
-    ]
-    examples = Examples(table.source, columns, texts, None, task or "classification", len(rows) - len(kept), places)
-    if columns.label is None:
-        return examples
-    cells = LabelCells(table.source, columns.label, [row[-1] for row in kept], places, options.separator, known.classes)
-    try:
-        return _labelled(examples, cells if known.task else replace(cells, classes=()), task or infer_task(cells))
-    except InputError as error:
-        if require_labels or options.label is not None or not known.task or not known.classes:
-            raise
-        return without_labels(examples, str(error))
+    usable, headers = _split_off_unusable(rows, columns, header=not (options.no_header or table.plain))
+    labels: dict[int, Any] | None = None
+    id_names: list[str] = []
+    if label is not None:
+        id_names = find_id_names(table, label, options, known)
+        column = LabelCells(table.source, columns.label or "", [], Places(table.unit), options.separator, known.classes)
+        try:
+            task, labels = _read_labels(usable, replace(column, id_names=id_names), task, trained=bool(known.task))
+        except InputError as error:
+            if require_labels or options.label is not None or options.classes or not known.task or not known.classes:
+                raise
+            log.warning(f"The column {columns.label!r} is not used. {error}")
+    if labels is None or not (labels or require_labels):  # a test split has -1 in every row
+        columns, labels = replace(columns, label=None), None
+    kept = usable if labels is None else [row for row in usable if row[0] in labels]
+    _report_left_out(table, columns, rows, kept, headers)
+    examples = Examples(
+        table.source,
+        columns,
+        [
+            _sentence(row[0], split=label is not None) if task == "tagging" else tuple(row[: len(text)])
+            for _, row in kept
+        ],
+        None if labels is None else list(labels.values()),
+        task or "classification",
+        left_out=len(rows) - len(kept),
+        places=Places(table.unit, array("q", (number for number, _ in kept))),
+        class_order=id_names if (options.classes or task == "classification") and not integers(id_names) else (),
+    )
+    if task == "tagging" and examples.labels:
+        _check_tags(examples, examples.labels)
+    return examples
 
 
 def without_labels(examples: Examples, reason: str) -> Examples:
@@ -165,43 +186,71 @@ def _sentence(cell: str, *, split: bool) -> Text:
     return Words(words) if words is not None else Words(cell.split()) if split else (cell,)
 
 
-def _complete(rows: Sequence[Row], table: Table, columns: Columns, *, header: bool) -> tuple[Places, list[list[str]]]:
-    source = table.source
+def _split_off_unusable(rows: Sequence[Row], columns: Columns, *, header: bool) -> tuple[list[Row], list[int]]:
+    """Strip the cells. Return the rows that have a text, and the numbers of those that repeat the header."""
     names = [fold(name) for name in (*columns.text, columns.label) if name is not None]
-    lack = "an empty text" if columns.label is None else "an empty text or label"
-    lines, kept = array("q"), []
-    left_out: dict[str, list[int]] = {}
-    for number, cells in rows:
+    usable, headers = [], []
+    for row in rows:
+        number, cells = row
         cells[:] = (cell if isinstance(cell, Listed) else cell.strip() for cell in cells)
-        # An empty list says that a row has no labels. An empty cell may only not have been filled in.
-        if not all(cells) and not (columns.label and all(cells[:-1]) and isinstance(cells[-1], Listed)):
-            left_out.setdefault(lack, []).append(number)
-        elif header and fold(cells[-1]) == names[-1] and list(map(fold, cells)) == names:
-            left_out.setdefault("the header again", []).append(number)  # as in files that were concatenated
-        else:
-            lines.append(number)
-            kept.append(cells)
+        if header and fold(cells[-1]) == names[-1] and list(map(fold, cells)) == names:
+            headers.append(number)  # as in files that were concatenated
+        elif all(cells[: len(columns.text)]):
+            usable.append(row)
+    return usable, headers
+
+
+def _read_labels(
+    rows: Sequence[Row], column: LabelCells, task: TaskName | None, *, trained: bool
+) -> tuple[TaskName | None, dict[int, Any]]:
+    """Return the task, and the label of each row that has one, by the row's number. `column` has no cells yet."""
+
+    def of(chosen: Sequence[Row]) -> LabelCells:
+        places = replace(column.places, numbers=array("q", (number for number, _ in chosen)))
+        return replace(column, cells=[cells[-1] for _, cells in chosen], places=places)
+
+    # SNLI and MNLI have a dash where the annotators did not agree.
+    blank = ("", "-") if fold(column.column) == "gold_label" else ("",)
+    given = of([row for row in rows if isinstance(row[1][-1], Listed) or row[1][-1] not in blank])
+    if not given.cells:
+        return task, {}
+    task = task or infer_task(given)
+    # With several labels an empty cell says that none applies, unless the file has empty lists to say that.
+    if task == "multilabel" and (empty := len(rows) - len(given.cells)) and not _has_empty_list(given.cells):
+        log.info(f"{column.where}: an empty cell is taken to mean that no class applies ({counted(empty, 'row')}).")
+        given = of(rows)
+    labels = parse_labels(given if trained else replace(given, classes=()), task)
+    return task, {at: label for at, label in zip(given.places.numbers, labels, strict=True) if label is not None}
+
+
+def _has_empty_list(cells: Sequence[str]) -> bool:
+    return any(items is not None and not items for items in map(listed_items, set(cells)))
+
+
+def _report_left_out(
+    table: Table, columns: Columns, rows: Sequence[Row], kept: Sequence[Row], headers: Sequence[int]
+) -> None:
+    source = table.source
     if not kept:
         wanted = "a text" if columns.label is None else f"both a text and a label ({columns.label!r})"
         raise InputError(f"{source} has no row with {wanted}. Fill it in, or choose columns with --text and --label.")
-    for reason, numbers in left_out.items():
-        where = Places(table.unit, numbers).of(*range(len(numbers)))
-        log.warning(f"{source}: left out {counted(len(numbers), 'row')} with {reason} ({where}).")
-    return Places(table.unit, lines), kept
+    lack = "an empty text" if columns.label is None else "an empty text or label"
+    incomplete = sorted({number for number, _ in rows}.difference((number for number, _ in kept), headers))
+    for reason, numbers in ((lack, incomplete), ("the header again", headers)):
+        if numbers:
+            where = Places(table.unit, numbers).of(*range(len(numbers)))
+            log.warning(f"{source}: left out {counted(len(numbers), 'row')} with {reason} ({where}).")
 
 
-def _labelled(examples: Examples, cells: LabelCells, task: TaskName) -> Examples:
-    labels = PARSERS[task](cells)
-    if task == "tagging":
-        if len(labels) == 1 and len(labels[0]) > LONG_SENTENCE:
-            log.warning(f"{examples.source} is read as one sentence. If it has more, put a blank line after each.")
-        for row, (words, tags) in enumerate(zip(examples.texts, labels, strict=True)):
-            if len(words) != len(tags):
-                raise InputError(
-                    f"{examples.place(row)}: {counted(len(words), 'word')} but "
-                    f"{counted(len(tags), 'tag')}. Tagging needs one tag for each word."
-                )
-    return replace(examples, labels=labels, task=task)
+def _check_tags(examples: Examples, labels: Sequence[Sequence[str]]) -> None:
+    if len(labels) == 1 and len(labels[0]) > LONG_SENTENCE:
+        log.warning(f"{examples.source} is read as one sentence. If it has more, put a blank line after each.")
+    for row, (words, tags) in enumerate(zip(examples.texts, labels, strict=True)):
+        if len(words) != len(tags):
+            raise InputError(
+                f"{examples.place(row)}: {counted(len(words), 'word')} but "
+                f"{counted(len(tags), 'tag')}. Tagging needs one tag for each word."
+            )
 
 
 def announce(table: Table, columns: Columns) -> None:

@@ -24,6 +24,8 @@ def infer_task(column: LabelCells) -> TaskName:
         return "classification"
     if column.separator or _are_bracketed(column):
         return "multilabel"
+    if column.id_names and not any(re.search(r"[^-\d\s,;|[\]]", cell) for cell in cells):  # ids are no decimals
+        return "classification" if integers(list(cells)) else "multilabel"
     if _are_decimals(cells):
         return _task_of_decimals(column, cells)
     if _share_parts(cells, column.likeliest_separator()):

@@ -10,6 +10,7 @@ from itertools import chain
 from typing import Any
 
 from bertsmith.data.header import NUMBER, fold, shown
+from bertsmith.data.labels import INTEGER
 from bertsmith.data.list_cells import listed_items
 from bertsmith.data.places import Places
 from bertsmith.data.table import Listed
@@ -18,6 +19,7 @@ from bertsmith.options import TaskName
 
 SEPARATORS = "|;,"  # in this order: a comma is the likeliest to be part of a name
 LARGEST_VALUE = 1e15
+UNLABELLED = (-1, -100)  # among ids, by the conventions of Hugging Face datasets and of PyTorch
 FLAGS = {"0": False, "1": True, "false": False, "true": True}
 
 
@@ -29,6 +31,7 @@ class LabelCells:
     places: Places
     separator: str | None = None
     classes: Sequence[str] = ()  # those already known, which a separator inside them does not split
+    id_names: Sequence[str] = ()  # the name of each id, from 0
 
     @property
     def where(self) -> str:
@@ -91,17 +94,18 @@ def _label_sets(column: LabelCells) -> list[tuple[str, ...]]:
         return tuple(class_name(part.strip()) for part in cell if part.strip())
 
     rows = [names(cell.items if isinstance(cell, Listed) else cell) for cell in column.cells]
-    distinct, width = set(rows), len(column.classes or rows[0])
-    if width > 1 and all(len(row) == width and all(each.lower() in FLAGS for each in row) for row in distinct):
+    distinct, width = set(rows), len(column.id_names or column.classes or max(rows, key=len))
+    if width > 1 and all(len(row) in (0, width) and all(each.lower() in FLAGS for each in row) for row in distinct):
         return [tuple(str(index) for index, on in enumerate(row) if FLAGS[on.lower()]) for row in rows]
     return [tuple(sorted(set(row))) for row in rows]
 
 
-def _tags(column: LabelCells) -> list[tuple[str, ...]]:
-    @cache  # and each distinct tag is stored once
-    def tidy(tag: str) -> str:
-        return re.sub(r"^(?![BIES][-_])(.+)[-_]([BIES])$", r"\2-\1", class_name(tag.strip()))  # PER-B is B-PER
+def _tidy_tag(tag: str) -> str:
+    return re.sub(r"^(?![BIES][-_])(.+)[-_]([BIES])$", r"\2-\1", class_name(tag.strip()))  # PER-B is B-PER
 
+
+def _tags(column: LabelCells) -> list[tuple[str, ...]]:
+    tidy = cache(_tidy_tag)  # and each distinct tag is stored once
     rows = [tuple(map(tidy, cell.split() if (items := listed_items(cell)) is None else items)) for cell in column.cells]
     distinct = set(chain.from_iterable(rows))
     bare = {tag for tag in distinct if not re.fullmatch(r"(?i)[OBIESLUM]|[BIESLUM][-_].*", tag)}
@@ -119,3 +123,35 @@ PARSERS: dict[TaskName, Callable[[LabelCells], list[Any]]] = {
     "multilabel": _label_sets,
     "tagging": _tags,
 }
+
+
+def parse_labels(column: LabelCells, task: TaskName) -> list[Any]:
+    """Parse each cell, and give ids their names. A row whose id says that it was never labelled gets None."""
+    labels = PARSERS[task](column)
+    if not column.id_names:
+        return labels
+    names = list(map(_tidy_tag, column.id_names)) if task == "tagging" else column.id_names
+
+    def name(row: int, label: str) -> str | None:
+        if not INTEGER.fullmatch(label):
+            return label
+        if 0 <= int(label) < len(names):
+            return names[int(label)]
+        if int(label) in UNLABELLED:
+            return None
+        remedy = (
+            "Give --classes a line for each id from 0. If the ids count from 1, start it with a line such as unused."
+        )
+        raise column.refusal(row, f"but only the ids 0 to {len(names) - 1} have names", remedy, f"the id {label}")
+
+    def name_all(row: int, label: Any) -> Any:
+        if isinstance(label, float):
+            return None if label in UNLABELLED else label
+        if isinstance(label, str):
+            return name(row, label)
+        named = tuple(name(row, each) for each in label)
+        if task == "tagging":
+            return None if None in named else named
+        return tuple(sorted(set(filter(None, named)))) if any(named) or not named else None
+
+    return [name_all(row, label) for row, label in enumerate(labels)]

@@ -14,9 +14,10 @@ INTEGER = re.compile(r"[-+]?\d{1,18}")
 MOST_CLASSES = 50_000
 
 
-def class_names(labels: Sequence[str], where: str, *, least: int = 2) -> list[str]:
-    """The classes of a training file, in an order that does not depend on the order of its rows."""
-    names = distinct(labels)
+def class_names(labels: Sequence[str], where: str, *, least: int = 2, order: Sequence[str] = ()) -> list[str]:
+    """The classes of a training file, sorted, or as in `order`. The order of its rows makes no difference."""
+    ranks = {name: rank for rank, name in enumerate(order)}
+    names = sorted(distinct(labels), key=lambda name: ranks.get(name, len(ranks)))
     if len(names) < least:
         found = f"only one class, {shown(names)}" if names else "no classes"
         raise InputError(f"{where} has {found}. Add examples of another, or check --label.")
@@ -41,17 +42,12 @@ def label_ids(labels: Sequence[str], names: Sequence[str], source: str) -> dict[
     """Each label's index in a model's `names`. Those that the model lacks get the indices after them."""
     found = distinct(labels)
     ids = _by_name(found, names) or _by_index(found, names)
-    if found and not ids:
-        numbers = f", or number them from 0 to {len(names) - 1}" if integers(found) and _words(names) else ""
-        raise InputError(
-            f"The labels in {source} ({shown(found)}) do not match the model's ({shown(names)}). "
-            f"Use the model's names{numbers}, or choose another column with --label."
-        )
-    if found and not _by_name(found, names):
-        # Without a 0, the file may just as well count from 1.
-        level = logging.INFO if 0 in ids.values() else logging.WARNING
-        meanings = shown(f"{label} = {names[index]}" for label, index in ids.items())
-        log.log(level, f"{source}: labels are taken as positions from 0 among the model's classes: {meanings}.")
+    if (found and not ids) or _are_shifted(found, names):
+        remedy = "Use the model's names, or choose another column with --label."
+        if integers(found) and not are_unnamed(names):
+            # Models of one task order their classes differently, so a position proves nothing.
+            remedy = "Give --classes FILE, with the model's name for each id on a line, in the order of the ids from 0."
+        raise InputError(f"The labels in {source} ({shown(found)}) do not match the model's ({shown(names)}). {remedy}")
     if unknown := [label for label in found if label not in ids]:
         log.warning(
             f"{source}: the model has no class {shown(unknown)}. "
@@ -81,8 +77,8 @@ def _by_name(found: Sequence[str], names: Sequence[str]) -> dict[str, int]:
 
 
 def _by_index(found: Sequence[str], names: Sequence[str]) -> dict[str, int]:
-    """All or nothing: one number out of range shows that the file counts in some other way."""
-    if _words(names) and integers(found) and all(0 <= int(label) < len(names) for label in found):
+    """Match n to LABEL_n. All or nothing: one number out of range shows that the file counts in some other way."""
+    if _are_placeholders(names) and integers(found) and all(0 <= int(label) < len(names) for label in found):
         return {label: int(label) for label in found}
     return {}
 
@@ -96,5 +92,18 @@ def integers(names: Sequence[str]) -> bool:
     return all(map(INTEGER.fullmatch, names))
 
 
-def _words(names: Sequence[str]) -> bool:
-    return not any(map(INTEGER.fullmatch, names))
+def are_unnamed(names: Sequence[str]) -> bool:
+    """Whether a model knows its classes only by number."""
+    return bool(names) and (integers(names) or _are_placeholders(names))
+
+
+def _are_placeholders(names: Sequence[str]) -> bool:
+    return all(name == f"LABEL_{index}" for index, name in enumerate(names))
+
+
+def _are_shifted(found: Sequence[str], names: Sequence[str]) -> bool:
+    """Whether one side counts the same classes from 0 and the other from 1."""
+    if len(names) < 2 or not integers([*found, *names]):
+        return False
+    from_0, from_1 = ([first + index for index in range(len(names))] for first in (0, 1))
+    return sorted([sorted(map(int, found)), sorted(map(int, names))]) == [from_0, from_1]

@@ -28,6 +28,7 @@ class Layout:
     joiner: str = " "
     escaped: bool = False  # a backslash and n stand for a line break
     reader: Reader | None = None
+    classes: tuple[str, ...] = ()  # what the ids mean, for a model that has these names
 
     @property
     def has_header(self) -> bool:
@@ -36,11 +37,13 @@ class Layout:
 
 SENTENCES = ("sentence1", "sentence2")
 LAYOUTS: dict[LayoutName, Layout] = {
-    "cola": Layout(("4",), "2", ("mcc",)),
-    "sst2": Layout(("sentence",), "label"),
-    "mrpc": Layout(("#1 String", "#2 String"), "Quality", ("accuracy", "f1")),
+    "cola": Layout(("4",), "2", ("mcc",), classes=("unacceptable", "acceptable")),
+    "sst2": Layout(("sentence",), "label", classes=("negative", "positive")),
+    "mrpc": Layout(("#1 String", "#2 String"), "Quality", ("accuracy", "f1"), classes=("not_equivalent", "equivalent")),
     "stsb": Layout(SENTENCES, "score", ("pearson", "spearman"), "regression"),
-    "qqp": Layout(("question1", "question2"), "is_duplicate", ("accuracy", "f1")),
+    "qqp": Layout(
+        ("question1", "question2"), "is_duplicate", ("accuracy", "f1"), classes=("not_duplicate", "duplicate")
+    ),
     "mnli": Layout(SENTENCES, "gold_label"),
     "qnli": Layout(("question", "sentence"), "label"),
     "rte": Layout(SENTENCES, "label"),
@@ -65,6 +68,7 @@ def with_layout(options: DataOptions) -> DataOptions:
     return DataOptions(
         text=layout.text,
         label=layout.label,
+        classes=options.classes,
         no_header=not layout.has_header,
         encoding=options.encoding,
         task=options.task or layout.task,
@@ -102,7 +106,8 @@ def _joined(table: Table, layout: Layout, request: Request) -> Table:
 
     skipped = _has_header(table, columns[-1][0], request)
     sample, rows = (map(row, islice(each, skipped, None)) for each in (table.sample, table.rows))
-    return replace(table, names=[*layout.text, layout.label], sample=list(sample), rows=rows)
+    classes = {layout.label: table.classes.get(table.names[columns[-1][0]], ())}
+    return replace(table, names=[*layout.text, layout.label], sample=list(sample), rows=rows, classes=classes)
 
 
 def _has_header(table: Table, label: int, request: Request) -> bool:

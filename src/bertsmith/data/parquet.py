@@ -37,9 +37,10 @@ def read_parquet(binary: BinaryIO, request: Request) -> Table:
         # By default pyarrow reads ahead, and a whole column of a row group at once.
         file = pq.ParquetFile(binary, buffer_size=BLOCK, pre_buffer=False, page_checksum_verification=True)
         names = [name.strip() for name in file.schema_arrow.names]
+        classes = _class_names(file.schema_arrow)
     check_width(len(names), request.source)
     sample, rows = request.peek(_rows(file, request))
-    return Table(request.source, names, sample, rows, unit="row", schema=file.schema_arrow)
+    return Table(request.source, names, sample, rows, unit="row", schema=file.schema_arrow, classes=classes)
 
 
 def as_stored(rows: Iterable[Any]) -> pa.Table:
@@ -60,11 +61,10 @@ def _rows(file: pq.ParquetFile, request: Request) -> Iterator[Row]:
     source, packed = request.source, Path(request.path).stat().st_size
     number, unpacked = 1, 0
     with _blaming(source):
-        classes = _class_names(file.schema_arrow)
         for batch in file.iter_batches(_batch_rows(file.metadata, packed, source), use_threads=False):
             unpacked += batch.nbytes  # a repeated value is stored once, so the file's own sizes do not show this
             check_unpacked(unpacked, packed, source)
-            columns = [_cells(batch.column(at), classes.get(name)) for at, name in enumerate(batch.schema.names)]
+            columns = list(map(_cells, batch.columns))
             for cells in columns:
                 if max(map(len, cells), default=0) > MAX_CHARACTERS:
                     raise too_long(f"{source}, row {number + cells.index(max(cells, key=len))}")
@@ -81,26 +81,26 @@ def _batch_rows(metadata: pq.FileMetaData, packed: int, source: str) -> int:
     return min(BATCH_ROWS, allowed_bytes(packed) // max([1, *sizes]))
 
 
-def _class_names(schema: pa.Schema) -> dict[str, dict[str, str]]:
-    """For each list column that Hugging Face `datasets` wrote as class ids, the name of each id."""
+def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
+    """For each column that Hugging Face `datasets` wrote as class ids, the name of each id."""
     found = {}
     match json.loads((schema.metadata or {}).get(b"huggingface", "{}")):
         case {"info": {"features": dict(features)}}:
             for column, feature in features.items():
                 match feature:
-                    case {"feature": {"names": list(names)}} | [{"names": list(names)}]:
-                        found[column] = {str(index): str(name) for index, name in enumerate(names)}
+                    case {"names": list(names)} | {"feature": {"names": list(names)}} | [{"names": list(names)}]:
+                        found[column.strip()] = list(map(str, names))
     return found
 
 
-def _cells(column: Any, classes: dict[str, str] | None = None) -> list[str]:
+def _cells(column: Any) -> list[str]:
     if isinstance(column, pa.ExtensionArray):
         column = column.storage
     if isinstance(column, pa.DictionaryArray):
         column = column.dictionary_decode()
     kind = column.type
     if isinstance(kind, LISTS) and not pa.types.is_nested(kind.value_type):
-        return _lists(column, classes)
+        return _lists(column)
     if pa.types.is_nested(kind):
         return _unusable(column, NESTED)
     if kind in BYTES or pa.types.is_fixed_size_binary(kind):
@@ -113,12 +113,10 @@ def _cells(column: Any, classes: dict[str, str] | None = None) -> list[str]:
     return [cell or "" for cell in text.to_pylist()]
 
 
-def _lists(column: Any, classes: dict[str, str] | None) -> list[str]:
+def _lists(column: Any) -> list[str]:
     items = _cells(column.flatten())
     if unusable := next((item for item in items if isinstance(item, Unusable)), None):
         return _unusable(column, unusable)
-    if classes:
-        items = [classes.get(item, item) for item in items]
     cells: list[str] = []
     start = 0
     for length in pc.list_value_length(column).to_pylist():
