@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 
 from bertsmith.commands.inputs import Files, with_length
+from bertsmith.commands.start_model import check_readable, choose_model
 from bertsmith.commands.verb import verb
+from bertsmith.data.coverage import sample_words
 from bertsmith.data.cuts import check_single
 from bertsmith.data.examples import Examples
 from bertsmith.data.labels import distinct
 from bertsmith.data.tokens import naming_rows, report_cut
 from bertsmith.errors import InputError
 from bertsmith.model.folder import open_model
-from bertsmith.options import DEFAULT_MODEL, CheckOptions
+from bertsmith.options import CheckOptions
 from bertsmith.report.terminal import collected_warnings
 from bertsmith.results import CheckResult
 from bertsmith.scoring.tasks import TASKS
@@ -72,13 +74,18 @@ def _check_labels(files: Files) -> None:
 
 
 def _lengths(files: Files, options: CheckOptions) -> dict[str, Any]:
+    words = sample_words(files.data.texts)
     try:
-        model = open_model(options.model, with_weights=False)
+        model = open_model(options.model or choose_model(files.data.source, words), with_weights=False)
     except InputError as error:
-        if options.model != DEFAULT_MODEL:
+        if options.model:
             raise
         log.warning(f"Lengths in tokens were not measured. {error}")
         return {"tokens": None, "share_too_long": None}
+    try:
+        check_readable(model, files.data.source, words)
+    except InputError as error:
+        log.warning(f"Training would stop here. {error}")
     manifest = replace(model.manifest, columns=files.data.columns, split_text=bool(options.split_text))
     model = with_length(replace(model, manifest=manifest), options.max_length)
     limit, task = model.manifest.max_length, TASKS[files.data.task]((), split_text=manifest.split_text)
