@@ -48,6 +48,12 @@ def test_a_line_that_may_be_either_is_refused(first):
     assert piped(f"{first}\nb\n", no_header=True) == [first, "b"]
 
 
+def test_a_table_below_titles_is_not_answered_as_texts():
+    with pytest.raises(InputError, match="line 3 is a header"):
+        piped("Tickets of May\n\nid,text\n1,a\n")
+    assert piped("a\nquestion, review\ntext\n") == ["a", "question, review", "text"]
+
+
 def test_a_lone_cr_ends_no_row(tmp_path):
     content, expected = "a\rb\nc\r\r\nd\re", ["a b", "c", "d e"]
     (tmp_path / "a.txt").write_bytes(content.encode())

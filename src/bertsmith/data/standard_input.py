@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from bertsmith.data.columns import IDENTIFIER
 from bertsmith.data.files import STDIN
-from bertsmith.data.header import DELIMITERS, SEPARATOR_LINE, find_named_header, fold, shown, split
+from bertsmith.data.header import DELIMITERS, MAX_TITLE_LINES, SEPARATOR_LINE, find_named_header, fold, shown, split
 from bertsmith.data.json_records import read_json_lines
 from bertsmith.data.lines import Line
 from bertsmith.data.table import Request, Table
@@ -26,7 +26,25 @@ def read_standard_input(lines: Iterator[Line], request: Request) -> Table:
         if not request.options.no_header:
             log.info(f"{STDIN}: line 1 is taken as a header. If it is a text to classify, add --no-header.")
         return read_delimited(lines, request, "\t" if "\t" in first else ",;|")
-    return read_plain(lines, request)
+    return read_plain(lines if request.options.no_header else _refuse_late_header(lines, request), request)
+
+
+def _refuse_late_header(lines: Iterator[Line], request: Request) -> Iterator[Line]:
+    """Stop at a header below titles, or each row of the table would be answered as one text."""
+    for number, line in lines:
+        if 1 < number <= MAX_TITLE_LINES + 1:
+            cells = [fold(cell) for cell in re.split(rf"[{DELIMITERS}](?! )", line) if cell.strip()]
+            if len(cells) > 1 and request.text_names & set(cells) and not _unusual(cells, request):
+                raise InputError(
+                    f"{STDIN}, line {number} is a header, but the lines above it were read as texts. "
+                    "Remove them, or give the table as a file. If it is a text, add --no-header."
+                )
+        yield number, line
+
+
+def _unusual(cells: list[str], request: Request) -> list[str]:
+    usual = request.text_names | request.label_names
+    return [cell for cell in cells if cell not in usual and not IDENTIFIER.fullmatch(cell)]
 
 
 def _starts_table(line: str, request: Request) -> bool:
@@ -43,8 +61,7 @@ def _is_header(line: str, delimiter: str, request: Request) -> bool:
     cells = [fold(cell) for cell in split(line, delimiter) if cell.strip()]
     if set(cells) & set(map(fold, listed(request.options.text))):
         return True
-    usual = request.text_names | request.label_names
-    others = [cell for cell in cells if cell not in usual and not IDENTIFIER.fullmatch(cell)]
+    others = _unusual(cells, request)
     if len(cells) > 1 and not others:
         return True
     name = next(cell for cell in cells if cell in request.text_names)
@@ -54,7 +71,7 @@ def _is_header(line: str, delimiter: str, request: Request) -> bool:
     if len(cells) == 1:
         if expected:
             return True
-    elif delimiter != "\t" and f"{delimiter} " in line:  # prose has this space, and few tables do
+    elif delimiter != "\t" and f"{delimiter} " in fold(line):  # prose has this space, and few tables do
         if not several_names and (phrases or not expected):
             return False
     elif request.pair and len(cells) == 2:
