@@ -1,6 +1,6 @@
 """What each verb returns. With --json, the command prints the same fields. Metrics are fractions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pprint import pformat
 
 Metrics = dict[str, float]
@@ -68,6 +68,10 @@ class EvaluateResult(Shown):
     examples: int
     metrics: Metrics
     backend: str
+    beats_constant: bool = True  # False if the best answer that ignores the text scores as high
+    positive_label: str | None = None  # of two classes, the one that f1 is about
+    trained_on: int = 0  # about how many of the examples the model was trained on
+    unseen_metrics: Metrics | None = None  # if any, the metrics on examples that it was not trained on
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +79,8 @@ class Scores(Shown):
     metrics: Metrics  # on the first --eval, or on the held-out rows; empty if they have no labels
     metrics_by_file: dict[str, Metrics] | None = None  # with several --eval files
     test_metrics: Metrics | None = None
+    beats_constant: bool = True  # False if an answer that ignores the text scores as high, on those rows or --test
+    positive_label: str | None = None  # of two classes, the one that f1 is about
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,6 +148,8 @@ class CompressResult(Shown):
     agreement: float  # share of the evaluation rows on which both answer alike; in regression, their correlation
     drop_interval: tuple[float, float] | None  # 95% interval of what is lost; None without labels
     drop_metric: str = "accuracy"
+    # For each rare class among the evaluation rows: how many rows it has, and its recall before and after.
+    rare_classes: dict[str, tuple[int, float, float]] = field(default_factory=dict)
     int8: bool
     heads: tuple[int, ...]  # what is left of each layer
     widths: tuple[int, ...]

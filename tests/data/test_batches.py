@@ -7,9 +7,8 @@ from hypothesis import strategies as st
 
 from bertsmith import InputError
 from bertsmith.data.chunks import as_they_arrive, in_chunks
-from bertsmith.data.columns import Columns
-from bertsmith.data.examples import Examples
 from bertsmith.data.order import Shuffle, by_length
+from bertsmith.data.repeats import text_hashes
 from bertsmith.data.splits import hold_out
 from bertsmith.data.tokens import _encode, limit_length, tokenize
 from tests import tiny
@@ -19,7 +18,7 @@ quick = settings(max_examples=40, derandomize=True, deadline=None)
 
 def held_out(rows, seed):
     texts, labels = [(text,) for text, _ in rows], [label for _, label in rows]
-    return hold_out(Examples("t.csv", Columns(("text",), "label"), texts, labels), labels, seed)
+    return hold_out(text_hashes(texts), labels, seed)
 
 
 @quick
@@ -76,8 +75,7 @@ def test_no_text_is_on_both_sides_and_every_class_is_trained(rows, seed):
 
 
 def test_too_few_rows_to_hold_out():
-    with pytest.raises(InputError, match="--eval"):
-        held_out([("yes", "a"), ("no", "b")], seed=0)
+    assert held_out([("yes", "a"), ("no", "b")], seed=0) == []
 
 
 @pytest.mark.parametrize("chunked", [in_chunks, as_they_arrive])

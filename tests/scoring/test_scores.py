@@ -17,7 +17,7 @@ def labelled(targets):
 
 
 def test_two_classes_have_the_f1_of_class_one():
-    found = Classification("ab").metrics(np.array([1, 1, 1, 0, 0]), labelled([1, 1, 0, 0, 1]))
+    found = Classification(["0", "1"]).metrics(np.array([1, 1, 1, 0, 0]), labelled([1, 1, 0, 0, 1]))
     assert found == pytest.approx({"accuracy": 3 / 5, "f1": 2 / 3, "mcc": 1 / 6})
 
 
@@ -73,7 +73,7 @@ def test_losses_and_the_expected_drop():
 
 def test_contributions_give_a_correlation_and_its_textbook_error():
     found, wanted = np.random.default_rng(0).multivariate_normal([0, 0], [[1, 0.6], [0.6, 1]], 5000).T
-    parts = contributions(Regression(["value"]), found, labelled(wanted))
+    parts = contributions(Regression(["value"]).tallies(found, labelled(wanted)), Regression.score)
     assert parts.mean() == pytest.approx(stats.pearsonr(found, wanted)[0])
     assert parts.std() == pytest.approx(1 - 0.6**2, rel=0.05)
 

@@ -41,10 +41,11 @@ class _Prepared:
     recovery: CompressOptions
 
     def parties(self, model: Model) -> Parties:
-        held_out = self.sources.files.held_out(model.manifest.held_out, self.recovery.seed)
-        # Fine-tuning's sets will do, unless they have more cuts, or their rows are not those now held out.
-        same = held_out == model.manifest.held_out and not model.manifest.split_text
-        return gather(model, self.sources, held_out, self.recovery, self.sets if same else None)
+        sets = self.sets
+        if model.manifest.split_text:  # compression takes each text once, without the extra cuts
+            with only_errors():
+                sets = Sets.encode(self.sources.files, model, self.recovery.layout, sets.split)
+        return gather(model, self.sources, sets, self.recovery)
 
 
 def _read(options: BuildOptions) -> Sources:

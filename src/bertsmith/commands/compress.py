@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from bertsmith.commands.inputs import Files, with_length
+from bertsmith.commands.inputs import Files, Sets, with_length
 from bertsmith.commands.parallel import in_parallel
 from bertsmith.commands.parties import Parties, Sources, gather
 from bertsmith.commands.run_folder import DOCUMENTS, RunFolder
@@ -75,13 +75,15 @@ def _prepare(inputs: _Inputs, options: CompressOptions) -> Parties:
         files = replace(files, data=without_labels(data, "It holds none of the model's classes."))
     files.report_repeats()
     model = replace(model, manifest=replace(manifest, columns=manifest.columns or files.data.columns))
-    held_out = files.held_out(manifest.held_out, options.seed)
-    if held_out.rows and held_out is not manifest.held_out:
+    model = with_length(model, options.max_length)
+    files.warn_if_trained_on(model)
+    sets = Sets.encode(files, model, options.layout, options.seed)
+    if not sets.split.unseen:
         log.warning(
             f"{model.name} may have been trained on the rows of {options.data}, which would hide what is lost. "
             "Give --eval with rows that it has not seen."
         )
-    return gather(with_length(model, options.max_length), replace(inputs.sources, files=files), held_out, options)
+    return gather(model, replace(inputs.sources, files=files), sets, options)
 
 
 def _compress(parties: Parties, options: CompressOptions, run: RunFolder[CompressResult]) -> CompressResult:

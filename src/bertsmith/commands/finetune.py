@@ -18,10 +18,11 @@ from bertsmith.data.examples import Examples
 from bertsmith.data.header import shown
 from bertsmith.data.opening import Known
 from bertsmith.data.places import counted
-from bertsmith.data.splits import HeldOut
+from bertsmith.kernels.attention import send
 from bertsmith.model.folder import MODEL_FILES, Model, open_model
 from bertsmith.options import FinetuneOptions
 from bertsmith.report.training_pages import finetune_page
+from bertsmith.report.wording import NO_BETTER_THAN_CONSTANT
 from bertsmith.results import FinetuneResult
 from bertsmith.runtime.manifest import read_manifest
 from bertsmith.scoring.tasks import TASKS
@@ -97,13 +98,12 @@ def prepare(files: Files, options: FinetuneOptions) -> tuple[Model, Sets]:
         log.info(f"{start.name} is stored packed. It trains, and is saved, as plain floats.")
     model = _with_head(start.plain(), data, labels, options)
 
-    held_out = files.held_out(model.manifest.held_out, options.seed)
-    # If the start model was trained on all of these rows, none is unseen, whichever are held out now.
-    all_seen = HeldOut(held_out.texts_fingerprint, [])
+    if options.from_scratch:
+        model = replace(model, manifest=replace(model.manifest, held_out=None, trained_texts=None))
+    files.warn_if_trained_on(model)
     manifest = replace(
         model.manifest,
         columns=data.columns,
-        held_out=all_seen if model.manifest.held_out == all_seen and not options.from_scratch else held_out,
         by_character=data.task == "tagging" and all(len(word) < 2 for words in data.texts for word in words),
         split_text=bool(options.split_text),
         layout=options.layout,
@@ -112,7 +112,13 @@ def prepare(files: Files, options: FinetuneOptions) -> tuple[Model, Sets]:
     model = with_length(replace(model, manifest=manifest), options.max_length)
     outputs = "" if data.task == "regression" else f" with {len(manifest.labels):,} labels"
     log.info(f"Task: {data.task} of {counted(len(data.texts), 'row')}{outputs}, from {model.name}")
-    sets = Sets.encode(files, held_out, model, options.layout)
+    sets = Sets.encode(files, model, options.layout, options.seed)
+    if sets.split.unseen is False:
+        log.warning(
+            f"{model.name} was trained on nearly all rows of {data.source}, so the scores will be too high. "
+            "Give --eval with rows that it has not seen."
+        )
+    model = replace(model, manifest=sets.record_training(model.manifest, files))
     if options.split_text:
         sets = sets.with_more_cuts(data, model.tokenizer, options.split_text, options.seed)
     return model, sets
@@ -158,8 +164,9 @@ def tune(model: Model, sets: Sets, options: FinetuneOptions, run: RunFolder[Any]
     rate = options.lr or default_rate(network.spec.hidden_size, options.exchange, random_head=bool(new) and not probes)
     epochs = partial(default_epochs, job.steps_per_epoch)
     outcome = train(Setting(job, options, run.world, options.seed), run.path, peak_rate=rate, epochs=epochs)
-    answers = evaluator.best_answers()
+    answers, bias = evaluator.best_answers()
     scale_head(network, objective.unit)
+    network.head.bias.detach().add_(send(bias, device))
     run.note(
         task=sets.task.name, lr=rate, steps=outcome.steps, device=str(device), max_length=model.manifest.max_length
     )
@@ -167,4 +174,6 @@ def tune(model: Model, sets: Sets, options: FinetuneOptions, run: RunFolder[Any]
     run.note(precision=str(dtype).removeprefix("torch."))
     scores = sets.scores(network, answers, run.world)
     result = FinetuneResult(**outcome.figures(), processes=run.world.size, **scores)
+    if not result.beats_constant:
+        log.warning(NO_BETTER_THAN_CONSTANT)
     return Tuned(model.holding(network), result, answers)

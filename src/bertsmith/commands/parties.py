@@ -3,6 +3,7 @@
 import logging
 import math
 from dataclasses import asdict, dataclass, replace
+from itertools import chain, compress
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from bertsmith.commands.inputs import Files, Sets, with_length
 from bertsmith.compression.budget import check_length, planned_steps
+from bertsmith.compression.judge import rare_excerpts
 from bertsmith.compression.narrowing import possible_widths
 from bertsmith.compression.pairing import matches_for, paired_states
 from bertsmith.compression.recipe import Distillation, Recipe
@@ -20,6 +22,7 @@ from bertsmith.compression.vocabulary import with_vocabulary
 from bertsmith.data.examples import Text, stream_texts
 from bertsmith.data.header import shown
 from bertsmith.data.opening import Known
+from bertsmith.data.repeats import text_hashes
 from bertsmith.data.splits import HeldOut, fingerprint
 from bertsmith.data.tokens import naming_rows
 from bertsmith.errors import InputError
@@ -61,6 +64,7 @@ class Party:
     model: Model
     sets: Sets
     texts: Labelled  # the training rows and then the unlabelled ones, all without targets
+    rare: Labelled | None  # excerpts of the rows of rare classes
 
 
 @dataclass(frozen=True)
@@ -76,24 +80,25 @@ class Parties:
         return paired_states(self.student.model.config.spec, self.teachers[0].model.config.spec, self.kept_layers)
 
 
-def gather(
-    model: Model, sources: Sources, held_out: HeldOut, options: CompressOptions, encoded: Sets | None = None
-) -> Parties:
-    """`encoded` is the data as `model` reads it, if the caller has that already."""
+def gather(model: Model, sources: Sources, encoded: Sets, options: CompressOptions) -> Parties:
+    """`encoded` is the data as `model` reads it."""
     files, recipe = sources.files, sources.recipe or Recipe(int8=True)
     recipe = replace(recipe, vocab_size=options.vocab_size or recipe.vocab_size)
     if options.processor != "any" and not recipe.exports_int8:
         raise InputError(f"--processor {options.processor} is about int8. Leave it out, or give the recipe int8: true.")
-    unlabelled = _unseen(sources, held_out)
+    unlabelled = _unseen(sources, encoded.split.held_out)
+    excerpts = rare_excerpts(files.data, options.seed) if options.seeks_drop else None
 
     def party(reader: Model) -> Party:
-        sets = encoded if encoded and reader is model else Sets.encode(files, held_out, reader, options.layout)
+        sets = encoded if reader is model else Sets.encode(files, reader, options.layout, encoded.split)
         tokens, owners = sets.training.tokens, sets.training.owners
         if unlabelled:
             with naming_rows(lambda row: f"{options.unlabelled}, in the text {unlabelled[row][0][:40]!r}"):
                 more = sets.task.unlabelled(reader.tokenizer, unlabelled, str(options.unlabelled))
             tokens, owners = tokens.followed_by(more.tokens), np.append(owners, more.owners + len(files.data.texts))
-        return Party(reader, sets, Labelled(tokens, owners, None))
+        with only_errors():
+            rare = sets.task.encode(reader.tokenizer, excerpts) if excerpts else None
+        return Party(reader, sets, Labelled(tokens, owners, None), rare)
 
     def quiet_party(reader: Model) -> Party:
         with only_errors():  # the first has said what there is to say of the data
@@ -111,8 +116,10 @@ def gather(
 
     recipe = replace(recipe, distillation=_distillation(recipe.distillation, teachers[0], student, options))
     steps = planned_steps(options, recipe, math.ceil(len(student.texts.tokens) / options.batch_size))
-    if steps != 0 and held_out is not model.manifest.held_out:  # rows that MODEL was kept from may now be taught
-        manifest = replace(student.model.manifest, held_out=HeldOut(held_out.texts_fingerprint, []))
+    if steps != 0:
+        # Without a record, MODEL may have been trained on the rows that are held out now.
+        sets = replace(encoded, split=replace(encoded.split, unseen=bool(encoded.split.unseen)))
+        manifest = sets.record_training(student.model.manifest, files)
         student = replace(student, model=replace(student.model, manifest=manifest))
     if steps == 0 and options.student and "head.weight" not in student.model.weights:
         raise InputError(f"--student {options.student} has no head for these labels, so it needs steps of training.")
@@ -124,8 +131,10 @@ def gather(
 def _unseen(sources: Sources, held_out: HeldOut) -> list[Text]:
     """A student that was taught the texts on which it is scored would seem better than it is."""
     files = sources.files
-    scored = {files.data.texts[row] for row in held_out.rows}.union(*(each.texts for each in files.others.values()))
-    texts = [text for text in sources.unlabelled if text not in scored]
+    if not sources.unlabelled:
+        return []
+    scored = list(chain((files.data.texts[row] for row in held_out.rows), *(e.texts for e in files.others.values())))
+    texts = list(compress(sources.unlabelled, ~np.isin(text_hashes(sources.unlabelled), text_hashes(scored))))
     if left_out := len(sources.unlabelled) - len(texts):
         log.warning(f"{left_out:,} of the --unlabelled texts are also evaluation or test rows, and are left out.")
     return texts

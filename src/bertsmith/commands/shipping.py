@@ -18,10 +18,11 @@ from bertsmith.compression.recipe import Recipe, Round
 from bertsmith.compression.recipe_file import RECIPE_FILE, TRAINING_NAMES, write_recipe
 from bertsmith.compression.timing import latencies_ms, throughputs
 from bertsmith.compression.trainer import Trained
+from bertsmith.data.splits import rare_classes
 from bertsmith.model.folder import Model, open_model
 from bertsmith.options import CompressOptions, Location, Processor, spelled
 from bertsmith.report.compress_page import compress_page
-from bertsmith.report.findings import Findings
+from bertsmith.report.findings import Choices, Findings
 from bertsmith.results import CompressResult, FinetuneResult, Measurement, Shape
 from bertsmith.runtime.predictor import run as run_network
 from bertsmith.scoring.comparison import drop_interval, losses
@@ -127,10 +128,11 @@ class Shipment:
             before=measurements[0],
             after=measurements[1],
             speedup=speedup,
-            target_met=not (too_slow or refused),
+            target_met=measurements[1].beats_constant and not (too_slow or refused),
             agreement=task.agreement(old, new, data),
             drop_interval=None if data.targets is None else drop_interval(losses(task, old, new, data), options.seed),
             drop_metric=task.metric,
+            rare_classes=_rare_classes(*(side.findings(quoting=False) for side in sides)),
             int8=recipe.exports_int8,
             heads=spec.heads,
             widths=spec.widths,
@@ -152,6 +154,16 @@ class Shipment:
             for logits in (uncleaned, cleaned)
         )
         return replace(result, metrics_before_cleaning=before, metrics_after_cleaning=after)
+
+
+def _rare_classes(before: Findings | None, after: Findings | None) -> dict[str, tuple[int, float, float]]:
+    """Give each rare class's count and its recall before and after, with the largest loss first."""
+    if not (before and after and isinstance(before.answers, Choices) and isinstance(after.answers, Choices)):
+        return {}
+    old, new = before.answers.classes, after.answers.classes
+    rare = rare_classes({name: counts.wanted for name, counts in old.items()})
+    ranked = sorted(rare, key=lambda name: new[name].recall - old[name].recall)
+    return {name: (old[name].wanted, old[name].recall, new[name].recall) for name in ranked}
 
 
 def _shape(model: Model) -> Shape:

@@ -100,7 +100,9 @@ def _target(parties: Parties, options: CompressOptions, examiner: Examiner, unse
             f"{rows:,} evaluation rows are too few to show a drop of {points:g} point{'s' * (points != 1)}. "
             "Read the interval below the result, or give a larger --eval."
         )
-    judge = DropJudge(sets.task, examiner.before, sets.steering, unseen, points / 100)
+    original, student = parties.teachers[0].rare, parties.student.rare
+    rare = (original, student) if original and student else None
+    judge = DropJudge(sets.task, examiner.before, sets.steering, unseen, points / 100, rare)
     return ToDrop(examiner, trains, untaught, narrows, judge)
 
 

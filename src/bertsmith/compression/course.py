@@ -52,6 +52,13 @@ class Course:
             return task.agreement(task.decide(originals), decisions, data)
         return float(task.score(task.tallies(decisions, data).sum(1)))
 
+    def validation_score(self, logits: np.ndarray) -> float:
+        """Score logits for the choice of the best weights; without labels, by their agreement with the teachers'."""
+        task, data = self.task, self.evaluation
+        if data.targets is None:
+            return task.agreement(task.decide(self.teachers_logits), task.decide(logits), data)
+        return task.validation_score(task.decide(logits), data)
+
     def metrics(self, logits: np.ndarray) -> Metrics:
         """On `evaluation`, beside the teachers' own score; without labels, the agreement with them."""
         task, data = self.task, self.evaluation

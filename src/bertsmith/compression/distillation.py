@@ -45,7 +45,7 @@ class _Batch:
     step: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class Lesson:
     """One round's training."""
 
@@ -54,6 +54,7 @@ class Lesson:
     steps: int
     first_batch: int  # the order of the data goes on from the rounds before
     accumulate: int | None
+    latest_score: float = -math.inf
 
     def job(self, prepare: Callable[[], None], unripe_steps: int | None) -> Job[_Batch]:
         """`unripe_steps` is None where the starting weights can be the best."""
@@ -66,6 +67,7 @@ class Lesson:
             step=self._step,
             loss=lambda batch: student.under_rules(lambda: self._loss(batch)),
             evaluate=self.evaluate,
+            score=lambda _: self.latest_score,
             prepare=prepare,
             score_to_match=self._score_to_match if unripe_steps is None else lambda: -math.inf,
             terms=self._terms,
@@ -101,7 +103,17 @@ class Lesson:
             correct(projection, found[index], wanted[index])
 
     def evaluate(self) -> Metrics:
-        return self.course.metrics(self.logits())
+        logits = self.logits()
+        logits += self.tune_bias(logits)
+        self.latest_score = self.course.validation_score(logits)
+        return self.course.metrics(logits)
+
+    def tune_bias(self, logits: np.ndarray | None = None) -> np.ndarray:
+        """Tune the threshold again if labels train the head. A teacher's logits have its threshold in them."""
+        task, data = self.course.task, self.course.evaluation
+        if "hard" not in self._terms or not self.steps or data.targets is None or not task.has_threshold:
+            return np.zeros(1, np.float32)
+        return task.tune_bias(self.logits() if logits is None else logits, data)
 
     @property
     def reads_soft_labels(self) -> bool:
@@ -122,8 +134,9 @@ class Lesson:
         return [*(name for name, weight in weights.items() if np.any(weight)), *matched]
 
     def _score_to_match(self) -> float:
-        score = next(iter(self.evaluate().values()))
-        return safely_below(score, score * (1 - score), len(self.course.evaluation.tokens))
+        self.evaluate()
+        score, rows = self.latest_score, len(self.course.evaluation.tokens)
+        return safely_below(score, score * (1 - score), rows) if self.course.task.counts_answers else score
 
     def _step(self, so_far: Outcome) -> Step[_Batch]:
         course, device, number = self.course, self.student.network.device, so_far.steps

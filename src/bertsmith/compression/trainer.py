@@ -13,6 +13,7 @@ from bertsmith.compression.pruner import Pruner
 from bertsmith.compression.recipe import Recipe, Round
 from bertsmith.compression.rules import Rules, has_rules, last_start
 from bertsmith.compression.student import Student
+from bertsmith.kernels.attention import send
 from bertsmith.kernels.memory import reusing_memory
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.folder import Model
@@ -71,6 +72,7 @@ class Trainer:
         setting = Setting(job, self._options(steps=steps, eval_every=eval_every), self.course.world, self.options.seed)
         outcome = train(setting, self.out, peak_rate=self._rate(model), stage=stage)
         student.rules.as_cleaned()
+        student.network.head.bias.detach().add_(send(lesson.tune_bias(), student.network.device))
         uncleaned = lesson.logits() if has_rules(rules) else None
         scale_head(student.network, unit)
         return Trained(student.rules.clean(model.holding(student.network)), outcome, uncleaned)

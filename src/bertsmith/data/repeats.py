@@ -1,13 +1,76 @@
-"""Texts that occur more than once: within a file, under different labels, or in training and evaluation alike."""
+"""Texts that occur more than once: within a file, in training and evaluation alike, or in a model's past training."""
 
+import base64
+import hashlib
 import logging
-from collections.abc import Mapping
+import math
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
 
 from bertsmith.data.examples import Examples, Text
 from bertsmith.data.places import counted
 
 log = logging.getLogger(__name__)
+
+# Spaces, accents and invisible characters, which many tokenizers drop.
+IGNORED = re.compile("[\\s\u0300-\u036f\u00ad\u200b-\u200f\ufeff]+")
+# One text in nine that was not trained on passes for trained, so the filter cannot confirm a guess at a private text.
+BITS_PER_TEXT = 5
+LEAST_MATCHES = 4
+
+
+def text_hashes(texts: Sequence[Text]) -> np.ndarray:
+    """Hash each text to 64 bits, without regard to letter case, accents and spacing."""
+
+    def digest(text: Text) -> bytes:
+        plain = IGNORED.sub("", unicodedata.normalize("NFKD", "".join(text)).casefold())
+        return hashlib.blake2b(plain.encode(errors="replace"), digest_size=8).digest()
+
+    return np.frombuffer(b"".join(map(digest, texts)), "<u8")
+
+
+@dataclass(frozen=True)
+class TrainedTexts:
+    """A record of the texts that a model was trained on: a Bloom filter for each training, in Base64."""
+
+    filters: tuple[Annotated[str, Field(pattern="^([A-Za-z0-9+/]{4})+([A-Za-z0-9+/]{2,3}={1,2})?$")], ...] = ()
+
+    def contains(self, hashes: np.ndarray) -> np.ndarray:
+        """Mark every hash that was added, and about a ninth of the others."""
+        found = np.zeros(len(hashes), bool)
+        for bits in self._bits():
+            found |= bits[_places(hashes, len(bits))].all(1)
+        return found
+
+    def add(self, hashes: np.ndarray) -> "TrainedTexts":
+        if not len(new := np.unique(hashes[~self.contains(hashes)])):
+            return self
+        bits = np.zeros(64 * math.ceil(BITS_PER_TEXT * len(new) / 64), bool)
+        bits[_places(new, len(bits))] = True
+        return TrainedTexts((*self.filters, base64.b64encode(np.packbits(bits).tobytes()).decode()))
+
+    def estimate(self, hashes: np.ndarray) -> int:
+        """Estimate how many of the hashes were added. It is 0 where chance alone could explain the matches."""
+        matches, count = int(self.contains(hashes).sum()), len(hashes)
+        chance = 1 - math.prod(1 - float(bits.mean()) ** 2 for bits in self._bits())
+        distinct = np.unique(hashes)  # copies match together, so they are no further evidence
+        evidence = int(self.contains(distinct).sum()) - chance * len(distinct)
+        if matches < LEAST_MATCHES or evidence <= 4 * math.sqrt(len(distinct) * chance * (1 - chance)) + 1:
+            return 0
+        return max(0, round((matches - chance * count) / (1 - chance)))
+
+    def _bits(self) -> list[np.ndarray]:
+        return [np.unpackbits(np.frombuffer(base64.b64decode(each), np.uint8)).astype(bool) for each in self.filters]
+
+
+def _places(hashes: np.ndarray, size: int) -> np.ndarray:
+    return np.ascontiguousarray(hashes, "<u8").view("<u4").reshape(-1, 2) % size  # [hashes, 2]
 
 
 @dataclass(frozen=True)
@@ -32,9 +95,9 @@ def report_repeats(data: Examples, others: Mapping[str, Examples]) -> Repeats:
             f"(as in {data.places.of(*min(conflicts.items()))}). A model cannot get both right."
         )
 
-    overlap = {}
+    overlap, hashes = {}, text_hashes(data.texts if others else [])
     for name, other_file in others.items():
-        seen = [row for row, text in enumerate(other_file.texts) if text in first]
+        seen = np.flatnonzero(np.isin(text_hashes(other_file.texts), hashes)).tolist()
         overlap[name] = len(seen)
         if seen:
             log.warning(

@@ -1,10 +1,11 @@
 """A compression's findings in words and figures, for the terminal, the page and its plots alike."""
 
-from bertsmith.report.quantities import overall, overall_by_name, score, size
+from bertsmith.report.quantities import metric_title, overall, overall_by_name, score, size
 from bertsmith.results import CompressResult, Shape
 
 Row = tuple[str, str, str, str]  # what is compared, before, after, and the change
 
+MOST_RARE_CLASSES = 5
 STANDINGS = {True: "accepted", False: "refused", None: "not judged"}
 
 
@@ -13,6 +14,8 @@ def times(factor: float) -> str:
 
 
 def headline(result: CompressResult) -> str:
+    if not result.after.beats_constant:
+        return "a failed model, which is no better than a constant"
     name, (old, new) = score_name(result), end_scores(result)
     quality = f"{name} from {old:.2%} to {new:.2%}" if has_labels(result) else f"{new:.2%} {name}"
     return f"{times(result.speedup)} the throughput, {quality}"
@@ -28,6 +31,11 @@ def comparison(result: CompressResult) -> list[Row]:
     for data, metrics in overall_by_name(before).items():
         name, old = next(iter(metrics.items()))
         rows.append(_score_row(f"{name}, {data}", name, old, overall_by_name(after)[data][name]))
+        if before.positive_label is not None and name != "f1":
+            title = f"{metric_title('f1', before.positive_label)}, {data}"
+            rows.append(_score_row(title, "f1", metrics["f1"], overall_by_name(after)[data]["f1"]))
+    for label, (count, old, new) in list(result.rare_classes.items())[:MOST_RARE_CLASSES]:
+        rows.append(_score_row(f"recall of {label}, {_counted(count, 'row')}", "recall", old, new))
     old_rate, new_rate = (f"{side.examples_per_second:,.0f}/s" for side in (before, after))
     old_latency, new_latency = (f"{side.latency_ms:,.2f} ms" for side in (before, after))
     return [

@@ -14,6 +14,10 @@ def score(name: str, value: float) -> str:
     return f"{value:.4g}" if name == "rmse" else f"{value:.2%}"
 
 
+def metric_title(name: str, positive_label: str | None) -> str:
+    return f"f1 of {positive_label}" if name == "f1" and positive_label is not None else name
+
+
 def size(count: int) -> str:
     return f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{count / 1e3:,.0f} kB" if count >= 1e3 else f"{count} B"
 

@@ -6,9 +6,10 @@ from rich.table import Table
 from bertsmith.profile_results import ProfileResult
 from bertsmith.report.compress_summary import compress_summary
 from bertsmith.report.profile_summary import profile_tables
-from bertsmith.report.quantities import by_data, overall, score, size
+from bertsmith.report.quantities import by_data, metric_title, overall, score, size
 from bertsmith.report.tables import figures_table
 from bertsmith.report.terminal import one_line, printable
+from bertsmith.report.wording import NO_BETTER_THAN_CONSTANT
 from bertsmith.results import (
     CheckResult,
     CompressResult,
@@ -18,6 +19,7 @@ from bertsmith.results import (
     FinetuneResult,
     Metrics,
     PretrainResult,
+    Scores,
 )
 
 MOST_LABELS_SHOWN = 20
@@ -29,6 +31,9 @@ def describe(metrics: Metrics, most: int | None = None) -> str:
 
 def print_summary(result: object) -> None:
     out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+    scores = result.after if isinstance(result, CompressResult) else result
+    if isinstance(scores, Scores | EvaluateResult) and not scores.beats_constant:
+        out.print(NO_BETTER_THAN_CONSTANT)
     match result:
         case CompressResult():
             out.print(*compress_summary(result), sep="\n")
@@ -49,13 +54,16 @@ def print_summary(result: object) -> None:
         case EmbedResult():
             out.print(f"Wrote {result.examples:,} vectors of {result.dimensions:,} numbers ({result.pooling} pooling).")
         case FinetuneResult():
-            out.print(_metrics_table(by_data(result)))
+            out.print(_metrics_table(by_data(result), result.positive_label))
             out.print(
                 f"{result.steps:,} steps in {result.train_seconds:,.0f} s, "
                 f"{result.examples_per_second:,.0f} examples/s. Kept the weights of step {result.best_step:,}."
             )
         case EvaluateResult():
-            out.print(_metrics_table({f"{result.examples:,} examples ({result.backend})": result.metrics}))
+            rows = {f"{result.examples:,} examples ({result.backend})": result.metrics}
+            if result.unseen_metrics:
+                rows["those not trained on"] = result.unseen_metrics
+            out.print(_metrics_table(rows, result.positive_label))
         case ExportResult(relative_error=None):
             out.print(f"Wrote model.safetensors, {size(result.bytes)}.")
         case ExportResult():
@@ -65,9 +73,9 @@ def print_summary(result: object) -> None:
             )
 
 
-def _metrics_table(rows: dict[str, Metrics]) -> Table:
+def _metrics_table(rows: dict[str, Metrics], positive_label: str | None) -> Table:
     names = list(overall(next(iter(rows.values()))))
-    table = figures_table(*names)
+    table = figures_table(*(one_line(metric_title(name, positive_label)) for name in names))
     for data, metrics in rows.items():
         table.add_row(one_line(data), *(score(name, metrics[name]) for name in names))
         for kind in dict.fromkeys(name.partition("/")[2] for name in metrics if "/" in name):

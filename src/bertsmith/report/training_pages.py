@@ -5,6 +5,7 @@ from bertsmith.report.findings import Findings
 from bertsmith.report.pages import fill
 from bertsmith.report.quantities import Log
 from bertsmith.report.score_sections import score_sections
+from bertsmith.report.wording import NO_BETTER_THAN_CONSTANT
 from bertsmith.results import FinetuneResult, PretrainResult
 
 
@@ -12,6 +13,7 @@ def finetune_page(result: FinetuneResult, log: Log, findings: Findings | None) -
     return fill(
         "training.html",
         kind="Fine-tuning",
+        failure=NO_BETTER_THAN_CONSTANT,
         result=result,
         quantities=quantities,
         plot=tuning_plot(result, log),

@@ -4,6 +4,11 @@ from dataclasses import dataclass
 
 from bertsmith.options import TaskName
 
+NO_BETTER_THAN_CONSTANT = (
+    "Failed: the model is no better than giving every row the same answer. "
+    "Check the text and label columns, add rows of the rare classes, or train for longer."
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Wording:

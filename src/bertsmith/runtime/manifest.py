@@ -5,12 +5,15 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
 from bertsmith.data.columns import Columns
+from bertsmith.data.examples import Examples
 from bertsmith.data.layouts import LAYOUTS
 from bertsmith.data.opening import Known
-from bertsmith.data.splits import HeldOut
+from bertsmith.data.repeats import TrainedTexts, text_hashes
+from bertsmith.data.splits import HeldOut, fingerprint
 from bertsmith.errors import InputError
 from bertsmith.options import LayoutName, TaskName
 from bertsmith.runtime.files import read_json, refuse_newer, write_json
@@ -31,6 +34,8 @@ class Manifest:
     length_limit: int  # the most tokens that the model has positions for
     columns: Columns | None = None  # None for a model that was trained elsewhere, and likewise:
     held_out: HeldOut | None = None
+    trained_texts: TrainedTexts | None = None
+    positive_label: str | None = None  # of two classes, the one whose f1 is reported
     by_character: bool = False  # a tagger that was trained on single characters
     split_text: bool = False  # each text is cut into a pair
     layout: LayoutName | None = None
@@ -48,7 +53,7 @@ class Manifest:
     def its_task(self, layout: LayoutName | None = None) -> Task:
         layout = layout or self.layout
         first_metrics = LAYOUTS[layout].metrics if layout else ()
-        return TASKS[self.task](self.labels, self.by_character, self.split_text, first_metrics)
+        return TASKS[self.task](self.labels, self.by_character, self.split_text, first_metrics, self.positive_label)
 
     def with_length(self, wanted: int | None) -> "Manifest":
         if wanted and wanted > self.length_limit:
@@ -56,6 +61,15 @@ class Manifest:
                 f"--max-length {wanted} is more than this model can read. Give at most {self.length_limit}."
             )
         return replace(self, max_length=wanted or self.max_length)
+
+
+def trained_rows(examples: Examples, manifest: Manifest) -> tuple[np.ndarray, int]:
+    """Mark the rows that the model may have been trained on, and estimate on how many it was."""
+    if manifest.held_out and manifest.held_out.texts_fingerprint == fingerprint(examples.texts):
+        seen = np.isin(np.arange(len(examples.texts)), manifest.held_out.rows, invert=True)
+        return seen, int(seen.sum())
+    trained, hashes = manifest.trained_texts or TrainedTexts(), text_hashes(examples.texts)
+    return trained.contains(hashes), trained.estimate(hashes)
 
 
 def read_manifest(folder: Path) -> Manifest | None:

@@ -7,9 +7,14 @@ import numpy as np
 
 from bertsmith.data.examples import Examples, Text
 from bertsmith.data.labels import label_ids
+from bertsmith.data.splits import class_weights
 from bertsmith.report.findings import Choices, Confusion, Mistake
 from bertsmith.results import Metrics, Prediction
 from bertsmith.scoring.task import Labelled, OneOfMany, all_names, counts_by_name, f1, probabilities, ratio, worst
+
+POSITIVE_NAMES = {"1", "1.0", "+1", "true", "yes", "label_1"}
+BIASES = np.arange(0, 8, 0.125)
+SOFTNESS = 0.4
 
 
 class Classification(OneOfMany):
@@ -25,6 +30,16 @@ class Classification(OneOfMany):
         ids = label_ids(labels, self.labels, examples.source)
         return np.array([ids[label] for label in labels]), all_names(self.labels, ids)
 
+    def positive_class(self, data: Labelled) -> str | None:
+        """Of two classes, name the one called 1, true or yes, or else the rarer."""
+        if len(self.labels) != 2 or self.positive_label in self.labels:
+            return self.positive_label if len(self.labels) == 2 else None
+        named = [label for label in self.labels if label.casefold() in POSITIVE_NAMES]
+        if len(named) == 1 and set(self.labels) != {"1", "2"}:  # those count classes, and say nothing of them
+            return named[0]
+        first, second = np.bincount(data.truth, minlength=2)[:2]
+        return self.labels[int(second <= first)]
+
     def predictions(self, logits: np.ndarray, data: Labelled, texts: Sequence[Text]) -> list[Prediction]:
         best = zip(self.decide(logits).tolist(), probabilities(logits).max(1).tolist(), strict=True)
         return [Prediction(self.labels[index], score) for index, score in best]
@@ -35,9 +50,10 @@ class Classification(OneOfMany):
         chosen = (decisions[decisions == data.truth], decisions, data.truth)
         right, found, wanted = counts = np.stack([np.bincount(each, minlength=classes) for each in chosen], dtype=float)
         spread = np.sqrt((rows**2 - found @ found) * (rows**2 - wanted @ wanted))
+        positive, by_class = self.positive_class(data), f1(counts)
         return {
             "accuracy": right.sum() / rows,
-            "f1": f1(counts)[1] if len(self.labels) == 2 else f1(counts)[found + wanted > 0].mean(),
+            "f1": by_class[found + wanted > 0].mean() if positive is None else by_class[self.labels.index(positive)],
             "mcc": float(ratio(right.sum() * rows - found @ wanted, spread)),
         }
 
@@ -63,10 +79,45 @@ class Classification(OneOfMany):
     def score(totals: np.ndarray) -> np.ndarray:
         return ratio(*totals)
 
+    def selection_tallies(self, decisions: np.ndarray, data: Labelled) -> np.ndarray:
+        """Weigh rare classes up, or a model that never names them would seem nearly perfect."""
+        return np.asarray(self.tallies(decisions, data) * _row_weights(data.truth))
+
+    def constant_score(self, data: Labelled) -> float:
+        shares = np.bincount(data.truth, _row_weights(data.truth))
+        return float(shares.max() / shares.sum())
+
+    @property
+    def has_threshold(self) -> bool:
+        return 0 < len(self.rare_labels) < len(self.labels)
+
+    def tune_bias(self, logits: np.ndarray, data: Labelled) -> np.ndarray:
+        """Raise the logits of all rare classes by the one amount that scores best.
+
+        A model learns a class's few rows by heart, and gives new rows of that class a logit that is high for a
+        stranger but still too low to win.
+        """
+        rare = np.isin(self.labels, self.rare_labels)
+        if not self.has_threshold:
+            return super().tune_bias(logits, data)
+        if_rare, if_common = (np.where(side, logits, -np.inf) for side in (rare, ~rare))
+        gains = _row_weights(data.truth) * np.subtract(
+            if_rare.argmax(1) == data.truth, if_common.argmax(1) == data.truth, dtype=float
+        )
+        margins = if_rare.max(1) - if_common.max(1)
+        # A soft decision puts the boundary in the middle of a gap between the classes, and not at a row.
+        scores = [gains @ np.tanh((margins + bias) / SOFTNESS) for bias in BIASES]
+        return np.asarray(rare * BIASES[np.argmax(scores)], np.float32)
+
     def expected_drop(self, before: np.ndarray, after: np.ndarray) -> float:
         """The accuracy lost if the original's probabilities are true: agreement, weighted by how sure it was.
 
         It is far less noisy than a count of new mistakes.
         """
         belief = probabilities(before)
-        return float(np.mean(belief.max(1) - belief[np.arange(len(belief)), self.decide(after)]))
+        lost = belief.max(1) - belief[np.arange(len(belief)), self.decide(after)]
+        return float(np.average(lost, weights=_row_weights(self.decide(before))))
+
+
+def _row_weights(classes: np.ndarray) -> np.ndarray:
+    return np.asarray(class_weights(np.bincount(classes))[classes])

@@ -1,5 +1,7 @@
 """How sure a score is, and how much worse a compressed model is than its original on the same examples."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from bertsmith.scoring.task import Labelled, Task
@@ -8,19 +10,20 @@ RESAMPLES = 4000
 DIGITS = 3
 
 
-def contributions(task: Task, decisions: np.ndarray, data: Labelled) -> np.ndarray:
-    """One number for each example, whose mean is the task's metric and whose spread gives its standard error.
+def contributions(tallies: np.ndarray, score: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    """Return a number for each example, whose mean is the score and whose spread gives its standard error.
 
     These are the jackknife's pseudo-values. For accuracy they are simply 1 for a right answer and 0 for a wrong one.
     """
-    tallies = task.tallies(decisions, data)
     totals = tallies.sum(1, keepdims=True)
-    influence = (tallies.shape[1] - 1) * (task.score(totals) - task.score(totals - tallies))
-    return task.score(totals) + influence - influence.mean()
+    influence = (tallies.shape[1] - 1) * (score(totals) - score(totals - tallies))
+    return score(totals) + influence - influence.mean()
 
 
-def losses(task: Task, before: np.ndarray, after: np.ndarray, data: Labelled) -> np.ndarray:
-    return contributions(task, before, data) - contributions(task, after, data)
+def losses(task: Task, before: np.ndarray, after: np.ndarray, data: Labelled, *, selection: bool = False) -> np.ndarray:
+    """Return each example's part of the drop in the task's metric, or in its selection score."""
+    tallies, score = (task.selection_tallies, task.selection_score) if selection else (task.tallies, task.score)
+    return contributions(tallies(before, data), score) - contributions(tallies(after, data), score)
 
 
 def drop_interval(lost: np.ndarray, seed: int) -> tuple[float, float]:

@@ -16,6 +16,7 @@ from bertsmith.scoring.task import Labelled, Task, all_names, counts_by_name, f1
 
 MOST_LABELS_IN_A_ROW = 1000
 MOST_PAIRS_IN_A_ROW = 100  # a row with more tells of no particular confusion
+BIASES = np.arange(-3, 8.01, 0.25)  # thresholds from 95% down to 0.03%
 
 
 class Multilabel(Task):
@@ -88,6 +89,23 @@ class Multilabel(Task):
         return np.stack([right.sum(1), decisions.sum(1), (data.truth >= 0).sum(1)])
 
     score = staticmethod(f1)
+
+    def constant_score(self, data: Labelled) -> float:
+        """Return the f1 of giving every row the commonest labels, as many as is best."""
+        counts = np.sort(np.bincount(data.truth[data.truth >= 0], minlength=1))[::-1]
+        given = len(data.truth) * np.arange(1, len(counts) + 1)
+        return float((2 * counts.cumsum() / (given + counts.sum())).max())
+
+    @property
+    def has_threshold(self) -> bool:
+        return True
+
+    def tune_bias(self, logits: np.ndarray, data: Labelled) -> np.ndarray:
+        """Find the one threshold for all labels that gives the best f1. A threshold for each would overfit."""
+        scores = np.array([f1(self.tallies(logits > -bias, data).sum(1)) for bias in BIASES])
+        # With its neighbours, a threshold wins by more than the luck of one row. Of equals, the nearest to 50% does.
+        smoothed = np.convolve(np.pad(scores, 2, "edge"), [1, 2, 3, 2, 1], "valid")
+        return np.full(logits.shape[1], BIASES[np.argmax(smoothed - 1e-9 * np.abs(BIASES))], np.float32)
 
 
 def _sigmoid(logits: np.ndarray) -> np.ndarray:

@@ -20,6 +20,7 @@ OUTLYING = 15
 class Regression(Task):
     name = "regression"
     metric = "pearson"
+    counts_answers = False
 
     @classmethod
     def classes_in(cls, label: float) -> Iterable[str]:
@@ -82,6 +83,23 @@ class Regression(Task):
         """0 where either side is constant."""
         n, x, y, xx, yy, xy = totals
         return ratio(n * xy - x * y, np.sqrt(np.maximum((n * xx - x * x) * (n * yy - y * y), 0))).clip(-1, 1)
+
+    def selection_tallies(self, decisions: np.ndarray, data: Labelled) -> np.ndarray:
+        truth = data.truth - np.median(data.truth)
+        return np.stack([np.ones(len(truth)), truth, truth * truth, np.square(decisions - data.truth)])
+
+    def selection_score(self, totals: np.ndarray) -> np.ndarray:
+        """Return the signed root of R², which falls as rmse rises.
+
+        Pearson's r is blind to a wrong scale or offset. Where there is none, the two are equal.
+        """
+        n, y, yy, squared_error = totals
+        variation = yy - ratio(y * y, n)
+        explained = 1 - squared_error / np.where(variation > 0, variation, n)
+        return np.asarray(np.sign(explained) * np.sqrt(np.abs(explained)))
+
+    def constant_score(self, data: Labelled) -> float:
+        return float(np.ptp(data.truth) == 0)
 
     def agreement(self, before: np.ndarray, after: np.ndarray, data: Labelled) -> float:
         return _pearson(before, after)

@@ -52,6 +52,7 @@ class Task(ABC):
     name: ClassVar[TaskName]
     metric: ClassVar[str]  # the one that `score` gives, and in which a drop is measured
     per_token: ClassVar[bool] = False
+    counts_answers: ClassVar[bool] = True  # its score moves in steps of one right answer
     # An estimate of the drop from two models' logits alone, where the task has one.
     expected_drop: ClassVar[Callable[..., float] | None] = None
 
@@ -59,6 +60,8 @@ class Task(ABC):
     by_character: bool = False
     split_text: bool = False
     first_metrics: Sequence[str] = ()  # a layout's
+    positive_label: str | None = None  # of two classes, as the training rows decided it
+    rare_labels: Sequence[str] = ()  # among the training rows
 
     @classmethod
     def classes_in(cls, label: Any) -> Iterable[str]:
@@ -80,6 +83,10 @@ class Task(ABC):
         counts = Counter(cls.classes(examples))
         return [min(cls.classes_in(label), key=counts.__getitem__, default="") for label in examples.labels or ()]
 
+    def positive_class(self, data: Labelled) -> str | None:
+        """Name the class whose f1 is reported, if the task is a choice between two."""
+        return None
+
     def fits(self, examples: Examples) -> bool:
         return fits(self.classes(examples), self.labels)
 
@@ -99,9 +106,41 @@ class Task(ABC):
         return replace(data, targets=targets, names=names)
 
     def metrics(self, decisions: np.ndarray, data: Labelled) -> Metrics:
-        """The first picks the best model."""
         found = self.all_metrics(decisions, data)
         return {name: float(found[name]) for name in (*self.first_metrics, *found) if name in found}
+
+    def selection_tallies(self, decisions: np.ndarray, data: Labelled) -> np.ndarray:
+        """Return the tallies of the score by which models are chosen, where `metric` alone could hide a bad model."""
+        return self.tallies(decisions, data)
+
+    def selection_score(self, totals: np.ndarray) -> np.ndarray:
+        """Compute that score from sums of its tallies."""
+        return self.score(totals)
+
+    def validation_score(self, decisions: np.ndarray, data: Labelled) -> float:
+        """Score a model for the choice of the best weights. A layout's own metric comes first."""
+        if self.first_metrics and self.first_metrics[0] != self.metric:
+            return self.metrics(decisions, data)[self.first_metrics[0]]
+        return float(self.selection_score(self.selection_tallies(decisions, data).sum(1)))
+
+    def beats_constant(self, decisions: np.ndarray, data: Labelled) -> bool:
+        """Tell whether the decisions score higher than the best answer that ignores the text."""
+        score = float(self.selection_score(self.selection_tallies(decisions, data).sum(1)))
+        constant = self.constant_score(data)
+        return constant == 1 or score > constant + 1e-9  # rows that all have one label cannot tell
+
+    def constant_score(self, data: Labelled) -> float:
+        """Return the selection score of the best answer that ignores the text."""
+        return 0.0
+
+    @property
+    def has_threshold(self) -> bool:
+        """Whether `tune_bias` has anything to tune."""
+        return False
+
+    def tune_bias(self, logits: np.ndarray, data: Labelled) -> np.ndarray:
+        """Return what to add to each output's logit for the best score on these rows."""
+        return np.zeros(logits.shape[1], np.float32)
 
     def agreement(self, before: np.ndarray, after: np.ndarray, data: Labelled) -> float:
         """The share of the examples with the same decisions."""

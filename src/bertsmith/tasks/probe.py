@@ -75,7 +75,7 @@ def start_from_probe(
     network.head.bias.copy_(bias - network.head.weight @ mean)
 
     task, logits = objective.task, nn.functional.linear(held_features, weight, bias).cpu().numpy() * objective.unit
-    metrics = task.metrics(decisions := task.decide(logits), evaluation)
+    metrics = task.metrics(decisions := task.decide(logits + task.tune_bias(logits, evaluation)), evaluation)
     log.info(f"The head starts from a probe on {len(sample.tokens):,} rows: {describe(metrics, most=1)}")
     return Standing.of(task, decisions, evaluation)
 

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -54,9 +56,20 @@ class Standing:
 
     @staticmethod
     def of(task: Task, decisions: np.ndarray, evaluation: Labelled) -> "Standing":
-        score = next(iter(task.metrics(decisions, evaluation).values()))
-        parts = contributions(task, decisions, evaluation)
-        return Standing(score, safely_below(score, parts.var(), len(parts)))
+        score = task.validation_score(decisions, evaluation)
+        if not task.counts_answers:  # near 1, a small step in such a score is a large one in the error
+            return Standing(score, score)
+        parts = contributions(task.selection_tallies(decisions, evaluation), task.selection_score)
+        # A rare class's few rows make the score noisy, which is no reason to give up the class.
+        variance = min(parts.var(), contributions(task.tallies(decisions, evaluation), task.score).var())
+        return Standing(score, safely_below(score, variance, len(parts)))
+
+
+class Answers(NamedTuple):
+    """A network's answers on the validation rows."""
+
+    condensed: np.ndarray  # with the bias in them
+    bias: np.ndarray  # the tuned threshold, which is yet to be added to the head
 
 
 class Evaluator:
@@ -64,29 +77,35 @@ class Evaluator:
 
     def __init__(self, network: Classifier, objective: Objective, data: Labelled, world: World) -> None:
         self._network, self._objective, self.data, self._world = network, objective, data, world
-        self._latest: np.ndarray | None = None
-        self._best: np.ndarray | None = None
+        self._latest: Answers | None = None
+        self._best: Answers | None = None
+        self.latest_score = -math.inf
 
     def evaluate(self) -> Metrics:
         task, self._latest = self._objective.task, self._answer()
-        return task.metrics(task.decisions(self._latest), self.data)
+        decisions = task.decisions(self._latest.condensed)
+        self.latest_score = task.validation_score(decisions, self.data)
+        return task.metrics(decisions, self.data)
 
     def standing(self) -> Standing:
         task = self._objective.task
-        return Standing.of(task, task.decisions(self._answer()), self.data)
+        return Standing.of(task, task.decisions(self._answer().condensed), self.data)
 
     def keep_latest(self) -> None:
         self._best = self._latest
 
-    def best_answers(self) -> np.ndarray:
-        """Condensed. They are computed anew if the best weights are the start's, or are from before a resumption."""
+    def best_answers(self) -> Answers:
+        """Return those of the best weights, anew if these are the start's or are from before a resumption."""
         return self._answer() if self._best is None else self._best
 
-    def _answer(self) -> np.ndarray:
-        def condensed(logits: np.ndarray) -> np.ndarray:
-            return self._objective.task.condensed(finite(logits) * self._objective.unit)
-
-        return run(self._network, self.data.tokens, condensed, self._world.map)
+    def _answer(self) -> Answers:
+        task, unit = self._objective.task, self._objective.unit
+        answer = partial(run, self._network, self.data.tokens, spread=self._world.map)
+        if not task.has_threshold:  # with many classes, all logits of a large file would not fit into memory
+            return Answers(answer(lambda logits: task.condensed(finite(logits) * unit)), np.zeros(1, np.float32))
+        logits = answer(finite)
+        bias = task.tune_bias(logits, self.data)
+        return Answers(task.condensed(logits + bias), bias)
 
 
 def supervised_job(
@@ -136,6 +155,7 @@ def supervised_job(
         step=step,
         loss=loss,
         evaluate=evaluator.evaluate,
+        score=lambda _: evaluator.latest_score,
         prepare=prepare,
         score_to_match=score_to_match,
         when_best=evaluator.keep_latest,
