@@ -1,5 +1,7 @@
 import gc
 import os
+import pkgutil
+from importlib import import_module
 
 # Before the libraries are imported: no test reaches the Hub, and none reports to anyone.
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "ORT_DISABLE_TELEMETRY": "1"}
@@ -13,13 +15,11 @@ from bertsmith.commands.run_folder import REPORT_FILE, RunFolder
 from bertsmith.compression import examiner, latency
 from tests import quick, tiny  # noqa: F401
 
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        usual = item.get_closest_marker("usually")
-        if usual and not any(value in usual.args for value in item.callspec.params.values()):
-            item.add_marker("slow")
+# The package imports most modules on first use. One that was first imported while a test had patched a name would keep
+# the patch, through `from ... import`, for every later test.
+for module in pkgutil.walk_packages(bertsmith.__path__, "bertsmith."):
+    if module.name != "bertsmith.__main__":
+        import_module(module.name)
 
 
 def pytest_collection_finish():
