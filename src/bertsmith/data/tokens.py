@@ -1,6 +1,7 @@
 """Tokenized rows, stored end to end with no padding."""
 
 import logging
+import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -11,8 +12,8 @@ from itertools import chain
 
 import numpy as np
 from tokenizers import Encoding, Tokenizer
-from tokenizers.models import WordLevel
 
+from bertsmith.data.tokenizer_versions import IS_VERSION_0
 from bertsmith.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 # The tokenizer's own objects are many times the size of the ids, so only this much is encoded at once.
 CHUNK_ROWS = 2048
 CHUNK_CHARACTERS = 500_000
+CODE = r"[^\s,(){}\[\]]+|\[[A-Z]+\]"  # a note may be written as a list; the brackets of [MASK] are not a list's
 
 
 @dataclass(frozen=True)
@@ -84,11 +86,16 @@ def _ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 
 
 def limit_length(tokenizer: Tokenizer, max_length: int, *, pair: bool) -> None:
+    """Makes the tokenizer cut rows to `max_length`, at the end that it cuts already."""
     special = tokenizer.num_special_tokens_to_add(pair)
     if max_length < special + 1 + pair:
         raise InputError(f"--max-length {max_length} leaves no room beside the {special} special tokens. Raise it.")
     tokenizer.no_padding()
-    tokenizer.enable_truncation(max_length, strategy="longest_first")
+    tokenizer.enable_truncation(max_length, strategy="longest_first", direction=_truncation_side(tokenizer))
+
+
+def _truncation_side(tokenizer: Tokenizer) -> str:
+    return tokenizer.truncation["direction"] if tokenizer.truncation else "right"
 
 
 def tokenize(tokenizer: Tokenizer, texts: Sequence[tuple[str, ...]], source: str | None = None) -> Tokens:
@@ -109,19 +116,25 @@ def tokenize_counting_cuts(tokenizer: Tokenizer, texts: Sequence[tuple[str, ...]
         ids.append(np.fromiter(chain.from_iterable(row.ids for row in rows), np.int32))
         segments.append(np.fromiter(chain.from_iterable(row.type_ids for row in rows), np.int8))
         lengths.append(np.fromiter(map(len, rows), np.int64))
-        cut += sum(bool(rows[row].overflowing) for row in np.flatnonzero(lengths[-1] == limit))
+        cut += sum(_was_cut(tokenizer, chunk[row], rows[row]) for row in np.flatnonzero(lengths[-1] == limit))
     return Tokens(np.concatenate(ids), np.concatenate(segments), np.concatenate(lengths)), cut
 
 
+def _was_cut(tokenizer: Tokenizer, text: tuple[str, ...], row: Encoding) -> bool:
+    return bool(row.overflowing) if IS_VERSION_0 else tokenizer.full_length(_as_input(text)) > len(row)
+
+
 def unknown_word(tokenizer: Tokenizer, text: str) -> str | None:
-    """The first word that stops a word-level tokenizer which has no unknown token. No word stops any other."""
-    model = tokenizer.model
-    if not isinstance(model, WordLevel) or model.token_to_id(model.unk_token) is not None:
-        return None
-    if tokenizer.normalizer:
-        text = tokenizer.normalizer.normalize_str(text)
-    words = [word for word, _ in tokenizer.pre_tokenizer.pre_tokenize_str(text)] if tokenizer.pre_tokenizer else [text]
-    return next((word for word in words if tokenizer.token_to_id(word) is None), None)
+    """Finds the first word that stops a tokenizer which has no unknown token. No word stops any other."""
+
+    def stops(part: str) -> bool:
+        try:
+            tokenizer.encode_batch_fast([part])
+        except Exception as error:  # the tokenizers library raises plain Exception
+            return "Missing [UNK] token" in str(error)
+        return False
+
+    return next(filter(stops, re.findall(CODE, text)), text) if stops(text) else None
 
 
 class UnknownWordError(InputError):
@@ -186,10 +199,10 @@ def _chunks(texts: Sequence[tuple[str, ...]]) -> Iterator[Sequence[tuple[str, ..
 
 
 def _encode(tokenizer: Tokenizer, texts: Sequence[tuple[str, ...]], limit: int) -> list[Encoding]:
-    """The tokenizer keeps what it cuts off, in windows, and for a pair joins each window of one side with each of the
+    """tokenizers 0.x keeps what it cuts off, in windows, and for a pair joins each window of one side with each of the
     other. Long pairs would take quadratic memory, so their sides are cut first."""
-    long = [len(text) == 2 and max(map(len, text)) > 4 * limit for text in texts]
-    short = [text[0] if len(text) == 1 else text for text, is_long in zip(texts, long, strict=True) if not is_long]
+    long = [IS_VERSION_0 and len(text) == 2 and max(map(len, text)) > 4 * limit for text in texts]
+    short = [_as_input(text) for text, is_long in zip(texts, long, strict=True) if not is_long]
     encoded = iter(tokenizer.encode_batch_fast(short))
     return [
         _long_pair(tokenizer, text, limit) if is_long else next(encoded)
@@ -197,10 +210,14 @@ def _encode(tokenizer: Tokenizer, texts: Sequence[tuple[str, ...]], limit: int) 
     ]
 
 
+def _as_input(text: tuple[str, ...]) -> str | tuple[str, ...]:
+    return text[0] if len(text) == 1 else text
+
+
 def _long_pair(tokenizer: Tokenizer, pair: tuple[str, ...], limit: int) -> Encoding:
     sides = tokenizer.encode_batch_fast(pair, add_special_tokens=False)
     lengths = [len(side) + sum(map(len, side.overflowing)) for side in sides]
     for side, length in zip(sides, lengths, strict=True):
         # A new cut forgets the earlier windows. The longer side stays the longer, since it is given the odd token.
-        side.truncate(limit - 1 - (length < max(lengths)))
+        side.truncate(limit - 1 - (length < max(lengths)), direction=_truncation_side(tokenizer))
     return tokenizer.post_process(sides[0], sides[1])
