@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 
 from bertsmith.data.chunks import CHUNK_ROWS, one_ahead
 from bertsmith.data.examples import Text, Words
+from bertsmith.data.json_records import SURROGATE
 from bertsmith.data.order import by_length
 from bertsmith.data.tokens import Tokens, naming_rows
 from bertsmith.errors import InputError
@@ -72,7 +73,7 @@ def answer(parts: Parts, chunks: Iterable[Chunk], *, ahead: bool) -> Iterator[li
     task = manifest.its_task()
 
     def start(chunk: Chunk, spread: Spread) -> Callable[[], list[Answer]]:
-        rows = _rows(chunk.texts, task, manifest)
+        rows = _rows(chunk, task, manifest)
         with naming_rows(chunk.place):
             data = task.unlabelled(tokenizer, rows)
         logits = _start(network, data.tokens, checked, spread)
@@ -91,20 +92,25 @@ def answer(parts: Parts, chunks: Iterable[Chunk], *, ahead: bool) -> Iterator[li
             yield finish()
 
 
-def _rows(texts: Sequence[object], task: Task, manifest: Manifest) -> list[Text]:
+def _rows(chunk: Chunk, task: Task, manifest: Manifest) -> list[Text]:
     sizes = [len(manifest.columns.text)] if manifest.columns else [1, 2]
     wanted = " or ".join(("a string", "a pair of strings")[size - 1] for size in sizes)
 
-    def row(text: object) -> Text:
+    def row(index: int, text: object) -> Text:
         parts = tuple(text) if isinstance(text, list | tuple) else (text,)
         if not (task.per_token or len(parts) in sizes) or not all(isinstance(part, str) for part in parts):
             takes = "a string or a list of words" if task.per_token else wanted
             raise InputError(f"This model takes {takes} for each row, not {text!r:.80}.")
+        if found := SURROGATE.search("".join(parts)):
+            raise InputError(
+                f"{chunk.place(index)} holds {found[0]!a}, which is half of a surrogate pair and no character. "
+                "Remove it, or read the text again in the encoding that it was saved in."
+            )
         if task.per_token:
             return parts if isinstance(text, str) else Words(parts)
         return tuple(map(str.strip, parts))  # as files are read
 
-    return list(map(row, texts))
+    return [row(index, text) for index, text in enumerate(chunk.texts)]
 
 
 class Predictor:
