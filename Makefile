@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-TESTS ?= not slow
+TOKENIZERS_1 := .venv/tokenizers-1
 
-.PHONY: install test test-all lint pytest demo bench bench-gpu
+.PHONY: install test lint pytest demo bench bench-gpu
 
 # The tests start many processes, and each would compile its imports anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -18,13 +18,16 @@ install: .venv/installed
 	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
+# transformers requires tokenizers 0.23, so 1.0 lies in a folder of its own, which the tests put on a child's path.
+$(TOKENIZERS_1)/installed: .venv/installed
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(TOKENIZERS_1) 'tokenizers>=1,<2'
+	touch $@
+
 # Compiling every module takes longer than installing it, and the tests import few of them.
 test: PIP_FLAGS = --no-compile
 test: install
 	$(MAKE) --jobs 2 lint pytest
-
-test-all:
-	$(MAKE) test TESTS=
+	$(MAKE) demo
 
 lint: install
 	$(BIN)/ruff check .
@@ -32,8 +35,8 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-pytest: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m "$(TESTS)"
+pytest: $(TOKENIZERS_1)/installed
+	BERTSMITH_TOKENIZERS_1=$(TOKENIZERS_1) OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 demo: install
 	$(BIN)/bertsmith build examples/data/tickets.csv --out runs/demo --overwrite
