@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import tokenizers
 from tokenizers import Encoding, Tokenizer
@@ -23,7 +23,7 @@ def open_tokenizer(path: Path) -> Tokenizer:
         return tokenizer
     if (threads := os.environ.get("RAYON_NUM_THREADS", "")).isdecimal() and int(threads):  # 0.x reads it by itself
         tokenizers.set_max_threads(int(threads))
-    return TokenizerAdapter(tokenizer)
+    return cast(Tokenizer, TokenizerAdapter(tokenizer))
 
 
 def require_version_0(needed_by: str) -> None:
@@ -43,7 +43,7 @@ class MaskedEncoding(NamedTuple):
 class TokenizerAdapter:
     """Gives a tokenizer of 1.x the methods of 0.x that prediction calls. It never pads."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Any) -> None:
         self._editable, self._compiled, self._truncation = tokenizer, tokenizer.compile(), tokenizer.truncation
         self.token_to_id = self._compiled.token_to_id
         self.get_vocab = self._compiled.get_vocab

@@ -13,7 +13,7 @@ from itertools import chain
 import numpy as np
 from tokenizers import Encoding, Tokenizer
 
-from bertsmith.data.tokenizer_versions import IS_VERSION_0
+from bertsmith.data.tokenizer_versions import IS_VERSION_0, TokenizerAdapter
 from bertsmith.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -116,12 +116,14 @@ def tokenize_counting_cuts(tokenizer: Tokenizer, texts: Sequence[tuple[str, ...]
         ids.append(np.fromiter(chain.from_iterable(row.ids for row in rows), np.int32))
         segments.append(np.fromiter(chain.from_iterable(row.type_ids for row in rows), np.int8))
         lengths.append(np.fromiter(map(len, rows), np.int64))
-        cut += sum(_was_cut(tokenizer, chunk[row], rows[row]) for row in np.flatnonzero(lengths[-1] == limit))
+        cut += sum(_was_cut(tokenizer, text, row) for text, row in zip(chunk, rows, strict=True) if len(row) == limit)
     return Tokens(np.concatenate(ids), np.concatenate(segments), np.concatenate(lengths)), cut
 
 
-def _was_cut(tokenizer: Tokenizer, text: tuple[str, ...], row: Encoding) -> bool:
-    return bool(row.overflowing) if IS_VERSION_0 else tokenizer.full_length(_as_input(text)) > len(row)
+def _was_cut(tokenizer: Tokenizer | TokenizerAdapter, text: tuple[str, ...], row: Encoding) -> bool:
+    if isinstance(tokenizer, TokenizerAdapter):
+        return tokenizer.full_length(_as_input(text)) > len(row)
+    return bool(row.overflowing)
 
 
 def unknown_word(tokenizer: Tokenizer, text: str) -> str | None:
