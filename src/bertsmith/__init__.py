@@ -74,6 +74,7 @@ __all__ = [
     "profile",
 ]
 _CLASSES = {"GradientExchange": "distributed.hook", "TextEncoder": "pretraining.joint"}
+_WITH_ANY_TOKENIZERS = ("evaluate", "load", "predict", "GradientExchange")
 
 
 def __getattr__(name: str) -> Any:
@@ -81,6 +82,8 @@ def __getattr__(name: str) -> Any:
     if name in __all__:
         module = _CLASSES.get(name, f"commands.{name}")
         with _as_found():
+            if name not in _WITH_ANY_TOKENIZERS:
+                import_module("bertsmith.data.tokenizer_versions").require_version_0(name)
             return getattr(import_module(f"bertsmith.{module}"), name)
     raise AttributeError(f"module 'bertsmith' has no attribute {name!r}")
 

@@ -1,6 +1,7 @@
 """bertsmith.load, and the choice of backend that `evaluate` and `predict` share."""
 
 from bertsmith.as_found import as_found
+from bertsmith.data.tokenizer_versions import require_version_0
 from bertsmith.data.tokens import limit_length
 from bertsmith.errors import InputError
 from bertsmith.options import Backend, Location
@@ -41,6 +42,8 @@ def load_parts(
     elif backend == "onnx":
         raise InputError(f"{model} has no model.onnx from bertsmith. Write one: bertsmith export {model} --out DIR")
     else:
+        if not manifest:
+            require_version_0(f"{model}, which bertsmith did not write,")
         from bertsmith.model.folder import open_model
         from bertsmith.training.hardware import choose_device
 

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from safetensors.torch import save_file
-from tokenizers import Tokenizer
-from tokenizers.pre_tokenizers import ByteLevel
+from tokenizers import Tokenizer, pre_tokenizers
 from torch import Tensor
 
 from bertsmith.data.tokens import limit_length
@@ -95,7 +94,7 @@ class Model:
         spec = replace(self.config.spec, per_token=task == "tagging")
         gone = () if keep_head else ("head",) if spec.has_pooler else ("head", "pooler")
         settings = self.tokenizer_config
-        if spec.per_token and isinstance(self.tokenizer.pre_tokenizer, ByteLevel):
+        if spec.per_token and isinstance(self.tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel):
             # Each word is trained with its space, so whoever serves the model must get that by default.
             self.tokenizer.pre_tokenizer.add_prefix_space = True
             settings = {**settings, "add_prefix_space": True}

@@ -9,12 +9,13 @@ from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
 
+from bertsmith.data.tokens import CODE
+
 log = logging.getLogger(__name__)
 
 SPECIAL = {"pad_token": "[PAD]", "cls_token": "[CLS]", "sep_token": "[SEP]", "mask_token": "[MASK]"}
 UNKNOWN = ("[UNK]", "<unk>", "<UNK>", "[unk]", "<oov>", "<OOV>")
 MARKER = re.compile(r"<\S+>|\[\S+\]")
-CODE = r"[^\s,(){}\[\]]+|\[[A-Z]+\]"  # a note may be written as a list; the brackets of [MASK] are not a list's
 LONGEST_COMPOUND = 100  # bounds how deep the pattern nests
 
 

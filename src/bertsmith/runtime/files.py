@@ -14,6 +14,7 @@ from typing import Any
 from safetensors import SafetensorError
 from tokenizers import Tokenizer
 
+from bertsmith.data.tokenizer_versions import open_tokenizer
 from bertsmith.errors import InputError
 
 PARTIAL = ".partial"
@@ -104,6 +105,6 @@ def refuse_newer(path: Path, version: object, newest: int) -> None:
 def read_tokenizer(folder: Path) -> Tokenizer:
     path = folder / "tokenizer.json"
     try:
-        return Tokenizer.from_file(str(path))
+        return open_tokenizer(path)
     except Exception as error:  # the tokenizers library raises plain Exception
         raise InputError(f"{path} cannot be read ({error}). Restore the file.") from error
