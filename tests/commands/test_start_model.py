@@ -24,7 +24,7 @@ TEXTS = {
 }
 
 
-def save(folder, words):
+def save_spelling_model(folder, words):
     letters = [prefix + letter for letter in string.ascii_lowercase for prefix in ("", "##")]
     pieces = [*tiny.WORDS[:4], *letters, *string.punctuation, "good", "bad", "food", *words]
     backend = Tokenizer(models.WordPiece({piece: index for index, piece in enumerate(pieces)}, unk_token="[UNK]"))
@@ -38,8 +38,8 @@ def save(folder, words):
 @pytest.fixture(scope="module")
 def defaults(tmp_path_factory):
     folder = tmp_path_factory.mktemp("defaults")
-    save(folder / ENGLISH, [])
-    save(folder / MULTILINGUAL, ["makanan", "enak", "buruk", *TEXTS["thai"], *TEXTS["emoji"]])
+    save_spelling_model(folder / ENGLISH, [])
+    save_spelling_model(folder / MULTILINGUAL, ["makanan", "enak", "buruk", *TEXTS["thai"], *TEXTS["emoji"]])
     return folder
 
 

@@ -1,4 +1,4 @@
-"""The model that fine-tuning starts from: the default that suits the text, and whether a model can read it."""
+"""The model that fine-tuning starts from: the default that suits the text, and whether a model suits the data."""
 
 import logging
 from collections.abc import Sequence
@@ -11,6 +11,9 @@ from tokenizers.models import WordLevel
 
 from bertsmith.commands.inputs import Files
 from bertsmith.data.coverage import fertility, sample_words, unknown_share
+from bertsmith.data.examples import Examples
+from bertsmith.data.header import shown
+from bertsmith.data.labels import are_unnamed
 from bertsmith.errors import InputError
 from bertsmith.model.folder import Model
 from bertsmith.options import DEFAULT_MODEL, MULTILINGUAL_MODEL, FinetuneOptions, ProfileOptions
@@ -76,6 +79,17 @@ def check_readable(model: Model, source: str, words: Sequence[str]) -> None:
         raise InputError(message)
     if unknown >= NOTABLE_UNKNOWN and not word_list:
         log.warning(message)
+
+
+def check_ids_are_named(model: Model, data: Examples, labels: Sequence[str]) -> None:
+    """Refuse ids that may stand for the classes of the model's head, in an order that nothing states."""
+    own = model.manifest
+    ids = list(map(str, range(len(own.labels))))
+    if own.task == data.task != "regression" and list(labels) == ids and not are_unnamed(own.labels):
+        raise InputError(
+            f"{data.source} has ids for labels, and {model.name} has the classes {shown(own.labels, 5)}. To train its "
+            "head on, give --classes FILE, with the name of each id on a line. For other classes, add --new-head."
+        )
 
 
 def _load_tokenizer(name: str) -> Tokenizer:
