@@ -1,5 +1,6 @@
 import logging
 import os
+import shutil
 import socket
 import sys
 import time
@@ -13,13 +14,14 @@ from fsspec.implementations.memory import MemoryFileSystem
 from fsspec.registry import _registry
 from moto.server import ThreadedMotoServer
 
+import bertsmith
 from bertsmith.cli import main
 from bertsmith.commands.upload import check_destination, upload
 from bertsmith.errors import InputError
 from bertsmith.redaction import without_secrets
 from tests import faults
 
-FILES = {"model.safetensors": bytes(range(256)), "a[1]*?.json": b"{}", "steps/0.json": b"[]", "run.json": b"{ }"}
+FILES = {"model.safetensors": bytes(range(256)), "a[1]*?.json": b"{}", "metrics.jsonl": b"[]", "run.json": b"{ }"}
 NAMES = list(FILES)
 
 
@@ -46,7 +48,7 @@ def s3(no_real_account, monkeypatch):
 @pytest.fixture
 def run(tmp_path):
     folder = tmp_path / "run[0]"
-    (folder / "steps").mkdir(parents=True)
+    folder.mkdir()
     for name, content in (FILES | {"a1-x.json": b"a glob would match this", "notes.txt": b"private"}).items():
         (folder / name).write_bytes(content)
     return folder
@@ -175,8 +177,54 @@ def test_wrong_destinations(url, message, run, tmp_path, monkeypatch):
     assert "hunter" not in str(caught.value)
 
 
-def test_the_missing_extra_names_itself(run, monkeypatch):
+def test_the_missing_package_is_named(run, monkeypatch):
     monkeypatch.setitem(sys.modules, "s3fs", None)
     monkeypatch.delitem(_registry, "s3", raising=False)
-    with pytest.raises(InputError, match=r"pip install 'bertsmith\[s3\]'"):
+    with pytest.raises(InputError, match="pip install s3fs"):
         check_destination("s3://bucket/a", run)
+
+
+@pytest.fixture(params=["local", "memory", "s3"])
+def destination(request, tmp_path):
+    if request.param == "s3":
+        request.getfixturevalue("s3").create_bucket(Bucket=(bucket := uuid.uuid4().hex))
+        return f"s3://{bucket}/v[1]"
+    return str(tmp_path / "there") if request.param == "local" else f"memory://{uuid.uuid4()}"
+
+
+def files_at(url):
+    remote, root = fsspec.url_to_fs(url, skip_instance_cache=True)
+    return {path.rpartition("/")[2]: remote.open(path).read() for path in remote.ls(root, detail=False)}
+
+
+def test_a_used_destination_keeps_its_model_until_it_holds_just_the_new_one(destination, tuned, bert, tmp_path):
+    def send_new():
+        bertsmith.export(bert, out=tmp_path / "new", format="transformers", upload=destination)
+
+    bertsmith.export(tuned, out=tmp_path / "old", upload=destination)
+    remote, root = fsspec.url_to_fs(destination, skip_instance_cache=True)
+    remote.pipe_file(f"{root}/notes.txt", b"mine")
+    before = files_at(destination)
+    sending = "bertsmith.commands.upload._Destination.put" if "://" in destination else "shutil.copyfile"
+    with faults.before(sending, 4, faults.crash), pytest.raises(OSError, match="retries only the upload"):
+        send_new()
+    assert files_at(destination).items() >= before.items()
+    send_new()
+    assert files_at(destination) == files_at(str(tmp_path / "new")) | {"notes.txt": b"mine"}
+
+
+def test_someone_elses_model_at_the_destination_is_not_replaced(bert, tuned, tmp_path):
+    there = str(shutil.copytree(bert, tmp_path / "there"))
+    with pytest.raises(OSError, match=r"holds config\.json, .* of no run that bertsmith uploaded"):
+        bertsmith.export(tuned, out=tmp_path / "out", upload=there)
+    assert files_at(there) == files_at(str(bert))
+
+
+@pytest.mark.parametrize("sent", [1, 4, 6])
+def test_a_first_upload_that_was_cut_short_is_completed(tuned, tmp_path, sent):
+    url = f"memory://{uuid.uuid4()}"
+    with faults.before("bertsmith.commands.upload._Destination.put", sent + 1, faults.crash), pytest.raises(OSError):
+        bertsmith.export(tuned, out=tmp_path, upload=url)
+    assert "config.json" not in files_at(url)
+    bertsmith.export(tuned, out=tmp_path, upload=url)
+    assert files_at(url) == files_at(str(tmp_path))

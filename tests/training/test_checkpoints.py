@@ -264,12 +264,12 @@ def test_build_never_trains_twice(run, whole):
     assert bertsmith.load(run.out).labels == tiny.LABELS
 
     with before(STEP, 1, forbid):
-        # The pruned weights have replaced the tuned ones, and their config.json has not come yet.
-        with before(RENAME, 2, crash, where=str(run.out / "config.json")), pytest.raises(SystemError):
+        # The pruned weights have replaced the tuned ones, and a link still stands for their config.json.
+        with before(RENAME, 4, crash, where=str(run.out / "config.json")), pytest.raises(SystemError):
             run("build")
         assert (run.out / "model.safetensors").read_bytes() != whole[1]["model.safetensors"]
-        with pytest.raises(InputError):
-            bertsmith.load(run.out)
+        assert (run.out / "config.json").is_symlink()
+        assert bertsmith.load(run.out, backend="onnx").labels == tiny.LABELS
         assert untimed(run("build").finetune) == whole[0]
     assert run.files().keys() == {*whole[1], "model.onnx", "recipe.yaml", "report.html"}
     assert run.files()["metrics.jsonl"] == whole[1]["metrics.jsonl"]

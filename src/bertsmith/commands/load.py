@@ -1,15 +1,23 @@
 """bertsmith.load, and the choice of backend that `evaluate` and `predict` share."""
 
+import logging
+from contextlib import suppress
+from pathlib import Path
+
 from bertsmith.as_found import as_found
 from bertsmith.data.tokens import limit_length
 from bertsmith.errors import InputError
 from bertsmith.options import Backend, Location
 from bertsmith.runtime.cores import usable_cores
 from bertsmith.runtime.files import read_tokenizer
-from bertsmith.runtime.hub import fetch_onnx, locate
-from bertsmith.runtime.manifest import read_manifest
+from bertsmith.runtime.hub import ONNX_FILE, fetch_onnx, locate
+from bertsmith.runtime.manifest import MANIFEST, owns_graph, read_manifest
 from bertsmith.runtime.predictor import Network, Parts, Predictor
 from bertsmith.runtime.session import BATCH_TOKENS, Session
+
+log = logging.getLogger(__name__)
+
+ATTEMPTS = 30  # a swap has fewer steps
 
 
 def load(
@@ -24,12 +32,41 @@ def load_parts(
     model: Location, backend: Backend | None, device: str, max_length: int | None, *, bulk: bool = False
 ) -> Parts:
     """In `bulk` work each core runs batches of its own, for throughput. Otherwise all share one, for latency."""
+    # A run may replace the model meanwhile, and parts of two must never answer together.
+    for _ in range(ATTEMPTS):
+        before = _file_identities(Path(model))
+        try:
+            parts = _read_parts(model, backend, device, max_length, bulk=bulk)
+        except (InputError, OSError):
+            if _file_identities(Path(model)) == before:
+                raise
+        else:
+            if _file_identities(Path(model)) == before:
+                return parts
+    raise InputError(f"The files of {model} keep changing while they are read. Wait for whatever writes them.")
+
+
+def _file_identities(folder: Path) -> list[tuple[int, int]]:
+    """Tells apart the states of a model's files, and of the links that stand for them during a swap."""
+    identities = []
+    for name in ("config.json", MANIFEST, "tokenizer.json", "tokenizer_config.json", "model.safetensors", ONNX_FILE):
+        with suppress(OSError, ValueError):
+            identities += [
+                (each.st_mtime_ns, each.st_size) for each in ((folder / name).lstat(), (folder / name).stat())
+            ]
+    return identities
+
+
+def _read_parts(model: Location, backend: Backend | None, device: str, max_length: int | None, *, bulk: bool) -> Parts:
     if backend not in (None, "onnx", "torch"):
         raise InputError(f"--backend {backend} is unknown. Use onnx or torch.")
     folder = locate(model)
     manifest = read_manifest(folder)
     # Only our own graphs are run: other tools' have not been compared with PyTorch.
     graph = fetch_onnx(model, folder) if manifest and backend != "torch" else None
+    if graph and not owns_graph(folder, graph):
+        log.warning(f"{graph} is not used: this model was saved without one, so it is another's. Remove it.")
+        graph = None
     network: Network
     if graph and manifest:
         if device not in ("auto", "cpu"):

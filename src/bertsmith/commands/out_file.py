@@ -1,6 +1,7 @@
 """--out as a single file, as `predict` and `embed` have it."""
 
 import os
+import sys
 from collections.abc import Collection
 from pathlib import Path
 
@@ -23,7 +24,14 @@ def checked_out(given: Location, options: PredictOptions | EmbedOptions, suffixe
 def check_free(path: Path, subject: str, options: PredictOptions | EmbedOptions) -> None:
     if path.is_dir():
         raise InputError(f"{subject} is a folder. Choose another name.")
-    if path.exists() and Path(options.data).exists() and path.samefile(options.data):
+    if _is_input(path, options.data):
         raise InputError(f"{subject} is the input. Choose another name.")
     if path.exists() and not options.overwrite:
         raise InputError(f"{subject} exists. Choose another name, or add --overwrite.")
+
+
+def _is_input(path: Path, data: Location) -> bool:
+    try:
+        return os.path.samestat(path.stat(), os.fstat(sys.stdin.fileno()) if str(data) == "-" else Path(data).stat())
+    except (OSError, ValueError):  # one of the two is no file
+        return False

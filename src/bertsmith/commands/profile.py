@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
+from pathlib import Path
 from statistics import mean
 from typing import Any
 
@@ -147,8 +148,9 @@ def _profile(prepared: tuple[Model, Sets], options: ProfileOptions, run: RunFold
         )
         steps = [{"name": mode[0], "overlap": mode[1], "processes": each} for mode, each in by_mode.items()]
         write_json(run.path / TIMINGS_FILE, {"exchanges": steps})
+        shown = "a local model" if Path(options.model).is_dir() else result.model  # the page gets passed on
         with atomic(run.path / REPORT_FILE) as file:
-            file.write_text(profile_page(result), encoding="utf-8")
+            file.write_text(profile_page(replace(result, model=shown)), encoding="utf-8")
         return result
 
     return run.finish(write)

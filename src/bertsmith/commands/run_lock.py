@@ -14,7 +14,7 @@ LOCK_FILE = ".bertsmith.lock"
 
 
 @contextmanager
-def locked(out: Path) -> Iterator[bool]:
+def locked(out: Path, option: str = "--out") -> Iterator[bool]:
     """Yields False for a folder that can only be read. Folders that were made for the lock alone go with it."""
     if out.is_dir() and not os.access(out, os.W_OK):
         yield False
@@ -28,12 +28,12 @@ def locked(out: Path) -> Iterator[bool]:
                 release.enter_context(FileLock(out / LOCK_FILE, blocking=False))
         except Timeout:
             raise InputError(
-                f"--out {out} is in use by another run. Wait for it to end, stop it, or choose another folder."
+                f"{option} {out} is in use by another run. Wait for it to end, stop it, or choose another folder."
             ) from None
         except OSError as error:
             if error.errno in NO_ROOM:
                 raise
-            raise InputError(f"--out {out} cannot be written ({error.strerror}). Choose another folder.") from error
+            raise InputError(f"{option} {out} cannot be written ({error.strerror}). Choose another folder.") from error
         if os.name == "posix":  # on Windows an open file cannot be removed, and filelock does it afterwards
             # While it is still held: filelock never takes the lock of a file that has lost its name.
             release.callback((out / LOCK_FILE).unlink, missing_ok=True)

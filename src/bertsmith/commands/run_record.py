@@ -3,7 +3,9 @@
 import hashlib
 import json
 import platform
+import re
 from collections.abc import Mapping, Sequence, Set
+from contextlib import suppress
 from dataclasses import fields
 from importlib.metadata import version
 from pathlib import Path
@@ -11,8 +13,10 @@ from typing import Any
 
 from bertsmith import __version__
 from bertsmith.data.splits import fingerprint
-from bertsmith.options import INPUT_OPTIONS, Location, OutOptions, listed, spelled
+from bertsmith.errors import InputError
+from bertsmith.options import INPUT_OPTIONS, PATH_OPTIONS, Location, OutOptions, listed, spelled
 from bertsmith.redaction import without_secrets
+from bertsmith.runtime.files import read_json
 
 Record = dict[str, Any]
 
@@ -22,6 +26,8 @@ FREE_OPTIONS = {"out", "overwrite", "upload", "device", "accumulate", "save_ever
 FREE_OPTIONS |= {"workers", "timeout", "overlap", "bucket_mb", "store", "checkpoint_activations", "track", "compile"}
 COLLECTIVE_OPTIONS = {"overlap", "bucket_mb"}  # free between runs, but not between the processes of one
 LIBRARIES = ("torch", "transformers", "tokenizers", "onnx", "onnxruntime")
+NOT_RECORDED = "(not recorded)"
+MODEL_OPTIONS = ("model", "student", "teacher", "tokenizer")  # each may be a Hub name
 
 
 def new_record(verb: str, options: OutOptions, fingerprints: Mapping[str, Any], files: Sequence[str]) -> Record:
@@ -41,6 +47,58 @@ def new_record(verb: str, options: OutOptions, fingerprints: Mapping[str, Any], 
 
 def stored_options(options: OutOptions) -> dict[str, Any]:
     return _as_stored({field.name: getattr(options, field.name) for field in fields(options)})
+
+
+def read_record(folder: Path) -> Record:
+    """Returns an empty one if run.json is missing, unreadable or another program's."""
+    with suppress(InputError):
+        return checked_record(read_json(folder / RUN_FILE))
+    return {}
+
+
+def checked_record(stored: Any) -> Record:
+    parts = {"verb": str, "options": dict, "fingerprints": dict, "versions": dict, "files": list}
+    complete = isinstance(stored, dict) and all(isinstance(stored.get(name), kind) for name, kind in parts.items())
+    return stored if complete and "bertsmith" in stored["versions"] else {}
+
+
+def without_paths(record: Record) -> Record:
+    """Returns the record as it is stored. The folder gets shipped, and inputs are known by their fingerprints."""
+    stored = record | {"options": _options_without_paths(record["options"])}
+    if "result" in record:
+        numbered = [f"eval {number}" for number in range(1, len(record["options"].get("eval", ())) + 1)]
+        stored["result"] = _renamed(record["result"], numbered, stored["options"].get("model"))
+    return stored
+
+
+def _options_without_paths(values: Mapping[str, Any]) -> dict[str, Any]:
+    def hide(option: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [hide(option, each) for each in value]
+        if value is None or re.fullmatch(r"\w+( \d+)? \(in memory\)", value):
+            return value
+        on_hub = option in MODEL_OPTIONS and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", value) and not Path(value).exists()
+        return value if on_hub else NOT_RECORDED
+
+    return {name: hide(name, value) if name in (*PATH_OPTIONS, "upload") else value for name, value in values.items()}
+
+
+def with_paths(result: Record, options: OutOptions) -> Record:
+    """Returns a stored result as the run itself would have given it."""
+    values = stored_options(options)
+    return _renamed(result, list(dict.fromkeys(values.get("eval", ()))), values["model"])
+
+
+def _renamed(result: Record, evaluations: Sequence[str], model: str | None) -> Record:
+    renamed = dict(result)
+    for name, value in result.items():
+        if name == "metrics_by_file" and value:
+            renamed[name] = dict(zip(evaluations, value.values(), strict=False))  # a file may be given twice
+        elif name == "model":
+            renamed[name] = model
+        elif name in ("before", "after", "finetune"):
+            renamed[name] = _renamed(value, evaluations, model)
+    return renamed
 
 
 def differences(old: Record, new: Record, kind: type[OutOptions], free: Set[str] = FREE_OPTIONS) -> list[str]:

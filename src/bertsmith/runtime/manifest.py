@@ -1,6 +1,8 @@
 """bertsmith.json: what prediction and later runs must know of a model, beyond its weights."""
 
+import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,7 @@ from bertsmith.scoring.task import Task
 from bertsmith.scoring.tasks import TASKS
 
 MANIFEST = "bertsmith.json"
+GRAPH_CHECKSUM = "onnx_crc32"  # no field of `Manifest`, which is handed on to the models that start from this one
 PLAIN_VERSION = 1
 FORMAT_VERSION = 2  # only of folders with packed weights or rounded activations, so that earlier releases open others
 
@@ -77,6 +80,35 @@ def read_manifest(folder: Path) -> Manifest | None:
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     write_json(folder / MANIFEST, {name: value for name, value in asdict(manifest).items() if name != "labels"})
+
+
+def record_graph(folder: Path, graph: Path) -> None:
+    """Notes which model.onnx is the folder's own, or that it has none."""
+    checksum = _checksum(graph) if graph.exists() else None
+    write_json(folder / MANIFEST, read_json(folder / MANIFEST) | {GRAPH_CHECKSUM: checksum})
+
+
+def owns_graph(folder: Path, graph: Path) -> bool:
+    """False if the model was saved without a graph. Refuses one that differs from the graph it was saved with."""
+    stored = read_json(folder / MANIFEST)
+    if GRAPH_CHECKSUM not in stored:  # 0.1.0 has only the list of its run's files
+        with suppress(InputError, KeyError, TypeError):  # run.json need not be shipped
+            return graph.name in read_json(folder / "run.json")["files"]
+        return True
+    if stored[GRAPH_CHECKSUM] and stored[GRAPH_CHECKSUM] != _checksum(graph):
+        raise InputError(
+            f"{graph} cannot be loaded: it is damaged, or belongs to another model than the files beside it. "
+            "Export the model again, or copy the whole folder anew."
+        )
+    return bool(stored[GRAPH_CHECKSUM])
+
+
+def _checksum(path: Path) -> str:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            checksum = zlib.crc32(block, checksum)
+    return f"{checksum:08x}"
 
 
 def class_labels(config: Mapping[str, Any]) -> list[str]:

@@ -36,7 +36,7 @@ def read_checkpoint(path: Path) -> dict[str, State]:
             version = header.get("format_version", "")
             refuse_newer(path, version.isdecimal() and int(version), FORMAT_VERSION)
             tensors = file.get_tensors()
-    except (SafetensorError, OSError) as error:
+    except SafetensorError as error:  # no OSError: a file that cannot be read now may be whole, and must not be dropped
         raise DamagedError(error) from error
     if header.pop("checksum", None) != _checksum(header, tensors):
         raise DamagedError("its checksum is wrong")
