@@ -16,14 +16,14 @@ pytestmark = pytest.mark.pages
 def home(tmp_path):
     home = tmp_path / "annabel"
     home.mkdir()
-    for seed, name in enumerate(("patients", "ward_one", "ward_two", "ward_three")):
+    for seed, name in enumerate(("patients", "clinic_one", "clinic_two", "clinic_three")):
         tiny.write_table(home / f"{name}.csv", tiny.rows(60, seed))
     return home
 
 
 def assert_private(*folders):
     for file in (file for folder in folders for file in folder.iterdir()):
-        assert not [word for word in (b"annabel", b"patients", b"ward_") if word in file.read_bytes()], file.name
+        assert not [word for word in (b"annabel", b"patients", b"clinic_") if word in file.read_bytes()], file.name
 
 
 @pytest.mark.parametrize("verb", ["build", "pretrain", "profile"])
@@ -32,10 +32,15 @@ def test_no_file_names_an_input_and_the_result_still_does(verb, home):
     settings = json.loads((model / "tokenizer_config.json").read_text())
     paths = {name: str(home / "old") for name in ("special_tokens_map_file", "tokenizer_file", "name_or_path")}
     (model / "tokenizer_config.json").write_text(json.dumps(settings | paths))
-    (home / "ward_options.yaml").write_text("device: cpu")
-    evaluations = [str(home / "ward_one.csv"), str(home / "ward_two.csv")]
-    scored = {"eval": evaluations, "test": home / "ward_three.csv", "steps": 2}
-    options = {"model": model, "out": home / "out", "upload": str(home / "copy"), "config": home / "ward_options.yaml"}
+    (home / "clinic_options.yaml").write_text("device: cpu")
+    evaluations = [str(home / "clinic_one.csv"), str(home / "clinic_two.csv")]
+    scored = {"eval": evaluations, "test": home / "clinic_three.csv", "steps": 2}
+    options = {
+        "model": model,
+        "out": home / "out",
+        "upload": str(home / "copy"),
+        "config": home / "clinic_options.yaml",
+    }
     options |= {
         "build": scored | {"max_drop": 100, "compress_steps": 0, "report_examples": True},
         "pretrain": scored | {"max_length": 16, "text": "text", "store": home / "store"},

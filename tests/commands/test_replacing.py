@@ -14,6 +14,8 @@ import bertsmith
 from bertsmith import InputError
 from bertsmith.cli import main
 from tests import faults, tiny
+from tests.commands.test_parallel import on_host
+from tests.distributed.processes import Processes
 from tests.pretraining import corpora
 
 TEXTS = ["cat dog", "red blue", "apple pear"]
@@ -205,3 +207,15 @@ def test_the_file_on_standard_input_is_never_replaced(verb, name, given, exporte
         assert main([verb, str(exported), "-", "--text", "text", "--out", str(tmp_path / given), "--overwrite"]) == 2
     assert "is the input" in capsys.readouterr().err
     assert (tmp_path / name).read_bytes() == before
+
+
+def test_two_processes_keep_the_old_model_and_resume(out, other, table, tmp_path):
+    options, before = {"data": table, "model": other, "out": out, "steps": 4, "device": "cpu"}, contents(out)
+    with Processes(2) as two:
+        errors = two.run(on_host, "finetune", tmp_path, options | {"overwrite": True}, (1, 2, faults.interrupt))
+        assert all(isinstance(error, KeyboardInterrupt) for error in errors)
+        assert contents(out) == before
+        first, second = two.run(on_host, "finetune", tmp_path, options, (0, 3, faults.forbid))
+    assert first == second and first.steps == 4
+    assert contents(out).keys() == {"run.json", *json.loads((out / "run.json").read_text())["files"]}
+    assert not (out / "model.onnx").exists()

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from pydantic import TypeAdapter
 from safetensors import SafetensorError, safe_open
 
@@ -37,6 +37,7 @@ from bertsmith.model.folder import MODEL_FILES
 from bertsmith.options import INPUT_OPTIONS, OutOptions, listed
 from bertsmith.report.card import CARD_FILE, is_untouched
 from bertsmith.runtime.files import (
+    PARTIAL,
     atomic,
     explaining_full_disk,
     lies_in,
@@ -174,7 +175,7 @@ class RunFolder(Generic[Result]):
     def new_model(self) -> Iterator[Path]:
         """Yields a folder to write a model to, which then takes the place of any in `path`."""
         with scratch_for(self.path / NEW_MODEL) as scratch:
-            with explaining_full_disk(folder := scratch / NEW_MODEL):
+            with explaining_full_disk(folder := scratch / f"files{PARTIAL}"):
                 folder.mkdir()
             yield folder
             record_graph(folder, folder / ONNX_FILE)

@@ -133,7 +133,7 @@ def _send(folder: Path, names: Sequence[str], there: _Destination, ours: Set[str
         remove_partials(destination, "upload")
         names, held = _plan(folder, names, there, ours)
         with scratch_for(destination / "upload") as scratch:
-            (copy := scratch / "copy").mkdir()
+            (copy := scratch / f"files{PARTIAL}").mkdir()
             for name in names:
                 sync(shutil.copyfile(folder / name, copy / name))
             swap_in(copy, destination, held)
