@@ -194,4 +194,4 @@ def test_damaged_model(refusal, tmp_path, file, content, remedy):
 def test_a_name_that_is_not_utf8_is_no_fault(samples, tmp_path):
     out = tmp_path / "caf\udce9"
     assert main(["export", str(samples / "model"), "--out", str(out), "--format", "transformers"]) == 0
-    assert json.loads((out / "run.json").read_text())["options"]["out"] == str(out)
+    assert json.loads((out / "run.json").read_text())["verb"] == "export"

@@ -159,7 +159,7 @@ def test_names_stay_text(printed):
     )
     page = compress_page(result, [{"step": 1, "round": 1, "loss": 1, f"loss/{name}": 1}])
     assert "<script>" not in page
-    assert html.unescape(page).count(name) == 3  # as a file, a candidate and a term
+    assert html.unescape(page).count(name) == 2  # as a candidate and a term; no file is named
     shown = "\n".join(printed(result))
     assert "[bold]" in shown
     assert "\\x1b" in shown

@@ -44,7 +44,7 @@ def odd(encoder, tmp_path_factory):
 def test_in_the_page(odd):
     page = (odd[0] / "report.html").read_text(encoding="utf-8")
     assert not re.search(f"<script|<img|<b>|{COMMANDS}", page)
-    assert all(printable(each) in html.unescape(page) for each in (*ODD.values(), TAIL, "*<b>\x1b.csv"))
+    assert all(printable(each) in html.unescape(page) for each in (*ODD.values(), TAIL))
     assert set(re.findall(r'(?:href="|src="|url\()(.)', page)) == {"#"}
 
 
@@ -57,7 +57,7 @@ def test_in_a_plot_whatever_the_users_settings():
 
 def test_in_the_card(odd):
     card = ModelCard.load(odd[0] / "README.md")
-    assert {each.dataset_name for each in card.data.eval_results} == {"*<b>\\x1b.csv", "a.csv"}
+    assert {each.dataset_name for each in card.data.eval_results} == {"eval 1", "eval 2"}
     spans = [
         span for block in MarkdownIt("js-default", {"html": True}).parse(card.text) for span in block.children or ()
     ]

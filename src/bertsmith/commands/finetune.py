@@ -11,7 +11,7 @@ import numpy as np
 from bertsmith.commands.cards import write_card
 from bertsmith.commands.inputs import Files, Sets, with_length
 from bertsmith.commands.parallel import in_parallel
-from bertsmith.commands.run_folder import DOCUMENTS, REPORT_FILE, RunFolder
+from bertsmith.commands.run_folder import DOCUMENTS, NEW_RUN, REPORT_FILE, RunFolder
 from bertsmith.commands.verb import verb
 from bertsmith.data.cuts import check_single
 from bertsmith.data.examples import Examples
@@ -80,7 +80,8 @@ def _earlier_classes(options: FinetuneOptions) -> list[str]:
     """Labels that a classifier in --out or --model has as its classes stay classes, even if they look like lists."""
     if options.task or options.new_head:
         return []
-    folders = [Path(options.model), *[Path(options.out)] * (not options.overwrite)]
+    replaces = options.overwrite or Path(options.out, NEW_RUN).exists()
+    folders = [Path(options.model), *[Path(options.out)] * (not replaces)]
     manifests = (read_manifest(folder) for folder in folders if (folder / "config.json").exists())
     return [label for each in manifests if each and each.task == "classification" for label in each.labels]
 

@@ -13,7 +13,7 @@ from bertsmith.results import CompressResult
 def compress_summary(result: CompressResult) -> list[RenderableType]:
     """The verdict comes last, where the eye rests in a terminal."""
     table = figures_table(*text.comparison_headings(result))
-    for row in text.comparison(result):
+    for row in text.comparison(result, naming_files=True):
         table.add_row(*map(one_line, row))
     return [table, *_what_was_done(result), *text.verdict(result)]
 

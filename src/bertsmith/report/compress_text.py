@@ -1,6 +1,6 @@
 """A compression's findings in words and figures, for the terminal, the page and its plots alike."""
 
-from bertsmith.report.quantities import metric_title, overall, overall_by_name, score, size
+from bertsmith.report.quantities import by_data, metric_title, overall, overall_by_name, score, size
 from bertsmith.results import CompressResult, Shape
 
 Row = tuple[str, str, str, str]  # what is compared, before, after, and the change
@@ -25,15 +25,16 @@ def comparison_headings(result: CompressResult) -> tuple[str, str, str]:
     return "before (fp32)", f"after ({'int8' if result.int8 else 'fp32'})", "change"
 
 
-def comparison(result: CompressResult) -> list[Row]:
+def comparison(result: CompressResult, *, naming_files: bool = False) -> list[Row]:
+    named = by_data if naming_files else overall_by_name
     before, after = result.before, result.after
     rows = []
-    for data, metrics in overall_by_name(before).items():
+    for data, metrics in named(before).items():
         name, old = next(iter(metrics.items()))
-        rows.append(_score_row(f"{name}, {data}", name, old, overall_by_name(after)[data][name]))
+        rows.append(_score_row(f"{name}, {data}", name, old, named(after)[data][name]))
         if before.positive_label is not None and name != "f1":
             title = f"{metric_title('f1', before.positive_label)}, {data}"
-            rows.append(_score_row(title, "f1", metrics["f1"], overall_by_name(after)[data]["f1"]))
+            rows.append(_score_row(title, "f1", metrics["f1"], named(after)[data]["f1"]))
     for label, (count, old, new) in list(result.rare_classes.items())[:MOST_RARE_CLASSES]:
         rows.append(_score_row(f"recall of {label}, {_counted(count, 'row')}", "recall", old, new))
     old_rate, new_rate = (f"{side.examples_per_second:,.0f}/s" for side in (before, after))

@@ -1,7 +1,7 @@
 """Scores and sizes, written the same way wherever they appear."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import PureWindowsPath
+from dataclasses import replace
 
 from bertsmith.results import Metrics, Scores
 
@@ -33,9 +33,8 @@ def by_data(scores: Scores) -> dict[str, Metrics]:
 
 
 def overall_by_name(scores: Scores) -> dict[str, Metrics]:
-    """`by_data` for files that get shipped. Paths are left out, and a number tells equal names apart."""
-    found: dict[str, Metrics] = {}
-    for number, (path, metrics) in enumerate(by_data(scores).items(), start=1):
-        name = PureWindowsPath(path).name  # it knows both kinds of slash
-        found[f"{name} ({number})" if name in found else name] = overall(metrics)
-    return found
+    """`by_data` for files that get shipped, which hold no file's name: the --eval files are numbered."""
+    if scores.metrics_by_file:
+        numbered = {f"eval {number}": each for number, each in enumerate(scores.metrics_by_file.values(), start=1)}
+        scores = replace(scores, metrics_by_file=numbered)
+    return {name: overall(metrics) for name, metrics in by_data(scores).items()}
