@@ -15,8 +15,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
 
-# By name, since another thread may set others meanwhile. Ours for ONNX Runtime, and those that torch's imports set.
-VARIABLES = ("ORT_DISABLE_TELEMETRY", "TORCHINDUCTOR_CACHE_DIR", "KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK")
+# By name, since another thread may set others meanwhile. Ours, and those that torch's imports set.
+VARIABLES: tuple[str, ...] = ("ORT_DISABLE_TELEMETRY", "RAYON_NUM_THREADS")
+VARIABLES += ("TORCHINDUCTOR_CACHE_DIR", "KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK")
 
 _lock, _restore, _calls = threading.RLock(), ExitStack(), 0
 
@@ -40,10 +41,18 @@ def as_found() -> Iterator[None]:
                 _restore.close()
 
 
+def requested_threads() -> int:
+    """Returns OMP_NUM_THREADS, or 0. Of a list such as 4,2 the first number counts, as in OpenMP."""
+    first = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return int(first) if first.isdecimal() else 0
+
+
 @contextmanager
 def _settings() -> Iterator[None]:
     logger, unset = logging.getLogger("bertsmith"), [name for name in VARIABLES if name not in os.environ]
     level, cell_size, hook = logger.level, csv.field_size_limit(), sys.excepthook  # a process group wraps the hook
+    if threads := requested_threads():  # tokenizers' thread pool follows the affinity and quotas, but not OpenMP
+        os.environ.setdefault("RAYON_NUM_THREADS", str(threads))
     yield
     logger.setLevel(level)
     csv.field_size_limit(cell_size)

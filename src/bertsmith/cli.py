@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import io
 import json
 import logging
 import os
@@ -14,6 +15,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 import bertsmith
 from bertsmith import options
+from bertsmith.as_found import as_found
 from bertsmith.distributed.environment import launched_processes
 from bertsmith.errors import InputError
 from bertsmith.report.predictions import json_lines, plain_lines
@@ -38,10 +40,14 @@ WRONG_PATH = (errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG)  # any look at a pa
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+        # As in the files that are written. Windows would give a pipe a code page that lacks most letters.
+        sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
     with logging_to_terminal(logging.INFO), handling([signal.SIGTERM], signal.default_int_handler):
         try:
             given = _parse(arguments)
-            _run(given.pop("verb"), given.pop("json"), given)
+            with as_found():
+                _run(given.pop("verb"), given.pop("json"), given)
         except InputError as error:
             return _fail(2, error, str(error))
         except KeyboardInterrupt as error:

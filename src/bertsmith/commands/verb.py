@@ -13,6 +13,7 @@ from bertsmith.as_found import as_found
 from bertsmith.commands.given_rows import as_files, named_rows
 from bertsmith.errors import InputError
 from bertsmith.options import PATH_OPTIONS, Options, listed, spelled
+from bertsmith.runtime.cores import limited_torch_threads
 
 P = ParamSpec("P")
 Chosen = TypeVar("Chosen", bound=Options)
@@ -29,7 +30,7 @@ def verb(
     def decorate(run: Callable[[Chosen], Result]) -> Callable[P, Result]:
         def public(*args: P.args, **keywords: P.kwargs) -> Result:
             given, rows = named_rows(signature.bind_partial(*args, **keywords).arguments)
-            with as_found():
+            with as_found(), limited_torch_threads():
                 options = resolve(cast(type[Chosen], kind), given, defaults)
                 with as_files(rows):
                     return run(options)

@@ -2,10 +2,10 @@
 
 import os
 
-import psutil
 import torch
 
 from bertsmith.pretraining.network import Network
+from bertsmith.runtime.cores import usable_memory
 from bertsmith.tasks.batches import usual_pass_tokens
 
 # Of a device's whole memory. What is free changes, and a resumed run must cut its steps as before.
@@ -27,5 +27,5 @@ def pass_tokens(network: Network, length: int, *, recompute: bool) -> int:
         weights = WEIGHT_COPIES * sum(weight.nbytes for weight in network.parameters())
         room = GPU_SHARE * (torch.cuda.get_device_properties(device).total_memory - weights)
     else:
-        room = CPU_SHARE * psutil.virtual_memory().total / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        room = CPU_SHARE * usable_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     return int(max(length, min(usual_pass_tokens(device), room / (FLOAT_BYTES * floats))))

@@ -5,25 +5,33 @@ from collections.abc import Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 
 from bertsmith.data.order import by_length
 from bertsmith.data.tokens import Tokens
 from bertsmith.errors import InputError
+from bertsmith.runtime.cores import usable_cores
 
 BATCH_TOKENS = 1024  # fewer leave the cost of each operator's call unshared, and more fall out of the cache
 
 
+def import_onnxruntime() -> ModuleType:
+    """Imports it from whichever distribution has it, such as onnxruntime-gpu."""
+    # Official builds report to Microsoft unless this is set before the library starts.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
+    return onnxruntime
+
+
 class Session:
     def __init__(self, graph: Path | bytes, *, threads: int = 0, lanes: int = 1) -> None:
-        """`lanes` batches run at once, each on `threads` threads. With 0, ONNX Runtime chooses."""
-        # Official builds report to Microsoft unless this is set before the library starts.
-        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-        import onnxruntime
-
+        """`lanes` batches run at once, each on `threads` threads. With 0, on all the usable cores."""
+        onnxruntime = import_onnxruntime()
         settings = onnxruntime.SessionOptions()
-        settings.intra_op_num_threads, self._lanes = threads, lanes
+        settings.intra_op_num_threads, self._lanes = threads or usable_cores(), lanes
         # A pattern is kept for each shape of the inputs, which does not even fix the number of packed tokens.
         settings.enable_mem_pattern = False
         # Threads that spin after a run take the cores from the tokenizer, or from a session timed beside this one.
