@@ -305,11 +305,11 @@ def test_a_worker_that_waits_for_one_that_has_ended_goes_with_the_launcher(tmp_p
     script = tmp_path / "script.py"
     script.write_text(
         "import os, time, bertsmith.distributed.launch as launch\n"
-        "launch.follow_launcher(takes_interrupts=False)\n"
-        f"time.sleep(600) if os.environ['RANK'] == '1' else open({str(tmp_path / 'ended')!r}, 'w')"
+        "launch.follow_launcher()\n"
+        "time.sleep(600) if os.environ['RANK'] == '1' else None"
     )
     monkeypatch.setattr(launch, "GRACE_SECONDS", 0)
-    assert launch.launch([str(script)], 2, (tmp_path / "ended").exists) == (0, False)
+    assert launch.launch([str(script)], 2) == (0, False)
 
 
 @pytest.mark.slow
@@ -317,7 +317,7 @@ def test_workers_do_not_pass_on_ddps_advice_to_programmers(tmp_path, monkeypatch
     script = tmp_path / "script.py"
     script.write_text(
         "import torch\n"
-        "torch.distributed.init_process_group('gloo')\n"
+        "torch.distributed.init_process_group('gloo', store=torch.distributed.HashStore(), rank=0, world_size=1)\n"
         "model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1), find_unused_parameters=True)\n"
         "model(torch.ones(1)).backward()\n"
         "torch.distributed.destroy_process_group()"

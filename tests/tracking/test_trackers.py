@@ -178,6 +178,6 @@ def test_a_missing_extra_is_named_before_anything_is_written(table, tmp_path, mo
     (tmp_path / "absent").mkdir()  # a folder of that name is no package
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(CLIENTS["comet"], "module", "absent")
-    with pytest.raises(bertsmith.InputError, match=r"pip install 'bertsmith\[comet\]'"):
+    with pytest.raises(bertsmith.InputError, match=r"pip install comet-ml"):
         bertsmith.finetune(table, out=tmp_path / "out", track=["comet"], workers=workers)
     assert not (tmp_path / "out").exists()

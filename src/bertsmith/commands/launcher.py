@@ -41,7 +41,7 @@ def check_workers(options: ProcessOptions, workers: int, on_gpu: bool) -> None:
 
 
 def in_workers(verb: str, options: ProcessOptions, workers: int) -> Any:
-    """torchrun has one exit status for every failure, so each worker writes down how it ended."""
+    """Runs the verb in each worker, which writes down how it ended: an exit status would say too little."""
     given = {field.name: getattr(options, field.name) for field in fields(options) if field.name != "config"}
     package = logging.getLogger("bertsmith")
     call = {"verb": verb, "options": given, "rows": dict(STAND_INS.get()), "level": package.getEffectiveLevel()}
@@ -49,27 +49,25 @@ def in_workers(verb: str, options: ProcessOptions, workers: int) -> Any:
     call["to_terminal"] = any(isinstance(handler, TerminalHandler) for handler in package.handlers)
     with TemporaryDirectory() as folder, Path(folder, LOG_FILE).open("w+b") as records:
         Path(folder, CALL_FILE).write_text(json.dumps(call, default=str))
-        written = partial(Path(folder).glob, "[0-9]*.json")
-
-        def one_has_ended() -> bool:
-            _pass_on(records)
-            return any(written())
-
-        status, interrupted = launch(["-m", "bertsmith.commands.worker", folder], workers, one_has_ended)
+        status, interrupted = launch(["-m", "bertsmith.commands.worker", folder], workers, partial(_pass_on, records))
         _pass_on(records)
-        ends = list(map(read_json, sorted(written())))
+        ends = list(map(read_json, sorted(Path(folder).glob("[0-9]*.json"))))
     if results := [end["result"] for end in ends if "result" in end]:
         return results[0]
+    error = _cause(ends, status, interrupted)
+    for note in max((end["notes"] for end in ends), key=len, default=[]):
+        error.add_note(note)
+    raise error
+
+
+def _cause(ends: list[dict[str, Any]], status: int, interrupted: bool) -> BaseException:
     for name, kind in FAILURES.items():
-        # torchrun, too, stops workers by a signal, when another has died.
-        if (failed := [end for end in ends if end["failure"] == name]) and (name != "interrupt" or not status):
-            error = kind(failed[0]["message"])
-            for note in max((end["notes"] for end in ends), key=len):
-                error.add_note(note)
-            raise error
+        if (failed := [end for end in ends if end["failure"] == name]) and (name != "connection" or not status):
+            return kind(failed[0]["message"])
     if interrupted:
-        raise KeyboardInterrupt
-    raise ChildProcessError(f"A worker ended unexpectedly (torchrun's status is {status}). Run the same command again.")
+        return KeyboardInterrupt()
+    how = f"was killed by signal {-status}, perhaps for lack of memory" if status < 0 else f"ended with status {status}"
+    return ChildProcessError(f"A worker {how}. Run the same command again, or with fewer --workers.")
 
 
 def _pass_on(records: BinaryIO) -> None:

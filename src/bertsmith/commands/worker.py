@@ -26,7 +26,7 @@ def main(folder: Path) -> None:
     logs = logging_to_terminal(call["level"]) if call["to_terminal"] else _logging_to_launcher(call["level"], folder)
     with logs, standing_for(call["rows"]), handling([signal.SIGTERM], signal.default_int_handler):
         try:
-            follow_launcher(takes_interrupts=rank == 0)
+            follow_launcher()
             end = {"result": asdict(getattr(bertsmith, call["verb"])(**call["options"]))}
         except tuple(FAILURES.values()) as error:
             failure = next(name for name, kind in reversed(FAILURES.items()) if isinstance(error, kind))

@@ -1,11 +1,13 @@
-"""What torchrun tells the processes that it starts. Nothing heavy is imported: the command uses this too."""
+"""What torchrun and --workers tell their processes. Nothing heavy is imported: the command uses this too."""
 
 import os
 from pathlib import Path
 
+STORE_VARIABLE = "BERTSMITH_STORE_FILE"  # where the processes of --workers meet
+
 
 def launched_processes() -> int | None:
-    """How many there are, if torchrun started this one."""
+    """How many there are, if this is one of them."""
     return int(os.environ["WORLD_SIZE"]) if {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys() else None
 
 

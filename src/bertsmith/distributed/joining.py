@@ -1,4 +1,4 @@
-"""Joining the processes that torchrun started, and what is said when one of them is lost."""
+"""Joining the processes of torchrun or --workers, and what is said when one of them is lost."""
 
 import atexit
 import os
@@ -7,15 +7,18 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from uuid import uuid4
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import HashStore, PrefixStore, Store
+from torch._C._distributed_c10d import FileStore, PrefixStore, Store
 from torch.distributed.rendezvous import rendezvous
 
 from bertsmith import __version__
-from bertsmith.distributed.environment import launched_processes
+from bertsmith.distributed.environment import STORE_VARIABLE, launched_processes
+from bertsmith.distributed.launch import loopback_only
 from bertsmith.distributed.world import ALONE, World
 from bertsmith.errors import InputError
 from bertsmith.report.terminal import only_errors
@@ -47,9 +50,9 @@ def joined(
         elif dist.is_initialized():
             raise InputError("With workers=1 in a program that has a process group of its own, leave out exchange.")
         else:
-            dist.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
-            leave.callback(dist.destroy_process_group)
-        kinds = [("nccl" if device.type == "cuda" else "gloo", limit), ("gloo", limit), ("gloo", NO_LIMIT)]
+            leave.enter_context(_group_of_one())
+        on_nccl = device.type == "cuda" and dist.is_nccl_available()  # Windows has only gloo
+        kinds = [("nccl" if on_nccl else "gloo", limit), ("gloo", limit), ("gloo", NO_LIMIT)]
         groups = [dist.new_group(backend=backend, timeout=its_limit) for backend, its_limit in kinds]
         for group in groups:
             leave.callback(dist.destroy_process_group, group)
@@ -58,11 +61,31 @@ def joined(
         yield World(dist.get_rank(), size, *groups)
 
 
+@contextmanager
+def _group_of_one() -> Iterator[None]:
+    """Starts a default group for this process alone. Even that listens on a port, as does each group made later."""
+    with TemporaryDirectory() as folder, ExitStack() as leave:
+        for name, interface in loopback_only().items():
+            if name in os.environ:
+                leave.callback(os.environ.update, {name: os.environ[name]})
+            else:
+                leave.callback(os.environ.pop, name, None)
+            os.environ[name] = interface
+        dist.init_process_group("gloo", store=FileStore(str(Path(folder, "store"))), rank=0, world_size=1)
+        leave.callback(dist.destroy_process_group)
+        yield
+
+
 def _connect(limit: timedelta) -> None:
     """Once for the life of the process: a second default group would find the first one's addresses in the store."""
     if not dist.is_initialized():
-        store, rank, size = next(rendezvous("env://", timeout=limit))
-        store = PrefixStore(_fresh_prefix(store, rank, size, limit), store)
+        store: Store
+        if file := os.environ.get(STORE_VARIABLE):
+            store, rank, size = FileStore(file), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+            store.set_timeout(limit)
+        else:
+            store, rank, size = next(rendezvous("env://", timeout=limit))
+            store = PrefixStore(_fresh_prefix(store, rank, size, limit), store)
         dist.init_process_group("gloo", timeout=limit, store=store, rank=rank, world_size=size)
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 

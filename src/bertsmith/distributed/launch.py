@@ -1,68 +1,87 @@
-"""--workers: torchrun on this machine alone, tied to the life of the process that started it."""
+"""--workers: processes on this machine alone, tied to the life of the one that started them.
+
+They meet through a file. torchrun's store would listen on every interface, whatever address it is given.
+"""
 
 import math
 import os
-import select
 import signal
-import socket
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
+import psutil
 import torch
 
+from bertsmith.distributed.environment import STORE_VARIABLE
+from bertsmith.pipes import start_python, take_standard_input
+
 GRACE_SECONDS = 10
+LOOPBACK = "127.0.0.1"
 
 
-def launch(arguments: Sequence[str], workers: int, one_has_ended: Callable[[], bool] = bool) -> tuple[int, bool]:
-    """Runs `python *arguments` in each worker. Returns torchrun's exit status, and whether the user interrupted.
+def launch(arguments: Sequence[str], workers: int, meanwhile: Callable[[], object] = bool) -> tuple[int, bool]:
+    """Runs `python *arguments` in each worker. Returns a failed one's exit status or 0, and whether Ctrl-C came.
 
-    torchrun waits for the others when a worker ends with status 0, and they may be waiting for that one.
+    Once a worker has ended, the others have GRACE_SECONDS: they may be waiting for that one.
     """
-    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    threads = str(max(1, torch.get_num_threads() // workers))
-    imports = os.pathsep.join(map(str, sys.path))  # a notebook may have added the folder that bertsmith is in
-    torchrun = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={workers}"]
-    # Or DDP advises the user, in each worker, to turn off find_unused_parameters. No Python filter sees that.
-    inherited = {"TORCH_CPP_LOG_LEVEL": "ERROR", **os.environ}
-    # In a session of its own: torchrun answers Ctrl-C with a traceback, and kills workers that take long to save.
-    with subprocess.Popen(
-        [sys.executable, "-m", *torchrun, *arguments],
-        stdin=subprocess.PIPE,
-        bufsize=0,
-        env=inherited | {"OMP_NUM_THREADS": threads, "GLOO_SOCKET_IFNAME": loopback, "PYTHONPATH": imports},
-        start_new_session=True,
-    ) as process:
-        assert process.stdin
-        interrupted, deadline = False, math.inf
-        while process.poll() is None:
-            try:
-                time.sleep(0.05)
-                if deadline == math.inf and one_has_ended():
-                    deadline = time.monotonic() + GRACE_SECONDS
-                if time.monotonic() > deadline:
-                    process.stdin.close()
-            except KeyboardInterrupt:
-                interrupted = True
-                with suppress(BrokenPipeError, ValueError):
-                    process.stdin.write(b".")
-        return process.returncode, interrupted
+    with TemporaryDirectory() as folder, ExitStack() as stop:
+        shared = {
+            # Or DDP advises the user, in each worker, to turn off find_unused_parameters. No Python filter sees that.
+            "TORCH_CPP_LOG_LEVEL": os.environ.get("TORCH_CPP_LOG_LEVEL", "ERROR"),
+            **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(max(1, torch.get_num_threads() // workers))),
+            **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(workers)),
+            **loopback_only(),
+            "MASTER_ADDR": LOOPBACK,
+            STORE_VARIABLE: str(Path(folder, "store")),
+        }
+        processes = []
+        for rank in map(str, range(workers)):
+            process = stop.enter_context(
+                start_python(arguments, shared | {"RANK": rank, "LOCAL_RANK": rank}, bufsize=0)
+            )
+            stop.callback(process.kill)
+            processes.append(process)
+        return _wait(processes, meanwhile)
 
 
-def follow_launcher(*, takes_interrupts: bool) -> None:
-    """In a worker. A byte on standard input is an interrupt; its end means that the launcher is gone or gave up."""
+def _wait(processes: Sequence[subprocess.Popen[bytes]], meanwhile: Callable[[], object]) -> tuple[int, bool]:
+    interrupted, deadline, first = False, math.inf, processes[0].stdin
+    assert first
+    while True:
+        try:
+            time.sleep(0.05)
+            meanwhile()
+            statuses = [status for process in processes if (status := process.poll()) is not None]
+            if len(statuses) == len(processes) or time.monotonic() > deadline:
+                return next(filter(None, statuses), 0), interrupted
+            if statuses:
+                deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+        except KeyboardInterrupt:
+            interrupted = True
+            with suppress(OSError):  # it has ended
+                first.write(b".")
+
+
+def loopback_only() -> dict[str, str]:
+    """Returns the variables that keep gloo and NCCL from listening on the address of the host's name."""
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address == LOOPBACK for each in addresses):
+            return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": name}
+    raise OSError(f"No network interface has the address {LOOPBACK}. Bring up the loopback interface.")
+
+
+def follow_launcher() -> None:
+    """In a worker. A byte on standard input is an interrupt; its end means that the launcher is gone."""
+    pipe = take_standard_input()
 
     def listen() -> None:
-        if takes_interrupts:
-            while os.read(0, 1):
-                os.kill(os.getpid(), signal.SIGTERM)
-        else:
-            hang_up = select.poll()
-            hang_up.register(0, select.POLLHUP)
-            hang_up.poll()
-        os._exit(0)  # at any other status torchrun would print a traceback
+        while os.read(pipe, 1):
+            signal.raise_signal(signal.SIGTERM)  # on Windows, os.kill would end the process before it could save
+        os._exit(1)
 
     threading.Thread(target=listen, daemon=True).start()

@@ -22,6 +22,7 @@ class Client(ABC):
     """Any exception ends the tracking. Its text becomes the warning."""
 
     module: ClassVar[str]
+    package: ClassVar[str]  # its name for pip
     # Set before the client is imported, which is when it would start to report on its user.
     environment: ClassVar[Mapping[str, str]] = {}
 
@@ -38,7 +39,7 @@ class Client(ABC):
 class TensorBoard(Client):
     """As torch's SummaryWriter writes, without the seconds that importing torch takes."""
 
-    module = "tensorboard"
+    module = package = "tensorboard"
 
     def __init__(self, out: Path, options: Mapping[str, str]) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
@@ -57,7 +58,7 @@ class TensorBoard(Client):
 
 
 class Comet(Client):
-    module = "comet_ml"
+    module, package = "comet_ml", "comet-ml"
     environment: ClassVar = {
         "COMET_DISABLE_AUTO_LOGGING": "1",
         "COMET_ERROR_TRACKING_ENABLE": "false",
@@ -101,7 +102,7 @@ class Comet(Client):
 class MLflow(Client):
     """MlflowClient adds none of the tags on user, source and git that `mlflow.start_run` does."""
 
-    module = "mlflow"
+    module, package = "mlflow", "mlflow-skinny"
     environment: ClassVar = {"MLFLOW_DISABLE_TELEMETRY": "true"}
     LONGEST_NAME, LONGEST_VALUE = 250, 6000
 

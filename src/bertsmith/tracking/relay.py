@@ -19,6 +19,7 @@ from threading import Thread
 from typing import Any, cast
 
 from bertsmith.options import Tracker
+from bertsmith.pipes import start_python, take_standard_input
 from bertsmith.redaction import cause_without_secrets
 from bertsmith.tracking.clients import CLIENTS, Point, Status
 
@@ -35,13 +36,11 @@ class Relay:
         self._tracker = tracker
         self._process: subprocess.Popen[bytes] | None = None
         try:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, tracker],
-                stdin=subprocess.PIPE,
+            self._process = start_python(
+                ["-m", __name__, tracker],
+                CLIENTS[tracker].environment,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), **CLIENTS[tracker].environment},
-                start_new_session=True,  # so that it outlives Ctrl-C, and can say how the run ended
             )
         except OSError as error:
             self._warn(str(error))
@@ -93,11 +92,12 @@ class Relay:
 def _serve(tracker: Tracker) -> None:
     """In the client's process."""
     messages: SimpleQueue[dict[str, Any]] = SimpleQueue()
+    pipe = os.fdopen(take_standard_input(), "rb")
 
     def listen() -> None:
         """Keeps the pipe empty, however slow the client is."""
         with suppress(ValueError):  # a kill can cut a line short
-            for line in sys.stdin:
+            for line in pipe:
                 messages.put(json.loads(line))
         messages.put({"status": "killed"})  # heard only if the run has not said otherwise
         time.sleep(2 * PATIENCE)

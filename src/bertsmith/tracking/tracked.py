@@ -19,7 +19,7 @@ def check_installed(trackers: Sequence[Tracker]) -> None:
         found = find_spec(CLIENTS[tracker].module)
         if not (found and found.origin):  # any folder of that name is found, with no origin
             raise InputError(
-                f"--track {tracker} needs a package that is not installed: pip install 'bertsmith[{tracker}]'"
+                f"--track {tracker} needs a package that is not installed: pip install {CLIENTS[tracker].package}"
             )
 
 
