@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeVar, cast
 import torch
 from pydantic import TypeAdapter
 
+from bertsmith.commands.hub_commits import commits_to_resume, record_commits
 from bertsmith.commands.launcher import check_workers, in_workers
 from bertsmith.commands.run_folder import RunFolder
 from bertsmith.commands.run_record import stored_options
@@ -25,6 +26,7 @@ from bertsmith.options import (
     listed,
 )
 from bertsmith.report.terminal import only_errors
+from bertsmith.runtime.hub import pinned_commits
 from bertsmith.tracking.tracked import Tracked, check_installed
 from bertsmith.training.hardware import choose_device, choose_dtype
 from bertsmith.training.metrics_log import followed_by
@@ -62,19 +64,22 @@ def in_parallel(
     if (workers := options.workers or 1) > 1 and not launched_processes():
         check_installed(trackers)
         check_workers(options, workers, device.type == "cuda")
-        with only_errors():  # the first worker will say the rest
-            inputs = read(options)
-        with RunFolder(verb, options, inputs.fingerprints(), kind, outputs) as run, only_errors():
-            if not run.earlier_result:
-                prepare(inputs, options)
+        with pinned_commits(commits_to_resume(verb, options)):
+            with only_errors():  # the first worker will say the rest
+                inputs = read(options)
+            with RunFolder(verb, options, inputs.fingerprints(), kind, outputs) as run, only_errors():
+                if not run.earlier_result:
+                    prepare(inputs, options)
         if run.earlier_result:
             return _untracked(run.earlier_result, trackers)
         del inputs
         return TypeAdapter(kind).validate_python(in_workers(verb, options, workers))
 
-    with joined(
-        device, dtype, options.workers, options.timeout, exchanges=exchange not in ("allreduce", "auto")
-    ) as world:
+    exchanges = exchange not in ("allreduce", "auto")
+    with (
+        joined(device, dtype, options.workers, options.timeout, exchanges=exchanges) as world,
+        pinned_commits(commits_to_resume(verb, options, world)) as commits,
+    ):
         if exchange and world.gradients and world.size == 1:
             log.warning(f"With one process, --exchange {exchange} saves no time. Add --workers, or leave it out.")
         with world.together(patient=True):
@@ -86,6 +91,7 @@ def in_parallel(
             with world.together(patient=True):
                 prepared = prepare(inputs, options)
             del inputs
+            record_commits(run, commits)
             return _tracked(partial(work, prepared, options, run), trackers, options, run)
 
 
