@@ -12,6 +12,7 @@ from torch.nn.functional import cosine_similarity, normalize
 
 from bertsmith.compression.recipe import MatchLoss
 from bertsmith.kernels.attention import send
+from bertsmith.kernels.precision import computing_in
 
 States = tuple[Tensor, ...]  # one for each layer that the match names
 
@@ -84,10 +85,15 @@ def _pooled(total: Total) -> Total:
 
 @dataclass(frozen=True)
 class Loss:
-    total: Total
+    formula: Total
     reads: Literal["hidden", "first", "attention"]  # first: the hidden state of each row's first token
     per: Literal["row", "token", "pair"]
     alike: bool = True  # needs equal widths, which a projection can give, or equal numbers of heads
+
+    def total(self, ours: States, theirs: States, rows: Rows) -> Tensor:
+        """Sums the loss in fp32. In fp16, products of states overflow once they are summed over a row's tokens."""
+        with computing_in(torch.float32, rows.device):
+            return self.formula(ours, theirs, rows)
 
     def count(self, lengths: np.ndarray) -> int:
         """What the total over such rows is divided by."""
