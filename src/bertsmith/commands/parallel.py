@@ -55,8 +55,9 @@ def in_parallel(
     read: Callable[[Chosen], Read],
     prepare: Callable[[Read, Chosen], Prepared],
     work: Callable[[Prepared, Chosen, RunFolder[Result]], Result],
+    complete: Callable[[Chosen, Read], Chosen] = lambda options, _: options,
 ) -> Result:
-    """`read` and `prepare` check all input, and use no other process."""
+    """`read` and `prepare` check all input, and use no other process. `complete` adds defaults that depend on it."""
     device = choose_device(options.device)
     dtype = choose_dtype(options.precision, device)
     exchange = checked_exchange(options) if isinstance(options, ExchangeOptions) else None
@@ -67,6 +68,7 @@ def in_parallel(
         with pinned_commits(commits_to_resume(verb, options)):
             with only_errors():  # the first worker will say the rest
                 inputs = read(options)
+            options = complete(options, inputs)
             with RunFolder(verb, options, inputs.fingerprints(), kind, outputs) as run, only_errors():
                 if not run.earlier_result:
                     prepare(inputs, options)
@@ -85,6 +87,7 @@ def in_parallel(
         with world.together(patient=True):
             check_installed(trackers if world.first else [])
             inputs = read(options)
+            options = complete(options, inputs)
         with RunFolder(verb, options, inputs.fingerprints(), kind, outputs, world) as run:
             if run.earlier_result:
                 return _untracked(run.earlier_result, trackers)

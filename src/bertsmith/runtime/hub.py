@@ -75,6 +75,12 @@ def fetch_weights(location: Location, folder: Path) -> None:
             return
 
 
+def fetch_files(location: Location, folder: Path, patterns: Sequence[str]) -> None:
+    """Adds to a Hub model's folder those of its files that match."""
+    if not Path(location).is_dir():
+        _download(str(location), folder.name, patterns, quiet=True)
+
+
 def fetch_onnx(location: Location, folder: Path) -> Path | None:
     if not Path(location).is_dir() and not (folder / ONNX_FILE).exists():
         _download(str(location), folder.name, [ONNX_FILE])
