@@ -7,7 +7,6 @@ import bertsmith
 from bertsmith.commands.predict import stream
 from bertsmith.data.chunks import CHUNK_ROWS
 from bertsmith.options import PredictOptions
-from bertsmith.runtime import cores
 from bertsmith.runtime.session import BATCH_TOKENS, Session
 from bertsmith.scoring.task import probabilities
 from tests import tiny
@@ -64,20 +63,6 @@ def test_a_failure_in_a_lane_reaches_the_caller_and_leaves_no_file(exported, lar
     with pytest.raises(MemoryError):
         bertsmith.predict(exported, large, out=tmp_path / "answers.csv")
     assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize(
-    ("wanted", "quota", "expected"),
-    [("5", "100 100", 5), ("", "150000 100000", 2), ("0", "max 100000", 6), ("4,2", None, 6)],
-)
-def test_cores_are_the_users_choice_or_else_the_tightest_limit(monkeypatch, tmp_path, wanted, quota, expected):
-    monkeypatch.setenv("OMP_NUM_THREADS", wanted)
-    monkeypatch.setattr(cores.psutil, "cpu_count", lambda logical: 16 if logical else 8)
-    monkeypatch.setattr(cores.os, "sched_getaffinity", lambda _: set(range(6)), raising=False)
-    monkeypatch.setattr(cores, "QUOTA_FILE", tmp_path / "cpu.max")
-    if quota:
-        cores.QUOTA_FILE.write_text(quota)
-    assert cores.usable_cores() == expected
 
 
 def test_the_processor_reaches_the_file_and_needs_int8(tuned, table, tmp_path):

@@ -121,7 +121,7 @@ def test_micro_batches_shrink_to_fit_memory(masked_lm, varied, monkeypatch):
         return len(corpora.pretraining(varied, model=masked_lm, **given).step(Outcome()).batches)
 
     assert passes() == 1
-    monkeypatch.setattr(memory, "CPU_SHARE", 1e6 / memory.psutil.virtual_memory().total)
+    monkeypatch.setattr(memory, "CPU_SHARE", 1e6 / memory.usable_memory())
     assert passes() > 3 and passes(accumulate=2) == 2
 
 

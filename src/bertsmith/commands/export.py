@@ -4,6 +4,7 @@ import logging
 from dataclasses import replace
 
 from bertsmith.commands.cards import write_card
+from bertsmith.commands.hub_commits import record_commits
 from bertsmith.commands.run_folder import RunFolder
 from bertsmith.commands.verb import verb
 from bertsmith.compression.pruning import padded
@@ -14,7 +15,7 @@ from bertsmith.model.folder import MODEL_FILES, Model, open_model
 from bertsmith.options import ExportOptions
 from bertsmith.report.card import CARD_FILE
 from bertsmith.results import ExportResult
-from bertsmith.runtime.hub import ONNX_FILE
+from bertsmith.runtime.hub import ONNX_FILE, pinned_commits
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,9 @@ def export(options: ExportOptions) -> ExportResult:
     with RunFolder("export", options, {}, ExportResult, [*MODEL_FILES, CARD_FILE, *[ONNX_FILE] * as_onnx]) as run:
         if run.earlier_result:
             return run.earlier_result
-        model = open_model(options.model)
+        with pinned_commits({}) as commits:
+            model = open_model(options.model)
+        record_commits(run, commits)
         if as_onnx or not model.heads:
             model.classifier()  # refuses a model with no trained head
         if as_onnx:

@@ -17,6 +17,7 @@ from bertsmith.errors import InputError
 from bertsmith.options import INPUT_OPTIONS, PATH_OPTIONS, Location, OutOptions, listed, spelled
 from bertsmith.redaction import without_secrets
 from bertsmith.runtime.files import read_json
+from bertsmith.runtime.session import import_onnxruntime
 
 Record = dict[str, Any]
 
@@ -25,7 +26,7 @@ RUN_FILE = "run.json"
 FREE_OPTIONS = {"out", "overwrite", "upload", "device", "accumulate", "save_every", "task", "separator", *INPUT_OPTIONS}
 FREE_OPTIONS |= {"workers", "timeout", "overlap", "bucket_mb", "store", "checkpoint_activations", "track", "compile"}
 COLLECTIVE_OPTIONS = {"overlap", "bucket_mb"}  # free between runs, but not between the processes of one
-LIBRARIES = ("torch", "transformers", "tokenizers", "onnx", "onnxruntime")
+LIBRARIES = ("torch", "transformers", "tokenizers", "onnx")
 NOT_RECORDED = "(not recorded)"
 MODEL_OPTIONS = ("model", "student", "teacher", "tokenizer")  # each may be a Hub name
 
@@ -40,7 +41,8 @@ def new_record(verb: str, options: OutOptions, fingerprints: Mapping[str, Any], 
         "options": values,
         "fingerprints": json.loads(json.dumps(fingerprints)),
         "versions": {"bertsmith": __version__, "python": platform.python_version()}
-        | {library: version(library) for library in LIBRARIES},
+        | {library: version(library) for library in LIBRARIES}
+        | {"onnxruntime": import_onnxruntime().__version__},
         "files": list(files),
     }
 

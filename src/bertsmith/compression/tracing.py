@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 
+import torch
 from torch import Tensor
 from torch.nn.functional import layer_norm
 
 from bertsmith.compression.matches import MATCH_LOSSES, Rows, States
 from bertsmith.compression.recipe import Layers, Match
+from bertsmith.kernels.precision import computing_in
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.encoder import Attention
 from bertsmith.model.packed import Packed
@@ -70,4 +72,5 @@ class Trace:
             attention.turned(each(x).unflatten(1, heads), self.batch) for each in (attention.query, attention.key)
         )
         query, key = (rows.padded(each.flatten(1)).unflatten(2, heads).transpose(1, 2) for each in turned)
-        return (query @ key.mT).float() * attention.unit_size**-0.5
+        with computing_in(torch.float32, x.device):  # before they are scaled, the products can overflow fp16
+            return query.float() @ key.float().mT * attention.unit_size**-0.5

@@ -11,6 +11,7 @@ from bertsmith.kernels.precision import computing_in
 from bertsmith.model.encoder import ACTIVATIONS, Encoder, Linear, hidden_norm
 from bertsmith.model.packed import Packed
 from bertsmith.model.spec import Spec
+from bertsmith.runtime.cores import limited_torch_threads
 
 
 class Classifier(nn.Module):
@@ -61,5 +62,6 @@ class Classifier(nn.Module):
             return self.head(self.pool(states.float()))
 
     @torch.no_grad()
+    @limited_torch_threads()
     def logits(self, tokens: Tokens) -> np.ndarray:
         return self(Packed.of(tokens, self.device)).cpu().numpy()

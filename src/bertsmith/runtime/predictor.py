@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from tokenizers import Tokenizer
 
+from bertsmith.as_found import as_found
 from bertsmith.data.chunks import CHUNK_ROWS, one_ahead
 from bertsmith.data.examples import Text, Words
 from bertsmith.data.json_records import SURROGATE
@@ -117,7 +118,7 @@ class Predictor:
     """A loaded model."""
 
     def __init__(self, parts: Parts) -> None:
-        self._parts = parts
+        self._parts, self._has_run = parts, False
 
     @property
     def labels(self) -> list[str]:
@@ -137,4 +138,6 @@ class Predictor:
             return Chunk(given[first : first + CHUNK_ROWS], lambda index: f"Text {first + index + 1}")
 
         chunks = map(chunk, range(0, len(given), CHUNK_ROWS))
-        return [each for answers in answer(self._parts, chunks, ahead=len(given) > CHUNK_ROWS) for each in answers]
+        with nullcontext() if self._has_run else as_found():  # tokenizers reads its number of threads at first use
+            self._has_run |= bool(given)
+            return [each for answers in answer(self._parts, chunks, ahead=len(given) > CHUNK_ROWS) for each in answers]
