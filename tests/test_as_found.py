@@ -5,12 +5,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 from bertsmith.as_found import VARIABLES, as_found
 
 
-@pytest.mark.slow
 def test_calls_leave_a_fresh_process_as_they_found_it(encoder, exported, unseen_table, tmp_path):
     command = [sys.executable, "-P", Path(__file__).with_name("caller.py"), encoder, exported, unseen_table, tmp_path]
     environment = {name: value for name, value in os.environ.items() if name not in VARIABLES}

@@ -282,7 +282,6 @@ def assert_same_files(out, expected):
         ("bertsmith.commands.shipping.write_recipe", 1, 0),
     ],
 )
-@pytest.mark.usually(7, 3)
 def test_a_killed_run_resumes_to_the_same_bits(options, whole, tmp_path, target, call, steps_left):
     assert faults.command(flags(options | {"out": tmp_path}), target, call, faults.kill)[0] == -signal.SIGKILL
     with faults.before(faults.STEP, steps_left + 1, faults.forbid):

@@ -109,7 +109,6 @@ def test_tagging_weighs_every_word_alike_over_processes(options, three, tmp_path
 
 
 @pytest.mark.parametrize("exchange", EXCHANGES)
-@pytest.mark.usually("powersgd", "topk", "signsgd", "local:4")
 def test_a_killed_run_resumes_bit_for_bit(options, two, tmp_path, exchange):
     options = options | {"exchange": exchange, "save_every": 5}
     two.run(on_host, "finetune", tmp_path / "whole", options)
@@ -124,7 +123,6 @@ def test_a_killed_run_resumes_bit_for_bit(options, two, tmp_path, exchange):
 
 
 @pytest.mark.parametrize("exchange", ["allreduce", "powersgd", "topk", "signsgd", "local:4"])
-@pytest.mark.usually("allreduce", "powersgd", "local:4")
 def test_a_signal_to_one_stops_all_and_the_run_goes_on_with_other_counts(options, two, three, tmp_path, exchange):
     options = options | {"exchange": exchange}
     for group, saved in ((two, 3), (three, 6)):
@@ -195,7 +193,6 @@ def test_a_silent_process_ends_the_others_within_the_timeout(options, tmp_path):
     assert "does not answer" in str(error)
 
 
-@pytest.mark.slow
 def test_build_compresses_once_and_all_get_its_result(options, two, tmp_path):
     first, second = two.run(
         on_host, "build", tmp_path, options | {"exchange": "powersgd:2", "max_drop": 50, "compress_steps": 4}
@@ -231,7 +228,6 @@ def test_profile_times_every_exchange_in_both_modes(options, two, tmp_path):
     assert "<svg" in (tmp_path / "0/out/report.html").read_text(encoding="utf-8")
 
 
-@pytest.mark.slow
 def test_profile_alone_on_made_up_rows(tuned, tmp_path, capsys):
     command = [
         "profile",
@@ -300,7 +296,6 @@ def test_workers_stop_on_ctrl_c_and_resume_from_python_with_rows_and_a_tracker(o
     assert len(list((tmp_path / "tensorboard").iterdir())) == 1
 
 
-@pytest.mark.slow
 def test_a_worker_that_waits_for_one_that_has_ended_goes_with_the_launcher(tmp_path, monkeypatch):
     script = tmp_path / "script.py"
     script.write_text(
@@ -312,7 +307,6 @@ def test_a_worker_that_waits_for_one_that_has_ended_goes_with_the_launcher(tmp_p
     assert launch.launch([str(script)], 2) == (0, False)
 
 
-@pytest.mark.slow
 def test_workers_do_not_pass_on_ddps_advice_to_programmers(tmp_path, monkeypatch, capfd):
     script = tmp_path / "script.py"
     script.write_text(
@@ -352,7 +346,6 @@ with faults.before(faults.STEP, 8 if first else 0, faults.kill):
 """
 
 
-@pytest.mark.slow
 def test_torchrun_restarts_and_the_run_resumes_even_under_overwrite(options, two, tmp_path):
     options = options | {"exchange": "powersgd", "save_every": 5, "overwrite": True}
     (tmp_path / "script.py").write_text(KILLS_ONCE)

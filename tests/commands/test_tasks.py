@@ -107,7 +107,6 @@ def test_each_task_is_inferred_learnt_exported_and_pruned(trained, task, tmp_pat
 
 
 @pytest.mark.parametrize("task", TASKS)
-@pytest.mark.usually("tagging")
 def test_build_and_the_files_that_predict_writes(trained, encoder, task, tmp_path, capsys):
     _, data, test, _ = trained[task]
     assert main(["build", str(data), "--out", str(tmp_path / "m"), "--model", str(encoder), "--steps", "3"]) == 0
@@ -134,7 +133,6 @@ def test_values_and_label_sets_equal_transformers(trained):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-@pytest.mark.usually("bert", "roberta", "modernbert")
 def test_a_tagger_of_each_family_equals_transformers_and_seqeval(family, tmp_path):
     folder, rows = tiny.save(tmp_path / "m", family, TAGGER, id2label=dict(enumerate(TAGS))), sentences(12)
     expected = f1_score([label("tagging", row) for row in rows], [oracle_tags(folder, row) for row in rows])
@@ -239,7 +237,6 @@ def test_a_model_of_one_task_starts_another_and_scores_no_other(trained, table, 
 
 
 @pytest.mark.parametrize("task", TASKS)
-@pytest.mark.usually("tagging")
 def test_speedup_takes_raw_texts(trained, task, tmp_path):
     (tmp_path / "a.txt").write_text("".join(" ".join(row) + "\n" for row in sentences(60)))
     result = bertsmith.compress(trained[task][0], tmp_path / "a.txt", out=tmp_path / "out", speedup=1)
@@ -307,7 +304,6 @@ def test_split_text_trains_on_more_pairs_and_answers_single_texts(encoder, table
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-@pytest.mark.usually("bert", "modernbert")
 def test_random_weights_from_a_config(family, table, tmp_path):
     tiny.config(family, initializer_range=0.05).save_pretrained(tmp_path / "config")
     tiny.tokenizer(family).save_pretrained(tmp_path / "config")

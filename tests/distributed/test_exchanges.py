@@ -14,7 +14,6 @@ from tests.distributed.scripted import (
     DENSE,
     LOSSY,
     ONE_EACH,
-    SEVERAL,
     SHAPES,
     assert_nothing_is_lost,
     assert_same,
@@ -42,7 +41,6 @@ def test_every_exchange_is_tested():
 
 @pytest.mark.parametrize("bucket_mb", BUCKETS)
 @pytest.mark.parametrize("name", [*DENSE, *LOSSY, "powersgd:2,2"])
-@pytest.mark.usually(SEVERAL)
 def test_nothing_is_lost_and_overlap_changes_no_bit(group, name, bucket_mb):
     steps = script(4, group.size)
     runs = group.run(play, name, steps, bucket_mb)
@@ -59,7 +57,6 @@ def test_the_lossless_setting_gives_the_mean(group, name):
 
 
 @pytest.mark.parametrize("name", DENSE + LOSSY)
-@pytest.mark.usually("allreduce", *LOSSY)
 def test_the_buckets_change_only_the_order_of_a_sum(group, name):
     many, one = (group.run(play, name, script(3, group.size), size) for size in (ONE_EACH, ALL_IN_ONE))
     assert len(many[0][0].layout) == len(SHAPES) and len(one[0][0].layout) == 1

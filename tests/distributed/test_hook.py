@@ -80,7 +80,6 @@ def test_powersgd_keeps_its_order_beside_other_collectives(groups, size, bucket_
 
 @SETTINGS
 @pytest.mark.parametrize("name", [*LOSSY, "powersgd:2,3"])
-@pytest.mark.usually(SEVERAL)
 def test_resuming_is_exact(groups, size, bucket_mb, name):
     steps = script(4, size)
     whole = groups[size].run(play, name, steps, bucket_mb)
@@ -109,7 +108,6 @@ def test_the_mean_state_resumes_on_another_process_count(groups, name):
 
 @SETTINGS
 @pytest.mark.parametrize("name", ["fp16", "ps", *LOSSY])
-@pytest.mark.usually(SEVERAL)
 def test_an_overflow_is_seen_everywhere_and_leaves_no_trace(groups, size, bucket_mb, name):
     first, infinite, undefined, last = script(4, size)
     infinite[-1]["table"][3, 5], undefined[0]["bias"][7] = torch.inf, torch.nan
@@ -342,7 +340,6 @@ def test_an_unusual_model_in_a_subgroup(name):
         assert three.run(unusual_model, name)[1:] == [(2, ["0.weight", "1.bias"])] * 2
 
 
-@pytest.mark.slow
 def test_the_example_learns_and_exits_without_closing():
     example = Path(__file__).parents[2] / "examples/exchange_any_model.py"
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]

@@ -103,7 +103,6 @@ def deciding(graph, *, exact):
 
 
 @pytest.mark.skipif(not shutil.which("valgrind") or platform.machine() != "x86_64", reason="needs valgrind on x86")
-@pytest.mark.slow
 def test_a_graph_for_vnni_is_right_on_a_processor_without_it(bert, tmp_path):
     """valgrind emulates one with AVX2 alone."""
     network, tokens = shaped(bert, "whole"), tiny.random_tokens([3] * 6)

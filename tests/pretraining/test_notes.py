@@ -79,7 +79,6 @@ def test_vectors_of_another_width_give_a_stock_model(given, tmp_path):
     assert not report["missing_keys"] and (oracle.get_input_embeddings().weight[4:].detach().numpy() == VECTORS).all()
 
 
-@pytest.mark.slow
 def test_it_can_be_fine_tuned_and_compressed(notes, tmp_path, speed_by_size):
     rows = [(row, note(row), "ab"[row % 2]) for row in range(120)]
     table = tiny.write_table(tmp_path / "labelled.csv", rows, ("pid", "NOTE_TEXT", "label"))

@@ -42,7 +42,6 @@ def flags(options):
 
 
 @pytest.mark.parametrize("name", corpora.ALL.split(","))
-@pytest.mark.usually("mlm", "sbo", "tf_idf", "tc", "nsp", "so", "rg", "fs")
 def test_every_objective_can_be_learned(masked_lm, counting, tmp_path, name):
     options = QUICK | {"model": masked_lm, "objectives": name, "dropout": 0, "max_length": 13, "eval_every": 1000}
     hard = name in ("nsp", "psp", "sd", "sc", "tgs")
@@ -54,7 +53,6 @@ def test_every_objective_can_be_learned(masked_lm, counting, tmp_path, name):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-@pytest.mark.usually("bert", "modernbert")
 def test_the_result_opens_in_transformers_and_goes_into_finetune(family, counting, tmp_path):
     start, out = corpora.save_model(tmp_path / "start", family, transformers.AutoModel), tmp_path / "out"
     bertsmith.pretrain(counting, out=out, model=start, steps=3, objectives="mlm,so", **QUICK)
@@ -191,7 +189,6 @@ def test_two_processes_equal_one_for_a_mix_with_rg(masked_lm, varied, tmp_path, 
 
 
 @pytest.mark.parametrize("exchange", ["powersgd:2", "topk", "signsgd", "local:2", "auto"])
-@pytest.mark.usually("powersgd:2", "signsgd")
 def test_exchanges_work_where_steps_have_other_heads(masked_lm, varied, tmp_path, two, exchange):
     options = QUICK | {"model": masked_lm, "objectives": "mlm,tf,so", "task_schedule": "alternating", "lr": 3e-3}
     before = bertsmith.pretrain(varied, out=tmp_path / "before", steps=0, **options)

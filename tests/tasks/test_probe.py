@@ -23,7 +23,6 @@ def test_the_fit_equals_scikit_learn():
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-@pytest.mark.usually("bert", "modernbert")
 def test_the_probe_classifies_before_any_step(family, table, unseen_table, tmp_path):
     start = tiny.save(tmp_path / "start", family, kind=transformers.AutoModel)
     probe, random = (

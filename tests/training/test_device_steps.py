@@ -232,7 +232,6 @@ def test_a_gpu_gives_the_losses_of_a_cpu(family_folder, few, precision, compile)
     assert losses("cuda", precision=precision, compile=compile) == pytest.approx(losses("cpu"), abs=0.05)
 
 
-@pytest.mark.slow
 def test_compiled_layers_are_whole_and_serve_batches_of_any_size(few, tmp_path, monkeypatch):
     graphs, compile = [], torch.compile
 

@@ -70,7 +70,6 @@ def plain_loop(folder, steps, layer_decay=1.0, smoothing=0.0):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-@pytest.mark.usually("bert", "distilbert", "modernbert")
 def test_twenty_steps_equal_a_plain_loop(run, tmp_path, family):
     start = tiny.save(tmp_path / "encoder", family, kind=transformers.AutoModel)
     run("start", model=start, steps=0)
