@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, normalizers
 
 from bertsmith.commands.embedding_files import EMBEDDING, WRITERS, rows_writer
 from bertsmith.commands.out_file import check_free, checked_out
@@ -18,14 +18,16 @@ from bertsmith.data.files import source_name
 from bertsmith.data.opening import Known
 from bertsmith.data.other_columns import OtherColumns
 from bertsmith.data.places import counted
-from bertsmith.data.tokens import limit_length, naming_rows, report_cut, tokenize_counting_cuts
+from bertsmith.data.tokens import limit_length, naming_rows, report_cut, tokenize, tokenize_counting_cuts
 from bertsmith.errors import InputError
 from bertsmith.model.folder import open_model
+from bertsmith.model.sentence_transformers import SentenceTransformerFolder, TextSettings
 from bertsmith.options import DataOptions, EmbedOptions, listed
-from bertsmith.pretraining.pooling import Pooled
+from bertsmith.pretraining.pooling import Pooled, SentenceEncoder
 from bertsmith.report.terminal import SECONDS_BETWEEN_LINES
 from bertsmith.results import EmbedResult
 from bertsmith.runtime.files import atomic
+from bertsmith.runtime.hub import locate
 from bertsmith.runtime.manifest import Manifest
 from bertsmith.runtime.predictor import run
 from bertsmith.training.hardware import choose_device
@@ -37,8 +39,20 @@ log = logging.getLogger(__name__)
 def embed(options: EmbedOptions) -> EmbedResult:
     out = checked_out(options.out, options, WRITERS)
     model = open_model(options.model)
-    manifest, source = model.manifest.with_length(options.max_length), source_name(options.data)
-    network = Pooled(model, options.pooling).to(choose_device(options.device))
+    modules = SentenceTransformerFolder(options.model, locate(options.model))
+    settings, source = modules.text_settings(), source_name(options.data)
+    own_length = min(settings.max_seq_length or model.manifest.max_length, model.manifest.length_limit)
+    manifest, prompt = model.manifest.with_length(options.max_length or own_length), _prompt(settings, options)
+    limit_length(model.tokenizer, manifest.max_length, pair=False)
+    if settings.do_lower_case:
+        own = [model.tokenizer.normalizer] if model.tokenizer.normalizer is not None else []
+        model.tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
+    prompt_tokens = _prompt_tokens(model.tokenizer, prompt, manifest.max_length)
+    network = (
+        Pooled(model, options.pooling)
+        if options.pooling
+        else SentenceEncoder(model, modules.pipeline(model.config.spec.hidden_size), prompt_tokens)
+    ).to(choose_device(options.device))
     reading = DataOptions(text=options.text, no_header=options.no_header, encoding=options.encoding)
     count, cut, shown = 0, 0, time.monotonic()
     with ExitStack() as stack:
@@ -51,7 +65,7 @@ def embed(options: EmbedOptions) -> EmbedResult:
         # All files are complete and closed before the first is renamed.
         partials = [(writer, stack.enter_context(atomic(path))) for writer, path in files]
         writes = [stack.enter_context(writer(path, others, network.dimensions)) for writer, path in partials]
-        for chunk, vectors, too_long in _embedded(network, model.tokenizer, rows):
+        for chunk, vectors, too_long in _embedded(network, model.tokenizer, prompt, rows):
             for write in writes:
                 write(chunk, vectors)
             count, cut = count + len(chunk), cut + too_long
@@ -60,7 +74,33 @@ def embed(options: EmbedOptions) -> EmbedResult:
                 log.info(f"Embedded {counted(count, 'row')} so far")
     report_cut(source, cut, count, manifest.max_length)
     log.info(f"Wrote {counted(count, 'vector')} to {out}" + (f", and the other columns to {beside}" if beside else ""))
-    return EmbedResult(examples=count, dimensions=network.dimensions, pooling=options.pooling)
+    return EmbedResult(examples=count, dimensions=network.dimensions, pooling=network.pooling)
+
+
+def _prompt(settings: TextSettings, options: EmbedOptions) -> str:
+    if options.prompt is not None:
+        return options.prompt
+    name = options.prompt_name or settings.default_prompt_name
+    if name is None:
+        if named := [name for name, prompt in settings.prompts.items() if prompt]:
+            log.info(f"{options.model} has no default prompt. --prompt-name chooses one of: {', '.join(named)}.")
+        return ""
+    if name not in settings.prompts:
+        known = f"Give --prompt-name one of {', '.join(settings.prompts)}, or give" if settings.prompts else "Give"
+        raise InputError(f"{options.model} has no prompt named {name}. {known} the text as --prompt.")
+    return settings.prompts[name] or ""
+
+
+def _prompt_tokens(tokenizer: Tokenizer, prompt: str, max_length: int) -> int:
+    """Counts the tokens before a row's own text, as sentence-transformers does: with [CLS], if there is a prompt."""
+    if not prompt:
+        return 0
+    with naming_rows(lambda _: "The prompt"):
+        ids = tokenize(tokenizer, [(prompt,)]).ids
+    if len(ids) >= max_length:
+        raise InputError(f"The prompt leaves no room for text in {max_length} tokens. Raise --max-length.")
+    last = tokenizer.get_added_tokens_decoder().get(int(ids[-1]))
+    return len(ids) - bool(last and last.special)
 
 
 def _known(manifest: Manifest, options: EmbedOptions) -> Known:
@@ -81,12 +121,13 @@ def _rows_file(out: Path, others: OtherColumns, options: EmbedOptions) -> Path |
 
 
 def _embedded(
-    network: Pooled, tokenizer: Tokenizer, rows: Iterator[TextRow]
+    network: Pooled | SentenceEncoder, tokenizer: Tokenizer, prompt: str, rows: Iterator[TextRow]
 ) -> Iterator[tuple[list[TextRow], np.ndarray, int]]:
     """Each chunk with its vectors, and how many of its rows were cut."""
 
     def of(chunk: list[TextRow]) -> tuple[list[TextRow], np.ndarray, int]:
         texts = [(" ".join(row.text),) if isinstance(row.text, Words) else row.text for row in chunk]
+        texts = [(prompt + first, *second) for first, *second in texts]
         with naming_rows(lambda index: chunk[index].place):
             tokens, cut = tokenize_counting_cuts(tokenizer, texts)
         vectors = run(network, tokens)

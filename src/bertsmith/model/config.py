@@ -21,6 +21,7 @@ from bertsmith.runtime.manifest import MANIFEST, class_labels
 # transformers knows no such model type, so it refuses a pruned or packed folder instead of loading it wrongly.
 OWN_TYPE = "bertsmith"
 BIAS_KEYS = ("attention_bias", "mlp_bias")  # which pruning turns on; Spec and ModernBERT's config.json name them alike
+QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 # How the name of transformers' class ends, and its problem_type.
 HEADS: dict[TaskName, tuple[str, str | None]] = {
     "classification": ("ForSequenceClassification", "single_label_classification"),
@@ -103,7 +104,7 @@ class ModelConfig:
             "id2label": dict(enumerate(self.labels)),
             "label2id": {label: index for index, label in enumerate(self.labels)},
         }
-        left_out = ("auto_map", *of_labels)
+        left_out = ("auto_map", *QUANTIZATION_KEYS, *of_labels)
         config = {
             **{key: value for key, value in self.stock.items() if not key.startswith("_") and key not in left_out},
             "architectures": [self.family.title + ending],
@@ -127,8 +128,12 @@ def read_config(folder: Path, name: str) -> ModelConfig:
     if not isinstance(kind, str) or kind not in FAMILIES:
         found = f"is a {kind} model" if kind else "has no model_type in its config.json"
         raise InputError(f"{name} {found}. These architectures work: {', '.join(FAMILIES)}.")
+    is_ours = (folder / MANIFEST).exists()
+    if not is_ours and (key := next(filter(config.get, QUANTIZATION_KEYS), None)):
+        method = config[key].get("quant_method") if isinstance(config[key], dict) else None
+        raise already_quantized(name, f"its config.json has a {key}" + (f" of {method}" if method else ""))
     try:
-        if not (folder / MANIFEST).exists():
+        if not is_ours:
             from transformers import AutoConfig  # takes seconds, and our own folders have no defaults to fill in
 
             config = AutoConfig.for_model(**config).to_dict()
@@ -140,6 +145,13 @@ def read_config(folder: Path, name: str) -> ModelConfig:
     spec = replace(_checked(spec, name), per_token=task == "tagging")
     stock = ModelConfig(config, spec, task or "classification", class_labels(config) if task else [])
     return _with_own(stock, own, name) if own else stock
+
+
+def already_quantized(name: str, sign: str) -> InputError:
+    return InputError(
+        f"{name} is already quantized ({sign}), and bertsmith needs weights of 16 or 32 bits. "
+        "Give the model that it was made from; bertsmith compress can quantize that."
+    )
 
 
 def _validated(kind: type[T], stored: object, name: str, *place: str) -> T:

@@ -6,17 +6,18 @@ from typing import NamedTuple
 
 import torch
 from safetensors.torch import load_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from bertsmith.errors import InputError
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.compact import PARTS, Compact
-from bertsmith.model.config import ModelConfig
+from bertsmith.model.config import ModelConfig, already_quantized
 from bertsmith.model.fusing import split
 from bertsmith.runtime.files import read_json
 from bertsmith.runtime.hub import HEADS_FILE, WEIGHT_FILES
 
 LANGUAGE = "language."
+FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 LFS_POINTER = b"version https://git-lfs"  # what a clone has in place of the weights if Git LFS is not installed
 
 
@@ -36,6 +37,7 @@ def read_weights(folder: Path, config: ModelConfig, name: str) -> Found:
         return re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", stored)).removeprefix(f"{family.prefix}.")
 
     stored = {plain(key): tensor for file in _files(folder, name) for key, tensor in _read(file).items()}
+    _refuse_quantized(stored, name)
     stored = split(stored, family.fused)
     for_language = dict(stored)  # a shared pooler is the language head's transform too
     weights, compact = {}, {}
@@ -55,6 +57,25 @@ def read_weights(folder: Path, config: ModelConfig, name: str) -> Found:
     heads = {} if "head.weight" in weights else _language_head(for_language, config, name) | _other_heads(folder)
     unused = [key for key, tensor in stored.items() if key in for_language and tensor.is_floating_point()]
     return Found(weights, compact, heads, unused)
+
+
+def assign_weights(module: nn.Module, folder: Path, name: str) -> None:
+    """Fills a module from the weights in `folder`, which have its own names."""
+    if not any((folder / file).exists() for file in WEIGHT_FILES):
+        raise InputError(f"{name} has no weights: expected {' or '.join(WEIGHT_FILES)}. Restore the file.")
+    stored, expected = _read(_files(folder, name)[0]), module.state_dict()
+    _refuse_quantized(stored, name)
+    if stored.keys() != expected.keys():
+        raise InputError(f"{name} has the weights {sorted(stored)}, but its config.json asks for {sorted(expected)}.")
+    module.load_state_dict({key: _taken(stored, key, shape, name) for key, shape in expected.items()}, assign=True)
+
+
+def _refuse_quantized(stored: dict[str, Tensor], name: str) -> None:
+    """Integers and 8-bit floats are codes, and mean nothing without the scales of the tool that wrote them."""
+    for key, tensor in stored.items():
+        is_ours = key.rpartition(".")[2] in PARTS
+        if not is_ours and re.search("weight|_packed_params", key) and getattr(tensor, "dtype", None) not in FLOATS:
+            raise already_quantized(name, f"{key} is {getattr(tensor, 'dtype', 'packed')}")
 
 
 def _taken(stored: dict[str, Tensor], key: str, expected: Tensor, name: str) -> Tensor:

@@ -9,6 +9,7 @@ from bertsmith.errors import InputError
 from bertsmith.kernels.attention import send
 from bertsmith.model.folder import Model
 from bertsmith.model.packed import Packed
+from bertsmith.model.sentence_transformers import Mode, Pipeline
 from bertsmith.options import Pooling
 from bertsmith.pretraining.heads import PROJECTION_SIZE, QuickThoughts
 from bertsmith.pretraining.network import Network
@@ -22,13 +23,29 @@ def dimensions(network: Network, pooling: Pooling) -> int:
     return PROJECTION_SIZE if pooling == "projection" else network.spec.hidden_size
 
 
+def pool(states: Tensor, tokens: Tokens, mode: Mode, skipped: int = 0) -> Tensor:
+    """Reduces states [tokens, hidden] to [rows, hidden], without the first `skipped` tokens of each row."""
+    device, positions = states.device, tokens.positions
+    firsts = np.minimum(skipped, tokens.lengths - 1)  # [rows]; the last token always counts
+    if mode in ("cls", "lasttoken"):
+        return states.index_select(0, send(tokens.starts + (firsts if mode == "cls" else tokens.lengths - 1), device))
+    rows = np.arange(len(tokens)).repeat(tokens.lengths)  # [tokens]
+    counted = positions >= firsts[rows]
+    zeros = states.new_zeros(len(tokens), states.shape[1])
+    if mode == "max":
+        index = send(rows[counted], device)[:, None].expand(-1, states.shape[1])
+        return zeros.scatter_reduce(0, index, states[send(np.flatnonzero(counted), device)], "amax", include_self=False)
+    weights = counted * (positions + 1 if mode == "weightedmean" else 1)
+    totals = send(np.add.reduceat(weights, tokens.starts), device)[:, None]  # [rows, 1]
+    sums = zeros.index_add(0, send(rows, device), states * send(weights, device)[:, None])
+    return sums / (totals.sqrt() if mode == "mean_sqrt_len_tokens" else totals)
+
+
 def pooled(network: Network, states: Tensor, tokens: Tokens, pooling: Pooling) -> Tensor:
     """[rows, dimensions], from the states of all tokens or, if that is all that `pooling` reads, of the first ones."""
     device = states.device
     if pooling == "mean":
-        rows = send(np.arange(len(tokens)).repeat(tokens.lengths), device)
-        sums = states.new_zeros(len(tokens), states.shape[1]).index_add(0, rows, states)
-        return sums / send(tokens.lengths, device)[:, None]
+        return pool(states, tokens, "mean")
     first = states if len(states) == len(tokens) else states.index_select(0, send(tokens.starts, device))
     if pooling == "first":
         return first
@@ -43,9 +60,11 @@ def vectors(network: Network, tokens: Tokens, pooling: Pooling) -> Tensor:
 
 
 class Pooled(nn.Module):
+    """Gives the vectors that --pooling names."""
+
     def __init__(self, model: Model, pooling: Pooling) -> None:
         super().__init__()
-        self.network, self._pooling = Network(model, heads_for(pooling)), pooling
+        self.network, self.pooling = Network(model, heads_for(pooling)), pooling
         self.dimensions = dimensions(self.network, pooling)
         if self.network.new:
             raise InputError(
@@ -55,4 +74,25 @@ class Pooled(nn.Module):
     @torch.no_grad()
     def logits(self, tokens: Tokens) -> np.ndarray:
         """[rows, dimensions], under the name by which `run` asks any network."""
-        return vectors(self.network, tokens, self._pooling).cpu().numpy()
+        return vectors(self.network, tokens, self.pooling).cpu().numpy()
+
+
+class SentenceEncoder(nn.Module):
+    """Gives the vectors that a model's own modules make."""
+
+    def __init__(self, model: Model, pipeline: Pipeline, prompt_tokens: int) -> None:
+        super().__init__()
+        self.network, self.layers = Network(model, []), nn.Sequential(*pipeline.layers)
+        self.dimensions, self._modes = pipeline.dimensions, pipeline.modes
+        self.pooling = "+".join("first" if mode == "cls" else mode for mode in pipeline.modes)
+        self._skipped = 0 if pipeline.include_prompt else prompt_tokens
+
+    @torch.no_grad()
+    def logits(self, tokens: Tokens) -> np.ndarray:
+        """[rows, dimensions], as in `Pooled`."""
+        if self._modes == ("cls",) and not self._skipped:  # this saves most of the last layer
+            joined = vectors(self.network, tokens, "first")
+        else:
+            states = self.network.encoder(Packed.of(tokens, self.network.device))
+            joined = torch.cat([pool(states, tokens, mode, self._skipped) for mode in self._modes], 1)
+        return self.layers(joined)[:, : self.dimensions].cpu().numpy()
