@@ -119,7 +119,7 @@ def test_a_missing_or_damaged_file_is_named(copy, name):
 
 
 def test_a_newer_format_is_refused(tuned, tmp_path):
-    edit_json(shutil.copytree(tuned, tmp_path / "copy") / "bertsmith.json", format_version=3)
+    edit_json(shutil.copytree(tuned, tmp_path / "copy") / "bertsmith.json", format_version=4)
     with pytest.raises(InputError, match="Upgrade"):
         open_model(tmp_path / "copy")
 

@@ -19,12 +19,20 @@ from bertsmith.model.compact import FLOAT_BITS, Compact
 from bertsmith.model.config import ModelConfig, read_config
 from bertsmith.model.fusing import joined
 from bertsmith.model.rounding import linears, recorded
-from bertsmith.model.tokenizer_files import converted_tokenizer, saved_tokenizer
+from bertsmith.model.tokenizer_files import converted_tokenizer, saved_tokenizer, settings_to_save
 from bertsmith.model.weights import LANGUAGE, read_weights
 from bertsmith.options import Location, TaskName
 from bertsmith.runtime.files import atomic, write_json
 from bertsmith.runtime.hub import HEADS_FILE, fetch_weights, locate
-from bertsmith.runtime.manifest import FORMAT_VERSION, MANIFEST, PLAIN_VERSION, Manifest, read_manifest, write_manifest
+from bertsmith.runtime.manifest import (
+    FORMAT_VERSION,
+    MANIFEST,
+    PACKED_VERSION,
+    PLAIN_VERSION,
+    Manifest,
+    read_manifest,
+    write_manifest,
+)
 
 log = logging.getLogger(__name__)
 
@@ -137,11 +145,12 @@ class Model:
                 save_file(self.other_heads, file)
         with atomic(folder / "tokenizer.json") as file:
             file.write_text(self.tokenizer.to_str(), encoding="utf-8")
-        write_json(
-            folder / "tokenizer_config.json", {**self.tokenizer_config, "model_max_length": self.manifest.max_length}
-        )
+        settings = settings_to_save(self.tokenizer, self.tokenizer_config, for_segments=self.config.spec.segments > 1)
+        write_json(folder / "tokenizer_config.json", settings | {"model_max_length": self.manifest.max_length})
         write_json(folder / "config.json", self.config.to_json(packed=bool(self.compact)))
-        version = PLAIN_VERSION if self.is_plain else FORMAT_VERSION
+        version = PLAIN_VERSION if self.is_plain else PACKED_VERSION
+        if settings["truncation_side"] == "left":  # 0.1.0 would cut on the right
+            version = FORMAT_VERSION
         write_manifest(folder, replace(self.manifest, format_version=version))
 
     @property
@@ -190,7 +199,11 @@ def open_model(location: Location, *, with_weights: bool = True) -> Model:
         weights, compact, heads, unused = read_weights(folder, config, name)
         if unused:
             log.info(f"{name}: unused weights: {', '.join(sorted({key.rpartition('.')[0] for key in unused}))}")
-    tokenizer, tokenizer_config = saved_tokenizer(folder) if manifest else converted_tokenizer(folder, name)
+    tokenizer, tokenizer_config = (
+        saved_tokenizer(folder)
+        if manifest
+        else converted_tokenizer(folder, name, for_segments=config.spec.segments > 1)
+    )
     if tokenizer.get_vocab_size() > config.spec.vocab_size:
         raise InputError(
             f"{name} has {tokenizer.get_vocab_size():,} tokens in its tokenizer but {config.spec.vocab_size:,} "
