@@ -50,8 +50,9 @@ def write(path, documents):
 
 
 def counting_documents(count=60):
-    """A document keeps to its topic, and its sentences count up."""
-    return [[f"The {TOPICS[n % len(TOPICS)]} {number} ." for number in COUNT] for n in range(count)]
+    """A document keeps to its topic, and its sentences count up. Some lack an end, so that there are 16 different."""
+    runs = [COUNT, COUNT[1:], COUNT[:-1], COUNT[1:-1]]
+    return [[f"The {TOPICS[n % 4]} {number} ." for number in runs[n // 4 % 4]] for n in range(count)]
 
 
 def random_documents(seed, count=12, most_sentences=9, longest=12):

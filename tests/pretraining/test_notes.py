@@ -68,9 +68,9 @@ def test_notes_of_one_line_can_train_a_projection(given, tmp_path):
     assert (result.examples, result.dimensions) == (80, 128)
 
 
-def test_forgotten_codes_and_a_test_file_in_the_corpus_are_pointed_out(given, tmp_path, caplog):
-    bertsmith.pretrain(given["corpus"], test=given["corpus"], out=tmp_path, size="tiny", steps=0)
-    assert "add --codes" in caplog.text and "is also in the corpus" in caplog.text
+def test_forgotten_codes_are_pointed_out(given, tmp_path, caplog):
+    bertsmith.pretrain(given["corpus"], out=tmp_path, size="tiny", steps=0)
+    assert "add --codes" in caplog.text
 
 
 def test_vectors_of_another_width_give_a_stock_model(given, tmp_path):

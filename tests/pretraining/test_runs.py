@@ -216,7 +216,7 @@ def test_documents_are_held_out_whole(masked_lm, varied):
 
 
 def test_of_one_document_the_end_is_held_out(masked_lm, tmp_path, caplog):
-    corpus = corpora.write(tmp_path / "one.txt", [sum(corpora.counting_documents(10), [])])  # noqa: RUF017
+    corpus = corpora.write(tmp_path / "one.txt", [corpora.counting_documents(1)[0] * 10])
     result = bertsmith.pretrain(corpus, out=tmp_path / "out", model=masked_lm, epochs=1, **QUICK)
     assert "their last sentences are held out" in caplog.text and result.tokens == 48 * 4 + 10 * 2
 

@@ -20,7 +20,7 @@ from bertsmith.pretraining.corpus import Corpus
 from bertsmith.pretraining.edits import Masking
 from bertsmith.pretraining.mix import Mix
 from bertsmith.pretraining.objectives import OBJECTIVES
-from bertsmith.pretraining.parts import Part, divided
+from bertsmith.pretraining.parts import Part, divided, without_copies
 from bertsmith.pretraining.passages import Passages
 from bertsmith.pretraining.store_building import open_store
 from bertsmith.pretraining.suitability import check_layouts, check_usable, check_words
@@ -47,21 +47,18 @@ class Sources:
         _check_options(options)
         _check_outputs_are_outside(options)
 
-        def corpus(*locations: Location) -> Corpus:
-            return Corpus.of(locations, options, codes=options.codes)
+        def corpus(location: Location) -> Corpus:
+            return Corpus.of([location], options, codes=options.codes)
 
-        named = {name: value for name in WORD_SOURCES if (value := getattr(options, name))}
-        sources = Sources(
-            corpus(*listed(options.corpus)),
-            {location: corpus(location) for location in listed(options.eval)},
-            corpus(options.test) if options.test else None,
-            {name: _fingerprint(location) for name, location in named.items()},
+        evaluations = {location: corpus(location) for location in listed(options.eval)}
+        test = corpus(options.test) if options.test else None
+        held = {file.path.resolve() for each in (*evaluations.values(), test) if each for file in each.files}
+        return Sources(
+            Corpus.of(listed(options.corpus), options, codes=options.codes, without=held),
+            evaluations,
+            test,
+            {name: _fingerprint(location) for name in WORD_SOURCES if (location := getattr(options, name))},
         )
-        trained = {file.path.resolve() for file in sources.corpus.files}
-        for other in filter(None, [*sources.evaluations.values(), sources.test]):
-            if seen := [file.path for file in other.files if file.path.resolve() in trained]:
-                log.warning(f"{seen[0]} is also in the corpus, so its losses will be too low. Move it out of there.")
-        return sources
 
     def fingerprints(self) -> dict[str, Any]:
         return {
@@ -109,11 +106,13 @@ def prepare(sources: Sources, options: PretrainOptions) -> Prepared:
     check_words(corpus, model.tokenizer)
     check_usable(sampler(corpus).passages, mix)
     names = ["validation"] * (not sources.evaluations) + ["test"] * (not sources.test)
+    validations = {name: whole(each) for name, each in sources.evaluations.items()}
+    tests = [whole(sources.test)] if sources.test else []
+    corpus = without_copies(corpus, [*validations.values(), *tests])
     training, *held = divided(corpus, [f"the {name} part of {corpus.name}" for name in names], options.seed)
     for name, part in zip(["training", *names], [training, *held], strict=True):
         log.info(f"For {name}: {counted(len(part.begins), 'document')}, {counted(part.tokens, 'token')}")
-    validations = {name: whole(each) for name, each in sources.evaluations.items()} or {"held out": held[0]}
-    test = whole(sources.test) if sources.test else held[-1]
+    validations, test = validations or {"held out": held[0]}, (tests or held)[-1]
     return Prepared(
         model,
         mix,

@@ -4,13 +4,14 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from bertsmith.data.corpus_files import CorpusFile, corpus_files
 from bertsmith.data.documents import Document, document_rule, documents
 from bertsmith.data.files import extension
+from bertsmith.data.places import counted
 from bertsmith.errors import InputError
 from bertsmith.options import CorpusOptions, Location, listed
 
@@ -29,10 +30,18 @@ class Corpus:
     codes: bool = False
 
     @staticmethod
-    def of(locations: Sequence[Location], options: CorpusOptions, *, codes: bool = False) -> "Corpus":
+    def of(
+        locations: Sequence[Location], options: CorpusOptions, *, codes: bool = False, without: Set[Path] = frozenset()
+    ) -> "Corpus":
+        """Lists and hashes the files at `locations`, but for those whose resolved paths are in `without`."""
         options = replace(options, sentences="lines") if codes else options
-        files = corpus_files(locations)
+        found = corpus_files(locations)
+        files = [file for file in found if not without or file.path.resolve() not in without]
         name = f"{locations[0]}" + (f" and {len(locations) - 1:,} more" if len(locations) > 1 else "")
+        if found and not files:
+            raise all_held_out(name)
+        if len(files) < len(found):
+            log.info(f"{name}: left out {counted(len(found) - len(files), 'file')} of --eval and --test.")
         stamps = [_stamp(file.path) for file in files]
         if not any(size for size, _ in stamps):
             raise no_text(name)
@@ -66,6 +75,13 @@ def _in_runs(note: Document) -> Document:
 
 def no_text(name: str) -> InputError:
     return InputError(f"{name} has no text. Give text files, tables of texts, or folders of them.")
+
+
+def all_held_out(name: str) -> InputError:
+    return InputError(
+        f"All of {name} is also in --eval or --test, so nothing is left to train on. "
+        "Give other text there, or leave them out to have a part held out."
+    )
 
 
 def _stamp(path: Path) -> tuple[int, int]:

@@ -1,11 +1,16 @@
 """The parts of a store that are trained on and held out."""
 
+import hashlib
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
+from bertsmith.data.places import counted
 from bertsmith.errors import InputError
+from bertsmith.pretraining.corpus import all_held_out
 from bertsmith.pretraining.store import Store
 
 log = logging.getLogger(__name__)
@@ -36,25 +41,46 @@ class Part:
     def tokens(self) -> int:
         return int((self.store.sentences[self.ends] - self.store.sentences[self.begins]).sum())
 
+    @cached_property
+    def hashes(self) -> np.ndarray:
+        """[documents]: of each one's tokens, so texts that the tokenizer cannot tell apart have the same."""
+        ids, offsets = self.store.ids.data, self.store.sentences
+        spans = zip(offsets[self.begins], offsets[self.ends], strict=True)
+        digests = (hashlib.blake2b(ids[start:end], digest_size=8).digest() for start, end in spans)
+        return np.fromiter(map(int.from_bytes, digests), np.uint64, len(self.begins))
+
+
+def without_copies(corpus: Part, held: Sequence[Part]) -> Part:
+    """Leaves out the documents that a held-out part has too."""
+    copies = np.isin(corpus.hashes, np.concatenate([part.hashes for part in held])) if held else np.zeros(1, bool)
+    if copies.all():
+        raise all_held_out(corpus.name)
+    if not copies.any():
+        return corpus
+    log.info(f"{corpus.name}: not trained on, as held-out text has the same: {counted(int(copies.sum()), 'document')}")
+    return corpus.only(corpus.name, ~copies)
+
 
 def divided(corpus: Part, names: list[str], seed: int) -> list[Part]:
     """What is left to train on, and a held-out part for each name.
 
     Each gets some long documents, whatever the objectives: then all mixes are scored on the same text.
+    No copy of a held-out document is in another part.
     """
     if not names:
         return [corpus]
-    lengths = corpus.ends - corpus.begins
+    firsts = np.sort(np.unique(corpus.hashes, return_index=True)[1])
+    distinct = corpus.only(corpus.name, firsts)
+    lengths = distinct.ends - distinct.begins
     if len(lengths) < LEAST_DOCUMENTS:
-        return _by_ends(corpus, names)
+        return _by_ends(distinct, names)
     least_sentences = next(each for each in SENTENCES if np.count_nonzero(lengths >= each) >= LEAST_DOCUMENTS)
     order = np.random.default_rng(seed).permutation(len(lengths))
     count = int(np.clip(HELD_OUT_SHARE * len(lengths), LEAST_HELD_OUT, MOST_HELD_OUT))
     long = np.flatnonzero(lengths[order] >= least_sentences)[: LEAST_HELD_OUT * len(names)]
-    order = np.concatenate([order[long], np.delete(order, long)])
-    held, rest = order[: count * len(names)], order[count * len(names) :]
+    held = firsts[np.concatenate([order[long], np.delete(order, long)])[: count * len(names)]]
     others = (corpus.only(name, np.sort(held[at :: len(names)])) for at, name in enumerate(names))
-    return [corpus.only(corpus.name, np.sort(rest)), *others]
+    return [corpus.only(corpus.name, ~np.isin(corpus.hashes, corpus.hashes[held])), *others]
 
 
 def _by_ends(corpus: Part, names: list[str]) -> list[Part]:
@@ -66,8 +92,8 @@ def _by_ends(corpus: Part, names: list[str]) -> list[Part]:
             break
     if not each.any():
         raise InputError(
-            f"{corpus.name} is too small to hold any of it out: that takes {LEAST_DOCUMENTS} documents, or one of "
-            f"{len(names) + 1} sentences. Add text, see that --documents and --sentences fit it, "
+            f"{corpus.name} is too small to hold any of it out: that takes {LEAST_DOCUMENTS} different documents, or "
+            f"one of {len(names) + 1} sentences. Add text, see that --documents and --sentences fit it, "
             "or give --eval and --test."
         )
     log.warning(f"{corpus.name} has too few documents to hold some out whole, so their last sentences are held out.")
