@@ -135,6 +135,18 @@ def test_our_fields_are_read_from_yaml_and_json(read, encoding):
     assert read(json.dumps(yaml.safe_load(WHOLE_TEXT), indent="\t").encode(encoding), "r.JSON") == WHOLE
 
 
+def test_a_recipe_may_be_toml(read):
+    text = "layers = [0, 2]\nint8 = true\n[[row_pruning]]\nmodules = 'a'\nkeep = 0.5\n[training]\nlr = 1e-4"
+    rule = UnitPruning(modules=("a",), keep=0.5)
+    assert read(text, "r.toml") == Recipe(layers=(0, 2), int8=True, row_pruning=(rule,), training={"lr": 1e-4})
+
+
+def test_a_stored_recipe_is_written_as_it_was(tmp_path):
+    stored = Path(__file__).parents[1] / "stored/0.1.0/packed" / RECIPE_FILE
+    write_recipe(tmp_path / RECIPE_FILE, read_recipe(stored))
+    assert (tmp_path / RECIPE_FILE).read_text() == stored.read_text()
+
+
 def test_what_people_type(read):
     recipe = read("""
         Sparse-Pruning: {MODULES: query, keep: .5, method: TopK, block: 2:4, end: 010, excluded: }
@@ -156,16 +168,15 @@ def test_what_people_type(read):
 BOMB = "a0: &a0 {k: v}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [{f'*a{n}, ' * 30}]}}\n" for n in range(6))
 OUR_FAULTS = [
     ("# nothing\n", "is empty"),
-    ("- layers", "does not map keys to values"),
+    ("- layers", "must map option names to values"),
     ("layers: [0\nint8: true", "not valid YAML at line 2"),
-    ('row_pruning: {modules: "\\w"}', "put patterns in single quotes"),
-    ('a: "\\UFFFFFFFF"', "not valid YAML"),
+    ('row_pruning: {modules: "\\w"}', "patterns in single quotes"),
+    ('a: "\\UFFFFFFFF"', "cannot be read"),
     (b"# caf\xe9\nint8: true", "in UTF-8"),
-    ("#" * 200_001, "200,000 bytes"),
-    ("a: " + "[" * 20 + "]" * 20, "more than 16 levels"),
-    ("- " * 2000, "more than 16 levels"),
+    ("#" * 1_000_001, "1,000,000 bytes"),
+    ("- " * 2000, "nests too deeply"),
     ("a: &a [*a]", "recursive"),
-    (BOMB, "more than 20,000 values"),
+    (BOMB, "more than 50,000 values"),
     ("[a]: 1", "not a name"),
     ("training: {<<: 3}", "no mapping into training"),
     ("rounds: [{steps: 1, steps: 2}]", "gives rounds[0].steps twice"),
@@ -232,7 +243,7 @@ JSON_FAULTS = [
     ('{"int8": True}', "not valid JSON at line 1, column 10"),
     ('{"int8": true, "int8": false}', "gives int8 twice"),
     (b'{"\xe9": 1}', "in UTF-8"),
-    ("[" * 100_000, "more than 16 levels"),
+    ("[" * 100_000, "nests too deeply"),
 ]
 
 

@@ -1,10 +1,11 @@
 """A recipe: everything that a compression does. Our YAML has these very fields, and docs/recipes.md explains them."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field
+from pydantic import Field, model_validator
 
+from bertsmith.compression.recipe_fields import Block, Fault, Several, check_at_least, check_block, check_patterns
 from bertsmith.options import Distill
 
 Count = Annotated[int, Field(ge=0)]
@@ -15,16 +16,11 @@ Factor = Annotated[float, Field(ge=0)]
 Weight = Factor | tuple[Factor, Factor]  # a pair: at the first step and at the last, and linear between
 Layers = Count | tuple[Count, Count]  # a pair only for the losses that relate two layers
 BlockPattern = Annotated[str, Field(pattern=r"^[1-9]\d?[x:][1-9]\d?$")]
-Patterns = tuple[str, ...]  # unanchored regular expressions over transformers' module names
+Patterns = Several[str]  # unanchored regular expressions over transformers' module names
 MatchLoss = Literal[
     "hidden_mse", "cosine", "pkd", "fsp", "nst",
     "attention_mse", "attention_ce", "attention_mse_pooled", "attention_ce_pooled",
 ]  # fmt: skip
-
-
-@dataclass(frozen=True, kw_only=True)
-class Block:
-    __pydantic_config__ = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +33,18 @@ class Match(Block):
     weight: Weight = 1.0
     first_only: bool = False  # of hidden states, only each row's first token
 
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        of_attention = self.loss.startswith("attention")
+        for side, layers in (("teacher", self.teacher), ("student", self.student)):
+            if isinstance(layers, tuple) and self.loss not in ("fsp", "nst"):
+                raise Fault((side,), f"is a pair, which only fsp and nst take. Give {self.loss} one layer.")
+            if of_attention and layers == 0:
+                raise Fault((side,), "is 0, the embedding, which has no attention. Count the layers from 1.")
+        if of_attention and self.first_only:
+            raise Fault(("first_only",), f"is for hidden states, and not for {self.loss}. Remove it.")
+        return self
+
 
 @dataclass(frozen=True, kw_only=True)
 class Distillation(Block):
@@ -46,7 +54,7 @@ class Distillation(Block):
     soft_weight: Weight = 1.0
     hard_weight: Weight = 0.0
     noise: Annotated[float, Field(ge=0, lt=1)] = 0.0  # the share of tokens that are replaced, for both models
-    matches: tuple[Match, ...] | None = None  # None: those of the mode
+    matches: Several[Match] | None = None  # None: those of the mode
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,11 +67,24 @@ class Round(Block):
     steps: Count | None = None
     simulate_int8: bool = False
 
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.heads is not None and self.widths is not None and len(self.heads) != len(self.widths):
+            found = f"has heads for {len(self.heads)} layers and widths for {len(self.widths)}"
+            raise Fault((), f"{found}. Give both for every layer.")
+        return self
+
 
 @dataclass(frozen=True, kw_only=True)
 class Rule(Block):
     modules: Annotated[Patterns, Field(min_length=1)]
     start: Count = 0  # the first optimizer step, from 0, that it acts on
+
+    @model_validator(mode="after")
+    def _check_patterns(self) -> Self:
+        for name in ("modules", "excluded", "related"):
+            check_patterns(getattr(self, name, ()), (name,))
+        return self
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +96,13 @@ class WeightQuantization(Rule):
     start_bits: Annotated[int, Field(ge=1, le=32)] | None = None  # one fewer after 1, 2, 4, ... periods
     period: Count = 0
     blend: Share | None = None  # the float weights' share starts at 1, and falls by this much with each step
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        check_at_least(self.start_bits, self.bits, "bits", ("start_bits",))
+        if self.period and self.start_bits is None:
+            raise Fault(("period",), "does nothing without start_bits. Add those, or remove it.")
+        return self
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +121,12 @@ class SparsePruning(Rule):
     stride: Positive = 1  # once in so many steps
     excluded: Patterns = ()
 
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        check_at_least(self.end, self.start, "start", ("end",))
+        check_block(self.block, ("block",))
+        return self
+
 
 @dataclass(frozen=True, kw_only=True)
 class UnitPruning(Rule):
@@ -110,13 +144,13 @@ class HeadPruning(UnitPruning):
 class Recipe(Block):
     layers: Annotated[tuple[Count, ...], Field(min_length=1)] | None = None  # those to keep, from 0
     vocab_size: Positive | None = None
-    rounds: Annotated[tuple[Round, ...], Field(min_length=1)] = (Round(),)
+    rounds: Annotated[Several[Round], Field(min_length=1)] = (Round(),)
     # The rules act in the last round.
-    weight_quantization: tuple[WeightQuantization, ...] = ()
-    activation_quantization: tuple[ActivationQuantization, ...] = ()
-    sparse_pruning: tuple[SparsePruning, ...] = ()
-    row_pruning: tuple[UnitPruning, ...] = ()
-    head_pruning: tuple[HeadPruning, ...] = ()
+    weight_quantization: Several[WeightQuantization] = ()
+    activation_quantization: Several[ActivationQuantization] = ()
+    sparse_pruning: Several[SparsePruning] = ()
+    row_pruning: Several[UnitPruning] = ()
+    head_pruning: Several[HeadPruning] = ()
     int8: bool | None = None  # of model.onnx; None: if weights are quantized
     distillation: Distillation = Distillation()
     training: dict[str, Any] = field(default_factory=dict)  # options by their names; flags win

@@ -1,86 +1,116 @@
-"""Checks what a file holds against dataclasses: first the keys, then the values."""
+"""How pydantic reads the blocks of a recipe, and how its errors are worded."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import fields, is_dataclass
-from difflib import get_close_matches
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
 from functools import cache
-from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, TypeVar
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BeforeValidator, ConfigDict, TypeAdapter, ValidationError, field_validator, model_validator
 
-from bertsmith.compression.recipe import Count
-from bertsmith.compression.recipe_text import Fault, Place
+from bertsmith.runtime.config_file import normal, suggestion
 
 T = TypeVar("T")
+Place = tuple[str | int, ...]  # keys and positions, from the top of the file
+# A lone item is a list of one. That is not for numbers: `layers: 6` is more likely a count than the seventh layer.
+Several = Annotated[tuple[T, ...], BeforeValidator(lambda value: value if isinstance(value, list) else [value])]
+
+UNKNOWN_KEY, NO_MAPPING = "unexpected_keyword_argument", "dataclass_type"
+KEY_ERRORS = (UNKNOWN_KEY, NO_MAPPING, "dict_type", "string_unicode", "value_error")  # the last is a `Fault`
+EXPECTED = {
+    NO_MAPPING: "it must map keys to values",
+    "dict_type": "it must map keys to values",
+    "tuple_type": "it should be a list, such as [0, 2, 4]",
+    "too_short": "it should not be empty",
+    "too_long": "it should be one number or a pair",
+    "string_pattern_mismatch": "it should be a block such as 4x1, or N:M such as 2:4",
+}
 
 
-def normal(key: str) -> str:
-    return key.strip().lower().lstrip("-").replace("-", "_")
+class Fault(ValueError):
+    """Something wrong at a place. The complaint continues a sentence that starts with the place's name."""
+
+    def __init__(self, place: Place, complaint: str) -> None:
+        super().__init__(place, complaint)
+        self.place, self.complaint = place, complaint
 
 
-def shaped(kind: Any, value: Any, place: Place = (), ignored: list[Place] | None = None) -> Any:
-    """`value` with its keys and choices spelled as in `kind`, and with a list around a lone pattern or rule.
+@dataclass(frozen=True, kw_only=True)
+class Block:
+    """A mapping whose keys and choices may be written in any case, and with hyphens."""
 
-    An unknown key is a fault, unless there is an `ignored` to note it in.
-    """
-    origin, arguments = get_origin(kind), get_args(kind)
-    if origin is Annotated or (origin in (Union, UnionType) and arguments[1:] == (NoneType,)):
-        return shaped(arguments[0], value, place, ignored)
-    if origin is Literal and isinstance(value, str):
-        return normal(value)
-    if origin is tuple and arguments[-1] is ...:
-        # Not a lone number: `layers: 6` is more likely a count than the seventh layer.
-        if not isinstance(value, list) and arguments[0] != Count:
-            value = [value]
-        if isinstance(value, list):
-            return [shaped(arguments[0], item, (*place, position)) for position, item in enumerate(value)]
-    if origin is not dict and not is_dataclass(kind):
-        return value
-    if not isinstance(value, dict):
-        raise Fault(place, f"is {value!s:.60}, but it must map keys to values.")
-    if origin is dict:
-        return {key: shaped(arguments[1], item, (*place, key)) for key, item in value.items()}
-    known = {field.name: field.type for field in fields(kind)}
-    result: dict[str, Any] = {}
-    for key, item in value.items():
-        name = normal(key)
-        if name in result:
-            raise Fault((*place, key), "is given twice, in two spellings. Keep one.")
-        if name in known:
-            result[name] = shaped(known[name], item, (*place, key), ignored)
-        elif ignored is not None:
-            ignored.append((*place, key))
-        else:
-            similar = "".join(f" Did you mean {match}?" for match in get_close_matches(name, known, n=1))
-            raise Fault((*place, key), f"is not a known key.{similar} The keys there are {', '.join(known)}.")
-    return result
+    __pydantic_config__ = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _normalize_keys(cls, written: Any) -> Any:
+        if not isinstance(written, dict):
+            return written
+        known = [field.name for field in fields(cls)]
+        # pydantic's error for an unknown key holds only its value, so the known keys travel as that value.
+        return {name: value if name in known else known for name, value in normal_keys(written).items()}
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _normalize_choice(cls, value: Any, validate: Callable[[Any], Any]) -> Any:
+        try:
+            return validate(value)
+        except ValidationError as error:
+            if not isinstance(value, str) or error.errors()[0]["type"] != "literal_error":
+                raise
+        return validate(normal(value))
 
 
-def validated(kind: type[T], value: Any, place: Place = ()) -> T:
+def normal_keys(written: dict[str, Any]) -> dict[str, Any]:
+    spelled: dict[str, Any] = {}
+    for key, value in written.items():
+        if normal(key) in spelled:
+            raise Fault((key,), "is given twice, in two spellings. Keep one.")
+        spelled[normal(key)] = value
+    return spelled
+
+
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
+
+
+def validated(kind: type[T], value: Any, place: Place = (), ignored: list[Place] | None = None) -> T:
+    """Converts `value` to `kind`. An unknown key is a fault, unless there is an `ignored` to note it in."""
     try:
-        return _adapter(kind).validate_python(value)  # type: ignore[arg-type]
+        return _adapter(kind).validate_python(value)
     except ValidationError as error:
-        faults = error.errors()
-    # Where a number or a pair will do, a wrong pair should not be told that it is no number.
-    of_pairs = (fault for fault in faults if not (fault["type"].endswith("_type") and isinstance(fault["input"], list)))
-    fault = next(of_pairs, faults[0])
-    place = (*place, *fault["loc"])
-    if fault["type"] == "missing":
-        raise Fault(place, "is missing. Add it.")
-    wanted = {
-        "tuple_type": "it should be a list, such as [0, 2, 4]",
-        "too_short": "it should not be empty",
-        "too_long": "it should be one number or a pair",
-        "string_pattern_mismatch": "it should be a block such as 4x1, or N:M such as 2:4",
-    }.get(fault["type"], fault["msg"].replace("Input", "it").partition(", unable")[0])
-    raise Fault(place, f"is {str(fault['input']) or 'empty':.60}, but {wanted}.")
+        errors = error.errors()
+    faults = [each for each in errors if ignored is None or each["type"] != UNKNOWN_KEY]
+    if faults or ignored is None:
+        raise _fault(faults, place)
+    ignored += sorted(((*place, *each["loc"]) for each in errors), key=len)
+    return _adapter(kind).validate_python(value, extra="ignore")
 
 
-@cache
-def _adapter(kind: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
+def check_keys(kind: type[Block], value: Any, place: Place) -> None:
+    """Refuses wrong keys, whatever their values are."""
+    try:
+        _adapter(kind).validate_python(value)
+    except ValidationError as error:
+        if faults := [each for each in error.errors() if each["type"] in KEY_ERRORS]:
+            raise _fault(faults, place) from None
+
+
+def _fault(errors: Sequence[Any], place: Place) -> Fault:
+    def rank(error: Any) -> tuple[bool, bool]:
+        # A misspelt key explains a missing one. A wrong pair should not be told that it is no number.
+        return error["type"] != UNKNOWN_KEY, error["type"].endswith("_type") and isinstance(error["input"], list)
+
+    error = min(errors, key=rank)
+    place, found = (*place, *error["loc"]), error["input"]
+    if isinstance(own := error.get("ctx", {}).get("error"), Fault):
+        return Fault((*place, *own.place), own.complaint)
+    if error["type"] == UNKNOWN_KEY:
+        similar = suggestion(str(place[-1]), found)
+        return Fault(place, f"is not a known key.{similar} The keys there are {', '.join(found)}.")
+    if error["type"] == "missing":
+        return Fault(place, "is missing. Add it.")
+    expected = EXPECTED.get(error["type"], error["msg"].replace("Input", "it").partition(", unable")[0])
+    return Fault(place, f"is {str(found) or 'empty':.60}, but {expected}.")
 
 
 def as_written(place: Place, value: Any) -> str:
@@ -88,7 +118,7 @@ def as_written(place: Place, value: Any) -> str:
     name = ""
     for part in place:
         if isinstance(part, int):
-            if isinstance(value, list):  # or else `shaped` has added the list
+            if isinstance(value, list):  # or else `Several` has added the list
                 name, value = f"{name}[{part}]", value[part] if part < len(value) else {}
         elif isinstance(value, dict) and (part in value or part.isidentifier()):  # or else it labels a union's member
             key = part if part in value else next((key for key in value if normal(key) == part), part)
