@@ -1,9 +1,9 @@
 """A recipe: everything that a compression does. Our YAML has these very fields, and docs/recipes.md explains them."""
 
-from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, Self
+from dataclasses import field
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from bertsmith.compression.recipe_fields import Block, Fault, Several, check_at_least, check_block, check_patterns
 from bertsmith.options import Distill
@@ -23,7 +23,6 @@ MatchLoss = Literal[
 ]  # fmt: skip
 
 
-@dataclass(frozen=True, kw_only=True)
 class Match(Block):
     """Hidden state 0 is the embedding, and n the output of the nth layer. Attention n is that of the nth layer."""
 
@@ -33,8 +32,7 @@ class Match(Block):
     weight: Weight = 1.0
     first_only: bool = False  # of hidden states, only each row's first token
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
+    def check(self) -> None:
         of_attention = self.loss.startswith("attention")
         for side, layers in (("teacher", self.teacher), ("student", self.student)):
             if isinstance(layers, tuple) and self.loss not in ("fsp", "nst"):
@@ -43,10 +41,8 @@ class Match(Block):
                 raise Fault((side,), "is 0, the embedding, which has no attention. Count the layers from 1.")
         if of_attention and self.first_only:
             raise Fault(("first_only",), f"is for hidden states, and not for {self.loss}. Remove it.")
-        return self
 
 
-@dataclass(frozen=True, kw_only=True)
 class Distillation(Block):
     mode: Distill | None = None
     temperature: Annotated[float, Field(gt=0)] = 2.0
@@ -57,7 +53,6 @@ class Distillation(Block):
     matches: Several[Match] | None = None  # None: those of the mode
 
 
-@dataclass(frozen=True, kw_only=True)
 class Round(Block):
     """Prune to these sizes per layer and refit, then train."""
 
@@ -67,27 +62,21 @@ class Round(Block):
     steps: Count | None = None
     simulate_int8: bool = False
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
+    def check(self) -> None:
         if self.heads is not None and self.widths is not None and len(self.heads) != len(self.widths):
             found = f"has heads for {len(self.heads)} layers and widths for {len(self.widths)}"
             raise Fault((), f"{found}. Give both for every layer.")
-        return self
 
 
-@dataclass(frozen=True, kw_only=True)
 class Rule(Block):
     modules: Annotated[Patterns, Field(min_length=1)]
     start: Count = 0  # the first optimizer step, from 0, that it acts on
 
-    @model_validator(mode="after")
-    def _check_patterns(self) -> Self:
+    def check(self) -> None:
         for name in ("modules", "excluded", "related"):
             check_patterns(getattr(self, name, ()), (name,))
-        return self
 
 
-@dataclass(frozen=True, kw_only=True)
 class WeightQuantization(Rule):
     bits: Bits
     groups: Positive = 1  # equal chunks of the flattened matrix; embeddings have one for each row
@@ -97,22 +86,19 @@ class WeightQuantization(Rule):
     period: Count = 0
     blend: Share | None = None  # the float weights' share starts at 1, and falls by this much with each step
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
+    def check(self) -> None:
+        super().check()
         check_at_least(self.start_bits, self.bits, "bits", ("start_bits",))
         if self.period and self.start_bits is None:
             raise Fault(("period",), "does nothing without start_bits. Add those, or remove it.")
-        return self
 
 
-@dataclass(frozen=True, kw_only=True)
 class ActivationQuantization(Rule):
     bits: Bits = 8
     symmetric: bool = True
     static: bool = False  # one running range, not one for each token
 
 
-@dataclass(frozen=True, kw_only=True)
 class SparsePruning(Rule):
     keep: Share
     method: Literal["l1", "topk", "snip_momentum"] = "l1"
@@ -121,26 +107,22 @@ class SparsePruning(Rule):
     stride: Positive = 1  # once in so many steps
     excluded: Patterns = ()
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
+    def check(self) -> None:
+        super().check()
         check_at_least(self.end, self.start, "start", ("end",))
         check_block(self.block, ("block",))
-        return self
 
 
-@dataclass(frozen=True, kw_only=True)
 class UnitPruning(Rule):
     keep: Share
     method: Literal["l1", "topk"] = "l1"
     related: Patterns = ()  # these follow in any case; if named, they are checked
 
 
-@dataclass(frozen=True, kw_only=True)
 class HeadPruning(UnitPruning):
     num_heads: Positive | None = None  # checked against the model
 
 
-@dataclass(frozen=True, kw_only=True)
 class Recipe(Block):
     layers: Annotated[tuple[Count, ...], Field(min_length=1)] | None = None  # those to keep, from 0
     vocab_size: Positive | None = None

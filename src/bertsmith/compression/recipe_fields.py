@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field
 from functools import cache
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, dataclass_transform
 
 from pydantic import BeforeValidator, ConfigDict, TypeAdapter, ValidationError, field_validator, model_validator
 
@@ -35,18 +35,29 @@ class Fault(ValueError):
         self.place, self.complaint = place, complaint
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(field,))
 class Block:
-    """A mapping whose keys and choices may be written in any case, and with hyphens."""
+    """Each subclass is a frozen dataclass, whose keys and choices a file may spell in any case and with hyphens."""
 
     __pydantic_config__ = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, kw_only=True)(cls)
+
+    def check(self) -> None:
+        """Raises a `Fault` if values that were read do not fit together."""
+
+    @model_validator(mode="after")
+    def _checked(self) -> Any:
+        self.check()
+        return self
 
     @model_validator(mode="before")
     @classmethod
     def _normalize_keys(cls, written: Any) -> Any:
         if not isinstance(written, dict):
             return written
-        known = [field.name for field in fields(cls)]
+        known = list(vars(cls)["__dataclass_fields__"])
         # pydantic's error for an unknown key holds only its value, so the known keys travel as that value.
         return {name: value if name in known else known for name, value in normal_keys(written).items()}
 

@@ -1,6 +1,6 @@
 """Reads a recipe, ours or DeepSpeed's, and writes ours."""
 
-from dataclasses import fields, make_dataclass, replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +23,8 @@ TRAINING_NAMES = (
 )  # fmt: skip
 
 _OPTIONS = {field.name: field for field in (*fields(TrainingOptions), *fields(SplitOptions))}
-_Training: Any = make_dataclass(
-    "Training",
-    [(name, _OPTIONS[name].type, _OPTIONS[name].default) for name in TRAINING_NAMES],
-    bases=(Block,),
-    frozen=True,
-)
+_TYPES = {name: _OPTIONS[name].type for name in TRAINING_NAMES}
+_Training: Any = type("Training", (Block,), {"__annotations__": _TYPES} | dict.fromkeys(_TYPES))
 
 
 def read_recipe(path: Path) -> Recipe:
