@@ -52,11 +52,12 @@ class Options(Flags):
         ("epochs", "steps", "minutes", "tokens"),
         ("model", "size"),
         ("tokenizer", "vocab"),
+        ("prompt", "prompt_name"),
         ("compress_steps", "compress_minutes"),
         ("speedup", "max_drop", "recipe"),
     )
 
-    config: Annotated[Location | None, flag("FILE", "Options from a YAML or TOML file; flags win.")] = None
+    config: Annotated[Location | None, flag("FILE", "Options from YAML, TOML or JSON; flags win.")] = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -368,7 +369,11 @@ class EmbedOptions(DeviceOptions, TextOptions):
     _: KW_ONLY
     out: Annotated[Location, flag("FILE", "A .npy, .parquet or .jsonl file to write.")]
     overwrite: Annotated[bool, flag("", "Replace the file at --out.")] = False
-    pooling: Annotated[Pooling, flag("NAME", "How a row's states become one vector.")] = "mean"
+    pooling: Annotated[
+        Pooling | None, flag("NAME", "In place of the model's own modules. Default: those, or else mean.")
+    ] = None
+    prompt: Annotated[str | None, flag("TEXT", "Goes before each text. Default: the model's default prompt.")] = None
+    prompt_name: Annotated[str | None, flag("NAME", "One of the model's own prompts, such as query.")] = None
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import fields
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, cast
 
@@ -13,6 +12,7 @@ from bertsmith.as_found import as_found
 from bertsmith.commands.given_rows import as_files, named_rows
 from bertsmith.errors import InputError
 from bertsmith.options import PATH_OPTIONS, Options, listed, spelled
+from bertsmith.runtime.config_file import SUFFIXES, normal, read_config_file, suggestion
 from bertsmith.runtime.cores import limited_torch_threads
 
 P = ParamSpec("P")
@@ -78,30 +78,13 @@ def _expanded(value: Any) -> Any:
 
 
 def _read_config(path: Path, known: list[str]) -> dict[str, Any]:
-    import tomllib
-
-    import yaml
-
-    parsers: dict[str, Callable[[str], Any]] = {".toml": tomllib.loads, ".yaml": yaml.safe_load, ".yml": yaml.safe_load}
-    if path.suffix.lower() not in parsers:
-        raise InputError(f"--config {path}: the name must end in {' or '.join(parsers)}.")
-    try:
-        stored = parsers[path.suffix.lower()](path.read_text(encoding="utf-8-sig")) or {}
-    except OSError as error:
-        raise InputError(f"--config {path} cannot be read ({error.strerror}). Check the path.") from error
-    except (ValueError, RecursionError, yaml.YAMLError) as error:
-        fault = str(error).splitlines()[0]
-        if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
-            fault = f"line {error.problem_mark.line + 1}: {error.problem}"
-        example = "epochs = 3" if path.suffix.lower() == ".toml" else "epochs: 3"
-        raise InputError(f"--config {path} cannot be read ({fault}). Write an option a line, as {example}.") from error
-    if not isinstance(stored, dict):
-        raise InputError(f"--config {path} must map option names to values, such as epochs to 3.")
-    options = {str(key).lower().lstrip("-").replace("-", "_"): value for key, value in stored.items()}
+    subject = f"--config {path}"
+    if path.suffix.lower() not in SUFFIXES:
+        raise InputError(f"{subject}: the name must end in {' or '.join(SUFFIXES)}.")
+    options = {normal(key): value for key, value in (read_config_file(path, subject) or {}).items()}
     for name in options:
         if name not in known:
-            similar = "".join(f" Did you mean {match}?" for match in get_close_matches(name, known, n=1))
-            raise InputError(f"--config {path}: this verb has no option {name}.{similar}")
+            raise InputError(f"{subject}: this verb has no option {name}.{suggestion(name, known)}")
         if name in PATH_OPTIONS and any("\0" in each for each in listed(options[name])):
-            raise InputError(f"--config {path}: {name} has a \\0, which is no character of a path. Use single quotes.")
-    return {name: value for name, value in options.items() if value is not None}
+            raise InputError(f"{subject}: {name} has a \\0, which is no character of a path. Use single quotes.")
+    return options

@@ -18,15 +18,17 @@ from bertsmith.compression.recipe import (
     WeightQuantization,
 )
 from bertsmith.compression.recipe_fields import (
+    Fault,
+    Place,
     as_written,
     check_at_least,
     check_block,
+    check_keys,
     check_patterns,
-    normal,
-    shaped,
+    normal_keys,
     validated,
 )
-from bertsmith.compression.recipe_text import Fault, Place
+from bertsmith.runtime.config_file import normal
 
 log = logging.getLogger(__name__)
 
@@ -46,10 +48,10 @@ def is_deepspeed(content: dict[str, Any]) -> bool:
 def from_deepspeed(content: dict[str, Any], path: Path) -> Recipe:
     section, engine = _split(content)
     ignored: list[Place] = []
-    engine = shaped(theirs.Engine, engine, ignored=ignored)
-    recipe: dict[str, Any] = {"training": _training(validated(theirs.Engine, engine))}
+    recipe: dict[str, Any] = {"training": _training(validated(theirs.Engine, engine, ignored=ignored))}
     # The keys of every block are checked, and the values only of those that are enabled.
-    for name, written in shaped(theirs.CompressionTraining, section, (SECTION,)).items():
+    check_keys(theirs.CompressionTraining, section, (SECTION,))
+    for name, written in normal_keys(section).items():
         place = (SECTION, name)
         if not _enabled(written, place):
             continue
@@ -63,7 +65,7 @@ def from_deepspeed(content: dict[str, Any], path: Path) -> Recipe:
         if not recipe[name]:
             raise Fault(place, f"is enabled, but has no {GROUPS}. Add a group that names modules, or disable it.")
         if isinstance(block, theirs.Sparse) and block.shared_parameters.method != "snip_momentum":
-            ignored += [(*place, SHARED, key) for key in written[SHARED] if key in SNIP_KEYS]
+            ignored += [(*place, SHARED, key) for key in normal_keys(normal_keys(written)[SHARED]) if key in SNIP_KEYS]
     if ignored:
         names = ", ".join(as_written(place, content) for place in ignored)
         log.info("Ignored in %s, as they have no meaning here: %s.", path, names)
@@ -85,8 +87,8 @@ def _split(content: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
 
 
 def _enabled(block: dict[str, Any], place: Place) -> bool:
-    if SHARED in block:
-        block, place = block[SHARED], (*place, SHARED)
+    if SHARED in (block := normal_keys(block)):
+        block, place = normal_keys(block[SHARED]), (*place, SHARED)
     return validated(bool, block.get("enabled", False), (*place, "enabled"))
 
 

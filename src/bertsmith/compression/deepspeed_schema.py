@@ -1,19 +1,18 @@
 """The keys of a DeepSpeed config that have a meaning here, with the defaults of DeepSpeed's code."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from bertsmith.compression.recipe import Bits, Block, BlockPattern, Count, Factor, Patterns, Positive, Share
+from bertsmith.compression.recipe import Bits, BlockPattern, Count, Factor, Patterns, Positive, Share
+from bertsmith.compression.recipe_fields import Block, Several
 
 
-@dataclass(frozen=True, kw_only=True)
 class Switch(Block):
     enabled: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
 class LayerReduction(Switch):
     keep_number_layer: Positive | None = None
     teacher_layer: Annotated[tuple[Count, ...], Field(min_length=1)]
@@ -21,18 +20,15 @@ class LayerReduction(Switch):
     other_module_name: Patterns = ()
 
 
-@dataclass(frozen=True, kw_only=True)
 class Group(Block):
     modules: Annotated[Patterns, Field(min_length=1)] = ("*",)
-    related_modules: tuple[Patterns, ...] = ()
+    related_modules: Several[Patterns] = ()
 
 
-@dataclass(frozen=True, kw_only=True)
 class Mixing(Switch):
     quantize_change_ratio: Annotated[float, Field(ge=0, le=1)] = 0.001
 
 
-@dataclass(frozen=True, kw_only=True)
 class WeightShared(Switch):
     schedule_offset: Count = 0
     quantize_groups: Positive = 1
@@ -44,63 +40,52 @@ class WeightShared(Switch):
     quantize_verbose: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
 class WeightParams(Block):
     target_bits: Bits
     start_bits: Annotated[int, Field(ge=1, le=32)]
     quantization_period: Count = 1
 
 
-@dataclass(frozen=True, kw_only=True)
 class WeightGroup(Group):
     params: WeightParams
 
 
-@dataclass(frozen=True, kw_only=True)
 class Weights(Block):
     shared_parameters: WeightShared
     different_groups: dict[str, WeightGroup] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, kw_only=True)
 class ActivationShared(Switch):
     schedule_offset: Count = 1000
     quantization_type: Literal["symmetric", "asymmetric"] = "symmetric"
     range_calibration: Literal["dynamic", "static"] = "dynamic"
 
 
-@dataclass(frozen=True, kw_only=True)
 class ActivationParams(Block):
     bits: Bits
 
 
-@dataclass(frozen=True, kw_only=True)
 class ActivationGroup(Group):
     params: ActivationParams
 
 
-@dataclass(frozen=True, kw_only=True)
 class Activations(Block):
     shared_parameters: ActivationShared
     different_groups: dict[str, ActivationGroup] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, kw_only=True)
 class PruningParams(Block):
     dense_ratio: Share
 
 
-@dataclass(frozen=True, kw_only=True)
 class PruningGroup(Group):
     params: PruningParams
 
 
-@dataclass(frozen=True, kw_only=True)
 class Pruning(Block):
     different_groups: dict[str, PruningGroup] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, kw_only=True)
 class SparseShared(Switch):
     schedule_offset: Count = 1000
     method: Literal["l1", "topk", "snip_momentum"] = "l1"
@@ -112,34 +97,28 @@ class SparseShared(Switch):
     excluded_modules: Patterns = ()
 
 
-@dataclass(frozen=True, kw_only=True)
 class Sparse(Pruning):
     shared_parameters: SparseShared
 
 
-@dataclass(frozen=True, kw_only=True)
 class RowShared(Switch):
     schedule_offset: Count = 1000
     method: Literal["l1", "topk"] = "l1"
 
 
-@dataclass(frozen=True, kw_only=True)
 class Rows(Pruning):
     shared_parameters: RowShared
 
 
-@dataclass(frozen=True, kw_only=True)
 class HeadShared(RowShared):
     method: Literal["l1", "topk"] = "topk"
     num_heads: Positive | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
 class Heads(Pruning):
     shared_parameters: HeadShared
 
 
-@dataclass(frozen=True, kw_only=True)
 class CompressionTraining(Block):
     layer_reduction: LayerReduction
     weight_quantization: Weights
@@ -150,23 +129,19 @@ class CompressionTraining(Block):
     channel_pruning: Rows
 
 
-@dataclass(frozen=True, kw_only=True)
 class HalfPrecision(Block):
     enabled: bool | Literal["auto"] | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
 class OptimizerParams(Block):
     lr: Annotated[float, Field(gt=0)] | Literal["auto"] = "auto"
     weight_decay: Factor | Literal["auto"] = "auto"
 
 
-@dataclass(frozen=True, kw_only=True)
 class Optimizer(Block):
     params: OptimizerParams = OptimizerParams()
 
 
-@dataclass(frozen=True, kw_only=True)
 class Engine(Block):
     train_batch_size: Positive | Literal["auto"] = "auto"
     train_micro_batch_size_per_gpu: Positive | Literal["auto"] = "auto"

@@ -25,7 +25,8 @@ from bertsmith.scoring.tasks import TASKS
 MANIFEST = "bertsmith.json"
 GRAPH_CHECKSUM = "onnx_crc32"  # no field of `Manifest`, which is handed on to the models that start from this one
 PLAIN_VERSION = 1
-FORMAT_VERSION = 2  # only of folders with packed weights or rounded activations, so that earlier releases open others
+PACKED_VERSION = 2  # only of folders with packed weights or rounded activations, so that earlier releases open others
+FORMAT_VERSION = 3  # only of folders that 0.1.0 would misread
 
 
 @dataclass(frozen=True, kw_only=True)
