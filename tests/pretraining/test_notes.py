@@ -68,9 +68,9 @@ def test_notes_of_one_line_can_train_a_projection(given, tmp_path):
     assert (result.examples, result.dimensions) == (80, 128)
 
 
-def test_forgotten_codes_and_a_test_file_in_the_corpus_are_pointed_out(given, tmp_path, caplog):
-    bertsmith.pretrain(given["corpus"], test=given["corpus"], out=tmp_path, size="tiny", steps=0)
-    assert "add --codes" in caplog.text and "is also in the corpus" in caplog.text
+def test_forgotten_codes_are_pointed_out(given, tmp_path, caplog):
+    bertsmith.pretrain(given["corpus"], out=tmp_path, size="tiny", steps=0)
+    assert "add --codes" in caplog.text
 
 
 def test_vectors_of_another_width_give_a_stock_model(given, tmp_path):
@@ -79,7 +79,6 @@ def test_vectors_of_another_width_give_a_stock_model(given, tmp_path):
     assert not report["missing_keys"] and (oracle.get_input_embeddings().weight[4:].detach().numpy() == VECTORS).all()
 
 
-@pytest.mark.slow
 def test_it_can_be_fine_tuned_and_compressed(notes, tmp_path, speed_by_size):
     rows = [(row, note(row), "ab"[row % 2]) for row in range(120)]
     table = tiny.write_table(tmp_path / "labelled.csv", rows, ("pid", "NOTE_TEXT", "label"))

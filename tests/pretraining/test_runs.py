@@ -42,7 +42,6 @@ def flags(options):
 
 
 @pytest.mark.parametrize("name", corpora.ALL.split(","))
-@pytest.mark.usually("mlm", "sbo", "tf_idf", "tc", "nsp", "so", "rg", "fs")
 def test_every_objective_can_be_learned(masked_lm, counting, tmp_path, name):
     options = QUICK | {"model": masked_lm, "objectives": name, "dropout": 0, "max_length": 13, "eval_every": 1000}
     hard = name in ("nsp", "psp", "sd", "sc", "tgs")
@@ -54,7 +53,6 @@ def test_every_objective_can_be_learned(masked_lm, counting, tmp_path, name):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-@pytest.mark.usually("bert", "modernbert")
 def test_the_result_opens_in_transformers_and_goes_into_finetune(family, counting, tmp_path):
     start, out = corpora.save_model(tmp_path / "start", family, transformers.AutoModel), tmp_path / "out"
     bertsmith.pretrain(counting, out=out, model=start, steps=3, objectives="mlm,so", **QUICK)
@@ -191,7 +189,6 @@ def test_two_processes_equal_one_for_a_mix_with_rg(masked_lm, varied, tmp_path, 
 
 
 @pytest.mark.parametrize("exchange", ["powersgd:2", "topk", "signsgd", "local:2", "auto"])
-@pytest.mark.usually("powersgd:2", "signsgd")
 def test_exchanges_work_where_steps_have_other_heads(masked_lm, varied, tmp_path, two, exchange):
     options = QUICK | {"model": masked_lm, "objectives": "mlm,tf,so", "task_schedule": "alternating", "lr": 3e-3}
     before = bertsmith.pretrain(varied, out=tmp_path / "before", steps=0, **options)
@@ -216,7 +213,7 @@ def test_documents_are_held_out_whole(masked_lm, varied):
 
 
 def test_of_one_document_the_end_is_held_out(masked_lm, tmp_path, caplog):
-    corpus = corpora.write(tmp_path / "one.txt", [sum(corpora.counting_documents(10), [])])  # noqa: RUF017
+    corpus = corpora.write(tmp_path / "one.txt", [corpora.counting_documents(1)[0] * 10])
     result = bertsmith.pretrain(corpus, out=tmp_path / "out", model=masked_lm, epochs=1, **QUICK)
     assert "their last sentences are held out" in caplog.text and result.tokens == 48 * 4 + 10 * 2
 
