@@ -1,6 +1,5 @@
 """The default model follows the text. Local folders with the defaults' names stand in for the Hub."""
 
-import json
 import shutil
 import string
 from pathlib import Path
@@ -54,15 +53,15 @@ def table(kind):
 
 
 def started_from():
-    return json.loads(Path("out/run.json").read_text())["options"]["model"]
+    return MULTILINGUAL if "makanan" in Tokenizer.from_file("out/tokenizer.json").get_vocab() else ENGLISH
 
 
 @pytest.mark.parametrize("kind", TEXTS)
-def test_the_default_follows_the_text(kind, caplog):
+def test_the_default_follows_the_text(kind):
     expected = ENGLISH if kind in ("english", "tweets", "jargon") else MULTILINGUAL
     path = table(kind)
     first = bertsmith.finetune(path, out="out", eval=path, steps=0)
-    assert expected.endswith(Path(started_from()).name)
+    assert started_from() == expected
     assert first.metrics["accuracy"] == 1
     assert bertsmith.finetune(path, out="out", eval=path, steps=0) == first
     assert bertsmith.check(path).tokens == bertsmith.check(path, model=expected).tokens
@@ -83,7 +82,7 @@ def test_a_model_that_cannot_read_the_text_is_refused(verb):
 def test_a_given_model_that_only_does_worse_is_kept():
     path = table("indonesian")
     bertsmith.finetune(path, out="out", eval=path, model=ENGLISH, steps=0)
-    assert ENGLISH.endswith(Path(started_from()).name)
+    assert started_from() == ENGLISH
 
 
 @pytest.mark.parametrize(("verb", "options"), [(bertsmith.build, {"steps": 0}), (bertsmith.pretrain, {})])
