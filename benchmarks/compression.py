@@ -11,12 +11,14 @@ DEV = "glue/SST-2/dev.tsv"
 
 
 def run(scratch: Path) -> str:
-    evaluated = bertsmith("evaluate", SST2_MODEL, data(DEV)).result["metrics"]["accuracy"]
+    evaluated = bertsmith("evaluate", SST2_MODEL, data(DEV), "--layout", "sst2").result["metrics"]["accuracy"]
     folders = {"fp32": scratch / "fp32", "int8": scratch / "int8", "small": scratch / "small"}
     bertsmith("export", SST2_MODEL, "--out", folders["fp32"])
     bertsmith("export", SST2_MODEL, "--out", folders["int8"], "--int8")
     training = data("glue/SST-2/train.tsv")
-    compressed = bertsmith("compress", SST2_MODEL, training, "--out", folders["small"], "--speedup", 4, "--steps", 0)
+    compressed = bertsmith(
+        "compress", SST2_MODEL, training, "--layout", "sst2", "--out", folders["small"], "--speedup", 4, "--steps", 0
+    )
 
     rows = read(DEV)
     texts, targets = [row["sentence"] for row in rows], np.array([int(row["label"]) for row in rows])

@@ -36,7 +36,8 @@ def _trec(file: str) -> Rows:
 
 def _ag_news() -> tuple[Rows, Rows]:
     names, rows = data("ag_news_csv/classes.txt").read_text().split(), _headerless("ag_news_csv/test.csv", ",")
-    return _split([(f"{title} - {body}".replace("\\", " "), names[int(label) - 1]) for label, title, body in rows], 5000)
+    texts = (f"{title} - {body}".replace("\\", " ") for _, title, body in rows)
+    return _split([(text, names[int(row[0]) - 1]) for text, row in zip(texts, rows, strict=True)], 5000)
 
 
 def _goemotions(file: str) -> Rows:

@@ -14,7 +14,7 @@ AGAIN = "--speedup 1.8 --minutes 2"  # of the first result, beside its own fp32 
 def run(scratch: Path) -> str:
     folders, training = [scratch / "first", scratch / "again"], data("glue/SST-2/train.tsv")
     runs = [
-        bertsmith("compress", model, training, "--out", folder, *flags.split())
+        bertsmith("compress", model, training, "--layout", "sst2", "--out", folder, *flags.split())
         for model, folder, flags in zip((SST2_MODEL, folders[0]), folders, (WITH_TARGET, AGAIN), strict=True)
     ]
     rows = read("glue/SST-2/dev.tsv")

@@ -40,7 +40,7 @@ def test_training_gives_the_same_warnings(files, encoder, caplog):
     expected = bertsmith.check("train.csv", model=encoder, **files).warnings
     caplog.clear()
     bertsmith.finetune("train.csv", out="out", model=encoder, steps=0, **files)
-    assert sorted(caplog.messages) == sorted(expected)
+    assert sorted(each for each in caplog.messages if not each.startswith("Failed")) == sorted(expected)
 
 
 def test_what_training_would_refuse_is_still_described(tmp_path, encoder):

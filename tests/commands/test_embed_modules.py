@@ -164,3 +164,10 @@ def test_settings_that_cannot_be_followed_are_named(model, embed, file, changes,
 def test_a_model_without_modules_gets_mean_pooling(embed, tmp_path):
     model = tiny.save(tmp_path / "model", kind=transformers.AutoModelForMaskedLM)
     assert embed(model) == expected(model)
+
+
+def test_text_that_the_model_cannot_read_is_refused(encoder, tmp_path):
+    (tmp_path / "a.txt").write_text("สวัสดี\nขอบคุณ\n", encoding="utf-8")
+    with pytest.raises(InputError, match=r"cannot read 100% .* such as sentence-transformers/"):
+        bertsmith.embed(encoder, tmp_path / "a.txt", out=tmp_path / "a.npy")
+    assert not (tmp_path / "a.npy").exists()

@@ -17,6 +17,7 @@ from bertsmith import InputError
 from bertsmith.commands.given_rows import named_rows
 from bertsmith.data.records import write_records
 from tests import faults, tiny
+from tests.commands.test_start_model import save_spelling_model
 
 CLASSES = datasets.ClassLabel(names=tiny.LABELS[::-1])
 
@@ -156,7 +157,8 @@ def test_wrong_rows_are_named_and_leave_nothing_behind(exported, data, message, 
     assert not list(tmp_path.iterdir())
 
 
-def test_the_manual_runs(encoder, tmp_path, monkeypatch, capsys):
+def test_the_manual_runs(tmp_path, monkeypatch, capsys):
+    save_spelling_model(encoder := tmp_path / "encoder", [])
     root = Path(__file__).parents[2]
     code = (root / "docs/python.md").read_text(encoding="utf-8").split("```")[1].removeprefix("python")
     monkeypatch.chdir(tmp_path)

@@ -9,7 +9,6 @@ import pytest
 from tokenizers import Tokenizer
 
 import bertsmith
-from bertsmith.commands import inputs
 from bertsmith.commands.inputs import Sets
 from bertsmith.compression import judge
 from bertsmith.scoring.task import probabilities
@@ -61,7 +60,10 @@ def test_a_trained_head_is_kept_only_for_its_own_labels(tuned, tmp_path):
 
     assert labels_after("same", {label: label.upper() for label in tiny.LABELS}) == (tiny.LABELS, True)
     numbers = dict(zip(tiny.LABELS, "012", strict=True))
-    assert labels_after("numbered", numbers) == (tiny.LABELS, True)
+    with pytest.raises(bertsmith.InputError, match=r"--classes FILE.*--new-head"):
+        labels_after("numbered", numbers)
+    (classes := tmp_path / "classes.txt").write_text("\n".join(tiny.LABELS))
+    assert labels_after("numbered", numbers, classes=classes) == (tiny.LABELS, True)
     assert labels_after("new", numbers, new_head=True)[0] == ["0", "1", "2"]
     assert labels_after("other", {"animal": "z", "colour": "y", "fruit": "z"})[0] == ["y", "z"]
 
@@ -148,13 +150,15 @@ def test_the_model_stays_whole_where_even_int8_loses_too_much(tuned, table, tmp_
     assert "stays whole" in caplog.text
 
 
-def test_compress_reuses_the_held_out_rows_or_warns(tuned, table, unseen_table, tmp_path, caplog, monkeypatch):
-    seen, sets_of = [], inputs.Sets.encode
-    monkeypatch.setattr(inputs.Sets, "encode", lambda *given: seen.append(given[1].rows) or sets_of(*given))
-    bertsmith.compress(tuned, table, out=tmp_path / "same", seed=5)
-    assert list(seen[0]) == json.loads((tuned / "bertsmith.json").read_text())["held_out"]["rows"]
+def test_compress_holds_out_unseen_rows_or_warns(tuned, bert, table, unseen_table, tmp_path, caplog):
+    def held_out(folder):
+        return json.loads((folder / "bertsmith.json").read_text())["held_out"]["rows"]
+
+    bertsmith.compress(tuned, table, out=tmp_path / "same", seed=5, speedup=1, steps=1)
+    assert held_out(tmp_path / "same") == held_out(tuned)
+    bertsmith.compress(tuned, unseen_table, out=tmp_path / "other", speedup=1, steps=1)
     assert "may have been trained" not in caplog.text
-    bertsmith.compress(tuned, unseen_table, out=tmp_path / "other")
+    bertsmith.compress(bert, table, out=tmp_path / "unknown", speedup=1, steps=1)
     assert "may have been trained" in caplog.text
 
 

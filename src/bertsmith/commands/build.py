@@ -10,6 +10,7 @@ from bertsmith.commands.parallel import in_parallel
 from bertsmith.commands.parties import Parties, Sources, gather
 from bertsmith.commands.run_folder import RunFolder
 from bertsmith.commands.shrink import shrink
+from bertsmith.commands.start_model import with_default_model
 from bertsmith.commands.verb import resolve, verb
 from bertsmith.data.opening import Known
 from bertsmith.model.export import check_size
@@ -30,7 +31,7 @@ OF_TUNING = {
 
 @verb(BuildOptions)
 def build(options: BuildOptions) -> BuildResult:
-    return in_parallel("build", options, BuildResult, OUTPUTS, _read, _prepare, _build)
+    return in_parallel("build", options, BuildResult, OUTPUTS, _read, _prepare, _build, _complete)
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,10 @@ class _Prepared:
 def _read(options: BuildOptions) -> Sources:
     files = read_files(options)
     return Sources.read(files, options, Known(files.data.columns, files.data.task, layout=options.layout))
+
+
+def _complete(options: BuildOptions, sources: Sources) -> BuildOptions:
+    return with_default_model(options, sources.files)
 
 
 def _prepare(sources: Sources, options: BuildOptions) -> _Prepared:

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +12,10 @@ from tokenizers import Tokenizer, normalizers
 
 from bertsmith.commands.embedding_files import EMBEDDING, WRITERS, rows_writer
 from bertsmith.commands.out_file import check_free, checked_out
+from bertsmith.commands.start_model import check_readable
 from bertsmith.commands.verb import verb
 from bertsmith.data.chunks import in_chunks
+from bertsmith.data.coverage import SAMPLE_ROWS, sample_words
 from bertsmith.data.examples import TextRow, Words, open_rows
 from bertsmith.data.files import source_name
 from bertsmith.data.opening import Known
@@ -58,6 +61,8 @@ def embed(options: EmbedOptions) -> EmbedResult:
     with ExitStack() as stack:
         table, text, rows = stack.enter_context(open_rows(options.data, reading, _known(manifest, options)))
         limit_length(model.tokenizer, manifest.max_length, pair=len(text) == 2)
+        head = list(islice(rows, SAMPLE_ROWS))
+        check_readable(model, source, sample_words([row.text for row in head]), flag="")
         bare = out.suffix.lower() == ".npy"
         others = OtherColumns(table, text, taken=() if bare else (EMBEDDING,))
         beside = _rows_file(out, others, options) if bare else None
@@ -65,7 +70,7 @@ def embed(options: EmbedOptions) -> EmbedResult:
         # All files are complete and closed before the first is renamed.
         partials = [(writer, stack.enter_context(atomic(path))) for writer, path in files]
         writes = [stack.enter_context(writer(path, others, network.dimensions)) for writer, path in partials]
-        for chunk, vectors, too_long in _embedded(network, model.tokenizer, prompt, rows):
+        for chunk, vectors, too_long in _embedded(network, model.tokenizer, prompt, chain(head, rows)):
             for write in writes:
                 write(chunk, vectors)
             count, cut = count + len(chunk), cut + too_long

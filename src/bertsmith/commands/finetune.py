@@ -12,7 +12,9 @@ from bertsmith.commands.cards import write_card
 from bertsmith.commands.inputs import Files, Sets, with_length
 from bertsmith.commands.parallel import in_parallel
 from bertsmith.commands.run_folder import DOCUMENTS, NEW_RUN, REPORT_FILE, RunFolder
+from bertsmith.commands.start_model import check_ids_are_named, check_readable, with_default_model
 from bertsmith.commands.verb import verb
+from bertsmith.data.coverage import sample_words
 from bertsmith.data.cuts import check_single
 from bertsmith.data.examples import Examples
 from bertsmith.data.header import shown
@@ -53,7 +55,7 @@ class Tuned:
 @verb(FinetuneOptions)
 def finetune(options: FinetuneOptions) -> FinetuneResult:
     outputs = [*MODEL_FILES, METRICS_FILE, *DOCUMENTS]
-    return in_parallel("finetune", options, FinetuneResult, outputs, read_files, prepare, _finetune)
+    return in_parallel("finetune", options, FinetuneResult, outputs, read_files, prepare, _finetune, with_default_model)
 
 
 def _finetune(prepared: tuple[Model, Sets], options: FinetuneOptions, run: RunFolder[FinetuneResult]) -> FinetuneResult:
@@ -81,7 +83,7 @@ def _earlier_classes(options: FinetuneOptions) -> list[str]:
     if options.task or options.new_head:
         return []
     replaces = options.overwrite or Path(options.out, NEW_RUN).exists()
-    folders = [Path(options.model), *[Path(options.out)] * (not replaces)]
+    folders = [Path(each) for each in (options.model, None if replaces else options.out) if each]
     manifests = (read_manifest(folder) for folder in folders if (folder / "config.json").exists())
     return [label for each in manifests if each and each.task == "classification" for label in each.labels]
 
@@ -94,7 +96,9 @@ def prepare(files: Files, options: FinetuneOptions) -> tuple[Model, Sets]:
         check_single(data)
     labels = TASKS[data.task].new_labels(data)
     files.report_repeats()
+    assert options.model
     start = open_model(options.model, with_weights=not options.from_scratch)
+    check_readable(start, data.source, sample_words(data.texts))
     if not start.is_plain:
         log.info(f"{start.name} is stored packed. It trains, and is saved, as plain floats.")
     model = _with_head(start.plain(), data, labels, options)
@@ -128,6 +132,8 @@ def prepare(files: Files, options: FinetuneOptions) -> tuple[Model, Sets]:
 def _with_head(model: Model, data: Examples, labels: list[str], options: FinetuneOptions) -> Model:
     """It keeps its own head only if that was trained for the same task and labels."""
     own = model.manifest
+    if not options.new_head:
+        check_ids_are_named(model, data, labels)
     if options.new_head or not own.labels or own.task != data.task or not own.its_task().fits(data):
         return model.for_task(data.task, labels, keep_head=False)
     level = logging.INFO if set(labels) == set(own.labels) or data.task == "regression" else logging.WARNING

@@ -68,7 +68,7 @@ class Files:
 
     def fingerprints(self) -> dict[str, Any]:
         def of(examples: Examples) -> str:
-            return fingerprint([*examples.texts, examples.labels])
+            return fingerprint([*examples.texts, examples.labels, *examples.class_order])
 
         evaluations = [of(examples) for examples in self.evaluations.values()]
         return {"data": of(self.data), "eval": evaluations, "test": of(self.test) if self.test else None}

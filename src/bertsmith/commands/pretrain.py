@@ -2,6 +2,7 @@
 
 import logging
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,10 @@ from bertsmith.commands.cards import write_card
 from bertsmith.commands.parallel import in_parallel
 from bertsmith.commands.pretraining_inputs import Prepared, Sources, prepare
 from bertsmith.commands.run_folder import DOCUMENTS, REPORT_FILE, RunFolder
+from bertsmith.commands.start_model import choose_model, sample_corpus
 from bertsmith.commands.verb import verb
 from bertsmith.model.folder import MODEL_FILES
-from bertsmith.options import DEFAULT_MODEL, PretrainOptions
+from bertsmith.options import PretrainOptions
 from bertsmith.pretraining import start
 from bertsmith.pretraining.batches import rows_together
 from bertsmith.pretraining.job import Pretraining
@@ -29,13 +31,19 @@ log = logging.getLogger(__name__)
 
 
 def _defaults(given: dict[str, Any]) -> dict[str, Any]:
-    return {"model": DEFAULT_MODEL} | (start.NOTES_OPTIONS if given.get("size") == "notes" else {})
+    return dict(start.NOTES_OPTIONS) if given.get("size") == "notes" else {}
+
+
+def _complete(options: PretrainOptions, sources: Sources) -> PretrainOptions:
+    if options.model or options.size:
+        return options
+    return replace(options, model=choose_model(sources.corpus.name, sample_corpus(sources.corpus)))
 
 
 @verb(PretrainOptions, defaults=_defaults)
 def pretrain(options: PretrainOptions) -> PretrainResult:
     outputs = [*MODEL_FILES, METRICS_FILE, *DOCUMENTS, *[HEADS_FILE] * (Mix.of(options).trained != ["mlm"])]
-    return in_parallel("pretrain", options, PretrainResult, outputs, Sources.read, prepare, _pretrain)
+    return in_parallel("pretrain", options, PretrainResult, outputs, Sources.read, prepare, _pretrain, _complete)
 
 
 def _pretrain(prepared: Prepared, options: PretrainOptions, run: RunFolder[PretrainResult]) -> PretrainResult:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from bertsmith.commands.run_record import model_fingerprint
+from bertsmith.commands.start_model import check_readable, sample_corpus
 from bertsmith.data.places import counted
 from bertsmith.data.tokens import limit_length
 from bertsmith.errors import InputError
@@ -168,6 +169,7 @@ def _start(corpus: Corpus, options: PretrainOptions) -> tuple[Model, int]:
     if not options.size:
         assert options.model
         model = start.headless(open_model(options.model))
+        check_readable(model, corpus.name, sample_corpus(corpus))
         own = model.manifest
         # A model of coded notes or other fixed vectors goes on at the length that it had.
         usual = own.max_length if own.fixed_vectors or options.codes else min(start.LENGTH, own.length_limit)

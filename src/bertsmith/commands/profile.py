@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from bertsmith.commands.finetune import prepare, read_files
-from bertsmith.commands.inputs import Files, Sets
+from bertsmith.commands.inputs import Files, Sets, Split
 from bertsmith.commands.parallel import in_parallel
 from bertsmith.commands.run_folder import REPORT_FILE, TIMINGS_FILE, RunFolder
+from bertsmith.commands.start_model import with_default_model
 from bertsmith.commands.verb import verb
+from bertsmith.data.splits import HeldOut
 from bertsmith.data.tokens import Tokens
 from bertsmith.distributed.cost import choose
 from bertsmith.distributed.environment import launched_processes
@@ -45,7 +47,8 @@ def profile(options: ProfileOptions) -> ProfileResult:
     if options.data is None and options.length is None:
         raise InputError("Give DATA, the file to be trained on, or --length for made-up rows.")
     _exchanges(options)
-    return in_parallel("profile", options, ProfileResult, [REPORT_FILE, TIMINGS_FILE], _read, _prepare, _profile)
+    outputs = [REPORT_FILE, TIMINGS_FILE]
+    return in_parallel("profile", options, ProfileResult, outputs, _read, _prepare, _profile, _complete)
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,10 @@ def _read(options: ProfileOptions) -> _Inputs:
     return _Inputs(read_files(_as_finetuning(options)) if options.data else None, cluster)
 
 
+def _complete(options: ProfileOptions, inputs: _Inputs) -> ProfileOptions:
+    return with_default_model(options, inputs.files)
+
+
 def _as_finetuning(options: ProfileOptions) -> FinetuneOptions:
     shared = {field.name for field in fields(FinetuneOptions)} & vars(options).keys()
     return FinetuneOptions(**{name: getattr(options, name) for name in shared})
@@ -86,10 +93,12 @@ def _prepare(inputs: _Inputs, options: ProfileOptions) -> tuple[Model, Sets]:
     if inputs.files:
         model, sets = prepare(inputs.files, _as_finetuning(options))
     else:
+        assert options.model
         model = open_model(options.model).for_task("classification", ["0", "1"], keep_head=False)
         ids = np.arange(model.tokenizer.get_vocab_size())
         every_token = Labelled(Tokens(ids, np.zeros_like(ids), np.ones_like(ids)), ids, ids % 2)
-        sets = Sets(model.manifest.its_task(), every_token, {"every token": every_token}, None)
+        split = Split(HeldOut("", []), unseen=True)
+        sets = Sets(model.manifest.its_task(), split, every_token, {"every token": every_token}, None)
     if options.length is None:
         return model, sets
     if options.length > (limit := model.manifest.length_limit):
@@ -148,7 +157,7 @@ def _profile(prepared: tuple[Model, Sets], options: ProfileOptions, run: RunFold
         )
         steps = [{"name": mode[0], "overlap": mode[1], "processes": each} for mode, each in by_mode.items()]
         write_json(run.path / TIMINGS_FILE, {"exchanges": steps})
-        shown = "a local model" if Path(options.model).is_dir() else result.model  # the page gets passed on
+        shown = "a local model" if Path(result.model).is_dir() else result.model  # the page gets passed on
         with atomic(run.path / REPORT_FILE) as file:
             file.write_text(profile_page(replace(result, model=shown)), encoding="utf-8")
         return result

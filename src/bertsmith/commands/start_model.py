@@ -67,13 +67,13 @@ def choose_model(source: str, words: Sequence[str]) -> str:
     return MULTILINGUAL_MODEL
 
 
-def check_readable(model: Model, source: str, words: Sequence[str]) -> None:
+def check_readable(model: Model, source: str, words: Sequence[str], flag: str = "--model ") -> None:
     """Refuse a model that would see unknown tokens in place of the text."""
     unknown, word_list = unknown_share(model.tokenizer, words), isinstance(model.tokenizer.model, WordLevel)
     better = BYTE_LEVEL_MODEL if model.name == MULTILINGUAL_MODEL else MULTILINGUAL_MODEL
     message = (
         f"{model.name} cannot read {unknown:.0%} of the characters in {source}: they become its unknown token. "
-        f"Give a model that can, such as --model {better}."
+        f"Give a model that can, such as {flag}{better}."
     )
     if unknown >= (MOST_UNKNOWN_IN_WORD_LIST if word_list else MOST_UNKNOWN):
         raise InputError(message)

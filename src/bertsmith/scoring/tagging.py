@@ -31,7 +31,7 @@ class Tagging(OneOfMany):
     @classmethod
     def new_labels(cls, examples: Examples) -> list[str]:
         if _numbered(examples):
-            raise InputError(f"{where(examples)} has numbers for tags. Write their names, such as O and B-PER.")
+            raise InputError(f"{where(examples)} has numbers for tags. Name them with --classes FILE, a tag a line.")
         if not (found := cls.classes(examples)):
             raise InputError(f"{where(examples)} has no entities. Add some, or check --label.")
         return ["O", *(f"{prefix}-{kind}" for kind in class_names(found, where(examples), least=1) for prefix in "BI")]

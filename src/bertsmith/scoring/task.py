@@ -75,7 +75,7 @@ class Task(ABC):
     @classmethod
     def new_labels(cls, examples: Examples) -> list[str]:
         """The outputs of a new head. Labels that cannot be trained on are refused."""
-        return class_names(cls.classes(examples), where(examples))
+        return class_names(cls.classes(examples), where(examples), order=examples.class_order)
 
     @classmethod
     def strata(cls, examples: Examples) -> list[str]:
