@@ -1,8 +1,9 @@
-"""From sentences of words to rows of tokens that fit the model, with one token marked to answer for each word."""
+"""From texts of words to rows of tokens that fit the model, with one token marked to answer for each word."""
 
 import sys
+import unicodedata
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, pairwise
 
 import numpy as np
@@ -14,29 +15,42 @@ from bertsmith.errors import InputError
 CHUNK_SENTENCES = 16_384  # bounds the index arrays, which are many times the size of the ids
 
 
-def tokenize_words(tokenizer: Tokenizer, sentences: Sequence[Sequence[str]]) -> tuple[Tokens, np.ndarray]:
-    """Windows that cover the sentences, with each word's first piece marked once; and the sentence of each window."""
+def tokenize_words(
+    tokenizer: Tokenizer,
+    texts: Sequence[Sequence[str]],
+    breaks: Sequence[Iterable[int]] = (),
+    window: int = sys.maxsize,
+) -> tuple[Tokens, np.ndarray]:
+    """Windows that cover the texts, with each word's first piece marked once; and the text of each window.
+
+    A text's `breaks` index the words that start a sentence, and no window holds parts of two sentences. One of more
+    than `window` words is likely several short ones run together, and gets windows of as many tokens.
+    """
+    breaks = breaks or [()] * len(texts)
     chunks = (
-        _tokenize(tokenizer, sentences[first : first + CHUNK_SENTENCES], first)
-        for first in range(0, max(len(sentences), 1), CHUNK_SENTENCES)
+        _tokenize(tokenizer, texts[first : first + CHUNK_SENTENCES], first, breaks, window)
+        for first in range(0, max(len(texts), 1), CHUNK_SENTENCES)
     )
     ids, lengths, marks, owners = map(np.concatenate, zip(*chunks, strict=True))
     return Tokens(ids, np.zeros(len(ids), np.int8), lengths, marks), owners
 
 
-def _tokenize(tokenizer: Tokenizer, sentences: Sequence[Sequence[str]], first: int) -> tuple[np.ndarray, ...]:
+def _tokenize(
+    tokenizer: Tokenizer, texts: Sequence[Sequence[str]], first: int, breaks: Sequence[Iterable[int]], window: int
+) -> tuple[np.ndarray, ...]:
     before, after = _special_tokens(tokenizer)
     special = len(before) + len(after)
     room = (tokenizer.truncation["max_length"] if tokenizer.truncation else sys.maxsize) - special
-    with finding_unknown_words(tokenizer, sentences, first):
-        ids, sizes = _pieces(tokenizer, list(chain.from_iterable(sentences)), room)
+    with finding_unknown_words(tokenizer, texts, first):
+        ids, sizes = _pieces(tokenizer, list(chain.from_iterable(texts)), room)
     offsets = np.concatenate([[0], np.cumsum(sizes)])  # [words + 1], into ids
-    bounds = np.cumsum([0, *map(len, sentences)]).tolist()
+    bounds = np.cumsum([0, *map(len, texts)]).tolist()
     places = offsets.tolist()
     windows = [
-        (owner, *window)
+        (owner, *each)
         for owner, (start, end) in enumerate(pairwise(bounds), first)
-        for window in _windows(places, start, end, room)
+        for sentence in pairwise([start, *(start + at for at in sorted(breaks[owner])), end])
+        for each in _windows(places, *sentence, min(room, _room_for(window, places, *sentence)))
     ]
     owners, starts, ends, marked = np.array(windows, np.int64).reshape(-1, 4).T  # [rows] each
 
@@ -51,6 +65,13 @@ def _tokenize(tokenizer: Tokenizer, sentences: Sequence[Sequence[str]], first: i
     result[(row_starts + lengths)[:, None] + np.arange(-len(after), 0)] = after
     marks[offsets[:-1] + np.repeat(shifts, marked)] = True
     return result, lengths, marks, owners
+
+
+def _room_for(window: int, offsets: list[int], start: int, stop: int) -> int:
+    """The tokens in each window of the words from `start` to `stop`. The longest word always fits."""
+    if stop - start <= window:
+        return sys.maxsize
+    return max(window, *(offsets[word + 1] - offsets[word] for word in range(start, stop)))
 
 
 def _windows(offsets: list[int], start: int, stop: int, room: int) -> Iterator[tuple[int, int, int]]:
@@ -73,7 +94,8 @@ def _pieces(tokenizer: Tokenizer, words: list[str], most: int) -> tuple[np.ndarr
     """The ids of all words end to end, and how many each word has: from 1 to `most`."""
     numbers = {word: number for number, word in enumerate(dict.fromkeys(words))}
     # A byte-level tokenizer knows the start of a word by the space before it. The others take no notice of it.
-    texts = [" " + word.removeprefix(" ") if word else "" for word in numbers]
+    # Vocabularies have accented letters in their composed form.
+    texts = [" " + unicodedata.normalize("NFC", word).removeprefix(" ") if word else "" for word in numbers]
     pieces = [
         encoding.ids[:most] or [_unknown(tokenizer)]
         for first in range(0, len(texts), CHUNK_ROWS)

@@ -1,36 +1,143 @@
-"""From raw text to words, cut as in CoNLL files: a tagger has learnt to label only the first piece of such a word."""
+"""From raw text to words, split as in a training file: a tagger has learnt to label only the first piece of a word."""
 
 import re
 import unicodedata
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from itertools import chain
+from typing import NamedTuple
 
-# Python's patterns know neither scripts nor categories, so the text is matched with stand-ins for these two kinds.
+# Python's patterns know neither scripts nor categories, so text is matched with stand-ins for these kinds.
 MARK = "\u0301"  # belongs to the character before it
 ALONE = "\u3002"  # is a word by itself
+CAPITAL, SMALL = "Q", "q"  # beyond ASCII; no abbreviation or clitic has them
 SCRIPTS_WITHOUT_SPACES = ("CJK", "IDEOGRAPHIC", "HIRAGANA", "KATAKANA", "HALFWIDTH KATAKANA")
-ABBREVIATIONS = (
+MARKS_BY_NAME = ("EMOJI MODIFIER", "HANGUL JUNGSEONG", "HANGUL JONGSEONG")
+
+TITLES = (
     "Mr|Mrs|Ms|Dr|Prof|St|Mt|Jr|Sr|Gen|Gov|Sen|Rep|Rev|Lt|Col|Sgt|Capt|Inc|Corp|Co|Ltd|Bros|"
-    "Jan|Feb|Aug|Sept|Oct|Nov|Dec|vs|etc"
+    r"Jan|Feb|Aug|Sept|Oct|Nov|Dec|vs|etc|Ph\.D"
 )
+ABBREVIATION = re.compile(rf"(?:[A-Za-z]\.){{2,6}}|(?:[A-HJ-Z]|{TITLES})\.")
 CLITIC = r"(?i:n't|'(?:s|re|ve|ll|d|m))(?!\w)"
-WORD = re.compile(
-    rf"""
-      (?:https?://|www\.) [^\s<>"{ALONE}]* [\w/]
-    | (?: (?:[A-Za-z]\.){{2,6}} | (?:[A-HJ-Z]|{ABBREVIATIONS})\. ) (?![\w.-])
-    | {CLITIC}
-    | (?:(?<!\w)[@\#])? \w (?: (?!{CLITIC}) (?: [\w{MARK}] | (?:[-.'&@+]|\.-)\w | (?<=\d)[,:/]\d ) )*+
-    | \.{{2,}} | -{{2,}}
-    | \S {MARK}*
-    """,
-    re.VERBOSE,
-)
+ELISION = r"(?i:[cdjlmnst]|qu|un|dell|all|nell|dall|sull)"
+LETTER = r"[^\W\d]"
+
+LEAST_EVIDENCE = 3
+# Low, since a mark also stands alone where the text had spaces around it, as a dash does.
+LEAST_SHARE = 0.2
 
 
-def split_words(text: str, *, by_character: bool) -> list[tuple[int, int]]:
-    """The offset of each word's first character, and of the one after its last."""
-    if by_character:
-        return [match.span() for match in re.finditer(r"\S", text)]
-    return [match.span() for match in WORD.finditer(text if text.isascii() else "".join(map(_stand_in, text)))]
+class Form(NamedTuple):
+    """A kind of word that some files keep whole and others split. The patterns find each way among a file's words."""
+
+    whole: str
+    split: str
+
+
+def _infix(side: str, mark: str) -> Form:
+    return Form(rf"{side}{re.escape(mark)}{side}", rf"{side} {re.escape(mark)} {side}")
+
+
+# The names are stored in model folders.
+FORMS = {
+    **{f"a{mark}a": _infix(LETTER, mark) for mark in "-'&@+/"},
+    **{f"0{mark}0": _infix(r"\d", mark) for mark in "-.,:/"},
+    "a.a": Form(r"\w\.(?:com|org|net)\b", r"\w \. (?:com|org|net)\b"),
+    "Mr.": Form(rf" (?:[A-Z]|{TITLES})\.", rf" (?:[A-Z]|{TITLES}) \. \w"),
+    "'s": Form(rf" {CLITIC}", r"\w(?: ' |')(?i:s|t) (?<! n't )"),
+    "l'": Form(rf" {ELISION}' \w", rf" {ELISION}(?: ' |')\w\w"),
+    "@a": Form(rf" [@#]{LETTER}", rf" [@#] {LETTER}"),
+    "http://": Form(r"https?://", r"https? : ?/"),
+    "a,": Form(r"\w\w[,;!?] ", r"\w\w [,;!?] "),  # a file that was split at spaces alone
+}
+USUAL_FORMS = tuple(name for name in FORMS if name not in ("a/a", "l'", "a,"))  # as in CoNLL-2003
+
+
+def split_words(text: str, *, by_character: bool, forms: tuple[str, ...] = USUAL_FORMS) -> list[tuple[int, int]]:
+    """The offset of each word's first character, and of the one after its last. `forms` are kept whole."""
+    plain, offsets = _simplified(text)
+    pattern = re.compile(r"\S") if by_character else _word_pattern(forms)
+    return [(offsets[match.start()], offsets[match.end()]) for match in pattern.finditer(plain)]
+
+
+def split_ideographs(word: str) -> list[tuple[int, int]]:
+    """The offsets of a word's parts, where each Han or kana character is one, as it is in raw text."""
+    plain, offsets = _simplified(word)
+    if ALONE not in plain:
+        return [(0, len(word))]
+    return [(offsets[match.start()], offsets[match.end()]) for match in re.finditer(f"{ALONE}|[^{ALONE} ]+", plain)]
+
+
+def learn_forms(sentences: Iterable[Sequence[str]]) -> tuple[str, ...]:
+    """The forms that these sentences keep whole. Where they have too few of a form, it is treated as usual."""
+    text, _ = _simplified("\n".join(f" {' '.join(words)} " for words in sentences))
+
+    def is_whole(name: str) -> bool:
+        whole, split = (len(re.findall(pattern, text)) for pattern in FORMS[name])
+        return name in USUAL_FORMS if whole + split < LEAST_EVIDENCE else whole >= LEAST_SHARE * (whole + split)
+
+    return tuple(filter(is_whole, FORMS))
+
+
+def are_characters(sentences: Iterable[Sequence[str]]) -> bool:
+    """Whether the words are single characters, but for a stray one. Han and kana say nothing, being split anyway."""
+    words = (_simplified(word)[0] for word in chain.from_iterable(sentences))
+    longer = [len(word) > 1 for word in words if word != ALONE]
+    return sum(longer) <= 0.01 * len(longer)
+
+
+@lru_cache(maxsize=65536)
+def word_shape(word: str) -> str:
+    """Aa for London, A.A. for U.S., and 00:00 for 10:30."""
+    word = unicodedata.normalize("NFC", word)
+    kinds = ("0" if each.isdigit() else "A" if each.isupper() else "a" if each.isalpha() else each for each in word)
+    return re.sub(r"([^0])\1+", r"\1", "".join(kinds))[:12]
+
+
+@lru_cache(maxsize=16)
+def _word_pattern(forms: tuple[str, ...]) -> re.Pattern[str]:
+    def given(name: str, pattern: str) -> str:
+        return pattern if name in forms else "(?!)"
+
+    clitic = given("'s", CLITIC)
+    initial = "" if "Mr." in forms else r"|(?<=\b[A-Z])"
+    inner = [
+        r"\w",
+        *(given(f"a{mark}a", rf"(?!(?<=\d).\d){re.escape(mark)}\w") for mark in "-'&@+/"),
+        *(given(f"0{mark}0", rf"(?<=\d){re.escape(mark)}\d") for mark in "-.,:/"),
+        given("a-a", r"\.-\w"),
+        given("a@a", r"\.(?=[\w.]{1,64}@\w)"),
+        # A capital that starts a word after the stop starts a sentence: Smith.Then, but ASP.NET and example.org.
+        given("a.a", rf"(?!(?<=\d).\d|(?<![A-Z]).[A-Z]{initial})\.(?![A-Z][a-z])\w"),
+    ]
+    start = given("@a", r"(?<!\w)[@#]") + "|" + given("a,", r"""(?<!\S)[("\[]{1,3}""")
+    end = given("a,", r"""[.,;:!?)"\]]+""")
+    words = [
+        given("http://", rf"""(?:https?://|www\.)[^\s<>"{ALONE}]*[\w/]"""),
+        given("Mr.", rf"(?:{ABBREVIATION.pattern})(?:(?![\w.-])|(?=[A-Z][a-z])(?![\w.]{{1,64}}@))"),
+        clitic,
+        given("l'", rf"{ELISION}'(?=\w)"),
+        rf"(?:{start})?\w(?:(?!{clitic})(?:{'|'.join(inner)}))*+(?:{end})?",
+        r"\.{2,}|-{2,}|\S",
+    ]
+    return re.compile("|".join(words))
+
+
+def _simplified(text: str) -> tuple[str, Sequence[int]]:
+    """The stand-ins of the text, less the marks that have a character to belong to; and their offsets and its end."""
+    if text.isascii():
+        return text, range(len(text) + 1)
+    plain = "".join(map(_stand_in, text))
+    if MARK not in plain:
+        return plain, range(len(text) + 1)
+    kept = [at for at, each in enumerate(plain) if each != MARK or at == 0 or plain[at - 1] == " "]
+    # A decomposed letter gets the stand-in of the composed one.
+    pairs = zip(kept, [*kept[1:], len(text)], strict=True)
+    return "".join(_stand_in(unicodedata.normalize("NFC", text[at:end][:2])[0]) for at, end in pairs), [
+        *kept,
+        len(text),
+    ]
 
 
 @lru_cache(maxsize=16384)
@@ -38,9 +145,11 @@ def _stand_in(character: str) -> str:
     category, name = unicodedata.category(character), unicodedata.name(character, "")
     if character.isspace():
         return " "
-    if category in ("Mn", "Mc", "Me", "Cf") or name.startswith("EMOJI MODIFIER"):
+    if category in ("Mn", "Mc", "Me", "Cf") or name.startswith(MARKS_BY_NAME):
         return MARK
     wide = unicodedata.east_asian_width(character) in ("W", "F")
     if name.startswith(SCRIPTS_WITHOUT_SPACES) or (wide and not character.isalnum()):
         return ALONE
+    if category in ("Lu", "Ll") and not character.isascii():
+        return CAPITAL if category == "Lu" else SMALL
     return {"\u2019": "'", "\u2010": "-", "\u2011": "-"}.get(character, character)

@@ -1,5 +1,8 @@
 """Entities in a sentence. A target is the index of a word's tag."""
 
+import re
+import sys
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, chain
@@ -11,12 +14,14 @@ from bertsmith.data.examples import Examples, Text, Words
 from bertsmith.data.labels import class_names, fits, integers, label_ids, matches
 from bertsmith.data.tags import Span, parsed, spans, tags_of
 from bertsmith.data.windows import tokenize_words
-from bertsmith.data.words import split_words
+from bertsmith.data.words import USUAL_FORMS, split_words
 from bertsmith.errors import InputError
 from bertsmith.report.findings import Choices, Mistake
 from bertsmith.results import EntitiesPrediction, Entity, Metrics
 from bertsmith.scoring.entities import confusions, entity_counts, entity_metrics
 from bertsmith.scoring.task import Labelled, OneOfMany, f1, probabilities, where, worst
+
+BLANK_LINE = re.compile(r"\n[^\S\n]*\n|\u2029")
 
 
 class Tagging(OneOfMany):
@@ -30,8 +35,7 @@ class Tagging(OneOfMany):
 
     @classmethod
     def new_labels(cls, examples: Examples) -> list[str]:
-        if _numbered(examples):
-            raise InputError(f"{where(examples)} has numbers for tags. Write their names, such as O and B-PER.")
+        _refuse_numbers(examples)
         if not (found := cls.classes(examples)):
             raise InputError(f"{where(examples)} has no entities. Add some, or check --label.")
         return ["O", *(f"{prefix}-{kind}" for kind in class_names(found, where(examples), least=1) for prefix in "BI")]
@@ -50,34 +54,55 @@ class Tagging(OneOfMany):
         return _numbered(examples) or matches(self.classes(examples), self._types)
 
     def unlabelled(self, tokenizer: Tokenizer, texts: Sequence[Text], source: str | None = None) -> Labelled:
-        def words(text: Text) -> Sequence[str]:
-            return text if isinstance(text, Words) else [text[0][start:end] for start, end in self._located(text)[1]]
+        divided = list(map(self._divided, texts))
+        words, breaks = [words for words, _ in divided], [breaks for _, breaks in divided]
+        window = self.segmentation.window if self.segmentation else sys.maxsize
+        return Labelled(*tokenize_words(tokenizer, words, breaks, window), None)
 
-        return Labelled(*tokenize_words(tokenizer, list(map(words, texts))), None)
+    def _divided(self, text: Text) -> tuple[Sequence[str], Iterable[int]]:
+        """The words, and the indices of those that start a new sentence. A short list of words is one sentence."""
+        rules = self.segmentation
+        if isinstance(text, Words):
+            words = [word[start:end] for word in text for start, end in self._parts(word)]
+            return words, rules.sentence_starts(words) if rules and len(words) > rules.window else ()
+        whole, places = self._located(text)
+        words = [whole[start:end] for start, end in places]
+        if not rules or not rules.by_sentence:
+            return words, ()
+        paragraphs = {bisect_left(places, blank.span()) for blank in BLANK_LINE.finditer(whole)}
+        return words, rules.sentence_starts(words) | (paragraphs - {0, len(words)})
+
+    def _parts(self, word: str) -> list[tuple[int, int]]:
+        return self.segmentation.parts(word) if self.segmentation else [(0, len(word))]
+
+    @property
+    def _forms(self) -> tuple[str, ...]:
+        return self.segmentation.forms if self.segmentation else USUAL_FORMS
 
     def _located(self, text: Text) -> tuple[str, Sequence[tuple[int, int]]]:
         """The sentence as one string, and where its words lie in it."""
         if not isinstance(text, Words):
-            return text[0], split_words(text[0], by_character=self.by_character)
+            return text[0], split_words(text[0], by_character=self.by_character, forms=self._forms)
         gap = "" if self.by_character else " "
         starts = accumulate((len(word + gap) for word in text), initial=0)
-        return gap.join(text), [(start, start + len(word)) for start, word in zip(starts, text, strict=False)]
+        words = zip(starts, text, strict=False)
+        return gap.join(text), [(at + start, at + end) for at, word in words for start, end in self._parts(word)]
 
     def targets(self, examples: Examples) -> tuple[np.ndarray, Sequence[str]]:
         """The file's entities, whatever its scheme, written again in the model's."""
-        labels = examples.labels or []
-        if _numbered(examples):
-            positions = label_ids(list(chain(*labels)), self.labels, examples.source)
-            labels = [[self.labels[positions[tag]] for tag in tags] for tags in labels]
-        entities, types = list(map(spans, labels)), self._types
+        _refuse_numbers(examples)
+        entities, types = list(map(spans, examples.labels or [])), self._types
         ids = label_ids([kind for found in entities for kind, _, _ in found], types, examples.source)
         kinds = {kind: types[index] if index < len(types) else kind for kind, index in ids.items()}
 
         names, indices = list(self.labels), {parsed(tag): index for index, tag in enumerate(self.labels)}
         has_ends = all((prefix, kind) in indices for kind in types for prefix in "ES")
         targets = []
-        for found, tags in zip(entities, labels, strict=True):
-            for tag in tags_of([(kinds[kind], start, end) for kind, start, end in found], len(tags), ends=has_ends):
+        for found, words in zip(entities, examples.texts, strict=True):
+            at = list(accumulate((len(self._parts(word)) for word in words), initial=0))
+            for tag in tags_of(
+                [(kinds[kind], at[start], at[end]) for kind, start, end in found], at[-1], ends=has_ends
+            ):
                 targets.append(indices.setdefault(parsed(tag), len(names)))
                 if targets[-1] == len(names):
                     names.append(tag)
@@ -89,6 +114,8 @@ class Tagging(OneOfMany):
             entities = []
             for kind, first, after in found:
                 start, end = places[first][0], places[after - 1][1]
+                if "a," in self._forms and not isinstance(text, Words):
+                    start, end = _without_punctuation(whole, start, end)
                 entities.append(Entity(kind, start, end, whole[start:end], float(scores[first:after].mean())))
             return EntitiesPrediction(entities)
 
@@ -140,6 +167,22 @@ class Tagging(OneOfMany):
 
 def _entities(indices: np.ndarray, names: Sequence[str], data: Labelled) -> list[list[Span]]:
     return [spans([names[index] for index in sentence.tolist()]) for sentence in data.by_example(indices)]
+
+
+def _without_punctuation(text: str, start: int, end: int) -> tuple[int, int]:
+    """Narrows a span whose outer words have commas, stops or brackets attached."""
+    span = text[start:end]
+    words = [(at, to) for at, to in split_words(span, by_character=False) if any(map(str.isalnum, span[at:to]))]
+    return (start + words[0][0], start + words[-1][1]) if words else (start, end)
+
+
+def _refuse_numbers(examples: Examples) -> None:
+    """Data sets and models number the same tags in different orders."""
+    if _numbered(examples):
+        raise InputError(
+            f"{where(examples)} has numbers for tags, and does not say which tag each stands for. "
+            "Give --classes FILE, with a tag a line in the order of their ids, such as O, B-PER and I-PER."
+        )
 
 
 def _numbered(examples: Examples) -> bool:
