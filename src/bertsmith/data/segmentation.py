@@ -43,7 +43,7 @@ class Segmentation:
         lengths = np.fromiter(map(len, rows), np.int64)
         usual = np.quantile(lengths, WINDOW_QUANTILE, method="higher")
         window = int(max(usual, min(lengths.max(), WINDOW_FLOOR), WINDOW_FLOOR // 4))
-        sample = rows[: np.searchsorted(lengths.cumsum(), SAMPLE_WORDS) + 1]
+        sample = rows[: int(lengths.cumsum().searchsorted(SAMPLE_WORDS)) + 1]
         forms = learn_forms(sample)
         by_sentence = sum(len(list(_after_stops(words, forms))) for words in sample) <= len(sample)
         boundaries = _learn_boundaries(sample, forms) if by_sentence else ()
