@@ -211,10 +211,10 @@ def test_every_gold_entity_counts_in_any_scheme(trained, tmp_path, caplog):
     assert "no class 'COLOUR'" in caplog.text
 
 
-def test_numbered_tags_need_their_names(trained, encoder, tmp_path):
+def test_numbered_tags_are_refused_without_their_names(trained, encoder, tmp_path):
     (data := tmp_path / "a.jsonl").write_text(json.dumps({"tokens": ["cat", "a", "fig"], "ner_tags": [1, 0, 3]}))
-    (classes := tmp_path / "tags.txt").write_text("O\nB-animal\nI-animal\nB-fruit\n")
-    assert bertsmith.evaluate(trained["tagging"][0], data, classes=classes).metrics["f1"] == 1
+    with pytest.raises(InputError, match="--classes FILE"):
+        bertsmith.evaluate(trained["tagging"][0], data)
     with pytest.raises(InputError, match="numbers for tags"):
         bertsmith.finetune(data, out=tmp_path / "out", model=encoder)
 

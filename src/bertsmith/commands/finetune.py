@@ -20,6 +20,8 @@ from bertsmith.data.examples import Examples
 from bertsmith.data.header import shown
 from bertsmith.data.opening import Known
 from bertsmith.data.places import counted
+from bertsmith.data.segmentation import Segmentation
+from bertsmith.data.words import are_characters
 from bertsmith.kernels.attention import send
 from bertsmith.model.folder import MODEL_FILES, Model, open_model
 from bertsmith.options import FinetuneOptions
@@ -109,7 +111,8 @@ def prepare(files: Files, options: FinetuneOptions) -> tuple[Model, Sets]:
     manifest = replace(
         model.manifest,
         columns=data.columns,
-        by_character=data.task == "tagging" and all(len(word) < 2 for words in data.texts for word in words),
+        by_character=data.task == "tagging" and are_characters(data.texts),
+        segmentation=Segmentation.learn(data.texts) if data.task == "tagging" else None,
         split_text=bool(options.split_text),
         layout=options.layout,
         separator=options.separator,

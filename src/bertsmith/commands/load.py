@@ -2,9 +2,11 @@
 
 import logging
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from bertsmith.as_found import as_found
+from bertsmith.data.segmentation import Segmentation
 from bertsmith.data.tokenizer_versions import require_version_0
 from bertsmith.data.tokens import limit_length
 from bertsmith.errors import InputError
@@ -87,5 +89,7 @@ def _read_parts(model: Location, backend: Backend | None, device: str, max_lengt
         opened = open_model(model)
         network, tokenizer, manifest = opened.classifier().to(choose_device(device)), opened.tokenizer, opened.manifest
     manifest = manifest.with_length(max_length)
+    if max_length and not manifest.segmentation:  # the caller knows what the tagger was trained on
+        manifest = replace(manifest, segmentation=Segmentation(window=max_length, by_sentence=False))
     limit_length(tokenizer, manifest.max_length, pair=manifest.takes_pairs)
     return Parts(network, tokenizer, manifest)

@@ -15,6 +15,7 @@ from bertsmith.data.examples import Examples
 from bertsmith.data.layouts import LAYOUTS
 from bertsmith.data.opening import Known
 from bertsmith.data.repeats import TrainedTexts, text_hashes
+from bertsmith.data.segmentation import Segmentation
 from bertsmith.data.splits import HeldOut, fingerprint
 from bertsmith.errors import InputError
 from bertsmith.options import LayoutName, TaskName
@@ -41,6 +42,7 @@ class Manifest:
     trained_texts: TrainedTexts | None = None
     positive_label: str | None = None  # of two classes, the one whose f1 is reported
     by_character: bool = False  # a tagger that was trained on single characters
+    segmentation: Segmentation | None = None  # a tagger's, if it is known how its training file was divided
     split_text: bool = False  # each text is cut into a pair
     layout: LayoutName | None = None
     separator: str | None = None
@@ -57,7 +59,10 @@ class Manifest:
     def its_task(self, layout: LayoutName | None = None) -> Task:
         layout = layout or self.layout
         first_metrics = LAYOUTS[layout].metrics if layout else ()
-        return TASKS[self.task](self.labels, self.by_character, self.split_text, first_metrics, self.positive_label)
+        segmentation = self.segmentation or Segmentation.assumed(by_character=self.by_character)
+        return TASKS[self.task](
+            self.labels, self.by_character, self.split_text, first_metrics, self.positive_label, (), segmentation
+        )
 
     def with_length(self, wanted: int | None) -> "Manifest":
         if wanted and wanted > self.length_limit:

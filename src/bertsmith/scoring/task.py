@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 from bertsmith.data.cuts import cuts
 from bertsmith.data.examples import Examples, Text
 from bertsmith.data.labels import class_names, fits, matches
+from bertsmith.data.segmentation import Segmentation
 from bertsmith.data.tokens import Tokens, naming_rows, tokenize
 from bertsmith.options import TaskName
 from bertsmith.report.findings import MOST_MISTAKES, Choices, Counts, Mistake, Values
@@ -62,6 +63,7 @@ class Task(ABC):
     first_metrics: Sequence[str] = ()  # a layout's
     positive_label: str | None = None  # of two classes, as the training rows decided it
     rare_labels: Sequence[str] = ()  # among the training rows
+    segmentation: Segmentation | None = None  # a tagger's; with None, a text is read whole
 
     @classmethod
     def classes_in(cls, label: Any) -> Iterable[str]:
