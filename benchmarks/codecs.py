@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from benchmarks.common import spread, table, verdict
-from bertsmith.kernels.selection import take_by_bisection, take_largest
-from bertsmith.kernels.signs import pack_signs, unpack, vote
+from bertsmith.kernels.codecs.selection import take_by_bisection, take_largest
+from bertsmith.kernels.codecs.signs import pack_signs, unpack, vote
 
 SIZE, K = 22_700_000, 227_000
 ROUNDS, TARGET = 9, 10

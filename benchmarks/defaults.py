@@ -8,7 +8,7 @@ import torch
 
 import bertsmith
 from benchmarks.common import data, table
-from bertsmith.tasks import probe
+from bertsmith.finetuning import probe
 
 LARGER_PROBE = 160_000
 SETS = {

@@ -13,16 +13,16 @@ import torch
 from benchmarks import link
 from benchmarks.common import data
 from benchmarks.ddp_peers import stock_stepper
-from bertsmith.commands.finetune import prepare
-from bertsmith.commands.inputs import Files
-from bertsmith.commands.profile import setting_for
+from bertsmith.api.finetune import prepare
+from bertsmith.api.profile import setting_for
 from bertsmith.distributed.joining import joined
 from bertsmith.distributed.world import World
-from bertsmith.kernels.memory import reusing_memory
+from bertsmith.finetuning.datasets import Files
+from bertsmith.kernels.precision import reusing_memory
 from bertsmith.options import EXCHANGE_NAMES, FinetuneOptions
+from bertsmith.profiling.steps import ENOUGH_SECONDS, modes_of, time_steps
 from bertsmith.training.forecast import Forecaster
 from bertsmith.training.plan import AUTOMATIC, automatic
-from bertsmith.training.profiling import ENOUGH_SECONDS, modes_of, time_steps
 from bertsmith.training.updates import Setting, can_overlap, full_name
 
 RUNS = 5

@@ -31,7 +31,7 @@ def run(scratch: Path) -> str:
 def _differences(folder: Path) -> list[list[str]]:
     from benchmarks import peers
     from bertsmith.data.tokens import tokenize
-    from bertsmith.model.folder import open_model
+    from bertsmith.model.io.folder import open_model
 
     model, stock = open_model(folder), peers.stock_from_hub(str(folder))
     texts, lines = [row["text"] for row in read(TRAINING)[::100]], []

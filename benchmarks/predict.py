@@ -16,9 +16,9 @@ from tokenizers import Tokenizer
 import bertsmith
 from benchmarks import common
 from benchmarks.common import BATCH_SIZE, SST2_MODEL, data, read, spread, table, verdict
-from bertsmith.compression.pruning import sliced
-from bertsmith.model.folder import open_model
-from bertsmith.runtime.cores import usable_cores
+from bertsmith.compression.prune.pruning import sliced
+from bertsmith.inference.cores import usable_cores
+from bertsmith.model.io.folder import open_model
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 

@@ -63,7 +63,7 @@ def _measure(tokenizer: Path, corpus: Path) -> Run:
 
 
 def _convert(tokenizer: str) -> None:
-    from bertsmith.pretraining.tokenizer import named_tokenizer
+    from bertsmith.pretraining.vocab.tokenizer import named_tokenizer
 
     named_tokenizer(MINILM)[0].save(tokenizer)
 
@@ -72,8 +72,8 @@ def _build(tokenizer: str, corpus: str, cache: str) -> None:
     from tokenizers import Tokenizer
 
     from bertsmith.options import CorpusOptions
-    from bertsmith.pretraining.corpus import Corpus
-    from bertsmith.pretraining.store_building import open_store
+    from bertsmith.pretraining.corpus.corpus import Corpus
+    from bertsmith.pretraining.corpus.store_writer import open_store
 
     print(len(open_store(Corpus.of([corpus], CorpusOptions()), Tokenizer.from_file(tokenizer), cache).ids))
 

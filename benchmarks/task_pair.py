@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchmarks.task_sets import SETS, TaskSet
 from benchmarks.turns import Turns
-from bertsmith.data.order import Shuffle
+from bertsmith.data.batching import Shuffle
 
 WARMUP = 0.1
 WEIGHT_DECAY = 0.01

@@ -11,8 +11,9 @@ import torch
 import transformers
 
 import bertsmith
-from bertsmith.commands.run_folder import REPORT_FILE, RunFolder
-from bertsmith.compression import examiner, latency
+from bertsmith.compression import benchmark as examiner
+from bertsmith.compression.prune import latency
+from bertsmith.runs.folder import REPORT_FILE, RunFolder
 from tests import quick, tiny  # noqa: F401
 
 # The package imports most modules on first use. One that was first imported while a test had patched a name would keep

@@ -23,12 +23,12 @@ import openpyxl
 import pyarrow
 import pyarrow.parquet
 
-from bertsmith.compression.recipe_file import read_recipe
+from bertsmith.compression.recipe.file import read_recipe
 from bertsmith.data.examples import read_examples, stream_texts
-from bertsmith.data.vectors import read_vectors
-from bertsmith.data.word_list import read_word_list
 from bertsmith.errors import InputError
 from bertsmith.options import DataOptions
+from bertsmith.pretraining.vocab.vectors import read_vectors
+from bertsmith.pretraining.vocab.word_list import read_word_list
 
 MOST_BYTES, MOST_SECONDS = 2 << 30, 10  # of processor time for one file, so that a busy machine changes nothing
 DOCS = Path(__file__).parent.parent / "docs"

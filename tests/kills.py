@@ -23,7 +23,7 @@ os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "HF_HU
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import bertsmith
-from bertsmith.commands.swap import SWAP
+from bertsmith.runs.swap import SWAP
 from tests import quick, tiny  # noqa: F401
 
 CHANGES = ("os.rename", "os.symlink", "os.link", "os.remove", "os.rmdir", "os.mkdir")  # Python's audit events

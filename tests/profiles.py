@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bertsmith.profile_results import Breakdown, ExchangeTiming, Forecast, ProfileResult
+from bertsmith.results import Breakdown, ExchangeTiming, Forecast, ProfileResult
 
 FORWARD_MS, BACKWARD_MS, OPTIMIZER_MS = 95.0, 180.0, 25.0
 # Megabytes sent, and milliseconds to encode and decode.

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from bertsmith.as_found import VARIABLES, as_found
+from bertsmith.global_state import VARIABLES, as_found
 
 
 def test_calls_leave_a_fresh_process_as_they_found_it(encoder, exported, unseen_table, tmp_path):

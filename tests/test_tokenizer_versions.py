@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 
 import bertsmith
 from bertsmith.cli import main
-from bertsmith.pretraining.word_tokenizers import code_tokenizer, word_tokenizer
+from bertsmith.pretraining.vocab.word_tokenizers import code_tokenizer, word_tokenizer
 from tests import tiny
 
 ROOT = Path(__file__).parent.parent

@@ -6,9 +6,8 @@ Each verb of the command is a function here, with the flags as keywords. These n
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from bertsmith.as_found import as_found as _as_found
 from bertsmith.errors import InputError
-from bertsmith.profile_results import ProfileResult
+from bertsmith.global_state import as_found as _as_found
 from bertsmith.results import (
     BuildResult,
     CheckResult,
@@ -23,25 +22,26 @@ from bertsmith.results import (
     Measurement,
     Prediction,
     PretrainResult,
+    ProfileResult,
     ValuePrediction,
 )
 
 if TYPE_CHECKING:
-    from bertsmith.commands.build import build
-    from bertsmith.commands.check import check
-    from bertsmith.commands.compress import compress
-    from bertsmith.commands.embed import embed
-    from bertsmith.commands.evaluate import evaluate
-    from bertsmith.commands.export import export
-    from bertsmith.commands.finetune import finetune
-    from bertsmith.commands.load import load
-    from bertsmith.commands.predict import predict
-    from bertsmith.commands.pretrain import pretrain
-    from bertsmith.commands.profile import profile
+    from bertsmith.api.build import build
+    from bertsmith.api.check import check
+    from bertsmith.api.compress import compress
+    from bertsmith.api.embed import embed
+    from bertsmith.api.evaluate import evaluate
+    from bertsmith.api.export import export
+    from bertsmith.api.finetune import finetune
+    from bertsmith.api.load import load
+    from bertsmith.api.predict import predict
+    from bertsmith.api.pretrain import pretrain
+    from bertsmith.api.profile import profile
     from bertsmith.distributed.hook import GradientExchange
-    from bertsmith.pretraining.joint import TextEncoder
+    from bertsmith.pretraining.text_encoder import TextEncoder
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "BuildResult",
     "CheckResult",
@@ -73,14 +73,14 @@ __all__ = [
     "pretrain",
     "profile",
 ]
-_CLASSES = {"GradientExchange": "distributed.hook", "TextEncoder": "pretraining.joint"}
+_CLASSES = {"GradientExchange": "distributed.hook", "TextEncoder": "pretraining.text_encoder"}
 _WITH_ANY_TOKENIZERS = ("evaluate", "load", "predict", "GradientExchange")
 
 
 def __getattr__(name: str) -> Any:
     # On first use, because most verbs import torch and `predict` must not.
     if name in __all__:
-        module = _CLASSES.get(name, f"commands.{name}")
+        module = _CLASSES.get(name, f"api.{name}")
         with _as_found():
             if name not in _WITH_ANY_TOKENIZERS:
                 import_module("bertsmith.data.tokenizer_versions").require_version_0(name)

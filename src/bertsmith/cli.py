@@ -15,10 +15,10 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 import bertsmith
 from bertsmith import options
-from bertsmith.as_found import as_found
 from bertsmith.distributed.environment import launched_processes
 from bertsmith.errors import InputError
-from bertsmith.report.predictions import json_lines, plain_lines
+from bertsmith.global_state import as_found
+from bertsmith.inference.writers import json_lines, plain_lines
 from bertsmith.report.terminal import logging_to_terminal
 from bertsmith.training.interrupts import handling
 
@@ -70,8 +70,8 @@ def _fail(status: int, error: BaseException, message: str) -> int:
 
 def _run(verb: str, as_json: bool, given: dict[str, Any]) -> None:
     if verb == "predict":
-        from bertsmith.commands.predict import stream
-        from bertsmith.commands.verb import resolve
+        from bertsmith.api.predict import stream
+        from bertsmith.api.verb import resolve
 
         chosen = resolve(options.PredictOptions, given)
         write = (json_lines if as_json else plain_lines)(sys.stdout)

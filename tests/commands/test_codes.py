@@ -10,9 +10,9 @@ import transformers
 
 import bertsmith
 from bertsmith import InputError
-from bertsmith.commands.embed import embed
+from bertsmith.api.embed import embed
 from bertsmith.data import tokens
-from bertsmith.pretraining.word_tokenizers import code_tokenizer, settings_of
+from bertsmith.pretraining.vocab.word_tokenizers import code_tokenizer, settings_of
 from tests import tiny
 
 NOTES = [(100 + n, f"{4 + n % 2} {6 + n % 20} 9 {10 + n // 20}", "ab"[n % 2]) for n in range(40)]

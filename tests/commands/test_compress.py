@@ -12,9 +12,10 @@ import yaml
 
 import bertsmith
 from bertsmith import InputError
-from bertsmith.compression import budget, teachers
-from bertsmith.model.folder import open_model
-from bertsmith.scoring.task import probabilities
+from bertsmith.compression import budget
+from bertsmith.compression.distill import data as teachers
+from bertsmith.model.io.folder import open_model
+from bertsmith.tasks.base import probabilities
 from tests import faults, tiny
 from tests.commands.test_parallel import on_host, one_thread, weights  # noqa: F401
 from tests.distributed.processes import Processes
@@ -132,7 +133,7 @@ def test_the_search_saves_a_recipe_that_gives_the_same_model(tuned, table, tmp_p
 
 def test_refused_rounds_are_left_out_of_the_recipe(tuned, table, tmp_path, monkeypatch):
     verdicts = iter([True, False, True, False])
-    monkeypatch.setattr("bertsmith.compression.judge.DropJudge.accepts", lambda *_: next(verdicts))
+    monkeypatch.setattr("bertsmith.compression.constraint.DropJudge.accepts", lambda *_: next(verdicts))
     result = bertsmith.compress(tuned, table, out=tmp_path / "a", steps=12)
     assert [(each.accepted, each.steps) for each in result.candidates] == [(True, 3), (False, 6), (True, 6), (False, 9)]
     bertsmith.compress(tuned, table, out=tmp_path / "b", recipe=tmp_path / "a/recipe.yaml")
@@ -171,7 +172,7 @@ def test_rows_that_were_taught_no_longer_count_as_held_out(tuned, table, unseen_
 def test_minutes_cover_the_whole_run(tuned, few, tmp_path, monkeypatch):
     """On a clock at which measuring the original takes 10 s, and a step 5 s."""
     monkeypatch.setattr(budget.Budget, "elapsed", 10.0)
-    monkeypatch.setattr("bertsmith.compression.trainer.step_seconds", lambda *_: 5.0)
+    monkeypatch.setattr("bertsmith.compression.distill.trainer.step_seconds", lambda *_: 5.0)
     given = recipe(tmp_path, distillation={"mode": "hidden"})
     assert bertsmith.compress(tuned, few, out=tmp_path / "a", recipe=given, minutes=1).steps == 7
     assert bertsmith.compress(tuned, few, out=tmp_path / "b", recipe=given, minutes=0.3).steps == 0
@@ -279,7 +280,7 @@ def assert_same_files(out, expected):
         (faults.STEP, 4, 10),
         ("bertsmith.compression.rounds.Rounds._examine", 1, 7),
         (faults.STEP, 11, 3),
-        ("bertsmith.commands.shipping.write_recipe", 1, 0),
+        ("bertsmith.compression.output.write_recipe", 1, 0),
     ],
 )
 def test_a_killed_run_resumes_to_the_same_bits(options, whole, tmp_path, target, call, steps_left):
@@ -295,7 +296,7 @@ def test_a_resumed_search_keeps_what_the_clock_decided(tuned, few, tmp_path, cap
         bertsmith.compress(tuned, few, **options)
     assert raised.value.__notes__ == ["The work so far is saved. To resume, run the same command again."]
     with (
-        faults.before("bertsmith.compression.latency._session", 1, faults.forbid),
+        faults.before("bertsmith.compression.prune.latency._session", 1, faults.forbid),
         faults.before(faults.STEP, 5, faults.forbid),
     ):
         assert [each.steps for each in bertsmith.compress(tuned, few, **options).candidates] == [3, 6, 9, 12]

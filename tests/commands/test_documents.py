@@ -8,8 +8,8 @@ import pytest
 from huggingface_hub import ModelCard
 
 import bertsmith
+from bertsmith.finetuning.job import Evaluator
 from bertsmith.pretraining.job import Pretraining
-from bertsmith.tasks.supervised import Evaluator
 from tests import faults, tiny
 from tests.pretraining import corpora
 from tests.report.reading import plot_texts, run_snippets, sections, table_rows
@@ -102,7 +102,7 @@ def test_pretraining(table, out, tmp_path, monkeypatch):
     assert {"held-out loss", "mlm"} <= plot_texts(page(out))[0]
     assert card_scores(out) == pytest.approx(result.metrics, abs=1e-6)
     tiny.write_table(out / "train.csv", tiny.rows(30))
-    monkeypatch.setattr("bertsmith.commands.finetune.default_epochs", lambda *_: 1)
+    monkeypatch.setattr("bertsmith.api.finetune.default_epochs", lambda *_: 1)
     assert re.fullmatch(r"torch.Size\(\[1, \d+, 32]\)\n", run_snippets(out)[1])
     assert f"`{encoder.name}`" in (tmp_path / "tuned/README.md").read_text()  # handed on
 
@@ -137,7 +137,7 @@ def test_the_base_is_handed_on_past_a_readme_of_the_user(run, out, encoder, tmp_
 
 
 def test_a_model_from_the_hub_is_the_base_and_random_weights_have_none(run, out, encoder, monkeypatch):
-    monkeypatch.setattr("bertsmith.runtime.hub._download", lambda *_, **__: encoder)
+    monkeypatch.setattr("bertsmith.inference.hub._download", lambda *_, **__: encoder)
     run(model="owner/name")
     assert ModelCard.load(out / "README.md").data.base_model == "owner/name"
     run(model="owner/name", from_scratch=True, overwrite=True)

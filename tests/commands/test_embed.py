@@ -16,8 +16,8 @@ import transformers
 
 import bertsmith
 from bertsmith import InputError
-from bertsmith.commands import embed as command
-from bertsmith.commands.embed import embed
+from bertsmith.api import embed as command
+from bertsmith.api.embed import embed
 from tests import tiny
 
 TEXTS = [text for text, _ in tiny.rows(100, longest=30)] + ["", "cat"]
@@ -153,7 +153,7 @@ PARQUET_COLUMNS = {  # with the value in JSON
 
 
 def test_the_columns_of_parquet_keep_their_types(encoder, tmp_path, monkeypatch):
-    monkeypatch.setattr("bertsmith.data.parquet.BATCH_ROWS", 7)
+    monkeypatch.setattr("bertsmith.data.formats.parquet.BATCH_ROWS", 7)
     table = pa.table({name: column for name, (column, _) in PARQUET_COLUMNS.items()}).take([0] * 30)
     table = table.add_column(0, "pid", pa.array(range(30), pa.int16()))
     pq.write_table(table.add_column(1, "text", [["cat"] * 30]), data := tmp_path / "a.parquet")

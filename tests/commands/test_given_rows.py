@@ -14,8 +14,8 @@ import torch
 
 import bertsmith
 from bertsmith import InputError
-from bertsmith.commands.given_rows import named_rows
-from bertsmith.data.records import write_records
+from bertsmith.api.verb import named_rows
+from bertsmith.data.formats.records import write_records
 from tests import faults, tiny
 from tests.commands.test_start_model import save_spelling_model
 

@@ -10,13 +10,13 @@ from safetensors.torch import load_file
 
 import bertsmith
 from bertsmith import InputError
-from bertsmith.compression.calibration import calibration_batches
-from bertsmith.compression.matches import Rows
-from bertsmith.compression.pruning import refit, sliced
-from bertsmith.compression.recipe import Match
-from bertsmith.compression.tracing import Trace
+from bertsmith.compression.distill.matches import Rows
+from bertsmith.compression.distill.tracing import Trace
+from bertsmith.compression.prune.calibration import calibration_batches
+from bertsmith.compression.prune.pruning import refit, sliced
+from bertsmith.compression.recipe.schema import Match
 from bertsmith.data.tokens import tokenize
-from bertsmith.model.folder import open_model
+from bertsmith.model.io.folder import open_model
 from bertsmith.model.packed import Packed
 from bertsmith.pretraining.network import Network
 from tests import tiny

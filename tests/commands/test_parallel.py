@@ -260,7 +260,7 @@ def test_profile_alone_on_made_up_rows(tuned, tmp_path, capsys):
     ],
 )
 def test_workers_check_the_input_before_they_launch(options, tmp_path, monkeypatch, wrong, message):
-    monkeypatch.setattr("bertsmith.commands.launcher.launch", faults.forbid)
+    monkeypatch.setattr("bertsmith.runs.launcher.launch", faults.forbid)
     with pytest.raises(InputError, match=message):
         bertsmith.finetune(**options | wrong, out=tmp_path / "out", workers=2)
     assert not (tmp_path / "out").exists()

@@ -4,11 +4,11 @@ import onnx
 import pytest
 
 import bertsmith
-from bertsmith.commands.predict import stream
-from bertsmith.data.chunks import CHUNK_ROWS
+from bertsmith.api.predict import stream
+from bertsmith.data.batching import CHUNK_ROWS
+from bertsmith.inference.session import BATCH_TOKENS, Session
 from bertsmith.options import PredictOptions
-from bertsmith.runtime.session import BATCH_TOKENS, Session
-from bertsmith.scoring.task import probabilities
+from bertsmith.tasks.base import probabilities
 from tests import tiny
 
 ROWS = tiny.rows(2 * CHUNK_ROWS + 77, seed=3)

@@ -7,7 +7,7 @@ import pytest
 
 import bertsmith
 from bertsmith import InputError
-from bertsmith.commands.run_lock import locked
+from bertsmith.runs.lock import locked
 from tests import faults, tiny
 
 
@@ -55,7 +55,7 @@ def test_an_interrupted_run_starts_again(run, out, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("bertsmith.commands.finetune.train", interrupt)
+        patch.setattr("bertsmith.api.finetune.train", interrupt)
         run()
     with pytest.raises(InputError, match="has not finished"):
         bertsmith.load(out)
@@ -142,10 +142,10 @@ def test_a_finished_run_is_reprinted_from_a_folder_that_cannot_be_written(run, o
 
 
 def test_a_run_killed_just_after_its_result_is_tidied_up(run, out):
-    with faults.before("bertsmith.commands.run_folder.remove_checkpoints", 2, faults.crash), pytest.raises(SystemError):
+    with faults.before("bertsmith.runs.folder.remove_checkpoints", 2, faults.crash), pytest.raises(SystemError):
         run()
     assert (out / "checkpoints").exists()
-    with faults.before("bertsmith.commands.finetune.train", 1, faults.forbid):
+    with faults.before("bertsmith.api.finetune.train", 1, faults.forbid):
         assert run().steps == 2
     assert set(contents(out)) == {"run.json", *json.loads((out / "run.json").read_text())["files"]}
 

@@ -16,8 +16,8 @@ from seqeval.metrics import f1_score
 import bertsmith
 from bertsmith import InputError
 from bertsmith.cli import main
-from bertsmith.data.order import Shuffle
-from bertsmith.data.tags import spans, tags_of
+from bertsmith.data.batching import Shuffle
+from bertsmith.data.schema.tags import spans, tags_of
 from tests import tiny
 from tests.report.reading import run_snippets, sections
 

@@ -16,9 +16,9 @@ from moto.server import ThreadedMotoServer
 
 import bertsmith
 from bertsmith.cli import main
-from bertsmith.commands.upload import check_destination, upload
 from bertsmith.errors import InputError
 from bertsmith.redaction import without_secrets
+from bertsmith.runs.upload import check_destination, upload
 from tests import faults
 
 FILES = {"model.safetensors": bytes(range(256)), "a[1]*?.json": b"{}", "metrics.jsonl": b"[]", "run.json": b"{ }"}
@@ -205,7 +205,7 @@ def test_a_used_destination_keeps_its_model_until_it_holds_just_the_new_one(dest
     remote, root = fsspec.url_to_fs(destination, skip_instance_cache=True)
     remote.pipe_file(f"{root}/notes.txt", b"mine")
     before = files_at(destination)
-    sending = "bertsmith.commands.upload._Destination.put" if "://" in destination else "shutil.copyfile"
+    sending = "bertsmith.runs.upload._Destination.put" if "://" in destination else "shutil.copyfile"
     with faults.before(sending, 4, faults.crash), pytest.raises(OSError, match="retries only the upload"):
         send_new()
     assert files_at(destination).items() >= before.items()
@@ -223,7 +223,7 @@ def test_someone_elses_model_at_the_destination_is_not_replaced(bert, tuned, tmp
 @pytest.mark.parametrize("sent", [1, 4, 6])
 def test_a_first_upload_that_was_cut_short_is_completed(tuned, tmp_path, sent):
     url = f"memory://{uuid.uuid4()}"
-    with faults.before("bertsmith.commands.upload._Destination.put", sent + 1, faults.crash), pytest.raises(OSError):
+    with faults.before("bertsmith.runs.upload._Destination.put", sent + 1, faults.crash), pytest.raises(OSError):
         bertsmith.export(tuned, out=tmp_path, upload=url)
     assert "config.json" not in files_at(url)
     bertsmith.export(tuned, out=tmp_path, upload=url)

@@ -9,9 +9,9 @@ import pytest
 from tokenizers import Tokenizer
 
 import bertsmith
-from bertsmith.commands.inputs import Sets
-from bertsmith.compression import judge
-from bertsmith.scoring.task import probabilities
+from bertsmith.compression import constraint as judge
+from bertsmith.finetuning.datasets import Sets
+from bertsmith.tasks.base import probabilities
 from tests import tiny
 
 UNSEEN = tiny.rows(150, seed=7)
@@ -199,7 +199,7 @@ def test_an_interrupted_compression_leaves_the_tuned_model(encoder, table, tmp_p
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("bertsmith.commands.build.shrink", interrupt)
+    monkeypatch.setattr("bertsmith.api.build.shrink", interrupt)
     with pytest.raises(KeyboardInterrupt):
         bertsmith.build(table, out=tmp_path, model=encoder, steps=0)
     assert bertsmith.evaluate(tmp_path, table).metrics["accuracy"] > 0.75

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from bertsmith.compression.matches import MATCH_LOSSES, Rows
+from bertsmith.compression.distill.matches import MATCH_LOSSES, Rows
 
 
 @pytest.mark.parametrize("name", [name for name, loss in MATCH_LOSSES.items() if loss.reads != "attention"])

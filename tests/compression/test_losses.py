@@ -8,13 +8,13 @@ import torch
 from torch.nn import functional
 
 from bertsmith import InputError
-from bertsmith.compression.distillation import soft_total
-from bertsmith.compression.matches import MATCH_LOSSES, Rows
-from bertsmith.compression.pairing import matches_for, paired_states
-from bertsmith.compression.pruning import sliced
-from bertsmith.compression.recipe import Distillation, Match
-from bertsmith.compression.tracing import Trace
-from bertsmith.model.folder import open_model
+from bertsmith.compression.distill.job import soft_total
+from bertsmith.compression.distill.matches import MATCH_LOSSES, Rows
+from bertsmith.compression.distill.pairing import matches_for, paired_states
+from bertsmith.compression.distill.tracing import Trace
+from bertsmith.compression.prune.pruning import sliced
+from bertsmith.compression.recipe.schema import Distillation, Match
+from bertsmith.model.io.folder import open_model
 from bertsmith.model.packed import Packed
 from tests import tiny
 

@@ -3,10 +3,10 @@ import pytest
 import torch
 
 import bertsmith
-from bertsmith.compression.calibration import calibration_batches
-from bertsmith.compression.narrowing import liveliest, narrowed, possible_widths, refit_narrowed
-from bertsmith.compression.pruning import sliced
-from bertsmith.model.folder import open_model
+from bertsmith.compression.prune.calibration import calibration_batches
+from bertsmith.compression.prune.narrowing import liveliest, narrowed, possible_widths, refit_narrowed
+from bertsmith.compression.prune.pruning import sliced
+from bertsmith.model.io.folder import open_model
 from tests import tiny
 
 TOKENS = tiny.random_tokens([9, 40, 3, 17] * 5)

@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 import bertsmith
-from bertsmith.compression.noise import Noise
+from bertsmith.compression.distill.data import Noise
 from bertsmith.data.tokens import tokenize
 from tests import tiny
 

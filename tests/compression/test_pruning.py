@@ -6,13 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from bertsmith.compression import importance
-from bertsmith.compression.calibration import calibration_batches, divide
-from bertsmith.compression.importance import unit_scores
-from bertsmith.compression.latency import LatencyTable
-from bertsmith.compression.pruning import padded, refit, sliced
-from bertsmith.compression.selection import select
-from bertsmith.model.folder import open_model
+from bertsmith.compression.prune import importance
+from bertsmith.compression.prune.calibration import calibration_batches, divide
+from bertsmith.compression.prune.importance import select, unit_scores
+from bertsmith.compression.prune.latency import LatencyTable
+from bertsmith.compression.prune.pruning import padded, refit, sliced
+from bertsmith.model.io.folder import open_model
 from bertsmith.model.packed import Packed
 from tests import tiny
 

@@ -12,7 +12,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from bertsmith import InputError
-from bertsmith.compression.recipe import (
+from bertsmith.compression.recipe.file import RECIPE_FILE, read_recipe, write_recipe
+from bertsmith.compression.recipe.schema import (
     ActivationQuantization,
     Distillation,
     HeadPruning,
@@ -23,7 +24,6 @@ from bertsmith.compression.recipe import (
     UnitPruning,
     WeightQuantization,
 )
-from bertsmith.compression.recipe_file import RECIPE_FILE, read_recipe, write_recipe
 
 quick = settings(
     max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -6,12 +6,15 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from bertsmith.compression.qat.apply import Rules
+from bertsmith.compression.qat.schedules import last_start
+from bertsmith.compression.qat.targets import check_rules
 from safetensors.torch import load_file, save_file
 
 import bertsmith
 from bertsmith import InputError
-from bertsmith.compression.pruning import sliced
-from bertsmith.compression.recipe import (
+from bertsmith.compression.prune.pruning import sliced
+from bertsmith.compression.recipe.schema import (
     ActivationQuantization,
     HeadPruning,
     Recipe,
@@ -19,15 +22,14 @@ from bertsmith.compression.recipe import (
     UnitPruning,
     WeightQuantization,
 )
-from bertsmith.compression.rules import Rules, check_rules, last_start
 from bertsmith.distributed.world import ALONE
-from bertsmith.model.export import write_onnx
-from bertsmith.model.folder import open_model
-from bertsmith.model.int8 import simulated
-from bertsmith.model.onnx_graph import build_graph
+from bertsmith.inference.session import Session
+from bertsmith.model.io.folder import open_model
 from bertsmith.model.packed import Packed
-from bertsmith.runtime.session import Session
-from bertsmith.training.vocabulary import UsedRows
+from bertsmith.onnx_export.encoder import build_graph
+from bertsmith.onnx_export.export import write_onnx
+from bertsmith.onnx_export.int8 import simulated
+from bertsmith.training.weights import UsedRows
 from tests import tiny
 
 TOKENS = tiny.random_tokens([7, 20, 1, 2, 11, 7])
@@ -269,7 +271,7 @@ def test_a_damaged_config_is_refused(cleaned_folder, tmp_path, changes):
 
 @pytest.mark.parametrize("bits", [1, 2, 4])
 def test_the_int8_graph_keeps_coarse_weights_exact_and_packed(model, tmp_path, monkeypatch, bits):
-    monkeypatch.setattr("bertsmith.model.graph.LEAST_PACKED", 0)
+    monkeypatch.setattr("bertsmith.onnx_export.graph.LEAST_PACKED", 0)
     cleaned = begin(model, weights(bits, groups=2))[1].clean(model)
     network, twin = cleaned.classifier(), simulated(cleaned.classifier())
     for name in cleaned.compact:

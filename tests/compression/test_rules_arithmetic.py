@@ -1,12 +1,11 @@
 import pytest
 import torch
+from bertsmith.compression.qat.schedules import has_rules, last_start
 
-from bertsmith.compression.recipe import ActivationQuantization, Recipe, SparsePruning, WeightQuantization
-from bertsmith.compression.rules import has_rules, last_start
-from bertsmith.compression.rules.pruners import SparsePruner, best
-from bertsmith.compression.rules.quantizers import Quantizer
-from bertsmith.compression.rules.ranges import RunningRange, advance
-from bertsmith.compression.rules.schedules import bits_at, float_share_at, keep_at
+from bertsmith.compression.qat.masks import SparsePruner, best
+from bertsmith.compression.qat.quantizers import Quantizer, RunningRange, advance
+from bertsmith.compression.qat.schedules import bits_at, float_share_at, keep_at
+from bertsmith.compression.recipe.schema import ActivationQuantization, Recipe, SparsePruning, WeightQuantization
 from bertsmith.distributed.world import ALONE, World
 from bertsmith.model.rounding import Rounding
 

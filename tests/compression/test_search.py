@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from bertsmith.compression import search
-from bertsmith.compression.examiner import Export
-from bertsmith.compression.judge import DropJudge
+from bertsmith.compression.benchmark import Export
+from bertsmith.compression.constraint import DropJudge
 from bertsmith.compression.progress import Progress
 from bertsmith.data.tokens import Tokens
-from bertsmith.scoring.classification import Classification
-from bertsmith.scoring.task import Labelled
+from bertsmith.tasks.base import Labelled
+from bertsmith.tasks.classification.task import Classification
 
 
 @pytest.mark.parametrize(

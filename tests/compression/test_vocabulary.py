@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 
-from bertsmith.compression.vocabulary import WORDS, with_vocabulary
+from bertsmith.compression.prune.vocabulary import WORDS, with_vocabulary
 from bertsmith.data.tokens import tokenize
 from bertsmith.errors import InputError
-from bertsmith.model.folder import open_model
+from bertsmith.model.io.folder import open_model
 from tests import tiny
 
 GENERAL = [text for text, _ in tiny.rows(200)] + ["naïve café 銀行 привет мир, jazz quiz!"] * 20

@@ -6,8 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bertsmith import InputError
-from bertsmith.data.chunks import as_they_arrive, in_chunks
-from bertsmith.data.order import Shuffle, by_length
+from bertsmith.data.batching import Shuffle, as_they_arrive, by_length, in_chunks
 from bertsmith.data.repeats import text_hashes
 from bertsmith.data.splits import hold_out
 from bertsmith.data.tokens import _encode, limit_length, tokenize

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import bertsmith
 from bertsmith import InputError
 from bertsmith.data.examples import read_examples
-from bertsmith.data.opening import Known
+from bertsmith.data.schema.opening import Known
 from bertsmith.options import DataOptions
 from tests import tiny
 

@@ -1,8 +1,8 @@
 import pytest
 
-from bertsmith.data.columns import Columns
 from bertsmith.data.examples import read_examples
-from bertsmith.data.opening import Known
+from bertsmith.data.schema.columns import Columns
+from bertsmith.data.schema.opening import Known
 from bertsmith.errors import InputError
 from bertsmith.options import DataOptions
 

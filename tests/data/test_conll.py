@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bertsmith.data.conll import looks_like_conll, read_conll
-from bertsmith.data.table import Request
-from bertsmith.data.tables import open_table
+from bertsmith.data.formats.conll import looks_like_conll, read_conll
+from bertsmith.data.formats.readers import open_table
+from bertsmith.data.formats.table import Request
 from bertsmith.errors import InputError
 from bertsmith.options import DataOptions
 

@@ -9,12 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bertsmith.data import lines
-from bertsmith.data.corpus_files import corpus_files
-from bertsmith.data.documents import documents
-from bertsmith.data.sentences import WINDOW, split_sentences
+from bertsmith.data.formats import files as lines
 from bertsmith.errors import InputError
 from bertsmith.options import CorpusOptions
+from bertsmith.pretraining.corpus.documents import WINDOW, documents, split_sentences
+from bertsmith.pretraining.corpus.files import corpus_files
 from tests import tiny
 
 TEXT = "A heading\n \t\nDr. Lee came\nhome. She slept.\n\n\nThe end.\n"

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from bertsmith.data.columns import Columns
 from bertsmith.data.examples import Examples, read_examples, stream_texts
-from bertsmith.data.opening import Known
+from bertsmith.data.schema.columns import Columns
+from bertsmith.data.schema.opening import Known
 from bertsmith.errors import InputError
 from bertsmith.options import DataOptions
 

@@ -19,11 +19,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bertsmith.data import json_array, limits
-from bertsmith.data.table import Listed, Request, Unusable
-from bertsmith.data.tables import open_table
-from bertsmith.data.text_tables import read_headerless
-from bertsmith.data.trec import read_trec
+from bertsmith.data.formats import json_array
+from bertsmith.data.formats import table as limits
+from bertsmith.data.formats.readers import open_table
+from bertsmith.data.formats.table import Listed, Request, Unusable
+from bertsmith.data.formats.text_tables import read_headerless, read_trec
 from bertsmith.errors import InputError
 from bertsmith.options import DataOptions
 

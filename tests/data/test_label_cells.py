@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bertsmith.data.examples import Words, read_examples
-from bertsmith.data.opening import Known
+from bertsmith.data.schema.opening import Known
 from bertsmith.errors import InputError
 from bertsmith.options import DataOptions
 from tests import tiny

@@ -2,7 +2,7 @@ import logging
 
 import pytest
 
-from bertsmith.data.labels import class_names, fits, label_ids
+from bertsmith.data.schema.labels import class_names, fits, label_ids
 from bertsmith.errors import InputError
 
 

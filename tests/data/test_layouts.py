@@ -4,7 +4,7 @@ import pytest
 
 from bertsmith.data.cuts import cuts
 from bertsmith.data.examples import read_examples, stream_texts
-from bertsmith.data.layouts import LAYOUTS
+from bertsmith.data.schema.layouts import LAYOUTS
 from bertsmith.errors import InputError
 from bertsmith.options import DataOptions, LayoutName
 

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bertsmith.data.columns import Columns
 from bertsmith.data.examples import stream_texts
-from bertsmith.data.opening import Known
+from bertsmith.data.schema.columns import Columns
+from bertsmith.data.schema.opening import Known
 from bertsmith.errors import InputError
 from bertsmith.options import DataOptions
 

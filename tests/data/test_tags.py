@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from seqeval.metrics.sequence_labeling import get_entities
 
-from bertsmith.data.tags import parsed, spans, tags_of
+from bertsmith.data.schema.tags import parsed, spans, tags_of
 
 quick = settings(derandomize=True, deadline=None, database=None)
 TYPES = ["PER", "creative-work"]

@@ -14,9 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from bertsmith.data import vector_lines
-from bertsmith.data.vectors import read_vectors
 from bertsmith.errors import InputError
+from bertsmith.pretraining.vocab import vector_lines
+from bertsmith.pretraining.vocab.vectors import read_vectors
 
 STACK = np.arange(24, dtype=np.float32).reshape(2, 4, 3)
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)

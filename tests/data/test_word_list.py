@@ -11,9 +11,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bertsmith.data import word_list
-from bertsmith.data.word_list import read_word_list
 from bertsmith.errors import InputError
+from bertsmith.pretraining.vocab import word_list
+from bertsmith.pretraining.vocab.word_list import read_word_list
 
 WORDS = ["the", ",", '"', "null", "#", "12", "1,000", ";", "|", "id", "word", "new york", "é", "\u00a0", "a", "b"]
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)

@@ -5,10 +5,10 @@ from importlib import import_module
 
 for name in (
     "torch._dynamo",
-    "bertsmith.commands.build",
-    "bertsmith.commands.pretrain",
-    "bertsmith.commands.profile",
-    "bertsmith.report.compress_plots",
+    "bertsmith.api.build",
+    "bertsmith.api.pretrain",
+    "bertsmith.api.profile",
+    "bertsmith.report.compression.plots",
     "bertsmith.report.training_pages",
     "pytest",
     "tests.quick",

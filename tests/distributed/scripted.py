@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from bertsmith import GradientExchange
-from bertsmith.distributed.exchanges import parse
-from bertsmith.distributed.feedback import digest
+from bertsmith.distributed.exchanges.feedback import digest
+from bertsmith.distributed.exchanges.registry import parse
 
 SHAPES = {"table": (50, 24), "bias": (24,), "filter": (16, 4, 3, 3), "thin": (2, 30), "scalar": (), "head": (31, 17)}
 ONE_EACH, SEVERAL, ALL_IN_ONE = BUCKETS = 1e-6, 0.002, 25  # megabytes

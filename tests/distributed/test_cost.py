@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from bertsmith.data.order import dealt
+from bertsmith.data.batching import dealt
 from bertsmith.distributed.cost import Computation, Link, break_even, choose, step_seconds
+from bertsmith.distributed.exchanges.wire import Transfer
 from bertsmith.distributed.timing import BucketCost
-from bertsmith.distributed.wire import Transfer
 
 LINK = Link(latency=0.01, bandwidth=100)
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from bertsmith import InputError
-from bertsmith.distributed import feedback, powersgd, sparse
-from bertsmith.distributed.exchanges import EXCHANGES, _copy, dry_run, parse
-from bertsmith.distributed.wire import DryWire
+from bertsmith.distributed.exchanges import feedback, powersgd, sparse
+from bertsmith.distributed.exchanges.registry import EXCHANGES, _copy, dry_run, parse
+from bertsmith.distributed.exchanges.wire import DryWire
 from tests.distributed.processes import Processes
 from tests.distributed.scripted import (
     ALL_IN_ONE,

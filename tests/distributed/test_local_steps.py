@@ -4,8 +4,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.testing import assert_close
 
-from bertsmith.distributed.local_steps import LocalSteps
-from bertsmith.distributed.wire import DryWire, Wire
+from bertsmith.distributed.exchanges.local_steps import LocalSteps
+from bertsmith.distributed.exchanges.wire import DryWire, Wire
 from tests.distributed.processes import Processes
 
 

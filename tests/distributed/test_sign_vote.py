@@ -3,8 +3,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from bertsmith.distributed.sign_vote import SignVote
-from bertsmith.distributed.wire import DryWire, Wire
+from bertsmith.distributed.exchanges.sign_vote import SignVote
+from bertsmith.distributed.exchanges.wire import DryWire, Wire
 from tests.distributed.processes import Processes
 
 SHAPES = {"table": (9, 100), "matrix": (16, 64), "bias": (3,), "sometimes": (70,), "unused": (5, 5)}

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 
-from bertsmith.kernels import selection
-from bertsmith.kernels.selection import random_indices, take_by_bisection, take_largest
+from bertsmith.kernels.codecs import selection
+from bertsmith.kernels.codecs.selection import random_indices, take_by_bisection, take_largest
 
 INPUTS = {
     "normal": torch.randn,

@@ -4,8 +4,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bertsmith.kernels import signs as kernels
-from bertsmith.kernels.signs import blend_and_pack, descend, pack_signs, unpack, vote
+from bertsmith.kernels.codecs import signs as kernels
+from bertsmith.kernels.codecs.signs import blend_and_pack, descend, pack_signs, unpack, vote
 
 quick = settings(max_examples=30, derandomize=True, deadline=None, database=None)
 sizes = st.integers(1, 1500) | st.sampled_from([64, 256, 1024])

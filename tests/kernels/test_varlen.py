@@ -4,7 +4,7 @@ import torch
 
 from bertsmith.kernels import varlen
 from bertsmith.kernels.attention import Layout, attention
-from bertsmith.model.folder import open_model
+from bertsmith.model.io.folder import open_model
 from bertsmith.model.packed import Packed
 from tests import tiny
 

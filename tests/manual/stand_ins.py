@@ -9,7 +9,7 @@ import openpyxl
 import pyarrow
 import pyarrow.parquet
 
-from bertsmith.data.layouts import LAYOUTS
+from bertsmith.data.schema.layouts import LAYOUTS
 from bertsmith.options import listed
 from tests import tiny
 from tests.pretraining import corpora

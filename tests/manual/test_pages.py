@@ -13,7 +13,7 @@ import torch
 
 import bertsmith
 from bertsmith import cli
-from bertsmith.commands import verb
+from bertsmith.api import verb
 from tests.manual import pages
 from tests.manual.stand_ins import TABLES, StandIns, shortened
 from tests.pretraining import corpora

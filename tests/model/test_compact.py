@@ -3,7 +3,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bertsmith.model.compact import Compact, pack
+from bertsmith.model.io.compact import Compact, pack
 from bertsmith.model.rounding import Grid
 
 

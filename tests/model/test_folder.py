@@ -9,9 +9,9 @@ import transformers
 from safetensors.torch import load_file
 
 from bertsmith import InputError
-from bertsmith.compression.pruning import sliced
+from bertsmith.compression.prune.pruning import sliced
 from bertsmith.data.tokens import tokenize
-from bertsmith.model.folder import open_model
+from bertsmith.model.io.folder import open_model
 from tests import tiny
 
 

@@ -12,11 +12,11 @@ import transformers
 from torch.nn.functional import cross_entropy
 
 from bertsmith import InputError
-from bertsmith.model.folder import open_model
-from bertsmith.model.fusing import joined
-from bertsmith.model.onnx_graph import build_graph
+from bertsmith.inference.session import Session
+from bertsmith.model.io.folder import open_model
+from bertsmith.model.io.weights import joined
 from bertsmith.model.packed import Packed
-from bertsmith.runtime.session import Session
+from bertsmith.onnx_export.encoder import build_graph
 from tests import tiny
 
 CLASSIFIER, TAGGER = transformers.AutoModelForSequenceClassification, transformers.AutoModelForTokenClassification

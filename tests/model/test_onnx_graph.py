@@ -10,12 +10,12 @@ import onnxruntime
 import pytest
 import torch
 
-from bertsmith.compression.pruning import sliced
-from bertsmith.model import export
-from bertsmith.model.folder import open_model
-from bertsmith.model.int8 import simulated
-from bertsmith.model.onnx_graph import build_graph
-from bertsmith.runtime.session import Session
+from bertsmith.compression.prune.pruning import sliced
+from bertsmith.inference.session import Session
+from bertsmith.model.io.folder import open_model
+from bertsmith.onnx_export import export
+from bertsmith.onnx_export.encoder import build_graph
+from bertsmith.onnx_export.int8 import simulated
 from tests import tiny
 
 TOKENS = tiny.random_tokens([7, 60, 1, 2, 31, 7])

@@ -5,18 +5,18 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from bertsmith.commands.pretrain import starting_network
-from bertsmith.commands.pretraining_inputs import Sources, prepare
+from bertsmith.api.pretrain import starting_network
 from bertsmith.distributed.world import ALONE
 from bertsmith.options import CorpusOptions, PretrainOptions
-from bertsmith.pretraining.batches import Sampler
-from bertsmith.pretraining.corpus import Corpus
-from bertsmith.pretraining.edits import Masking
+from bertsmith.pretraining.corpus.corpus import Corpus
+from bertsmith.pretraining.corpus.parts import Part
+from bertsmith.pretraining.corpus.passages import Passages
+from bertsmith.pretraining.corpus.store_writer import open_store
+from bertsmith.pretraining.inputs import Sources, prepare
 from bertsmith.pretraining.job import Pretraining
-from bertsmith.pretraining.parts import Part
-from bertsmith.pretraining.passages import Passages
-from bertsmith.pretraining.store_building import open_store
-from bertsmith.pretraining.vocabulary import Vocabulary
+from bertsmith.pretraining.objectives.batches import Sampler
+from bertsmith.pretraining.objectives.edits import Masking
+from bertsmith.pretraining.vocab.vocabulary import Vocabulary
 from tests import tiny
 
 TOPICS = ["cat", "green", "banana", "ox"]

@@ -10,8 +10,8 @@ import transformers
 
 import bertsmith
 from bertsmith import InputError
-from bertsmith.commands.pretraining_inputs import Sources, prepare
 from bertsmith.options import PretrainOptions
+from bertsmith.pretraining.inputs import Sources, prepare
 from tests import tiny
 from tests.pretraining import corpora
 

@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.ensemble import RandomForestClassifier
 
-from bertsmith.pretraining.batches import labelled
-from bertsmith.pretraining.edits import FOREIGN, ORDERS, Masking
-from bertsmith.pretraining.passages import PAIRS
-from bertsmith.pretraining.store import WORD_START
+from bertsmith.pretraining.corpus.passages import PAIRS
+from bertsmith.pretraining.corpus.store import WORD_START
+from bertsmith.pretraining.objectives.batches import labelled
+from bertsmith.pretraining.objectives.edits import FOREIGN, ORDERS, Masking
 from tests.pretraining import corpora
 from tests.pretraining.corpora import WORDS
 

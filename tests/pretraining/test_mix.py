@@ -5,7 +5,7 @@ import pytest
 
 from bertsmith import InputError
 from bertsmith.options import ObjectiveOptions
-from bertsmith.pretraining.mix import Mix, continual_budgets
+from bertsmith.pretraining.objectives.mix import Mix, continual_budgets
 from bertsmith.training.job import Outcome, Step
 
 

@@ -9,8 +9,8 @@ import torch
 import transformers
 
 import bertsmith
-from bertsmith.model.folder import open_model
-from bertsmith.training.vocabulary import WORDS
+from bertsmith.model.io.folder import open_model
+from bertsmith.training.weights import WORDS
 from tests import tiny
 
 VECTORS = np.random.default_rng(0).normal(size=(40, 10)).astype(np.float32)

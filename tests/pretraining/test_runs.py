@@ -12,10 +12,10 @@ from safetensors.torch import load_file
 
 import bertsmith
 from bertsmith.cli import main
-from bertsmith.commands.pretraining_inputs import Sources, prepare
-from bertsmith.model.folder import open_model
+from bertsmith.model.io.folder import open_model
 from bertsmith.options import PretrainOptions
-from bertsmith.pretraining.parts import Part, divided
+from bertsmith.pretraining.corpus.parts import Part, divided
+from bertsmith.pretraining.inputs import Sources, prepare
 from tests import faults, tiny
 from tests.commands.test_parallel import on_host
 from tests.distributed.processes import Processes

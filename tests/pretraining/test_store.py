@@ -20,12 +20,13 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from bertsmith.errors import InputError
 from bertsmith.options import CorpusOptions
-from bertsmith.pretraining import pieces, store_building
-from bertsmith.pretraining.corpus import Corpus
-from bertsmith.pretraining.store import CAPITAL, WORD_START
-from bertsmith.pretraining.store_building import open_store
-from bertsmith.pretraining.word_tokenizers import word_tokenizer
-from bertsmith.pretraining.wordpiece import SPECIAL_TOKENS, wordpiece
+from bertsmith.pretraining.corpus import pieces
+from bertsmith.pretraining.corpus import store_writer as store_building
+from bertsmith.pretraining.corpus.corpus import Corpus
+from bertsmith.pretraining.corpus.store import CAPITAL, WORD_START
+from bertsmith.pretraining.corpus.store_writer import open_store
+from bertsmith.pretraining.vocab.word_tokenizers import word_tokenizer
+from bertsmith.pretraining.vocab.wordpiece import SPECIAL_TOKENS, wordpiece
 
 PIECES = [*SPECIAL_TOKENS.values(), "play", "##ing", "cat", "dog", "##s", ".", "[", "]", "sep", "e"]
 TOKENIZER = wordpiece({piece: index for index, piece in enumerate(PIECES)}, lowercase=True)
@@ -198,7 +199,7 @@ def test_a_cache_that_cannot_be_made_names_the_option(tmp_path):
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 def test_a_full_disk_is_explained(tmp_path, monkeypatch):
-    monkeypatch.setattr("bertsmith.pretraining.store_writer.array_file", lambda *_: Path("/dev/full"))
+    monkeypatch.setattr("bertsmith.pretraining.corpus.store_writer.array_file", lambda *_: Path("/dev/full"))
     with pytest.raises(OSError, match="no room") as error:
         store_of(tmp_path, "cat")
     assert error.value.errno == errno.ENOSPC and not list((tmp_path / "cache").glob(".*.partial"))
@@ -206,7 +207,8 @@ def test_a_full_disk_is_explained(tmp_path, monkeypatch):
 
 STALLING = """
 import pickle, sys
-from bertsmith.pretraining import store_building, store_writer
+from bertsmith.pretraining.corpus import store_writer as store_building
+from bertsmith.pretraining.corpus import store_writer
 store_writer.describe = lambda *_: (print(flush=True), sys.stdin.read())
 store_building.open_store(*pickle.load(sys.stdin.buffer))
 """

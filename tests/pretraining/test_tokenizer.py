@@ -11,9 +11,9 @@ import transformers
 
 from bertsmith.errors import InputError
 from bertsmith.options import CorpusOptions
-from bertsmith.pretraining import wordpiece
-from bertsmith.pretraining.corpus import Corpus
-from bertsmith.pretraining.tokenizer import named_tokenizer, trained_tokenizer
+from bertsmith.pretraining.corpus.corpus import Corpus
+from bertsmith.pretraining.vocab import wordpiece
+from bertsmith.pretraining.vocab.tokenizer import named_tokenizer, trained_tokenizer
 from tests import tiny
 
 SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
@@ -48,7 +48,7 @@ def test_a_trained_tokenizer_is_berts(corpus, tmp_path):
 @pytest.mark.parametrize("size", [200, 46])  # the second has room for only some of the equally rare characters
 def test_training_is_the_same_in_another_process(corpus, tmp_path, size):
     code = (
-        "import sys; from bertsmith.pretraining.wordpiece import learned_wordpiece; "
+        "import sys; from bertsmith.pretraining.vocab.wordpiece import learned_wordpiece; "
         f"print(ascii(learned_wordpiece([sys.stdin.buffer.read().decode()], {size}).to_str()))"
     )
     other = subprocess.check_output([sys.executable, "-c", code], input=corpus.files[0].path.read_bytes())

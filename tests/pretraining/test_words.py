@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from bertsmith.data.tokens import unknown_word
 from bertsmith.errors import InputError
 from bertsmith.options import PretrainOptions
-from bertsmith.pretraining.word_tokenizers import word_tokenizer
-from bertsmith.pretraining.words import read_lexicon
+from bertsmith.pretraining.vocab.word_tokenizers import word_tokenizer
+from bertsmith.pretraining.vocab.words import read_lexicon
 
 WORDS = ["end", ".", "don't", "b.i.d.", "e-mail", "e", "-", "[PAD]", "'s", "new york", "new", "<NUM>", "x"]
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from bertsmith.report.compress_page import compress_page
+from bertsmith.report.compression.page import compress_page
 from bertsmith.report.summary import print_summary
 from bertsmith.results import Candidate, FinetuneResult
 from tests.report.compressions import compression, from_recipe, measurements, shape, training_log

@@ -7,10 +7,9 @@ import matplotlib
 import pytest
 from rich.console import Console
 
-from bertsmith.profile_results import Forecast
-from bertsmith.report.profile_page import profile_page
-from bertsmith.report.profile_summary import profile_tables
-from bertsmith.report.profile_text import best, rate
+from bertsmith.report.profile.page import profile_page
+from bertsmith.report.profile.text import best, profile_tables, rate
+from bertsmith.results import Forecast
 from tests.profiles import one_process, profile
 from tests.report.reading import plot_texts
 

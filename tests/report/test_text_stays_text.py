@@ -13,8 +13,8 @@ from markdown_it import MarkdownIt
 
 import bertsmith
 from bertsmith.cli import main
+from bertsmith.inference.writers import as_text
 from bertsmith.report.curves import curves_plot
-from bertsmith.report.predictions import as_text
 from bertsmith.report.summary import print_summary
 from bertsmith.report.terminal import one_line, printable
 from bertsmith.results import EvaluateResult

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import bertsmith
-from bertsmith.runtime import cores
+from bertsmith.inference import cores
 from tests import faults
 
 V1, V2 = "4:memory:/pod/box\n2:cpu,cpuacct:/pod/box\n0::/\n", "0::/pod/box\n"

@@ -9,12 +9,12 @@ from seqeval.metrics import classification_report
 from sklearn.calibration import calibration_curve
 from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
 
-from bertsmith.data.columns import Columns
 from bertsmith.data.examples import Examples, Words
-from bertsmith.report import breakdown
-from bertsmith.report.findings import MOST_MISTAKES, Choices, Values
-from bertsmith.scoring.entities import confusions
-from bertsmith.scoring.tasks import TASKS
+from bertsmith.data.schema.columns import Columns
+from bertsmith.report.scores import breakdown
+from bertsmith.report.scores.findings import MOST_MISTAKES, Choices, Values
+from bertsmith.tasks.lookup import TASKS
+from bertsmith.tasks.tagging.entities import confusions
 from tests import tiny
 
 NAMES = ["a", "b", "c", "d"]

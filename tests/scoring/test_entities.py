@@ -3,8 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from seqeval.metrics import classification_report
 
-from bertsmith.data.tags import spans
-from bertsmith.scoring.entities import entity_metrics
+from bertsmith.data.schema.tags import spans
+from bertsmith.tasks.tagging.entities import entity_metrics
 
 TAG = st.sampled_from(["O", "O", *(f"{prefix}-{kind}" for prefix in "BIES" for kind in ["PER", "creative-work"])])
 PAIR = st.tuples(TAG, TAG) | TAG.map(lambda tag: (tag, tag))

@@ -4,11 +4,11 @@ from scipy import stats
 from sklearn import metrics as oracle
 
 from bertsmith.data.tokens import Tokens
-from bertsmith.scoring.classification import Classification
-from bertsmith.scoring.comparison import contributions, drop_interval, losses
-from bertsmith.scoring.multilabel import Multilabel
-from bertsmith.scoring.regression import Regression
-from bertsmith.scoring.task import Labelled
+from bertsmith.tasks.base import Labelled
+from bertsmith.tasks.classification.task import Classification
+from bertsmith.tasks.comparison import contributions, drop_interval, losses
+from bertsmith.tasks.multilabel.task import Multilabel
+from bertsmith.tasks.regression.task import Regression
 
 
 def labelled(targets):

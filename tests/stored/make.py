@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 import bertsmith
-from bertsmith.pretraining.store import Store
+from bertsmith.pretraining.corpus.store import Store
 from bertsmith.training.checkpoints import saved_checkpoints
 from tests import faults, quick, tiny  # noqa: F401
 from tests.pretraining import corpora

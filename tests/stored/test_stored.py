@@ -14,10 +14,10 @@ from safetensors.torch import load_file, save_file
 
 import bertsmith
 from bertsmith.cli import main
-from bertsmith.model.folder import open_model
+from bertsmith.inference.manifest import FORMAT_VERSION as MODEL_VERSION
+from bertsmith.model.io.folder import open_model
 from bertsmith.options import spelled
-from bertsmith.pretraining.store import FORMAT_VERSION as STORE_VERSION
-from bertsmith.runtime.manifest import FORMAT_VERSION as MODEL_VERSION
+from bertsmith.pretraining.corpus.store import FORMAT_VERSION as STORE_VERSION
 from bertsmith.training.checkpoint_file import FORMAT_VERSION as CHECKPOINT_VERSION
 from tests import faults
 from tests.stored import make
@@ -99,7 +99,7 @@ def test_a_store_has_its_recorded_arrays_and_trains_as_a_new_one(recorded):
     assert make.arrays(Path("store")) == recorded["store"]
     first, folder = the_store_in_the_cache()
     before = contents(folder)
-    with faults.before("bertsmith.pretraining.store_building.write_store", 1, faults.forbid):
+    with faults.before("bertsmith.pretraining.corpus.store_writer.write_store", 1, faults.forbid):
         again = bertsmith.pretrain("corpus.txt", model="encoder", out="again", store="cache", **make.PRETRAINING)
     assert (again.metrics, contents(folder)) == (first.metrics, before)
 

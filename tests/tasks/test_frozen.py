@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import torch
 
-from bertsmith.model.folder import open_model
+from bertsmith.finetuning import frozen
+from bertsmith.finetuning.frozen import FrozenBelow
+from bertsmith.model.io.folder import open_model
 from bertsmith.model.packed import Packed
-from bertsmith.tasks import frozen
-from bertsmith.tasks.frozen import FrozenBelow
 from tests import tiny
 
 TOKENS, ROWS = tiny.random_tokens([5, 30, 2, 17, 9]), np.array([3, 0, 4])

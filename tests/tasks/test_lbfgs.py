@@ -2,7 +2,7 @@ import pytest
 import scipy.optimize
 import torch
 
-from bertsmith.tasks.lbfgs import minimize
+from bertsmith.finetuning.lbfgs import minimize
 
 
 @pytest.mark.parametrize("scale", [0.01, 1, 100])

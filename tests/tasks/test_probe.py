@@ -5,8 +5,8 @@ import transformers
 from sklearn.linear_model import LogisticRegression
 
 import bertsmith
-from bertsmith.tasks.losses import LOSSES
-from bertsmith.tasks.probe import _fit
+from bertsmith.finetuning.probe import _fit
+from bertsmith.tasks.head import LOSSES
 from tests import tiny
 
 

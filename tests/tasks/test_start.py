@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from bertsmith.tasks.start import default_epochs
+from bertsmith.finetuning.start import default_epochs
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import bertsmith
 from bertsmith import InputError
-from bertsmith.commands import finetune as finetune_module
+from bertsmith.api import finetune as finetune_module
 from bertsmith.options import spelled
 from bertsmith.training import checkpoints
 from bertsmith.training.checkpoint_file import DamagedError, read_checkpoint, write_checkpoint
@@ -123,7 +123,7 @@ def test_sigterm_finishes_the_step_saves_and_says_how_to_go_on(run, assert_resum
 
 
 def test_sigterm_outside_the_loop_ends_the_command_too(run):
-    status, errors = run.in_a_process("bertsmith.commands.finetune.train", 1, faults.terminate)
+    status, errors = run.in_a_process("bertsmith.api.finetune.train", 1, faults.terminate)
     assert (status, errors.splitlines()[-1]) == (130, "error: Interrupted.")
     assert list(run.files()) == ["run.json"]
 
@@ -227,7 +227,7 @@ def test_the_clock_decides_when_to_save_by_default(run, monkeypatch):
     [
         (SAVE, 3, "step-00000012.safetensors", 8),
         (STEP, 10, "metrics.jsonl", 8),
-        ("bertsmith.model.folder.save_file", 1, "model.safetensors", 24),
+        ("bertsmith.model.io.folder.save_file", 1, "model.safetensors", 24),
     ],
 )
 def test_a_full_disk_is_explained_and_loses_no_checkpoint(run, assert_resumes, target, call, name, saved):
@@ -244,7 +244,7 @@ def test_a_full_disk_is_explained_and_loses_no_checkpoint(run, assert_resumes, t
 
 def test_a_full_disk_is_one_message_and_status_1(run, capsys):
     flags = [str(word) for name, value in run.options.items() for word in (spelled(name), value)]
-    with faults.small_disk() as fill, before("bertsmith.compression.examiner.write_onnx", 6, fill):
+    with faults.small_disk() as fill, before("bertsmith.compression.benchmark.write_onnx", 6, fill):
         status = faults.main(["build", str(run.data), *flags, "--max-drop", "100"])
     assert status == 1
     assert capsys.readouterr().err.splitlines()[-1] == (
@@ -256,7 +256,7 @@ def test_a_full_disk_is_one_message_and_status_1(run, capsys):
 def test_build_never_trains_twice(run, whole):
     run.options |= {"max_drop": 100, "compress_steps": 0}
     assert (
-        run.in_a_process("bertsmith.commands.shipping.Shipment._compare", 1, faults.kill, verb="build")[0]
+        run.in_a_process("bertsmith.compression.output.Shipment._compare", 1, faults.kill, verb="build")[0]
         == -signal.SIGKILL
     )
     assert (run.out / "model.safetensors").read_bytes() == whole[1]["model.safetensors"]

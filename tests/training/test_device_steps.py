@@ -12,21 +12,21 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import bertsmith
-from bertsmith.commands.finetune import prepare
-from bertsmith.commands.inputs import Files
-from bertsmith.compression import trainer
-from bertsmith.compression.matches import MATCH_LOSSES
-from bertsmith.distributed import exchanges
-from bertsmith.distributed.buckets import Bucket
+from bertsmith.api.finetune import prepare
+from bertsmith.compression.distill import trainer
+from bertsmith.compression.distill.matches import MATCH_LOSSES
+from bertsmith.distributed.exchanges import registry as exchanges
+from bertsmith.distributed.exchanges.base import Bucket
+from bertsmith.distributed.exchanges.local_steps import LocalSteps
+from bertsmith.distributed.exchanges.wire import DryWire
 from bertsmith.distributed.joining import joined
-from bertsmith.distributed.local_steps import LocalSteps
-from bertsmith.distributed.wire import DryWire
 from bertsmith.distributed.world import ALONE
+from bertsmith.finetuning.datasets import Files
+from bertsmith.finetuning.job import Evaluator, supervised_job
+from bertsmith.finetuning.start import starting_network
 from bertsmith.kernels import varlen
 from bertsmith.options import FinetuneOptions
-from bertsmith.tasks.losses import Objective
-from bertsmith.tasks.start import starting_network
-from bertsmith.tasks.supervised import Evaluator, supervised_job
+from bertsmith.tasks.head import Objective
 from bertsmith.training.job import Outcome
 from bertsmith.training.optimizer import trainable
 from bertsmith.training.stepper import Stepper

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from bertsmith.training import hardware
+from bertsmith.training import device as hardware
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ from safetensors.torch import load_file
 from torch.nn.functional import cross_entropy
 
 import bertsmith
-from bertsmith.data.order import Shuffle
+from bertsmith.data.batching import Shuffle
 from bertsmith.kernels import dropout
-from bertsmith.scoring.classification import Classification
+from bertsmith.tasks.classification.task import Classification
 from tests import tiny
 
 ROWS = tiny.rows(44, longest=30)  # the last batch of an epoch is short
@@ -86,7 +86,7 @@ def test_layer_decay_and_smoothing_equal_a_plain_loop(run, tmp_path):
 def test_accumulation_changes_nothing(run, monkeypatch):
     _, whole = run("whole", steps=12)
     assert_same_weights(run("five", steps=12, accumulate=5)[1], whole)
-    monkeypatch.setattr("bertsmith.tasks.batches.PASS_TOKENS", 40)
+    monkeypatch.setattr("bertsmith.training.job.PASS_TOKENS", 40)
     assert_same_weights(run("automatic", steps=12)[1], whole)
 
 
@@ -132,7 +132,7 @@ def test_frozen_layers_are_kept_only_for_a_second_epoch_and_give_the_same_weight
     assert "frozen layers' states" not in caplog.text
     kept = run("kept", epochs=2, freeze=2)[1]
     assert "frozen layers' states" in caplog.text
-    monkeypatch.setattr("bertsmith.tasks.frozen.MOST_BYTES", 0)
+    monkeypatch.setattr("bertsmith.finetuning.frozen.MOST_BYTES", 0)
     assert_same_weights(kept, run("computed", epochs=2, freeze=2)[1])
 
 

@@ -5,8 +5,7 @@ import torch
 import transformers
 
 from bertsmith.options import TrainingOptions
-from bertsmith.training.optimizer import Optimizer
-from bertsmith.training.schedules import rate_share
+from bertsmith.training.optimizer import Optimizer, rate_share
 
 
 def test_loss_scaling_changes_nothing_and_an_overflow_skips_its_step():

@@ -1,1 +1,1 @@
-"""Structured pruning, and the search for a speed or accuracy target."""
+"""Compression: from a trained model to a small, measured model.onnx. See `pipeline`."""

@@ -5,12 +5,12 @@ import math
 import time
 from collections.abc import Callable
 
-from bertsmith.compression.recipe import Recipe
-from bertsmith.compression.rules import last_start
+from bertsmith.compression.qat.schedules import last_start
+from bertsmith.compression.recipe.schema import Recipe
 from bertsmith.distributed.world import World
 from bertsmith.errors import InputError
+from bertsmith.finetuning.start import default_epochs
 from bertsmith.options import CompressOptions
-from bertsmith.tasks.start import default_epochs
 
 log = logging.getLogger(__name__)
 

@@ -4,9 +4,9 @@ from dataclasses import asdict, dataclass, field
 
 from pydantic import TypeAdapter
 
-from bertsmith.compression.latency import LatencyTable
-from bertsmith.compression.recipe import Round
-from bertsmith.distributed.messages import State
+from bertsmith.compression.prune.latency import LatencyTable
+from bertsmith.compression.recipe.schema import Round
+from bertsmith.distributed.world import State
 from bertsmith.results import Candidate
 
 

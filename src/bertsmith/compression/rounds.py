@@ -5,16 +5,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
+from bertsmith.compression.benchmark import Examiner
 from bertsmith.compression.budget import Budget
-from bertsmith.compression.calibration import Calibration
-from bertsmith.compression.examiner import Examiner
+from bertsmith.compression.distill.trainer import Trained, Trainer
 from bertsmith.compression.progress import Progress
-from bertsmith.compression.pruner import Pruner
+from bertsmith.compression.prune.calibration import Calibration
+from bertsmith.compression.prune.pruner import Pruner
 from bertsmith.compression.search import Proposal, Target
-from bertsmith.compression.trainer import Trained, Trainer
-from bertsmith.data.places import counted
-from bertsmith.distributed.messages import State
-from bertsmith.model.folder import Model
+from bertsmith.data.formats.table import counted
+from bertsmith.distributed.world import State
+from bertsmith.model.io.folder import Model
 from bertsmith.results import Candidate
 from bertsmith.training.checkpoints import SEARCH, Checkpoints, remove_checkpoints
 from bertsmith.training.loop import Stage

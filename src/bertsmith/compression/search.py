@@ -8,14 +8,14 @@ from functools import cache
 
 import numpy as np
 
-from bertsmith.compression.examiner import Examiner, Export
-from bertsmith.compression.judge import DropJudge
-from bertsmith.compression.latency import LatencyTable
-from bertsmith.compression.narrowing import possible_widths
+from bertsmith.compression.benchmark import Examiner, Export
+from bertsmith.compression.constraint import DropJudge
 from bertsmith.compression.progress import Progress
-from bertsmith.compression.pruner import Pruner
-from bertsmith.compression.recipe import Round
-from bertsmith.compression.selection import select
+from bertsmith.compression.prune.importance import select
+from bertsmith.compression.prune.latency import LatencyTable
+from bertsmith.compression.prune.narrowing import possible_widths
+from bertsmith.compression.prune.pruner import Pruner
+from bertsmith.compression.recipe.schema import Round
 
 log = logging.getLogger(__name__)
 

@@ -8,18 +8,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bertsmith.data.class_ids import find_id_names
-from bertsmith.data.columns import Columns, holds_lists, label_column, named, text_columns
-from bertsmith.data.delimited import filled
-from bertsmith.data.header import fold, shown
-from bertsmith.data.inference import infer_task
-from bertsmith.data.label_cells import LabelCells, parse_labels
-from bertsmith.data.labels import integers
-from bertsmith.data.lines import Row
-from bertsmith.data.list_cells import listed_items, listed_strings
-from bertsmith.data.opening import Known, opened
-from bertsmith.data.places import Places, counted
-from bertsmith.data.table import Listed, Table, Unusable
+from bertsmith.data.formats.delimited import filled
+from bertsmith.data.formats.files import Row
+from bertsmith.data.formats.header import fold, shown
+from bertsmith.data.formats.table import Listed, Places, Table, Unusable, counted
+from bertsmith.data.schema.class_ids import find_id_names
+from bertsmith.data.schema.columns import Columns, holds_lists, label_column, named, text_columns
+from bertsmith.data.schema.label_cells import LabelCells, listed_items, listed_strings, parse_labels
+from bertsmith.data.schema.labels import integers
+from bertsmith.data.schema.opening import Known, opened
+from bertsmith.data.schema.task_inference import infer_task
 from bertsmith.errors import InputError
 from bertsmith.options import DataOptions, TaskName
 

@@ -14,7 +14,7 @@ import numpy as np
 from pydantic import Field
 
 from bertsmith.data.examples import Examples, Text
-from bertsmith.data.places import counted
+from bertsmith.data.formats.table import counted
 
 log = logging.getLogger(__name__)
 

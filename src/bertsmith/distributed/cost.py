@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from bertsmith.distributed.exchanges.wire import Transfer
 from bertsmith.distributed.timing import BucketCost
-from bertsmith.distributed.wire import Transfer
 
 BYTES_IN_MBIT = 125_000
 GPU_SLOWDOWN = 1.07  # of a backward pass while NCCL works beside it (Agarwal et al. 2022)

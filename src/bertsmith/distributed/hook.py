@@ -15,12 +15,12 @@ from torch import Tensor, nn
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from bertsmith.distributed.buckets import Bucket, Scale
 from bertsmith.distributed.clock import Moment
-from bertsmith.distributed.exchanges import parse
-from bertsmith.distributed.feedback import digest
+from bertsmith.distributed.exchanges.base import Bucket, Scale
+from bertsmith.distributed.exchanges.feedback import digest
+from bertsmith.distributed.exchanges.registry import parse
+from bertsmith.distributed.exchanges.wire import Wire
 from bertsmith.distributed.timing import StepCost, Timed, step_cost
-from bertsmith.distributed.wire import Wire
 from bertsmith.errors import InputError
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from bertsmith.distributed.clock import Moment
-from bertsmith.distributed.wire import Transfer, Wire
+from bertsmith.distributed.exchanges.wire import Transfer, Wire
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
-"""The processes of a run, and how they agree. Every method is a collective: all call it, in the same order."""
+"""The processes of a run, and how they agree. What they tell each other travels as safetensors, never as a pickle."""
 
+import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,9 +9,30 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 import torch.distributed as dist
+from safetensors.torch import load, save
+from torch import Tensor
 
-from bertsmith.distributed.messages import State, packed, unpacked
 from bertsmith.errors import InputError
+
+State = dict[str, Any]  # each value is a tensor or a JSON value
+
+VALUES = "/values"
+
+
+def packed(state: State) -> Tensor:
+    tensors = {name: value.contiguous() for name, value in state.items() if isinstance(value, Tensor)}
+    values = json.dumps({name: value for name, value in state.items() if name not in tensors})
+    return _as_tensor(save(tensors | {VALUES: _as_tensor(values.encode())}))
+
+
+def unpacked(message: Tensor) -> State:
+    tensors = load(message.numpy().tobytes())
+    return json.loads(tensors.pop(VALUES).numpy().tobytes()) | tensors
+
+
+def _as_tensor(content: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(content), dtype=torch.uint8)
+
 
 T = TypeVar("T")
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from bertsmith.data.tokens import Tokens
+from bertsmith.inference.cores import limited_torch_threads
 from bertsmith.kernels.precision import computing_in
 from bertsmith.model.encoder import ACTIVATIONS, Encoder, Linear, hidden_norm
 from bertsmith.model.packed import Packed
 from bertsmith.model.spec import Spec
-from bertsmith.runtime.cores import limited_torch_threads
 
 
 class Classifier(nn.Module):

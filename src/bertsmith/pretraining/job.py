@@ -9,20 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bertsmith.data.order import Shuffle
+from bertsmith.data.batching import Shuffle
 from bertsmith.distributed.world import World
 from bertsmith.errors import InputError
 from bertsmith.kernels.attention import send
 from bertsmith.options import PretrainOptions
-from bertsmith.pretraining.batches import Batch, Rows, Sampler, labelled
 from bertsmith.pretraining.memory import pass_tokens
-from bertsmith.pretraining.mix import Mix, Tasks
 from bertsmith.pretraining.network import Network
+from bertsmith.pretraining.objectives.batches import Batch, Rows, Sampler, labelled
+from bertsmith.pretraining.objectives.mix import Mix, Tasks
 from bertsmith.report.summary import describe
 from bertsmith.results import Metrics
-from bertsmith.tasks.batches import micro_batches
-from bertsmith.training.job import Job, Outcome, Step
-from bertsmith.training.state import DIVERGENCE_ADVICE
+from bertsmith.training.checkpoints import DIVERGENCE_ADVICE
+from bertsmith.training.job import Job, Outcome, Step, micro_batches
 
 log = logging.getLogger(__name__)
 

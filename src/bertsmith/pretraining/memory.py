@@ -4,9 +4,9 @@ import os
 
 import torch
 
+from bertsmith.inference.cores import usable_memory
 from bertsmith.pretraining.network import Network
-from bertsmith.runtime.cores import usable_memory
-from bertsmith.tasks.batches import usual_pass_tokens
+from bertsmith.training.job import usual_pass_tokens
 
 # Of a device's whole memory. What is free changes, and a resumed run must cut its steps as before.
 GPU_SHARE, CPU_SHARE = 0.6, 0.2

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from bertsmith.errors import InputError
+from bertsmith.finetuning.start import drawn, thaw, with_dropout
+from bertsmith.inference.hub import HEADS_FILE
 from bertsmith.model.encoder import ACTIVATIONS, Encoder, Linear
-from bertsmith.model.folder import Model
-from bertsmith.model.weights import LANGUAGE
-from bertsmith.pretraining.batches import Batch
-from bertsmith.pretraining.heads import Shared
-from bertsmith.pretraining.objectives import OBJECTIVES
-from bertsmith.runtime.hub import HEADS_FILE
-from bertsmith.tasks.start import drawn, thaw, with_dropout
-from bertsmith.training.vocabulary import WORDS
+from bertsmith.model.io.folder import Model
+from bertsmith.model.io.weights import LANGUAGE
+from bertsmith.pretraining.objectives.batches import Batch
+from bertsmith.pretraining.objectives.heads import Shared
+from bertsmith.pretraining.objectives.registry import OBJECTIVES
+from bertsmith.training.weights import WORDS
 
 POSITIONS = "encoder.embeddings.positions.weight"
 TASK_VECTORS = "task_vectors"

@@ -7,12 +7,12 @@ from torch import Tensor, nn
 from bertsmith.data.tokens import Tokens
 from bertsmith.errors import InputError
 from bertsmith.kernels.attention import send
-from bertsmith.model.folder import Model
+from bertsmith.model.io.folder import Model
+from bertsmith.model.io.sentence_transformers import Mode, Pipeline
 from bertsmith.model.packed import Packed
-from bertsmith.model.sentence_transformers import Mode, Pipeline
 from bertsmith.options import Pooling
-from bertsmith.pretraining.heads import PROJECTION_SIZE, QuickThoughts
 from bertsmith.pretraining.network import Network
+from bertsmith.pretraining.objectives.heads import PROJECTION_SIZE, QuickThoughts
 
 
 def heads_for(pooling: Pooling) -> list[str]:

@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from tokenizers import Tokenizer
 
-from bertsmith.model.config import ModelConfig
-from bertsmith.model.families import FAMILIES
-from bertsmith.model.folder import Model
-from bertsmith.model.weights import LANGUAGE
+from bertsmith.finetuning.start import SIGN_RATE_SHARE
+from bertsmith.inference.manifest import Manifest
+from bertsmith.model.io.config import ModelConfig
+from bertsmith.model.io.families import FAMILIES
+from bertsmith.model.io.folder import Model
+from bertsmith.model.io.weights import LANGUAGE
 from bertsmith.options import PretrainOptions, Size
 from bertsmith.pretraining.network import Network
-from bertsmith.runtime.manifest import Manifest
-from bertsmith.tasks.start import SIGN_RATE_SHARE
 from bertsmith.training.updates import full_name
-from bertsmith.training.vocabulary import WORDS
+from bertsmith.training.weights import WORDS
 
 HEAD_SIZE = 64
 BASE_SPREAD = 0.02  # BERT's, of new weights. In a narrow model it would let little of the input through.

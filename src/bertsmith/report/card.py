@@ -10,7 +10,8 @@ from typing import Any
 import yaml
 
 from bertsmith.options import TaskName
-from bertsmith.report import compress_text, quantities
+from bertsmith.report import quantities
+from bertsmith.report.compression import text as compress_text
 from bertsmith.report.pages import fill
 from bertsmith.report.terminal import one_line
 from bertsmith.report.wording import ENCODER, WORDINGS, Wording

@@ -11,7 +11,7 @@ def _shown(value: object) -> object:
 
 
 _TEMPLATES = Environment(
-    loader=PackageLoader("bertsmith.report", "."),
+    loader=PackageLoader("bertsmith.report"),
     autoescape=select_autoescape(disabled_extensions=["md.jinja"], default=True),
     finalize=_shown,
     undefined=StrictUndefined,

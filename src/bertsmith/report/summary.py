@@ -3,12 +3,10 @@
 from rich.console import Console
 from rich.table import Table
 
-from bertsmith.profile_results import ProfileResult
-from bertsmith.report.compress_summary import compress_summary
-from bertsmith.report.profile_summary import profile_tables
+from bertsmith.report.compression.text import compress_summary
+from bertsmith.report.profile.text import profile_tables
 from bertsmith.report.quantities import by_data, metric_title, overall, score, size
-from bertsmith.report.tables import figures_table
-from bertsmith.report.terminal import one_line, printable
+from bertsmith.report.terminal import figures_table, one_line, printable
 from bertsmith.report.wording import NO_BETTER_THAN_CONSTANT
 from bertsmith.results import (
     CheckResult,
@@ -19,6 +17,7 @@ from bertsmith.results import (
     FinetuneResult,
     Metrics,
     PretrainResult,
+    ProfileResult,
     Scores,
 )
 

@@ -1,4 +1,4 @@
-"""Log lines and progress, on standard error: a bar in a terminal, plain lines elsewhere."""
+"""Log lines, progress and tables in the terminal. Progress is a bar there, and plain lines elsewhere."""
 
 import logging
 import re
@@ -6,9 +6,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
+from rich import box
 from rich.console import Console
+from rich.table import Table
 
 log = logging.getLogger(__name__)
+
 
 # Users' text passes through here, so nothing in it is read as markup.
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -96,3 +99,11 @@ def progress(title: str, total: int) -> Iterator[Callable[[int, str], None]]:
             log.info(f"{title} {done:,}/{total:,}  {(now - started) * (total - done) / done:,.0f} s left  {note}")
 
     yield line
+
+
+def figures_table(*headings: str) -> Table:
+    """A column of names, then a column of figures for each heading."""
+    table = Table("", *headings, box=box.SIMPLE_HEAD, pad_edge=False)
+    for column in table.columns[1:]:
+        column.justify = "right"
+    return table

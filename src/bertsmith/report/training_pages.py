@@ -1,10 +1,10 @@
 """report.html of `finetune` and `pretrain`. They hold no timings, so the same run gives the same file."""
 
 from bertsmith.report import quantities
-from bertsmith.report.findings import Findings
 from bertsmith.report.pages import fill
 from bertsmith.report.quantities import Log
-from bertsmith.report.score_sections import score_sections
+from bertsmith.report.scores.findings import Findings
+from bertsmith.report.scores.sections import score_sections
 from bertsmith.report.wording import NO_BETTER_THAN_CONSTANT
 from bertsmith.results import FinetuneResult, PretrainResult
 

@@ -1,1 +1,1 @@
-"""Fine-tuning as a Job: its batches, the loss of each task, and the weights that it starts from."""
+"""The tasks, a folder each: task.py has labels and metrics and needs no torch; head.py has the losses."""

@@ -11,8 +11,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from bertsmith.distributed.messages import State
-from bertsmith.runtime.files import atomic, refuse_newer
+from bertsmith.distributed.world import State
+from bertsmith.inference.files import atomic, refuse_newer
 
 FORMAT_VERSION = 1
 

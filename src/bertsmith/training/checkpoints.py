@@ -1,22 +1,32 @@
-"""--out/checkpoints: when to save, which checkpoints to keep, and which to resume from."""
+"""--out/checkpoints: what a checkpoint holds, when to save one, which to keep, and which to resume from."""
 
 import logging
 import re
 import time
 from collections.abc import Iterator, Mapping, Sequence, Set
 from pathlib import Path
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from bertsmith.distributed.messages import State
-from bertsmith.distributed.world import World
+from bertsmith.distributed.world import State, World
 from bertsmith.errors import InputError
-from bertsmith.runtime.files import explaining_full_disk, remove_partials, sync
+from bertsmith.inference.files import explaining_full_disk, remove_partials, sync
 from bertsmith.training.checkpoint_file import DamagedError, flat, nested, read_checkpoint, write_checkpoint
-from bertsmith.training.state import DIVERGENCE_ADVICE, Part
 
 log = logging.getLogger(__name__)
+
+DIVERGENCE_ADVICE = "Lower --lr, or use --precision fp32."
+
+
+class Part(Protocol):
+    def state_dict(self) -> State:
+        """The live tensors, not copies of them."""
+
+    def load_state_dict(self, state: State) -> None:
+        """Copies what it keeps: the tensors are mapped from a file that will be removed."""
+
 
 CHECKPOINTS = "checkpoints"
 NAME = "step-{}.safetensors"

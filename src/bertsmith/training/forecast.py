@@ -9,12 +9,12 @@ from torch.futures import Future
 
 from bertsmith.distributed.clock import Moment
 from bertsmith.distributed.cost import Computation, Link, step_seconds
-from bertsmith.distributed.exchanges import dry_run
-from bertsmith.distributed.local_steps import LocalSteps
+from bertsmith.distributed.exchanges.local_steps import LocalSteps
+from bertsmith.distributed.exchanges.registry import dry_run
+from bertsmith.distributed.exchanges.sign_vote import SignVote
+from bertsmith.distributed.exchanges.wire import DryWire
 from bertsmith.distributed.probes import measure_contention, measure_link
-from bertsmith.distributed.sign_vote import SignVote
 from bertsmith.distributed.timing import BucketCost, timed
-from bertsmith.distributed.wire import DryWire
 from bertsmith.training.job import Outcome
 from bertsmith.training.stepper import Stepper
 from bertsmith.training.updates import Bucketed, Setting

@@ -1,4 +1,4 @@
-"""What a kind of training gives the loop, and what it gets back."""
+"""What a kind of training gives the loop and gets back, and how a step's rows become micro-batches."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,11 +6,14 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
+from bertsmith.data.batching import PASS_TOKENS, dealt
+from bertsmith.distributed.world import World
 from bertsmith.model.encoder import Encoder
 from bertsmith.results import Metrics
-from bertsmith.training.vocabulary import UsedRows
+from bertsmith.training.weights import UsedRows
 
 B = TypeVar("B")
 
@@ -94,3 +97,26 @@ class Job(Generic[B]):
     def keep_used_rows(self) -> UsedRows | None:
         """From now on only they are trained, and so only they are sent."""
         return None if self.token_ids is None else UsedRows(self.encoder.embeddings, self.token_ids)
+
+
+GPU_PASS_TOKENS = 16_384
+
+
+def usual_pass_tokens(device: torch.device) -> int:
+    return PASS_TOKENS if device.type == "cpu" else GPU_PASS_TOKENS
+
+
+def micro_batches(
+    rows: np.ndarray,
+    lengths: np.ndarray,
+    accumulate: int | None,
+    world: World,
+    device: torch.device,
+    pass_tokens: int | None = None,
+) -> tuple[list[np.ndarray], bool]:
+    """And whether they count. The others wait for the gradient of a process without rows, so it makes one of zero."""
+    own = dealt(rows, lengths, world.rank, world.size)
+    if not len(own):
+        return [rows[:1]], False
+    passes = accumulate or math.ceil(lengths[own].sum() / (pass_tokens or usual_pass_tokens(device)))
+    return np.array_split(own, min(len(own), passes)), True

@@ -6,20 +6,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from bertsmith.kernels.memory import reusing_memory
+from bertsmith.kernels.precision import reusing_memory
 from bertsmith.report.summary import describe
 from bertsmith.report.terminal import progress
-from bertsmith.training.checkpoints import ROUND, Checkpoints
+from bertsmith.training.checkpoints import ROUND, Checkpoints, Part
 from bertsmith.training.interrupts import deferred_interrupt
 from bertsmith.training.job import Outcome
 from bertsmith.training.metrics_log import MetricsLog
+from bertsmith.training.optimizer import rate_share
 from bertsmith.training.plan import make_plan
-from bertsmith.training.schedules import rate_share
-from bertsmith.training.state import Part
 from bertsmith.training.stepper import Stepper
 from bertsmith.training.updates import Setting, can_overlap, full_name
-from bertsmith.training.vocabulary import WORDS
-from bertsmith.training.weights import Best, Weights
+from bertsmith.training.weights import WORDS, Best, Weights
 
 log = logging.getLogger(__name__)
 

@@ -9,9 +9,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from bertsmith.distributed.messages import State
-from bertsmith.distributed.world import World
-from bertsmith.runtime.files import atomic, explaining_full_disk
+from bertsmith.distributed.world import State, World
+from bertsmith.inference.files import atomic, explaining_full_disk
 
 METRICS_FILE = "metrics.jsonl"
 

@@ -1,17 +1,35 @@
-"""AdamW with layer-wise rates, in which clipping and loss scaling cost no pass of their own over the gradients."""
+"""AdamW with layer-wise learning rates and their schedules. Clipping and loss scaling are folded into its step."""
 
+import math
 import re
 from collections import defaultdict
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from bertsmith.distributed.messages import State
-from bertsmith.distributed.sign_vote import SignVote
+from bertsmith.distributed.exchanges.sign_vote import SignVote
+from bertsmith.distributed.world import State
 from bertsmith.errors import InputError
-from bertsmith.options import TrainingOptions
-from bertsmith.training.state import DIVERGENCE_ADVICE
+from bertsmith.options import Schedule, TrainingOptions
+from bertsmith.training.checkpoints import DIVERGENCE_ADVICE
+
+# Each takes the share of the steps after warm-up that is done.
+DECAYS: dict[Schedule, Callable[[float], float]] = {
+    "linear": lambda done: 1 - done,
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+    "constant": lambda done: 1,
+    "exponential": lambda done: 0.01**done,
+    "wsd": lambda done: min(1, (1 - done) / 0.2),
+}
+
+
+def rate_share(schedule: Schedule, warmup: float, done: int, planned: int) -> float:
+    """In steps or in tokens. Warm-up starts from a rate of zero, as in transformers."""
+    rising = round(warmup * planned)
+    return done / rising if done < rising else DECAYS[schedule]((done - rising) / (planned - rising))
+
 
 STEPS_BEFORE_SCALE_GROWS = 2000
 # The bias correction is 1 - beta ** step. From this step on it is exactly 1, which turns it off in the fused kernel.

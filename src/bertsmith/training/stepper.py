@@ -13,13 +13,12 @@ import torch
 from torch import Tensor
 
 from bertsmith.distributed.clock import Moment
-from bertsmith.distributed.messages import State
+from bertsmith.distributed.world import State
 from bertsmith.errors import InputError
 from bertsmith.kernels.precision import computing_in
-from bertsmith.training.compiling import CompiledLayers
-from bertsmith.training.hardware import choose_dtype
+from bertsmith.training.checkpoints import DIVERGENCE_ADVICE
+from bertsmith.training.device import CompiledLayers, choose_dtype
 from bertsmith.training.job import Outcome
-from bertsmith.training.state import DIVERGENCE_ADVICE
 from bertsmith.training.updates import Setting, Update, update_for
 
 

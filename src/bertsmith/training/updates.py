@@ -9,18 +9,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from bertsmith.distributed import exchanges
+from bertsmith.distributed.exchanges import registry as exchanges
+from bertsmith.distributed.exchanges.local_steps import LocalSteps
+from bertsmith.distributed.exchanges.sign_vote import SignVote
+from bertsmith.distributed.exchanges.wire import Wire
 from bertsmith.distributed.hook import GradientExchange
-from bertsmith.distributed.local_steps import LocalSteps
-from bertsmith.distributed.sign_vote import SignVote
 from bertsmith.distributed.timing import StepCost, Timed, step_cost, timed
-from bertsmith.distributed.wire import Wire
 from bertsmith.distributed.world import World
 from bertsmith.errors import InputError
 from bertsmith.options import EXCHANGE_NAMES, TrainingOptions
+from bertsmith.training.checkpoints import Part
 from bertsmith.training.job import Job, Outcome
 from bertsmith.training.optimizer import Optimizer, SignOptimizer, trainable
-from bertsmith.training.state import Part
 
 LOCAL_STEPS = 16
 

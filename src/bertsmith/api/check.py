@@ -1,0 +1,104 @@
+"""bertsmith check"""
+
+import logging
+from collections import Counter
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+
+from bertsmith.api.verb import verb
+from bertsmith.data.coverage import sample_words
+from bertsmith.data.cuts import check_single
+from bertsmith.data.examples import Examples
+from bertsmith.data.schema.labels import distinct
+from bertsmith.data.tokens import naming_rows, report_cut
+from bertsmith.errors import InputError
+from bertsmith.finetuning.datasets import Files, with_length
+from bertsmith.finetuning.start_model import check_readable, choose_model
+from bertsmith.model.io.folder import open_model
+from bertsmith.options import CheckOptions
+from bertsmith.report.terminal import collected_warnings
+from bertsmith.results import CheckResult
+from bertsmith.tasks.lookup import TASKS
+
+log = logging.getLogger(__name__)
+
+NO_LIMIT = 10**9
+
+
+@verb(CheckOptions)
+def check(options: CheckOptions) -> CheckResult:
+    with collected_warnings() as warnings:
+        files = Files.read(options)
+        data = files.data
+        if options.split_text:
+            check_single(data)
+        _check_labels(files)
+        repeats = files.report_repeats()
+        lengths = _lengths(files, options)
+    classes = TASKS[data.task].classes(data)
+    counts = Counter(classes)
+    return CheckResult(
+        examples=len(data.texts),
+        task=data.task if data.labels else None,
+        text_columns=list(data.columns.text),
+        label_column=data.columns.label,
+        left_out=data.left_out,
+        labels={name: counts[name] for name in distinct(classes)},
+        values=_range(data.labels) if data.labels and data.task == "regression" else None,
+        warnings=warnings,
+        **lengths,
+        **asdict(repeats),
+    )
+
+
+def _range(values: list[float]) -> dict[str, float]:
+    return {"least": min(values), "mean": float(np.mean(values)), "most": max(values)}
+
+
+def _check_labels(files: Files) -> None:
+    """What training would refuse is a warning here, so that the rest of the file is still described."""
+    data, kind = files.data, TASKS[files.data.task]
+    if data.labels is None:
+        log.warning(f"{data.source} has no labels, so it cannot be trained on. If it has them, give --label.")
+        return
+    try:
+        task = kind(kind.new_labels(data))
+        for examples in (data, *files.others.values()):
+            if examples.labels is None:
+                raise InputError(f"{examples.source} has no labels to score with.")
+            task.targets(examples)
+    except InputError as error:
+        log.warning(f"Training would stop here. {error}")
+
+
+def _lengths(files: Files, options: CheckOptions) -> dict[str, Any]:
+    words = sample_words(files.data.texts)
+    try:
+        model = open_model(options.model or choose_model(files.data.source, words), with_weights=False)
+    except InputError as error:
+        if options.model:
+            raise
+        log.warning(f"Lengths in tokens were not measured. {error}")
+        return {"tokens": None, "share_too_long": None}
+    try:
+        check_readable(model, files.data.source, words)
+    except InputError as error:
+        log.warning(f"Training would stop here. {error}")
+    manifest = replace(model.manifest, columns=files.data.columns, split_text=bool(options.split_text))
+    model = with_length(replace(model, manifest=manifest), options.max_length)
+    limit, task = model.manifest.max_length, TASKS[files.data.task]((), split_text=manifest.split_text)
+    model.tokenizer.enable_truncation(NO_LIMIT)
+
+    def measure(examples: Examples) -> np.ndarray:
+        with naming_rows(examples.place):
+            lengths = task.unlabelled(model.tokenizer, examples.texts).tokens.lengths
+        if not task.per_token:
+            report_cut(examples.source, int(np.sum(lengths > limit)), len(lengths), limit)
+        return lengths
+
+    lengths, *_ = map(measure, (files.data, *files.others.values()))
+    median, p95, longest = np.quantile(lengths, [0.5, 0.95, 1], method="higher").tolist()
+    tokens = {"median": median, "p95": p95, "longest": longest, "limit": limit}
+    return {"tokens": tokens, "share_too_long": float(np.mean(lengths > limit))}

@@ -1,0 +1,47 @@
+"""bertsmith evaluate"""
+
+import logging
+from dataclasses import replace
+
+import numpy as np
+
+from bertsmith.api.load import load_parts
+from bertsmith.api.verb import verb
+from bertsmith.data.examples import read_examples
+from bertsmith.data.formats.table import counted
+from bertsmith.inference.manifest import trained_rows
+from bertsmith.inference.predictor import run, spreading
+from bertsmith.inference.session import Session
+from bertsmith.options import EvaluateOptions
+from bertsmith.results import EvaluateResult
+
+log = logging.getLogger(__name__)
+
+
+@verb(EvaluateOptions)
+def evaluate(options: EvaluateOptions) -> EvaluateResult:
+    model = load_parts(options.model, options.backend, options.device, options.max_length, bulk=True)
+    task, examples = model.manifest.its_task(options.layout), read_examples(options.data, options, model.manifest.known)
+    data = task.encode(model.tokenizer, examples)
+    with spreading(model.network) as spread:
+        decisions = run(model.network, data.tokens, task.decide, spread)
+    task = replace(task, positive_label=task.positive_class(data))
+
+    seen, trained_on = trained_rows(examples, model.manifest)
+    unseen_metrics = None
+    if trained_on:
+        log.warning(
+            f"{examples.source}: the model was trained on about {trained_on:,} of {counted(len(seen), 'row')}, so its "
+            "scores on the whole file are too high. Evaluate it on rows that it has not seen."
+        )
+        if len(rows := np.flatnonzero(~seen[data.owners])):
+            unseen_metrics = task.metrics(decisions[data.tokens.answers_of(rows)], data.take(rows))
+    return EvaluateResult(
+        examples=len(examples.texts),
+        metrics=task.metrics(decisions, data),
+        backend="onnx" if isinstance(model.network, Session) else "torch",
+        beats_constant=task.beats_constant(decisions, data),
+        positive_label=task.positive_label,
+        trained_on=trained_on,
+        unseen_metrics=unseen_metrics,
+    )

@@ -1,0 +1,95 @@
+"""bertsmith.load, and the choice of backend that `evaluate` and `predict` share."""
+
+import logging
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from bertsmith.data.segmentation import Segmentation
+from bertsmith.data.tokenizer_versions import require_version_0
+from bertsmith.data.tokens import limit_length
+from bertsmith.errors import InputError
+from bertsmith.global_state import as_found
+from bertsmith.inference.cores import usable_cores
+from bertsmith.inference.files import read_tokenizer
+from bertsmith.inference.hub import ONNX_FILE, fetch_onnx, locate
+from bertsmith.inference.manifest import MANIFEST, owns_graph, read_manifest
+from bertsmith.inference.predictor import Network, Parts, Predictor
+from bertsmith.inference.session import BATCH_TOKENS, Session
+from bertsmith.options import Backend, Location
+
+log = logging.getLogger(__name__)
+
+ATTEMPTS = 30  # a swap has fewer steps
+
+
+def load(
+    model: Location, *, backend: Backend | None = None, device: str = "auto", max_length: int | None = None
+) -> Predictor:
+    """A model from a folder or a Hub name. It runs model.onnx if there is one, and then never imports torch."""
+    with as_found():
+        return Predictor(load_parts(model, backend, device, max_length))
+
+
+def load_parts(
+    model: Location, backend: Backend | None, device: str, max_length: int | None, *, bulk: bool = False
+) -> Parts:
+    """In `bulk` work each core runs batches of its own, for throughput. Otherwise all share one, for latency."""
+    # A run may replace the model meanwhile, and parts of two must never answer together.
+    for _ in range(ATTEMPTS):
+        before = _file_identities(Path(model))
+        try:
+            parts = _read_parts(model, backend, device, max_length, bulk=bulk)
+        except (InputError, OSError):
+            if _file_identities(Path(model)) == before:
+                raise
+        else:
+            if _file_identities(Path(model)) == before:
+                return parts
+    raise InputError(f"The files of {model} keep changing while they are read. Wait for whatever writes them.")
+
+
+def _file_identities(folder: Path) -> list[tuple[int, int]]:
+    """Tells apart the states of a model's files, and of the links that stand for them during a swap."""
+    identities = []
+    for name in ("config.json", MANIFEST, "tokenizer.json", "tokenizer_config.json", "model.safetensors", ONNX_FILE):
+        with suppress(OSError, ValueError):
+            identities += [
+                (each.st_mtime_ns, each.st_size) for each in ((folder / name).lstat(), (folder / name).stat())
+            ]
+    return identities
+
+
+def _read_parts(model: Location, backend: Backend | None, device: str, max_length: int | None, *, bulk: bool) -> Parts:
+    if backend not in (None, "onnx", "torch"):
+        raise InputError(f"--backend {backend} is unknown. Use onnx or torch.")
+    folder = locate(model)
+    manifest = read_manifest(folder)
+    # Only our own graphs are run: other tools' have not been compared with PyTorch.
+    graph = fetch_onnx(model, folder) if manifest and backend != "torch" else None
+    if graph and not owns_graph(folder, graph):
+        log.warning(f"{graph} is not used: this model was saved without one, so it is another's. Remove it.")
+        graph = None
+    network: Network
+    if graph and manifest:
+        if device not in ("auto", "cpu"):
+            raise InputError(f"--device {device}: model.onnx runs on the CPU. Add --backend torch.")
+        # Attention over a long row takes so much memory that only one may run at a time.
+        apart, cores = bulk and (max_length or manifest.max_length) <= BATCH_TOKENS, usable_cores()
+        network = Session(graph, threads=1, lanes=cores) if apart else Session(graph, threads=cores)
+        tokenizer = read_tokenizer(folder)
+    elif backend == "onnx":
+        raise InputError(f"{model} has no model.onnx from bertsmith. Write one: bertsmith export {model} --out DIR")
+    else:
+        if not manifest:
+            require_version_0(f"{model}, which bertsmith did not write,")
+        from bertsmith.model.io.folder import open_model
+        from bertsmith.training.device import choose_device
+
+        opened = open_model(model)
+        network, tokenizer, manifest = opened.classifier().to(choose_device(device)), opened.tokenizer, opened.manifest
+    manifest = manifest.with_length(max_length)
+    if max_length and not manifest.segmentation:  # the caller knows what the tagger was trained on
+        manifest = replace(manifest, segmentation=Segmentation(window=max_length, by_sentence=False))
+    limit_length(tokenizer, manifest.max_length, pair=manifest.takes_pairs)
+    return Parts(network, tokenizer, manifest)

@@ -1,0 +1,54 @@
+"""bertsmith predict"""
+
+import logging
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from bertsmith.api.load import load_parts
+from bertsmith.api.verb import verb
+from bertsmith.data.batching import as_they_arrive, in_chunks
+from bertsmith.data.examples import TextRow, Words, stream_rows
+from bertsmith.data.formats.files import on_disk
+from bertsmith.errors import InputError
+from bertsmith.inference.files import atomic
+from bertsmith.inference.predictor import Chunk, answer
+from bertsmith.inference.writers import WRITERS, checked_out
+from bertsmith.options import PredictOptions
+from bertsmith.results import Answer
+
+log = logging.getLogger(__name__)
+
+
+@verb(PredictOptions)
+def predict(options: PredictOptions) -> list[Any]:
+    return [prediction for chunk in stream(options) for prediction in chunk]
+
+
+def stream(options: PredictOptions) -> Iterator[list[Answer]]:
+    """In input order, a chunk at a time. The file at --out appears once all of it is written."""
+    out = None if options.out is None else checked_out(options.out, options, WRITERS)
+    bulk = str(options.data) != "-"
+    if bulk and not os.path.exists(on_disk(options.data)):  # noqa: PTH110 (Path raises on a long sentence)
+        raise InputError(
+            f"Cannot find {options.data}. Check the path. To answer a text, pipe it in and give - as DATA."
+        )
+    model = load_parts(options.model, options.backend, options.device, options.max_length, bulk=bulk)
+    rows = stream_rows(options.data, options, model.manifest.known)
+    chunks = answer(model, map(_chunk, in_chunks(rows) if bulk else as_they_arrive(rows)), ahead=bulk)
+    if out is None:
+        yield from chunks
+        return
+    count = 0
+    with atomic(out) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+        write = WRITERS[out.suffix.lower()](file, model.manifest.task)
+        for chunk in chunks:
+            write(chunk)
+            count += len(chunk)
+            yield chunk
+    log.info(f"Wrote {count:,} predictions to {out}")
+
+
+def _chunk(rows: list[TextRow]) -> Chunk:
+    texts = [text[0] if len(text) == 1 and not isinstance(text, Words) else text for text, _, _ in rows]
+    return Chunk(texts, lambda index: rows[index].place)

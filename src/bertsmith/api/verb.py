@@ -1,0 +1,153 @@
+"""Turns keywords, flags, a --config file and rows in memory into checked options."""
+
+import inspect
+import io
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import fields
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, ParamSpec, TypeVar, cast
+
+from pydantic import TypeAdapter, ValidationError
+
+from bertsmith.data.formats.files import extension, standing_for
+from bertsmith.data.formats.records import write_records
+from bertsmith.data.formats.table import SAMPLE_ROWS
+from bertsmith.errors import InputError
+from bertsmith.global_state import as_found
+from bertsmith.inference.config_file import SUFFIXES, normal, read_config_file, suggestion
+from bertsmith.inference.cores import limited_torch_threads
+from bertsmith.inference.files import explaining_full_disk
+from bertsmith.options import PATH_OPTIONS, Options, listed, spelled
+from bertsmith.pretraining.corpus.files import TABLE_TYPES, TEXT_TYPES
+
+ONE, SEVERAL = ("data", "test", "unlabelled"), ("eval", "corpus")
+
+
+def named_rows(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Iterable[Any]]]:
+    """The keywords with a name in place of any rows, and the rows of each name."""
+    rows: dict[str, Iterable[Any]] = {}
+
+    def named(value: Any, role: str) -> Any:
+        if not isinstance(value, Iterable) or isinstance(value, str | bytes | os.PathLike | io.IOBase):
+            return value  # a path, or for the options to refuse
+        rows[name := f"{role} (in memory)"] = value
+        return name
+
+    keywords = dict(given)
+    for option in given.keys() & {*ONE, *SEVERAL}:
+        if option in SEVERAL and _are_several(given[option], may_be_texts="corpus" in given):
+            keywords[option] = [named(each, f"{option} {at}") for at, each in enumerate(given[option], 1)]
+        else:
+            keywords[option] = named(given[option], option)
+    return keywords, rows
+
+
+@contextmanager
+def as_files(rows: Mapping[str, Iterable[Any]]) -> Iterator[None]:
+    if not rows:
+        yield
+        return
+    with TemporaryDirectory(prefix="bertsmith-") as folder:  # which only this user can open
+        files = {name: Path(folder, f"{at}.jsonl") for at, name in enumerate(rows)}
+        for name, path in files.items():
+            with explaining_full_disk(path):
+                write_records(rows[name], path, name)
+        with standing_for({name: str(path) for name, path in files.items()}):
+            yield
+
+
+def _are_several(value: Any, *, may_be_texts: bool) -> bool:
+    """Whether this is a list of inputs, and not one input's list of rows."""
+    if not isinstance(value, Sequence) or isinstance(value, str | bytes):
+        return False
+    first = [value[at] for at in range(min(len(value), SAMPLE_ROWS))]
+    if first and isinstance(first[0], Mapping):
+        return False
+    strings = [each for each in first if isinstance(each, str) and each.strip()]
+    inputs = any(isinstance(each, os.PathLike | Iterable) and not isinstance(each, str) for each in first)
+    return inputs or not may_be_texts or 2 * sum(map(_looks_like_path, strings)) >= len(strings)
+
+
+def _looks_like_path(text: str) -> bool:
+    """A mistyped path must not be trained on as a text."""
+    one_word = text.isascii() and len(text.split()) == 1
+    exists = os.path.exists(text)  # noqa: PTH110 - Path.exists raises for a long text
+    return exists or one_word or extension(text) in (*TEXT_TYPES, *TABLE_TYPES)
+
+
+P = ParamSpec("P")
+Chosen = TypeVar("Chosen", bound=Options)
+Result = TypeVar("Result")
+Defaults = Callable[[dict[str, Any]], dict[str, Any]]  # from the options that are given, values for others
+
+
+def verb(
+    kind: Callable[P, Chosen], defaults: Defaults | None = None
+) -> Callable[[Callable[[Chosen], Result]], Callable[P, Result]]:
+    """Makes a function of an options object into a public one, whose parameters are that object's fields."""
+    signature = inspect.signature(kind)
+
+    def decorate(run: Callable[[Chosen], Result]) -> Callable[P, Result]:
+        def public(*args: P.args, **keywords: P.kwargs) -> Result:
+            given, rows = named_rows(signature.bind_partial(*args, **keywords).arguments)
+            with as_found(), limited_torch_threads():
+                options = resolve(cast(type[Chosen], kind), given, defaults)
+                with as_files(rows):
+                    return run(options)
+
+        public.__name__, public.__qualname__, public.__module__ = run.__name__, run.__qualname__, run.__module__
+        public.__doc__ = kind.__doc__
+        vars(public)["__signature__"] = signature.replace(
+            parameters=[each.replace(annotation=each.annotation.__origin__) for each in signature.parameters.values()],
+            return_annotation=run.__annotations__["return"],
+        )
+        return public
+
+    return decorate
+
+
+def resolve(kind: type[Chosen], given: dict[str, Any], defaults: Defaults | None = None) -> Chosen:
+    def over(weaker: dict[str, Any]) -> dict[str, Any]:
+        # --steps on the command line also overrules `epochs` in a file.
+        overruled = {name for group in kind.rivals if given.keys() & group for name in group}
+        return {name: value for name, value in weaker.items() if name not in overruled} | given
+
+    given = {name: value for name, value in given.items() if value is not None}
+    if "config" in given:
+        given = over(_read_config(Path(_expanded(given["config"])), [field.name for field in fields(kind)]))
+    given |= {name: _expanded(given[name]) for name in PATH_OPTIONS if name in given}
+    if defaults:
+        given = over(defaults(given))
+    try:
+        return TypeAdapter(kind).validate_python(given)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        if not fault["loc"]:
+            raise fault["ctx"]["error"] from None
+        name = spelled(str(fault["loc"][0]))
+        if fault["type"] == "missing":
+            raise InputError(f"{name} is required.") from None
+        raise InputError(f"{name} {fault['input']!s:.80}: {fault['msg'].replace('Input', 'the value')}.") from None
+
+
+def _expanded(value: Any) -> Any:
+    """No shell has expanded a ~ that comes from Python or from a file."""
+    if isinstance(value, list | tuple):
+        return [_expanded(item) for item in value]
+    return Path(value).expanduser() if isinstance(value, str | Path) and str(value).startswith("~/") else value
+
+
+def _read_config(path: Path, known: list[str]) -> dict[str, Any]:
+    subject = f"--config {path}"
+    if path.suffix.lower() not in SUFFIXES:
+        raise InputError(f"{subject}: the name must end in {' or '.join(SUFFIXES)}.")
+    options = {normal(key): value for key, value in (read_config_file(path, subject) or {}).items()}
+    for name in options:
+        if name not in known:
+            raise InputError(f"{subject}: this verb has no option {name}.{suggestion(name, known)}")
+        if name in PATH_OPTIONS and any("\0" in each for each in listed(options[name])):
+            raise InputError(f"{subject}: {name} has a \\0, which is no character of a path. Use single quotes.")
+    return options

@@ -1,0 +1,125 @@
+"""Exports candidates as ONNX graphs, and times them beside the original's fp32 export."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from bertsmith.data.batching import by_length
+from bertsmith.data.tokens import Tokens
+from bertsmith.inference.hub import ONNX_FILE
+from bertsmith.inference.predictor import Network, run
+from bertsmith.inference.session import Session
+from bertsmith.model.classifier import Classifier
+from bertsmith.onnx_export.encoder import build_graph
+from bertsmith.onnx_export.export import write_onnx
+from bertsmith.options import Processor
+
+SAMPLE_TOKENS = 4000
+LATENCY_ROWS = 32
+LEAST_ROUNDS = 3
+LEAST_SECONDS = 1.0
+
+
+def throughputs(networks: Sequence[Network], texts: Sequence[Tokens]) -> list[float]:
+    """Rows per second on length-sorted batches. Each network has the same texts, as its own tokenizer reads them."""
+    count = _batches_within(texts[0], SAMPLE_TOKENS)
+    samples = [_sample(tokens, count) for tokens in texts]
+    rows = np.array([sum(map(len, batches)) for batches in samples])
+    return (rows / _seconds(networks, samples).sum(1)).tolist()
+
+
+def pass_seconds(networks: Sequence[Network], tokens: Tokens) -> list[float]:
+    """For one and the same small sample of length-sorted batches."""
+    sample = _sample(tokens, _batches_within(tokens, SAMPLE_TOKENS // 2))
+    return _seconds(networks, [sample] * len(networks), patience=3).sum(1).tolist()  # differences need more care
+
+
+def latencies_ms(networks: Sequence[Network], texts: Sequence[Tokens]) -> list[float]:
+    """The median time for one row alone."""
+    count = min(LATENCY_ROWS, len(texts[0]), max(1, round(SAMPLE_TOKENS / texts[0].lengths.mean())))
+    rows = [np.argsort(tokens.lengths)[_evenly(count, len(tokens))] for tokens in texts]
+    samples = [list(map(tokens.take, chosen[:, None])) for tokens, chosen in zip(texts, rows, strict=True)]
+    return (1000 * np.median(_seconds(networks, samples), axis=1)).tolist()
+
+
+def _batches_within(tokens: Tokens, budget: int) -> int:
+    return max(1, round(len(by_length(tokens.lengths)) * min(1, budget / len(tokens.ids))))
+
+
+def _sample(tokens: Tokens, count: int) -> list[Tokens]:
+    """Batches taken evenly from the longest to the shortest."""
+    batches = by_length(tokens.lengths)
+    return [tokens.take(batches[index]) for index in _evenly(count, len(batches))]
+
+
+def _evenly(count: int, total: int) -> np.ndarray:
+    return ((np.arange(count) + 0.5) * total / count).astype(int)
+
+
+def _seconds(networks: Sequence[Network], samples: Sequence[Sequence[Tokens]], patience: int = 1) -> np.ndarray:
+    """[networks, batches]: the median over rounds, which also discards a first, cold one."""
+    rounds: list[np.ndarray] = []
+    while len(rounds) < patience * LEAST_ROUNDS or np.sum(rounds) < LEAST_SECONDS:
+        turns = zip(networks, samples, strict=True)
+        rounds.append(np.array([[_time(network, batch) for batch in batches] for network, batches in turns]))
+    return np.median(rounds, axis=0)
+
+
+def _time(network: Network, batch: Tokens) -> float:
+    started = time.perf_counter()
+    network.logits(batch)
+    return time.perf_counter() - started
+
+
+SAMPLE_ROWS = 16
+
+
+@dataclass(frozen=True)
+class Export:
+    """An ONNX file, as reloaded."""
+
+    session: Session
+    bytes: int
+    logits: np.ndarray  # on the evaluation rows
+
+
+@dataclass(frozen=True)
+class Texts:
+    """As one model's tokenizer reads them."""
+
+    training: Tokens
+    evaluation: Tokens
+
+    def export(
+        self, network: Classifier, *, int8: bool, processor: Processor = "any", folder: Path | None = None
+    ) -> Export:
+        """Without a `folder`, the file is gone afterwards."""
+        rows = np.random.default_rng(0).permutation(len(self.training))[:SAMPLE_ROWS]
+        with TemporaryDirectory() as scratch:
+            path = Path(folder or scratch, ONNX_FILE)
+            write_onnx(network, path, self.training.take(rows), int8=int8, processor=processor)
+            session, size = Session(path), path.stat().st_size
+        return Export(session, size, run(session, self.evaluation))
+
+
+@dataclass(frozen=True)
+class Examiner:
+    before: Export
+    originals: Texts
+    students: Texts
+    processor: Processor
+
+    def export(self, network: Classifier, *, int8: bool) -> Export:
+        return self.students.export(network, int8=int8, processor=self.processor)
+
+    def throughputs(self, session: Session) -> list[float]:
+        return throughputs([self.before.session, session], [self.originals.training, self.students.training])
+
+    def speedup(self, network: Classifier) -> float:
+        """In int8, and quickly: the graph is not checked."""
+        before, after = self.throughputs(Session(build_graph(network, int8=True, processor=self.processor)))
+        return after / before

@@ -1,0 +1,89 @@
+"""Holding a candidate to a largest drop in the task's metric, erring on the safe side."""
+
+import logging
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from bertsmith.compression.benchmark import Export
+from bertsmith.data.examples import Examples
+from bertsmith.data.splits import rare_classes
+from bertsmith.data.tokens import Tokens
+from bertsmith.inference.predictor import run
+from bertsmith.tasks.base import Labelled, Task
+from bertsmith.tasks.comparison import losses
+
+log = logging.getLogger(__name__)
+
+RARE_TOLERANCE = 3  # times the largest drop: the recall of a few rows moves in larger steps
+EXCERPTS = 400
+EXCERPT_SHARE = 0.6  # of a row's words
+
+
+@dataclass(frozen=True)
+class DropJudge:
+    task: Task
+    before: Export
+    evaluation: Labelled
+    unlabelled: Tokens | None  # more rows that no candidate was fitted to, where there are any
+    largest: float
+    # Excerpts of the rare classes' rows, as the original reads them and as a candidate does.
+    rare: tuple[Labelled, Labelled] | None
+
+    def accepts(self, candidate: Export) -> bool:
+        task = self.task
+        decisions = task.decide(self.before.logits), task.decide(candidate.logits)
+        drops = [losses(task, *decisions, self.evaluation, selection=selection) for selection in (False, True)]
+        # Of several noisy trials, the search would keep a lucky one: each must pass by its standard error.
+        measured, error = max(((lost.mean(), lost.std() / np.sqrt(len(lost))) for lost in drops), key=sum)
+        worst, report = measured + error, f"It loses {100 * measured:.2f} ± {100 * error:.2f} points"
+        if task.expected_drop:
+            expected = task.expected_drop(self._originals, self._all_logits(candidate))
+            worst, report = max(worst, expected), f"{report}, and {100 * expected:.2f} by agreement"
+        accepted = bool(worst <= self.largest)
+        if self.rare:
+            lost_recall = self._rare_recall - _recall(task, candidate, self.rare[1])
+            accepted &= lost_recall <= RARE_TOLERANCE * self.largest
+            report += f", and {100 * lost_recall:.1f} of the rare classes' recall"
+        log.info(f"{report}: {'within the limit' if accepted else 'too much'}")
+        return accepted
+
+    @cached_property
+    def _rare_recall(self) -> float:
+        assert self.rare
+        return _recall(self.task, self.before, self.rare[0])
+
+    @cached_property
+    def _originals(self) -> np.ndarray:
+        return self._all_logits(self.before)
+
+    def _all_logits(self, export: Export) -> np.ndarray:
+        more = [] if self.unlabelled is None else [run(export.session, self.unlabelled)]
+        return np.concatenate([export.logits, *more])
+
+
+def _recall(task: Task, export: Export, rare: Labelled) -> float:
+    return float(np.mean(run(export.session, rare.tokens, task.decide) == rare.truth))
+
+
+def rare_excerpts(data: Examples, seed: int) -> Examples | None:
+    """Make more rows of a classifier's rare classes, by leaving words out of those that there are.
+
+    A few validation rows cannot show that a rare class is being lost. Excerpts lie nearer to the decision boundary,
+    as new rows do, so they show it early.
+    """
+    if data.task != "classification" or not data.labels:
+        return None
+    rare = rare_classes(Counter(data.labels))
+    if not (rows := [row for row, label in enumerate(data.labels) if label in rare]):
+        return None
+    rng = np.random.default_rng(seed)
+    rows = np.resize(rng.permutation(rows), EXCERPTS).tolist()
+
+    def excerpt(text: str) -> str:
+        return " ".join(word for word in text.split() if rng.random() < EXCERPT_SHARE) or text
+
+    texts = [tuple(map(excerpt, data.texts[row])) for row in rows]
+    return replace(data, texts=texts, labels=[data.labels[row] for row in rows])

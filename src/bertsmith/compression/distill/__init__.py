@@ -1,0 +1,1 @@
+"""Distilling an encoder from its teachers' logits and hidden states."""

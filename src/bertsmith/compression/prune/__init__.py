@@ -1,0 +1,1 @@
+"""Structured pruning of heads, neurons, hidden dimensions and the vocabulary."""

@@ -1,0 +1,32 @@
+"""The sample of the user's text on which units are scored and refitted."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from bertsmith.data.batching import affordable, by_length
+from bertsmith.data.tokens import Tokens
+from bertsmith.model.packed import Packed
+
+Calibration = Sequence[Packed]
+
+TOKENS = 40_000
+TOKENS_BEFORE_TRAINING = 16_000  # training then makes up for the coarser choice, in less time than it would take
+LEAST_ROWS = 200  # a classifier's last layer sees one token of each row, however long the rows are
+BATCH_TOKENS = 1024  # a backward pass keeps every layer's activations
+
+
+def divide(texts: Tokens, seed: int, tokens: int = TOKENS) -> tuple[Tokens, Tokens]:
+    """Random rows to calibrate on, and others on which to compare a candidate's answers with the original's."""
+    order = np.random.default_rng(seed).permutation(len(texts))
+    spare = len(order) // 4
+
+    def sample(rows: np.ndarray, budget: int) -> Tokens:
+        return texts.take(affordable(rows, texts.lengths, budget, least_rows=LEAST_ROWS))
+
+    return sample(order[spare:], tokens), sample(order[: spare or 1], tokens // 2)
+
+
+def calibration_batches(tokens: Tokens, device: torch.device) -> Calibration:
+    return [Packed.of(tokens.take(rows), device) for rows in by_length(tokens.lengths, BATCH_TOKENS, BATCH_TOKENS)]

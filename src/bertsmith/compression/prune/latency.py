@@ -1,0 +1,60 @@
+"""What each size of a sublayer costs, measured in ONNX Runtime on this machine and on the user's text."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from bertsmith.compression.benchmark import pass_seconds
+from bertsmith.data.tokens import Tokens
+from bertsmith.inference.session import Session
+from bertsmith.model.classifier import Classifier
+from bertsmith.model.spec import Spec
+from bertsmith.onnx_export.encoder import build_graph
+
+WIDTH_STEP = 16  # ONNX Runtime's int8 kernels compute 16 columns at once
+LEAST_GROWTH = 0.02  # of the emptied model's time, from no units to all: noise must not make any unit free
+
+Curve = tuple[list[int], list[float]]  # numbers of units from 0 up, and their seconds
+
+
+@dataclass(frozen=True)
+class LatencyTable:
+    # Attention and feed-forward; then the same in the last layer, which in a classifier runs for first tokens only.
+    curves: list[Curve]
+
+    def seconds(self, sublayer: int, sublayers: int, units: np.ndarray | int) -> np.ndarray:
+        return np.asarray(np.interp(units, *self.curves[sublayer % 2 + 2 * (sublayer >= sublayers - 2)]))
+
+    def total(self, sizes: Sequence[int]) -> float:
+        return float(sum(self.seconds(index, len(sizes), units) for index, units in enumerate(sizes)))
+
+    @staticmethod
+    def measure(spec: Spec, texts: Tokens) -> "LatencyTable":
+        """Each point is a model of two layers with one sublayer that is not empty, less one with none."""
+        heads, width = max(spec.heads), max(spec.widths)
+        grids = [_grid(heads, 1), _grid(width, WIDTH_STEP)] * 2
+        shapes = [[units * (at == kind) for at in range(4)] for kind, grid in enumerate(grids) for units in grid]
+        sessions = [_session(spec, shape) for shape in [[0] * 4, *shapes]]
+        empty, *times = pass_seconds(sessions, replace(texts, ids=np.zeros_like(texts.ids)))
+        curves = []
+        for grid in grids:
+            own, times = np.array(times[: len(grid)]) - empty, times[len(grid) :]
+            rising = np.maximum.accumulate(own.clip(0)) + LEAST_GROWTH * empty * np.array(grid) / max(grid, default=1)
+            curves.append(([0, *grid], [0.0, *rising.tolist()]))
+        return LatencyTable(curves)
+
+
+def _grid(most: int, step: int) -> list[int]:
+    """The least size shows what a sublayer costs by being there at all."""
+    return sorted({min(step, most), most // (3 * step) * step, most} - {0})
+
+
+def _session(spec: Spec, sizes: Sequence[int]) -> Session:
+    last = len(spec.heads) - 1
+    spec = spec.of_layers([min(1, last), last])  # where some layers are local, most are, but not the lowest
+    spec = replace(spec, vocab_size=1, heads=tuple(sizes[0::2]), widths=tuple(sizes[1::2]))
+    network, generator = Classifier(spec, 1), torch.Generator().manual_seed(0)
+    weights = {name: 0.05 * torch.randn(each.shape, generator=generator) for name, each in network.state_dict().items()}
+    return Session(build_graph(network.assign(weights), int8=True))

@@ -1,0 +1,61 @@
+"""Smaller versions of one network, which share one scoring of its units."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import chain
+
+import torch
+from torch import Tensor
+
+from bertsmith.compression.prune.calibration import Calibration
+from bertsmith.compression.prune.importance import Sizes, unit_scores
+from bertsmith.compression.prune.narrowing import liveliest, narrowed, refit_narrowed
+from bertsmith.compression.prune.pruning import refit, sliced
+from bertsmith.compression.recipe.schema import Round
+from bertsmith.model.classifier import Classifier
+from bertsmith.options import TaskName
+
+log = logging.getLogger(__name__)
+
+
+class Pruner:
+    def __init__(self, network: Classifier, task: TaskName, calibration: Calibration, seed: int) -> None:
+        self.network, self.calibration, self._task, self._seed = network, calibration, task, seed
+        self._latest: tuple[Round, Classifier] | None = None
+
+    @cached_property
+    def scores(self) -> list[Tensor]:
+        log.info(f"Scoring heads and neurons on {sum(len(batch.ids) for batch in self.calibration):,} tokens")
+        return unit_scores(self.network, self._task, self.calibration, self._seed)
+
+    def dimensions(self, round: Round) -> list[int]:
+        """Those of the hidden states that the round keeps."""
+        whole = self.network.spec.hidden_size
+        width = round.hidden_size or whole
+        return list(range(whole)) if width == whole else liveliest(self.network, self.calibration, width)
+
+    def shaped(self, round: Round, dimensions: Sequence[int] | None = None) -> Classifier:
+        """A copy with the shapes and so the speed of `fitted`, and with its word embeddings if `dimensions` are its."""
+        smaller = sliced(self.network, list(map(torch.arange, self._sizes(round))))
+        return narrowed(smaller, dimensions or range(round.hidden_size or smaller.spec.hidden_size))
+
+    def fitted(self, round: Round, dimensions: Sequence[int]) -> Classifier:
+        """With each sublayer's best units. The network itself, if the round prunes nothing."""
+        round, network = replace(round, steps=None), self.network
+        if self._latest and self._latest[0] == round:
+            return self._latest[1]
+        if (sizes := self._sizes(round)) != self._sizes(Round()):
+            ranked = (score.argsort(descending=True, stable=True) for score in self.scores)
+            network = sliced(network, [units[:n].sort().values for units, n in zip(ranked, sizes, strict=True)])
+            refit(network, self.network, self.calibration)
+        if len(dimensions) < network.spec.hidden_size:
+            network, wide = narrowed(network, dimensions), network
+            refit_narrowed(network, wide, dimensions, self.calibration)
+        self._latest = round, network
+        return network
+
+    def _sizes(self, round: Round) -> Sizes:
+        spec = self.network.spec
+        return tuple(chain.from_iterable(zip(round.heads or spec.heads, round.widths or spec.widths, strict=True)))

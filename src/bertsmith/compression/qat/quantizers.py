@@ -1,0 +1,112 @@
+"""Fake quantizers: of a matrix in groups, and of activations within a running range."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from bertsmith.compression.qat.schedules import bits_at, float_share_at
+from bertsmith.compression.recipe.schema import ActivationQuantization, WeightQuantization
+from bertsmith.distributed.world import World
+from bertsmith.model.rounding import Grid, Rounding, straight_through
+from bertsmith.onnx_export.int8 import COARSE_BITS
+
+TERNARY_THRESHOLD = 0.7  # of the mean magnitude
+
+
+def quantize(groups: Tensor, bits: int, *, symmetric: bool = True, stochastic: bool = False) -> tuple[Tensor, Grid]:
+    """The levels of `groups` [groups, size], and their grid: levels * grid.scale is what the weights become."""
+    if bits > 2:
+        grid = Grid.of_rows(groups, bits, symmetric=symmetric)
+        return grid.levels(groups, stochastic=stochastic), grid
+    magnitudes = groups.abs()
+    mean = magnitudes.mean(1, keepdim=True)
+    if bits == 1:  # the two levels are one step apart, and 0 counts as positive
+        return torch.ge(groups, 0, out=magnitudes).sub_(0.5), Grid(1, 2 * mean, mean.new_full((), -0.5))
+    above = torch.gt(magnitudes, TERNARY_THRESHOLD * mean, out=torch.empty_like(groups))
+    scale = magnitudes.mul_(above).sum(1, keepdim=True) / above.sum(1, keepdim=True).clamp(min=1)
+    return above.copysign_(groups), Grid(2, scale, mean.new_full((), -1))
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    rule: WeightQuantization
+    by_row: bool  # an embedding, of which training may hold only some rows
+
+    def __call__(self, matrix: Tensor, step: int, *, training: bool) -> Tensor:
+        if (float_share := float_share_at(self.rule, step)) == 1:
+            return matrix
+
+        def change(x: Tensor) -> Tensor:
+            levels, grid = self._quantize(x, bits_at(self.rule, step), stochastic=training and self.rule.stochastic)
+            rounded = levels.mul_(grid.scale).view_as(x)
+            return rounded.lerp_(x, float_share) if float_share else rounded
+
+        return straight_through(change, matrix)
+
+    def is_coarse(self, step: int) -> bool:
+        """Whether the int8 graph would keep its levels."""
+        return not float_share_at(self.rule, step) and bits_at(self.rule, step) <= COARSE_BITS
+
+    def coded(self, matrix: Tensor) -> tuple[Tensor, Tensor, Grid]:
+        """In the final form: each weight's code and group, both in the shape of `matrix`, and the grid."""
+        levels, grid = self._quantize(matrix, self.rule.bits, stochastic=False)
+        groups = torch.arange(len(levels), dtype=torch.int32, device=matrix.device)[:, None].expand_as(levels)
+        return levels.sub_(grid.lowest).to(torch.uint8).view_as(matrix), groups.reshape(matrix.shape), grid
+
+    def _quantize(self, matrix: Tensor, bits: int, *, stochastic: bool) -> tuple[Tensor, Grid]:
+        groups = matrix if self.by_row else matrix.reshape(self.rule.groups, -1)
+        return quantize(groups, bits, symmetric=self.rule.symmetric, stochastic=stochastic)
+
+
+MOMENTUM = 0.95
+
+
+class RunningRange(nn.Module):
+    """The range stands still during a step, so that a row's result does not depend on its batch."""
+
+    reach: Tensor  # [2]: how far the range goes below 0, and above. Both are 0 until it has a start
+
+    def __init__(self, rule: ActivationQuantization, device: torch.device) -> None:
+        super().__init__()
+        self.rule = rule
+        self.register_buffer("reach", torch.zeros(2, device=device))
+        self._seen: list[Tensor] = []
+
+    def observe(self, x: Tensor) -> Tensor:
+        if self.training and x.numel():
+            low, high = x.detach().aminmax()
+            self._seen.append(torch.stack([-low, high]).float())
+        return x
+
+    def round(self, x: Tensor) -> Tensor:
+        grid = Grid.spanning(-self.reach[0], self.reach[1], self.rule.bits, symmetric=self.rule.symmetric)
+        return straight_through(lambda x: grid.nearest(x).where(self.reach.any(), x), x)
+
+    def take_seen(self) -> Tensor:
+        """The reach of all that was observed since the last call."""
+        seen, self._seen = self._seen, []
+        return torch.stack([torch.zeros_like(self.reach), *seen]).amax(0)
+
+    def fold(self, seen: Tensor) -> None:
+        """A step that overflowed, or that never came by this layer, does not count."""
+        moved = self.reach.lerp(seen, 1 - MOMENTUM).where(self.reach.any(), seen)
+        self.reach.copy_(moved.where(seen.isfinite().all() & seen.any(), self.reach))
+
+    def frozen(self) -> Rounding | None:
+        below, above = self.reach.tolist()
+        return Rounding(self.rule.bits, self.rule.symmetric, (-below, above)) if below or above else None
+
+
+def advance(ranges: Sequence[RunningRange], world: World) -> None:
+    """Moves each towards the extremes that any process saw."""
+    if not ranges:
+        return
+    own = torch.stack([each.take_seen() for each in ranges])  # [ranges, 2]
+    # Each process fills its own row, so one sum tells everything to all.
+    table = own.new_zeros(world.size, *own.shape)
+    table[world.rank] = own
+    seen = world.sum_on_device(table).amax(0)
+    for each, extremes in zip(ranges, seen, strict=True):
+        each.fold(extremes)

@@ -1,0 +1,1 @@
+"""Recipes, which say all that a compression does: our YAML, and DeepSpeed's JSON."""

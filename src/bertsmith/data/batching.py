@@ -1,0 +1,108 @@
+"""Which rows go together: in training a pure function of (seed, step), in inference chunks sorted by length."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import islice
+from queue import Queue
+from threading import Thread
+from typing import TypeVar
+
+import numpy as np
+
+# Beyond this many tokens a forward pass gains no speed on a CPU, and only takes more memory.
+PASS_TOKENS = 4096
+PASS_ROWS = 32
+
+
+@dataclass(frozen=True)
+class Shuffle:
+    """Each epoch visits every row once, in an order of its own; its last batch may be short."""
+
+    rows: int
+    batch_size: int
+    seed: int
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(self.rows / self.batch_size)
+
+    def order(self, epoch: int) -> np.ndarray:
+        return _permutation(self.rows, self.seed, epoch)
+
+    def batch(self, step: int) -> np.ndarray:
+        epoch, place = divmod(step, self.steps_per_epoch)
+        return self.order(epoch)[place * self.batch_size : (place + 1) * self.batch_size]
+
+
+@lru_cache(maxsize=1)
+def _permutation(rows: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(rows)
+
+
+def dealt(rows: np.ndarray, lengths: np.ndarray, rank: int, size: int) -> np.ndarray:
+    """One process's part of a batch. Dealt by length, there and back, so that all have about as many tokens."""
+    if size == 1:
+        return rows
+    turn = np.arange(len(rows)) % (2 * size)
+    return rows[np.argsort(-lengths[rows], kind="stable")][np.minimum(turn, 2 * size - 1 - turn) == rank]
+
+
+def affordable(rows: np.ndarray, lengths: np.ndarray, tokens: int, *, least_rows: int) -> np.ndarray:
+    """The first of `rows` that together stay within `tokens`, or `least_rows` of them if that is more."""
+    return rows[: max(least_rows, np.count_nonzero(np.cumsum(lengths[rows]) <= tokens))]
+
+
+def by_length(lengths: np.ndarray, most_rows: int = PASS_ROWS, most_tokens: int = PASS_TOKENS) -> list[np.ndarray]:
+    """All rows, longest first, in batches."""
+    order = np.argsort(-lengths, kind="stable")
+    batches, start = [], 0
+    while start < len(order):
+        size = min(most_rows, max(1, most_tokens // lengths[order[start]]))
+        batches.append(order[start : start + size])
+        start += size
+    return batches
+
+
+Row = TypeVar("Row")
+
+CHUNK_ROWS = 1024
+
+
+def in_chunks(rows: Iterator[Row]) -> Iterator[list[Row]]:
+    """They start small, so that the first answers come at once."""
+    size = 16
+    while chunk := list(islice(rows, size)):
+        yield chunk
+        size = min(4 * size, CHUNK_ROWS)
+
+
+def one_ahead(items: Iterator[Row]) -> Iterator[Row]:
+    """Each item is given only once the next has been made."""
+    held = list(islice(items, 1))
+    while held:
+        item, held = held[0], list(islice(items, 1))
+        yield item
+
+
+def as_they_arrive(rows: Iterator[Row]) -> Iterator[list[Row]]:
+    """Never waits to fill a chunk: whoever writes to a pipe may be waiting for the answer."""
+    queue: Queue[Row | Exception] = Queue(CHUNK_ROWS)
+
+    def read() -> None:
+        try:
+            while True:
+                queue.put(next(rows))
+        except Exception as end:  # StopIteration, or an error that the other thread must raise
+            queue.put(end)
+
+    Thread(target=read, daemon=True).start()
+    while True:
+        items = [queue.get(), *(queue.get() for _ in range(queue.qsize()))]
+        if chunk := [item for item in items if not isinstance(item, Exception)]:
+            yield chunk
+        if isinstance(items[-1], StopIteration):
+            return
+        if isinstance(items[-1], Exception):
+            raise items[-1]

@@ -1,0 +1,198 @@
+"""CoNLL-style files: a token a line, in columns, and a blank line between sentences."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, groupby
+
+from bertsmith.data.formats.delimited import parse
+from bertsmith.data.formats.files import Line, Row
+from bertsmith.data.formats.header import MAX_TITLE_LINES, fold, shown
+from bertsmith.data.formats.table import Listed, Request, Table, positions
+from bertsmith.errors import InputError
+from bertsmith.options import listed
+
+log = logging.getLogger(__name__)
+
+TAG = re.compile(r"[Oo]|[BIESLUM]|(?i:[BIESLUM])[-_]\S.*")
+QUOTED = re.compile(r'"([^"]*(?:""[^"]*)*)"')
+SEPARATOR = re.compile(r'\s*$|""(?:\t"")+\s*$|\s*"?-DOCSTART-')  # the second is a blank row with every cell quoted
+SUBINDEX = re.compile(r"\d+[-.]\d+")  # CoNLL-U's lines for contractions and elided words
+HEADER_NAMES = {"token", "tokens", "word", "words", "char", "form", "text", "id", "pos", "chunk"}
+HEADER_NAMES |= {"tag", "tags", "label", "labels", "ner", "ner_tag", "ner_tags", "entity"}
+
+
+def looks_like_conll(lines: Sequence[str], label: str | None) -> bool:
+    """Whether a file's first lines have a token each, and entity tags in the last or the `label` column."""
+    blocks = list(_blocks(_without_commas(list(enumerate(lines, 1)), enumerate(lines, 1))))
+    if not blocks or (dialect := _Dialect(blocks)).width < 2:
+        return False
+    names = {fold(name): index for index, name in chain(enumerate(positions(dialect.width)), enumerate(dialect.header))}
+    column = names.get(fold(label or ""), dialect.tags)
+    rows = [cells for block in blocks for _, cells in dialect.rows(block)]
+    tags = [cells[column] for cells in rows if len(cells) == dialect.width and " " not in cells[dialect.tokens].strip()]
+    outside = tags.count("O") + tags.count("o")
+    if len(blocks) > 1 and outside > len(rows) / 2:  # the IO scheme has no prefixes to know it by
+        return True
+    # Classes may be called S, M and L, or E-mail.
+    telling = outside or any(tag.upper().startswith(("B-", "I-", "B_", "I_", "S-", "U-")) for tag in tags)
+    return bool(telling) and sum(map(_is_tag, tags)) >= 0.75 * len(rows)
+
+
+def read_conll(lines: Iterator[Line], request: Request) -> Table:
+    """One row for each sentence, with a column's values in each cell."""
+    source = request.source
+    head, blocks = request.peek(_blocks(_without_commas(*request.peek(lines))))
+    if not head:
+        raise InputError(f"{source} is empty. Give a file with one token a line and a blank line between sentences.")
+    dialect = _Dialect(head)
+    if dialect.titles:
+        log.warning(f"{source}: took line {dialect.titles[-1]} for a title, and left it out with any lines above it.")
+    names = positions(dialect.width)
+    names[dialect.tags] = "tags"
+    names[dialect.tokens] = "tokens"
+    asked = {fold(str(name)) for name in (*listed(request.options.text), request.options.label) if name}
+    for index, name in enumerate(dialect.header):
+        if fold(name) in asked:
+            names[index] = name
+    sentences = (_sentence(rows, dialect, source) for block in blocks if (rows := dialect.rows(block)))
+    return Table(source, names, *request.peek(sentences))
+
+
+def _without_commas(head: list[Line], lines: Iterable[Line]) -> Iterable[Line]:
+    """The lines, with tabs between the columns if a spreadsheet saved them as CSV."""
+    for delimiter in ",;":
+        texts = [text for _, text in head if text.strip(f'{delimiter}" \n') and not text.startswith("#")]
+        parts = (text.strip(f"{delimiter} \n").rpartition(delimiter) for text in texts)
+        if 2 * sum(bool(word) and _is_tag(tag.strip('" ')) and "\t" not in tag for word, _, tag in parts) > len(texts):
+            return ((number, _tabbed(text, delimiter)) for number, text in lines)
+    return lines
+
+
+def _tabbed(text: str, delimiter: str) -> str:
+    if text.startswith((delimiter * 2, f'"{delimiter}')) and text.count('"') < 2 and text.strip(f"{delimiter} \n"):
+        return text[0] + text[1:].replace(delimiter, "\t")  # a token that should have been quoted
+    return "\t".join(next(parse([text.removesuffix("\n")], delimiter, strict=False)))
+
+
+def _blocks(lines: Iterable[Line]) -> Iterator[list[Line]]:
+    groups = groupby(lines, lambda line: bool(SEPARATOR.match(line[1])))
+    return (list(block) for separator, block in groups if not separator)
+
+
+def _sentence(rows: list[Row], dialect: "_Dialect", source: str) -> Row:
+    for number, cells in rows:
+        if len(cells) != dialect.width:
+            raise InputError(
+                f"{source}, line {number}: expected {dialect.width} column{'s' * (dialect.width > 1)} like the other "
+                f"lines, found {len(cells)} ({shown(cells, 5)}). Give each token a line of its own with every column, "
+                f"separated by {'tabs' if dialect.tabs else 'spaces (or by tabs throughout, if tokens hold spaces)'}."
+            )
+    return rows[0][0], [Listed(column) for column in zip(*(cells for _, cells in rows), strict=True)]
+
+
+def _is_tag(cell: str) -> bool:
+    return bool(TAG.fullmatch(cell))
+
+
+class _Dialect:
+    """How a file is written, judged by its first blocks of lines."""
+
+    def __init__(self, blocks: Sequence[list[Line]]) -> None:
+        lines = list(chain.from_iterable(blocks))
+        texts = [text.rstrip() for _, text in lines if not text.startswith("#")]
+        texts = texts or [text.rstrip() for _, text in lines]
+        self.tabs = 2 * sum("\t" in text for text in texts) >= len(texts)
+        split = [[cell for cell in self._split(text) if cell] for text in texts]
+        # On a tie the later lines win, since titles come first, and lines with tags win before those.
+        widths = Counter(len(cells) for cells in reversed(split))
+        widths.update(len(cells) for cells in split if any(map(_is_tag, cells[1:])))
+        self.width = widths.most_common(1)[0][0]
+        self.quotes = all(QUOTED.fullmatch(cell) for cells in split for cell in cells if '"' in cell)
+        sample = [cells for text in texts if len(cells := self._cells(text)) == self.width]
+        self.endings = {cells[-1] for cells in sample}
+        # Some corpora, such as MIT's, put the tag first.
+        first, last = (sum(_is_tag(cells[side]) for cells in sample) for side in (0, -1))
+        self.tags, self.tokens = (0, 1) if first > len(sample) / 2 > last else (-1, 0)
+        self.prefixed = 2 * last > len(sample) and any(len(cell) > 1 and _is_tag(cell) for cell in self.endings)
+        self.start, self.header, self.titles = self._preamble(lines)
+        self.tokens = self.tokens or int(self._is_indexed(blocks))
+
+    def rows(self, block: list[Line]) -> list[Row]:
+        rows = ((number, self._cells(text)) for number, text in block if number >= self.start)
+        return [(number, cells) for number, cells in rows if not self._is_remark(cells)]
+
+    def _split(self, text: str) -> list[str]:
+        if self.tabs:
+            return [cell.strip(" ") or cell for cell in text.rstrip().split("\t")]
+        return [cell for cell in text.rstrip().replace("\t", " ").split(" ") if cell]
+
+    def _cells(self, text: str) -> list[str]:
+        cells = self._split(text)
+        if len(cells) > self.width:  # columns aligned by runs of tabs
+            cells = [cell for cell in cells if cell]
+        elif len(cells) == self.width - 1 and text.startswith(" ") and _is_tag(cells[-1]):
+            cells = [" ", *cells]
+        return self._unquoted(cells) if self.quotes and '"' in text else cells
+
+    def _unquoted(self, cells: list[str]) -> list[str]:
+        """Spreadsheets quote every text, or the cells that need it. Other quotes are part of a token."""
+        every = len(cells) > 1 and QUOTED.fullmatch(cells[-1])
+        return [
+            match[1].replace('""', '"')
+            if (match := QUOTED.fullmatch(cell)) and (every or re.search('[",; ]', match[1]))
+            else cell
+            for cell in cells
+        ]
+
+    def _is_remark(self, cells: list[str]) -> bool:
+        """Whether a line has no token. One that starts with # has one only if it is shaped like the others."""
+        if self.tokens:
+            return cells[0].startswith("#") or bool(SUBINDEX.fullmatch(cells[0]))
+        if not cells[0].startswith("#"):
+            return False
+        return not self._is_word(cells) or cells[2:3] == ["="] or not (self.tabs or self._ends_well(cells))
+
+    def _ends_well(self, cells: list[str]) -> bool:
+        return self.width == 1 or cells[-1] in self.endings or _is_tag(cells[-1]) or cells[-1].isupper()
+
+    def _is_word(self, cells: list[str]) -> bool:
+        return len(cells) == self.width and (not self.prefixed or any(map(_is_tag, cells[1:])))
+
+    def _preamble(self, lines: list[Line]) -> tuple[int, list[str], list[int]]:
+        """The number of the first line with a token, and above it the header's cells and the titles' numbers."""
+        header: list[str] = []
+        titles: list[int] = []
+        for number, text in lines:
+            cells = self._cells(text)
+            named = sum(fold(cell) in HEADER_NAMES for cell in cells)
+            if len(cells) == self.width and named > (not self.prefixed) and not any(map(_is_tag, cells[1:])):
+                header = cells
+            elif self._is_remark(cells):
+                continue
+            elif (
+                header
+                or self._is_word(cells)
+                or any(map(_is_tag, cells[1:] or cells))
+                or len(titles) == MAX_TITLE_LINES
+            ):
+                return number, header, titles
+            else:
+                titles.append(number)
+        return lines[-1][0] + 1, header, titles
+
+    def _is_indexed(self, blocks: Sequence[list[Line]]) -> bool:
+        """Whether the first column counts the tokens of each sentence."""
+        sentences = [
+            [
+                cells[0]
+                for _, cells in self.rows(block)
+                if not (cells[0].startswith("#") or SUBINDEX.fullmatch(cells[0]))
+            ]
+            for block in blocks
+        ]
+        counted = all(
+            firsts in (positions(len(firsts)), [str(index) for index in range(len(firsts))]) for firsts in sentences
+        )
+        return counted and any(sentences) and self.width > 1 + all(map(_is_tag, self.endings - set(self.header)))

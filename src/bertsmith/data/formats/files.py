@@ -1,0 +1,208 @@
+"""Reads a path or standard input as unpacked bytes, as text, and as numbered lines."""
+
+import gzip
+import io
+import re
+import shutil
+import sys
+import tempfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from itertools import chain
+from pathlib import Path
+from types import MappingProxyType
+from typing import BinaryIO, TextIO, cast
+
+from bertsmith.data.formats.table import MAX_CHARACTERS, check_unpacked, too_long
+from bertsmith.errors import InputError
+
+STDIN = "standard input"
+BLOCK = 1 << 20
+# By extension: how such a file starts, what it is, and what to do when it has another name.
+SIGNATURES = {
+    ".gz": (rb"\x1f\x8b\x08", "compressed with gzip", "Unpack it, or add .gz to its name."),
+    ".parquet": (rb"PAR1[\x00-\x08\x15-\x1f]", "a Parquet file", "End its name with .parquet."),
+    ".xlsx": (rb"PK\x03\x04", "an Excel workbook or a zip archive", "End its name with .xlsx, or unpack it."),
+    ".xls": (rb"\xd0\xcf\x11\xe0", "an old .xls workbook, or has a password", "Save it as .xlsx, without a password."),
+    ".xz": (rb"\xfd7zXZ|BZh\d1AY&SY|\x28\xb5\x2f\xfd|7z\xbc\xaf", "compressed, but not with gzip", "Unpack it."),
+}
+# For rows that a caller gave in memory: the name that options and messages use, and the file that holds them.
+STAND_INS: ContextVar[Mapping[str, str]] = ContextVar("stand-ins", default=MappingProxyType({}))
+
+
+@contextmanager
+def standing_for(files: Mapping[str, str]) -> Iterator[None]:
+    token = STAND_INS.set(files)
+    try:
+        yield
+    finally:
+        STAND_INS.reset(token)
+
+
+def on_disk(path: str | Path) -> Path:
+    return Path(STAND_INS.get().get(str(path), path))
+
+
+def source_name(path: str | Path) -> str:
+    names = {file: name for name, file in STAND_INS.get().items()} | {"-": STDIN}
+    return names.get(str(path), str(path))
+
+
+def extension(path: str | Path) -> str:
+    """That of the contents: .csv for both a.csv and A.CSV.GZ."""
+    return Path(Path(path).name.lower().removesuffix(".gz")).suffix
+
+
+@contextmanager
+def open_bytes(path: str | Path, *, any_zip: bool = False) -> Iterator[BinaryIO]:
+    """With `any_zip`, a zip archive is passed on under any name, and is not taken for a misnamed workbook."""
+    if str(path) == "-":
+        # Below its buffer if it has one: Python aborts at exit if a thread that awaits input holds the buffer's lock.
+        yield getattr(sys.stdin.buffer, "raw", sys.stdin.buffer)
+        return
+    with ExitStack() as stack:
+        try:
+            file: io.BufferedReader | gzip.GzipFile = stack.enter_context(Path(path).open("rb"))
+            # Parquet files that use gzip inside are often named .parquet.gz.
+            if Path(path).suffix.lower() == ".gz" and not _signature(file) == extension(path) == ".parquet":
+                _check_gzip(file, path)
+                file = stack.enter_context(gzip.GzipFile(fileobj=file))
+            if not (any_zip and _signature(file) == ".xlsx"):
+                _check_signature(file, path, extension(path))
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror or error}. Check the path.") from None
+        yield cast(BinaryIO, file)
+
+
+@contextmanager
+def random_access(file: BinaryIO) -> Iterator[BinaryIO]:
+    """A gzip stream goes backwards by unpacking from its start again, so it is unpacked to disk once."""
+    if not isinstance(file, gzip.GzipFile):
+        yield file
+        return
+    with tempfile.TemporaryFile() as copy:
+        shutil.copyfileobj(file, copy, BLOCK)
+        copy.seek(0)
+        yield copy
+
+
+def _signature(file: io.BufferedReader | gzip.GzipFile) -> str | None:
+    start = file.peek(16)
+    return next((name for name, (pattern, _, _) in SIGNATURES.items() if re.match(pattern, start)), None)
+
+
+def _check_signature(file: io.BufferedReader | gzip.GzipFile, path: str | Path, promised: str) -> None:
+    found = _signature(file)
+    if found and not (found == promised and found in (".parquet", ".xlsx")):
+        _, kind, remedy = SIGNATURES[found]
+        raise InputError(f"{path} is {kind}. {remedy}")
+    if not found and promised in (".parquet", ".xlsx"):
+        raise _misnamed(file, path, promised)
+
+
+def _check_gzip(file: io.BufferedReader | gzip.GzipFile, path: str | Path) -> None:
+    """A pass that keeps nothing is far quicker than parsing, and finds bombs and damage before any row is used."""
+    if _signature(file) != ".gz":
+        raise _misnamed(file, path, ".gz")
+    try:
+        with gzip.GzipFile(fileobj=file) as unpacked:
+            while unpacked.read(BLOCK):
+                check_unpacked(unpacked.tell(), file.tell(), str(path))
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise damaged(str(path), "gzip", error) from None
+    file.seek(0)
+
+
+def _misnamed(file: io.BufferedReader | gzip.GzipFile, path: str | Path, promised: str) -> InputError:
+    if not file.peek(1):
+        return InputError(f"{path} is empty. Give a file with one example a row.")
+    return InputError(f"{path} is not a {promised} file, despite its name. Give it the extension of its real format.")
+
+
+def damaged(source: str, kind: str, error: BaseException) -> InputError:
+    cause = " ".join(str(error).split())[:200].rstrip(".")
+    return InputError(f"{source} is a damaged or incomplete {kind} file ({cause}). Save or download it again.")
+
+
+ENCODING_REMEDY = "Save it as UTF-8, or name its encoding, as in --encoding cp1252 or utf-16."
+
+Line = tuple[int, str]  # its number from 1, and its text with the line break
+Row = tuple[int, list[str]]  # the number of its first line, and its cells
+
+
+@contextmanager
+def open_text(binary: BinaryIO, encoding: str, newline: str | None = None) -> Iterator[TextIO]:
+    try:
+        file = io.TextIOWrapper(binary, encoding, newline=newline)
+    except LookupError:
+        raise InputError(f"--encoding {encoding} is not known. Usual ones are utf-8, cp1252 and utf-16.") from None
+    try:
+        yield file
+    finally:
+        file.detach()  # or the wrapper would close standard input
+
+
+def numbered(file: TextIO, source: str, *, wrap: bool = False) -> Iterator[Line]:
+    """With `wrap`, a line that is too long comes in parts that share its number."""
+    number, rest = 1, ""
+    try:
+        while line := rest + file.readline(MAX_CHARACTERS + 1 - len(rest)):
+            if "\0" in line:
+                raise _nul(file, f"{source}, line {number}")
+            rest = ""
+            if len(line) > MAX_CHARACTERS and not line.endswith("\n"):
+                if not wrap:
+                    raise too_long(f"{source}, line {number}")
+                # Before the last word, so that what is left is no blank line.
+                cut = line.rstrip().rfind(" ") + 1 or MAX_CHARACTERS
+                line, rest = line[:cut], line[cut:]
+            yield number, line.removeprefix("\ufeff")  # on any line, because files get concatenated
+            number += not rest
+    except UnicodeError:
+        raise _undecodable(file, source) from None
+
+
+def join_at_lone_cr(lines: Iterator[Line], source: str) -> Iterator[Line]:
+    """End lines only at LF, as `wc -l` does, and make a lone CR a space. `lines` are read with newline="".
+
+    Text without any LF, as old Mac programs save it, has its lines ended by CR.
+    """
+    number, size = 1, 0
+    parts: list[str] = []
+    for _, part in lines:
+        parts.append(part)
+        size += len(part)
+        if part.endswith("\n"):
+            yield number, "".join(parts).replace("\r\n", "\n").replace("\r", " ")
+            number, size, parts = number + 1, 0, []
+        elif size > MAX_CHARACTERS:
+            break
+    if number == 1:
+        for at, line in chain(enumerate(parts, 1), lines):
+            yield at, line.replace("\r\n", "\n").replace("\r", "\n")
+    elif size > MAX_CHARACTERS:
+        raise too_long(f"{source}, line {number}")
+    elif parts:
+        yield number, "".join(parts).replace("\r", " ")
+
+
+def read_text(file: TextIO, characters: int, source: str) -> str:
+    """The next part of a file whose lines may be of any length."""
+    try:
+        text = file.read(characters)
+    except UnicodeError:
+        raise _undecodable(file, source) from None
+    if "\0" in text:
+        raise _nul(file, source)
+    return text
+
+
+def _nul(file: TextIO, where: str) -> InputError:
+    """UTF-16 without a byte-order mark is often valid UTF-8."""
+    return InputError(f"{where} has a NUL byte, which {file.encoding} text does not. {ENCODING_REMEDY}")
+
+
+def _undecodable(file: TextIO, source: str) -> InputError:
+    return InputError(f"{source} is not {file.encoding} text. {ENCODING_REMEDY}")

@@ -1,0 +1,128 @@
+"""Where a table starts, what separates its cells, and whether its first row is a header."""
+
+import csv
+import logging
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence, Set
+from contextlib import suppress
+
+from bertsmith.data.formats.delimited import filled, parse
+from bertsmith.data.formats.files import Row
+from bertsmith.data.formats.table import Request, Table, positions
+from bertsmith.errors import InputError
+
+log = logging.getLogger(__name__)
+
+DELIMITERS = "\t,;|"
+NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?")
+SEPARATOR_LINE = re.compile(r'"?sep=([^"\n])"?[,;\t]*\s*', re.IGNORECASE)  # Excel's way to state the delimiter
+MAX_TITLE_LINES = 20
+
+
+class NoHeaderError(InputError):
+    pass
+
+
+def fold(name: str) -> str:
+    """The form in which names are compared."""
+    return unicodedata.normalize("NFKC", " ".join(name.split())).casefold()
+
+
+def shown(names: Iterable[str], most: int = 20) -> str:
+    """Names for a message, which stays short whatever a file holds."""
+    quoted = [repr(name if len(name) <= 40 else name[:40] + "...") for name in names]
+    return ", ".join(quoted[:most]) + (f" and {len(quoted) - most:,} more" if len(quoted) > most else "")
+
+
+def find_named_header(lines: Sequence[str], delimiters: str, expected: Set[str]) -> tuple[int, str] | None:
+    """The index and delimiter of the earliest line that has the most of the expected column names."""
+    # The delimiter that splits the line furthest comes first, and so wins a tie.
+    readings = (
+        (index, delimiter, cells)
+        for index, line in enumerate(lines[: MAX_TITLE_LINES + 1])
+        for delimiter, cells in sorted(((d, split(line, d)) for d in delimiters), key=lambda way: -len(way[1]))
+    )
+    return _most_named(readings, expected)
+
+
+def find_by_shape(lines: Sequence[str], delimiters: str, *, titles: bool) -> tuple[int, str]:
+    """The index of the table's first line, and the delimiter that gives the most rows of one width."""
+    shapes = {delimiter: _usual_shape(lines, delimiter) for delimiter in delimiters}
+    delimiter = max(delimiters, key=lambda delimiter: shapes[delimiter][0])
+    if not titles:
+        return 0, delimiter
+    return _below_titles([split(line, delimiter) for line in lines], wide=shapes[delimiter][1] > 1), delimiter
+
+
+def find_header_row(rows: Sequence[list[str]], expected: Set[str]) -> int:
+    """The index of the header among rows that are cells already, by the same rules."""
+    named = _most_named(((index, "", cells) for index, cells in enumerate(rows[: MAX_TITLE_LINES + 1])), expected)
+    return named[0] if named else _below_titles(rows, wide=True)
+
+
+def split_header(rows: Iterator[Row], request: Request, unit: str = "line") -> Table:
+    """The table whose first row is its header, unless --no-header says otherwise."""
+    source = request.source
+    if request.options.no_header:
+        sample, rows = request.peek(rows)
+        number, first = sample[0]
+        if request.text_names & {fold(cell) for cell in first}:
+            log.warning(
+                f"{source}, {unit} {number} looks like a header, but --no-header makes it data: {shown(first)}."
+            )
+        return Table(source, positions(len(first)), sample, rows, unit=unit)
+    header = next(rows)
+    sample, rows = request.peek(rows, live=0)
+    _check_header(header, sample, request, unit)
+    return Table(source, [name.strip() for name in header[1]], sample, rows, unit=unit)
+
+
+def _most_named(readings: Iterable[tuple[int, str, list[str]]], expected: Set[str]) -> tuple[int, str] | None:
+    best, found = 0, None
+    widest: Counter[str] = Counter()
+    for index, delimiter, cells in readings:
+        named = len(expected & {fold(cell) for cell in cells})
+        # A single name may be a label that happens to be called "question": believe it only below titles.
+        if named > best and (named > 1 or widest[delimiter] < max(2, filled(cells))):
+            best, found = named, (index, delimiter)
+        widest[delimiter] = max(widest[delimiter], filled(cells))
+    return found
+
+
+def _below_titles(rows: Sequence[list[str]], *, wide: bool) -> int:
+    counts = [filled(cells) for cells in rows]
+    least = 2 if wide and max(counts[: MAX_TITLE_LINES + 1]) > 1 else 1
+    return next((index for index, count in enumerate(counts) if count >= least), 0)
+
+
+def _check_header(header: Row, sample: Sequence[Row], request: Request, unit: str) -> None:
+    """Stop where taking the first row for a header would evidently lose a row of data."""
+    (number, names), source = header, request.source
+    folded = [fold(name) for name in names]
+    named = (request.text_names | request.label_names) & set(folded)
+    below = [row for _, cells in sample if (row := [fold(cell) for cell in cells]) != folded]
+    recurring = {name for row in below for name, cell in zip(folded, row, strict=True) if name and name == cell}
+    if named - recurring:
+        return
+    if recurring or any(NUMBER.fullmatch(name) or name.count(" ") > 2 or name.endswith((*".?!。",)) for name in folded):
+        layout = " or a --layout" * request.labelled  # pretrain and embed have none
+        raise NoHeaderError(
+            f"{source}, {unit} {number} looks like data, not column names: {shown(names)}. "
+            f"Add --no-header{layout}; or, if it is the header, give the text column's name with --text."
+        )
+    log.warning(f"{source}: took {unit} {number} as the header ({shown(names)}). If it is data, add --no-header.")
+
+
+def split(line: str, delimiter: str) -> list[str]:
+    return next(parse([line.removesuffix("\n")], delimiter, strict=False))
+
+
+def _usual_shape(lines: Sequence[str], delimiter: str) -> tuple[int, int]:
+    """How many rows have the commonest width (none count if that is one cell), and that width."""
+    widths: Counter[int] = Counter()
+    with suppress(csv.Error):  # an overlong cell: reading the rows reports it, with its line
+        widths.update(len(cells) for cells in parse(lines, delimiter, strict=False) if cells)
+    rows, width = max(((rows, width) for width, rows in widths.items()), default=(0, 1))
+    return (rows if width > 1 else 0), width

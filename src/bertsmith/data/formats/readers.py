@@ -1,0 +1,129 @@
+"""From a file of any format to a lazy table of text cells. A format is one function and one entry in a dict."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO
+
+from bertsmith.data.formats.conll import looks_like_conll, read_conll
+from bertsmith.data.formats.files import (
+    STAND_INS,
+    Line,
+    extension,
+    join_at_lone_cr,
+    numbered,
+    on_disk,
+    open_bytes,
+    open_text,
+    random_access,
+)
+from bertsmith.data.formats.header import DELIMITERS, MAX_TITLE_LINES
+from bertsmith.data.formats.json_array import read_json
+from bertsmith.data.formats.json_records import read_json_lines
+from bertsmith.data.formats.standard_input import read_standard_input
+from bertsmith.data.formats.table import Request, Table
+from bertsmith.data.formats.text_tables import has_header, looks_like_trec, read_delimited, read_plain, read_trec
+from bertsmith.data.schema.reshaping import has_a_word_a_row
+from bertsmith.errors import InputError
+
+Reader = Callable[[Iterator[Line], Request], Table]
+
+
+@contextmanager
+def open_table(request: Request, reader: Reader | None = None) -> Iterator[Table]:
+    """`reader` says how lines of text are read. JSON, Parquet and xlsx files state their own structure."""
+    if request.source in STAND_INS.get():
+        with on_disk(request.path).open(encoding="utf-8") as records:  # --encoding is for the caller's files
+            yield replace(read_json_lines(numbered(records, request.source), request), unit="row")
+        return
+    if Path(request.path).is_dir():
+        raise InputError(f"{request.path} is a folder. Give a file in it.")
+    kind = extension(request.path)
+    with open_bytes(request.path) as binary:
+        if kind in BINARY_FORMATS:
+            with random_access(binary) as file:
+                yield BINARY_FORMATS[kind](file, request)
+            return
+        usual = read_standard_input if str(request.path) == "-" else LINE_FORMATS.get(kind, _read_unknown)
+        # Where a line may be a whole row, nothing would show that a stray CR had made two of it.
+        by_line = usual in (read_standard_input, _read_txt)
+        with open_text(binary, request.options.encoding, newline="" if by_line else None) as text:
+            if kind == ".json":
+                yield read_json(text, request)
+                return
+            lines = numbered(text, request.source)
+            lines = join_at_lone_cr(lines, request.source) if by_line else lines
+            yield (usual if usual is read_json_lines else reader or usual)(lines, request)
+
+
+def _read_parquet(file: BinaryIO, request: Request) -> Table:
+    from bertsmith.data.formats.parquet import read_parquet  # pyarrow is slow to import
+
+    return read_parquet(file, request)
+
+
+def _read_workbook(file: BinaryIO, request: Request) -> Table:
+    from bertsmith.data.formats.xlsx import read_workbook
+
+    return read_workbook(file, request)
+
+
+def _read_separated(lines: Iterator[Line], request: Request, delimiters: str) -> Table:
+    head, lines = _texts(lines, request)
+    return read_conll(lines, request) if _is_conll(head, request) else read_delimited(lines, request, delimiters)
+
+
+def _read_txt(lines: Iterator[Line], request: Request) -> Table:
+    head, lines = _texts(lines, request)
+    # Tags need not be those of entities; but a tagger is also compressed on plain sentences.
+    widths = {len(line.split()) for line in head if line.strip() and not line.startswith(("#", "-DOCSTART-"))}
+    in_columns = request.options.task or len(widths) == 1
+    if _is_conll(head, request) or (request.tagging and request.labelled and in_columns):
+        return read_conll(lines, request)
+    if request.labelled and looks_like_trec(head):
+        return read_trec(lines, request)
+    if request.labelled and (has_header(head, request) or request.options.label is not None):
+        return read_delimited(lines, request, DELIMITERS)
+    return read_plain(lines, request)
+
+
+def _read_unknown(lines: Iterator[Line], request: Request) -> Table:
+    """CoNLL and TREC files are published under all sorts of names."""
+    formats = ", ".join([*LINE_FORMATS, ".json", *BINARY_FORMATS])
+    refusal = f"{request.source} is not in a supported format. Save it as one of {formats}."
+    try:
+        head, lines = _texts(lines, request)
+    except InputError as error:
+        raise InputError(f"{refusal} If it is a CoNLL or TREC file: {error}") from None
+    if _is_conll(head, request) or (request.tagging and request.labelled):
+        return read_conll(lines, request)
+    if looks_like_trec(head):
+        return read_trec(lines, request)
+    raise InputError(refusal)
+
+
+def _is_conll(head: Sequence[str], request: Request) -> bool:
+    label = request.options.label
+    if any(has_a_word_a_row(re.split(r'[,;\t"]', line)) for line in head[: MAX_TITLE_LINES + 1]):
+        return False
+    return request.tagging is not False and looks_like_conll(head, None if label is None else str(label))
+
+
+def _texts(lines: Iterator[Line], request: Request) -> tuple[list[str], Iterator[Line]]:
+    head, lines = request.peek(lines)
+    return [text for _, text in head], lines
+
+
+LINE_FORMATS: dict[str, Reader] = {
+    ".csv": partial(_read_separated, delimiters=",;\t|"),
+    ".tsv": partial(_read_separated, delimiters="\t"),
+    ".jsonl": read_json_lines,
+    ".ndjson": read_json_lines,
+    ".txt": _read_txt,
+    ".label": read_trec,
+    **dict.fromkeys([".conll", ".bio", ".iob", ".iob2", ".bmes"], read_conll),
+}
+BINARY_FORMATS: dict[str, Callable[[BinaryIO, Request], Table]] = {".parquet": _read_parquet, ".xlsx": _read_workbook}

@@ -1,0 +1,140 @@
+"""What every file format is read into: a lazy table of text cells, its limits, and the lines that rows came from."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, dropwhile, islice
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from bertsmith.data.formats.files import STDIN, Line, Row, source_name
+from bertsmith.errors import InputError
+from bertsmith.options import DataOptions
+
+
+@dataclass(frozen=True)
+class Places:
+    unit: str = "line"  # or row, or record
+    numbers: Sequence[int] = ()
+
+    def of(self, *examples: int) -> str:
+        first = ", ".join(str(self.numbers[index]) for index in examples[:5]) + ", ..." * (len(examples) > 5)
+        return f"{self.unit}{'s' * (len(examples) > 1)} {first}"
+
+
+def counted(count: int, thing: str) -> str:
+    return f"{count:,} {thing}{'s' * (count != 1)}"
+
+
+MAX_CHARACTERS = 1_000_000  # of a line and of a cell
+MAX_COLUMNS = 16_384  # as in Excel
+MAX_WORDS = 1_000_000  # of a word list, and of the word vectors that are kept
+# Text packs 3 to 20 times and a zip bomb 1,000 times or more, so a ratio tells them apart where no size would.
+MAX_RATIO = 200
+FREE_BYTES = 256_000_000  # a small file may be as repetitive as it likes
+
+
+def check_width(width: int, source: str) -> None:
+    if width > MAX_COLUMNS:
+        raise InputError(f"{source} has more than {MAX_COLUMNS:,} columns. Keep those with the text and the label.")
+
+
+def too_long(where: str) -> InputError:
+    return InputError(f"{where}: more than {MAX_CHARACTERS:,} characters. Shorten it.")
+
+
+def allowed_bytes(packed: int) -> int:
+    return max(FREE_BYTES, MAX_RATIO * packed)
+
+
+def check_unpacked(unpacked: int, packed: int, source: str) -> None:
+    if unpacked > allowed_bytes(packed):
+        raise InputError(
+            f"{source} unpacks to more than {FREE_BYTES // 10**6} MB and {MAX_RATIO} times its size, as a zip bomb "
+            "does. If you trust it, save it as CSV or JSON Lines, not compressed."
+        )
+
+
+SAMPLE_ROWS = 200
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Request:
+    """What is to be read. The names that its columns may have, folded, tell a header from titles and data."""
+
+    path: str | Path
+    options: DataOptions
+    text_names: frozenset[str]
+    label_names: frozenset[str]
+    pair: bool
+    tagging: bool | None = False  # whether sentences of tagged words are wanted; None if the file decides
+    labelled: bool = True  # whether labels are wanted; if not, a .txt file is one text a line whatever it looks like
+    trained_names: frozenset[str] = frozenset()  # those of `text_names` that the model was trained with
+
+    @property
+    def source(self) -> str:
+        return source_name(self.path)
+
+    def peek(self, items: Iterator[T], *, live: int = 1) -> tuple[list[T], Iterator[T]]:
+        """The first items (only `live` of them on standard input, where each is awaited), and all the items."""
+        head = list(islice(items, live if self.source == STDIN else SAMPLE_ROWS))
+        return head, chain(head, items)
+
+    def start(self, lines: Iterator[Line]) -> tuple[list[Line], Iterator[Line]]:
+        """A peek at the lines from the first that is not blank."""
+        head, lines = self.peek(dropwhile(lambda line: not line[1].strip(), lines))
+        if not head:
+            raise InputError(f"{self.source} is empty. Give a file with one example a row.")
+        return head, lines
+
+
+@dataclass(frozen=True)
+class Table:
+    source: str
+    names: list[str]  # positions from 1 where there is no header
+    sample: list[Row]  # the first of `rows`, to choose columns by
+    rows: Iterator[Row]
+    plain: bool = False  # nothing but texts, so there are no columns to choose
+    unit: str = "line"  # what the numbers of the rows count, for messages: line, row or record
+    schema: Any = None  # of a Parquet file, as Arrow has it
+    classes: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by column, the names that it gives its ids
+
+
+class Unusable(str):
+    """Stands for a value that is no text, and says what it is. An error only in a column that is read."""
+
+
+NESTED = Unusable("an object or nested lists")
+
+
+class Listed(str):
+    """A cell that holds several values: words, tags or labels. As a string, it is those joined by spaces."""
+
+    items: tuple[str, ...]
+
+    def __new__(cls, items: Iterable[str]) -> Self:
+        items = tuple(items)
+        cell = super().__new__(cls, " ".join(items))
+        cell.items = items
+        return cell
+
+
+class Bare(str):
+    """A value that JSON writes without quotes, such as a number, and as JSON writes it."""
+
+    __slots__ = ()
+
+
+class Stored(list[str], ABC):
+    """The cells of a row of JSON or Parquet, which still has the values that they were made from."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def value(self, column: int) -> Any:
+        """As in JSON, with a Bare for a number."""
+
+
+def positions(width: int) -> list[str]:
+    return [str(position) for position in range(1, width + 1)]

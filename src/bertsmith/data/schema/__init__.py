@@ -1,0 +1,1 @@
+"""What a table's columns and label cells mean."""

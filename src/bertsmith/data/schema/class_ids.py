@@ -1,0 +1,58 @@
+"""Names for labels that are ids: from --classes, a Parquet file's metadata or a layout."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from bertsmith.data.formats.files import numbered, open_bytes, open_text
+from bertsmith.data.formats.header import fold, shown
+from bertsmith.data.formats.table import Table
+from bertsmith.data.schema.label_cells import class_name
+from bertsmith.data.schema.labels import are_unnamed
+from bertsmith.data.schema.layouts import LAYOUTS
+from bertsmith.data.schema.opening import Known
+from bertsmith.errors import InputError
+from bertsmith.options import DataOptions, Location
+
+
+def find_id_names(table: Table, label: int, options: DataOptions, known: Known) -> list[str]:
+    """Find the name of each id in the label column, from 0. The list is empty if nothing names them."""
+    stored = [class_name(name.strip()) for name in table.classes.get(table.names[label], ())]
+    if options.classes:
+        if known.task == "regression":
+            raise InputError("--classes names classes, and regression has none. Leave it out.")
+        given = read_classes(options.classes, options.encoding)
+        ours, theirs = list(map(fold, given)), list(map(fold, stored))
+        if ours != theirs and sorted(ours) == sorted(theirs):
+            raise InputError(
+                f"{table.source} orders its classes as {shown(stored)}, and --classes {options.classes} as "
+                f"{shown(given)}. Correct the order, or leave out --classes."
+            )
+        return given
+    if stored:
+        # A model that has no names for its classes can only be compared by id.
+        by_id = are_unnamed(known.classes) and not set(known.classes) <= set(stored)
+        return list(map(str, range(len(stored)))) if by_id else stored
+    published = LAYOUTS[options.layout].classes if options.layout else ()
+    return list(published) if set(published) == set(map(fold, known.classes)) else []
+
+
+def read_classes(path: Location, encoding: str) -> list[str]:
+    """Read a class a line. Blank lines may surround the list, but one inside it would shift the ids."""
+    with open_bytes(path) as binary, open_text(binary, encoding) as text:
+        lines = {number: class_name(line.strip()) for number, line in numbered(text, str(path)) if line.strip()}
+    names = list(lines.values())
+    if problem := _find_problem(list(lines), names):
+        raise InputError(f"--classes {path} {problem}. Write a class a line, in the order of their ids from 0.")
+    return names
+
+
+def _find_problem(numbers: Sequence[int], names: Sequence[str]) -> str | None:
+    if len(names) < 2:
+        return f"has only {shown(names)}" if names else "is empty"
+    if names[0] in ("[", "{"):
+        return "is JSON"
+    for expected, number in enumerate(numbers, numbers[0]):
+        if number != expected:
+            return f"has no class on line {expected}"
+    name, count = Counter(names).most_common(1)[0]
+    return f"has {shown([name])} more than once" if count > 1 else None

@@ -1,0 +1,1 @@
+"""The ways in which processes exchange gradients or weights."""

@@ -1,0 +1,116 @@
+"""The gradient exchanges by name."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from bertsmith.distributed.exchanges.base import AllReduce, Bucket, Cast, Exchange, ParameterServer
+from bertsmith.distributed.exchanges.powersgd import PowerSGD
+from bertsmith.distributed.exchanges.sparse import GlobalTopK, RandomK, TopK
+from bertsmith.distributed.exchanges.wire import DryWire, Wire
+from bertsmith.distributed.timing import BucketCost
+from bertsmith.errors import InputError
+from bertsmith.kernels.codecs.selection import take_by_bisection, take_largest
+
+Arguments = tuple[float, ...]
+
+
+def no_argument(text: str) -> Arguments:
+    raise ValueError("no argument")
+
+
+def fraction(text: str) -> Arguments:
+    try:
+        if 0 < float(text) <= 1:
+            return (float(text),)
+    except ValueError:
+        pass
+    raise ValueError("the fraction of elements to send, above 0 and at most 1")
+
+
+def rank_and_dense_steps(text: str) -> Arguments:
+    numbers = [int(part) if part.strip().isdecimal() else -1 for part in text.split(",")]
+    if len(numbers) > 2 or numbers[0] < 1 or numbers[-1] < 0:
+        raise ValueError("a rank of 1 or more, then optionally a comma and a number of dense steps to take first")
+    return tuple(filter(None, numbers))  # no dense steps is the same exchange, so it gets the same name
+
+
+@dataclass(frozen=True)
+class Method:
+    build: Callable[..., Exchange]
+    read: Callable[[str], Arguments] = no_argument
+    default: Arguments = ()
+    overlaps: bool = True
+
+
+EXCHANGES = {
+    "allreduce": Method(AllReduce),
+    "fp16": Method(partial(Cast, dtype=torch.float16)),
+    "bf16": Method(partial(Cast, dtype=torch.bfloat16)),
+    "ps": Method(ParameterServer),
+    "powersgd": Method(PowerSGD, rank_and_dense_steps, (4,)),
+    "topk": Method(partial(TopK, take=take_largest), fraction, (0.01,)),
+    "topk-global": Method(GlobalTopK, fraction, (0.01,), overlaps=False),
+    "mstopk": Method(partial(TopK, take=take_by_bisection), fraction, (0.01,)),
+    "randomk": Method(RandomK, fraction, (0.1,)),
+}
+NOT_FOR_THE_HOOK = {
+    "signsgd": "replaces the optimizer",
+    "local": "replaces the optimizer's step",
+    "auto": "times bertsmith's own training step",
+}
+
+
+@dataclass(frozen=True)
+class Choice:
+    kind: str
+    arguments: Arguments
+
+    @property
+    def name(self) -> str:
+        """With its argument spelled out, and in one way only."""
+        return f"{self.kind}:{','.join(map(str, self.arguments))}".removesuffix(":")
+
+    @property
+    def overlaps(self) -> bool:
+        return EXCHANGES[self.kind].overlaps
+
+    def build(self, wire: Wire, parameters: Mapping[str, Tensor], seed: int) -> Exchange:
+        return EXCHANGES[self.kind].build(wire, parameters, seed, *self.arguments)
+
+
+def parse(name: str) -> Choice:
+    kind, colon, text = str(name).partition(":")
+    choices = f"Choose from {', '.join(Choice(each, method.default).name for each, method in EXCHANGES.items())}."
+    if kind in NOT_FOR_THE_HOOK:
+        raise InputError(f"The exchange {kind} {NOT_FOR_THE_HOOK[kind]}, which a hook cannot do. {choices}")
+    if kind not in EXCHANGES:
+        raise InputError(f"There is no exchange {name!r}. {choices}")
+    try:
+        return Choice(kind, EXCHANGES[kind].read(text) if colon else EXCHANGES[kind].default)
+    except ValueError as wanted:
+        raise InputError(f"The exchange {kind} takes {wanted}; found {text!r}. {choices}") from None
+
+
+def dry_run(name: str, buckets: Sequence[Sequence[tuple[str, Tensor]]], size: int) -> list[BucketCost]:
+    """What each bucket of named gradients costs one of `size` processes in a long run. Nothing is sent."""
+    choice = parse(name)
+    choice = replace(choice, arguments=choice.arguments[:1])  # past PowerSGD's dense steps
+    exchange = choice.build(DryWire(size), {key: each for bucket in buckets for key, each in bucket if each.numel()}, 0)
+
+    def step() -> list[BucketCost]:
+        copies = [_copy(bucket, last=place == len(buckets)) for place, bucket in enumerate(buckets, 1)]
+        return [exchange.run(bucket, 1.0).cost() for bucket in copies]
+
+    step()  # loads the kernels and touches the memory
+    return step()
+
+
+def _copy(gradients: Sequence[tuple[str, Tensor]], *, last: bool) -> Bucket:
+    buffer = torch.cat([gradient.detach().flatten() for _, gradient in gradients])
+    parts = buffer.split([gradient.numel() for _, gradient in gradients])
+    views = {name: part.view(each.shape) for (name, each), part in zip(gradients, parts, strict=True) if len(part)}
+    return Bucket(buffer, views, views.keys(), last)

@@ -1,0 +1,220 @@
+"""DATA, --eval and --test: read, split and tokenized."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import Any, Literal
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from bertsmith.data.cuts import cuts
+from bertsmith.data.examples import Examples, Text, read_examples
+from bertsmith.data.formats.table import Places, counted
+from bertsmith.data.repeats import Repeats, TrainedTexts, report_repeats, text_hashes
+from bertsmith.data.schema.opening import Known
+from bertsmith.data.splits import HeldOut, fingerprint, group_copies, hold_out, oversampling, rare_classes
+from bertsmith.data.tokens import limit_length, tokenize
+from bertsmith.distributed.world import ALONE, World
+from bertsmith.errors import InputError
+from bertsmith.inference.manifest import Manifest, trained_rows
+from bertsmith.inference.predictor import Network, run
+from bertsmith.model.io.folder import Model
+from bertsmith.options import CheckOptions, CompressOptions, FinetuneOptions, LayoutName, listed
+from bertsmith.report.scores.findings import Findings, Quote
+from bertsmith.results import Metrics
+from bertsmith.tasks.base import Labelled, Task
+from bertsmith.tasks.lookup import TASKS
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Files:
+    data: Examples
+    evaluations: dict[str, Examples]
+    test: Examples | None
+
+    @staticmethod
+    def read(
+        options: FinetuneOptions | CompressOptions | CheckOptions,
+        known: Known | None = None,
+        *,
+        labelled: Literal["all", "others", "none"] = "none",
+    ) -> "Files":
+        """`labelled` says which of the files are refused without labels."""
+        known = known or Known()
+        data = read_examples(options.data, options, known, require_labels=labelled == "all")
+        if not known.task:
+            classes = list(set(TASKS[data.task].classes(data)))
+            known = Known(data.columns, data.task if data.labels else None, classes)
+        elif data.labels is not None:
+            known = replace(known, columns=data.columns)
+
+        def other(path: Any) -> Examples:
+            return read_examples(path, options, known, require_labels=labelled != "none")
+
+        evaluations = {path: other(path) for path in listed(options.eval)}
+        return Files(data, evaluations, other(options.test) if options.test else None)
+
+    @property
+    def others(self) -> dict[str, Examples]:
+        return self.evaluations | ({self.test.source: self.test} if self.test else {})
+
+    def report_repeats(self) -> Repeats:
+        return report_repeats(self.data, self.others)
+
+    def fingerprints(self) -> dict[str, Any]:
+        def of(examples: Examples) -> str:
+            return fingerprint([*examples.texts, examples.labels, *examples.class_order])
+
+        evaluations = [of(examples) for examples in self.evaluations.values()]
+        return {"data": of(self.data), "eval": evaluations, "test": of(self.test) if self.test else None}
+
+    @property
+    def strata(self) -> list[str]:
+        return TASKS[self.data.task].strata(self.data) if self.data.labels else [""] * len(self.data.texts)
+
+    def split(self, encoded: Labelled, manifest: Manifest, seed: int) -> "Split":
+        """Choose the validation rows: none if there is an --eval, or else rows that the model was not trained on."""
+        texts, recorded, trained = fingerprint(self.data.texts), manifest.held_out, manifest.trained_texts
+        if self.evaluations:
+            return Split(HeldOut(texts, []), unseen=True)
+        same_file = recorded is not None and recorded.texts_fingerprint == texts
+        if recorded and same_file and recorded.rows:
+            return Split(recorded, unseen=True)
+        hashes, strata = text_hashes(self.data.texts), self.strata
+        groups = group_copies(hashes, encoded.tokens, encoded.owners)
+        if trained and (rows := hold_out(groups, strata, seed, trained.contains(hashes))):
+            return Split(HeldOut(texts, rows), unseen=True)
+        if not (rows := hold_out(groups, strata, seed)):
+            raise InputError(
+                f"{self.data.source} has too few different rows to hold any out. Add rows, or give --eval."
+            )
+        return Split(HeldOut(texts, rows), unseen=False if trained or same_file else None)
+
+    def warn_if_trained_on(self, model: Model) -> None:
+        """Warn of each --eval and --test file with rows that an earlier run trained the model on."""
+        for name, examples in self.others.items():
+            if count := trained_rows(examples, model.manifest)[1]:
+                log.warning(
+                    f"{name}: {model.name} was trained on about {count:,} of {counted(len(examples.texts), 'row')}. "
+                    "Scores on them will be too high."
+                )
+
+
+@dataclass(frozen=True)
+class Split:
+    held_out: HeldOut
+    unseen: bool | None  # whether the start model was kept from those rows; None if it has no record
+
+
+@dataclass(frozen=True)
+class Sets:
+    task: Task
+    split: Split
+    training: Labelled  # with copies of the rows of rare classes at its end
+    evaluations: dict[str, Labelled]
+    test: Labelled | None
+    texts: Mapping[int, Text] = field(default_factory=dict)  # of `steering`, by its owners, and likewise:
+    places: Places = field(default_factory=Places)
+
+    @staticmethod
+    def encode(files: Files, model: Model, layout: LayoutName | None, split: Split | int) -> "Sets":
+        """Tokenize the files. `split` is the seed from which to choose the held-out rows, or an earlier choice."""
+        task = model.manifest.its_task(layout)
+        data = task.encode(model.tokenizer, files.data)
+        split = split if isinstance(split, Split) else files.split(data, model.manifest, split)
+        if data.targets is not None:
+            task = replace(task, positive_label=task.positive_class(data))
+        evaluations = {name: task.encode(model.tokenizer, examples) for name, examples in files.evaluations.items()}
+        if not evaluations:
+            rows = split.held_out.rows
+            log.info(f"Holding out {len(rows):,} of {counted(len(files.data.texts), 'row')} to evaluate on")
+            held = np.isin(data.owners, rows)
+            evaluations, data = {"held out": data.take(np.flatnonzero(held))}, data.take(np.flatnonzero(~held))
+        test = task.encode(model.tokenizer, files.test) if files.test else None
+        source, owners = next(iter(files.evaluations.values()), files.data), next(iter(evaluations.values())).owners
+        texts = {row: source.texts[row] for row in owners.tolist()}
+        counts = _class_counts(files.data, data)
+        task = replace(task, rare_labels=[name for name in rare_classes(counts) if name in task.labels])
+        return Sets(task, split, _oversample(data, files, counts), evaluations, test, texts, source.places)
+
+    def record_training(self, manifest: Manifest, files: Files) -> Manifest:
+        """Return the manifest of a model that has been trained on these rows too."""
+        held_out, rows = self.split.held_out, np.unique(self.training.owners).tolist()
+        hashes = text_hashes([files.data.texts[row] for row in rows])
+        return replace(
+            manifest,
+            held_out=replace(held_out, rows=[]) if self.split.unseen is False else held_out,
+            trained_texts=(manifest.trained_texts or TrainedTexts()).add(hashes),
+            positive_label=self.task.positive_label,
+        )
+
+    def with_more_cuts(self, data: Examples, tokenizer: Tokenizer, count: int, seed: int) -> "Sets":
+        """Only after rows were held out, so that no text is on both sides."""
+        owners = self.training.owners
+        pairs = list(chain.from_iterable(cuts(data.texts[row], count, seed) for row in owners))
+        targets = self.training.truth.repeat(count, 0)
+        return replace(self, training=Labelled(tokenize(tokenizer, pairs), owners.repeat(count), targets))
+
+    @property
+    def steering(self) -> Labelled:
+        return next(iter(self.evaluations.values()))
+
+    def scores(self, network: Network, condensed: np.ndarray, world: World = ALONE) -> dict[str, Any]:
+        """The fields of `Scores`. `condensed` holds the network's answers on `steering`."""
+
+        def decide(data: Labelled) -> np.ndarray:
+            if data is self.steering:
+                return task.decisions(condensed)
+            return run(network, data.tokens, task.decide, world.map)
+
+        def score(data: Labelled) -> tuple[Metrics, bool]:
+            if data.targets is None:
+                return {}, True
+            return task.metrics(decisions := decide(data), data), task.beats_constant(decisions, data)
+
+        task = self.task
+        by_file = {name: score(data) for name, data in self.evaluations.items()}
+        metrics, beats_constant = next(iter(by_file.values()))
+        test_metrics, test_beats_constant = score(self.test) if self.test else (None, True)
+        return {
+            "metrics": metrics,
+            "metrics_by_file": {name: each for name, (each, _) in by_file.items()} if len(by_file) > 1 else None,
+            "test_metrics": test_metrics,
+            "beats_constant": beats_constant and test_beats_constant,
+            "positive_label": task.positive_class(self.steering) if metrics else None,
+        }
+
+    def findings(self, condensed: np.ndarray, *, quoting: bool) -> Findings | None:
+        """On `steering`, if it has labels. Only with `quoting` do they hold any of its texts."""
+        task, data = self.task, self.steering
+        if data.targets is None:
+            return None
+        mistakes = task.mistakes(condensed, data, self.texts) if quoting else []
+        quotes = [Quote(self.places.of(m.example), task.as_written(self.texts[m.example]), m) for m in mistakes]
+        return Findings(task.name, len(self.texts), task.breakdown(condensed, data), quotes)
+
+
+def _class_counts(data: Examples, training: Labelled) -> Counter[str]:
+    classes_in, labels = TASKS[data.task].classes_in, data.labels
+    return Counter(name for row in np.unique(training.owners).tolist() if labels for name in classes_in(labels[row]))
+
+
+def _oversample(training: Labelled, files: Files, counts: Mapping[str, int]) -> Labelled:
+    """Repeat the rows of rare classes. Whole passes over them keep an example's windows in order."""
+    repeats = oversampling(files.strata, counts)[training.owners]
+    if repeats.max() == 1:
+        return training
+    rare, rows = np.flatnonzero(repeats > 1), np.arange(len(repeats))
+    log.info(f"Rare classes: {counted(len(rare), 'row')} will be repeated, up to {repeats.max():,} times an epoch")
+    return training.take(np.concatenate([rows, *(rare[repeats[rare] > done] for done in range(1, repeats.max()))]))
+
+
+def with_length(model: Model, wanted: int | None) -> Model:
+    manifest = model.manifest.with_length(wanted)
+    limit_length(model.tokenizer, manifest.max_length, pair=manifest.takes_pairs)
+    return replace(model, manifest=manifest)

@@ -1,0 +1,102 @@
+"""The model that fine-tuning starts from: the default that suits the text, and whether a model suits the data."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
+from typing import TypeVar
+
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+
+from bertsmith.data.coverage import fertility, sample_words, unknown_share
+from bertsmith.data.examples import Examples
+from bertsmith.data.formats.header import shown
+from bertsmith.data.schema.labels import are_unnamed
+from bertsmith.errors import InputError
+from bertsmith.finetuning.datasets import Files
+from bertsmith.inference.files import read_tokenizer
+from bertsmith.inference.hub import locate
+from bertsmith.model.io.folder import Model
+from bertsmith.options import DEFAULT_MODEL, MULTILINGUAL_MODEL, FinetuneOptions, ProfileOptions
+from bertsmith.pretraining.corpus.corpus import Corpus
+from bertsmith.report.terminal import only_errors
+
+log = logging.getLogger(__name__)
+
+Tuning = TypeVar("Tuning", bound=FinetuneOptions | ProfileOptions)
+
+BYTE_LEVEL_MODEL = "answerdotai/ModernBERT-base"  # its tokenizer has no unknown text
+# Shares of unknown characters. English tweets have 0.1%, Japanese about 17% and Chinese 61%.
+NOTABLE_UNKNOWN, MOST_UNKNOWN = 0.1, 0.25
+MOST_UNKNOWN_IN_WORD_LIST = 0.9  # a list of whole words lacks many by design
+# English has 1.0 to 1.2 tokens a word, and up to this the other tokenizer need not be downloaded.
+ENGLISH_FERTILITY = 1.25
+# The English tokenizer's tokens for each of the multilingual one's: under 1 in English, jargon too; 1.8 in Indonesian.
+CLEARLY_WORSE = 1.15
+CORPUS_SENTENCES = 10_000
+
+
+def with_default_model(options: Tuning, files: Files | None) -> Tuning:
+    """Fill in --model if it was not given."""
+    if options.model:
+        return options
+    model = choose_model(files.data.source, sample_words(files.data.texts)) if files else DEFAULT_MODEL
+    return replace(options, model=model)
+
+
+def sample_corpus(corpus: Corpus) -> list[str]:
+    """Draw words from the start of a corpus, which may be too large to read for this."""
+    with only_errors():  # it is read again, whole
+        sentences = ((text,) for document in corpus.documents() for _, text in document.sentences)
+        return sample_words(list(islice(sentences, CORPUS_SENTENCES)))
+
+
+def choose_model(source: str, words: Sequence[str]) -> str:
+    """Choose between the English and the multilingual default, by their tokenizers alone."""
+    english = _load_tokenizer(DEFAULT_MODEL)
+    if (unknown := unknown_share(english, words)) >= NOTABLE_UNKNOWN:
+        reason = f"cannot read {unknown:.0%} of its characters"
+    elif (pieces := fertility(english, words)) > ENGLISH_FERTILITY and pieces > CLEARLY_WORSE * (
+        fewer := fertility(_load_tokenizer(MULTILINGUAL_MODEL), words)
+    ):
+        reason = f"needs {pieces:.1f} tokens a word, and this one {fewer:.1f}"
+    else:
+        return DEFAULT_MODEL
+    log.info(f"{source}: the default model is {MULTILINGUAL_MODEL}, since the English one {reason}.")
+    return MULTILINGUAL_MODEL
+
+
+def check_readable(model: Model, source: str, words: Sequence[str], flag: str = "--model ") -> None:
+    """Refuse a model that would see unknown tokens in place of the text."""
+    unknown, word_list = unknown_share(model.tokenizer, words), isinstance(model.tokenizer.model, WordLevel)
+    better = BYTE_LEVEL_MODEL if model.name == MULTILINGUAL_MODEL else MULTILINGUAL_MODEL
+    message = (
+        f"{model.name} cannot read {unknown:.0%} of the characters in {source}: they become its unknown token. "
+        f"Give a model that can, such as {flag}{better}."
+    )
+    if unknown >= (MOST_UNKNOWN_IN_WORD_LIST if word_list else MOST_UNKNOWN):
+        raise InputError(message)
+    if unknown >= NOTABLE_UNKNOWN and not word_list:
+        log.warning(message)
+
+
+def check_ids_are_named(model: Model, data: Examples, labels: Sequence[str]) -> None:
+    """Refuse ids that may stand for the classes of the model's head, in an order that nothing states."""
+    own = model.manifest
+    ids = list(map(str, range(len(own.labels))))
+    if own.task == data.task != "regression" and list(labels) == ids and not are_unnamed(own.labels):
+        raise InputError(
+            f"{data.source} has ids for labels, and {model.name} has the classes {shown(own.labels, 5)}. To train its "
+            "head on, give --classes FILE, with the name of each id on a line. For other classes, add --new-head."
+        )
+
+
+def _load_tokenizer(name: str) -> Tokenizer:
+    try:
+        tokenizer = read_tokenizer(locate(name))
+    except InputError as error:
+        raise InputError(f"{error} It is needed to choose the default model; --model names one instead.") from error
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer

@@ -1,0 +1,1 @@
+"""Predicting from a model folder, without torch."""

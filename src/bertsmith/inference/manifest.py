@@ -1,0 +1,138 @@
+"""bertsmith.json: what prediction and later runs must know of a model, beyond its weights."""
+
+import zlib
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import TypeAdapter, ValidationError
+
+from bertsmith.data.examples import Examples
+from bertsmith.data.repeats import TrainedTexts, text_hashes
+from bertsmith.data.schema.columns import Columns
+from bertsmith.data.schema.layouts import LAYOUTS
+from bertsmith.data.schema.opening import Known
+from bertsmith.data.segmentation import Segmentation
+from bertsmith.data.splits import HeldOut, fingerprint
+from bertsmith.errors import InputError
+from bertsmith.inference.files import read_json, refuse_newer, write_json
+from bertsmith.options import LayoutName, TaskName
+from bertsmith.tasks.base import Task
+from bertsmith.tasks.lookup import TASKS
+
+MANIFEST = "bertsmith.json"
+GRAPH_CHECKSUM = "onnx_crc32"  # no field of `Manifest`, which is handed on to the models that start from this one
+PLAIN_VERSION = 1
+PACKED_VERSION = 2  # only of folders with packed weights or rounded activations, so that earlier releases open others
+FORMAT_VERSION = 3  # only of folders that 0.1.0 would misread
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    format_version: int = PLAIN_VERSION
+    task: TaskName = "classification"
+    labels: list[str]  # stored only as config.json's id2label, where other tools look for them too
+    max_length: int  # where rows are cut
+    length_limit: int  # the most tokens that the model has positions for
+    columns: Columns | None = None  # None for a model that was trained elsewhere, and likewise:
+    held_out: HeldOut | None = None
+    trained_texts: TrainedTexts | None = None
+    positive_label: str | None = None  # of two classes, the one whose f1 is reported
+    by_character: bool = False  # a tagger that was trained on single characters
+    segmentation: Segmentation | None = None  # a tagger's, if it is known how its training file was divided
+    split_text: bool = False  # each text is cut into a pair
+    layout: LayoutName | None = None
+    separator: str | None = None
+    fixed_vectors: bool = False  # the word embeddings are a user's own, and training leaves them alone
+
+    @property
+    def known(self) -> Known:
+        return Known(self.columns, self.task, self.labels, self.layout, self.separator)
+
+    @property
+    def takes_pairs(self) -> bool:
+        return self.split_text or (self.columns is not None and len(self.columns.text) == 2)
+
+    def its_task(self, layout: LayoutName | None = None) -> Task:
+        layout = layout or self.layout
+        first_metrics = LAYOUTS[layout].metrics if layout else ()
+        segmentation = self.segmentation or Segmentation.assumed(by_character=self.by_character)
+        return TASKS[self.task](
+            self.labels, self.by_character, self.split_text, first_metrics, self.positive_label, (), segmentation
+        )
+
+    def with_length(self, wanted: int | None) -> "Manifest":
+        if wanted and wanted > self.length_limit:
+            raise InputError(
+                f"--max-length {wanted} is more than this model can read. Give at most {self.length_limit}."
+            )
+        return replace(self, max_length=wanted or self.max_length)
+
+
+def trained_rows(examples: Examples, manifest: Manifest) -> tuple[np.ndarray, int]:
+    """Mark the rows that the model may have been trained on, and estimate on how many it was."""
+    if manifest.held_out and manifest.held_out.texts_fingerprint == fingerprint(examples.texts):
+        seen = np.isin(np.arange(len(examples.texts)), manifest.held_out.rows, invert=True)
+        return seen, int(seen.sum())
+    trained, hashes = manifest.trained_texts or TrainedTexts(), text_hashes(examples.texts)
+    return trained.contains(hashes), trained.estimate(hashes)
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    """None for a folder that bertsmith did not write."""
+    path = folder / MANIFEST
+    if not path.exists():
+        return None
+    stored = read_json(path)
+    refuse_newer(path, stored.get("format_version"), FORMAT_VERSION)
+    labels = class_labels(read_json(folder / "config.json"))
+    try:
+        return TypeAdapter(Manifest).validate_python(stored | {"labels": labels})
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise InputError(
+            f"{path} cannot be used ({fault['loc'][0]}: {fault['msg']}). Restore it, or upgrade bertsmith."
+        ) from error
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    write_json(folder / MANIFEST, {name: value for name, value in asdict(manifest).items() if name != "labels"})
+
+
+def record_graph(folder: Path, graph: Path) -> None:
+    """Notes which model.onnx is the folder's own, or that it has none."""
+    checksum = _checksum(graph) if graph.exists() else None
+    write_json(folder / MANIFEST, read_json(folder / MANIFEST) | {GRAPH_CHECKSUM: checksum})
+
+
+def owns_graph(folder: Path, graph: Path) -> bool:
+    """False if the model was saved without a graph. Refuses one that differs from the graph it was saved with."""
+    stored = read_json(folder / MANIFEST)
+    if GRAPH_CHECKSUM not in stored:  # 0.1.0 has only the list of its run's files
+        with suppress(InputError, KeyError, TypeError):  # run.json need not be shipped
+            return graph.name in read_json(folder / "run.json")["files"]
+        return True
+    if stored[GRAPH_CHECKSUM] and stored[GRAPH_CHECKSUM] != _checksum(graph):
+        raise InputError(
+            f"{graph} cannot be loaded: it is damaged, or belongs to another model than the files beside it. "
+            "Export the model again, or copy the whole folder anew."
+        )
+    return bool(stored[GRAPH_CHECKSUM])
+
+
+def _checksum(path: Path) -> str:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            checksum = zlib.crc32(block, checksum)
+    return f"{checksum:08x}"
+
+
+def class_labels(config: Mapping[str, Any]) -> list[str]:
+    if not isinstance(stored := config.get("id2label") or {}, dict):
+        raise InputError('The id2label of config.json must map numbers to names. Write it as in {"0": "billing"}.')
+    names = {str(index): str(name) for index, name in stored.items()}
+    return [names.get(str(index), f"LABEL_{index}") for index in range(len(names))]

@@ -1,0 +1,74 @@
+"""The files of `embed`: vectors and the other cells of their rows, written a chunk at a time."""
+
+import csv
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import TextIO
+
+import numpy as np
+
+from bertsmith.data.examples import TextRow
+from bertsmith.data.formats.table import Bare
+from bertsmith.data.schema.other_columns import OtherColumns, as_json
+from bertsmith.inference.writers import as_text
+
+EMBEDDING = "embedding"
+
+Write = Callable[[Sequence[TextRow], np.ndarray], None]  # with the vectors [rows, dimensions]
+Writer = Callable[[Path, OtherColumns, int], AbstractContextManager[Write]]
+
+
+@contextmanager
+def _npy(path: Path, _: OtherColumns, dimensions: int) -> Iterator[Write]:
+    rows = 0
+
+    def header() -> None:
+        np.lib.format.write_array_header_1_0(
+            file, {"descr": "<f4", "fortran_order": False, "shape": (rows, dimensions)}
+        )
+
+    def write(_: Sequence[TextRow], vectors: np.ndarray) -> None:
+        nonlocal rows
+        file.write(vectors.astype("<f4").tobytes())
+        rows += len(vectors)
+
+    with path.open("wb") as file:
+        header()
+        yield write
+        file.seek(0)
+        header()  # as long as the first: numpy leaves room for the number of rows to grow
+
+
+@contextmanager
+def rows_writer(path: Path, others: OtherColumns, _: int) -> Iterator[Write]:
+    """The cells alone, as CSV."""
+    with _text_file(path) as file:
+        table = csv.writer(file)
+        table.writerow(map(as_text, others.names))
+        yield lambda rows, _: table.writerows([as_text(cell or "") for cell in others.of(row)] for row in rows)
+
+
+@contextmanager
+def _json_lines(path: Path, others: OtherColumns, _: int) -> Iterator[Write]:
+    def line(row: TextRow, vector: np.ndarray) -> str:
+        # As text, each number has the few digits of a float32, and not the seventeen of a double.
+        numbers = Bare(f"[{', '.join(vector.astype(str).tolist())}]")
+        return as_json({**dict(zip(others.names, others.of(row), strict=True)), EMBEDDING: numbers}) + "\n"
+
+    with _text_file(path) as file:
+        yield lambda rows, vectors: file.writelines(map(line, rows, vectors))
+
+
+def _text_file(path: Path) -> TextIO:
+    """JSON may hold half of a surrogate pair, which UTF-8 cannot. It gets JSON's escape again."""
+    return path.open("w", encoding="utf-8", errors="backslashreplace", newline="")
+
+
+def _parquet(path: Path, others: OtherColumns, dimensions: int) -> AbstractContextManager[Write]:
+    from bertsmith.inference.vector_parquet import parquet_writer  # pyarrow is slow to import
+
+    return parquet_writer(path, others, EMBEDDING, dimensions)
+
+
+WRITERS: dict[str, Writer] = {".npy": _npy, ".parquet": _parquet, ".jsonl": _json_lines}

@@ -1,0 +1,1 @@
+"""Reading and writing model folders, ours and those of transformers."""

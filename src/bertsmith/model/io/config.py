@@ -1,0 +1,197 @@
+"""config.json, in and out."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from pydantic import NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
+
+from bertsmith.errors import InputError
+from bertsmith.inference.files import read_json
+from bertsmith.inference.manifest import MANIFEST, class_labels
+from bertsmith.model.classifier import Classifier
+from bertsmith.model.io.families import FAMILIES, Config, Family
+from bertsmith.model.language_head import LanguageHead
+from bertsmith.model.rounding import Rounding, linears
+from bertsmith.model.spec import Spec
+from bertsmith.options import TaskName
+
+# transformers knows no such model type, so it refuses a pruned or packed folder instead of loading it wrongly.
+OWN_TYPE = "bertsmith"
+BIAS_KEYS = ("attention_bias", "mlp_bias")  # which pruning turns on; Spec and ModernBERT's config.json name them alike
+QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+# How the name of transformers' class ends, and its problem_type.
+HEADS: dict[TaskName, tuple[str, str | None]] = {
+    "classification": ("ForSequenceClassification", "single_label_classification"),
+    "regression": ("ForSequenceClassification", "regression"),
+    "multilabel": ("ForSequenceClassification", "multi_label_classification"),
+    "tagging": ("ForTokenClassification", None),
+}
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _OwnSettings:
+    """What config.json has under OWN_TYPE."""
+
+    family: str
+    heads: tuple[NonNegativeInt, ...]
+    widths: tuple[NonNegativeInt, ...]
+    rounding: dict[str, Rounding] = field(default_factory=dict)  # by transformers' module names
+    head_size: PositiveInt | None = None  # where the heads do not divide the hidden size among them
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    stock: Config  # transformers' settings of the unpruned model, with all defaults filled in
+    spec: Spec
+    task: TaskName
+    labels: list[str]  # empty unless the model has a head for that task
+    rounding: Mapping[str, Rounding] = field(default_factory=dict)  # of linear layers' inputs, by our module names
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.stock["model_type"]]
+
+    @property
+    def unpruned(self) -> Spec:
+        return replace(self.family.spec(self.stock), per_token=self.spec.per_token)
+
+    @property
+    def is_stock(self) -> bool:
+        """Of its shapes."""
+        return all(
+            getattr(self.spec, name) == getattr(self.unpruned, name) for name in ("heads", "widths", "head_size")
+        )
+
+    @property
+    def tied(self) -> bool:
+        return bool(self.stock.get("tie_word_embeddings", True))
+
+    def language_head(self) -> LanguageHead:
+        """With shapes, but no values."""
+        spec = self.spec
+        usual = spec.pooler_activation if spec.shared_pooler else spec.activation
+        with torch.device("meta"):
+            return LanguageHead(spec, self.family.language.activation or usual, tied=self.tied)
+
+    def of_layers(self, layers: Sequence[int]) -> "ModelConfig":
+        stock = {**self.stock, self.family.depth_key: len(layers)}
+        if self.spec.reaches:
+            stock["layer_types"] = [stock["layer_types"][layer] for layer in layers]
+        return replace(self, stock=stock, spec=self.spec.of_layers(layers))
+
+    def with_shapes(self, shapes: Spec) -> "ModelConfig":
+        """A narrower model is a pruned copy of a stock one of its own width."""
+        width, stock = shapes.hidden_size, dict(self.stock)
+        if width != self.spec.hidden_size:
+            stock |= {self.family.width_key: width, self.family.heads_key: width // shapes.head_size}
+            stock |= {"embedding_size": shapes.embedding_size} if "embedding_size" in stock else {}
+        sizes = {name: getattr(shapes, name) for name in ("heads", "widths", "hidden_size", "embedding_size")}
+        biases = {key: getattr(shapes, key) for key in BIAS_KEYS if getattr(shapes, key) != getattr(self.spec, key)}
+        return replace(self, stock=stock | biases, spec=replace(self.spec, **sizes, **biases))
+
+    def stock_module(self, ours: str) -> str:
+        return self.family.stock_module(ours, per_token=self.spec.per_token)
+
+    def to_json(self, *, packed: bool = False) -> dict[str, Any]:
+        ending, problem = HEADS[self.task] if self.labels else ("ForMaskedLM", None)
+        of_labels = {
+            "problem_type": problem,
+            "id2label": dict(enumerate(self.labels)),
+            "label2id": {label: index for index, label in enumerate(self.labels)},
+        }
+        left_out = ("auto_map", *QUANTIZATION_KEYS, *of_labels)
+        config = {
+            **{key: value for key, value in self.stock.items() if not key.startswith("_") and key not in left_out},
+            "architectures": [self.family.title + ending],
+            **(of_labels if self.labels else {}),
+            "dtype": "float32",
+        }
+        if not self.labels and (bias_key := self.family.language.bias_key):
+            config[bias_key] = True  # a LanguageHead always has one
+        if packed or self.rounding or not self.is_stock:
+            rounding = {self.stock_module(name): each for name, each in self.rounding.items()}
+            spec = self.spec
+            own = _OwnSettings(self.stock["model_type"], spec.heads, spec.widths, rounding, spec.head_size)
+            config |= {"model_type": OWN_TYPE, OWN_TYPE: asdict(own)}
+        return config
+
+
+def read_config(folder: Path, name: str) -> ModelConfig:
+    config = read_json(folder / "config.json")
+    own = _validated(_OwnSettings, config.pop(OWN_TYPE), name, OWN_TYPE) if OWN_TYPE in config else None
+    kind = config["model_type"] = own.family if own else config.get("model_type")
+    if not isinstance(kind, str) or kind not in FAMILIES:
+        found = f"is a {kind} model" if kind else "has no model_type in its config.json"
+        raise InputError(f"{name} {found}. These architectures work: {', '.join(FAMILIES)}.")
+    is_ours = (folder / MANIFEST).exists()
+    if not is_ours and (key := next(filter(config.get, QUANTIZATION_KEYS), None)):
+        method = config[key].get("quant_method") if isinstance(config[key], dict) else None
+        raise already_quantized(name, f"its config.json has a {key}" + (f" of {method}" if method else ""))
+    try:
+        if not is_ours:
+            from transformers import AutoConfig  # takes seconds, and our own folders have no defaults to fill in
+
+            config = AutoConfig.for_model(**config).to_dict()
+        spec, task = FAMILIES[kind].spec(config), _task(config)
+    except InputError as error:
+        raise InputError(f"{name} has a config.json that cannot be used: {error}. Choose another model.") from error
+    except Exception as error:  # transformers has an exception class for each kind of wrong field
+        raise _damaged(name, f"it lacks {error}" if isinstance(error, KeyError) else repr(error)) from error
+    spec = replace(_checked(spec, name), per_token=task == "tagging")
+    stock = ModelConfig(config, spec, task or "classification", class_labels(config) if task else [])
+    return _with_own(stock, own, name) if own else stock
+
+
+def already_quantized(name: str, sign: str) -> InputError:
+    return InputError(
+        f"{name} is already quantized ({sign}), and bertsmith needs weights of 16 or 32 bits. "
+        "Give the model that it was made from; bertsmith compress can quantize that."
+    )
+
+
+def _validated(kind: type[T], stored: object, name: str, *place: str) -> T:
+    try:
+        return TypeAdapter(kind).validate_python(stored)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise _damaged(name, f"{'.'.join(map(str, (*place, *fault['loc'])))}: {fault['msg']}") from error
+
+
+def _checked(spec: Spec, name: str) -> Spec:
+    """A family hands on whatever the file holds."""
+    spec = _validated(Spec, asdict(spec), name)
+    for setting, value in vars(spec).items():
+        if any(isinstance(each, int | float) and each < 0 for each in (value if isinstance(value, tuple) else [value])):
+            raise _damaged(name, f"{setting} is negative")
+    return spec
+
+
+def _with_own(config: ModelConfig, own: _OwnSettings, name: str) -> ModelConfig:
+    if len(own.heads) != len(own.widths):
+        raise _damaged(name, f"it has heads for {len(own.heads)} layers, and widths for {len(own.widths)}")
+    spec = replace(config.spec, heads=own.heads, widths=own.widths, head_size=own.head_size or config.spec.head_size)
+    layers = linears(Classifier(spec, len(config.labels))) if own.rounding else {}
+    ours = {config.stock_module(module): module for module, linear in layers.items() if linear.weight.numel()}
+    if unknown := own.rounding.keys() - ours.keys():
+        raise _damaged(name, f"it rounds the input of {min(unknown)}, which is no linear layer of this model")
+    return replace(config, spec=spec, rounding={ours[module]: each for module, each in own.rounding.items()})
+
+
+def _damaged(name: str, fault: str) -> InputError:
+    return InputError(f"{name} has a config.json that cannot be used ({fault}). Restore the file.")
+
+
+def _task(config: Config) -> TaskName | None:
+    """A tagger's head has the name and shape of a classifier's: only the class name tells them apart."""
+    outputs = len(class_labels(config))
+    name = next(iter(config.get("architectures") or ()), "ForSequenceClassification")
+    problem = config.get("problem_type") or ("regression" if outputs == 1 else "single_label_classification")
+    for task, (ending, its_problem) in HEADS.items():
+        if name.endswith(ending) and its_problem in (None, problem):
+            return task if task == "multilabel" or (outputs == 1) == (task == "regression") else None
+    return None

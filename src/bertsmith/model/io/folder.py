@@ -1,0 +1,217 @@
+"""The model folder: reading ours and transformers', and writing one that both can open."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, pre_tokenizers
+from torch import Tensor
+
+from bertsmith.data.tokens import limit_length
+from bertsmith.errors import InputError
+from bertsmith.inference.files import atomic, write_json
+from bertsmith.inference.hub import HEADS_FILE, fetch_weights, locate
+from bertsmith.inference.manifest import (
+    FORMAT_VERSION,
+    MANIFEST,
+    PACKED_VERSION,
+    PLAIN_VERSION,
+    Manifest,
+    read_manifest,
+    write_manifest,
+)
+from bertsmith.model.classifier import Classifier
+from bertsmith.model.io.compact import FLOAT_BITS, Compact
+from bertsmith.model.io.config import ModelConfig, read_config
+from bertsmith.model.io.tokenizer_files import converted_tokenizer, saved_tokenizer, settings_to_save
+from bertsmith.model.io.weights import LANGUAGE, joined, read_weights
+from bertsmith.model.rounding import linears, recorded
+from bertsmith.options import Location, TaskName
+
+log = logging.getLogger(__name__)
+
+MODEL_FILES = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json", MANIFEST)
+HEADER_BYTES = 64  # what safetensors writes about a tensor, beside its name
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Model:
+    """All that a folder holds. `manifest.labels` is empty if there is no trained head among the weights."""
+
+    name: str
+    config: ModelConfig
+    weights: Mapping[str, Tensor]
+    tokenizer: Tokenizer
+    tokenizer_config: Mapping[str, Any]
+    manifest: Manifest
+    compact: Mapping[str, Compact] = field(default_factory=dict)  # how some of `weights` are stored
+    heads: Mapping[str, Tensor] = field(default_factory=dict)  # of pretraining
+
+    @property
+    def is_plain(self) -> bool:
+        return not self.compact and not self.config.rounding
+
+    def plain(self) -> "Model":
+        """The same weights, stored as floats, and no rounding of activations."""
+        return self if self.is_plain else replace(self, config=replace(self.config, rounding={}), compact={})
+
+    def classifier(self) -> Classifier:
+        """Shares its tensors with `weights`."""
+        if not self.manifest.labels:
+            raise InputError(f"{self.name} has no trained head. Train it first: bertsmith finetune.")
+        network = Classifier(self.config.spec, len(self.manifest.labels)).assign(self.weights)
+        for name, linear in linears(network).items():
+            linear.rounders = (self.config.rounding[name],) if name in self.config.rounding else ()
+        return network
+
+    def holding(self, network: Classifier) -> "Model":
+        """The same model with the shapes, weights and rounding of `network`. Packing stays only if all of it fits."""
+        weights = {name: weight.cpu() for name, weight in network.state_dict().items()}
+        rounding = {name: each for name, linear in linears(network).items() for each in recorded(linear)}
+        held = replace(self, config=replace(self.config.with_shapes(network.spec), rounding=rounding), weights=weights)
+        return held if held._packing_fits() else replace(held, compact={})
+
+    def with_layers(self, layers: Sequence[int]) -> "Model":
+        """Layer i is a copy of layer `layers[i]`, from 0. The other weights are shared."""
+        spec = self.config.spec
+        if not layers or not all(0 <= layer < len(spec.heads) for layer in layers):
+            raise InputError(
+                f"Layers {list(layers)} cannot be kept: {self.name} has {len(spec.heads)}. "
+                f"Name one or more from 0 to {len(spec.heads) - 1}."
+            )
+        if spec.norm_first and (layers[0] != 0 or 0 in layers[1:]):
+            raise InputError(
+                f"Layers {list(layers)} cannot be kept: in {self.name}, only the lowest layer has no norm before its "
+                "attention. Name layer 0 first, and only there."
+            )
+        config = replace(self.config.of_layers(layers), rounding=_of_layers(self.config.rounding, layers))
+        weights = {
+            name: weight.clone() if name.startswith("encoder.layers.") else weight  # a layer may be named twice
+            for name, weight in _of_layers(self.weights, layers).items()
+        }
+        return replace(self, config=config, weights=weights, compact=_of_layers(self.compact, layers))
+
+    def for_task(self, task: TaskName, labels: list[str], *, keep_head: bool) -> "Model":
+        spec = replace(self.config.spec, per_token=task == "tagging")
+        gone = () if keep_head else ("head",) if spec.has_pooler else ("head", "pooler")
+        settings = self.tokenizer_config
+        if spec.per_token and isinstance(self.tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel):
+            # Each word is trained with its space, so whoever serves the model must get that by default.
+            self.tokenizer.pre_tokenizer.add_prefix_space = True
+            settings = {**settings, "add_prefix_space": True}
+        return replace(
+            self,
+            tokenizer_config=settings,
+            config=replace(
+                self.config, spec=spec, task=task, labels=labels, rounding=_without(self.config.rounding, gone)
+            ),
+            weights=_without(self.weights, gone),
+            compact=_without(self.compact, gone),
+            heads={},
+            manifest=replace(self.manifest, task=task, labels=labels),
+        )
+
+    def weights_bytes(self) -> int:
+        """The size of model.safetensors, to within a few bytes for each tensor."""
+        return sum(tensor.nbytes + len(name) + HEADER_BYTES for name, tensor in self._stored().items())
+
+    def layer_storage(self) -> list[tuple[float, float]]:
+        """Per layer, the mean bits of its matrices' weights, and the share of them that sparse pruning kept."""
+        storage = []
+        for layer in range(len(self.config.spec.heads)):
+            prefix = f"encoder.layers.{layer}."
+            total = sum(w.numel() for name, w in self.weights.items() if name.startswith(prefix) and w.ndim == 2)
+            packed = [each for name, each in self.compact.items() if name.startswith(prefix)]
+            saved_bits = sum((FLOAT_BITS - each.bits) * each.shape.numel() for each in packed)
+            pruned = sum(each.shape.numel() - each.stored for each in packed)
+            storage.append((FLOAT_BITS - saved_bits / max(1, total), 1 - pruned / max(1, total)))
+        return storage
+
+    def save(self, folder: Path) -> None:
+        if not self._packing_fits():
+            raise RuntimeError("The weights have changed since they were packed. Only a plain() model may change.")
+        with atomic(folder / "model.safetensors") as file:
+            save_file(self._stored(), file, metadata={"format": "pt"})
+        if self.other_heads:
+            with atomic(folder / HEADS_FILE) as file:
+                save_file(self.other_heads, file)
+        with atomic(folder / "tokenizer.json") as file:
+            file.write_text(self.tokenizer.to_str(), encoding="utf-8")
+        settings = settings_to_save(self.tokenizer, self.tokenizer_config, for_segments=self.config.spec.segments > 1)
+        write_json(folder / "tokenizer_config.json", settings | {"model_max_length": self.manifest.max_length})
+        write_json(folder / "config.json", self.config.to_json(packed=bool(self.compact)))
+        version = PLAIN_VERSION if self.is_plain else PACKED_VERSION
+        if settings["truncation_side"] == "left":  # 0.1.0 would cut on the right
+            version = FORMAT_VERSION
+        write_manifest(folder, replace(self.manifest, format_version=version))
+
+    @property
+    def other_heads(self) -> dict[str, Tensor]:
+        return _without(self.heads, (LANGUAGE,))
+
+    def _packing_fits(self) -> bool:
+        return all(each.fits(self.weights.get(name)) for name, each in self.compact.items())
+
+    def _stored(self) -> dict[str, Tensor]:
+        stock_name = partial(self.config.family.stock_name, per_token=self.config.spec.per_token)
+        stored = {stock_name(name): w.contiguous() for name, w in self.weights.items() if name not in self.compact}
+        for name, each in self.compact.items():
+            # Copies, since safetensors refuses the tensors that a repeated layer shares.
+            stored |= {f"{stock_name(name)}.{part}": tensor.clone() for part, tensor in each.parts.items()}
+        for name, weight in self.heads.items():  # last, so that a trained transform replaces a shared pooler
+            if name.startswith(LANGUAGE):
+                keys = self.config.family.language.stock_names(name.removeprefix(LANGUAGE), tied=self.config.tied)
+                stored |= {key: weight.clone() for key in keys}
+        return joined(stored, self.config.family.fused)
+
+
+def _without(named: Mapping[str, T], prefixes: tuple[str, ...]) -> dict[str, T]:
+    return {name: each for name, each in named.items() if not name.startswith(prefixes)}
+
+
+def _of_layers(named: Mapping[str, T], layers: Sequence[int]) -> dict[str, T]:
+    return _without(named, ("encoder.layers.",)) | {
+        name.replace(f".{old}.", f".{new}."): each
+        for new, old in enumerate(layers)
+        for name, each in named.items()
+        if name.startswith(f"encoder.layers.{old}.")
+    }
+
+
+def open_model(location: Location, *, with_weights: bool = True) -> Model:
+    name = str(location)
+    folder = locate(location)
+    manifest = read_manifest(folder)
+    config = read_config(folder, name)  # before the weights, so that a refusal downloads nothing large
+    weights: dict[str, Tensor] = {}
+    compact: dict[str, Compact] = {}
+    heads: dict[str, Tensor] = {}
+    if with_weights:
+        fetch_weights(location, folder)
+        weights, compact, heads, unused = read_weights(folder, config, name)
+        if unused:
+            log.info(f"{name}: unused weights: {', '.join(sorted({key.rpartition('.')[0] for key in unused}))}")
+    tokenizer, tokenizer_config = (
+        saved_tokenizer(folder)
+        if manifest
+        else converted_tokenizer(folder, name, for_segments=config.spec.segments > 1)
+    )
+    if tokenizer.get_vocab_size() > config.spec.vocab_size:
+        raise InputError(
+            f"{name} has {tokenizer.get_vocab_size():,} tokens in its tokenizer but {config.spec.vocab_size:,} "
+            "embeddings. Save the model with the tokenizer that it was trained with."
+        )
+    if not manifest:
+        limit = config.spec.max_length
+        length = int(min(limit, tokenizer_config["model_max_length"]))
+        manifest = Manifest(task=config.task, labels=config.labels, max_length=length, length_limit=limit)
+    if "head.weight" not in weights or (config.spec.has_pooler and "pooler.weight" not in weights):
+        manifest = replace(manifest, labels=[])
+    limit_length(tokenizer, manifest.max_length, pair=False)
+    return Model(name, config, weights, tokenizer, tokenizer_config, manifest, compact, heads)

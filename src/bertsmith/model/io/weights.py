@@ -1,0 +1,177 @@
+"""Reads weight files and matches their tensors to the encoder's, splitting the matrices that a family fuses."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from bertsmith.errors import InputError
+from bertsmith.inference.files import read_json
+from bertsmith.inference.hub import HEADS_FILE, WEIGHT_FILES
+from bertsmith.model.classifier import Classifier
+from bertsmith.model.io.compact import PARTS, Compact
+from bertsmith.model.io.config import ModelConfig, already_quantized
+
+Fused = Mapping[str, tuple[str, ...]]  # from the last word of a module's name to its parts, whose rows lie end to end
+
+
+def split(stored: Mapping[str, Tensor], fused: Fused) -> dict[str, Tensor]:
+    apart: dict[str, Tensor] = {}
+    for name, tensor in stored.items():
+        module, _, kind = name.rpartition(".")
+        if tensor.ndim and (parts := fused.get(module.rpartition(".")[2])):
+            apart |= dict(zip(_names(module, parts, kind), tensor.tensor_split(len(parts)), strict=True))
+        else:
+            apart[name] = tensor
+    return apart
+
+
+def joined(apart: Mapping[str, Tensor], fused: Fused) -> dict[str, Tensor]:
+    """Where a part is packed, and so has other names, the parts stay apart."""
+    stored = dict(apart)
+    for name in apart:
+        layer, _, kind = name.rpartition(".")
+        module = layer.rpartition(".")[0]
+        names = _names(module, fused.get(module.rpartition(".")[2], ()), kind)
+        if names and all(each in stored for each in names):
+            stored[f"{module}.{kind}"] = torch.cat([stored.pop(each) for each in names])
+    return stored
+
+
+def _names(module: str, parts: tuple[str, ...], kind: str) -> list[str]:
+    return [f"{module}.{part}.{kind}" for part in parts]
+
+
+LANGUAGE = "language."
+FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+LFS_POINTER = b"version https://git-lfs"  # what a clone has in place of the weights if Git LFS is not installed
+
+
+class Found(NamedTuple):
+    weights: dict[str, Tensor]  # by our names
+    compact: dict[str, Compact]  # how some of them were stored
+    heads: dict[str, Tensor]  # of pretraining, where there is no task's head
+    unused: list[str]  # by their stored names
+
+
+def read_weights(folder: Path, config: ModelConfig, name: str) -> Found:
+    """Only pooler and head may be absent."""
+    family = config.family
+
+    def plain(stored: str) -> str:
+        # A bare encoder's names have no prefix, and the first checkpoints call a norm's weights gamma and beta.
+        return re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", stored)).removeprefix(f"{family.prefix}.")
+
+    stored = {plain(key): tensor for file in _files(folder, name) for key, tensor in _read(file).items()}
+    _refuse_quantized(stored, name)
+    stored = split(stored, family.fused)
+    for_language = dict(stored)  # a shared pooler is the language head's transform too
+    weights, compact = {}, {}
+    for ours, expected in Classifier(config.spec, len(config.labels)).state_dict().items():
+        theirs = plain(family.stock_name(ours, per_token=config.spec.per_token))
+        if parts := {part: stored.pop(f"{theirs}.{part}").clone() for part in PARTS if f"{theirs}.{part}" in stored}:
+            compact[ours] = Compact(expected.shape, parts)
+            weights[ours] = _expanded(compact[ours], f"{name}: {theirs}")
+            continue
+        if theirs not in stored and ours.startswith("encoder."):
+            raise InputError(
+                f"{name} lacks the weight {theirs}. Its config.json and its weights do not belong together."
+            )
+        if theirs not in stored or (ours.startswith("head.") and not config.labels):
+            continue
+        weights[ours] = _taken(stored, theirs, expected, name)
+    heads = {} if "head.weight" in weights else _language_head(for_language, config, name) | _other_heads(folder)
+    unused = [key for key, tensor in stored.items() if key in for_language and tensor.is_floating_point()]
+    return Found(weights, compact, heads, unused)
+
+
+def assign_weights(module: nn.Module, folder: Path, name: str) -> None:
+    """Fills a module from the weights in `folder`, which have its own names."""
+    if not any((folder / file).exists() for file in WEIGHT_FILES):
+        raise InputError(f"{name} has no weights: expected {' or '.join(WEIGHT_FILES)}. Restore the file.")
+    stored, expected = _read(_files(folder, name)[0]), module.state_dict()
+    _refuse_quantized(stored, name)
+    if stored.keys() != expected.keys():
+        raise InputError(f"{name} has the weights {sorted(stored)}, but its config.json asks for {sorted(expected)}.")
+    module.load_state_dict({key: _taken(stored, key, shape, name) for key, shape in expected.items()}, assign=True)
+
+
+def _refuse_quantized(stored: dict[str, Tensor], name: str) -> None:
+    """Integers and 8-bit floats are codes, and mean nothing without the scales of the tool that wrote them."""
+    for key, tensor in stored.items():
+        is_ours = key.rpartition(".")[2] in PARTS
+        if not is_ours and re.search("weight|_packed_params", key) and getattr(tensor, "dtype", None) not in FLOATS:
+            raise already_quantized(name, f"{key} is {getattr(tensor, 'dtype', 'packed')}")
+
+
+def _taken(stored: dict[str, Tensor], key: str, expected: Tensor, name: str) -> Tensor:
+    if stored[key].shape != expected.shape:
+        found, wanted = list(stored[key].shape), list(expected.shape)
+        raise InputError(f"{name}: {key} has shape {found}, but its config.json asks for {wanted}.")
+    # The copy lets go of the memory-mapped file, and separates tensors that were tied.
+    return stored.pop(key).to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+
+
+def _language_head(stored: dict[str, Tensor], config: ModelConfig, name: str) -> dict[str, Tensor]:
+    """All of it, or nothing."""
+    names, shapes = config.family.language, config.language_head().state_dict()
+    if names.bias_key and not config.stock[names.bias_key]:
+        stored[f"{names.bias}.bias"] = torch.zeros(shapes["bias"].shape)
+    keys = {ours: [key for key in names.stock_names(ours, tied=False) if key in stored] for ours in shapes}
+    if not all(keys.values()):
+        return {}
+    head = {LANGUAGE + ours: _taken(stored, keys[ours][0], shapes[ours], name) for ours in shapes}
+    for copy in (*keys["bias"], *names.stock_names("decoder", tied=False)):
+        stored.pop(copy, None)
+    return head
+
+
+def _other_heads(folder: Path) -> dict[str, Tensor]:
+    stored = _read(folder / HEADS_FILE) if (folder / HEADS_FILE).exists() else {}
+    return {key: tensor.to(torch.float32, copy=True) for key, tensor in stored.items()}
+
+
+def _expanded(compact: Compact, place: str) -> Tensor:
+    try:
+        if not all(part.isfinite().all() for part in compact.parts.values() if part.dtype == torch.float32):
+            raise ValueError("it has numbers that are not finite")
+        return compact.expanded()
+    except ValueError as error:
+        raise InputError(f"{place} cannot be unpacked ({error}). Restore model.safetensors and config.json.") from error
+
+
+def _files(folder: Path, name: str) -> list[Path]:
+    for file in WEIGHT_FILES:
+        if (folder / file).exists():
+            return [folder / file]
+        if (index := folder / f"{file}.index.json").exists():
+            if not isinstance(shards := read_json(index).get("weight_map"), dict):
+                raise InputError(f"{index} has no weight_map. Save or download the model again.")
+            return sorted({folder / Path(str(shard)).name for shard in shards.values()})
+    raise InputError(
+        f"{name} has no weights: expected {' or '.join(WEIGHT_FILES)}. "
+        "Restore the file, or start from random ones: bertsmith finetune --from-scratch."
+    )
+
+
+def _read(file: Path) -> dict[str, Tensor]:
+    try:
+        if file.suffix == ".safetensors":
+            return load_file(file)
+        return dict(torch.load(file, map_location="cpu", weights_only=True))
+    except Exception as error:  # a damaged archive or pickle can raise nearly anything
+        raise InputError(f"{file} {_fault(file)}") from error
+
+
+def _fault(file: Path) -> str:
+    try:
+        with file.open("rb") as opened:
+            if opened.read(len(LFS_POINTER)) == LFS_POINTER:
+                return "is only a pointer of Git LFS. Run git lfs pull in its folder, or give the model's Hub name."
+    except OSError as error:
+        return f"cannot be read ({error.strerror}). Save or download it again."
+    return "is damaged or holds more than plain weights. Save or download it again."

@@ -1,0 +1,143 @@
+"""The classifier as an ONNX graph, operator by operator.
+
+ONNX Runtime's optimizer does not fuse attention in traced exports, and makes a head-pruned model one that runs and
+is wrong, so the fused operators are written directly. As in the encoder, tokens are packed and only attention pads.
+
+SkipLayerNormalization is avoided: on the CPU it is scalar code, and takes six times as long as two Adds and a norm.
+"""
+
+import torch
+from torch import nn
+
+from bertsmith.model.classifier import Classifier
+from bertsmith.model.encoder import Attention, Embeddings, FeedForward, Linear, Norm, Sublayer
+from bertsmith.model.rounding import recorded
+from bertsmith.model.spec import Activation
+from bertsmith.onnx_export.graph import FUSED, Graph
+from bertsmith.onnx_export.indices import Indices
+from bertsmith.onnx_export.int8 import neuron_range
+from bertsmith.options import Processor
+
+FUSED_ACTIVATIONS = {"gelu": "BiasGelu", "gelu_tanh": "FastGelu"}
+ABSENT = ""  # ONNX's name for an optional input that is left out
+
+
+def build_graph(network: Classifier, *, int8: bool, processor: Processor = "any") -> bytes:
+    graph = Graph(int8=int8, processor=processor)
+    ids = graph.input("input_ids")
+    mask = graph.input("attention_mask")
+    at = Indices(graph, mask)
+    hidden = _embeddings(graph, network.encoder.embeddings, ids, at)
+    for sublayer, first_only in network.encoder.sublayers():
+        if isinstance(sublayer, Attention):
+            hidden = _attention(graph, sublayer, hidden, at, first_only=first_only)
+        elif isinstance(sublayer, FeedForward):
+            hidden = _feed_forward(graph, sublayer, hidden)
+    hidden = _norm(graph, network.encoder.final_norm, hidden)
+    if network.spec.mean_pooling and not network.spec.per_token:
+        means = graph.node("MatMul", at.shares(), graph.node("Gather", hidden, at.rows.keys))  # [rows, 1, hidden]
+        hidden = graph.node("Squeeze", means, [1])
+    # Pooler and head stay in fp32: they are small, and their errors go straight into the logits.
+    pooler, head = network.pooler, network.head
+    if pooler is not None:
+        product = graph.node("MatMul", graph.rounded(hidden, recorded(pooler)), pooler.weight.T)
+        hidden = _norm(graph, network.pooler_norm, _activate(graph, product, pooler, network.spec.pooler_activation))
+    logits = graph.node("Gemm", graph.rounded(hidden, recorded(head)), head.weight, head.bias, transB=1)
+    if not network.spec.per_token:
+        return graph.finish(logits, ["batch", head.out_features])
+    return graph.finish(_unpacked(graph, logits, mask), ["batch", "sequence", head.out_features])
+
+
+def _unpacked(graph: Graph, packed: str, mask: str) -> str:
+    """Each token's values back at its place in the inputs. Padding gets those of some real token."""
+    node = graph.node
+    so_far = node("CumSum", node("Reshape", mask, [-1]), 0)
+    return node("Gather", packed, node("Reshape", node("Sub", so_far, 1), node("Shape", mask)))
+
+
+def _embeddings(graph: Graph, embeddings: Embeddings, ids: str, at: Indices) -> str:
+    def packed(padded: str) -> str:
+        return graph.node("Gather", graph.node("Reshape", padded, [-1]), at.real)
+
+    x = graph.lookup(embeddings.get_parameter("words.weight"), packed(ids))  # [tokens, embedding]
+    if (segments := embeddings.segments) is not None:
+        segment = packed(graph.input("token_type_ids")) if segments.num_embeddings > 1 else 0
+        x = graph.node("Add", x, graph.node("Gather", segments.weight, segment))
+    if embeddings.positions is not None:
+        positions = embeddings.positions.weight[embeddings.first_position :]
+        x = graph.node("Add", x, graph.lookup(positions, at.positions))
+    x = _norm(graph, embeddings.norm, x)
+    return x if embeddings.widen is None else _linear(graph, x, embeddings.widen)
+
+
+def _attention(graph: Graph, sublayer: Attention, hidden: str, at: Indices, *, first_only: bool) -> str:
+    node = graph.node
+    residual = asking = node("Gather", hidden, at.first) if first_only else hidden
+    if not sublayer.units:
+        return _close(graph, sublayer, residual)
+    if sublayer.norm_first:
+        hidden = _norm(graph, sublayer.norm, hidden)
+        asking = node("Gather", hidden, at.first) if first_only else hidden
+    theta, slots = sublayer.theta, at.slots(sublayer.reach, first_only=first_only)
+
+    def product(x: str, linear: Linear) -> str:
+        """The fused operator can add the biases, unless a rotation must come after them."""
+        return graph.product(x, linear) if theta is None else _linear(graph, x, linear)
+
+    def turned(x: str) -> str:
+        if theta is None:
+            return x
+        # The operator wants rows no longer than its table, so each token is a row.
+        rows = node("RotaryEmbedding", node("Unsqueeze", x, [1]), *at.turns(theta, sublayer.unit_size), domain=FUSED)
+        return node("Squeeze", rows, [1])
+
+    query = product(asking, sublayer.query)
+    query = node("Unsqueeze", query, [1]) if first_only else node("Gather", turned(query), slots.queries)
+    key = node("Gather", turned(product(hidden, sublayer.key)), slots.keys)
+    value = node("Gather", product(hidden, sublayer.value), slots.keys)
+    bias = torch.cat([sublayer.query.bias, sublayer.key.bias, sublayer.value.bias]) if theta is None else ABSENT
+    settings = {"num_heads": sublayer.units, "mask_filter_value": -1e30, "domain": FUSED}
+    mixed = node("MultiHeadAttention", query, key, value, bias, slots.mask, **settings)
+    mixed = node("Flatten", mixed, axis=2)  # [slots, or rows; heads * head size]
+    if not first_only:
+        mixed = node("Gather", mixed, slots.of_token)
+    return _close(graph, sublayer, node("Add", graph.product(mixed, sublayer.output), residual))
+
+
+def _feed_forward(graph: Graph, sublayer: FeedForward, hidden: str) -> str:
+    if not sublayer.units:
+        return _close(graph, sublayer, hidden)
+    x = _norm(graph, sublayer.norm, hidden) if sublayer.norm_first else hidden
+    neurons = _activate(graph, graph.product(x, sublayer.input), sublayer.input, sublayer.activation)
+    if sublayer.gate is not None:
+        neurons = graph.node("Mul", neurons, _linear(graph, x, sublayer.gate))
+    output = graph.product(neurons, sublayer.output, neuron_range(gated=sublayer.gate is not None))
+    return _close(graph, sublayer, graph.node("Add", output, hidden))
+
+
+def _close(graph: Graph, sublayer: Sublayer, total: str) -> str:
+    """`total` is the residual plus the units' product, if there are units."""
+    total = _add_bias(graph, total, sublayer.output)
+    return total if sublayer.norm_first else _norm(graph, sublayer.norm, total)
+
+
+def _linear(graph: Graph, x: str, linear: Linear) -> str:
+    return _add_bias(graph, graph.product(x, linear), linear)
+
+
+def _add_bias(graph: Graph, x: str, linear: Linear) -> str:
+    return x if linear.bias is None else graph.node("Add", x, linear.bias)
+
+
+def _norm(graph: Graph, norm: Norm, x: str) -> str:
+    if isinstance(norm, nn.Identity):
+        return x
+    bias = () if norm.bias is None else (norm.bias,)
+    return graph.node("LayerNormalization", x, norm.weight, *bias, epsilon=norm.eps)
+
+
+def _activate(graph: Graph, product: str, linear: Linear, activation: Activation) -> str:
+    if activation in FUSED_ACTIVATIONS:
+        bias = torch.zeros(linear.out_features) if linear.bias is None else linear.bias
+        return graph.node(FUSED_ACTIVATIONS[activation], product, bias, domain=FUSED)
+    return graph.node(activation.capitalize(), _add_bias(graph, product, linear))

@@ -1,0 +1,164 @@
+"""A small builder of ONNX graphs, whose matrices are stored as fp32 or as int8."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+from torch import Tensor
+
+from bertsmith.model.encoder import Linear
+from bertsmith.model.rounding import LEAST_SCALE, Rounding, recorded
+from bertsmith.onnx_export.int8 import LARGEST_EMBEDDING, LARGEST_WEIGHT, SIGNED, TokenRange, in_int8, quantize_rows
+from bertsmith.options import Processor
+
+FUSED = "com.microsoft"  # the domain of ONNX Runtime's fused operators
+LEAST_PACKED = 4096  # integers; fewer would not pay for the table that unpacks them
+PROBE_SIZE = 16
+
+Input = str | int | Sequence[int] | np.generic | np.ndarray | Tensor
+
+
+class Graph:
+    def __init__(self, *, int8: bool, processor: Processor) -> None:
+        self.int8, self._largest_weight = int8, LARGEST_WEIGHT[processor]
+        opsets = [helper.make_opsetid("", 20), helper.make_opsetid(FUSED, 1)]
+        self._model = helper.make_model(onnx.GraphProto(name="classifier"), opset_imports=opsets, ir_version=9)
+        self._model.producer_name = "bertsmith"
+        if int8:
+            helper.set_model_props(self._model, {"processor": processor})
+        self._graph = self._model.graph
+        # Query, key and value share their input.
+        self._rounded: dict[tuple[str, Rounding], str] = {}
+        self._quantized: dict[str, tuple[str, str]] = {}
+
+    def input(self, name: str) -> str:
+        self._graph.input.append(helper.make_tensor_value_info(name, TensorProto.INT64, ["batch", "sequence"]))
+        return name
+
+    def node(self, operator: str, *inputs: Input, **attributes: Any) -> str:
+        name = f"{operator}_{len(self._graph.node)}"
+        names = list(map(self.named, inputs))
+        self._graph.node.append(helper.make_node(operator, names, [name], name, **attributes))
+        return name
+
+    def named(self, value: Input) -> str:
+        """What is not yet the name of a value becomes a constant."""
+        if isinstance(value, str):
+            return value
+        name = f"constant_{len(self._graph.initializer)}"
+        array = value.detach().cpu().numpy() if isinstance(value, Tensor) else np.asarray(value)
+        self._graph.initializer.append(numpy_helper.from_array(array, name))
+        return name
+
+    def product(self, x: str, linear: Linear, span: TokenRange = SIGNED) -> str:
+        """`linear` without its bias, which the caller folds into the operator that follows."""
+        if not self.int8:
+            return self.node("MatMul", self.rounded(x, recorded(linear)), linear.weight.T)
+        own, span = in_int8(recorded(linear), span)
+        x = self.rounded(x, own)
+        if x not in self._quantized:
+            self._quantized[x] = self._quantize_tokens(x, span)
+        tokens, token_scales = self._quantized[x]
+        weights, scales = quantize_rows(linear.weight, self._largest_weight)
+        inputs = (tokens, self._integers(weights.T), np.float32(1), scales[:, 0], np.uint8(span.zero))
+        if weights.abs().max() <= LARGEST_WEIGHT["any"]:
+            return self.node("Mul", self.node("MatMulIntegerToFloat", *inputs, domain=FUSED), token_scales)
+        return self.node("Mul", self._full_range_product(*map(self.named, inputs)), token_scales)
+
+    def _full_range_product(self, tokens: str, weights: str, *rest: str) -> str:
+        """Where signed weights would saturate, they are shifted to unsigned ones, whose kernel is exact but slower.
+
+        The condition is constant, so ONNX Runtime keeps only one branch as it loads.
+        """
+        shift = self.named(np.uint8(128))
+
+        def branch(name: str, *nodes: tuple[str, list[str], dict[str, Any]]) -> onnx.GraphProto:
+            made = [helper.make_node(op, inputs, [f"{name}_{op}"], **more) for op, inputs, more in nodes]
+            output = helper.make_tensor_value_info(made[-1].output[0], TensorProto.FLOAT, None)
+            return helper.make_graph(made, name, [], [output])
+
+        signed, unsigned = f"{weights}_signed", f"{weights}_unsigned"
+        return self.node(
+            "If",
+            self._products_are_exact,
+            then_branch=branch(signed, ("MatMulIntegerToFloat", [tokens, weights, *rest], {"domain": FUSED})),
+            else_branch=branch(
+                unsigned,
+                ("Cast", [weights], {"to": TensorProto.UINT8}),
+                ("BitwiseXor", [f"{unsigned}_Cast", shift], {}),
+                ("MatMulIntegerToFloat", [tokens, f"{unsigned}_BitwiseXor", *rest, shift], {"domain": FUSED}),
+            ),
+        )
+
+    @cached_property
+    def _products_are_exact(self) -> str:
+        """Tries the largest products on the kernel at hand, which is surer than a list of processors."""
+        shape = (PROBE_SIZE, PROBE_SIZE)
+        sums = self.node("MatMulInteger", np.full(shape, 255, np.uint8), np.full(shape, 127, np.int8))
+        return self.node("Equal", self.node("ReduceMin", sums, keepdims=0), np.int32(255 * 127 * PROBE_SIZE))
+
+    def rounded(self, x: str, roundings: Sequence[Rounding]) -> str:
+        for rounding in roundings:
+            if (x, rounding) not in self._rounded:
+                scale, lowest, highest = self._grid(x, rounding)
+                levels = self.node("Round", self.node("Div", x, scale))
+                levels = self.node("Min", self.node("Max", levels, lowest), highest)
+                self._rounded[x, rounding] = self.node("Mul", levels, scale)
+            x = self._rounded[x, rounding]
+        return x
+
+    def _grid(self, x: str, rounding: Rounding) -> tuple[Input, Input, Input]:
+        """The scale, lowest and highest of `Grid`."""
+        if grid := rounding.fixed_grid():
+            return grid.scale, grid.lowest, grid.highest
+        node, f32, count = self.node, np.float32, 2**rounding.bits
+        if rounding.symmetric:
+            peaks = node("Max", node("ReduceMax", node("Abs", x), [1]), f32(LEAST_SCALE))
+            return node("Div", peaks, f32(count / 2)), f32(-count / 2), f32(count / 2 - 1)
+        low, high = node("Min", node("ReduceMin", x, [1]), f32(0)), node("Max", node("ReduceMax", x, [1]), f32(0))
+        scale = node("Div", node("Max", node("Sub", high, low), f32(LEAST_SCALE)), f32(count))
+        lowest = node("Round", node("Div", low, scale))
+        return scale, lowest, node("Add", lowest, f32(count - 1))
+
+    def _integers(self, matrix: Tensor) -> Input:
+        """If it has few distinct values, several go into a byte. ONNX Runtime unpacks them once, as it loads."""
+        array = matrix.cpu().numpy()
+        if array.size < LEAST_PACKED or len(np.unique(array[0])) > 16:
+            return matrix
+        seen = np.zeros(256, bool)
+        seen[array.view(np.uint8)] = True
+        if not (bits := next((bits for bits in (1, 2, 4) if seen.sum() <= 2**bits), None)):
+            return matrix
+        shifts = np.arange(0, 8, bits, dtype=np.uint8)
+        codes = (seen.cumsum() - 1).astype(np.uint8)[array.view(np.uint8)].ravel()
+        codes = np.pad(codes, (0, -len(codes) % len(shifts))).reshape(-1, len(shifts))  # [bytes, codes in a byte]
+        values = np.resize(np.flatnonzero(seen), 2**bits).astype(np.int8)
+        table = values[(np.arange(256)[:, None] >> shifts) % 2**bits]  # [256, codes in a byte]
+        indices = self.node("Cast", (codes << shifts).sum(1, dtype=np.uint8), to=TensorProto.INT32)
+        flat = self.node("Reshape", self.node("Gather", table, indices), [-1])
+        return self.node("Reshape", self.node("Slice", flat, [0], [array.size]), array.shape)
+
+    def _quantize_tokens(self, x: str, span: TokenRange) -> tuple[str, str]:
+        """The integers, and their scales [tokens, 1]. Nothing else of x's size is written."""
+        node = self.node
+        peaks = [node("ReduceMax", x, [1], keepdims=0)]  # [tokens]
+        if span.lowest is None:
+            peaks.append(node("Neg", node("ReduceMin", x, [1], keepdims=0)))
+        scales = node("Div", node("Max", *peaks, np.float32(span.least_peak)), np.float32(span.steps))
+        zeros = node("Expand", np.uint8(span.zero), node("Shape", scales))
+        return node("QuantizeLinear", x, scales, zeros, axis=0), node("Unsqueeze", scales, [1])
+
+    def lookup(self, table: Tensor, indices: str) -> str:
+        if not self.int8:
+            return self.node("Gather", table, indices)
+        integers, scales = quantize_rows(table, LARGEST_EMBEDDING)
+        rows = self.node("Cast", self.node("Gather", self._integers(integers), indices), to=TensorProto.FLOAT)
+        return self.node("Mul", rows, self.node("Gather", scales, indices))
+
+    def finish(self, logits: str, shape: Sequence[str | int]) -> bytes:
+        self._graph.node.append(helper.make_node("Identity", [logits], ["logits"]))
+        self._graph.output.append(helper.make_tensor_value_info("logits", TensorProto.FLOAT, shape))
+        return self._model.SerializeToString()

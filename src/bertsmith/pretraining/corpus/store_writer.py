@@ -1,0 +1,126 @@
+"""Tokenizes a corpus into a store, in memory that does not grow with the corpus, unless the cache has it."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from numpy.typing import ArrayLike
+from tokenizers import Tokenizer
+
+from bertsmith.data.formats.table import counted
+from bertsmith.options import Location
+from bertsmith.pretraining.corpus.cache import cache_folder, made_once
+from bertsmith.pretraining.corpus.corpus import Corpus, no_text
+from bertsmith.pretraining.corpus.pieces import CorpusTokenizer, Pieces
+from bertsmith.pretraining.corpus.store import FORMAT_VERSION, Sizes, Store, array_file, describe
+from bertsmith.report.terminal import progress
+
+log = logging.getLogger(__name__)
+
+
+def write_store(folder: Path, batches: Iterable[Pieces], vocabulary: int) -> Sizes:
+    kinds = {name: kind for name, (kind, _) in Sizes(vocabulary, 0, 0, 0, 0).arrays().items()}
+    with ExitStack() as stack:
+        files = {name: stack.enter_context(array_file(folder, name).open("wb")) for name in kinds}
+        writer = _Writer(files, kinds, vocabulary)
+        for batch in batches:
+            if len(batch.ids):
+                writer.add(batch)
+        sizes = writer.finish()
+    describe(folder, sizes)
+    return sizes
+
+
+class _Writer:
+    def __init__(self, files: Mapping[str, BinaryIO], kinds: Mapping[str, str], vocabulary: int) -> None:
+        self.files, self.kinds, self.vocabulary = files, kinds, vocabulary
+        self.written: Counter[str] = Counter()
+        self.counts = np.zeros(vocabulary, np.int64)
+        self.holders = np.zeros(vocabulary, np.int64)  # the documents that have each piece
+        self.last_document = -1
+        # The last document may go on in the next batch, so its terms wait here, each as a key and a count.
+        self.open_keys = self.open_counts = np.zeros(0, np.int64)
+
+    def add(self, batch: Pieces) -> None:
+        lengths, documents = batch.lengths[batch.lengths > 0], batch.documents[batch.lengths > 0]
+        firsts = np.flatnonzero(np.diff(documents, prepend=self.last_document))
+        self.last_document = documents[-1]
+        self._append("documents", self.written["sentences"] + firsts)
+        self._append("sentences", self.written["ids"] + np.cumsum(lengths) - lengths)
+        self._append("ids", batch.ids)
+        self._append("flags", batch.flags)
+
+        new_keys = np.repeat(documents, lengths) * self.vocabulary + batch.ids
+        keys, which = np.unique(np.append(self.open_keys, new_keys), return_inverse=True)
+        counts = np.bincount(which, np.append(self.open_counts, np.ones_like(new_keys))).astype(np.int64)
+        closed = np.searchsorted(keys, self.last_document * self.vocabulary)
+        self._append_terms(keys[:closed], counts[:closed])
+        self.open_keys, self.open_counts = keys[closed:], counts[closed:]
+
+    def finish(self) -> Sizes:
+        self._append_terms(self.open_keys, self.open_counts)
+        sizes = Sizes(self.vocabulary, *(self.written[name] for name in ("documents", "sentences", "ids", "terms")))
+        self._append("documents", [sizes.sentences])
+        self._append("sentences", [sizes.tokens])
+        self._append("term_offsets", [sizes.terms])
+        self._append("counts", self.counts)
+        seen = self.holders > 0
+        self._append("idf", np.log(np.divide(sizes.documents, self.holders, np.ones(self.vocabulary), where=seen)))
+        return sizes
+
+    def _append_terms(self, keys: np.ndarray, counts: np.ndarray) -> None:
+        documents, terms = np.divmod(keys, self.vocabulary)
+        self._append("term_offsets", self.written["terms"] + np.flatnonzero(np.diff(documents, prepend=-1)))
+        self._append("terms", terms)
+        self._append("term_counts", counts)
+        np.add.at(self.counts, terms, counts)
+        np.add.at(self.holders, terms, 1)
+
+    def _append(self, name: str, values: ArrayLike) -> None:
+        array = np.asarray(values, self.kinds[name])
+        self.files[name].write(array.tobytes())  # tofile would lose the error number of a full disk
+        self.written[name] += len(array)
+
+
+MOST_UNKNOWN = 0.05
+
+
+def open_store(corpus: Corpus, tokenizer: Tokenizer, cache: Location | None) -> Store:
+    reader = CorpusTokenizer(tokenizer)
+    folder = cache_folder(cache, "store", FORMAT_VERSION, corpus.fingerprint, reader.identity)
+    started = time.perf_counter()
+    store, reused = made_once(folder, partial(_build, corpus, reader), Store)
+    speed = corpus.size / 1e6 / (time.perf_counter() - started)
+    log.info(
+        f"{corpus.name}: {counted(len(store.documents) - 1, 'document')}, "
+        f"{counted(len(store.sentences) - 1, 'sentence')}, {counted(len(store.ids), 'token')}, "
+        + (f"reused from {folder}" if reused else f"tokenized at {speed:.1f} MB/s into {folder}")
+    )
+    if reader.unknown is not None and (share := store.counts[reader.unknown] / len(store.ids)) > MOST_UNKNOWN:
+        log.warning(
+            f"{corpus.name}: {share:.0%} of the tokens are unknown to the tokenizer. "
+            "Check --encoding, or choose a model or a vocabulary that suits the text."
+        )
+    return store
+
+
+def _build(corpus: Corpus, reader: CorpusTokenizer, folder: Path) -> None:
+    total = corpus.size // 1000 + 1
+    with progress("Tokenizing, kB", total) as show:
+
+        def batches() -> Iterator[Pieces]:
+            characters = tokens = 0
+            for batch in reader.pieces(corpus):
+                yield batch
+                characters, tokens = characters + batch.characters, tokens + len(batch.ids)
+                # Packed files hold more characters than bytes, and then the count of tokens shows the progress.
+                show(min(characters // 1000 + 1, total), counted(tokens, "token"))
+
+        if not write_store(folder, batches(), reader.vocabulary).tokens:
+            raise no_text(corpus.name)

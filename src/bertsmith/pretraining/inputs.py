@@ -1,0 +1,192 @@
+"""The start model and the corpora of `pretrain`. All wrong input is refused here."""
+
+import hashlib
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bertsmith.data.formats.table import counted
+from bertsmith.data.tokens import limit_length
+from bertsmith.errors import InputError
+from bertsmith.finetuning.start_model import check_readable, sample_corpus
+from bertsmith.inference.files import lies_in
+from bertsmith.model.io.folder import Model, open_model
+from bertsmith.options import Location, PretrainOptions, listed, spelled
+from bertsmith.pretraining import start
+from bertsmith.pretraining.corpus.corpus import Corpus
+from bertsmith.pretraining.corpus.parts import Part, divided, without_copies
+from bertsmith.pretraining.corpus.passages import Passages
+from bertsmith.pretraining.corpus.store_writer import open_store
+from bertsmith.pretraining.objectives.batches import Sampler
+from bertsmith.pretraining.objectives.edits import Masking
+from bertsmith.pretraining.objectives.mix import Mix
+from bertsmith.pretraining.objectives.registry import OBJECTIVES
+from bertsmith.pretraining.objectives.suitability import check_layouts, check_usable, check_words
+from bertsmith.pretraining.vocab.tokenizer import named_tokenizer, trained_tokenizer
+from bertsmith.pretraining.vocab.vocabulary import Vocabulary
+from bertsmith.pretraining.vocab.words import read_lexicon
+from bertsmith.runs.record import model_fingerprint
+
+log = logging.getLogger(__name__)
+
+LONGEST_ROW = 8192
+WORD_SOURCES = ("tokenizer", "vocab", "vectors")
+
+
+@dataclass(frozen=True)
+class Sources:
+    corpus: Corpus
+    evaluations: dict[str, Corpus]
+    test: Corpus | None
+    words: dict[str, str]  # fingerprints of what a new model's words come from
+
+    @staticmethod
+    def read(options: PretrainOptions) -> "Sources":
+        _check_options(options)
+        _check_outputs_are_outside(options)
+
+        def corpus(location: Location) -> Corpus:
+            return Corpus.of([location], options, codes=options.codes)
+
+        evaluations = {location: corpus(location) for location in listed(options.eval)}
+        test = corpus(options.test) if options.test else None
+        held = {file.path.resolve() for each in (*evaluations.values(), test) if each for file in each.files}
+        return Sources(
+            Corpus.of(listed(options.corpus), options, codes=options.codes, without=held),
+            evaluations,
+            test,
+            {name: _fingerprint(location) for name in WORD_SOURCES if (location := getattr(options, name))},
+        )
+
+    def fingerprints(self) -> dict[str, Any]:
+        return {
+            "corpus": self.corpus.fingerprint,
+            "eval": [each.fingerprint for each in self.evaluations.values()],
+            "test": self.test and self.test.fingerprint,
+            **{name: self.words.get(name) for name in WORD_SOURCES},
+        }
+
+
+@dataclass(frozen=True)
+class Prepared:
+    model: Model
+    mix: Mix
+    length: int
+    training: Sampler
+    validations: dict[str, Sampler]
+    test: Sampler
+
+    @property
+    def unigram_entropy(self) -> float:
+        counts = self.training.passages.part.store.counts
+        shares = counts[counts > 0] / counts.sum()
+        return float(-(shares * np.log(shares)).sum())
+
+
+def prepare(sources: Sources, options: PretrainOptions) -> Prepared:
+    mix = Mix.of(options)
+    model, length = _start(sources.corpus, options)
+    pieces = Vocabulary.of(model.tokenizer, model.tokenizer_config, str(options.tokenizer or model.name))
+    masking = Masking(options.mask_share, options.mask_unit, options.max_predictions)
+
+    def whole(corpus: Corpus) -> Part:
+        return Part.whole(corpus.name, open_store(corpus, model.tokenizer, options.store))
+
+    corpus = whole(sources.corpus)
+    # A piece that only held-out text has is as rare as any.
+    idf = np.where(corpus.store.counts > 0, corpus.store.idf, np.log(len(corpus.begins)))
+
+    def sampler(part: Part) -> Sampler:
+        passages = Passages(part, pieces, length)
+        check_layouts(passages, mix)
+        return Sampler(passages, pieces, masking, idf)
+
+    check_words(corpus, model.tokenizer)
+    check_usable(sampler(corpus).passages, mix)
+    names = ["validation"] * (not sources.evaluations) + ["test"] * (not sources.test)
+    validations = {name: whole(each) for name, each in sources.evaluations.items()}
+    tests = [whole(sources.test)] if sources.test else []
+    corpus = without_copies(corpus, [*validations.values(), *tests])
+    training, *held = divided(corpus, [f"the {name} part of {corpus.name}" for name in names], options.seed)
+    for name, part in zip(["training", *names], [training, *held], strict=True):
+        log.info(f"For {name}: {counted(len(part.begins), 'document')}, {counted(part.tokens, 'token')}")
+    validations, test = validations or {"held out": held[0]}, (tests or held)[-1]
+    return Prepared(
+        model,
+        mix,
+        length,
+        sampler(training),
+        {name: sampler(each) for name, each in validations.items()},
+        sampler(test),
+    )
+
+
+def _check_options(options: PretrainOptions) -> None:
+    given = [name for name in (*WORD_SOURCES, "vocab_size") if getattr(options, name) is not None]
+    if given and not options.size:
+        raise InputError(f"{spelled(given[0])} is for a new model, since one that exists has its words. Add --size.")
+    lexical = options.vocab or options.vectors or options.codes
+    if (options.tokenizer and lexical) or (options.vocab_size and (options.tokenizer or lexical)):
+        raise InputError(
+            "The words come from --tokenizer, from --vocab, --vectors and --codes, or from a tokenizer of "
+            "--vocab-size that is trained. Choose one of these."
+        )
+    if options.vectors_index is not None and not options.vectors:
+        raise InputError("--vectors-index chooses among the matrices of --vectors. Give that too.")
+    if options.train_vectors and options.size and not options.vectors:
+        raise InputError("--train-vectors has no vectors to train. Give --vectors, or leave it out.")
+    if options.code_offset and not (options.codes and options.size):
+        raise InputError("--code-offset is for a new model with --codes. Add --codes and --size, or leave it out.")
+    if options.codes and (spelled_out := [name for name in Mix.of(options).weights if OBJECTIVES[name].spelling]):
+        raise InputError(f"{spelled_out[0]} learns from the letters of words, and --codes has none. Leave it out.")
+    if options.size and (options.max_length or 0) > LONGEST_ROW:
+        raise InputError(
+            f"--max-length {options.max_length} is more than a new model can have. Give at most {LONGEST_ROW}."
+        )
+
+
+def _check_outputs_are_outside(options: PretrainOptions) -> None:
+    """Or the next run would read them as text."""
+    for folder in [*listed(options.corpus), *listed(options.eval), *listed(options.test or ())]:
+        for name in ("out", "store"):
+            output = getattr(options, name)
+            if output and Path(folder).is_dir() and lies_in(output, folder):
+                raise InputError(f"{spelled(name)} {output} lies in the corpus {folder}. Choose a folder outside it.")
+
+
+def _fingerprint(location: Location) -> str:
+    if not Path(location).is_file():
+        return model_fingerprint(location)
+    with Path(location).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _start(corpus: Corpus, options: PretrainOptions) -> tuple[Model, int]:
+    """With the length of its examples."""
+    if not options.size:
+        assert options.model
+        model = start.headless(open_model(options.model))
+        check_readable(model, corpus.name, sample_corpus(corpus))
+        own = model.manifest
+        # A model of coded notes or other fixed vectors goes on at the length that it had.
+        usual = own.max_length if own.fixed_vectors or options.codes else min(start.LENGTH, own.length_limit)
+        length = own.with_length(options.max_length or usual).max_length
+        fixed = own.fixed_vectors
+        model = replace(model, manifest=replace(own, max_length=max(own.max_length, length)))
+    else:
+        length, vectors = options.max_length or start.LENGTH, None
+        if options.vocab or options.vectors or options.codes:
+            lexicon = read_lexicon(options)
+            tokenizer, settings, vectors = lexicon.tokenizer, lexicon.tokenizer_config, lexicon.vectors
+        elif options.tokenizer:
+            tokenizer, settings = named_tokenizer(options.tokenizer)
+        else:
+            pieces = options.vocab_size or start.SHAPES[options.size].vocab_size
+            tokenizer, settings = trained_tokenizer(corpus, pieces, options.store)
+        model = start.new_model(options.size, tokenizer, settings, vectors, length, options.seed)
+        fixed = vectors is not None
+    limit_length(model.tokenizer, model.manifest.max_length, pair=False)
+    return replace(model, manifest=replace(model.manifest, fixed_vectors=fixed and not options.train_vectors)), length

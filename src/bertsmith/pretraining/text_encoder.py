@@ -1,0 +1,93 @@
+"""bertsmith.TextEncoder"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple, get_args
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from bertsmith.data.tokens import Tokens, limit_length, tokenize
+from bertsmith.errors import InputError
+from bertsmith.model.io.folder import open_model
+from bertsmith.options import Location, Pooling
+from bertsmith.pretraining.network import Network
+from bertsmith.pretraining.objectives.batches import Rows
+from bertsmith.pretraining.objectives.edits import Masking, Text
+from bertsmith.pretraining.pooling import dimensions, heads_for, pooled, vectors
+from bertsmith.pretraining.start import headless
+from bertsmith.pretraining.vocab.vocabulary import Vocabulary
+
+
+class Encoded(NamedTuple):
+    loss: Tensor  # of the masked language model, the mean over the masked tokens
+    embeddings: Tensor  # [texts, dimensions]
+
+
+class TextEncoder(nn.Module):
+    """An encoder to train inside a larger model. Masks and new weights come from torch's generator."""
+
+    def __init__(
+        self,
+        model: Location,
+        *,
+        pooling: Pooling = "mean",
+        mask_share: float = 0.15,
+        max_predictions: int | None = None,
+        max_length: int | None = None,
+    ) -> None:
+        super().__init__()
+        if pooling not in get_args(Pooling):
+            raise InputError(f"pooling {pooling!r} is unknown. Use one of {', '.join(get_args(Pooling))}.")
+        if not 0 < mask_share <= 1 or (max_predictions is not None and max_predictions < 1):
+            raise InputError("mask_share must be above 0 and at most 1, and max_predictions at least 1.")
+        start = headless(open_model(model))
+        self._model = replace(start, manifest=start.manifest.with_length(max_length))
+        limit_length(start.tokenizer, self._model.manifest.max_length, pair=False)
+        self._pieces = Vocabulary.of(start.tokenizer, start.tokenizer_config, start.name)
+        self._pooling, self._masking = pooling, Masking(mask_share, most=max_predictions)
+        self._network = Network(start, ["mlm", *heads_for(pooling)], seed=_seed())
+        if start.manifest.fixed_vectors:
+            self._network.fix_vectors(self._pieces.special)
+        self.dimensions = dimensions(self._network, pooling)
+        self.train()
+
+    def forward(self, texts: Sequence[str]) -> Encoded:
+        """One pass over the masked texts gives both."""
+        tokens, network = self._tokens(texts), self._network
+        inner = np.flatnonzero(
+            (tokens.positions > 0) & (tokens.positions < (tokens.lengths - 1).repeat(tokens.lengths))
+        )
+        text = Text(tokens.ids[inner], inner, np.ones(len(inner), bool), tokens.lengths[:, None] - 2)
+        self._masking.apply(text, self._pieces, np.random.default_rng(_seed()))
+        labels = np.full(len(tokens.ids), np.nan)
+        tokens.ids[inner], labels[inner] = text.ids, text.hidden_ids
+        rows = Rows(tokens, {"mlm": labels})
+        batch = rows.batch(np.arange(len(tokens)), network.device)
+        states = network.encoder(batch.inputs)
+        total = network.losses(states.index_select(0, batch.wanted), batch)["mlm"]
+        return Encoded(total / max(1, rows.count("mlm")), pooled(network, states, tokens, self._pooling))
+
+    def embed(self, texts: Sequence[str]) -> Tensor:
+        """Of the texts as they are, with nothing masked."""
+        return vectors(self._network, self._tokens(texts), self._pooling)
+
+    def save(self, folder: Location) -> None:
+        """A model folder, for `embed`, `finetune` or `pretrain`."""
+        path = Path(folder).expanduser()
+        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+            raise InputError(f"{path} is in use. Give a new or empty folder.")
+        path.mkdir(parents=True, exist_ok=True)
+        self._network.into(self._model).save(path)
+
+    def _tokens(self, texts: Sequence[str]) -> Tokens:
+        rows = [] if isinstance(texts, str) else list(texts)
+        if not rows or not all(isinstance(text, str) for text in rows):
+            raise InputError(f"TextEncoder takes a list of one or more strings, not {texts!r:.80}.")
+        return tokenize(self._model.tokenizer, [(text.strip(),) for text in rows])
+
+
+def _seed() -> int:
+    return int(torch.randint(1 << 62, ()))

@@ -1,0 +1,92 @@
+"""Word vectors as GloVe, word2vec and fastText write them in text: a word and its numbers on each line."""
+
+import logging
+import re
+from array import array
+from collections.abc import Iterator, Set
+from itertools import chain
+
+import numpy as np
+
+from bertsmith.data.formats.files import Line
+from bertsmith.data.formats.header import NUMBER, shown
+from bertsmith.data.formats.table import MAX_COLUMNS, MAX_WORDS
+from bertsmith.errors import InputError
+
+log = logging.getLogger(__name__)
+
+COUNTS = re.compile(r" *([0-9]{1,18}) +([0-9]{1,18})")
+FRACTION = re.compile(r"(-)?\d+\.\d+([eE][-+]?\d+)?")
+LAYOUT = "Write a word and its numbers on each line, with spaces between."
+
+
+def read_vector_lines(lines: Iterator[Line], source: str, wanted: Set[str] | None) -> tuple[np.ndarray, list[str]]:
+    # Only spaces and tabs part the fields: the published files have other white space as words.
+    lines = ((number, text) for number, line in lines if (text := line.replace("\t", " ").rstrip(" \n")))
+    start, first = next(lines, (0, ""))
+    if counts := COUNTS.fullmatch(first):
+        promised, width = map(int, counts.groups())
+        _check_count(promised if wanted is None else 0, source)
+    else:
+        fields = first.split(" ")[1:]
+        width = sum(map(bool, fields[next((at for at, x in enumerate(fields) if NUMBER.fullmatch(x)), len(fields)) :]))
+        lines = chain([(start, first)], lines)
+    if not 0 < width <= MAX_COLUMNS:
+        raise InputError(f"{source} does not start with a vector of 1 to {MAX_COLUMNS:,} numbers. {LAYOUT}")
+
+    words: list[str] = []
+    values, places, total, fractions, signed = array("f"), array("q"), 0, 0, False
+    for number, line in lines:
+        total += 1
+        if not (parts := _parts(line, width)):
+            found = sum(bool(NUMBER.fullmatch(field)) for field in line.split(" ")[1:])
+            raise InputError(
+                f"{source}, line {number}: expected a word and {width} numbers, going by line {start}, but found "
+                f"{found}. Correct the line, or remove it."
+            )
+        if fraction := FRACTION.fullmatch(parts[0]):
+            fractions, signed = fractions + 1, signed or any(fraction.groups())
+        if wanted is None or parts[0] in wanted:
+            values.extend(_numbers(parts[1], source, number))
+            words.append(parts[0])
+            places.append(number)
+            _check_count(len(words), source)
+    if not total:
+        raise InputError(f"{source} has no vectors below its first line. {LAYOUT}")
+    # Codes of diagnoses, such as 401.9, are words; but those have neither a sign nor an exponent.
+    if not counts and fractions == total and signed:
+        raise InputError(f"{source} has no words, only numbers. {LAYOUT} Or save the matrix with numpy.save.")
+    if counts and total != promised:
+        log.warning(f"{source} has {total:,} vectors, although line {start} says {promised:,}. Is it complete?")
+    matrix = np.frombuffer(values, np.float32).reshape(-1, width)
+    if not (finite := np.isfinite(matrix).all(1)).all():
+        raise InputError(f"{source}, line {places[finite.argmin()]}: a number is not finite. Remove the line.")
+    return matrix, words
+
+
+def _parts(line: str, width: int) -> tuple[str, str] | None:
+    """The word, and the text of its numbers."""
+    if line.count(" ") == width:
+        word, _, numbers = line.partition(" ")
+        return word, numbers
+    fields = list(filter(None, line.split(" ")))
+    # GloVe has words with spaces, such as ". . ."; but a number there is one too many.
+    if len(fields) <= width or any(map(NUMBER.fullmatch, fields[1:-width])):
+        return None
+    return " ".join(fields[:-width]), " ".join(fields[-width:])
+
+
+def _numbers(text: str, source: str, number: int) -> Iterator[float]:
+    for field in text.split(" "):
+        try:
+            yield float(field)
+        except ValueError:
+            raise InputError(
+                f"{source}, line {number}: expected a number such as -0.25, found {shown([field])}. "
+                "Correct the line, or remove it."
+            ) from None
+
+
+def _check_count(count: int, source: str) -> None:
+    if count > MAX_WORDS:
+        raise InputError(f"{source} has more than {MAX_WORDS:,} vectors. Choose the words to keep with --vocab.")

@@ -1,0 +1,1 @@
+"""Timing a training step under each gradient exchange. See `pipeline`."""

@@ -1,0 +1,1 @@
+"""The sections of a report that show where a model is right and wrong."""

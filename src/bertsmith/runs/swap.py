@@ -1,0 +1,87 @@
+"""Replacing several files of a folder at one instant, for every reader, with other files in the folder left alone.
+
+No rename does that, so for a moment each name is a symbolic link through one link, `current`, which turns from the old
+files to the new. The new files then take the places of their links. Any step can be repeated after a kill.
+"""
+
+import logging
+import os
+import shutil
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from bertsmith.inference.files import explaining_full_disk, sync
+from bertsmith.runs.record import RUN_FILE
+
+log = logging.getLogger(__name__)
+
+SWAP = ".bertsmith.swap"
+CONFIG_FILE = "config.json"
+
+
+def in_order(names: Iterable[str]) -> list[str]:
+    """Sorts files for arriving one by one: nothing opens a model without config.json, and run.json vouches for all."""
+    return sorted(names, key=lambda name: (name == RUN_FILE, name == CONFIG_FILE))
+
+
+def swap_in(source: Path, folder: Path, obsolete: Iterable[str]) -> None:
+    """Moves the files of `source` into `folder`, and removes both `source` and the `obsolete` files of `folder`."""
+    swap = folder / SWAP
+    with explaining_full_disk(swap):
+        (swap / "obsolete").mkdir(parents=True)
+        for name in obsolete:
+            if not (source / name).exists():
+                (swap / "obsolete" / name).touch()
+    for path in (swap / "obsolete", swap, folder):
+        sync(path)
+    source.replace(swap / "new")  # from here on, the swap is only ever completed
+    sync(swap)
+    complete_swap(folder)
+
+
+def complete_swap(folder: Path) -> None:
+    """Takes a swap that has begun to its end. Does nothing if there is none."""
+    swap = folder / SWAP
+    if (swap / "new").is_dir():
+        obsolete = [file.name for file in (swap / "obsolete").iterdir()]
+        new = in_order(file.name for file in (swap / "new").iterdir() if file.is_file())
+        try:
+            _switch_links(folder, [*obsolete, *new])
+        except OSError as error:  # FAT, mounted buckets, and Windows for most users
+            log.debug(f"{folder} takes no links ({error}), so it holds no model until its files have been renamed.")
+            if CONFIG_FILE in (*obsolete, *new):
+                (folder / CONFIG_FILE).unlink(missing_ok=True)
+        for name in obsolete:
+            (folder / name).unlink(missing_ok=True)
+        for name in new:
+            sync(folder)  # a power cut must not undo the order
+            (swap / "new" / name).replace(folder / name)
+        sync(folder)
+        (swap / "new").replace(swap / "done")
+    if swap.exists():
+        shutil.rmtree(swap)
+
+
+def _switch_links(folder: Path, names: Sequence[str]) -> None:
+    swap = folder / SWAP
+    current = swap / "current"
+
+    def point(link: Path, target: Path) -> None:
+        (swap / "link").unlink(missing_ok=True)
+        (swap / "link").symlink_to(target)
+        (swap / "link").replace(link)
+
+    if current.is_symlink() and current.readlink().name == "new":
+        return
+    (swap / "old").mkdir(exist_ok=True)
+    point(current, Path("old"))
+    for name in names:
+        if (folder / name).exists() and not (swap / "old" / name).exists():
+            os.link((folder / name).resolve(), swap / "old" / name)
+    sync(swap / "old")
+    sync(swap)
+    for name in names:
+        point(folder / name, Path(SWAP, "current", name))
+    sync(folder)
+    point(current, Path("new"))
+    sync(swap)

@@ -1,1 +1,0 @@
-"""Prediction from model.onnx, without torch."""

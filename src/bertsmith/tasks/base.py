@@ -1,0 +1,238 @@
+"""What differs between tasks on the way from examples to targets, and from logits to answers and metrics."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from bertsmith.data.cuts import cuts
+from bertsmith.data.examples import Examples, Text
+from bertsmith.data.schema.labels import class_names, fits, matches
+from bertsmith.data.segmentation import Segmentation
+from bertsmith.data.tokens import Tokens, naming_rows, tokenize
+from bertsmith.options import TaskName
+from bertsmith.report.scores.findings import MOST_MISTAKES, Choices, Counts, Mistake, Values
+from bertsmith.results import Answer, Metrics
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """Examples as a network reads them. An example is one row with one answer, or in tagging several of each."""
+
+    tokens: Tokens
+    owners: np.ndarray  # [rows]: the example that each belongs to
+    targets: np.ndarray | None  # [answers, ...]; None without labels
+    names: Sequence[str] = ()  # what the targets index: the model's classes or tags, then those that it lacks
+
+    def take(self, rows: np.ndarray) -> "Labelled":
+        targets = None if self.targets is None else self.targets[self.tokens.answers_of(rows)]
+        return replace(self, tokens=self.tokens.take(rows), owners=self.owners[rows], targets=targets)
+
+    @property
+    def truth(self) -> np.ndarray:
+        assert self.targets is not None
+        return self.targets
+
+    @cached_property
+    def _ends(self) -> list[int]:
+        return np.cumsum(self.tokens.answers)[np.diff(self.owners, append=-1) != 0].tolist()
+
+    def by_example(self, answers: np.ndarray) -> list[np.ndarray]:
+        return np.split(answers, self._ends[:-1])
+
+
+@dataclass(frozen=True)
+class Task(ABC):
+    """An instance belongs to a model; the class methods look at a file before there is one."""
+
+    name: ClassVar[TaskName]
+    metric: ClassVar[str]  # the one that `score` gives, and in which a drop is measured
+    per_token: ClassVar[bool] = False
+    counts_answers: ClassVar[bool] = True  # its score moves in steps of one right answer
+    # An estimate of the drop from two models' logits alone, where the task has one.
+    expected_drop: ClassVar[Callable[..., float] | None] = None
+
+    labels: Sequence[str]  # the model's outputs
+    by_character: bool = False
+    split_text: bool = False
+    first_metrics: Sequence[str] = ()  # a layout's
+    positive_label: str | None = None  # of two classes, as the training rows decided it
+    rare_labels: Sequence[str] = ()  # among the training rows
+    segmentation: Segmentation | None = None  # a tagger's; with None, a text is read whole
+
+    @classmethod
+    def classes_in(cls, label: Any) -> Iterable[str]:
+        """The classes that one example's label names."""
+        return label
+
+    @classmethod
+    def classes(cls, examples: Examples) -> list[str]:
+        return [name for label in examples.labels or () for name in cls.classes_in(label)]
+
+    @classmethod
+    def new_labels(cls, examples: Examples) -> list[str]:
+        """The outputs of a new head. Labels that cannot be trained on are refused."""
+        return class_names(cls.classes(examples), where(examples), order=examples.class_order)
+
+    @classmethod
+    def strata(cls, examples: Examples) -> list[str]:
+        """What held-out rows should have in proportion: each example's rarest class."""
+        counts = Counter(cls.classes(examples))
+        return [min(cls.classes_in(label), key=counts.__getitem__, default="") for label in examples.labels or ()]
+
+    def positive_class(self, data: Labelled) -> str | None:
+        """Name the class whose f1 is reported, if the task is a choice between two."""
+        return None
+
+    def fits(self, examples: Examples) -> bool:
+        return fits(self.classes(examples), self.labels)
+
+    def matches(self, examples: Examples) -> bool:
+        return matches(self.classes(examples), self.labels)
+
+    def unlabelled(self, tokenizer: Tokenizer, texts: Sequence[Text], source: str | None = None) -> Labelled:
+        texts = [next(cuts(text)) for text in texts] if self.split_text else texts
+        return Labelled(tokenize(tokenizer, texts, source), np.arange(len(texts)), None)
+
+    def encode(self, tokenizer: Tokenizer, examples: Examples) -> Labelled:
+        with naming_rows(examples.place):
+            data = self.unlabelled(tokenizer, examples.texts, examples.source)
+        if examples.labels is None:
+            return data
+        targets, names = self.targets(examples)
+        return replace(data, targets=targets, names=names)
+
+    def metrics(self, decisions: np.ndarray, data: Labelled) -> Metrics:
+        found = self.all_metrics(decisions, data)
+        return {name: float(found[name]) for name in (*self.first_metrics, *found) if name in found}
+
+    def selection_tallies(self, decisions: np.ndarray, data: Labelled) -> np.ndarray:
+        """Return the tallies of the score by which models are chosen, where `metric` alone could hide a bad model."""
+        return self.tallies(decisions, data)
+
+    def selection_score(self, totals: np.ndarray) -> np.ndarray:
+        """Compute that score from sums of its tallies."""
+        return self.score(totals)
+
+    def validation_score(self, decisions: np.ndarray, data: Labelled) -> float:
+        """Score a model for the choice of the best weights. A layout's own metric comes first."""
+        if self.first_metrics and self.first_metrics[0] != self.metric:
+            return self.metrics(decisions, data)[self.first_metrics[0]]
+        return float(self.selection_score(self.selection_tallies(decisions, data).sum(1)))
+
+    def beats_constant(self, decisions: np.ndarray, data: Labelled) -> bool:
+        """Tell whether the decisions score higher than the best answer that ignores the text."""
+        score = float(self.selection_score(self.selection_tallies(decisions, data).sum(1)))
+        constant = self.constant_score(data)
+        return constant == 1 or score > constant + 1e-9  # rows that all have one label cannot tell
+
+    def constant_score(self, data: Labelled) -> float:
+        """Return the selection score of the best answer that ignores the text."""
+        return 0.0
+
+    @property
+    def has_threshold(self) -> bool:
+        """Whether `tune_bias` has anything to tune."""
+        return False
+
+    def tune_bias(self, logits: np.ndarray, data: Labelled) -> np.ndarray:
+        """Return what to add to each output's logit for the best score on these rows."""
+        return np.zeros(logits.shape[1], np.float32)
+
+    def agreement(self, before: np.ndarray, after: np.ndarray, data: Labelled) -> float:
+        """The share of the examples with the same decisions."""
+        return float(np.mean([same.all() for same in data.by_example(before == after)]))
+
+    def as_written(self, text: Text) -> Text:
+        """An example's text, or the two of a pair, for people to read."""
+        return text
+
+    def condensed(self, logits: np.ndarray) -> np.ndarray:
+        """All that metrics and a report need of the logits."""
+        return logits
+
+    def decisions(self, condensed: np.ndarray) -> np.ndarray:
+        return self.decide(condensed)
+
+    @abstractmethod
+    def targets(self, examples: Examples) -> tuple[np.ndarray, Sequence[str]]:
+        """The `targets` and `names` of Labelled."""
+
+    @abstractmethod
+    def decide(self, logits: np.ndarray) -> np.ndarray: ...
+
+    @abstractmethod
+    def predictions(self, logits: np.ndarray, data: Labelled, texts: Sequence[Text]) -> Sequence[Answer]: ...
+
+    @abstractmethod
+    def all_metrics(self, decisions: np.ndarray, data: Labelled) -> Metrics: ...
+
+    @abstractmethod
+    def breakdown(self, condensed: np.ndarray, data: Labelled) -> Choices | Values:
+        """Where the answers are right and wrong, for a report."""
+
+    @abstractmethod
+    def mistakes(self, condensed: np.ndarray, data: Labelled, texts: Mapping[int, Text]) -> list[Mistake]:
+        """The worst, and the very worst first. `texts` are by `data.owners`."""
+
+    @abstractmethod
+    def tallies(self, decisions: np.ndarray, data: Labelled) -> np.ndarray:
+        """[k, examples]: numbers whose sums over any examples give `metric` on them."""
+
+    @staticmethod
+    @abstractmethod
+    def score(totals: np.ndarray) -> np.ndarray:
+        """`metric`, from sums of tallies [k, ...]."""
+
+
+class OneOfMany(Task):
+    """Each answer is one class. Of its logits only that class and its probability are kept, however many there are."""
+
+    def decide(self, logits: np.ndarray) -> np.ndarray:
+        return logits.argmax(1)
+
+    def condensed(self, logits: np.ndarray) -> np.ndarray:
+        return np.stack([self.decide(logits), probabilities(logits).max(1)], 1)  # [answers, 2]
+
+    def decisions(self, condensed: np.ndarray) -> np.ndarray:
+        return condensed[:, 0].astype(int)
+
+
+def all_names(labels: Sequence[str], ids: Mapping[str, int]) -> list[str]:
+    """The `names` of Labelled, from `label_ids`."""
+    return [*labels, *(name for name, index in ids.items() if index >= len(labels))]
+
+
+def counts_by_name(names: Sequence[str], *indices: np.ndarray) -> dict[str, Counts]:
+    """From the classes of the answers that are right, of those that were found and of those that were wanted."""
+    counts = zip(*(np.bincount(each, minlength=len(names)).tolist() for each in indices), strict=True)
+    return {name: Counts(*each) for name, each in zip(names, counts, strict=True) if any(each)}
+
+
+def worst(badness: np.ndarray) -> list[int]:
+    """The places of the highest values above 0."""
+    return [at for at in np.argsort(-badness, kind="stable")[:MOST_MISTAKES].tolist() if badness[at] > 0]
+
+
+def where(examples: Examples) -> str:
+    return f"{examples.source}, column {examples.columns.label!r}"
+
+
+def ratio(part: Any, whole: Any) -> np.ndarray:
+    """0 where there is no whole."""
+    return np.divide(part, whole, out=np.zeros(np.shape(whole)), where=np.asarray(whole) > 0)
+
+
+def f1(totals: np.ndarray) -> np.ndarray:
+    right, found, wanted = totals
+    return ratio(2 * right, found + wanted)
+
+
+def probabilities(logits: np.ndarray) -> np.ndarray:
+    weights = np.exp(logits - logits.max(1, keepdims=True))
+    return weights / weights.sum(1, keepdims=True)

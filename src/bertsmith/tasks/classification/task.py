@@ -1,0 +1,123 @@
+"""One class for each text or pair. A target is the index of the class."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from bertsmith.data.examples import Examples, Text
+from bertsmith.data.schema.labels import label_ids
+from bertsmith.data.splits import class_weights
+from bertsmith.report.scores.findings import Choices, Confusion, Mistake
+from bertsmith.results import Metrics, Prediction
+from bertsmith.tasks.base import Labelled, OneOfMany, all_names, counts_by_name, f1, probabilities, ratio, worst
+
+POSITIVE_NAMES = {"1", "1.0", "+1", "true", "yes", "label_1"}
+BIASES = np.arange(0, 8, 0.125)
+SOFTNESS = 0.4
+
+
+class Classification(OneOfMany):
+    name = "classification"
+    metric = "accuracy"
+
+    @classmethod
+    def classes_in(cls, label: str) -> Iterable[str]:
+        return (label,)
+
+    def targets(self, examples: Examples) -> tuple[np.ndarray, Sequence[str]]:
+        labels = self.classes(examples)
+        ids = label_ids(labels, self.labels, examples.source)
+        return np.array([ids[label] for label in labels]), all_names(self.labels, ids)
+
+    def positive_class(self, data: Labelled) -> str | None:
+        """Of two classes, name the one called 1, true or yes, or else the rarer."""
+        if len(self.labels) != 2 or self.positive_label in self.labels:
+            return self.positive_label if len(self.labels) == 2 else None
+        named = [label for label in self.labels if label.casefold() in POSITIVE_NAMES]
+        if len(named) == 1 and set(self.labels) != {"1", "2"}:  # those count classes, and say nothing of them
+            return named[0]
+        first, second = np.bincount(data.truth, minlength=2)[:2]
+        return self.labels[int(second <= first)]
+
+    def predictions(self, logits: np.ndarray, data: Labelled, texts: Sequence[Text]) -> list[Prediction]:
+        best = zip(self.decide(logits).tolist(), probabilities(logits).max(1).tolist(), strict=True)
+        return [Prediction(self.labels[index], score) for index, score in best]
+
+    def all_metrics(self, decisions: np.ndarray, data: Labelled) -> Metrics:
+        """From counts per class: scikit-learn's confusion matrix grows with the square of their number."""
+        classes, rows = max(len(self.labels), data.truth.max() + 1), float(len(decisions))
+        chosen = (decisions[decisions == data.truth], decisions, data.truth)
+        right, found, wanted = counts = np.stack([np.bincount(each, minlength=classes) for each in chosen], dtype=float)
+        spread = np.sqrt((rows**2 - found @ found) * (rows**2 - wanted @ wanted))
+        positive, by_class = self.positive_class(data), f1(counts)
+        return {
+            "accuracy": right.sum() / rows,
+            "f1": by_class[found + wanted > 0].mean() if positive is None else by_class[self.labels.index(positive)],
+            "mcc": float(ratio(right.sum() * rows - found @ wanted, spread)),
+        }
+
+    def breakdown(self, condensed: np.ndarray, data: Labelled) -> Choices:
+        found, wanted, names = self.decisions(condensed), data.truth, data.names
+        right = found == wanted
+        pairs = zip(wanted[~right].tolist(), found[~right].tolist(), strict=True)
+        confusions = Counter(Confusion(names[one], names[other]) for one, other in pairs)
+        return Choices(counts_by_name(names, found[right], found, wanted), confusions, condensed[:, 1], right)
+
+    def mistakes(self, condensed: np.ndarray, data: Labelled, texts: Mapping[int, Text]) -> list[Mistake]:
+        """Those of which the model was surest."""
+        found, scores, names = self.decisions(condensed), condensed[:, 1], data.names
+        return [
+            Mistake(int(data.owners[at]), [names[data.truth[at]]], [names[found[at]]], float(scores[at]))
+            for at in worst(scores * (found != data.truth))
+        ]
+
+    def tallies(self, decisions: np.ndarray, data: Labelled) -> np.ndarray:
+        return np.stack([decisions == data.truth, np.ones(len(decisions))])
+
+    @staticmethod
+    def score(totals: np.ndarray) -> np.ndarray:
+        return ratio(*totals)
+
+    def selection_tallies(self, decisions: np.ndarray, data: Labelled) -> np.ndarray:
+        """Weigh rare classes up, or a model that never names them would seem nearly perfect."""
+        return np.asarray(self.tallies(decisions, data) * _row_weights(data.truth))
+
+    def constant_score(self, data: Labelled) -> float:
+        shares = np.bincount(data.truth, _row_weights(data.truth))
+        return float(shares.max() / shares.sum())
+
+    @property
+    def has_threshold(self) -> bool:
+        return 0 < len(self.rare_labels) < len(self.labels)
+
+    def tune_bias(self, logits: np.ndarray, data: Labelled) -> np.ndarray:
+        """Raise the logits of all rare classes by the one amount that scores best.
+
+        A model learns a class's few rows by heart, and gives new rows of that class a logit that is high for a
+        stranger but still too low to win.
+        """
+        rare = np.isin(self.labels, self.rare_labels)
+        if not self.has_threshold:
+            return super().tune_bias(logits, data)
+        if_rare, if_common = (np.where(side, logits, -np.inf) for side in (rare, ~rare))
+        gains = _row_weights(data.truth) * np.subtract(
+            if_rare.argmax(1) == data.truth, if_common.argmax(1) == data.truth, dtype=float
+        )
+        margins = if_rare.max(1) - if_common.max(1)
+        # A soft decision puts the boundary in the middle of a gap between the classes, and not at a row.
+        scores = [gains @ np.tanh((margins + bias) / SOFTNESS) for bias in BIASES]
+        return np.asarray(rare * BIASES[np.argmax(scores)], np.float32)
+
+    def expected_drop(self, before: np.ndarray, after: np.ndarray) -> float:
+        """The accuracy lost if the original's probabilities are true: agreement, weighted by how sure it was.
+
+        It is far less noisy than a count of new mistakes.
+        """
+        belief = probabilities(before)
+        lost = belief.max(1) - belief[np.arange(len(belief)), self.decide(after)]
+        return float(np.average(lost, weights=_row_weights(self.decide(before))))
+
+
+def _row_weights(classes: np.ndarray) -> np.ndarray:
+    return np.asarray(class_weights(np.bincount(classes))[classes])

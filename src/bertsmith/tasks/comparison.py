@@ -1,0 +1,35 @@
+"""How sure a score is, and how much worse a compressed model is than its original on the same examples."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from bertsmith.tasks.base import Labelled, Task
+
+RESAMPLES = 4000
+DIGITS = 3
+
+
+def contributions(tallies: np.ndarray, score: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    """Return a number for each example, whose mean is the score and whose spread gives its standard error.
+
+    These are the jackknife's pseudo-values. For accuracy they are simply 1 for a right answer and 0 for a wrong one.
+    """
+    totals = tallies.sum(1, keepdims=True)
+    influence = (tallies.shape[1] - 1) * (score(totals) - score(totals - tallies))
+    return score(totals) + influence - influence.mean()
+
+
+def losses(task: Task, before: np.ndarray, after: np.ndarray, data: Labelled, *, selection: bool = False) -> np.ndarray:
+    """Return each example's part of the drop in the task's metric, or in its selection score."""
+    tallies, score = (task.selection_tallies, task.selection_score) if selection else (task.tallies, task.score)
+    return contributions(tallies(before, data), score) - contributions(tallies(after, data), score)
+
+
+def drop_interval(lost: np.ndarray, seed: int) -> tuple[float, float]:
+    """A paired bootstrap's 95% interval. A made-up row each way keeps a few rows without change from proving 0."""
+    rounded = np.round(lost, DIGITS)  # equal values are drawn together, so the work does not grow with the rows
+    values, counts = np.unique(np.append(rounded, [-1, 1]), return_counts=True)
+    means = np.random.default_rng(seed).multinomial(len(lost), counts / counts.sum(), RESAMPLES) @ values / len(lost)
+    low, high = np.quantile(means, [0.025, 0.975]) + lost.mean() - rounded.mean()
+    return float(low), float(high)

@@ -1,0 +1,41 @@
+"""Entity-level scores: an entity is right only if its type and both of its ends are."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from bertsmith.data.schema.tags import Span
+from bertsmith.report.scores.findings import Confusion, Counts
+
+
+def entity_counts(gold: Sequence[Sequence[Span]], found: Sequence[Sequence[Span]]) -> dict[str, Counts]:
+    wanted = Counter(kind for spans in gold for kind, _, _ in spans)
+    given = Counter(kind for spans in found for kind, _, _ in spans)
+    right = Counter(kind for one, other in zip(gold, found, strict=True) for kind, _, _ in set(one) & set(other))
+    return {kind: Counts(right[kind], given[kind], wanted[kind]) for kind in sorted(wanted | given)}
+
+
+def entity_metrics(gold: Sequence[Sequence[Span]], found: Sequence[Sequence[Span]]) -> dict[str, float]:
+    """Micro averages over all sentences, and then the scores of each type."""
+    by_type = entity_counts(gold, found)
+    metrics = _scores(Counts(*map(sum, zip((0, 0, 0), *by_type.values(), strict=True))))
+    for kind, counts in by_type.items():
+        metrics |= {f"{name}/{kind}": score for name, score in _scores(counts).items()}
+    return metrics
+
+
+def _scores(counts: Counts) -> dict[str, float]:
+    return {"f1": counts.f1, "precision": counts.precision, "recall": counts.recall}
+
+
+def confusions(gold: Sequence[Span], found: Sequence[Span]) -> Iterator[Confusion]:
+    """In one sentence: each missed entity with the one found that covers most of it, then those found in no entity."""
+    wanted, given = (
+        {word: span for span in spans for word in range(span[1], span[2])} for spans in (gold, found)
+    )  # by their words
+    for span in gold:
+        if given.get(span[1]) != span:
+            covering = Counter(given[word] for word in range(span[1], span[2]) if word in given)
+            yield Confusion(span[0], covering.most_common(1)[0][0][0] if covering else None)
+    for kind, first, after in found:
+        if wanted.keys().isdisjoint(range(first, after)):
+            yield Confusion(None, kind)

@@ -1,0 +1,189 @@
+"""Entities in a sentence. A target is the index of a word's tag."""
+
+import re
+import sys
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate, chain
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from bertsmith.data.examples import Examples, Text, Words
+from bertsmith.data.schema.labels import class_names, fits, integers, label_ids, matches
+from bertsmith.data.schema.tags import Span, parsed, spans, tags_of
+from bertsmith.data.windows import tokenize_words
+from bertsmith.data.words import USUAL_FORMS, split_words
+from bertsmith.errors import InputError
+from bertsmith.report.scores.findings import Choices, Mistake
+from bertsmith.results import EntitiesPrediction, Entity, Metrics
+from bertsmith.tasks.base import Labelled, OneOfMany, f1, probabilities, where, worst
+from bertsmith.tasks.tagging.entities import confusions, entity_counts, entity_metrics
+
+BLANK_LINE = re.compile(r"\n[^\S\n]*\n|\u2029")
+
+
+class Tagging(OneOfMany):
+    name = "tagging"
+    metric = "f1"
+    per_token = True
+
+    @classmethod
+    def classes_in(cls, label: Sequence[str]) -> Iterable[str]:
+        return (kind for kind, _, _ in spans(label))
+
+    @classmethod
+    def new_labels(cls, examples: Examples) -> list[str]:
+        _refuse_numbers(examples)
+        if not (found := cls.classes(examples)):
+            raise InputError(f"{where(examples)} has no entities. Add some, or check --label.")
+        return ["O", *(f"{prefix}-{kind}" for kind in class_names(found, where(examples), least=1) for prefix in "BI")]
+
+    @property
+    def _types(self) -> list[str]:
+        return sorted({kind for prefix, kind in map(parsed, self.labels) if prefix != "O"})
+
+    def fits(self, examples: Examples) -> bool:
+        """A model that never learnt to begin some type with B is no start for targets that do."""
+        tags = set(map(parsed, self.labels))
+        complete = parsed("O") in tags and all((prefix, kind) in tags for kind in self._types for prefix in "BI")
+        return complete and not _numbered(examples) and fits(self.classes(examples), self._types)
+
+    def matches(self, examples: Examples) -> bool:
+        return _numbered(examples) or matches(self.classes(examples), self._types)
+
+    def unlabelled(self, tokenizer: Tokenizer, texts: Sequence[Text], source: str | None = None) -> Labelled:
+        divided = list(map(self._divided, texts))
+        words, breaks = [words for words, _ in divided], [breaks for _, breaks in divided]
+        window = self.segmentation.window if self.segmentation else sys.maxsize
+        return Labelled(*tokenize_words(tokenizer, words, breaks, window), None)
+
+    def _divided(self, text: Text) -> tuple[Sequence[str], Iterable[int]]:
+        """The words, and the indices of those that start a new sentence. A short list of words is one sentence."""
+        rules = self.segmentation
+        if isinstance(text, Words):
+            words = [word[start:end] for word in text for start, end in self._parts(word)]
+            return words, rules.sentence_starts(words) if rules and len(words) > rules.window else ()
+        whole, places = self._located(text)
+        words = [whole[start:end] for start, end in places]
+        if not rules or not rules.by_sentence:
+            return words, ()
+        paragraphs = {bisect_left(places, blank.span()) for blank in BLANK_LINE.finditer(whole)}
+        return words, rules.sentence_starts(words) | (paragraphs - {0, len(words)})
+
+    def _parts(self, word: str) -> list[tuple[int, int]]:
+        return self.segmentation.parts(word) if self.segmentation else [(0, len(word))]
+
+    @property
+    def _forms(self) -> tuple[str, ...]:
+        return self.segmentation.forms if self.segmentation else USUAL_FORMS
+
+    def _located(self, text: Text) -> tuple[str, Sequence[tuple[int, int]]]:
+        """The sentence as one string, and where its words lie in it."""
+        if not isinstance(text, Words):
+            return text[0], split_words(text[0], by_character=self.by_character, forms=self._forms)
+        gap = "" if self.by_character else " "
+        starts = accumulate((len(word + gap) for word in text), initial=0)
+        words = zip(starts, text, strict=False)
+        return gap.join(text), [(at + start, at + end) for at, word in words for start, end in self._parts(word)]
+
+    def targets(self, examples: Examples) -> tuple[np.ndarray, Sequence[str]]:
+        """The file's entities, whatever its scheme, written again in the model's."""
+        _refuse_numbers(examples)
+        entities, types = list(map(spans, examples.labels or [])), self._types
+        ids = label_ids([kind for found in entities for kind, _, _ in found], types, examples.source)
+        kinds = {kind: types[index] if index < len(types) else kind for kind, index in ids.items()}
+
+        names, indices = list(self.labels), {parsed(tag): index for index, tag in enumerate(self.labels)}
+        has_ends = all((prefix, kind) in indices for kind in types for prefix in "ES")
+        targets = []
+        for found, words in zip(entities, examples.texts, strict=True):
+            at = list(accumulate((len(self._parts(word)) for word in words), initial=0))
+            for tag in tags_of(
+                [(kinds[kind], at[start], at[end]) for kind, start, end in found], at[-1], ends=has_ends
+            ):
+                targets.append(indices.setdefault(parsed(tag), len(names)))
+                if targets[-1] == len(names):
+                    names.append(tag)
+        return np.array(targets), names
+
+    def predictions(self, logits: np.ndarray, data: Labelled, texts: Sequence[Text]) -> list[EntitiesPrediction]:
+        def answer(text: Text, found: Sequence[Span], scores: np.ndarray) -> EntitiesPrediction:
+            whole, places = self._located(text) if found else ("", ())
+            entities = []
+            for kind, first, after in found:
+                start, end = places[first][0], places[after - 1][1]
+                if "a," in self._forms and not isinstance(text, Words):
+                    start, end = _without_punctuation(whole, start, end)
+                entities.append(Entity(kind, start, end, whole[start:end], float(scores[first:after].mean())))
+            return EntitiesPrediction(entities)
+
+        scores = data.by_example(probabilities(logits).max(1))
+        return list(map(answer, texts, _entities(self.decide(logits), self.labels, data), scores))
+
+    def all_metrics(self, decisions: np.ndarray, data: Labelled) -> Metrics:
+        return entity_metrics(*self._both(decisions, data))
+
+    def breakdown(self, condensed: np.ndarray, data: Labelled) -> Choices:
+        wanted, found = self._both(self.decisions(condensed), data)
+        scores: list[float] = []
+        right: list[bool] = []
+        for gold, given, words in zip(wanted, found, data.by_example(condensed[:, 1]), strict=True):
+            scores += [words[first:after].mean() for _, first, after in given]
+            right += map(set(gold).__contains__, given)
+        confused = Counter(chain.from_iterable(map(confusions, wanted, found)))
+        return Choices(entity_counts(wanted, found), confused, np.array(scores), np.array(right, bool))
+
+    def mistakes(self, condensed: np.ndarray, data: Labelled, texts: Mapping[int, Text]) -> list[Mistake]:
+        """The sentences with the most entities that were missed or are wrong. Only those entities are named."""
+        both = zip(*self._both(self.decisions(condensed), data), strict=True)
+        wrong = [({*wanted} - {*found}, {*found} - {*wanted}) for wanted, found in both]
+        owners = list(dict.fromkeys(data.owners.tolist()))
+
+        def named(entities: Iterable[Span], example: int) -> list[str]:
+            whole, places = self._located(texts[example])
+            ordered = sorted(entities, key=lambda span: span[1])
+            return [f"{whole[places[first][0] : places[after - 1][1]]} ({kind})" for kind, first, after in ordered]
+
+        return [
+            Mistake(owners[at], named(wrong[at][0], owners[at]), named(wrong[at][1], owners[at]))
+            for at in worst(np.array([len(missed) + len(extra) for missed, extra in wrong]))
+        ]
+
+    def as_written(self, text: Text) -> Text:
+        return (self._located(text)[0],)
+
+    def _both(self, decisions: np.ndarray, data: Labelled) -> tuple[list[list[Span]], list[list[Span]]]:
+        """Each sentence's entities: those that were wanted, and those that were found."""
+        return _entities(data.truth, data.names, data), _entities(decisions, self.labels, data)
+
+    def tallies(self, decisions: np.ndarray, data: Labelled) -> np.ndarray:
+        both = zip(*self._both(decisions, data), strict=True)
+        return np.array([(len({*found} & {*wanted}), len(found), len(wanted)) for wanted, found in both]).T
+
+    score = staticmethod(f1)
+
+
+def _entities(indices: np.ndarray, names: Sequence[str], data: Labelled) -> list[list[Span]]:
+    return [spans([names[index] for index in sentence.tolist()]) for sentence in data.by_example(indices)]
+
+
+def _without_punctuation(text: str, start: int, end: int) -> tuple[int, int]:
+    """Narrows a span whose outer words have commas, stops or brackets attached."""
+    span = text[start:end]
+    words = [(at, to) for at, to in split_words(span, by_character=False) if any(map(str.isalnum, span[at:to]))]
+    return (start + words[0][0], start + words[-1][1]) if words else (start, end)
+
+
+def _refuse_numbers(examples: Examples) -> None:
+    """Data sets and models number the same tags in different orders."""
+    if _numbered(examples):
+        raise InputError(
+            f"{where(examples)} has numbers for tags, and does not say which tag each stands for. "
+            "Give --classes FILE, with a tag a line in the order of their ids, such as O, B-PER and I-PER."
+        )
+
+
+def _numbered(examples: Examples) -> bool:
+    return integers(list(set(chain.from_iterable(examples.labels or ()))))
