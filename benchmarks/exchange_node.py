@@ -14,16 +14,16 @@ from benchmarks import link
 from benchmarks.common import data
 from benchmarks.ddp_peers import stock_stepper
 from bertsmith.api.finetune import prepare
-from bertsmith.api.profile import setting_for
 from bertsmith.distributed.joining import joined
 from bertsmith.distributed.world import World
-from bertsmith.finetuning.datasets import Files
+from bertsmith.finetuning.datasets import DataFiles
 from bertsmith.kernels.precision import reusing_memory
 from bertsmith.options import EXCHANGE_NAMES, FinetuneOptions
+from bertsmith.profiling.pipeline import setting_for
 from bertsmith.profiling.steps import ENOUGH_SECONDS, modes_of, time_steps
 from bertsmith.training.forecast import Forecaster
 from bertsmith.training.plan import AUTOMATIC, automatic
-from bertsmith.training.updates import Setting, can_overlap, full_name
+from bertsmith.training.updates import TrainingSetup, can_overlap, full_name
 
 RUNS = 5
 STEPS = 4
@@ -39,7 +39,7 @@ MODES = [
 def main(out: Path, links: list[str]) -> None:
     options = FinetuneOptions(data("banking77/train.csv"), out=out)
     with joined(torch.device("cpu"), torch.float32, None, options.timeout, exchanges=True) as world:
-        setting = setting_for(*prepare(Files.read(options), options), options, world)
+        setting = setting_for(*prepare(DataFiles.read(options), options), options, world)
         peers = {hook: stock_stepper(hook) for hook in ("none", "powersgd") if PEERS_AT in links}
         for name in links:
             if name != "loopback":
@@ -49,7 +49,7 @@ def main(out: Path, links: list[str]) -> None:
                 (out / f"{name}.json").write_text(json.dumps(runs))
 
 
-def _run(setting: Setting, number: int, peers: dict[str, Callable[[], None]]) -> dict[str, Any]:
+def _run(setting: TrainingSetup, number: int, peers: dict[str, Callable[[], None]]) -> dict[str, Any]:
     with reusing_memory():
         forecaster, ours = Forecaster.fit(setting), []
         for mode in MODES:

@@ -22,7 +22,7 @@ import transformers
 import bertsmith
 from benchmarks.common import spread, table, verdict
 from bertsmith.distributed.clock import Moment
-from bertsmith.training.stepper import Stepper
+from bertsmith.training.stepper import StepRunner
 
 TARGET = 2.0
 SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
@@ -103,19 +103,19 @@ def works(scale: Scale, scratch: Path) -> list[Work]:
 
 def ours(work: Work, scratch: Path, *, compile: bool) -> float:
     """Tokens a second, from the end of the first epoch's last step to the end of the run's."""
-    scale, step, marks = work.scale, Stepper.step, []
+    scale, step, word_starts = work.scale, StepRunner.step, []
 
-    def marked(stepper: Stepper, rate: float) -> None:
+    def marked(stepper: StepRunner, rate: float) -> None:
         step(stepper, rate)
         if stepper.outcome.steps in (scale.epoch, 3 * scale.epoch):
-            marks.append((Moment(stepper.device), stepper.outcome.tokens))
+            word_starts.append((Moment(stepper.device), stepper.outcome.tokens))
 
     options: dict[str, Any] = {"model": work.model, "out": scratch / "ours", "overwrite": True, "compile": compile}
     options |= {"device": scale.device, "precision": scale.precision, "batch_size": work.batch_size}
     options |= dict.fromkeys(("steps", "eval_every", "save_every"), 3 * scale.epoch)
     texts = [" ".join(map(word, row)) for row in work.rows]
     others = [" ".join(map(word, row[::-1])) for row in work.rows[:8]]  # to evaluate on, which is not timed
-    with mock.patch.object(Stepper, "step", marked):
+    with mock.patch.object(StepRunner, "step", marked):
         if work.masked:
             (corpus := scratch / "corpus.txt").write_text("\n\n".join(texts))
             (few := scratch / "few.txt").write_text("\n\n".join(others))
@@ -124,7 +124,7 @@ def ours(work: Work, scratch: Path, *, compile: bool) -> float:
         else:
             data, few = labelled(scratch / "data.csv", texts), labelled(scratch / "few.csv", others)
             bertsmith.finetune(data, eval=few, head_init="random", freeze=0, **options)
-    (started, before), (ended, after) = marks
+    (started, before), (ended, after) = word_starts
     return (after - before) / (ended - started)
 
 
@@ -135,7 +135,7 @@ def labelled(path: Path, texts: list[str]) -> Path:
 
 def theirs(work: Work, scratch: Path, **settings: Any) -> float:
     """Likewise, without the padding."""
-    scale, marks = work.scale, []
+    scale, word_starts = work.scale, []
     tokenizer = transformers.AutoTokenizer.from_pretrained(work.model)
     rows = [{"input_ids": [tokenizer.cls_token_id, *row.tolist(), tokenizer.sep_token_id]} for row in work.rows]
     if work.masked:
@@ -158,10 +158,10 @@ def theirs(work: Work, scratch: Path, **settings: Any) -> float:
         **settings,
     )
     callback = transformers.TrainerCallback()
-    callback.on_epoch_end = lambda *_, **__: marks.append(Moment(arguments.device))
+    callback.on_epoch_end = lambda *_, **__: word_starts.append(Moment(arguments.device))
     with redirect_stdout(sys.stderr):
         transformers.Trainer(model, arguments, collator, rows, callbacks=[callback]).train()
-    return 2 * work.lengths.sum() / (marks[2] - marks[0])
+    return 2 * work.lengths.sum() / (word_starts[2] - word_starts[0])
 
 
 CONTENDERS: dict[str, Callable[[Work, Path], float]] = {

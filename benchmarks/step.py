@@ -13,7 +13,7 @@ import torch
 import bertsmith
 from benchmarks.common import BATCH_SIZE, spread, table, verdict
 from benchmarks.training import MODELS, only_steps
-from bertsmith.training.stepper import Stepper
+from bertsmith.training.stepper import StepRunner
 
 WARM_UP, TIMED, PROFILED = 6, 10, 7
 LARGE, TARGET = 3072, 0.8
@@ -35,9 +35,9 @@ def run(scratch: Path, precision: str = "fp32") -> str:
 
 
 def _measure(model: str, name: str, precision: str, out: Path) -> dict[str, str]:
-    found, step = {}, Stepper.step
+    found, step = {}, StepRunner.step
 
-    def measuring(stepper: Stepper, rate: float) -> None:
+    def measuring(stepper: StepRunner, rate: float) -> None:
         for _ in range(WARM_UP):
             step(stepper, rate)
         square, rounds = torch.randn(LARGE, LARGE, dtype=stepper._dtype), []
@@ -63,7 +63,7 @@ def _measure(model: str, name: str, precision: str, out: Path) -> dict[str, str]
             }
         )
 
-    with mock.patch.object(Stepper, "step", measuring):
+    with mock.patch.object(StepRunner, "step", measuring):
         bertsmith.finetune(model=MODELS[model], steps=1, precision=precision, **only_steps(name, out))
     return found
 
@@ -78,7 +78,7 @@ def _profiled(step: Callable[[], None]) -> Counter[str]:
     return spent
 
 
-def _operations(stepper: Stepper, tokens: int) -> int:
+def _operations(stepper: StepRunner, tokens: int) -> int:
     """Of the layers' matrices alone, forward and backward. The last layer is needed for one token a row."""
     *lower, last = (
         sum(weight.numel() for weight in layer.parameters() if weight.ndim == 2)

@@ -67,4 +67,4 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int)
     arguments = parser.parse_args()
     with TemporaryDirectory() as scratch:
-        run(Path(scratch), arguments.sets, arguments.steps)
+        run(Path(scratch), arguments.datasets, arguments.steps)

@@ -65,17 +65,17 @@ class Turns:
 
     def call(self, verb: str, *arguments: Any, **options: Any) -> Any:
         import bertsmith
-        from bertsmith.training.stepper import Stepper
+        from bertsmith.training.stepper import StepRunner
 
-        step = Stepper.step
+        step = StepRunner.step
 
-        def step_in_turn(stepper: Stepper, rate: float) -> None:
+        def step_in_turn(stepper: StepRunner, rate: float) -> None:
             if not self._started:
                 self.wait()
             step(stepper, rate)
             self.wait()
 
-        Stepper.step = step_in_turn
+        StepRunner.step = step_in_turn
         return getattr(bertsmith, verb)(*arguments, **options)
 
     def train(self, trainer: Any) -> None:

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import bertsmith
-from bertsmith.compression import benchmark as examiner
+from bertsmith.compression import benchmark as benchmark
 from bertsmith.compression.prune import latency
 from bertsmith.runs.folder import REPORT_FILE, RunFolder
 from tests import quick, tiny  # noqa: F401
@@ -99,12 +99,12 @@ def exported(tuned, tmp_path_factory):
 def speed_by_size(monkeypatch):
     """A tiny model's time is all overhead, so its file's size stands in for it."""
 
-    class Sized(examiner.Session):
+    class Sized(benchmark.Session):
         def __init__(self, graph):
             super().__init__(graph)
             self.size = len(graph if isinstance(graph, bytes) else graph.read_bytes())
 
-    for module in (examiner, latency):
+    for module in (benchmark, latency):
         monkeypatch.setattr(module, "Session", Sized)
-    monkeypatch.setattr(examiner, "throughputs", lambda sessions, _: [1e9 / each.size for each in sessions])
+    monkeypatch.setattr(benchmark, "throughputs", lambda sessions, _: [1e9 / each.size for each in sessions])
     monkeypatch.setattr(latency, "pass_seconds", lambda sessions, _: [each.size / 1e9 for each in sessions])

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from bertsmith.global_state import VARIABLES, as_found
+from bertsmith.global_state import VARIABLES, preserve_global_state
 
 
 def test_calls_leave_a_fresh_process_as_they_found_it(encoder, exported, unseen_table, tmp_path):
@@ -17,7 +17,7 @@ def test_calls_leave_a_fresh_process_as_they_found_it(encoder, exported, unseen_
 
 
 def test_of_overlapping_calls_the_last_puts_back():
-    limit, first, second = csv.field_size_limit(), as_found(), as_found()
+    limit, first, second = csv.field_size_limit(), preserve_global_state(), preserve_global_state()
     first.__enter__()
     csv.field_size_limit(limit + 1)
     second.__enter__()
@@ -28,6 +28,6 @@ def test_of_overlapping_calls_the_last_puts_back():
 
 
 def test_numbers_that_another_thread_drew_are_not_drawn_again():
-    with as_found():
+    with preserve_global_state():
         drawn = random.random()
     assert random.random() != drawn

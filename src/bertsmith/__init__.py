@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from bertsmith.errors import InputError
-from bertsmith.global_state import as_found as _as_found
+from bertsmith.global_state import preserve_global_state as _preserve_global_state
 from bertsmith.results import (
     BuildResult,
     CheckResult,
@@ -81,7 +81,7 @@ def __getattr__(name: str) -> Any:
     # On first use, because most verbs import torch and `predict` must not.
     if name in __all__:
         module = _CLASSES.get(name, f"api.{name}")
-        with _as_found():
+        with _preserve_global_state():
             if name not in _WITH_ANY_TOKENIZERS:
                 import_module("bertsmith.data.tokenizer_versions").require_version_0(name)
             return getattr(import_module(f"bertsmith.{module}"), name)

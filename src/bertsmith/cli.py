@@ -17,7 +17,7 @@ import bertsmith
 from bertsmith import options
 from bertsmith.distributed.environment import launched_processes
 from bertsmith.errors import InputError
-from bertsmith.global_state import as_found
+from bertsmith.global_state import preserve_global_state
 from bertsmith.inference.writers import json_lines, plain_lines
 from bertsmith.report.terminal import logging_to_terminal
 from bertsmith.training.interrupts import handling
@@ -46,7 +46,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     with logging_to_terminal(logging.INFO), handling([signal.SIGTERM], signal.default_int_handler):
         try:
             given = _parse(arguments)
-            with as_found():
+            with preserve_global_state():
                 _run(given.pop("verb"), given.pop("json"), given)
         except InputError as error:
             return _fail(2, error, str(error))

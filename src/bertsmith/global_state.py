@@ -23,7 +23,7 @@ _lock, _restore, _calls = threading.RLock(), ExitStack(), 0
 
 
 @contextmanager
-def as_found() -> Iterator[None]:
+def preserve_global_state() -> Iterator[None]:
     """Of calls that overlap, the first looks and the last puts back: the others still need their settings."""
     global _calls
     with _lock:

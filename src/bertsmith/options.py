@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from bertsmith.flags import Count, Flags, flag
 from bertsmith.flags import listed as listed
 from bertsmith.flags import spelled as spelled
+from bertsmith.registry import TaskName as TaskName
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
@@ -34,7 +35,6 @@ TaskSchedule = Literal["sum", "incremental", "alternating", "continual"]
 Tracker = Literal["tensorboard", "comet", "mlflow"]
 Processor = Literal["any", "vnni"]
 Pooling = Literal["mean", "first", "projection"]
-TaskName = Literal["classification", "regression", "multilabel", "tagging"]
 LayoutName = Literal[
     "cola", "sst2", "mrpc", "stsb", "qqp", "mnli", "qnli", "rte",
     "ag-news", "ag-news-pair", "dbpedia", "sogou", "yelp", "imdb", "yahoo", "trec",

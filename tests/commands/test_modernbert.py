@@ -17,8 +17,8 @@ from bertsmith.compression.prune.pruning import refit, sliced
 from bertsmith.compression.recipe.schema import Match
 from bertsmith.data.tokens import tokenize
 from bertsmith.model.io.folder import open_model
+from bertsmith.model.network import Network
 from bertsmith.model.packed import Packed
-from bertsmith.pretraining.network import Network
 from tests import tiny
 from tests.commands.test_compress import recipe
 from tests.commands.test_tasks import TASKS, sentences, write

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 import bertsmith
 from bertsmith.compression import constraint as judge
-from bertsmith.finetuning.datasets import Sets
+from bertsmith.finetuning.datasets import Datasets
 from bertsmith.tasks.base import probabilities
 from tests import tiny
 
@@ -87,7 +87,7 @@ def test_load_answers_empty_and_overlong_texts(exported):
 
 def test_build_tokenizes_its_data_once(encoder, table, tmp_path):
     (tmp_path / "recipe.yaml").write_text("rounds: [{steps: 0}]")
-    with mock.patch.object(Sets, "encode", wraps=Sets.encode) as encode:
+    with mock.patch.object(Datasets, "encode", wraps=Datasets.encode) as encode:
         bertsmith.build(table, out=tmp_path / "out", model=encoder, steps=0, recipe=tmp_path / "recipe.yaml")
     assert encode.call_count == 1
 
@@ -144,7 +144,7 @@ def test_a_target_out_of_reach_is_said_so(tuned, table, tmp_path, caplog, speed_
 
 
 def test_the_model_stays_whole_where_even_int8_loses_too_much(tuned, table, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(judge.DropJudge, "accepts", lambda *_: False)
+    monkeypatch.setattr(judge.AccuracyConstraint, "accepts", lambda *_: False)
     result = bertsmith.compress(tuned, table, out=tmp_path, max_drop=0)
     assert (result.int8, result.agreement, result.after.bytes) == (False, 1, result.before.bytes)
     assert "stays whole" in caplog.text

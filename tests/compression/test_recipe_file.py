@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from bertsmith import InputError
-from bertsmith.compression.recipe.file import RECIPE_FILE, read_recipe, write_recipe
+from bertsmith.compression.recipe.file import read_recipe, write_recipe
 from bertsmith.compression.recipe.schema import (
     ActivationQuantization,
     Distillation,
@@ -24,6 +24,7 @@ from bertsmith.compression.recipe.schema import (
     UnitPruning,
     WeightQuantization,
 )
+from bertsmith.inference.hub import RECIPE_FILE
 
 quick = settings(
     max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

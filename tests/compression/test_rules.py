@@ -6,14 +6,14 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from bertsmith.compression.qat.apply import Rules
-from bertsmith.compression.qat.schedules import last_start
-from bertsmith.compression.qat.targets import check_rules
 from safetensors.torch import load_file, save_file
 
 import bertsmith
 from bertsmith import InputError
 from bertsmith.compression.prune.pruning import sliced
+from bertsmith.compression.qat.apply import Rules
+from bertsmith.compression.qat.schedules import last_start
+from bertsmith.compression.qat.targets import check_rules
 from bertsmith.compression.recipe.schema import (
     ActivationQuantization,
     HeadPruning,
@@ -26,8 +26,7 @@ from bertsmith.distributed.world import ALONE
 from bertsmith.inference.session import Session
 from bertsmith.model.io.folder import open_model
 from bertsmith.model.packed import Packed
-from bertsmith.onnx_export.encoder import build_graph
-from bertsmith.onnx_export.export import write_onnx
+from bertsmith.onnx_export.export import build_graph, write_onnx
 from bertsmith.onnx_export.int8 import simulated
 from bertsmith.training.weights import UsedRows
 from tests import tiny
@@ -237,7 +236,7 @@ def test_exports_of_a_cleaned_folder(cleaned_folder, tmp_path):
     assert (tmp_path / "onnx/model.safetensors").read_bytes() == (cleaned_folder / "model.safetensors").read_bytes()
     bertsmith.export(cleaned_folder, out=tmp_path / "stock", format="transformers")
     plain = open_model(cleaned_folder).plain()
-    expected = plain.classifier().logits(plain.manifest.its_task().unlabelled(plain.tokenizer, tiny.pairs()).tokens)
+    expected = plain.classifier().logits(plain.manifest.make_task().unlabelled(plain.tokenizer, tiny.pairs()).tokens)
     np.testing.assert_allclose(tiny.oracle_logits(tmp_path / "stock", tiny.pairs()), expected, atol=1e-4)
     assert open_model(tmp_path / "stock").manifest.format_version == 1
 

@@ -1,10 +1,9 @@
 import pytest
 import torch
-from bertsmith.compression.qat.schedules import has_rules, last_start
 
 from bertsmith.compression.qat.masks import SparsePruner, best
 from bertsmith.compression.qat.quantizers import Quantizer, RunningRange, advance
-from bertsmith.compression.qat.schedules import bits_at, float_share_at, keep_at
+from bertsmith.compression.qat.schedules import bits_at, float_share_at, has_rules, keep_at, last_start
 from bertsmith.compression.recipe.schema import ActivationQuantization, Recipe, SparsePruning, WeightQuantization
 from bertsmith.distributed.world import ALONE, World
 from bertsmith.model.rounding import Rounding

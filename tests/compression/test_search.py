@@ -7,10 +7,10 @@ import pytest
 
 from bertsmith.compression import search
 from bertsmith.compression.benchmark import Export
-from bertsmith.compression.constraint import DropJudge
+from bertsmith.compression.constraint import AccuracyConstraint
 from bertsmith.compression.progress import Progress
 from bertsmith.data.tokens import Tokens
-from bertsmith.tasks.base import Labelled
+from bertsmith.tasks.base import Dataset
 from bertsmith.tasks.classification.task import Classification
 
 
@@ -55,10 +55,10 @@ def wrong_on(rows):
 )
 def test_the_judge_errs_on_the_safe_side(mistakes, accepted):
     labelled, unlabelled = (Tokens(ids, ids, np.ones(1000, int)) for ids in np.arange(2000).reshape(2, -1))
-    evaluation = Labelled(labelled, np.arange(1000), np.zeros(1000, int))
+    evaluation = Dataset(labelled, np.arange(1000), np.zeros(1000, int))
 
     def export(session):
         return Export(session, 0, session.logits(labelled))
 
-    judge = DropJudge(Classification("ab"), export(wrong_on([])), evaluation, unlabelled, largest=0.01)
+    judge = AccuracyConstraint(Classification("ab"), export(wrong_on([])), evaluation, unlabelled, largest=0.01)
     assert judge.accepts(export(wrong_on(list(mistakes)))) == accepted

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import bertsmith
 from bertsmith import InputError
 from bertsmith.data.examples import read_examples
-from bertsmith.data.schema.opening import Known
+from bertsmith.data.schema.opening import Schema
 from bertsmith.options import DataOptions
 from tests import tiny
 
@@ -64,7 +64,7 @@ def test_a_new_model_has_the_names_in_the_order_of_their_ids(encoder):
 @pytest.mark.parametrize("classes", [["0", "1", "2"], ["LABEL_0", "LABEL_1", "LABEL_2"]])
 def test_a_model_without_names_is_compared_by_id(classes):
     path = parquet([("a", 2), ("b", -1), ("c", 0)])
-    assert labels(path, Known(None, "classification", classes)) == ["2", "0"]
+    assert labels(path, Schema(None, "classification", classes)) == ["2", "0"]
 
 
 def test_a_test_split_has_no_labels(encoder):
@@ -102,7 +102,7 @@ def test_several_ids_in_a_cell(cells):
 
 def test_a_layout_knows_what_its_ids_mean():
     path = table([("a", 0), ("b", 1)], ("sentence", "label"))
-    assert labels(path, Known(None, "classification", ["POSITIVE", "NEGATIVE"]), layout="sst2") == [
+    assert labels(path, Schema(None, "classification", ["POSITIVE", "NEGATIVE"]), layout="sst2") == [
         "negative",
         "positive",
     ]

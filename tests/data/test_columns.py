@@ -2,7 +2,7 @@ import pytest
 
 from bertsmith.data.examples import read_examples
 from bertsmith.data.schema.columns import Columns
-from bertsmith.data.schema.opening import Known
+from bertsmith.data.schema.opening import Schema
 from bertsmith.errors import InputError
 from bertsmith.options import DataOptions
 
@@ -18,7 +18,7 @@ def choose(tmp_path):
         row = ",".join(cells[kind] for kind in kinds)
         path = tmp_path / "a.csv"
         path.write_text("\n".join([header, *(row.format(i, i % 2) for i in range(12))]))
-        columns = read_examples(path, DataOptions(**options), Known(known), require_labels=require_labels).columns
+        columns = read_examples(path, DataOptions(**options), Schema(known), require_labels=require_labels).columns
         return (*columns.text, columns.label)
 
     return choose

@@ -6,7 +6,7 @@ import pytest
 
 from bertsmith.data.examples import Examples, read_examples, stream_texts
 from bertsmith.data.schema.columns import Columns
-from bertsmith.data.schema.opening import Known
+from bertsmith.data.schema.opening import Schema
 from bertsmith.errors import InputError
 from bertsmith.options import DataOptions
 
@@ -121,7 +121,7 @@ def test_streaming_is_lazy(write):
 )
 def test_standard_input_is_answered_line_by_line(monkeypatch, content, options, known, expected):
     raw = pipe(monkeypatch, content)
-    texts = stream_texts("-", DataOptions(**options), Known(known))
+    texts = stream_texts("-", DataOptions(**options), Schema(known))
     for answered, text in enumerate(expected, 1):
         assert next(texts) == text
         assert len(raw.waiting) == len(expected) - answered
@@ -132,4 +132,4 @@ def test_standard_input_is_answered_line_by_line(monkeypatch, content, options, 
 def test_a_pair_needs_its_tab(monkeypatch):
     pipe(monkeypatch, "a\tb\nc\n")
     with pytest.raises(InputError, match="standard input, line 2: expected a pair"):
-        list(stream_texts("-", DataOptions(), Known(PAIR)))
+        list(stream_texts("-", DataOptions(), Schema(PAIR)))

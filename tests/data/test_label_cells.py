@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bertsmith.data.examples import Words, read_examples
-from bertsmith.data.schema.opening import Known
+from bertsmith.data.schema.opening import Schema
 from bertsmith.errors import InputError
 from bertsmith.options import DataOptions
 from tests import tiny
@@ -73,7 +73,7 @@ def test_options_and_known_classes_settle_it(read):
     assert read(cells, task="regression")[1] == read(cells, column="score")[1] == [1, 2, 1.2]
     assert read(cells, task="multilabel")[1] == [("1",), ("2",), ("1", "2")]
     assert read(["a+b", "c"], separator="+") == ("multilabel", [("a", "b"), ("c",)])
-    assert read(["a, x", "b"], known=Known(None, "multilabel", ["a, x", "b"]))[1] == [("a, x",), ("b",)]
+    assert read(["a, x", "b"], known=Schema(None, "multilabel", ["a, x", "b"]))[1] == [("a, x",), ("b",)]
 
 
 @pytest.mark.parametrize(
@@ -100,12 +100,12 @@ def test_a_score_with_a_stray_word_is_not_taken_for_classes(read):
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=50)
 @given(
-    sets=st.lists(st.sets(st.sampled_from(["joy", "NA", "007", "é", "two words"]), min_size=1), min_size=1),
+    datasets=st.lists(st.datasets(st.sampled_from(["joy", "NA", "007", "é", "two words"]), min_size=1), min_size=1),
     separator=st.sampled_from([",", ", ", ";", " | "]),
 )
-def test_label_sets_round_trip(tmp_path_factory, sets, separator):
-    path = tiny.write_table(tmp_path_factory.mktemp("sets") / "a.csv", [("x", separator.join(row)) for row in sets])
-    assert list(map(set, read_examples(path, DataOptions(task="multilabel")).labels)) == sets
+def test_label_sets_round_trip(tmp_path_factory, datasets, separator):
+    path = tiny.write_table(tmp_path_factory.mktemp("sets") / "a.csv", [("x", separator.join(row)) for row in datasets])
+    assert list(map(set, read_examples(path, DataOptions(task="multilabel")).labels)) == datasets
 
 
 def test_json_lists_are_label_sets_and_may_be_empty(read_json):
@@ -142,14 +142,14 @@ def test_a_columns_name_counts_and_other_readings_are_mentioned(read, caplog):
 
 
 def test_flags_must_be_as_many_as_the_known_classes(read):
-    assert read(["0,1"], known=Known(None, "multilabel", ["0", "1", "2"]))[1] == [("0", "1")]
+    assert read(["0,1"], known=Schema(None, "multilabel", ["0", "1", "2"]))[1] == [("0", "1")]
 
 
 def test_a_column_for_each_label(tmp_path):
     rows = [("a", 1, 0), ("b", "TRUE", "1.0"), ("c", 0, "")]
     path, expected = tiny.write_table(tmp_path / "a.csv", rows, ("text", "x", "y")), [("x",), ("x", "y"), ()]
     assert read_examples(path, DataOptions(label=["x", 3])).labels == expected
-    assert read_examples(path, DataOptions(), Known(None, "multilabel", ["x", "y"])).labels == expected
+    assert read_examples(path, DataOptions(), Schema(None, "multilabel", ["x", "y"])).labels == expected
     with pytest.raises(InputError, match=r"line 2: 'text' holds 'a'.*0 or 1"):
         read_examples(path, DataOptions(label=["x", "text"]))
 

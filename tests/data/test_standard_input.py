@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from bertsmith.data.examples import stream_texts
 from bertsmith.data.schema.columns import Columns
-from bertsmith.data.schema.opening import Known
+from bertsmith.data.schema.opening import Schema
 from bertsmith.errors import InputError
 from bertsmith.options import DataOptions
 
@@ -16,7 +16,7 @@ from bertsmith.options import DataOptions
 def piped(content, trained=None, **options):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(content.encode())))
-        known = Known(trained and Columns((trained,), "label"))
+        known = Schema(trained and Columns((trained,), "label"))
         return [text for (text,) in stream_texts("-", DataOptions(**options), known)]
 
 

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bertsmith.data.examples import read_examples, stream_texts
-from bertsmith.data.formats.table import MAX_CHARACTERS
+from bertsmith.data.formats.limits import MAX_CHARACTERS
 from bertsmith.errors import InputError
 from bertsmith.options import DataOptions
 

@@ -40,13 +40,13 @@ def rows(tokens):
 @quick
 @given(SENTENCES)
 def test_a_sentence_that_fits_is_the_tokenizers_own_row(ours, oracle, sentences):
-    tokens, owners = tokenize_words(ours, sentences)
+    tokens, example_ids = tokenize_words(ours, sentences)
     encodings = oracle.encode_batch(sentences, is_pretokenized=True)
     assert rows(tokens) == [encoding.ids for encoding in encodings]
-    assert owners.tolist() == list(range(len(sentences)))
+    assert example_ids.tolist() == list(range(len(sentences)))
     words = [encoding.word_ids for encoding in encodings]
     firsts = [word is not None and row.index(word) == place for row in words for place, word in enumerate(row)]
-    assert tokens.marks.tolist() == firsts
+    assert tokens.word_starts.tolist() == firsts
 
 
 @quick
@@ -54,36 +54,36 @@ def test_a_sentence_that_fits_is_the_tokenizers_own_row(ours, oracle, sentences)
 def test_windows_answer_for_every_word_once_and_in_order(sentences, limit):
     tokenizer = word_piece(limit)
     before = tokenizer.to_str()
-    tokens, owners = tokenize_words(tokenizer, sentences)
+    tokens, example_ids = tokenize_words(tokenizer, sentences)
     assert tokenizer.to_str() == before
     words = [word for sentence in sentences for word in sentence]
-    for place, word in zip(np.flatnonzero(tokens.marks), words, strict=True):
+    for place, word in zip(np.flatnonzero(tokens.word_starts), words, strict=True):
         pieces = tokenizer.encode(word).ids[1:-1]
         assert tokens.ids[place:][: len(pieces)].tolist() == pieces
-    for row, owner, answers in zip(rows(tokens), owners, tokens.answers, strict=True):
+    for row, owner, answers in zip(rows(tokens), example_ids, tokens.answers, strict=True):
         assert (row[0], row[-1]) == (FIRST, LAST) and len(row) <= limit
         assert answers or not sentences[owner]
-    assert np.bincount(owners, tokens.answers).tolist() == [len(sentence) for sentence in sentences]
+    assert np.bincount(example_ids, tokens.answers).tolist() == [len(sentence) for sentence in sentences]
 
 
 def test_a_shared_word_is_marked_where_it_has_more_context():
-    tokens, owners = tokenize_words(word_piece(10), [["a"] * 16])
-    marks = np.split(tokens.marks.astype(int), tokens.starts[1:])
-    assert ["".join(map(str, row[1:-1])) for row in marks] == ["11111110", "01111110", "0111"]
-    assert owners.tolist() == [0, 0, 0]
+    tokens, example_ids = tokenize_words(word_piece(10), [["a"] * 16])
+    word_starts = np.split(tokens.word_starts.astype(int), tokens.starts[1:])
+    assert ["".join(map(str, row[1:-1])) for row in word_starts] == ["11111110", "01111110", "0111"]
+    assert example_ids.tolist() == [0, 0, 0]
 
 
 @pytest.mark.parametrize(("make", "word"), [(word_piece, "\u200b"), (word_piece, ""), (byte_level, "")])
 def test_a_dropped_word_shifts_nothing(make, word):
     tokens, _ = tokenize_words(make(8), [["a", word, "b"]])
     assert tokens.ids[2] == UNKNOWN
-    assert tokens.marks.tolist() == [False, True, True, True, False]
+    assert tokens.word_starts.tolist() == [False, True, True, True, False]
 
 
 def test_chunks_change_nothing(monkeypatch):
     sentences = [["abc"] * length for length in range(7)]
-    whole, owners = tokenize_words(word_piece(8), sentences)
+    whole, example_ids = tokenize_words(word_piece(8), sentences)
     monkeypatch.setattr("bertsmith.data.windows.CHUNK_SENTENCES", 2)
     chunked, chunked_owners = tokenize_words(word_piece(8), sentences)
     assert rows(chunked) == rows(whole)
-    assert (chunked.marks == whole.marks).all() and (chunked_owners == owners).all()
+    assert (chunked.word_starts == whole.word_starts).all() and (chunked_owners == example_ids).all()

@@ -9,8 +9,8 @@ POSITIONS = torch.tensor([0, 1, 2, 3, 0, 1, 90])
 def twin(x, theta):
     """A pair of dimensions is a complex number."""
     angles = POSITIONS[:, None, None] * theta ** -(torch.arange(4) / 4)
-    turned = torch.complex(*x.float().chunk(2, -1)) * torch.polar(torch.ones(()), angles)
-    return torch.cat([turned.real, turned.imag], -1).to(x.dtype)
+    rotated = torch.complex(*x.float().chunk(2, -1)) * torch.polar(torch.ones(()), angles)
+    return torch.cat([rotated.real, rotated.imag], -1).to(x.dtype)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -16,7 +16,7 @@ from bertsmith.inference.session import Session
 from bertsmith.model.io.folder import open_model
 from bertsmith.model.io.weights import joined
 from bertsmith.model.packed import Packed
-from bertsmith.onnx_export.encoder import build_graph
+from bertsmith.onnx_export.export import build_graph
 from tests import tiny
 
 CLASSIFIER, TAGGER = transformers.AutoModelForSequenceClassification, transformers.AutoModelForTokenClassification
@@ -104,7 +104,7 @@ def test_no_value_of_the_graph_outgrows_the_length_under_local_attention(tmp_pat
 
 def test_int8_keeps_neurons_far_below_the_minimum_of_gelu(tmp_path):
     network = open_model(tiny.save(tmp_path, "modernbert", TAGGER, initializer_range=0.4)).classifier()
-    tokens = replace(TOKENS, marks=np.ones(len(TOKENS.ids), bool))
+    tokens = replace(TOKENS, word_starts=np.ones(len(TOKENS.ids), bool))
     found, expected = Session(build_graph(network, int8=True)).logits(tokens), network.logits(tokens)
     assert np.linalg.norm(found - expected) < 0.1 * np.linalg.norm(expected)
 
@@ -121,7 +121,7 @@ def test_a_masked_language_model_without_a_decoder_bias_keeps_its_head(tmp_path)
 def test_kept_layers_keep_their_kind_of_attention(tmp_path):
     model = open_model(tiny.save(tmp_path / "start", "modernbert", global_attn_every_n_layers=2))
     model.with_layers([0, 2, 1, 1]).save(tmp_path)
-    assert open_model(tmp_path).config.spec.reaches == (None, None, 4, 4)
+    assert open_model(tmp_path).config.spec.sliding_windows == (None, None, 4, 4)
     expected = oracle_logits(tiny.oracle(tmp_path), TOKENS).detach()
     np.testing.assert_allclose(model.with_layers([0, 2, 1, 1]).classifier().logits(TOKENS), expected, atol=1e-5)
     for layers in ([1, 2], [0, 0]):

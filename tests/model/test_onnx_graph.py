@@ -14,7 +14,7 @@ from bertsmith.compression.prune.pruning import sliced
 from bertsmith.inference.session import Session
 from bertsmith.model.io.folder import open_model
 from bertsmith.onnx_export import export
-from bertsmith.onnx_export.encoder import build_graph
+from bertsmith.onnx_export.export import build_graph
 from bertsmith.onnx_export.int8 import simulated
 from tests import tiny
 

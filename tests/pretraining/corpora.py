@@ -5,17 +5,17 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from bertsmith.api.pretrain import starting_network
 from bertsmith.distributed.world import ALONE
 from bertsmith.options import CorpusOptions, PretrainOptions
 from bertsmith.pretraining.corpus.corpus import Corpus
 from bertsmith.pretraining.corpus.parts import Part
 from bertsmith.pretraining.corpus.passages import Passages
 from bertsmith.pretraining.corpus.store_writer import open_store
-from bertsmith.pretraining.inputs import Sources, prepare
+from bertsmith.pretraining.inputs import PretrainingInputs, prepare
 from bertsmith.pretraining.job import Pretraining
 from bertsmith.pretraining.objectives.batches import Sampler
 from bertsmith.pretraining.objectives.edits import Masking
+from bertsmith.pretraining.pipeline import starting_network
 from bertsmith.pretraining.vocab.vocabulary import Vocabulary
 from tests import tiny
 
@@ -76,7 +76,7 @@ def sampler(folder, documents, length=24):
 
 def pretraining(corpus, **given):
     options = PretrainOptions(corpus, out="unused", sentences="lines", device="cpu", **given)
-    prepared = prepare(Sources.read(options), options)
+    prepared = prepare(PretrainingInputs.read(options), options)
     torch.manual_seed(0)
     return Pretraining(
         starting_network(prepared, options), prepared.mix, prepared.training, options, prepared.length, ALONE

@@ -11,7 +11,7 @@ import transformers
 import bertsmith
 from bertsmith import InputError
 from bertsmith.options import PretrainOptions
-from bertsmith.pretraining.inputs import Sources, prepare
+from bertsmith.pretraining.inputs import PretrainingInputs, prepare
 from tests import tiny
 from tests.pretraining import corpora
 
@@ -41,7 +41,7 @@ def test_copies_of_held_out_documents_are_not_trained_on(masked_lm, tmp_path):
 def test_a_document_and_its_copies_are_on_one_side_of_the_split(masked_lm, tmp_path):
     corpus = corpora.write(tmp_path / "a.txt", corpora.random_documents(3, count=30) * 3)
     options = PretrainOptions(corpus, out="unused", model=masked_lm)
-    prepared = prepare(Sources.read(options), options)
+    prepared = prepare(PretrainingInputs.read(options), options)
     parts = [each.passages.part for each in (prepared.training, prepared.test, *prepared.validations.values())]
     offsets, ids = parts[0].store.sentences, parts[0].store.ids
     texts = [{tuple(ids[offsets[a] : offsets[b]]) for a, b in zip(p.begins, p.ends, strict=True)} for p in parts]

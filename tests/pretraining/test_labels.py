@@ -31,17 +31,17 @@ def mixed(tmp_path_factory):
     return corpora.sampler(tmp_path_factory.mktemp("mixed"), corpora.random_documents(0, count=40))
 
 
-def sentences_of(store, sources):
-    return np.searchsorted(store.sentences, sources, "right") - 1
+def sentences_of(store, inputs):
+    return np.searchsorted(store.sentences, inputs, "right") - 1
 
 
-def documents_of(store, sources):
-    return np.searchsorted(store.documents, sentences_of(store, sources), "right") - 1
+def documents_of(store, inputs):
+    return np.searchsorted(store.documents, sentences_of(store, inputs), "right") - 1
 
 
 def segments_of(examples):
     """By row, the sources of each segment."""
-    parts = np.split(examples.text.sources, examples.text.lengths.ravel().cumsum()[:-1])
+    parts = np.split(examples.text.inputs, examples.text.lengths.ravel().cumsum()[:-1])
     width = examples.text.lengths.shape[1]
     return [parts[at : at + width] for at in range(0, len(parts), width)]
 
@@ -79,7 +79,7 @@ def test_windows_cover_each_token_once_and_cut_only_what_cannot_fit(tmp_path, le
 
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(
-    edits=st.sets(st.sampled_from(["mlm", "tc", "tgs"])),
+    edits=st.datasets(st.sampled_from(["mlm", "tc", "tgs"])),
     shape=st.sampled_from([[], ["nsp"], ["psp"], ["sd"], ["so"], ["sc"], ["rg"], ["fs", "so"], ["rg", "sc"]]),
     unit=st.sampled_from(["token", "word", "span"]),
     seed=st.integers(0, 2**32),
@@ -94,7 +94,7 @@ def test_labels_stay_with_their_tokens_under_any_mix_of_edits(mixed, edits, shap
     assert set(tokens.ids[special]) == {CLS, SEP} and not {CLS, SEP} & set(tokens.ids[examples.places])
     assert all(np.isnan(labels[name][special]).all() for name in ["tf", "wlen", "cap", *edits])
 
-    for place, source in zip(examples.places, text.sources, strict=True):
+    for place, source in zip(examples.places, text.inputs, strict=True):
         masked = "mlm" in edits and not np.isnan(labels["mlm"][place])
         if source == FOREIGN:
             assert not masked and np.isnan(labels["wlen"][place]) and ("tc" not in edits or labels["tc"][place])
@@ -109,12 +109,12 @@ def test_labels_stay_with_their_tokens_under_any_mix_of_edits(mixed, edits, shap
 
     # Undoing the trigrams and leaving out the corrupted tokens gives the corpus's order back.
     for last in np.flatnonzero(~np.isnan(text.orders)):
-        three = text.sources[last - 2 : last + 1].copy()
+        three = text.inputs[last - 2 : last + 1].copy()
         assert (three - three.min()).tolist() == ORDERS[int(labels["tgs"][examples.places[last]])].tolist()
-        text.sources[last - 2 : last + 1] = np.sort(three)
+        text.inputs[last - 2 : last + 1] = np.sort(three)
     intact = np.split(~text.corrupted, text.lengths.ravel().cumsum()[:-1])
-    for sources, kept in zip((each for row in segments_of(examples) for each in row), intact, strict=True):
-        assert (np.diff(sources[kept]) > 0).all() and (not kept.all() or (np.diff(sources) == 1).all())
+    for inputs, kept in zip((each for row in segments_of(examples) for each in row), intact, strict=True):
+        assert (np.diff(inputs[kept]) > 0).all() and (not kept.all() or (np.diff(inputs) == 1).all())
 
 
 @pytest.fixture(scope="module")
@@ -135,9 +135,7 @@ def test_masking_shares(long, unit, share):
     assert (seen == MASK).mean() == pytest.approx(0.8, abs=0.01)
     assert kept.mean() == pytest.approx(0.1 + 0.1 / (len(WORDS) - 5), abs=0.01)
     assert set(seen) == {MASK, *range(5, len(WORDS))}
-    continues = np.flatnonzero(
-        (long.passages.part.store.flags[text.sources] & WORD_START == 0) & (text.places()[0] > 0)
-    )
+    continues = np.flatnonzero((long.passages.part.store.flags[text.inputs] & WORD_START == 0) & (text.places()[0] > 0))
     assert (chosen[continues] == chosen[continues - 1]).all() == (unit != "token")
     runs = chosen.sum() / np.count_nonzero(np.diff(chosen.astype(int)) == 1)
     assert (runs > 3) == (unit == "span")
@@ -159,7 +157,7 @@ def test_shares_of_corruption_and_trigrams(long):
     assert np.abs(counts - 0.1 * text.row_lengths)[full].max() <= 1.5
     assert counts[(counts > 0) & (text.row_lengths > 1)].min() == 2
     assert (labelled(examples, ["sc"]).labels["sc"][examples.tokens.starts] == (counts > 0)).all()
-    swapping = (np.bincount(text.rows, text.sources == FOREIGN) == 0)[counts > 0]
+    swapping = (np.bincount(text.rows, text.inputs == FOREIGN) == 0)[counts > 0]
     assert swapping.mean() == pytest.approx(1 / 3, abs=0.04)
     orders = draw(long, ["tgs"], 2000).text.orders
     assert np.mean(~np.isnan(orders)) == pytest.approx(0.05 * 0.95**2, abs=0.003)

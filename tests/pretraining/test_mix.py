@@ -6,13 +6,13 @@ import pytest
 from bertsmith import InputError
 from bertsmith.options import ObjectiveOptions
 from bertsmith.pretraining.objectives.mix import Mix, continual_budgets
-from bertsmith.training.job import Outcome, Step
+from bertsmith.training.job import Step, TrainingState
 
 
 def steps(objectives, schedule, total, sizes=(1,), **more):
     """The objectives and tokens of each."""
     mix = Mix.of(ObjectiveOptions(objectives=objectives, task_schedule=schedule, **more))
-    so_far, rng, taken = Outcome(planned_tokens=total), np.random.default_rng(0), []
+    so_far, rng, taken = TrainingState(planned_tokens=total), np.random.default_rng(0), []
     while so_far.done < total:
         taken.append((mix.tasks(so_far, rng), int(rng.choice(sizes))))
         so_far.count(Step([], 1, taken[-1][1], taken[-1][0]))

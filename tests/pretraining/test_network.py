@@ -9,14 +9,14 @@ from torch.nn.functional import cosine_similarity, cross_entropy
 from bertsmith.model.io.folder import open_model
 from bertsmith.model.io.weights import joined
 from bertsmith.pretraining import memory
-from bertsmith.training.job import Outcome
+from bertsmith.training.job import TrainingState
 from tests import tiny
 from tests.pretraining import corpora
 
 
 def losses(pretraining, step=0):
     job = pretraining.job(pretraining.training, 0)
-    return sum(map(job.loss, job.step(Outcome(planned_steps=100, steps=step)).batches))
+    return sum(map(job.loss, job.step(TrainingState(planned_steps=100, steps=step)).batches))
 
 
 def gradients(network):
@@ -29,7 +29,7 @@ def test_mlm_loss_and_gradients_equal_transformers(tmp_path, varied, family, tie
     folder = corpora.save_model(tmp_path, family, tie_word_embeddings=tied)
     pretraining = corpora.pretraining(varied, model=folder, accumulate=2)
     (loss := losses(pretraining)).backward()
-    rows = pretraining.rows(Outcome())[1]
+    rows = pretraining.rows(TrainingState())[1]
     inputs = {name: torch.from_numpy(each) for name, each in rows.tokens.padded().items() if name != "token_type_ids"}
     real, labels = inputs["attention_mask"].bool(), torch.full_like(inputs["input_ids"], -100)
     inputs["input_ids"][~real], labels[real] = 1, torch.from_numpy(np.nan_to_num(rows.labels["mlm"], nan=-100)).long()
@@ -64,7 +64,7 @@ def test_uniform_logits_give_the_logarithm_of_the_classes(masked_lm, varied, nam
 def test_the_other_heads_equal_plain_twins_on_the_states_of_transformers(masked_lm, varied):
     names = ["sbo", "tf", "tgs", "so", "rg", "fs"]
     pretraining = corpora.pretraining(varied, model=masked_lm, objectives=names, batch_size=64, accumulate=2)
-    network, rows = pretraining.network, pretraining.rows(Outcome())[1]
+    network, rows = pretraining.network, pretraining.rows(TrainingState())[1]
     heads, inputs = network.heads, {name: torch.from_numpy(each) for name, each in rows.tokens.padded().items()}
     padded = transformers.AutoModel.from_pretrained(masked_lm).eval()(**inputs).last_hidden_state
     states, pooled = padded[inputs["attention_mask"].bool()], torch.tanh(network.pooler(padded[:, 0]))
@@ -118,7 +118,7 @@ def test_activation_checkpointing_keeps_less_and_changes_no_gradient(masked_lm, 
 
 def test_micro_batches_shrink_to_fit_memory(masked_lm, varied, monkeypatch):
     def passes(**given):
-        return len(corpora.pretraining(varied, model=masked_lm, **given).step(Outcome()).batches)
+        return len(corpora.pretraining(varied, model=masked_lm, **given).step(TrainingState()).batches)
 
     assert passes() == 1
     monkeypatch.setattr(memory, "CPU_SHARE", 1e6 / memory.usable_memory())

@@ -15,7 +15,7 @@ from bertsmith.cli import main
 from bertsmith.model.io.folder import open_model
 from bertsmith.options import PretrainOptions
 from bertsmith.pretraining.corpus.parts import Part, divided
-from bertsmith.pretraining.inputs import Sources, prepare
+from bertsmith.pretraining.inputs import PretrainingInputs, prepare
 from tests import faults, tiny
 from tests.commands.test_parallel import on_host
 from tests.distributed.processes import Processes
@@ -126,7 +126,7 @@ def test_mixes_and_files_are_scored_alike(masked_lm, varied, tmp_path):
     )
     assert plain.metrics["mlm_loss"] == mixed.metrics["mlm_loss"]
     options = PretrainOptions(varied, out="unused", model=masked_lm, test=one, **QUICK)
-    examples = prepare(Sources.read(options), options).test.examples(["tf_idf"], np.array([0]), 1, None)
+    examples = prepare(PretrainingInputs.read(options), options).test.examples(["tf_idf"], np.array([0]), 1, None)
     assert examples.frequencies(idf=True).max() == 10  # by its own idf, one document has only zeros
 
 

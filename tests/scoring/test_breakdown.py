@@ -13,7 +13,7 @@ from bertsmith.data.examples import Examples, Words
 from bertsmith.data.schema.columns import Columns
 from bertsmith.report.scores import breakdown
 from bertsmith.report.scores.findings import MOST_MISTAKES, Choices, Values
-from bertsmith.tasks.lookup import TASKS
+from bertsmith.tasks.base import task_class
 from bertsmith.tasks.tagging.entities import confusions
 from tests import tiny
 
@@ -22,13 +22,13 @@ TAGS = ["O", "B-x", "I-x", "B-y", "I-y"]
 
 
 def examined(name, outputs, labels, logits, texts=None):
-    task, texts = TASKS[name](outputs), texts or [("cat",)] * len(labels)
+    task, texts = task_class(name)(outputs), texts or [("cat",)] * len(labels)
     tokenizer = tiny.tokenizer("bert").backend_tokenizer
     tokenizer.enable_truncation(6)  # longer sentences are tagged in several windows
     data = task.encode(tokenizer, Examples("rows", Columns(("text",), "label"), texts, labels, name))
-    condensed = task.condensed(logits)
-    assert np.array_equal(task.decisions(condensed), task.decide(logits))
-    return task.breakdown(condensed, data), task.mistakes(condensed, data, dict(enumerate(texts)))
+    predictions = task.condense(logits)
+    assert np.array_equal(task.decisions(predictions), task.decide(logits))
+    return task.breakdown(predictions, data), task.mistakes(predictions, data, dict(enumerate(texts)))
 
 
 def per_class(answers, names):

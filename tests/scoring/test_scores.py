@@ -4,7 +4,7 @@ from scipy import stats
 from sklearn import metrics as oracle
 
 from bertsmith.data.tokens import Tokens
-from bertsmith.tasks.base import Labelled
+from bertsmith.tasks.base import Dataset
 from bertsmith.tasks.classification.task import Classification
 from bertsmith.tasks.comparison import contributions, drop_interval, losses
 from bertsmith.tasks.multilabel.task import Multilabel
@@ -13,7 +13,7 @@ from bertsmith.tasks.regression.task import Regression
 
 def labelled(targets):
     rows = np.arange(len(targets))
-    return Labelled(Tokens(rows, rows, np.ones_like(rows)), rows, np.array(targets))
+    return Dataset(Tokens(rows, rows, np.ones_like(rows)), rows, np.array(targets))
 
 
 def test_two_classes_have_the_f1_of_class_one():

@@ -21,22 +21,22 @@ from bertsmith.distributed.exchanges.local_steps import LocalSteps
 from bertsmith.distributed.exchanges.wire import DryWire
 from bertsmith.distributed.joining import joined
 from bertsmith.distributed.world import ALONE
-from bertsmith.finetuning.datasets import Files
+from bertsmith.finetuning.datasets import DataFiles
 from bertsmith.finetuning.job import Evaluator, supervised_job
 from bertsmith.finetuning.start import starting_network
 from bertsmith.kernels import varlen
 from bertsmith.options import FinetuneOptions
-from bertsmith.tasks.head import Objective
-from bertsmith.training.job import Outcome
+from bertsmith.tasks.head import make_head
+from bertsmith.training.job import TrainingState
 from bertsmith.training.optimizer import trainable
-from bertsmith.training.stepper import Stepper
-from bertsmith.training.updates import Setting, Update
+from bertsmith.training.stepper import StepRunner
+from bertsmith.training.updates import TrainingSetup, Update
 from tests import tiny
 from tests.commands.test_compress import EVERY_RULE, recipe
 from tests.pretraining import corpora
 
 NEED_EQUAL_HEADS = {"attention_mse", "attention_ce"}
-each_device = pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.cuda)])
+each_device = pytest.mark.parametrize("device", ["meta", pytest.param("cuda", word_starts=pytest.mark.cuda)])
 
 
 @pytest.fixture(autouse=True)
@@ -82,7 +82,7 @@ def never_waiting(device):
 
 def check_steps(setting, update=None, exchange="allreduce", first=0):
     """Returns the names of the weights that the optimizer has moved."""
-    with Stepper(setting, Outcome(steps=first, exchange=exchange), update) as stepper:
+    with StepRunner(setting, TrainingState(steps=first, exchange=exchange), update) as stepper:
         if setting.device.type == "cuda":
             stepper.step(1e-3)  # libraries set themselves up
         with never_waiting(setting.device.type):
@@ -94,14 +94,14 @@ def check_steps(setting, update=None, exchange="allreduce", first=0):
 
 def finetuning(model, table, device, world=ALONE, **given):
     options = FinetuneOptions(table, out="unused", model=model, device="cpu", batch_size=8)
-    model, sets = prepare(Files.read(options), options)
+    model, datasets = prepare(DataFiles.read(options), options)
     options = replace(options, **given)
-    objective = Objective.of(sets.task, sets.training, 0.1)
-    network = starting_network(model, objective, options).to(device)
-    evaluator = Evaluator(network, objective, sets.steering, world)
-    job = supervised_job(network, objective, sets.training, evaluator, options, world, print)
+    task_head = make_head(datasets.task, datasets.training, 0.1)
+    network = starting_network(model, task_head, seed=0, freeze=options.freeze).to(device)
+    evaluator = Evaluator(network, task_head, datasets.validation, world)
+    job = supervised_job(network, task_head, datasets.training, evaluator, options, world, print)
     job.keep_used_rows()
-    return Setting(job, options, world, 0)
+    return TrainingSetup(job, options, world, 0)
 
 
 @pytest.fixture(scope="module")
@@ -150,7 +150,7 @@ def test_pretraining(device, tmp_path):
         corpus, model=model, objectives=objectives, task_schedule="sum", checkpoint_activations=True
     )
     pretraining.network.to(device)
-    setting = Setting(pretraining.job(pretraining.training, 0), pretraining.options, ALONE, 0)
+    setting = TrainingSetup(pretraining.job(pretraining.training, 0), pretraining.options, ALONE, 0)
     assert check_steps(setting) == trainable(pretraining.network).keys()
 
 
@@ -211,8 +211,8 @@ def test_each_exchange_over_nccl(exchange, precision, encoder, few):
     with joined(torch.device("cuda", 0), torch.bfloat16, 1, 60, exchanges=True) as world:
         setting = finetuning(encoder, few, "cuda", world, precision=precision)
         options = replace(setting.options, bucket_mb=0.02)
-        plan = Outcome(exchange=exchange, overlap=exchange != "topk-global")
-        with Stepper(replace(setting, options=options), plan) as stepper:
+        plan = TrainingState(exchange=exchange, overlap=exchange != "topk-global")
+        with StepRunner(replace(setting, options=options), plan) as stepper:
             stepper.step(1e-3)
             with never_waiting("cuda"):
                 for _ in range(3):
@@ -225,7 +225,7 @@ def test_each_exchange_over_nccl(exchange, precision, encoder, few):
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_a_gpu_gives_the_losses_of_a_cpu(family_folder, few, precision, compile):
     def losses(device, **given):
-        with Stepper(finetuning(family_folder, few, device, dropout=0, **given), Outcome()) as stepper:
+        with StepRunner(finetuning(family_folder, few, device, dropout=0, **given), TrainingState()) as stepper:
             stepper.update.optimizer.scale.clamp_(max=256)  # or fp16 would skip its first steps
             return [stepper.step(2e-4) or stepper.mean_losses()["loss"] for _ in range(6)]
 
@@ -241,7 +241,7 @@ def test_compiled_layers_are_whole_and_serve_batches_of_any_size(few, tmp_path, 
 
     monkeypatch.setattr(torch, "compile", lambda f, **given: compile(f, **given, backend=backend, fullgraph=True))
     setting = finetuning(tiny.save(tmp_path, "modernbert", num_hidden_layers=2), few, "meta", compile=True)
-    with Stepper(setting, Outcome()) as stepper:
+    with StepRunner(setting, TrainingState()) as stepper:
         stepper.step(1e-3)
         assert sum("_flash_attention_forward" in each.code for each in graphs) == 2
         with torch.compiler.set_stance("fail_on_recompile"):
@@ -250,6 +250,9 @@ def test_compiled_layers_are_whole_and_serve_batches_of_any_size(few, tmp_path, 
 
 
 def test_compiling_on_a_cpu_is_declined_aloud(shallow, few, caplog):
-    with caplog.at_level(logging.WARNING), Stepper(finetuning(shallow, few, "cpu", compile=True), Outcome()) as stepper:
+    with (
+        caplog.at_level(logging.WARNING),
+        StepRunner(finetuning(shallow, few, "cpu", compile=True), TrainingState()) as stepper,
+    ):
         stepper.step(1e-3)
     assert "--compile is ignored" in caplog.text

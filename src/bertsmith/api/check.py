@@ -14,13 +14,13 @@ from bertsmith.data.examples import Examples
 from bertsmith.data.schema.labels import distinct
 from bertsmith.data.tokens import naming_rows, report_cut
 from bertsmith.errors import InputError
-from bertsmith.finetuning.datasets import Files, with_length
+from bertsmith.finetuning.datasets import DataFiles, with_length
 from bertsmith.finetuning.start_model import check_readable, choose_model
 from bertsmith.model.io.folder import open_model
 from bertsmith.options import CheckOptions
 from bertsmith.report.terminal import collected_warnings
 from bertsmith.results import CheckResult
-from bertsmith.tasks.lookup import TASKS
+from bertsmith.tasks.base import task_class
 
 log = logging.getLogger(__name__)
 
@@ -30,14 +30,14 @@ NO_LIMIT = 10**9
 @verb(CheckOptions)
 def check(options: CheckOptions) -> CheckResult:
     with collected_warnings() as warnings:
-        files = Files.read(options)
+        files = DataFiles.read(options)
         data = files.data
         if options.split_text:
             check_single(data)
         _check_labels(files)
         repeats = files.report_repeats()
         lengths = _lengths(files, options)
-    classes = TASKS[data.task].classes(data)
+    classes = task_class(data.task).classes(data)
     counts = Counter(classes)
     return CheckResult(
         examples=len(data.texts),
@@ -57,9 +57,9 @@ def _range(values: list[float]) -> dict[str, float]:
     return {"least": min(values), "mean": float(np.mean(values)), "most": max(values)}
 
 
-def _check_labels(files: Files) -> None:
+def _check_labels(files: DataFiles) -> None:
     """What training would refuse is a warning here, so that the rest of the file is still described."""
-    data, kind = files.data, TASKS[files.data.task]
+    data, kind = files.data, task_class(files.data.task)
     if data.labels is None:
         log.warning(f"{data.source} has no labels, so it cannot be trained on. If it has them, give --label.")
         return
@@ -73,7 +73,7 @@ def _check_labels(files: Files) -> None:
         log.warning(f"Training would stop here. {error}")
 
 
-def _lengths(files: Files, options: CheckOptions) -> dict[str, Any]:
+def _lengths(files: DataFiles, options: CheckOptions) -> dict[str, Any]:
     words = sample_words(files.data.texts)
     try:
         model = open_model(options.model or choose_model(files.data.source, words), with_weights=False)
@@ -88,7 +88,7 @@ def _lengths(files: Files, options: CheckOptions) -> dict[str, Any]:
         log.warning(f"Training would stop here. {error}")
     manifest = replace(model.manifest, columns=files.data.columns, split_text=bool(options.split_text))
     model = with_length(replace(model, manifest=manifest), options.max_length)
-    limit, task = model.manifest.max_length, TASKS[files.data.task]((), split_text=manifest.split_text)
+    limit, task = model.manifest.max_length, task_class(files.data.task)((), split_text=manifest.split_text)
     model.tokenizer.enable_truncation(NO_LIMIT)
 
     def measure(examples: Examples) -> np.ndarray:

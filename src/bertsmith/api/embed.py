@@ -16,7 +16,7 @@ from bertsmith.data.coverage import SAMPLE_ROWS, sample_words
 from bertsmith.data.examples import TextRow, Words, open_rows
 from bertsmith.data.formats.files import source_name
 from bertsmith.data.formats.table import counted
-from bertsmith.data.schema.opening import Known
+from bertsmith.data.schema.opening import Schema
 from bertsmith.data.schema.other_columns import OtherColumns
 from bertsmith.data.tokens import limit_length, naming_rows, report_cut, tokenize, tokenize_counting_cuts
 from bertsmith.errors import InputError
@@ -108,11 +108,11 @@ def _prompt_tokens(tokenizer: Tokenizer, prompt: str, max_length: int) -> int:
     return len(ids) - bool(last and last.special)
 
 
-def _known(manifest: Manifest, options: EmbedOptions) -> Known:
+def _known(manifest: Manifest, options: EmbedOptions) -> Schema:
     """The model's columns are only a default: without its head, it takes one text as well as a pair."""
     given = listed(options.text)
     in_words = manifest.task == "tagging" and len(given) < 2
-    return Known(None if given else manifest.columns, "tagging" if in_words else "classification")
+    return Schema(None if given else manifest.columns, "tagging" if in_words else "classification")
 
 
 def _rows_file(out: Path, others: OtherColumns, options: EmbedOptions) -> Path | None:

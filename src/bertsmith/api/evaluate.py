@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bertsmith.api.load import load_parts
+from bertsmith.api.load import load_model
 from bertsmith.api.verb import verb
 from bertsmith.data.examples import read_examples
 from bertsmith.data.formats.table import counted
@@ -20,8 +20,11 @@ log = logging.getLogger(__name__)
 
 @verb(EvaluateOptions)
 def evaluate(options: EvaluateOptions) -> EvaluateResult:
-    model = load_parts(options.model, options.backend, options.device, options.max_length, bulk=True)
-    task, examples = model.manifest.its_task(options.layout), read_examples(options.data, options, model.manifest.known)
+    model = load_model(options.model, options.backend, options.device, options.max_length, bulk=True)
+    task, examples = (
+        model.manifest.make_task(options.layout),
+        read_examples(options.data, options, model.manifest.schema),
+    )
     data = task.encode(model.tokenizer, examples)
     with spreading(model.network) as spread:
         decisions = run(model.network, data.tokens, task.decide, spread)
@@ -34,7 +37,7 @@ def evaluate(options: EvaluateOptions) -> EvaluateResult:
             f"{examples.source}: the model was trained on about {trained_on:,} of {counted(len(seen), 'row')}, so its "
             "scores on the whole file are too high. Evaluate it on rows that it has not seen."
         )
-        if len(rows := np.flatnonzero(~seen[data.owners])):
+        if len(rows := np.flatnonzero(~seen[data.example_ids])):
             unseen_metrics = task.metrics(decisions[data.tokens.answers_of(rows)], data.take(rows))
     return EvaluateResult(
         examples=len(examples.texts),

@@ -30,9 +30,9 @@ def export(options: ExportOptions) -> ExportResult:
     with RunFolder("export", options, {}, ExportResult, [*MODEL_FILES, CARD_FILE, *[ONNX_FILE] * as_onnx]) as run:
         if run.earlier_result:
             return run.earlier_result
-        with pinned_commits({}) as commits:
+        with pinned_commits({}):
             model = open_model(options.model)
-        record_commits(run, commits)
+            record_commits(run)
         if as_onnx or not model.heads:
             model.classifier()  # refuses a model with no trained head
         if as_onnx:
@@ -46,13 +46,13 @@ def export(options: ExportOptions) -> ExportResult:
             if as_onnx:
                 singles = [encodable(model.tokenizer, text) for text in SAMPLE_TEXTS]
                 texts = [*zip(singles), *zip(singles, reversed(singles), strict=True)]
-                sample = model.manifest.its_task().unlabelled(model.tokenizer, texts).tokens
+                sample = model.manifest.make_task().unlabelled(model.tokenizer, texts).tokens
                 path = folder / ONNX_FILE
                 error = write_onnx(model.classifier(), path, sample, int8=options.int8, processor=options.processor)
             model.save(folder)
         write_card(run, model, None, options.model)
         size = (run.path / (ONNX_FILE if as_onnx else "model.safetensors")).stat().st_size
-        return run.finish(lambda: ExportResult(format=options.format, bytes=size, relative_error=error))
+        return run.finish(ExportResult(format=options.format, bytes=size, relative_error=error))
 
 
 def _for_transformers(model: Model) -> Model:

@@ -9,12 +9,12 @@ from bertsmith.data.segmentation import Segmentation
 from bertsmith.data.tokenizer_versions import require_version_0
 from bertsmith.data.tokens import limit_length
 from bertsmith.errors import InputError
-from bertsmith.global_state import as_found
+from bertsmith.global_state import preserve_global_state
 from bertsmith.inference.cores import usable_cores
 from bertsmith.inference.files import read_tokenizer
 from bertsmith.inference.hub import ONNX_FILE, fetch_onnx, locate
 from bertsmith.inference.manifest import MANIFEST, owns_graph, read_manifest
-from bertsmith.inference.predictor import Network, Parts, Predictor
+from bertsmith.inference.predictor import LoadedModel, Predictor, Runnable
 from bertsmith.inference.session import BATCH_TOKENS, Session
 from bertsmith.options import Backend, Location
 
@@ -27,13 +27,13 @@ def load(
     model: Location, *, backend: Backend | None = None, device: str = "auto", max_length: int | None = None
 ) -> Predictor:
     """A model from a folder or a Hub name. It runs model.onnx if there is one, and then never imports torch."""
-    with as_found():
-        return Predictor(load_parts(model, backend, device, max_length))
+    with preserve_global_state():
+        return Predictor(load_model(model, backend, device, max_length))
 
 
-def load_parts(
+def load_model(
     model: Location, backend: Backend | None, device: str, max_length: int | None, *, bulk: bool = False
-) -> Parts:
+) -> LoadedModel:
     """In `bulk` work each core runs batches of its own, for throughput. Otherwise all share one, for latency."""
     # A run may replace the model meanwhile, and parts of two must never answer together.
     for _ in range(ATTEMPTS):
@@ -60,7 +60,9 @@ def _file_identities(folder: Path) -> list[tuple[int, int]]:
     return identities
 
 
-def _read_parts(model: Location, backend: Backend | None, device: str, max_length: int | None, *, bulk: bool) -> Parts:
+def _read_parts(
+    model: Location, backend: Backend | None, device: str, max_length: int | None, *, bulk: bool
+) -> LoadedModel:
     if backend not in (None, "onnx", "torch"):
         raise InputError(f"--backend {backend} is unknown. Use onnx or torch.")
     folder = locate(model)
@@ -70,7 +72,7 @@ def _read_parts(model: Location, backend: Backend | None, device: str, max_lengt
     if graph and not owns_graph(folder, graph):
         log.warning(f"{graph} is not used: this model was saved without one, so it is another's. Remove it.")
         graph = None
-    network: Network
+    network: Runnable
     if graph and manifest:
         if device not in ("auto", "cpu"):
             raise InputError(f"--device {device}: model.onnx runs on the CPU. Add --backend torch.")
@@ -92,4 +94,4 @@ def _read_parts(model: Location, backend: Backend | None, device: str, max_lengt
     if max_length and not manifest.segmentation:  # the caller knows what the tagger was trained on
         manifest = replace(manifest, segmentation=Segmentation(window=max_length, by_sentence=False))
     limit_length(tokenizer, manifest.max_length, pair=manifest.takes_pairs)
-    return Parts(network, tokenizer, manifest)
+    return LoadedModel(network, tokenizer, manifest)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from bertsmith.api.load import load_parts
+from bertsmith.api.load import load_model
 from bertsmith.api.verb import verb
 from bertsmith.data.batching import as_they_arrive, in_chunks
 from bertsmith.data.examples import TextRow, Words, stream_rows
@@ -33,8 +33,8 @@ def stream(options: PredictOptions) -> Iterator[list[Answer]]:
         raise InputError(
             f"Cannot find {options.data}. Check the path. To answer a text, pipe it in and give - as DATA."
         )
-    model = load_parts(options.model, options.backend, options.device, options.max_length, bulk=bulk)
-    rows = stream_rows(options.data, options, model.manifest.known)
+    model = load_model(options.model, options.backend, options.device, options.max_length, bulk=bulk)
+    rows = stream_rows(options.data, options, model.manifest.schema)
     chunks = answer(model, map(_chunk, in_chunks(rows) if bulk else as_they_arrive(rows)), ahead=bulk)
     if out is None:
         yield from chunks

@@ -15,12 +15,13 @@ from pydantic import TypeAdapter, ValidationError
 from bertsmith.data.formats.files import extension, standing_for
 from bertsmith.data.formats.records import write_records
 from bertsmith.data.formats.table import SAMPLE_ROWS
+from bertsmith.distributed.environment import launched_processes
 from bertsmith.errors import InputError
-from bertsmith.global_state import as_found
+from bertsmith.global_state import preserve_global_state
 from bertsmith.inference.config_file import SUFFIXES, normal, read_config_file, suggestion
 from bertsmith.inference.cores import limited_torch_threads
 from bertsmith.inference.files import explaining_full_disk
-from bertsmith.options import PATH_OPTIONS, Options, listed, spelled
+from bertsmith.options import PATH_OPTIONS, Options, ProcessOptions, listed, spelled
 from bertsmith.pretraining.corpus.files import TABLE_TYPES, TEXT_TYPES
 
 ONE, SEVERAL = ("data", "test", "unlabelled"), ("eval", "corpus")
@@ -93,10 +94,10 @@ def verb(
     def decorate(run: Callable[[Chosen], Result]) -> Callable[P, Result]:
         def public(*args: P.args, **keywords: P.kwargs) -> Result:
             given, rows = named_rows(signature.bind_partial(*args, **keywords).arguments)
-            with as_found(), limited_torch_threads():
+            with preserve_global_state(), limited_torch_threads():
                 options = resolve(cast(type[Chosen], kind), given, defaults)
                 with as_files(rows):
-                    return run(options)
+                    return _in_workers(run, options) or run(options)
 
         public.__name__, public.__qualname__, public.__module__ = run.__name__, run.__qualname__, run.__module__
         public.__doc__ = kind.__doc__
@@ -107,6 +108,15 @@ def verb(
         return public
 
     return decorate
+
+
+def _in_workers(run: Callable[[Chosen], Result], options: Chosen) -> Result | None:
+    """Run the verb in as many processes as --workers asks for, unless this is one of them."""
+    if not isinstance(options, ProcessOptions) or (workers := options.workers or 1) == 1 or launched_processes():
+        return None
+    from bertsmith.runs.launcher import in_workers  # it imports torch
+
+    return TypeAdapter(run.__annotations__["return"]).validate_python(in_workers(run.__name__, options, workers))
 
 
 def resolve(kind: type[Chosen], given: dict[str, Any], defaults: Defaults | None = None) -> Chosen:

@@ -11,11 +11,10 @@ import numpy as np
 from bertsmith.data.batching import by_length
 from bertsmith.data.tokens import Tokens
 from bertsmith.inference.hub import ONNX_FILE
-from bertsmith.inference.predictor import Network, run
+from bertsmith.inference.predictor import Runnable, run
 from bertsmith.inference.session import Session
 from bertsmith.model.classifier import Classifier
-from bertsmith.onnx_export.encoder import build_graph
-from bertsmith.onnx_export.export import write_onnx
+from bertsmith.onnx_export.export import build_graph, write_onnx
 from bertsmith.options import Processor
 
 SAMPLE_TOKENS = 4000
@@ -24,7 +23,7 @@ LEAST_ROUNDS = 3
 LEAST_SECONDS = 1.0
 
 
-def throughputs(networks: Sequence[Network], texts: Sequence[Tokens]) -> list[float]:
+def throughputs(networks: Sequence[Runnable], texts: Sequence[Tokens]) -> list[float]:
     """Rows per second on length-sorted batches. Each network has the same texts, as its own tokenizer reads them."""
     count = _batches_within(texts[0], SAMPLE_TOKENS)
     samples = [_sample(tokens, count) for tokens in texts]
@@ -32,13 +31,13 @@ def throughputs(networks: Sequence[Network], texts: Sequence[Tokens]) -> list[fl
     return (rows / _seconds(networks, samples).sum(1)).tolist()
 
 
-def pass_seconds(networks: Sequence[Network], tokens: Tokens) -> list[float]:
+def pass_seconds(networks: Sequence[Runnable], tokens: Tokens) -> list[float]:
     """For one and the same small sample of length-sorted batches."""
     sample = _sample(tokens, _batches_within(tokens, SAMPLE_TOKENS // 2))
     return _seconds(networks, [sample] * len(networks), patience=3).sum(1).tolist()  # differences need more care
 
 
-def latencies_ms(networks: Sequence[Network], texts: Sequence[Tokens]) -> list[float]:
+def latencies_ms(networks: Sequence[Runnable], texts: Sequence[Tokens]) -> list[float]:
     """The median time for one row alone."""
     count = min(LATENCY_ROWS, len(texts[0]), max(1, round(SAMPLE_TOKENS / texts[0].lengths.mean())))
     rows = [np.argsort(tokens.lengths)[_evenly(count, len(tokens))] for tokens in texts]
@@ -60,7 +59,7 @@ def _evenly(count: int, total: int) -> np.ndarray:
     return ((np.arange(count) + 0.5) * total / count).astype(int)
 
 
-def _seconds(networks: Sequence[Network], samples: Sequence[Sequence[Tokens]], patience: int = 1) -> np.ndarray:
+def _seconds(networks: Sequence[Runnable], samples: Sequence[Sequence[Tokens]], patience: int = 1) -> np.ndarray:
     """[networks, batches]: the median over rounds, which also discards a first, cold one."""
     rounds: list[np.ndarray] = []
     while len(rounds) < patience * LEAST_ROUNDS or np.sum(rounds) < LEAST_SECONDS:
@@ -69,7 +68,7 @@ def _seconds(networks: Sequence[Network], samples: Sequence[Sequence[Tokens]], p
     return np.median(rounds, axis=0)
 
 
-def _time(network: Network, batch: Tokens) -> float:
+def _time(network: Runnable, batch: Tokens) -> float:
     started = time.perf_counter()
     network.logits(batch)
     return time.perf_counter() - started
@@ -79,7 +78,7 @@ SAMPLE_ROWS = 16
 
 
 @dataclass(frozen=True)
-class Export:
+class OnnxModel:
     """An ONNX file, as reloaded."""
 
     session: Session
@@ -88,7 +87,7 @@ class Export:
 
 
 @dataclass(frozen=True)
-class Texts:
+class BenchmarkData:
     """As one model's tokenizer reads them."""
 
     training: Tokens
@@ -96,24 +95,24 @@ class Texts:
 
     def export(
         self, network: Classifier, *, int8: bool, processor: Processor = "any", folder: Path | None = None
-    ) -> Export:
+    ) -> OnnxModel:
         """Without a `folder`, the file is gone afterwards."""
         rows = np.random.default_rng(0).permutation(len(self.training))[:SAMPLE_ROWS]
         with TemporaryDirectory() as scratch:
             path = Path(folder or scratch, ONNX_FILE)
             write_onnx(network, path, self.training.take(rows), int8=int8, processor=processor)
             session, size = Session(path), path.stat().st_size
-        return Export(session, size, run(session, self.evaluation))
+        return OnnxModel(session, size, run(session, self.evaluation))
 
 
 @dataclass(frozen=True)
-class Examiner:
-    before: Export
-    originals: Texts
-    students: Texts
+class Benchmark:
+    before: OnnxModel
+    originals: BenchmarkData
+    students: BenchmarkData
     processor: Processor
 
-    def export(self, network: Classifier, *, int8: bool) -> Export:
+    def export(self, network: Classifier, *, int8: bool) -> OnnxModel:
         return self.students.export(network, int8=int8, processor=self.processor)
 
     def throughputs(self, session: Session) -> list[float]:

@@ -7,12 +7,13 @@ from functools import cached_property
 
 import numpy as np
 
-from bertsmith.compression.benchmark import Export
+from bertsmith.compression.benchmark import OnnxModel
 from bertsmith.data.examples import Examples
 from bertsmith.data.splits import rare_classes
 from bertsmith.data.tokens import Tokens
 from bertsmith.inference.predictor import run
-from bertsmith.tasks.base import Labelled, Task
+from bertsmith.registry import TASKS, LabelKind
+from bertsmith.tasks.base import Dataset, Task
 from bertsmith.tasks.comparison import losses
 
 log = logging.getLogger(__name__)
@@ -23,16 +24,16 @@ EXCERPT_SHARE = 0.6  # of a row's words
 
 
 @dataclass(frozen=True)
-class DropJudge:
+class AccuracyConstraint:
     task: Task
-    before: Export
-    evaluation: Labelled
+    before: OnnxModel
+    evaluation: Dataset
     unlabelled: Tokens | None  # more rows that no candidate was fitted to, where there are any
     largest: float
     # Excerpts of the rare classes' rows, as the original reads them and as a candidate does.
-    rare: tuple[Labelled, Labelled] | None
+    rare: tuple[Dataset, Dataset] | None
 
-    def accepts(self, candidate: Export) -> bool:
+    def accepts(self, candidate: OnnxModel) -> bool:
         task = self.task
         decisions = task.decide(self.before.logits), task.decide(candidate.logits)
         drops = [losses(task, *decisions, self.evaluation, selection=selection) for selection in (False, True)]
@@ -59,12 +60,12 @@ class DropJudge:
     def _originals(self) -> np.ndarray:
         return self._all_logits(self.before)
 
-    def _all_logits(self, export: Export) -> np.ndarray:
+    def _all_logits(self, export: OnnxModel) -> np.ndarray:
         more = [] if self.unlabelled is None else [run(export.session, self.unlabelled)]
         return np.concatenate([export.logits, *more])
 
 
-def _recall(task: Task, export: Export, rare: Labelled) -> float:
+def _recall(task: Task, export: OnnxModel, rare: Dataset) -> float:
     return float(np.mean(run(export.session, rare.tokens, task.decide) == rare.truth))
 
 
@@ -74,7 +75,7 @@ def rare_excerpts(data: Examples, seed: int) -> Examples | None:
     A few validation rows cannot show that a rare class is being lost. Excerpts lie nearer to the decision boundary,
     as new rows do, so they show it early.
     """
-    if data.task != "classification" or not data.labels:
+    if TASKS[data.task] is not LabelKind.CLASS or not data.labels:
         return None
     rare = rare_classes(Counter(data.labels))
     if not (rows := [row for row, label in enumerate(data.labels) if label in rare]):

@@ -7,66 +7,75 @@ from typing import Any
 
 import numpy as np
 
-from bertsmith.compression.benchmark import Export, Texts, latencies_ms, throughputs
-from bertsmith.compression.distill.data import Course
-from bertsmith.compression.distill.trainer import Trained
+from bertsmith.compression.benchmark import BenchmarkData, OnnxModel, latencies_ms, throughputs
+from bertsmith.compression.distill.data import DistillationData
+from bertsmith.compression.distill.trainer import RoundResult
 from bertsmith.compression.progress import Progress
-from bertsmith.compression.recipe.file import RECIPE_FILE, TRAINING_NAMES, write_recipe
+from bertsmith.compression.recipe.file import TRAINING_NAMES, write_recipe
 from bertsmith.compression.recipe.schema import Recipe, Round
-from bertsmith.compression.setup import Parties, Party
+from bertsmith.compression.setup import CompressionSetup, ModelInputs
 from bertsmith.data.splits import rare_classes
-from bertsmith.finetuning.datasets import Sets
+from bertsmith.finetuning.datasets import Datasets
+from bertsmith.finetuning.pipeline import FinetunedModel
+from bertsmith.inference.hub import ONNX_FILE, RECIPE_FILE
 from bertsmith.inference.predictor import run as run_network
-from bertsmith.model.io.folder import Model, open_model
-from bertsmith.options import CompressOptions, Location, Processor, spelled
+from bertsmith.model.io.folder import MODEL_FILES, Model, open_model
+from bertsmith.options import CompressOptions, Processor, spelled
 from bertsmith.report.compression.page import compress_page
 from bertsmith.report.scores.findings import Choices, Findings
-from bertsmith.results import CompressResult, FinetuneResult, Measurement, Shape
+from bertsmith.results import BuildResult, CompressResult, Measurement, Shape
 from bertsmith.runs.cards import write_card
-from bertsmith.runs.folder import REPORT_FILE, RunFolder
+from bertsmith.runs.folder import DOCUMENTS, REPORT_FILE, RunFolder
 from bertsmith.tasks.comparison import drop_interval, losses
-from bertsmith.training.metrics_log import MetricsLog
+from bertsmith.training.metrics_log import METRICS_FILE, MetricsLog
 
 log = logging.getLogger(__name__)
 
+OUTPUTS = [*MODEL_FILES, METRICS_FILE, ONNX_FILE, RECIPE_FILE, *DOCUMENTS]
 BESIDE_A_RECIPE = ("student", "teacher", "unlabelled", "max_length")
 CLEANING_TOLERANCE = 0.05  # of the logits' size: where activations are rounded, a few ties can fall the other way
 
 
 @dataclass(frozen=True)
-class Measured:
+class MeasuredModel:
     model: Model
-    sets: Sets
-    texts: Texts
-    export: Export
+    datasets: Datasets
+    texts: BenchmarkData
+    export: OnnxModel
     scores: dict[str, Any]
 
     @staticmethod
-    def of(party: Party, *, int8: bool, processor: Processor = "any", folder: Path | None = None) -> "Measured":
-        texts, sets = Texts(party.texts.tokens, party.sets.steering.tokens), party.sets
+    def of(
+        party: ModelInputs, *, int8: bool, processor: Processor = "any", folder: Path | None = None
+    ) -> "MeasuredModel":
+        texts, datasets = BenchmarkData(party.texts.tokens, party.datasets.validation.tokens), party.datasets
         export = texts.export(party.model.classifier(), int8=int8, processor=processor, folder=folder)
-        return Measured(
-            party.model, sets, texts, export, sets.scores(export.session, sets.task.condensed(export.logits))
+        return MeasuredModel(
+            party.model, datasets, texts, export, datasets.scores(export.session, datasets.task.condense(export.logits))
         )
 
     def findings(self, *, quoting: bool) -> Findings | None:
-        return self.sets.findings(self.sets.task.condensed(self.export.logits), quoting=quoting)
+        return self.datasets.findings(self.datasets.task.condense(self.export.logits), quoting=quoting)
 
 
 @dataclass(frozen=True)
-class Shipment:
-    parties: Parties
+class CompressedModel:
+    setup: CompressionSetup
     options: CompressOptions
-    course: Course
-    before: Measured
-    kept: Trained | None  # None if no candidate was good enough
+    course: DistillationData
+    before: MeasuredModel
+    kept: RoundResult | None  # None if no candidate was good enough
     progress: Progress
     lines: MetricsLog
+    teacher: FinetunedModel | None = None  # in `build`
 
-    def write(
-        self, run: RunFolder[Any], start: Location | None, tuning: FinetuneResult | None = None
-    ) -> CompressResult:
-        """`start` is where the original's weights came from, and `tuning` what `build` made of them first."""
+    def after_finetuning(self, teacher: FinetunedModel) -> "CompressedModel":
+        return replace(self, teacher=teacher)
+
+    def write(self, run: RunFolder[Any]) -> Any:
+        """Write the model, its recipe, card and report, and return the result of `compress` or of `build`."""
+        tuning = self.teacher.result if self.teacher else None
+        start = self.teacher.base if self.teacher else self.options.model
         with run.new_model() as folder:
             after, result = self._write_model(folder)
 
@@ -76,22 +85,22 @@ class Shipment:
 
         write_card(run, after.model, result, (self.options.student if self.kept else None) or start)
         run.document(REPORT_FILE, page)
-        return result
+        return BuildResult(**vars(result), finetune=tuning) if tuning else result
 
-    def _write_model(self, folder: Path) -> tuple[Measured, CompressResult]:
-        parties, kept = self.parties, self.kept
+    def _write_model(self, folder: Path) -> tuple[MeasuredModel, CompressResult]:
+        setup, kept = self.setup, self.kept
         if not kept:
-            least = "int8 and --vocab-size" if parties.recipe.vocab_size else "int8"
+            least = "int8 and --vocab-size" if setup.recipe.vocab_size else "int8"
             log.warning(
                 f"Even {least} alone may lose more than --max-drop allows, so the model stays whole and in fp32."
             )
-        party = replace(parties.student, model=kept.model) if kept else parties.teachers[0]
+        party = replace(setup.student, model=kept.model) if kept else setup.teachers[0]
         party.model.save(folder)
         recipe = self._recipe()
         needed = [spelled(name) for name in BESIDE_A_RECIPE if getattr(self.options, name)]
         needed += ["--processor"] * (self.options.processor != "any" and recipe.exports_int8)
         write_recipe(folder / RECIPE_FILE, recipe, f"Give the same {', '.join(needed)} with it." if needed else "")
-        after = Measured.of(party, int8=recipe.exports_int8, processor=self.options.processor, folder=folder)
+        after = MeasuredModel.of(party, int8=recipe.exports_int8, processor=self.options.processor, folder=folder)
         result = self._compare(after, recipe)
         if kept and kept.uncleaned_logits is not None:
             result = self._with_cleaning(result, kept.uncleaned_logits, folder)
@@ -104,9 +113,9 @@ class Shipment:
         names = set(TRAINING_NAMES) - {"epochs", "steps", "minutes"}
         chosen = {each.name: getattr(self.options, each.name) for each in fields(self.options) if each.name in names}
         training = {name: value for name, value in chosen.items() if value != getattr(CompressOptions, name)}
-        return replace(self.parties.recipe, rounds=tuple(self.progress.kept.values()), training=training)
+        return replace(self.setup.recipe, rounds=tuple(self.progress.kept.values()), training=training)
 
-    def _compare(self, after: Measured, recipe: Recipe) -> CompressResult:
+    def _compare(self, after: MeasuredModel, recipe: Recipe) -> CompressResult:
         options, progress, sides = self.options, self.progress, (self.before, after)
         sessions, texts = [side.export.session for side in sides], [side.texts.training for side in sides]
         rates = progress.throughputs or throughputs(sessions, texts)  # the kept candidate's file had the same bytes
@@ -140,7 +149,7 @@ class Shipment:
             candidates=tuple(progress.candidates),
             original=_shape(self.before.model),
             compressed=_shape(after.model),
-            layers=self.parties.kept_layers,
+            layers=self.setup.kept_layers,
         )
 
     def _with_cleaning(self, result: CompressResult, uncleaned: np.ndarray, folder: Path) -> CompressResult:

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from bertsmith.compression.benchmark import Examiner
+from bertsmith.compression.benchmark import Benchmark
 from bertsmith.compression.budget import Budget
-from bertsmith.compression.distill.trainer import Trained, Trainer
+from bertsmith.compression.distill.trainer import RoundResult, Trainer
 from bertsmith.compression.progress import Progress
 from bertsmith.compression.prune.calibration import Calibration
 from bertsmith.compression.prune.pruner import Pruner
@@ -28,7 +28,7 @@ class Decider:
     """What only process 0 has: it alone proposes and measures."""
 
     target: Target
-    examiner: Examiner
+    benchmark: Benchmark
 
 
 class Rounds:
@@ -42,7 +42,7 @@ class Rounds:
         self._checkpoints = Checkpoints(trainer.out, None, self._world, SEARCH)
         self._steps_before = int(self._world.largest(max((line["step"] for line in lines.lines()), default=0)))
 
-    def run(self, start: Model, *, keeps_first: bool) -> Trained | None:
+    def run(self, start: Model, *, keeps_first: bool) -> RoundResult | None:
         """The last round that was kept, if any. With `keeps_first`, there is no going back to the start."""
         progress, kept = self.progress, None
         if saved := self._checkpoints.latest():
@@ -98,18 +98,18 @@ class Rounds:
         log.info(f"Round {progress.number}: {left}")
         return {"part": proposal.part}
 
-    def _train(self, model: Model, pruner: Pruner, number: int) -> Trained:
+    def _train(self, model: Model, pruner: Pruner, number: int) -> RoundResult:
         round = self.progress.kept.get(number, self.progress.pending)
         assert round
         dimensions, first_batch = self.progress.dimensions[number], self.progress.kept_steps(number)
         return self._trainer.train(model, pruner, round, dimensions, self._stage(number), first_batch)
 
-    def _examine(self, trained: Trained, *, keeps: bool) -> State:
+    def _examine(self, trained: RoundResult, *, keeps: bool) -> State:
         progress, decider, course = self.progress, self._decider, self._trainer.course
         assert decider and progress.pending
-        export = decider.examiner.export(trained.model.classifier(), int8=self._trainer.recipe.exports_int8)
-        before, after = decider.examiner.throughputs(export.session)
-        score = course.score(export.logits, decider.examiner.before.logits)
+        export = decider.benchmark.export(trained.model.classifier(), int8=self._trainer.recipe.exports_int8)
+        before, after = decider.benchmark.throughputs(export.session)
+        score = course.score(export.logits, decider.benchmark.before.logits)
         log.info(f"Round {progress.number} gives {score:.2%} at {after / before:.2f} times the throughput")
         accepted, steps = decider.target.accepts(export), progress.kept_steps(progress.number) + trained.outcome.steps
         if keeps or accepted is not False:
@@ -143,4 +143,4 @@ class Rounds:
     def _pruner(self, model: Model) -> Pruner:
         course = self._trainer.course
         network = model.classifier().requires_grad_(False).to(course.teachers[0].network.device)
-        return Pruner(network, course.task.name, self._calibration, self._trainer.options.seed)
+        return Pruner(network, self._calibration, self._trainer.options.seed)

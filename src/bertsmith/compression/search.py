@@ -8,8 +8,8 @@ from functools import cache
 
 import numpy as np
 
-from bertsmith.compression.benchmark import Examiner, Export
-from bertsmith.compression.constraint import DropJudge
+from bertsmith.compression.benchmark import Benchmark, OnnxModel
+from bertsmith.compression.constraint import AccuracyConstraint
 from bertsmith.compression.progress import Progress
 from bertsmith.compression.prune.importance import select
 from bertsmith.compression.prune.latency import LatencyTable
@@ -43,7 +43,7 @@ class Target(ABC):
     def propose(self, pruner: Pruner, progress: Progress) -> Proposal | None:
         """The next round for the pruner's network, if there is to be one."""
 
-    def accepts(self, candidate: Export) -> bool | None:
+    def accepts(self, candidate: OnnxModel) -> bool | None:
         return None
 
 
@@ -66,7 +66,7 @@ class Replay(Target):
 class Search(Target):
     """A candidate is named by its share: the part of the units' time that it keeps."""
 
-    examiner: Examiner
+    benchmark: Benchmark
     trains: bool
     untaught: bool  # a student that must first learn the task, whole
     narrows: bool
@@ -75,7 +75,7 @@ class Search(Target):
         if share == 1:
             return Round(simulate_int8=True)
         spec = pruner.network.spec
-        progress.table = progress.table or LatencyTable.measure(spec, self.examiner.students.training)
+        progress.table = progress.table or LatencyTable.measure(spec, self.benchmark.students.training)
         wanted = spec.hidden_size * share ** (NARROWING * self.narrows)
         width = min(possible_widths(spec), key=lambda each: abs(each - wanted))
         # A unit's time is about in proportion to the hidden size.
@@ -91,7 +91,7 @@ class ToSpeedup(Search):
     def propose(self, pruner: Pruner, progress: Progress) -> Proposal | None:
         @cache
         def speedup_at(share: float) -> float:
-            speedup = self.examiner.speedup(pruner.shaped(self._round(pruner, progress, share)))
+            speedup = self.benchmark.speedup(pruner.shaped(self._round(pruner, progress, share)))
             log.info(f"Keeping {share:.0%}, in int8: {speedup:.2f} times as fast")
             return speedup
 
@@ -114,7 +114,7 @@ class ToSpeedup(Search):
 class ToDrop(Search):
     """Bisects the share. Each candidate is pruned from the last one that was accepted, and inherits its training."""
 
-    judge: DropJudge
+    judge: AccuracyConstraint
 
     def propose(self, pruner: Pruner, progress: Progress) -> Proposal | None:
         verdicts = [each.accepted for each in progress.candidates]
@@ -129,7 +129,7 @@ class ToDrop(Search):
             accepted, refused = (share, refused) if verdict else (accepted, share)
         return Proposal(self._round(pruner, progress, (accepted + refused) / 2 / accepted), part=1 / left)
 
-    def accepts(self, candidate: Export) -> bool:
+    def accepts(self, candidate: OnnxModel) -> bool:
         return self.judge.accepts(candidate)
 
 

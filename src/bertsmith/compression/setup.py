@@ -1,36 +1,33 @@
-"""The models of a compression, each with the data as it reads them, and the recipe. All wrong input is refused here."""
+"""Sets a compression up: its teachers and student, the data as each reads it, and the recipe. Wrong input ends here."""
 
 import logging
 import math
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import chain, compress
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from bertsmith.compression.budget import check_length, planned_steps
 from bertsmith.compression.constraint import rare_excerpts
 from bertsmith.compression.distill.pairing import matches_for, paired_states
+from bertsmith.compression.inputs import CompressionInputs
 from bertsmith.compression.prune.narrowing import possible_widths
 from bertsmith.compression.prune.vocabulary import with_vocabulary
 from bertsmith.compression.qat.targets import check_rules
-from bertsmith.compression.recipe.file import read_recipe
 from bertsmith.compression.recipe.schema import Distillation, Recipe
 from bertsmith.compression.search import Replay
-from bertsmith.data.examples import Text, stream_texts
+from bertsmith.data.examples import Text
 from bertsmith.data.formats.header import shown
 from bertsmith.data.repeats import text_hashes
-from bertsmith.data.schema.opening import Known
-from bertsmith.data.splits import HeldOut, fingerprint
+from bertsmith.data.splits import HeldOut
 from bertsmith.data.tokens import naming_rows
 from bertsmith.errors import InputError
-from bertsmith.finetuning.datasets import Files, Sets, with_length
+from bertsmith.finetuning.datasets import Datasets, with_length
 from bertsmith.model.io.folder import Model, open_model
 from bertsmith.model.spec import Spec
-from bertsmith.options import BuildOptions, CompressOptions, Location, listed
+from bertsmith.options import CompressOptions, Location, listed
 from bertsmith.report.terminal import only_errors
-from bertsmith.tasks.base import Labelled
+from bertsmith.tasks.base import Dataset
 
 log = logging.getLogger(__name__)
 
@@ -38,40 +35,18 @@ NOISE = 0.1
 
 
 @dataclass(frozen=True)
-class Sources:
-    files: Files
-    recipe: Recipe | None
-    unlabelled: list[Text]
-
-    @staticmethod
-    def read(files: Files, options: CompressOptions | BuildOptions, known: Known) -> "Sources":
-        texts: list[Text] = []
-        if options.unlabelled:
-            rows = stream_texts(options.unlabelled, replace(options, text=(), label=None), known)
-            if not (texts := [row for row in rows if any(row)]):
-                raise InputError(f"--unlabelled {options.unlabelled} holds no text. Leave it out.")
-        return Sources(files, read_recipe(Path(options.recipe)) if options.recipe else None, texts)
-
-    def fingerprints(self) -> dict[str, Any]:
-        return self.files.fingerprints() | {
-            "recipe": fingerprint([asdict(self.recipe)]) if self.recipe else None,
-            "unlabelled": fingerprint(self.unlabelled) if self.unlabelled else None,
-        }
-
-
-@dataclass(frozen=True)
-class Party:
+class ModelInputs:
     model: Model
-    sets: Sets
-    texts: Labelled  # the training rows and then the unlabelled ones, all without targets
-    rare: Labelled | None  # excerpts of the rows of rare classes
+    datasets: Datasets
+    texts: Dataset  # the training rows and then the unlabelled ones, all without targets
+    rare: Dataset | None  # excerpts of the rows of rare classes
 
 
 @dataclass(frozen=True)
-class Parties:
+class CompressionSetup:
     recipe: Recipe  # with the flags' choices, and a mode of distillation
-    teachers: list[Party]  # MODEL is the first
-    student: Party
+    teachers: list[ModelInputs]  # MODEL is the first
+    student: ModelInputs
     kept_layers: tuple[int, ...] | None  # MODEL's, if the student is a copy of it
     steps: int | None  # None under --minutes
 
@@ -79,63 +54,81 @@ class Parties:
     def pairs(self) -> list[int]:
         return paired_states(self.student.model.config.spec, self.teachers[0].model.config.spec, self.kept_layers)
 
+    def with_original(self, model: Model) -> "CompressionSetup":
+        """Put the fine-tuned model in the place of the one that it started from, which has the same tokenizer."""
+        first, student = self.teachers[0], self.student
+        if self.kept_layers is not None:
+            start = replace(_starting_model(model, first.texts, self.recipe), manifest=student.model.manifest)
+            student = replace(student, model=start)
+        return replace(self, teachers=[replace(first, model=model), *self.teachers[1:]], student=student)
 
-def gather(model: Model, sources: Sources, encoded: Sets, options: CompressOptions) -> Parties:
-    """`encoded` is the data as `model` reads it."""
-    files, recipe = sources.files, sources.recipe or Recipe(int8=True)
+
+def _starting_model(model: Model, texts: Dataset, recipe: Recipe) -> Model:
+    """Keep the layers and the vocabulary that the recipe asks for."""
+    model = model.plain().with_layers(recipe.layers) if recipe.layers else model.plain()
+    return with_vocabulary(model, texts.tokens.ids, recipe.vocab_size) if recipe.vocab_size else model
+
+
+def prepare(model: Model, inputs: CompressionInputs, encoded: Datasets, options: CompressOptions) -> CompressionSetup:
+    """Open the other models and tokenize for them. `encoded` is the data as `model` reads it."""
+    files, recipe = inputs.files, inputs.recipe or Recipe(int8=True)
     recipe = replace(recipe, vocab_size=options.vocab_size or recipe.vocab_size)
     if options.processor != "any" and not recipe.exports_int8:
         raise InputError(f"--processor {options.processor} is about int8. Leave it out, or give the recipe int8: true.")
-    unlabelled = _unseen(sources, encoded.split.held_out)
+    if model.manifest.split_text:  # compression takes each text once, without fine-tuning's extra cuts
+        with only_errors():
+            encoded = Datasets.encode(files, model, options.layout, encoded.split)
+    unlabelled = _unseen(inputs, encoded.split.held_out)
     excerpts = rare_excerpts(files.data, options.seed) if options.seeks_drop else None
 
-    def party(reader: Model) -> Party:
-        sets = encoded if reader is model else Sets.encode(files, reader, options.layout, encoded.split)
-        tokens, owners = sets.training.tokens, sets.training.owners
+    def tokenize_for(reader: Model) -> ModelInputs:
+        datasets = encoded if reader is model else Datasets.encode(files, reader, options.layout, encoded.split)
+        tokens, example_ids = datasets.training.tokens, datasets.training.example_ids
         if unlabelled:
             with naming_rows(lambda row: f"{options.unlabelled}, in the text {unlabelled[row][0][:40]!r}"):
-                more = sets.task.unlabelled(reader.tokenizer, unlabelled, str(options.unlabelled))
-            tokens, owners = tokens.followed_by(more.tokens), np.append(owners, more.owners + len(files.data.texts))
+                more = datasets.task.unlabelled(reader.tokenizer, unlabelled, str(options.unlabelled))
+            tokens, example_ids = (
+                tokens.followed_by(more.tokens),
+                np.append(example_ids, more.example_ids + len(files.data.texts)),
+            )
         with only_errors():
-            rare = sets.task.encode(reader.tokenizer, excerpts) if excerpts else None
-        return Party(reader, sets, Labelled(tokens, owners, None), rare)
+            rare = datasets.task.encode(reader.tokenizer, excerpts) if excerpts else None
+        return ModelInputs(reader, datasets, Dataset(tokens, example_ids, None), rare)
 
-    def quiet_party(reader: Model) -> Party:
+    def tokenize_quietly(reader: Model) -> ModelInputs:
         with only_errors():  # the first has said what there is to say of the data
-            return party(reader)
+            return tokenize_for(reader)
 
-    teachers = [party(model), *(quiet_party(_teacher(each, model)) for each in listed(options.teacher))]
-    student = quiet_party(_student(options.student, model)) if options.student else teachers[0]
+    teachers = [tokenize_for(model), *(tokenize_quietly(_teacher(each, model)) for each in listed(options.teacher))]
+    student = tokenize_quietly(_student(options.student, model)) if options.student else teachers[0]
     if not student.model.is_plain and not recipe.weight_quantization:
         log.warning(f"{student.model.name} is stored packed, and only a recipe's rules would pack it again.")
-    start = student.model.plain()
-    kept_layers = None if options.student else recipe.layers or tuple(range(len(start.config.spec.heads)))
-    student = replace(student, model=start.with_layers(recipe.layers) if recipe.layers else start)
-    if recipe.vocab_size:
-        student = quiet_party(with_vocabulary(student.model, student.texts.tokens.ids, recipe.vocab_size))
+    kept_layers = None if options.student else recipe.layers or tuple(range(len(model.config.spec.heads)))
+    start = _starting_model(student.model, student.texts, recipe)
+    student = tokenize_quietly(start) if recipe.vocab_size else replace(student, model=start)
 
     recipe = replace(recipe, distillation=_distillation(recipe.distillation, teachers[0], student, options))
     steps = planned_steps(options, recipe, math.ceil(len(student.texts.tokens) / options.batch_size))
     if steps != 0:
         # Without a record, MODEL may have been trained on the rows that are held out now.
-        sets = replace(encoded, split=replace(encoded.split, unseen=bool(encoded.split.unseen)))
-        manifest = sets.record_training(student.model.manifest, files)
+        datasets = replace(encoded, split=replace(encoded.split, unseen=bool(encoded.split.unseen)))
+        manifest = datasets.record_training(student.model.manifest, files)
         student = replace(student, model=replace(student.model, manifest=manifest))
     if steps == 0 and options.student and "head.weight" not in student.model.weights:
         raise InputError(f"--student {options.student} has no head for these labels, so it needs steps of training.")
-    parties = Parties(recipe, teachers, student, kept_layers, steps)
-    _check_recipe(parties)
-    return parties
+    setup = CompressionSetup(recipe, teachers, student, kept_layers, steps)
+    _check_recipe(setup)
+    return setup
 
 
-def _unseen(sources: Sources, held_out: HeldOut) -> list[Text]:
+def _unseen(inputs: CompressionInputs, held_out: HeldOut) -> list[Text]:
     """A student that was taught the texts on which it is scored would seem better than it is."""
-    files = sources.files
-    if not sources.unlabelled:
+    files = inputs.files
+    if not inputs.unlabelled:
         return []
     scored = list(chain((files.data.texts[row] for row in held_out.rows), *(e.texts for e in files.others.values())))
-    texts = list(compress(sources.unlabelled, ~np.isin(text_hashes(sources.unlabelled), text_hashes(scored))))
-    if left_out := len(sources.unlabelled) - len(texts):
+    texts = list(compress(inputs.unlabelled, ~np.isin(text_hashes(inputs.unlabelled), text_hashes(scored))))
+    if left_out := len(inputs.unlabelled) - len(texts):
         log.warning(f"{left_out:,} of the --unlabelled texts are also evaluation or test rows, and are left out.")
     return texts
 
@@ -159,14 +152,14 @@ def _student(location: Location, model: Model) -> Model:
 
 def _has_same_outputs(other: Model, model: Model) -> bool:
     own, wanted = other.manifest, model.manifest
-    same_labels = sorted(own.labels) == sorted(wanted.labels) or wanted.task == "regression"
+    same_labels = sorted(own.labels) == sorted(wanted.labels) or not wanted.make_task().has_classes
     return bool(own.labels) and own.task == wanted.task and same_labels
 
 
 def _answering_like(other: Model, model: Model, *, keep_head: bool) -> Model:
     """It reads the same columns, and has the same outputs in the same order."""
     own, wanted = other.manifest, model.manifest
-    if keep_head and wanted.task != "regression" and own.labels != wanted.labels:
+    if keep_head and wanted.make_task().has_classes and own.labels != wanted.labels:
         order = list(map(own.labels.index, wanted.labels))
         head = {name: other.weights[name][order] for name in ("head.weight", "head.bias")}
         other = replace(other.plain(), weights={**other.weights, **head})
@@ -175,12 +168,14 @@ def _answering_like(other: Model, model: Model, *, keep_head: bool) -> Model:
     return with_length(replace(other, manifest=manifest), min(wanted.max_length, own.length_limit))
 
 
-def _distillation(given: Distillation, teacher: Party, student: Party, options: CompressOptions) -> Distillation:
+def _distillation(
+    given: Distillation, teacher: ModelInputs, student: ModelInputs, options: CompressOptions
+) -> Distillation:
     settings = replace(given, temperature=options.temperature or given.temperature)
     if options.distill:
         settings = replace(settings, mode=options.distill, matches=None)
     aligned = np.array_equal(teacher.texts.tokens.lengths, student.texts.tokens.lengths)
-    has_labels, more = student.sets.training.targets is not None, options.teacher or options.unlabelled
+    has_labels, more = student.datasets.training.targets is not None, options.teacher or options.unlabelled
     if settings.mode is None and options.recipe:
         plain = has_labels and settings == Distillation() and not (more or options.student)
         settings = replace(settings, mode="none" if plain else "logits")
@@ -209,8 +204,8 @@ def _distillation(given: Distillation, teacher: Party, student: Party, options: 
     return settings
 
 
-def _check_recipe(parties: Parties) -> None:
-    recipe, config, teacher = parties.recipe, parties.student.model.config, parties.teachers[0].model.config.spec
+def _check_recipe(setup: CompressionSetup) -> None:
+    recipe, config, teacher = setup.recipe, setup.student.model.config, setup.teachers[0].model.config.spec
     spec = config.spec
     if len({each.steps is None for each in recipe.rounds}) > 1:
         raise InputError("Only some of the recipe's rounds have steps. Give them to all, or to none.")
@@ -225,9 +220,9 @@ def _check_recipe(parties: Parties) -> None:
         spec = _narrowed(replace(spec, heads=heads, widths=widths), each.hidden_size or spec.hidden_size, number)
         if recipe.distillation.mode == "layerwise" and spec.hidden_size != teacher.hidden_size:
             raise InputError("--distill layerwise needs a student as wide as its teacher. Use --distill hidden.")
-        matches_for(recipe.distillation, spec, teacher, parties.pairs)
+        matches_for(recipe.distillation, spec, teacher, setup.pairs)
     check_rules(recipe, replace(config, spec=spec), len(config.labels))
-    if (steps := parties.steps) is not None:
+    if (steps := setup.steps) is not None:
         for done in range(len(recipe.rounds) - 1):
             steps -= round(Replay(recipe.rounds).part(done) * steps)
         check_length(recipe, steps)

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 from bertsmith.data.formats.delimited import filled
 from bertsmith.data.formats.files import Row
 from bertsmith.data.formats.header import fold, shown
-from bertsmith.data.formats.table import Listed, Places, Table, Unusable, counted
+from bertsmith.data.formats.table import Listed, SourceLines, Table, Unusable, counted
 from bertsmith.data.schema.class_ids import find_id_names
 from bertsmith.data.schema.columns import Columns, holds_lists, label_column, named, text_columns
 from bertsmith.data.schema.label_cells import LabelCells, listed_items, listed_strings, parse_labels
 from bertsmith.data.schema.labels import integers
-from bertsmith.data.schema.opening import Known, opened
+from bertsmith.data.schema.opening import Schema, opened
 from bertsmith.data.schema.task_inference import infer_task
 from bertsmith.errors import InputError
 from bertsmith.options import DataOptions, TaskName
@@ -43,7 +43,7 @@ class Examples:
     labels: list[Any] | None
     task: TaskName = "classification"
     left_out: int = 0
-    places: Places = field(default=Places(), compare=False)
+    places: SourceLines = field(default=SourceLines(), compare=False)
     class_order: Sequence[str] = ()  # where the classes have ids, a new model keeps their order
 
     def place(self, row: int) -> str:
@@ -57,10 +57,10 @@ class TextRow(NamedTuple):
 
 
 def read_examples(
-    path: str | Path, options: DataOptions, known: Known | None = None, *, require_labels: bool = True
+    path: str | Path, options: DataOptions, known: Schema | None = None, *, require_labels: bool = True
 ) -> Examples:
     """The rows that have a text and a label."""
-    with opened(path, options, known or Known(), labelled=True) as (table, options, known):
+    with opened(path, options, known or Schema(), labelled=True) as (table, options, known):
         if not table.sample and not table.plain and str(path) != "-":
             raise InputError(f"{table.source} has a header but no rows. Add one example a row.")
         text = text_columns(table, options, known.columns)
@@ -78,7 +78,9 @@ def read_examples(
     id_names: list[str] = []
     if label is not None:
         id_names = find_id_names(table, label, options, known)
-        column = LabelCells(table.source, columns.label or "", [], Places(table.unit), options.separator, known.classes)
+        column = LabelCells(
+            table.source, columns.label or "", [], SourceLines(table.unit), options.separator, known.classes
+        )
         try:
             task, labels = _read_labels(usable, replace(column, id_names=id_names), task, trained=bool(known.task))
         except InputError as error:
@@ -99,7 +101,7 @@ def read_examples(
         None if labels is None else list(labels.values()),
         task or "classification",
         left_out=len(rows) - len(kept),
-        places=Places(table.unit, array("q", (number for number, _ in kept))),
+        places=SourceLines(table.unit, array("q", (number for number, _ in kept))),
         class_order=id_names if (options.classes or task == "classification") and not integers(id_names) else (),
     )
     if task == "tagging" and examples.labels:
@@ -113,18 +115,18 @@ def without_labels(examples: Examples, reason: str) -> Examples:
     return replace(examples, labels=None, columns=replace(examples.columns, label=None))
 
 
-def stream_texts(path: str | Path, options: DataOptions, known: Known | None = None) -> Iterator[Text]:
-    return (row.text for row in stream_rows(path, options, known or Known()))
+def stream_texts(path: str | Path, options: DataOptions, known: Schema | None = None) -> Iterator[Text]:
+    return (row.text for row in stream_rows(path, options, known or Schema()))
 
 
-def stream_rows(path: str | Path, options: DataOptions, known: Known) -> Iterator[TextRow]:
+def stream_rows(path: str | Path, options: DataOptions, known: Schema) -> Iterator[TextRow]:
     with open_rows(path, options, known) as (_, _, rows):
         yield from rows
 
 
 @contextmanager
 def open_rows(
-    path: str | Path, options: DataOptions, known: Known
+    path: str | Path, options: DataOptions, known: Schema
 ) -> Iterator[tuple[Table, list[int], Iterator[TextRow]]]:
     """The table, its text columns, and every row, empty ones too, so that answers line up with the input."""
     with opened(path, options, known, labelled=False) as (table, options, known):
@@ -133,7 +135,7 @@ def open_rows(
         yield table, text, _text_rows(table, text, known)
 
 
-def _text_rows(table: Table, text: Sequence[int], known: Known) -> Iterator[TextRow]:
+def _text_rows(table: Table, text: Sequence[int], known: Schema) -> Iterator[TextRow]:
     tagging = known.task == "tagging"
     empty, tabs = 0, 0
     for row in table.rows:
@@ -236,7 +238,7 @@ def _report_left_out(
     incomplete = sorted({number for number, _ in rows}.difference((number for number, _ in kept), headers))
     for reason, numbers in ((lack, incomplete), ("the header again", headers)):
         if numbers:
-            where = Places(table.unit, numbers).of(*range(len(numbers)))
+            where = SourceLines(table.unit, numbers).of(*range(len(numbers)))
             log.warning(f"{source}: left out {counted(len(numbers), 'row')} with {reason} ({where}).")
 
 

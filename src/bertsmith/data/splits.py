@@ -62,12 +62,12 @@ def stratified_order(classes: np.ndarray, seed: int) -> np.ndarray:
     return by_class[np.argsort(place, kind="stable")]
 
 
-def group_copies(hashes: np.ndarray, tokens: Tokens, owners: np.ndarray) -> np.ndarray:
+def group_copies(hashes: np.ndarray, tokens: Tokens, example_ids: np.ndarray) -> np.ndarray:
     """Give one hash to all examples that share a text hash or their tokens, as texts that differ past the cut do."""
     from scipy.sparse import coo_array  # slow to import, and prediction has no need of it
     from scipy.sparse.csgraph import connected_components
 
-    starts = tokens.starts[np.diff(owners, prepend=-1) != 0]
+    starts = tokens.starts[np.diff(example_ids, prepend=-1) != 0]
     token_hashes = np.array([hash(ids.tobytes()) for ids in np.split(tokens.ids, starts[1:])])
     firsts = [np.unique(each, return_index=True, return_inverse=True)[1:] for each in (hashes, token_hashes)]
     edges = np.tile(np.arange(len(hashes)), 2), np.concatenate([first[group] for first, group in firsts])

@@ -29,7 +29,7 @@ class Tokens:
     ids: np.ndarray  # [tokens]
     segments: np.ndarray  # [tokens]; 1 in the second text of a pair
     lengths: np.ndarray  # [rows]
-    marks: np.ndarray | None = None  # [tokens]; in tagging, True at each token that answers for a word
+    word_starts: np.ndarray | None = None  # [tokens]; in tagging, True at each token that answers for a word
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -45,9 +45,9 @@ class Tokens:
     @cached_property
     def answers(self) -> np.ndarray:
         """[rows]: how many rows of logits each gives. That is one, or in tagging one for each mark."""
-        if self.marks is None:
+        if self.word_starts is None:
             return np.ones_like(self.lengths)
-        return np.add.reduceat(self.marks, self.starts, dtype=np.int64)
+        return np.add.reduceat(self.word_starts, self.starts, dtype=np.int64)
 
     @cached_property
     def _first_answers(self) -> np.ndarray:
@@ -61,8 +61,8 @@ class Tokens:
 
     def take(self, rows: np.ndarray) -> "Tokens":
         chosen = self.places_of(rows)
-        marks = None if self.marks is None else self.marks[chosen]
-        return Tokens(self.ids[chosen], self.segments[chosen], self.lengths[rows], marks)
+        word_starts = None if self.word_starts is None else self.word_starts[chosen]
+        return Tokens(self.ids[chosen], self.segments[chosen], self.lengths[rows], word_starts)
 
     def followed_by(self, more: "Tokens") -> "Tokens":
         arrays = ((getattr(self, each.name), getattr(more, each.name)) for each in fields(self))

@@ -31,8 +31,8 @@ def tokenize_words(
         _tokenize(tokenizer, texts[first : first + CHUNK_SENTENCES], first, breaks, window)
         for first in range(0, max(len(texts), 1), CHUNK_SENTENCES)
     )
-    ids, lengths, marks, owners = map(np.concatenate, zip(*chunks, strict=True))
-    return Tokens(ids, np.zeros(len(ids), np.int8), lengths, marks), owners
+    ids, lengths, word_starts, example_ids = map(np.concatenate, zip(*chunks, strict=True))
+    return Tokens(ids, np.zeros(len(ids), np.int8), lengths, word_starts), example_ids
 
 
 def _tokenize(
@@ -52,19 +52,19 @@ def _tokenize(
         for sentence in pairwise([start, *(start + at for at in sorted(breaks[owner])), end])
         for each in _windows(places, *sentence, min(room, _room_for(window, places, *sentence)))
     ]
-    owners, starts, ends, marked = np.array(windows, np.int64).reshape(-1, 4).T  # [rows] each
+    example_ids, starts, ends, marked = np.array(windows, np.int64).reshape(-1, 4).T  # [rows] each
 
     inner = offsets[ends] - offsets[starts]
     lengths = inner + special
     row_starts = np.cumsum(lengths) - lengths
     shifts = row_starts + len(before) - offsets[starts]  # [rows], from a place in ids to the place in the result
     taken = np.repeat(offsets[starts], inner) + counting(inner)
-    result, marks = np.empty(lengths.sum(), np.int32), np.zeros(lengths.sum(), bool)
+    result, word_starts = np.empty(lengths.sum(), np.int32), np.zeros(lengths.sum(), bool)
     result[taken + np.repeat(shifts, inner)] = ids[taken]
     result[row_starts[:, None] + np.arange(len(before))] = before
     result[(row_starts + lengths)[:, None] + np.arange(-len(after), 0)] = after
-    marks[offsets[:-1] + np.repeat(shifts, marked)] = True
-    return result, lengths, marks, owners
+    word_starts[offsets[:-1] + np.repeat(shifts, marked)] = True
+    return result, lengths, word_starts, example_ids
 
 
 def _room_for(window: int, offsets: list[int], start: int, stop: int) -> int:

@@ -12,27 +12,34 @@ from tokenizers import Tokenizer
 
 from bertsmith.data.cuts import cuts
 from bertsmith.data.examples import Examples, Text, read_examples
-from bertsmith.data.formats.table import Places, counted
+from bertsmith.data.formats.table import SourceLines, counted
 from bertsmith.data.repeats import Repeats, TrainedTexts, report_repeats, text_hashes
-from bertsmith.data.schema.opening import Known
-from bertsmith.data.splits import HeldOut, fingerprint, group_copies, hold_out, oversampling, rare_classes
+from bertsmith.data.schema.opening import Schema
+from bertsmith.data.splits import (
+    HeldOut,
+    fingerprint,
+    group_copies,
+    hold_out,
+    migrate_held_out,
+    oversampling,
+    rare_classes,
+)
 from bertsmith.data.tokens import limit_length, tokenize
 from bertsmith.distributed.world import ALONE, World
 from bertsmith.errors import InputError
 from bertsmith.inference.manifest import Manifest, trained_rows
-from bertsmith.inference.predictor import Network, run
+from bertsmith.inference.predictor import Runnable, run
 from bertsmith.model.io.folder import Model
 from bertsmith.options import CheckOptions, CompressOptions, FinetuneOptions, LayoutName, listed
 from bertsmith.report.scores.findings import Findings, Quote
 from bertsmith.results import Metrics
-from bertsmith.tasks.base import Labelled, Task
-from bertsmith.tasks.lookup import TASKS
+from bertsmith.tasks.base import Dataset, Task, task_class
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Files:
+class DataFiles:
     data: Examples
     evaluations: dict[str, Examples]
     test: Examples | None
@@ -40,16 +47,16 @@ class Files:
     @staticmethod
     def read(
         options: FinetuneOptions | CompressOptions | CheckOptions,
-        known: Known | None = None,
+        known: Schema | None = None,
         *,
         labelled: Literal["all", "others", "none"] = "none",
-    ) -> "Files":
+    ) -> "DataFiles":
         """`labelled` says which of the files are refused without labels."""
-        known = known or Known()
+        known = known or Schema()
         data = read_examples(options.data, options, known, require_labels=labelled == "all")
         if not known.task:
-            classes = list(set(TASKS[data.task].classes(data)))
-            known = Known(data.columns, data.task if data.labels else None, classes)
+            classes = list(set(task_class(data.task).classes(data)))
+            known = Schema(data.columns, data.task if data.labels else None, classes)
         elif data.labels is not None:
             known = replace(known, columns=data.columns)
 
@@ -57,7 +64,7 @@ class Files:
             return read_examples(path, options, known, require_labels=labelled != "none")
 
         evaluations = {path: other(path) for path in listed(options.eval)}
-        return Files(data, evaluations, other(options.test) if options.test else None)
+        return DataFiles(data, evaluations, other(options.test) if options.test else None)
 
     @property
     def others(self) -> dict[str, Examples]:
@@ -75,9 +82,9 @@ class Files:
 
     @property
     def strata(self) -> list[str]:
-        return TASKS[self.data.task].strata(self.data) if self.data.labels else [""] * len(self.data.texts)
+        return task_class(self.data.task).strata(self.data) if self.data.labels else [""] * len(self.data.texts)
 
-    def split(self, encoded: Labelled, manifest: Manifest, seed: int) -> "Split":
+    def split(self, encoded: Dataset, manifest: Manifest, seed: int) -> "Split":
         """Choose the validation rows: none if there is an --eval, or else rows that the model was not trained on."""
         texts, recorded, trained = fingerprint(self.data.texts), manifest.held_out, manifest.trained_texts
         if self.evaluations:
@@ -86,7 +93,7 @@ class Files:
         if recorded and same_file and recorded.rows:
             return Split(recorded, unseen=True)
         hashes, strata = text_hashes(self.data.texts), self.strata
-        groups = group_copies(hashes, encoded.tokens, encoded.owners)
+        groups = group_copies(hashes, encoded.tokens, encoded.example_ids)
         if trained and (rows := hold_out(groups, strata, seed, trained.contains(hashes))):
             return Split(HeldOut(texts, rows), unseen=True)
         if not (rows := hold_out(groups, strata, seed)):
@@ -94,6 +101,13 @@ class Files:
                 f"{self.data.source} has too few different rows to hold any out. Add rows, or give --eval."
             )
         return Split(HeldOut(texts, rows), unseen=False if trained or same_file else None)
+
+    def earlier_split(self, model: Model, seed: int, started_by: str) -> "Split | None":
+        """Recover the split of an unfinished run of 0.1.0, if it had to choose one."""
+        texts, recorded = fingerprint(self.data.texts) if started_by == "0.1.0" else None, model.manifest.held_out
+        if not texts or self.evaluations or (recorded and recorded.texts_fingerprint == texts and recorded.rows):
+            return None
+        return Split(HeldOut(texts, migrate_held_out(self.data.texts, self.strata, seed)), unseen=None)
 
     def warn_if_trained_on(self, model: Model) -> None:
         """Warn of each --eval and --test file with rows that an earlier run trained the model on."""
@@ -112,19 +126,19 @@ class Split:
 
 
 @dataclass(frozen=True)
-class Sets:
+class Datasets:
     task: Task
     split: Split
-    training: Labelled  # with copies of the rows of rare classes at its end
-    evaluations: dict[str, Labelled]
-    test: Labelled | None
-    texts: Mapping[int, Text] = field(default_factory=dict)  # of `steering`, by its owners, and likewise:
-    places: Places = field(default_factory=Places)
+    training: Dataset  # with copies of the rows of rare classes at its end
+    evaluations: dict[str, Dataset]
+    test: Dataset | None
+    texts: Mapping[int, Text] = field(default_factory=dict)  # of `validation`, by its owners, and likewise:
+    places: SourceLines = field(default_factory=SourceLines)
 
     @staticmethod
-    def encode(files: Files, model: Model, layout: LayoutName | None, split: Split | int) -> "Sets":
+    def encode(files: DataFiles, model: Model, layout: LayoutName | None, split: Split | int) -> "Datasets":
         """Tokenize the files. `split` is the seed from which to choose the held-out rows, or an earlier choice."""
-        task = model.manifest.its_task(layout)
+        task = model.manifest.make_task(layout)
         data = task.encode(model.tokenizer, files.data)
         split = split if isinstance(split, Split) else files.split(data, model.manifest, split)
         if data.targets is not None:
@@ -133,18 +147,21 @@ class Sets:
         if not evaluations:
             rows = split.held_out.rows
             log.info(f"Holding out {len(rows):,} of {counted(len(files.data.texts), 'row')} to evaluate on")
-            held = np.isin(data.owners, rows)
+            held = np.isin(data.example_ids, rows)
             evaluations, data = {"held out": data.take(np.flatnonzero(held))}, data.take(np.flatnonzero(~held))
         test = task.encode(model.tokenizer, files.test) if files.test else None
-        source, owners = next(iter(files.evaluations.values()), files.data), next(iter(evaluations.values())).owners
-        texts = {row: source.texts[row] for row in owners.tolist()}
+        source, example_ids = (
+            next(iter(files.evaluations.values()), files.data),
+            next(iter(evaluations.values())).example_ids,
+        )
+        texts = {row: source.texts[row] for row in example_ids.tolist()}
         counts = _class_counts(files.data, data)
         task = replace(task, rare_labels=[name for name in rare_classes(counts) if name in task.labels])
-        return Sets(task, split, _oversample(data, files, counts), evaluations, test, texts, source.places)
+        return Datasets(task, split, _oversample(data, files, counts), evaluations, test, texts, source.places)
 
-    def record_training(self, manifest: Manifest, files: Files) -> Manifest:
+    def record_training(self, manifest: Manifest, files: DataFiles) -> Manifest:
         """Return the manifest of a model that has been trained on these rows too."""
-        held_out, rows = self.split.held_out, np.unique(self.training.owners).tolist()
+        held_out, rows = self.split.held_out, np.unique(self.training.example_ids).tolist()
         hashes = text_hashes([files.data.texts[row] for row in rows])
         return replace(
             manifest,
@@ -153,26 +170,26 @@ class Sets:
             positive_label=self.task.positive_label,
         )
 
-    def with_more_cuts(self, data: Examples, tokenizer: Tokenizer, count: int, seed: int) -> "Sets":
+    def with_more_cuts(self, data: Examples, tokenizer: Tokenizer, count: int, seed: int) -> "Datasets":
         """Only after rows were held out, so that no text is on both sides."""
-        owners = self.training.owners
-        pairs = list(chain.from_iterable(cuts(data.texts[row], count, seed) for row in owners))
+        example_ids = self.training.example_ids
+        pairs = list(chain.from_iterable(cuts(data.texts[row], count, seed) for row in example_ids))
         targets = self.training.truth.repeat(count, 0)
-        return replace(self, training=Labelled(tokenize(tokenizer, pairs), owners.repeat(count), targets))
+        return replace(self, training=Dataset(tokenize(tokenizer, pairs), example_ids.repeat(count), targets))
 
     @property
-    def steering(self) -> Labelled:
+    def validation(self) -> Dataset:
         return next(iter(self.evaluations.values()))
 
-    def scores(self, network: Network, condensed: np.ndarray, world: World = ALONE) -> dict[str, Any]:
-        """The fields of `Scores`. `condensed` holds the network's answers on `steering`."""
+    def scores(self, network: Runnable, predictions: np.ndarray, world: World = ALONE) -> dict[str, Any]:
+        """The fields of `Scores`. `predictions` holds the network's answers on `validation`."""
 
-        def decide(data: Labelled) -> np.ndarray:
-            if data is self.steering:
-                return task.decisions(condensed)
+        def decide(data: Dataset) -> np.ndarray:
+            if data is self.validation:
+                return task.decisions(predictions)
             return run(network, data.tokens, task.decide, world.map)
 
-        def score(data: Labelled) -> tuple[Metrics, bool]:
+        def score(data: Dataset) -> tuple[Metrics, bool]:
             if data.targets is None:
                 return {}, True
             return task.metrics(decisions := decide(data), data), task.beats_constant(decisions, data)
@@ -186,27 +203,29 @@ class Sets:
             "metrics_by_file": {name: each for name, (each, _) in by_file.items()} if len(by_file) > 1 else None,
             "test_metrics": test_metrics,
             "beats_constant": beats_constant and test_beats_constant,
-            "positive_label": task.positive_class(self.steering) if metrics else None,
+            "positive_label": task.positive_class(self.validation) if metrics else None,
         }
 
-    def findings(self, condensed: np.ndarray, *, quoting: bool) -> Findings | None:
-        """On `steering`, if it has labels. Only with `quoting` do they hold any of its texts."""
-        task, data = self.task, self.steering
+    def findings(self, predictions: np.ndarray, *, quoting: bool) -> Findings | None:
+        """On `validation`, if it has labels. Only with `quoting` do they hold any of its texts."""
+        task, data = self.task, self.validation
         if data.targets is None:
             return None
-        mistakes = task.mistakes(condensed, data, self.texts) if quoting else []
+        mistakes = task.mistakes(predictions, data, self.texts) if quoting else []
         quotes = [Quote(self.places.of(m.example), task.as_written(self.texts[m.example]), m) for m in mistakes]
-        return Findings(task.name, len(self.texts), task.breakdown(condensed, data), quotes)
+        return Findings(task.name, len(self.texts), task.breakdown(predictions, data), quotes)
 
 
-def _class_counts(data: Examples, training: Labelled) -> Counter[str]:
-    classes_in, labels = TASKS[data.task].classes_in, data.labels
-    return Counter(name for row in np.unique(training.owners).tolist() if labels for name in classes_in(labels[row]))
+def _class_counts(data: Examples, training: Dataset) -> Counter[str]:
+    classes_in, labels = task_class(data.task).classes_in, data.labels
+    return Counter(
+        name for row in np.unique(training.example_ids).tolist() if labels for name in classes_in(labels[row])
+    )
 
 
-def _oversample(training: Labelled, files: Files, counts: Mapping[str, int]) -> Labelled:
+def _oversample(training: Dataset, files: DataFiles, counts: Mapping[str, int]) -> Dataset:
     """Repeat the rows of rare classes. Whole passes over them keep an example's windows in order."""
-    repeats = oversampling(files.strata, counts)[training.owners]
+    repeats = oversampling(files.strata, counts)[training.example_ids]
     if repeats.max() == 1:
         return training
     rare, rows = np.flatnonzero(repeats > 1), np.arange(len(repeats))

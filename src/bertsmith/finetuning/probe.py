@@ -16,16 +16,18 @@ from bertsmith.data.batching import affordable, by_length
 from bertsmith.data.splits import stratified_order
 from bertsmith.data.tokens import Tokens
 from bertsmith.distributed.world import World
-from bertsmith.finetuning.job import Standing
+from bertsmith.finetuning.job import Baseline
 from bertsmith.finetuning.lbfgs import minimize
 from bertsmith.inference.predictor import run
+from bertsmith.kernels.attention import send
 from bertsmith.kernels.precision import computing_in
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.packed import Packed
+from bertsmith.registry import TASKS, LabelKind
 from bertsmith.report.summary import describe
 from bertsmith.report.terminal import progress
-from bertsmith.tasks.base import Labelled
-from bertsmith.tasks.head import Objective
+from bertsmith.tasks.base import Dataset
+from bertsmith.tasks.head import TaskHead
 
 log = logging.getLogger(__name__)
 
@@ -42,17 +44,17 @@ ITERATIONS = 40
 @torch.no_grad()
 def start_from_probe(
     network: Classifier,
-    objective: Objective,
-    training: Labelled,
-    evaluation: Labelled,
+    task_head: TaskHead,
+    training: Dataset,
+    evaluation: Dataset,
     world: World,
     *,
     new_pooler: bool,
     seed: int,
     dtype: torch.dtype = torch.float32,
-) -> Standing:
+) -> Baseline:
     """The encoder computes in `dtype`."""
-    sample, evaluation = _sample(training, objective, seed), _within_memory(evaluation, seed)
+    sample, evaluation = _sample(training, task_head, seed), _within_memory(evaluation, seed)
     states = _states(network, sample.tokens, world, dtype)
     if new_pooler and network.pooler is not None:
         _pass_through(network.pooler, network.spec.pooler_activation, states)
@@ -61,30 +63,30 @@ def start_from_probe(
     mean, spread = pooled.mean(0), _spread(pooled)
     held_pooled = network.pool(_states(network, evaluation.tokens, world, dtype))
     features, held_features = (pooled - mean) / spread, (held_pooled - mean) / spread
-    targets, held_targets = (objective.targets(data, network.device) for data in (sample, evaluation))
+    targets, held_targets = (send(task_head.targets(data), network.device) for data in (sample, evaluation))
 
     # From the strongest penalty down, each fit starts from the last, until the evaluation loss stops falling.
     weight, bias, lowest = torch.zeros_like(network.head.weight), network.head.bias.clone(), torch.inf
     for penalty in PENALTIES:
-        fitted = _fit(features, lambda logits: objective.total(logits, targets), weight, bias, penalty)
-        loss = float(replace(objective, smoothing=0).total(nn.functional.linear(held_features, *fitted), held_targets))
+        fitted = _fit(features, lambda logits: task_head.loss(logits, targets), weight, bias, penalty)
+        loss = float(replace(task_head, smoothing=0).loss(nn.functional.linear(held_features, *fitted), held_targets))
         if loss >= lowest:
             break
         (weight, bias), lowest = fitted, loss
     network.head.weight.copy_(weight / spread)
     network.head.bias.copy_(bias - network.head.weight @ mean)
 
-    task, logits = objective.task, nn.functional.linear(held_features, weight, bias).cpu().numpy() * objective.unit
+    task, logits = task_head.task, nn.functional.linear(held_features, weight, bias).cpu().numpy() * task_head.unit
     metrics = task.metrics(decisions := task.decide(logits + task.tune_bias(logits, evaluation)), evaluation)
     log.info(f"The head starts from a probe on {len(sample.tokens):,} rows: {describe(metrics, most=1)}")
-    return Standing.of(task, decisions, evaluation)
+    return Baseline.of(task, decisions, evaluation)
 
 
 @torch.no_grad()
-def rescale_if_far_off(network: Classifier, objective: Objective, training: Labelled, seed: int) -> None:
+def rescale_if_far_off(network: Classifier, task_head: TaskHead, training: Dataset, seed: int) -> None:
     """A trained regressor's head may count in other units than the file. Small steps would never get there."""
     sample = training.take(np.random.default_rng(seed).permutation(len(training.tokens))[:RESCALING_ROWS])
-    found, wanted = run(network, sample.tokens)[:, 0].astype(float), sample.truth / objective.unit
+    found, wanted = run(network, sample.tokens)[:, 0].astype(float), sample.truth / task_head.unit
     if np.square(found - wanted).mean() > FAR_OFF * wanted.var() > 0 and found.var() > 0:
         slope, offset = np.polyfit(found - found.mean(), wanted, 1)
         network.head.weight.mul_(slope)
@@ -92,16 +94,16 @@ def rescale_if_far_off(network: Classifier, objective: Objective, training: Labe
         log.warning("The model's values are much further from the labels than their mean is, so its head is rescaled.")
 
 
-def _sample(training: Labelled, objective: Objective, seed: int) -> Labelled:
-    task, tokens = objective.task, training.tokens
-    order = stratified_order(training.truth if task.name == "classification" else np.zeros(len(tokens)), seed)
+def _sample(training: Dataset, task_head: TaskHead, seed: int) -> Dataset:
+    task, tokens = task_head.task, training.tokens
+    order = stratified_order(training.truth if TASKS[task.name] is LabelKind.CLASS else np.zeros(len(tokens)), seed)
     if task.per_token:
         return training.take(affordable(order, tokens.answers, MOST_ANSWERS, least_rows=1))
     least_rows = LEAST_ROWS_PER_CLASS * max(len(task.labels), 2)
     return training.take(affordable(order, tokens.lengths, MOST_TOKENS, least_rows=least_rows))
 
 
-def _within_memory(evaluation: Labelled, seed: int) -> Labelled:
+def _within_memory(evaluation: Dataset, seed: int) -> Dataset:
     """All their states are held at once, so a huge evaluation file gives only a sample of its rows."""
     order = np.random.default_rng(seed).permutation(len(evaluation.tokens))
     return evaluation.take(np.sort(affordable(order, evaluation.tokens.answers, MOST_ANSWERS, least_rows=1)))

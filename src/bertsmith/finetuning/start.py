@@ -5,12 +5,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from bertsmith.errors import InputError
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.io.folder import Model
 from bertsmith.model.spec import Spec
-from bertsmith.options import FinetuneOptions
-from bertsmith.tasks.head import Objective
+from bertsmith.tasks.head import TaskHead
 from bertsmith.training.updates import full_name
 
 HEAD_SPREAD = 0.02
@@ -22,32 +20,38 @@ MANY_STEPS_PER_EPOCH = 1000
 ERROR_PER_EPOCH = 0.1
 
 
-def starting_network(model: Model, objective: Objective, options: FinetuneOptions) -> Classifier:
+def starting_network(
+    model: Model,
+    task_head: TaskHead,
+    *,
+    seed: int,
+    dropout: float | None = None,
+    freeze: int = 0,
+    from_scratch: bool = False,
+) -> Classifier:
     """Weights that the model lacks are drawn at random. The head counts in the objective's unit."""
     spec, classes = model.config.spec, len(model.manifest.labels)
-    if options.freeze > len(spec.heads):
-        raise InputError(f"--freeze {options.freeze}: {model.name} has only {len(spec.heads)} layers.")
-    network = Classifier(with_dropout(spec, options.dropout), classes)
-    generator = torch.Generator().manual_seed(options.seed)
-    spread = model.config.stock["initializer_range"] if options.from_scratch else HEAD_SPREAD
+    network = Classifier(with_dropout(spec, dropout), classes)
+    generator = torch.Generator().manual_seed(seed)
+    spread = model.config.stock["initializer_range"] if from_scratch else HEAD_SPREAD
     weights = {
         name: drawn(name, empty.shape, spread, generator)
         for name, empty in network.state_dict().items()
         if name not in model.weights or not name.startswith("encoder.")
     }
-    weights["head.bias"] += objective.centre / objective.unit
-    weights |= {name: w / objective.unit if name.startswith("head.") else w for name, w in model.weights.items()}
-    thaw(network.assign(weights))
+    weights["head.bias"] += task_head.centre / task_head.unit
+    weights |= {name: w / task_head.unit if name.startswith("head.") else w for name, w in model.weights.items()}
+    unfreeze(network.assign(weights))
 
-    if model.manifest.fixed_vectors and not options.from_scratch:
+    if model.manifest.fixed_vectors and not from_scratch:
         network.encoder.embeddings.words.requires_grad_(False)
-    if options.freeze:
+    if freeze:
         network.encoder.embeddings.requires_grad_(False)
-        network.encoder.layers[: options.freeze].requires_grad_(False)
+        network.encoder.layers[:freeze].requires_grad_(False)
     return network
 
 
-def thaw(network: nn.Module) -> None:
+def unfreeze(network: nn.Module) -> None:
     for weight in network.parameters():
         weight.requires_grad_(weight.numel() > 0)  # DDP would wait for the gradient of an emptied sublayer
 
@@ -72,7 +76,7 @@ def drawn(name: str, shape: torch.Size, spread: float, generator: torch.Generato
     return torch.zeros(shape) if name.endswith("bias") else torch.ones(shape)
 
 
-def default_rate(hidden_size: int, exchange: str, *, random_head: bool) -> float:
+def default_lr(hidden_size: int, exchange: str, *, random_head: bool) -> float:
     """Wider models need lower rates. A head that is already good needs a lower one than a random head."""
     share = SIGN_RATE_SHARE if full_name(exchange) == "signsgd" else 1
     return share * (2e-4 if random_head else 8e-5) * min(2.0, (384 / hidden_size) ** 1.5)

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import islice
 from typing import TypeVar
 
 from tokenizers import Tokenizer
@@ -14,13 +13,11 @@ from bertsmith.data.examples import Examples
 from bertsmith.data.formats.header import shown
 from bertsmith.data.schema.labels import are_unnamed
 from bertsmith.errors import InputError
-from bertsmith.finetuning.datasets import Files
+from bertsmith.finetuning.datasets import DataFiles
 from bertsmith.inference.files import read_tokenizer
 from bertsmith.inference.hub import locate
 from bertsmith.model.io.folder import Model
 from bertsmith.options import DEFAULT_MODEL, MULTILINGUAL_MODEL, FinetuneOptions, ProfileOptions
-from bertsmith.pretraining.corpus.corpus import Corpus
-from bertsmith.report.terminal import only_errors
 
 log = logging.getLogger(__name__)
 
@@ -34,22 +31,14 @@ MOST_UNKNOWN_IN_WORD_LIST = 0.9  # a list of whole words lacks many by design
 ENGLISH_FERTILITY = 1.25
 # The English tokenizer's tokens for each of the multilingual one's: under 1 in English, jargon too; 1.8 in Indonesian.
 CLEARLY_WORSE = 1.15
-CORPUS_SENTENCES = 10_000
 
 
-def with_default_model(options: Tuning, files: Files | None) -> Tuning:
+def with_default_model(options: Tuning, files: DataFiles | None) -> Tuning:
     """Fill in --model if it was not given."""
     if options.model:
         return options
     model = choose_model(files.data.source, sample_words(files.data.texts)) if files else DEFAULT_MODEL
     return replace(options, model=model)
-
-
-def sample_corpus(corpus: Corpus) -> list[str]:
-    """Draw words from the start of a corpus, which may be too large to read for this."""
-    with only_errors():  # it is read again, whole
-        sentences = ((text,) for document in corpus.documents() for _, text in document.sentences)
-        return sample_words(list(islice(sentences, CORPUS_SENTENCES)))
 
 
 def choose_model(source: str, words: Sequence[str]) -> str:
@@ -85,7 +74,7 @@ def check_ids_are_named(model: Model, data: Examples, labels: Sequence[str]) -> 
     """Refuse ids that may stand for the classes of the model's head, in an order that nothing states."""
     own = model.manifest
     ids = list(map(str, range(len(own.labels))))
-    if own.task == data.task != "regression" and list(labels) == ids and not are_unnamed(own.labels):
+    if own.task == data.task and own.make_task().has_classes and list(labels) == ids and not are_unnamed(own.labels):
         raise InputError(
             f"{data.source} has ids for labels, and {model.name} has the classes {shown(own.labels, 5)}. To train its "
             "head on, give --classes FILE, with the name of each id on a line. For other classes, add --new-head."

@@ -14,6 +14,7 @@ from bertsmith.inference.manifest import MANIFEST
 from bertsmith.options import Location
 from bertsmith.redaction import cause_without_secrets, without_secrets
 
+RECIPE_FILE = "recipe.yaml"
 ONNX_FILE = "model.onnx"
 HEADS_FILE = "heads.safetensors"  # of the pretraining objectives that transformers does not know
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -27,13 +28,17 @@ _COMMITS: ContextVar[dict[str, str]] = ContextVar("commits")
 
 
 @contextmanager
-def pinned_commits(known: Mapping[str, str]) -> Iterator[dict[str, str]]:
-    """Yields the commit of each Hub name. Within the block, a name keeps its `known` one, or the first it gets."""
+def pinned_commits(known: Mapping[str, str]) -> Iterator[None]:
+    """Within the block, keep each Hub name to its `known` commit, or else to the first that it gets."""
     token = _COMMITS.set(dict(known))
     try:
-        yield _COMMITS.get()
+        yield
     finally:
         _COMMITS.reset(token)
+
+
+def used_commits() -> dict[str, str]:
+    return dict(_COMMITS.get())
 
 
 def locate(location: Location) -> Path:

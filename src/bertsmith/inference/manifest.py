@@ -14,14 +14,13 @@ from bertsmith.data.examples import Examples
 from bertsmith.data.repeats import TrainedTexts, text_hashes
 from bertsmith.data.schema.columns import Columns
 from bertsmith.data.schema.layouts import LAYOUTS
-from bertsmith.data.schema.opening import Known
+from bertsmith.data.schema.opening import Schema
 from bertsmith.data.segmentation import Segmentation
 from bertsmith.data.splits import HeldOut, fingerprint
 from bertsmith.errors import InputError
 from bertsmith.inference.files import read_json, refuse_newer, write_json
 from bertsmith.options import LayoutName, TaskName
-from bertsmith.tasks.base import Task
-from bertsmith.tasks.lookup import TASKS
+from bertsmith.tasks.base import Task, task_class
 
 MANIFEST = "bertsmith.json"
 GRAPH_CHECKSUM = "onnx_crc32"  # no field of `Manifest`, which is handed on to the models that start from this one
@@ -49,18 +48,18 @@ class Manifest:
     fixed_vectors: bool = False  # the word embeddings are a user's own, and training leaves them alone
 
     @property
-    def known(self) -> Known:
-        return Known(self.columns, self.task, self.labels, self.layout, self.separator)
+    def schema(self) -> Schema:
+        return Schema(self.columns, self.task, self.labels, self.layout, self.separator)
 
     @property
     def takes_pairs(self) -> bool:
         return self.split_text or (self.columns is not None and len(self.columns.text) == 2)
 
-    def its_task(self, layout: LayoutName | None = None) -> Task:
+    def make_task(self, layout: LayoutName | None = None) -> Task:
         layout = layout or self.layout
         first_metrics = LAYOUTS[layout].metrics if layout else ()
         segmentation = self.segmentation or Segmentation.assumed(by_character=self.by_character)
-        return TASKS[self.task](
+        return task_class(self.task)(
             self.labels, self.by_character, self.split_text, first_metrics, self.positive_label, (), segmentation
         )
 

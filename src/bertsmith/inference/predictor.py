@@ -12,7 +12,7 @@ from bertsmith.data.examples import Text, Words
 from bertsmith.data.formats.json_records import SURROGATE
 from bertsmith.data.tokens import Tokens, naming_rows
 from bertsmith.errors import InputError
-from bertsmith.global_state import as_found
+from bertsmith.global_state import preserve_global_state
 from bertsmith.inference.manifest import Manifest
 from bertsmith.inference.session import Session
 from bertsmith.results import Answer
@@ -21,13 +21,13 @@ from bertsmith.tasks.base import Task
 Spread = Callable[..., Iterable[np.ndarray]]  # as `map`
 
 
-class Network(Protocol):
+class Runnable(Protocol):
     def logits(self, tokens: Tokens) -> np.ndarray:
         """[answers, classes] for one batch."""
 
 
 def run(
-    network: Network,
+    network: Runnable,
     tokens: Tokens,
     keep: Callable[[np.ndarray], np.ndarray] = np.asarray,
     spread: Spread = map,
@@ -41,7 +41,7 @@ def run(
 
 
 def _start(
-    network: Network, tokens: Tokens, keep: Callable[[np.ndarray], np.ndarray], spread: Spread
+    network: Runnable, tokens: Tokens, keep: Callable[[np.ndarray], np.ndarray], spread: Spread
 ) -> Callable[[], np.ndarray]:
     """Hands out the batches. The function that it returns waits for them."""
     batches = (network.batches if isinstance(network, Session) else by_length)(tokens.lengths)
@@ -50,14 +50,14 @@ def _start(
 
 
 @contextmanager
-def spreading(network: Network) -> Iterator[Spread]:
+def spreading(network: Runnable) -> Iterator[Spread]:
     """Over a session's lanes. PyTorch stays in the caller's thread, whose settings and device it has."""
     with network.lanes() if isinstance(network, Session) else nullcontext() as lanes:
         yield lanes.map if lanes else map
 
 
-class Parts(NamedTuple):
-    network: Network
+class LoadedModel(NamedTuple):
+    network: Runnable
     tokenizer: Tokenizer
     manifest: Manifest
 
@@ -67,17 +67,17 @@ class Chunk(NamedTuple):
     place: Callable[[int], str]  # of each, for messages
 
 
-def answer(parts: Parts, chunks: Iterable[Chunk], *, ahead: bool) -> Iterator[list[Answer]]:
+def answer(parts: LoadedModel, chunks: Iterable[Chunk], *, ahead: bool) -> Iterator[list[Answer]]:
     """With `ahead`, the next chunk is read and tokenized while the model runs, so answers wait for it to arrive."""
     network, tokenizer, manifest = parts
-    task = manifest.its_task()
+    task = manifest.make_task()
 
     def start(chunk: Chunk, spread: Spread) -> Callable[[], list[Answer]]:
         rows = _rows(chunk, task, manifest)
         with naming_rows(chunk.place):
             data = task.unlabelled(tokenizer, rows)
         logits = _start(network, data.tokens, checked, spread)
-        return lambda: list(task.predictions(logits(), data, rows))
+        return lambda: list(task.decode(logits(), data, rows))
 
     def checked(logits: np.ndarray) -> np.ndarray:
         if logits.shape[1] != len(manifest.labels):
@@ -116,7 +116,7 @@ def _rows(chunk: Chunk, task: Task, manifest: Manifest) -> list[Text]:
 class Predictor:
     """A loaded model."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: LoadedModel) -> None:
         self._parts, self._has_run = parts, False
 
     @property
@@ -137,6 +137,8 @@ class Predictor:
             return Chunk(given[first : first + CHUNK_ROWS], lambda index: f"Text {first + index + 1}")
 
         chunks = map(chunk, range(0, len(given), CHUNK_ROWS))
-        with nullcontext() if self._has_run else as_found():  # tokenizers reads its number of threads at first use
+        with (
+            nullcontext() if self._has_run else preserve_global_state()
+        ):  # tokenizers reads its number of threads at first use
             self._has_run |= bool(given)
             return [each for answers in answer(self._parts, chunks, ahead=len(given) > CHUNK_ROWS) for each in answers]

@@ -60,4 +60,4 @@ class Session:
     def logits(self, tokens: Tokens) -> np.ndarray:
         padded = tokens.padded()
         (logits,) = self._session.run(["logits"], {name: padded[name] for name in self._inputs})
-        return logits if tokens.marks is None else logits[padded["attention_mask"] == 1][tokens.marks]
+        return logits if tokens.word_starts is None else logits[padded["attention_mask"] == 1][tokens.word_starts]

@@ -83,12 +83,12 @@ def _head_forward(
     result: np.ndarray,
 ) -> None:
     size, wide = query.shape[2], filled(length)
-    operand, turned = np.zeros((wide, filled(size)), f32), np.zeros((size, wide), f32)
+    operand, transposed = np.zeros((wide, filled(size)), f32), np.zeros((size, wide), f32)
     scores, mixed = np.empty((wide, wide), f32), np.empty_like(operand)
     _fetch(query, first, length, head, operand)
-    _transpose(operand, length, turned)
+    _transpose(operand, length, transposed)
     _fetch(key, first, length, head, operand)
-    multiply(operand, turned, scores, length, size, length)
+    multiply(operand, transposed, scores, length, size, length)
 
     highest, total, scale = scores[0].copy(), np.zeros(wide, f32), f32(1) / np.sqrt(f32(size))
     for k in range(length):
@@ -126,12 +126,12 @@ def _head_backward(
 ) -> None:
     (query, key, value), (of_query, of_key, of_value) = inputs, gradients
     size, wide = query.shape[2], filled(length)
-    operand, turned = np.zeros((wide, filled(size)), f32), np.zeros((size, wide), f32)
+    operand, transposed = np.zeros((wide, filled(size)), f32), np.zeros((size, wide), f32)
     of_scores, dropped, found = np.empty((wide, wide), f32), np.zeros((wide, wide), f32), np.zeros_like(operand)
     _fetch(grad, first, length, head, operand)
-    _transpose(operand, length, turned)
+    _transpose(operand, length, transposed)
     _fetch(value, first, length, head, found)
-    multiply(found, turned, of_scores, length, size, length)
+    multiply(found, transposed, of_scores, length, size, length)
 
     mean, scale = np.zeros(wide, f32), f32(1) / np.sqrt(f32(size))
     for k in range(length):

@@ -2,23 +2,21 @@
 
 from collections.abc import Mapping
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from bertsmith.data.tokens import Tokens
-from bertsmith.inference.cores import limited_torch_threads
 from bertsmith.kernels.precision import computing_in
 from bertsmith.model.encoder import ACTIVATIONS, Encoder, Linear, hidden_norm
+from bertsmith.model.network import Network
 from bertsmith.model.packed import Packed
 from bertsmith.model.spec import Spec
 
 
-class Classifier(nn.Module):
+class Classifier(Network):
     def __init__(self, spec: Spec, classes: int) -> None:
         """The weights have shapes but no values until `assign`."""
         super().__init__()
-        self.spec = spec
+        self.spec, self.task, self.outputs, self.takes_token_types = spec, spec.task, classes, spec.segments > 1
         with torch.device("meta"):
             self.encoder = Encoder(spec)
             self.pooler = Linear(spec.hidden_size, spec.hidden_size, spec.pooler_bias) if spec.has_pooler else None
@@ -28,10 +26,6 @@ class Classifier(nn.Module):
     def assign(self, weights: Mapping[str, Tensor]) -> "Classifier":
         self.load_state_dict(weights, assign=True)
         return self.eval()
-
-    @property
-    def device(self) -> torch.device:
-        return self.head.weight.device
 
     def states(self, batch: Packed) -> Tensor:
         """[answers, hidden]"""
@@ -60,8 +54,3 @@ class Classifier(nn.Module):
         # For the same reason, and because it costs nothing, the head never runs in 16 bits.
         with computing_in(torch.float32, states.device):
             return self.head(self.pool(states.float()))
-
-    @torch.no_grad()
-    @limited_torch_threads()
-    def logits(self, tokens: Tokens) -> np.ndarray:
-        return self(Packed.of(tokens, self.device)).cpu().numpy()

@@ -25,7 +25,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "tanh": torch.tanh,
 }
 
-Rounder = Callable[[Tensor], Tensor]
+FakeQuantizer = Callable[[Tensor], Tensor]
 Norm = nn.LayerNorm | nn.Identity
 
 
@@ -34,13 +34,13 @@ def hidden_norm(spec: Spec, *, present: bool) -> Norm:
 
 
 class Linear(nn.Linear):
-    rounders: tuple[Rounder, ...] = ()  # of its input, one after the other
+    fake_quantizers: tuple[FakeQuantizer, ...] = ()  # of its input, one after the other
 
     def reset_parameters(self) -> None:
         """Weights are always assigned after construction, and torch's own start warns about empty matrices."""
 
     def rounded(self, x: Tensor) -> Tensor:
-        for rounder in self.rounders:
+        for rounder in self.fake_quantizers:
             x = rounder(x)
         return x
 
@@ -62,7 +62,7 @@ class Embeddings(nn.Module):
         self.first_position = spec.first_position
         self.rate = spec.hidden_dropout
         self.words: nn.Module = Embedding(spec.vocab_size, spec.embedding_size)
-        self.positions = None if spec.thetas else Embedding(spec.positions, spec.embedding_size)
+        self.positions = None if spec.rope_thetas else Embedding(spec.positions, spec.embedding_size)
         self.segments = Embedding(spec.segments, spec.embedding_size) if spec.segments else None
         self.norm = nn.LayerNorm(spec.embedding_size, spec.norm_eps, bias=spec.norm_bias)
         self.widen = Linear(spec.embedding_size, spec.hidden_size) if spec.embedding_size != spec.hidden_size else None
@@ -117,13 +117,13 @@ class Attention(Sublayer):
         heads, bias, normed = spec.heads[layer], spec.attention_bias, layer > 0 or not spec.norm_first
         super().__init__(spec, heads, spec.head_size, spec.attention_output_dropout, bias=bias, normed=normed)
         self.score_rate = spec.attention_dropout
-        self.theta = spec.thetas[layer] if spec.thetas else None
-        self.reach = spec.reaches[layer] if spec.reaches else None
+        self.theta = spec.rope_thetas[layer] if spec.rope_thetas else None
+        self.reach = spec.sliding_windows[layer] if spec.sliding_windows else None
         self.query = Linear(spec.hidden_size, heads * spec.head_size, bias)
         self.key = Linear(spec.hidden_size, heads * spec.head_size, bias)
         self.value = Linear(spec.hidden_size, heads * spec.head_size, bias)
 
-    def turned(self, x: Tensor, batch: Packed) -> Tensor:
+    def apply_rotary(self, x: Tensor, batch: Packed) -> Tensor:
         """Queries or keys [tokens, heads, head size], with their positions if those are rotary."""
         return x if self.theta is None else rotate(x, batch.turns(self.theta, self.unit_size))
 
@@ -133,7 +133,7 @@ class Attention(Sublayer):
         if not self.units:
             return residual, asking[:, :0]  # through the norm, whose gradient DDP waits for
         hidden = self.entering(hidden) if first_only else asking
-        if not self.query.rounders == self.key.rounders == self.value.rounders:
+        if not self.query.fake_quantizers == self.key.fake_quantizers == self.value.fake_quantizers:
             products = self.query(asking), self.key(hidden), self.value(hidden)
         elif first_only and self.training and self.theta is None and hidden.is_cpu:
             return residual, self._reordered(asking, self.key.rounded(hidden), batch)
@@ -142,7 +142,10 @@ class Attention(Sublayer):
             query = self.query(asking) if first_only else self.query.of_rounded(shared)
             products = query, self.key.of_rounded(shared), self.value.of_rounded(shared)
         query, key, value = (x.unflatten(1, (self.units, -1)) for x in products)
-        query, key = query if first_only else self.turned(query, batch), self.turned(key, batch)  # no angle at 0
+        query, key = (
+            query if first_only else self.apply_rotary(query, batch),
+            self.apply_rotary(key, batch),
+        )  # no angle at 0
         rate = self.score_rate * self.training
         mixed = attention(query, key, value, batch.layout, first_only=first_only, rate=rate, reach=self.reach)
         return residual, mixed.flatten(1)

@@ -47,5 +47,5 @@ class Packed:
     def of(tokens: Tokens, device: torch.device) -> "Packed":
         arrays = np.stack([tokens.ids, tokens.segments, tokens.positions], dtype=np.int64)
         ids, segments, positions = send(arrays, device)
-        marked = None if tokens.marks is None else send(np.flatnonzero(tokens.marks), device)
+        marked = None if tokens.word_starts is None else send(np.flatnonzero(tokens.word_starts), device)
         return Packed(ids, segments, positions, send(tokens.starts, device), Layout.of(tokens.lengths, device), marked)

@@ -94,7 +94,7 @@ class Rounding:
 
 def recorded(linear: Linear) -> tuple[Rounding, ...]:
     """Without what training adds for the time being."""
-    return tuple(rounder for rounder in linear.rounders if isinstance(rounder, Rounding))
+    return tuple(rounder for rounder in linear.fake_quantizers if isinstance(rounder, Rounding))
 
 
 def linears(network: nn.Module) -> dict[str, Linear]:

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, TypeVar
 
+from bertsmith.registry import DEFAULT_TASK, TaskName
+from bertsmith.tasks.base import task_class
+
 T = TypeVar("T")
 Activation = Literal["gelu", "gelu_tanh", "relu", "tanh"]
 
@@ -25,13 +28,15 @@ class Spec:
     hidden_dropout: float
     attention_dropout: float
     attention_output_dropout: float
-    per_token: bool = False  # a tagger: the head reads every token
+    task: TaskName = DEFAULT_TASK
 
     # From here on the defaults are BERT's, and only ModernBERT departs from them.
     norm_first: bool = False  # of a sublayer's input, not its sum; the lowest has none, and one ends the stack
     gated: bool = False  # a neuron's activation is multiplied by a second product
-    thetas: tuple[float, ...] = ()  # per layer, the base of its rotary positions; then there is no table of positions
-    reaches: tuple[int | None, ...] = ()  # per layer, how many tokens to each side attention sees; None for all
+    rope_thetas: tuple[
+        float, ...
+    ] = ()  # per layer, the base of its rotary positions; then there is no table of positions
+    sliding_windows: tuple[int | None, ...] = ()  # per layer, how many tokens to each side attention sees; None for all
     neuron_dropout: float | None = None  # where there is one, it takes the place of that on the feed-forward's output
     mean_pooling: bool = False  # a row's answer comes from the mean of its tokens, not from the first
     shared_pooler: bool = False  # it ends in a norm, and taggers and the masked language model have it too
@@ -39,6 +44,11 @@ class Spec:
     mlp_bias: bool = True
     norm_bias: bool = True
     pooler_bias: bool = True
+
+    @property
+    def per_token(self) -> bool:
+        """Whether the head reads every token, as a tagger's does."""
+        return task_class(self.task).per_token
 
     @property
     def max_length(self) -> int:
@@ -58,5 +68,9 @@ class Spec:
             return tuple(per_layer[layer] for layer in layers if per_layer)
 
         return replace(
-            self, heads=kept(self.heads), widths=kept(self.widths), thetas=kept(self.thetas), reaches=kept(self.reaches)
+            self,
+            heads=kept(self.heads),
+            widths=kept(self.widths),
+            rope_thetas=kept(self.rope_thetas),
+            sliding_windows=kept(self.sliding_windows),
         )

@@ -13,21 +13,17 @@ from bertsmith.model.classifier import Classifier
 from bertsmith.model.encoder import Attention, Embeddings, FeedForward, Linear, Norm, Sublayer
 from bertsmith.model.rounding import recorded
 from bertsmith.model.spec import Activation
-from bertsmith.onnx_export.graph import FUSED, Graph
+from bertsmith.onnx_export.graph import FUSED, Graph, Inputs
 from bertsmith.onnx_export.indices import Indices
 from bertsmith.onnx_export.int8 import neuron_range
-from bertsmith.options import Processor
 
 FUSED_ACTIVATIONS = {"gelu": "BiasGelu", "gelu_tanh": "FastGelu"}
 ABSENT = ""  # ONNX's name for an optional input that is left out
 
 
-def build_graph(network: Classifier, *, int8: bool, processor: Processor = "any") -> bytes:
-    graph = Graph(int8=int8, processor=processor)
-    ids = graph.input("input_ids")
-    mask = graph.input("attention_mask")
-    at = Indices(graph, mask)
-    hidden = _embeddings(graph, network.encoder.embeddings, ids, at)
+def add_classifier(network: Classifier, graph: Graph, inputs: Inputs) -> str:
+    at = Indices(graph, inputs.mask)
+    hidden = _embeddings(graph, network.encoder.embeddings, inputs, at)
     for sublayer, first_only in network.encoder.sublayers():
         if isinstance(sublayer, Attention):
             hidden = _attention(graph, sublayer, hidden, at, first_only=first_only)
@@ -42,26 +38,16 @@ def build_graph(network: Classifier, *, int8: bool, processor: Processor = "any"
     if pooler is not None:
         product = graph.node("MatMul", graph.rounded(hidden, recorded(pooler)), pooler.weight.T)
         hidden = _norm(graph, network.pooler_norm, _activate(graph, product, pooler, network.spec.pooler_activation))
-    logits = graph.node("Gemm", graph.rounded(hidden, recorded(head)), head.weight, head.bias, transB=1)
-    if not network.spec.per_token:
-        return graph.finish(logits, ["batch", head.out_features])
-    return graph.finish(_unpacked(graph, logits, mask), ["batch", "sequence", head.out_features])
+    return graph.node("Gemm", graph.rounded(hidden, recorded(head)), head.weight, head.bias, transB=1)
 
 
-def _unpacked(graph: Graph, packed: str, mask: str) -> str:
-    """Each token's values back at its place in the inputs. Padding gets those of some real token."""
-    node = graph.node
-    so_far = node("CumSum", node("Reshape", mask, [-1]), 0)
-    return node("Gather", packed, node("Reshape", node("Sub", so_far, 1), node("Shape", mask)))
-
-
-def _embeddings(graph: Graph, embeddings: Embeddings, ids: str, at: Indices) -> str:
+def _embeddings(graph: Graph, embeddings: Embeddings, inputs: Inputs, at: Indices) -> str:
     def packed(padded: str) -> str:
         return graph.node("Gather", graph.node("Reshape", padded, [-1]), at.real)
 
-    x = graph.lookup(embeddings.get_parameter("words.weight"), packed(ids))  # [tokens, embedding]
+    x = graph.lookup(embeddings.get_parameter("words.weight"), packed(inputs.ids))  # [tokens, embedding]
     if (segments := embeddings.segments) is not None:
-        segment = packed(graph.input("token_type_ids")) if segments.num_embeddings > 1 else 0
+        segment = packed(inputs.token_types) if inputs.token_types else 0
         x = graph.node("Add", x, graph.node("Gather", segments.weight, segment))
     if embeddings.positions is not None:
         positions = embeddings.positions.weight[embeddings.first_position :]
@@ -84,7 +70,7 @@ def _attention(graph: Graph, sublayer: Attention, hidden: str, at: Indices, *, f
         """The fused operator can add the biases, unless a rotation must come after them."""
         return graph.product(x, linear) if theta is None else _linear(graph, x, linear)
 
-    def turned(x: str) -> str:
+    def apply_rotary(x: str) -> str:
         if theta is None:
             return x
         # The operator wants rows no longer than its table, so each token is a row.
@@ -92,8 +78,8 @@ def _attention(graph: Graph, sublayer: Attention, hidden: str, at: Indices, *, f
         return node("Squeeze", rows, [1])
 
     query = product(asking, sublayer.query)
-    query = node("Unsqueeze", query, [1]) if first_only else node("Gather", turned(query), slots.queries)
-    key = node("Gather", turned(product(hidden, sublayer.key)), slots.keys)
+    query = node("Unsqueeze", query, [1]) if first_only else node("Gather", apply_rotary(query), slots.queries)
+    key = node("Gather", apply_rotary(product(hidden, sublayer.key)), slots.keys)
     value = node("Gather", product(hidden, sublayer.value), slots.keys)
     bias = torch.cat([sublayer.query.bias, sublayer.key.bias, sublayer.value.bias]) if theta is None else ABSENT
     settings = {"num_heads": sublayer.units, "mask_filter_value": -1e30, "domain": FUSED}

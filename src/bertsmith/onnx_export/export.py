@@ -1,5 +1,6 @@
 """Writing model.onnx. No graph is kept before it has been compared with PyTorch."""
 
+from functools import singledispatch
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +11,13 @@ from bertsmith.inference.files import atomic
 from bertsmith.inference.session import Session
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.io.folder import Model
+from bertsmith.model.network import Network
 from bertsmith.model.rounding import linears
-from bertsmith.onnx_export.encoder import build_graph
+from bertsmith.onnx_export.encoder import add_classifier
+from bertsmith.onnx_export.graph import Graph, Inputs
 from bertsmith.onnx_export.int8 import simulated
 from bertsmith.options import Processor
+from bertsmith.tasks.head import head_class
 
 LARGEST_FILE = 2**31  # protobuf's limit
 FP32_TOLERANCE = 1e-3
@@ -32,6 +36,23 @@ SAMPLE_TEXTS = (
     "This is the worst update so far: the app crashes whenever I open the settings.",
     "She scored twice in the second half, and the team reached the final for the first time.",
 )
+
+
+@singledispatch
+def add_network(network: Network, graph: Graph, inputs: Inputs) -> str:
+    """Write a network into the graph, and return the name of its logits [rows or packed tokens, outputs]."""
+    raise NotImplementedError(type(network))
+
+
+add_network.register(add_classifier)
+
+
+def build_graph(network: Network, *, int8: bool, processor: Processor = "any") -> bytes:
+    graph = Graph(int8=int8, processor=processor)
+    ids, mask = graph.input("input_ids"), graph.input("attention_mask")
+    inputs = Inputs(ids, mask, graph.input("token_type_ids") if network.takes_token_types else None)
+    head_class(network.task).write_output(graph, add_network(network, graph, inputs), mask, network.outputs)
+    return graph.serialize()
 
 
 def check_size(model: Model, *, int8: bool) -> None:
@@ -53,7 +74,7 @@ def write_onnx(network: Classifier, path: Path, sample: Tokens, *, int8: bool, p
         allowed = INT8_TOLERANCE * size + ROUNDING_ERRORS_ALLOWED * _rms(expected - exact)
     else:
         expected, allowed = exact, FP32_TOLERANCE * size
-    if any(linear.rounders for linear in linears(network).values()):  # the model's own rounding has ties too
+    if any(linear.fake_quantizers for linear in linears(network).values()):  # the model's own rounding has ties too
         unrounded = Classifier(network.spec, network.head.out_features).assign(network.state_dict())
         allowed += ROUNDING_ERRORS_ALLOWED * _rms(unrounded.logits(sample) - exact)
     with atomic(path) as file:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -19,6 +19,14 @@ LEAST_PACKED = 4096  # integers; fewer would not pay for the table that unpacks 
 PROBE_SIZE = 16
 
 Input = str | int | Sequence[int] | np.generic | np.ndarray | Tensor
+
+
+class Inputs(NamedTuple):
+    """The names of padded values [rows, sequence]."""
+
+    ids: str
+    mask: str
+    token_types: str | None
 
 
 class Graph:
@@ -158,7 +166,9 @@ class Graph:
         rows = self.node("Cast", self.node("Gather", self._integers(integers), indices), to=TensorProto.FLOAT)
         return self.node("Mul", rows, self.node("Gather", scales, indices))
 
-    def finish(self, logits: str, shape: Sequence[str | int]) -> bytes:
-        self._graph.node.append(helper.make_node("Identity", [logits], ["logits"]))
-        self._graph.output.append(helper.make_tensor_value_info("logits", TensorProto.FLOAT, shape))
+    def output(self, name: str, value: str, shape: Sequence[str | int]) -> None:
+        self._graph.node.append(helper.make_node("Identity", [value], [name]))
+        self._graph.output.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, shape))
+
+    def serialize(self) -> bytes:
         return self._model.SerializeToString()

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from bertsmith.model.classifier import Classifier
-from bertsmith.model.encoder import Rounder
+from bertsmith.model.encoder import FakeQuantizer
 from bertsmith.model.rounding import LEAST_SCALE, Rounding, linears, recorded, straight_through
 from bertsmith.options import Processor
 
@@ -24,7 +24,7 @@ LARGEST_EMBEDDING = 127
 COARSE_BITS = 4  # rows that were quantized to this many bits or fewer keep their own levels
 GRID_TOLERANCE = 1e-4  # of a step
 
-R = TypeVar("R", bound=Rounder)
+R = TypeVar("R", bound=FakeQuantizer)
 
 
 @dataclass(frozen=True)
@@ -73,14 +73,14 @@ def token_ranges(network: Classifier) -> dict[str, TokenRange]:
 
 def largest_integers(network: Classifier, processor: Processor) -> dict[str, int]:
     """By the names of the matrices that are stored in int8."""
-    looked_up = ("words",) if network.spec.thetas else ("words", "positions")
+    looked_up = ("words",) if network.spec.rope_thetas else ("words", "positions")
     tables = {f"encoder.embeddings.{table}.weight": LARGEST_EMBEDDING for table in looked_up}
     return tables | {f"{name}.weight": LARGEST_WEIGHT[processor] for name in token_ranges(network)}
 
 
-def in_int8(rounders: Sequence[R], span: TokenRange) -> tuple[tuple[R, ...], TokenRange]:
+def in_int8(fake_quantizers: Sequence[R], span: TokenRange) -> tuple[tuple[R, ...], TokenRange]:
     """What is left of a layer's own rounders, and the int8 rounding that follows them."""
-    left = tuple(each for each in rounders if each not in (Rounding(8, True), Rounding(8, False)))
+    left = tuple(each for each in fake_quantizers if each not in (Rounding(8, True), Rounding(8, False)))
     return left, ROUNDED_BEFORE if left else span  # a rounded GELU can lie below its minimum
 
 
@@ -135,5 +135,5 @@ def simulated(network: Classifier, processor: Processor = "any") -> Classifier:
     layers = linears(twin)
     for name, span in token_ranges(twin).items():
         own, span = in_int8(recorded(layers[name]), span)
-        layers[name].rounders = (*own, span)
+        layers[name].fake_quantizers = (*own, span)
     return twin

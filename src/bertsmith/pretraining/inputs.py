@@ -3,15 +3,17 @@
 import hashlib
 import logging
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from bertsmith.data.coverage import sample_words
 from bertsmith.data.formats.table import counted
 from bertsmith.data.tokens import limit_length
 from bertsmith.errors import InputError
-from bertsmith.finetuning.start_model import check_readable, sample_corpus
+from bertsmith.finetuning.start_model import check_readable
 from bertsmith.inference.files import lies_in
 from bertsmith.model.io.folder import Model, open_model
 from bertsmith.options import Location, PretrainOptions, listed, spelled
@@ -28,23 +30,25 @@ from bertsmith.pretraining.objectives.suitability import check_layouts, check_us
 from bertsmith.pretraining.vocab.tokenizer import named_tokenizer, trained_tokenizer
 from bertsmith.pretraining.vocab.vocabulary import Vocabulary
 from bertsmith.pretraining.vocab.words import read_lexicon
+from bertsmith.report.terminal import only_errors
 from bertsmith.runs.record import model_fingerprint
 
 log = logging.getLogger(__name__)
 
+CORPUS_SENTENCES = 10_000
 LONGEST_ROW = 8192
 WORD_SOURCES = ("tokenizer", "vocab", "vectors")
 
 
 @dataclass(frozen=True)
-class Sources:
+class PretrainingInputs:
     corpus: Corpus
     evaluations: dict[str, Corpus]
     test: Corpus | None
     words: dict[str, str]  # fingerprints of what a new model's words come from
 
     @staticmethod
-    def read(options: PretrainOptions) -> "Sources":
+    def read(options: PretrainOptions) -> "PretrainingInputs":
         _check_options(options)
         _check_outputs_are_outside(options)
 
@@ -54,7 +58,7 @@ class Sources:
         evaluations = {location: corpus(location) for location in listed(options.eval)}
         test = corpus(options.test) if options.test else None
         held = {file.path.resolve() for each in (*evaluations.values(), test) if each for file in each.files}
-        return Sources(
+        return PretrainingInputs(
             Corpus.of(listed(options.corpus), options, codes=options.codes, without=held),
             evaluations,
             test,
@@ -71,7 +75,7 @@ class Sources:
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PretrainingSetup:
     model: Model
     mix: Mix
     length: int
@@ -86,16 +90,16 @@ class Prepared:
         return float(-(shares * np.log(shares)).sum())
 
 
-def prepare(sources: Sources, options: PretrainOptions) -> Prepared:
+def prepare(inputs: PretrainingInputs, options: PretrainOptions) -> PretrainingSetup:
     mix = Mix.of(options)
-    model, length = _start(sources.corpus, options)
+    model, length = _start(inputs.corpus, options)
     pieces = Vocabulary.of(model.tokenizer, model.tokenizer_config, str(options.tokenizer or model.name))
     masking = Masking(options.mask_share, options.mask_unit, options.max_predictions)
 
     def whole(corpus: Corpus) -> Part:
         return Part.whole(corpus.name, open_store(corpus, model.tokenizer, options.store))
 
-    corpus = whole(sources.corpus)
+    corpus = whole(inputs.corpus)
     # A piece that only held-out text has is as rare as any.
     idf = np.where(corpus.store.counts > 0, corpus.store.idf, np.log(len(corpus.begins)))
 
@@ -106,15 +110,15 @@ def prepare(sources: Sources, options: PretrainOptions) -> Prepared:
 
     check_words(corpus, model.tokenizer)
     check_usable(sampler(corpus).passages, mix)
-    names = ["validation"] * (not sources.evaluations) + ["test"] * (not sources.test)
-    validations = {name: whole(each) for name, each in sources.evaluations.items()}
-    tests = [whole(sources.test)] if sources.test else []
+    names = ["validation"] * (not inputs.evaluations) + ["test"] * (not inputs.test)
+    validations = {name: whole(each) for name, each in inputs.evaluations.items()}
+    tests = [whole(inputs.test)] if inputs.test else []
     corpus = without_copies(corpus, [*validations.values(), *tests])
     training, *held = divided(corpus, [f"the {name} part of {corpus.name}" for name in names], options.seed)
     for name, part in zip(["training", *names], [training, *held], strict=True):
         log.info(f"For {name}: {counted(len(part.begins), 'document')}, {counted(part.tokens, 'token')}")
     validations, test = validations or {"held out": held[0]}, (tests or held)[-1]
-    return Prepared(
+    return PretrainingSetup(
         model,
         mix,
         length,
@@ -122,6 +126,13 @@ def prepare(sources: Sources, options: PretrainOptions) -> Prepared:
         {name: sampler(each) for name, each in validations.items()},
         sampler(test),
     )
+
+
+def sample_corpus(corpus: Corpus) -> list[str]:
+    """Draw words from the start of a corpus, which may be too large to read for this."""
+    with only_errors():  # it is read again, whole
+        sentences = ((text,) for document in corpus.documents() for _, text in document.sentences)
+        return sample_words(list(islice(sentences, CORPUS_SENTENCES)))
 
 
 def _check_options(options: PretrainOptions) -> None:

@@ -15,13 +15,13 @@ from bertsmith.errors import InputError
 from bertsmith.kernels.attention import send
 from bertsmith.options import PretrainOptions
 from bertsmith.pretraining.memory import pass_tokens
-from bertsmith.pretraining.network import Network
+from bertsmith.pretraining.network import PretrainingNetwork
 from bertsmith.pretraining.objectives.batches import Batch, Rows, Sampler, labelled
 from bertsmith.pretraining.objectives.mix import Mix, Tasks
 from bertsmith.report.summary import describe
 from bertsmith.results import Metrics
 from bertsmith.training.checkpoints import DIVERGENCE_ADVICE
-from bertsmith.training.job import Job, Outcome, Step, micro_batches
+from bertsmith.training.job import Job, Step, TrainingState, micro_batches
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class _Pass:
 
 @dataclass(frozen=True)
 class Pretraining:
-    network: Network
+    network: PretrainingNetwork
     mix: Mix
     training: Sampler
     options: PretrainOptions
@@ -66,14 +66,14 @@ class Pretraining:
             between_evaluations=self._between_evaluations,
         )
 
-    def rows(self, so_far: Outcome) -> tuple[list[str], Rows]:
+    def rows(self, so_far: TrainingState) -> tuple[list[str], Rows]:
         """Every process makes all of a step's rows, so each knows how many labels the step has."""
         rng = np.random.default_rng([self.options.seed, so_far.steps, 1])  # two numbers are Shuffle's
         tasks = self.mix.tasks(so_far, rng)
         examples = self.training.examples(tasks, self._shuffle.batch(so_far.steps), self.options.batch_size, rng)
         return tasks, labelled(examples, [name for name in tasks if name in self.mix.trained])
 
-    def step(self, so_far: Outcome) -> Step[_Pass]:
+    def step(self, so_far: TrainingState) -> Step[_Pass]:
         (tasks, rows), device = self.rows(so_far), self.network.device
         lengths = rows.group_lengths
         groups = np.arange(len(lengths))
@@ -109,7 +109,7 @@ class Pretraining:
         log.info(f"Before training: {describe(losses)}")
         return RUINED * self._score(losses)
 
-    def _between_evaluations(self, plan: Outcome) -> int:
+    def _between_evaluations(self, plan: TrainingState) -> int:
         tokens = TRAINED_PER_SCORED * SCORED_TOKENS * len(self.mix.trained)
         unit = 1 if plan.planned_tokens else self.options.batch_size * self._row_length
         return max(plan.planned // MOST_EVALUATIONS, math.ceil(tokens / unit))

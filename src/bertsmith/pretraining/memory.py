@@ -5,7 +5,7 @@ import os
 import torch
 
 from bertsmith.inference.cores import usable_memory
-from bertsmith.pretraining.network import Network
+from bertsmith.pretraining.network import PretrainingNetwork
 from bertsmith.training.job import usual_pass_tokens
 
 # Of a device's whole memory. What is free changes, and a resumed run must cut its steps as before.
@@ -14,7 +14,7 @@ WEIGHT_COPIES = 4  # with gradients and AdamW's two moments
 FLOAT_BYTES = 4
 
 
-def pass_tokens(network: Network, length: int, *, recompute: bool) -> int:
+def pass_tokens(network: PretrainingNetwork, length: int, *, recompute: bool) -> int:
     spec, device = network.spec, network.device
     # What the backward pass needs of each layer. On a CPU, dropout keeps two copies of the attention scores.
     scores = 2 * length * (device.type == "cpu")

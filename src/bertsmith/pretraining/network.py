@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from bertsmith.errors import InputError
-from bertsmith.finetuning.start import drawn, thaw, with_dropout
+from bertsmith.finetuning.start import drawn, unfreeze, with_dropout
 from bertsmith.inference.hub import HEADS_FILE
 from bertsmith.model.encoder import ACTIVATIONS, Encoder, Linear
 from bertsmith.model.io.folder import Model
@@ -16,6 +16,7 @@ from bertsmith.model.io.weights import LANGUAGE
 from bertsmith.pretraining.objectives.batches import Batch
 from bertsmith.pretraining.objectives.heads import Shared
 from bertsmith.pretraining.objectives.registry import OBJECTIVES
+from bertsmith.registry import DEFAULT_TASK
 from bertsmith.training.weights import WORDS
 
 POSITIONS = "encoder.embeddings.positions.weight"
@@ -47,13 +48,13 @@ class FixedVectors(nn.Module):
         return self.table.index_copy(0, self.rows, self.learned)
 
 
-class Network(nn.Module):
+class PretrainingNetwork(nn.Module):
     def __init__(
         self, model: Model, objectives: Sequence[str], *, seed: int = 0, dropout: float | None = None, tasks: int = 0
     ) -> None:
         """Weights that the model lacks are drawn, and `new` names them. There are vectors for so many `tasks`."""
         super().__init__()
-        self.spec = spec = replace(with_dropout(model.config.spec, dropout), per_token=False)
+        self.spec = spec = replace(with_dropout(model.config.spec, dropout), task=DEFAULT_TASK)
         with torch.device("meta"):
             self.encoder = Encoder(spec)
             heads = {name: OBJECTIVES[name].head(spec) for name in objectives}
@@ -72,7 +73,7 @@ class Network(nn.Module):
                 stored[name] *= (spec.hidden_size / shapes[name].shape[1]) ** 0.5
         self.load_state_dict({name: stored[name] for name in shapes}, assign=True)
         self.task_vectors = nn.Parameter(torch.zeros(tasks, spec.embedding_size)) if tasks else None
-        thaw(self)
+        unfreeze(self)
         self.eval()
 
     @property

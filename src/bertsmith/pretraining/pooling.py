@@ -11,7 +11,7 @@ from bertsmith.model.io.folder import Model
 from bertsmith.model.io.sentence_transformers import Mode, Pipeline
 from bertsmith.model.packed import Packed
 from bertsmith.options import Pooling
-from bertsmith.pretraining.network import Network
+from bertsmith.pretraining.network import PretrainingNetwork
 from bertsmith.pretraining.objectives.heads import PROJECTION_SIZE, QuickThoughts
 
 
@@ -19,7 +19,7 @@ def heads_for(pooling: Pooling) -> list[str]:
     return ["rg"] if pooling == "projection" else []
 
 
-def dimensions(network: Network, pooling: Pooling) -> int:
+def dimensions(network: PretrainingNetwork, pooling: Pooling) -> int:
     return PROJECTION_SIZE if pooling == "projection" else network.spec.hidden_size
 
 
@@ -41,7 +41,7 @@ def pool(states: Tensor, tokens: Tokens, mode: Mode, skipped: int = 0) -> Tensor
     return sums / (totals.sqrt() if mode == "mean_sqrt_len_tokens" else totals)
 
 
-def pooled(network: Network, states: Tensor, tokens: Tokens, pooling: Pooling) -> Tensor:
+def pooled(network: PretrainingNetwork, states: Tensor, tokens: Tokens, pooling: Pooling) -> Tensor:
     """[rows, dimensions], from the states of all tokens or, if that is all that `pooling` reads, of the first ones."""
     device = states.device
     if pooling == "mean":
@@ -54,7 +54,7 @@ def pooled(network: Network, states: Tensor, tokens: Tokens, pooling: Pooling) -
     return head.project(network.pool(first))
 
 
-def vectors(network: Network, tokens: Tokens, pooling: Pooling) -> Tensor:
+def vectors(network: PretrainingNetwork, tokens: Tokens, pooling: Pooling) -> Tensor:
     states = network.encoder(Packed.of(tokens, network.device), first_only=pooling != "mean")
     return pooled(network, states, tokens, pooling)
 
@@ -64,7 +64,7 @@ class Pooled(nn.Module):
 
     def __init__(self, model: Model, pooling: Pooling) -> None:
         super().__init__()
-        self.network, self.pooling = Network(model, heads_for(pooling)), pooling
+        self.network, self.pooling = PretrainingNetwork(model, heads_for(pooling)), pooling
         self.dimensions = dimensions(self.network, pooling)
         if self.network.new:
             raise InputError(
@@ -82,7 +82,7 @@ class SentenceEncoder(nn.Module):
 
     def __init__(self, model: Model, pipeline: Pipeline, prompt_tokens: int) -> None:
         super().__init__()
-        self.network, self.layers = Network(model, []), nn.Sequential(*pipeline.layers)
+        self.network, self.layers = PretrainingNetwork(model, []), nn.Sequential(*pipeline.layers)
         self.dimensions, self._modes = pipeline.dimensions, pipeline.modes
         self.pooling = "+".join("first" if mode == "cls" else mode for mode in pipeline.modes)
         self._skipped = 0 if pipeline.include_prompt else prompt_tokens

@@ -15,7 +15,7 @@ from bertsmith.model.io.families import FAMILIES
 from bertsmith.model.io.folder import Model
 from bertsmith.model.io.weights import LANGUAGE
 from bertsmith.options import PretrainOptions, Size
-from bertsmith.pretraining.network import Network
+from bertsmith.pretraining.network import PretrainingNetwork
 from bertsmith.training.updates import full_name
 from bertsmith.training.weights import WORDS
 
@@ -97,14 +97,14 @@ def _embeddings(vectors: np.ndarray, positions: int, seed: int) -> dict[str, tor
 
 
 @torch.no_grad()
-def start_from_frequencies(network: Network, counts: np.ndarray) -> None:
+def start_from_frequencies(network: PretrainingNetwork, counts: np.ndarray) -> None:
     """A new decoder would spend its first steps on learning how common each piece is, and disturb the encoder."""
     if network.language and f"{LANGUAGE}bias" in network.new:
         smoothed = np.pad(counts, (0, len(network.language.bias) - len(counts))) + 0.5
         network.language.bias.copy_(torch.from_numpy(np.log(smoothed / smoothed.mean())))
 
 
-def default_rate(model: Model, options: PretrainOptions) -> float:
+def default_lr(model: Model, options: PretrainOptions) -> float:
     """Wider models need lower rates, and so do those whose heads are far wider than their states."""
     share = SIGN_RATE_SHARE if full_name(options.exchange) == "signsgd" else 1
     spec = model.config.spec

@@ -13,7 +13,7 @@ from bertsmith.data.tokens import Tokens, limit_length, tokenize
 from bertsmith.errors import InputError
 from bertsmith.model.io.folder import open_model
 from bertsmith.options import Location, Pooling
-from bertsmith.pretraining.network import Network
+from bertsmith.pretraining.network import PretrainingNetwork
 from bertsmith.pretraining.objectives.batches import Rows
 from bertsmith.pretraining.objectives.edits import Masking, Text
 from bertsmith.pretraining.pooling import dimensions, heads_for, pooled, vectors
@@ -48,7 +48,7 @@ class TextEncoder(nn.Module):
         limit_length(start.tokenizer, self._model.manifest.max_length, pair=False)
         self._pieces = Vocabulary.of(start.tokenizer, start.tokenizer_config, start.name)
         self._pooling, self._masking = pooling, Masking(mask_share, most=max_predictions)
-        self._network = Network(start, ["mlm", *heads_for(pooling)], seed=_seed())
+        self._network = PretrainingNetwork(start, ["mlm", *heads_for(pooling)], seed=_seed())
         if start.manifest.fixed_vectors:
             self._network.fix_vectors(self._pieces.special)
         self.dimensions = dimensions(self._network, pooling)

@@ -10,9 +10,9 @@ from bertsmith.distributed.cost import BYTES_IN_MBIT, Link, Mode, break_even
 from bertsmith.report.terminal import progress
 from bertsmith.results import NO_EXCHANGE, Breakdown, ExchangeTiming, Forecast
 from bertsmith.training.forecast import Forecaster
-from bertsmith.training.job import Outcome
-from bertsmith.training.stepper import Stepper
-from bertsmith.training.updates import Local, Setting, can_overlap
+from bertsmith.training.job import TrainingState
+from bertsmith.training.stepper import StepRunner
+from bertsmith.training.updates import Local, TrainingSetup, can_overlap
 
 Timing = dict[str, float]  # of one step in one process: seconds by phase, and bytes_sent
 
@@ -26,7 +26,7 @@ def modes_of(exchanges: Sequence[str]) -> list[Mode]:
     return [(NO_EXCHANGE, False), *both]
 
 
-def time_modes(setting: Setting, modes: Sequence[Mode], steps: int, rounds: int) -> dict[Mode, list[Timing]]:
+def time_modes(setting: TrainingSetup, modes: Sequence[Mode], steps: int, rounds: int) -> dict[Mode, list[Timing]]:
     """They take turns on the same batches, so that a machine's changing load hits them alike."""
     timings: dict[Mode, list[Timing]] = {mode: [] for mode in modes}
     with progress("Timing", rounds * len(modes)) as show:
@@ -36,9 +36,9 @@ def time_modes(setting: Setting, modes: Sequence[Mode], steps: int, rounds: int)
     return timings
 
 
-def time_steps(setting: Setting, mode: Mode, steps: int, first: int = 0) -> list[Timing]:
+def time_steps(setting: TrainingSetup, mode: Mode, steps: int, first: int = 0) -> list[Timing]:
     timings: list[Timing] = []
-    with Stepper(setting, Outcome(exchange=mode[0], overlap=mode[1], steps=first)) as stepper:
+    with StepRunner(setting, TrainingState(exchange=mode[0], overlap=mode[1], steps=first)) as stepper:
         stepper.trial()  # loads the kernels and touches the memory
         while len(timings) < steps and sum(each["slowest"] for each in timings) < ENOUGH_SECONDS:
             timing, cost = stepper.trial(), stepper.update.cost
@@ -51,7 +51,7 @@ def time_steps(setting: Setting, mode: Mode, steps: int, first: int = 0) -> list
     return timings
 
 
-def _with_share_of_meeting(timings: list[Timing], local: Local, setting: Setting) -> list[Timing]:
+def _with_share_of_meeting(timings: list[Timing], local: Local, setting: TrainingSetup) -> list[Timing]:
     """A few steps hold a meeting only by chance, so one is timed apart and spread over the steps that it serves."""
     setting.world.sum(0)
     local.meet()

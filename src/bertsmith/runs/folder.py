@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from pydantic import TypeAdapter
 from safetensors import SafetensorError, safe_open
 
-from bertsmith.compression.recipe.file import RECIPE_FILE
+from bertsmith import __version__
 from bertsmith.distributed.environment import launch_id
 from bertsmith.distributed.world import ALONE, State, World
 from bertsmith.errors import InputError
@@ -28,7 +28,7 @@ from bertsmith.inference.files import (
     scratch_for,
     write_json,
 )
-from bertsmith.inference.hub import HEADS_FILE, ONNX_FILE
+from bertsmith.inference.hub import HEADS_FILE, ONNX_FILE, RECIPE_FILE
 from bertsmith.inference.manifest import record_graph
 from bertsmith.model.io.folder import MODEL_FILES
 from bertsmith.options import INPUT_OPTIONS, OutOptions, listed
@@ -80,8 +80,9 @@ class RunFolder(Generic[Result]):
         world: World = ALONE,
     ) -> None:
         self.path = self._out = Path(options.out)
-        self.world = world
+        self.verb, self.world = verb, world
         self.earlier_result: Result | None = None
+        self.started_by = __version__  # the release, which is an earlier one if its run resumes
         self._options, self._results = options, TypeAdapter(kind)
         self._record = new_record(verb, options, fingerprints, files)
         self._documents = [name for name in DOCUMENTS if name in files and CONFIG_FILE in files]
@@ -94,6 +95,7 @@ class RunFolder(Generic[Result]):
             on_failure.push(self._lock)
             if stored := self.world.from_first(self._open, patient=True):
                 self.earlier_result = self._results.validate_python(with_paths(stored, self._options))
+            self.started_by = self.world.broadcast({"release": self.started_by})["release"]
             on_failure.pop_all()
         return self
 
@@ -157,7 +159,7 @@ class RunFolder(Generic[Result]):
             remove_checkpoints(self._out)  # before run.json changes, or they could pass for the new run's
             for name in _ours(self._out, self._earlier.get("files", ())):
                 (self._out / name).unlink(missing_ok=True)
-        self._record["launch"] = launch_id()
+        self._record |= {"launch": launch_id(), "started_by": self.started_by}
         self._started = True
         write_json(self.path / RUN_FILE, without_paths(self._record))
 
@@ -199,11 +201,11 @@ class RunFolder(Generic[Result]):
             log.warning(f"{self._out / name} is yours, so it stays as it is and this run writes none.")
             self._record["files"].remove(name)
 
-    def finish(self, write: Callable[[], Any]) -> Result:
-        """Only the first process calls `write`, which leaves the run's files in the folder and returns its result."""
+    def finish(self, written: Any) -> Result:
+        """Record the first process's result, put the run's files in place, and give that result to all processes."""
 
         def conclude() -> State:
-            result = asdict(write())
+            result = asdict(written)
             self._record["files"] = self._without_absent_documents(self._record["files"])
             if self._replaces:
                 self._replace_earlier(result)
@@ -245,6 +247,8 @@ class RunFolder(Generic[Result]):
         if self._earlier and (_holds_model(out) or saved_checkpoints(out, ANY_SERIES)):
             if self._continues(self._earlier):
                 self._resumes = bool(saved_checkpoints(out, ANY_SERIES))
+                if self._resumes:
+                    self.started_by = self._earlier.get("started_by", self._earlier["versions"]["bertsmith"])
                 if "result" in self._earlier and self._is_whole():
                     return True
             elif not self._options.overwrite:

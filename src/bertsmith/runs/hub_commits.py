@@ -9,6 +9,7 @@ from bertsmith.distributed.environment import launch_id
 from bertsmith.distributed.world import ALONE, World
 from bertsmith.errors import InputError
 from bertsmith.inference.files import read_json
+from bertsmith.inference.hub import used_commits
 from bertsmith.options import OutOptions
 from bertsmith.runs.folder import RunFolder
 from bertsmith.runs.record import RUN_FILE, differences, stored_options
@@ -34,8 +35,9 @@ def _recorded(verb: str, options: OutOptions) -> dict[str, str]:
     return {}
 
 
-def record_commits(run: RunFolder[Any], commits: dict[str, str]) -> None:
-    """Notes them for run.json, before the run starts. Refuses hosts whose caches gave different ones."""
+def record_commits(run: RunFolder[Any]) -> None:
+    """Note the commits in use for run.json. Refuse hosts whose caches gave different ones."""
+    commits = used_commits()
     first = json.loads(run.world.broadcast({"commits": json.dumps(commits)})["commits"])
     with run.world.together():
         for name, commit in commits.items():

@@ -31,7 +31,8 @@ FAILURES: dict[str, type[BaseException]] = {
 }
 
 
-def check_workers(options: ProcessOptions, workers: int, on_gpu: bool) -> None:
+def _check_workers(options: ProcessOptions, workers: int) -> None:
+    on_gpu = choose_device(options.device).type == "cuda"
     if any("-" in listed(getattr(options, name, None)) for name in INPUT_OPTIONS):
         raise InputError("With --workers each process reads the data, so standard input will not do. Give a file.")
     if on_gpu and options.device.startswith("cuda:"):
@@ -42,6 +43,7 @@ def check_workers(options: ProcessOptions, workers: int, on_gpu: bool) -> None:
 
 def in_workers(verb: str, options: ProcessOptions, workers: int) -> Any:
     """Runs the verb in each worker, which writes down how it ended: an exit status would say too little."""
+    _check_workers(options, workers)
     given = {field.name: getattr(options, field.name) for field in fields(options) if field.name != "config"}
     package = logging.getLogger("bertsmith")
     call = {"verb": verb, "options": given, "rows": dict(STAND_INS.get()), "level": package.getEffectiveLevel()}

@@ -108,9 +108,6 @@ def differences(old: Record, new: Record, kind: type[OutOptions], free: Set[str]
         return [f"it was {old['verb']}, not {new['verb']}"]
     # A release that lacked an option did what is now its default.
     was = _as_stored({field.name: field.default for field in fields(kind)}) | old["options"]
-    if "recipe" in new["options"] and "recipe" not in old["options"]:  # from a release that could not train there
-        name = "compress_steps" if new["verb"] == "build" else "steps"
-        was[name] = 0 if new["options"][name] is not None else None
     return [
         f"{spelled(name)} was {was[name]}, now {value}"
         for name, value in new["options"].items()

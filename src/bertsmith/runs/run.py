@@ -1,17 +1,15 @@
-"""What the verbs that train share: they run alone, as one of torchrun's processes, or start --workers."""
+"""The start and the end of every verb that trains: joining the other processes, and the run that they share."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
-from functools import partial
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, Protocol, Self, TypeVar, cast
 
 import torch
-from pydantic import TypeAdapter
 
-from bertsmith.distributed.environment import launched_processes
 from bertsmith.distributed.joining import joined
+from bertsmith.distributed.world import World
 from bertsmith.inference.hub import pinned_commits
 from bertsmith.options import (
     CompressOptions,
@@ -22,10 +20,8 @@ from bertsmith.options import (
     Tracker,
     listed,
 )
-from bertsmith.report.terminal import only_errors
 from bertsmith.runs.folder import RunFolder
 from bertsmith.runs.hub_commits import commits_to_resume, record_commits
-from bertsmith.runs.launcher import check_workers, in_workers
 from bertsmith.runs.record import stored_options
 from bertsmith.tracking.tracked import Tracked, check_installed
 from bertsmith.training.device import choose_device, choose_dtype
@@ -34,83 +30,79 @@ from bertsmith.training.plan import checked_exchange
 
 log = logging.getLogger(__name__)
 
-
-class Inputs(Protocol):
-    def fingerprints(self) -> Mapping[str, Any]: ...
-
-
-Parallel = FinetuneOptions | CompressOptions | PretrainOptions | ProfileOptions
-Chosen = TypeVar("Chosen", bound=Parallel)
-Read = TypeVar("Read", bound=Inputs)
-Prepared = TypeVar("Prepared")
+RunOptions = FinetuneOptions | CompressOptions | PretrainOptions | ProfileOptions
 Result = TypeVar("Result")
+Written = TypeVar("Written", covariant=True)
 
 
-@torch.inference_mode(False)  # whatever block the caller is in
-def in_parallel(
-    verb: str,
-    options: Chosen,
-    kind: type[Result],
-    outputs: Sequence[str],
-    read: Callable[[Chosen], Read],
-    prepare: Callable[[Read, Chosen], Prepared],
-    work: Callable[[Prepared, Chosen, RunFolder[Result]], Result],
-    complete: Callable[[Chosen, Read], Chosen] = lambda options, _: options,
-) -> Result:
-    """`read` and `prepare` check all input, and use no other process. `complete` adds defaults that depend on it."""
+class Output(Protocol[Written]):
+    def write(self, run: RunFolder[Any]) -> Written:
+        """Leave the run's files in its folder, and return its result."""
+
+
+@contextmanager
+def join_processes(verb: str, options: RunOptions) -> Iterator[World]:
+    """Join the processes of torchrun or --workers, if any. In the block, a Hub name keeps to one commit."""
     device = choose_device(options.device)
     dtype = choose_dtype(options.precision, device)
     exchange = checked_exchange(options) if isinstance(options, ExchangeOptions) else None
-    trackers = cast(list[Tracker], listed(getattr(options, "track", ())))
-    if (workers := options.workers or 1) > 1 and not launched_processes():
-        check_installed(trackers)
-        check_workers(options, workers, device.type == "cuda")
-        with pinned_commits(commits_to_resume(verb, options)):
-            with only_errors():  # the first worker will say the rest
-                inputs = read(options)
-            options = complete(options, inputs)
-            with RunFolder(verb, options, inputs.fingerprints(), kind, outputs) as run, only_errors():
-                if not run.earlier_result:
-                    prepare(inputs, options)
-        if run.earlier_result:
-            return _untracked(run.earlier_result, trackers)
-        del inputs
-        return TypeAdapter(kind).validate_python(in_workers(verb, options, workers))
-
     exchanges = exchange not in ("allreduce", "auto")
     with (
+        torch.inference_mode(False),  # whatever block the caller is in
         joined(device, dtype, options.workers, options.timeout, exchanges=exchanges) as world,
-        pinned_commits(commits_to_resume(verb, options, world)) as commits,
+        pinned_commits(commits_to_resume(verb, options, world)),
     ):
         if exchange and world.gradients and world.size == 1:
             log.warning(f"With one process, --exchange {exchange} saves no time. Add --workers, or leave it out.")
-        with world.together(patient=True):
-            check_installed(trackers if world.first else [])
-            inputs = read(options)
-            options = complete(options, inputs)
-        with RunFolder(verb, options, inputs.fingerprints(), kind, outputs, world) as run:
-            if run.earlier_result:
-                return _untracked(run.earlier_result, trackers)
-            with world.together(patient=True):
-                prepared = prepare(inputs, options)
-            del inputs
-            record_commits(run, commits)
-            return _tracked(partial(work, prepared, options, run), trackers, options, run)
+        with world.together():
+            check_installed(_trackers(options) if world.first else [])
+        yield world
 
 
-def _tracked(work: Callable[[], Result], trackers: list[Tracker], options: Parallel, run: RunFolder[Any]) -> Result:
-    tracked = Tracked(trackers, run.path, stored_options(options))
-    try:
-        with followed_by(tracked.follow) if run.world.first else nullcontext():
-            result: Any = work()
-        run.world.from_first(lambda: tracked.conclude(asdict(result)), patient=True)
-    except BaseException as error:
-        tracked.close("killed" if isinstance(error, KeyboardInterrupt) else "failed")
-        raise
-    return result
+class Run(RunFolder[Result]):
+    """A run folder whose metrics also go to the trackers."""
+
+    def __init__(
+        self,
+        verb: str,
+        options: RunOptions,
+        fingerprints: Mapping[str, Any],
+        kind: type[Result],
+        files: Sequence[str],
+        world: World,
+    ) -> None:
+        super().__init__(verb, options, fingerprints, kind, files, world)
+        self._trackers, self._following = _trackers(options), ExitStack()
+        self._tracked = Tracked(self._trackers, self.path, stored_options(options))
+
+    def __enter__(self) -> Self:
+        super().__enter__()
+        if self.earlier_result and self._trackers:
+            log.info(f"Nothing is trained, so nothing is sent to {' or '.join(self._trackers)}.")
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            self._following.close()
+            if error:
+                self._tracked.close("killed" if isinstance(error, KeyboardInterrupt) else "failed")
+        finally:
+            super().__exit__(kind, error, traceback)
+
+    def start(self) -> None:
+        record_commits(self)
+        if self.world.first:
+            self._following.enter_context(followed_by(self._tracked.follow))
+        super().start()
+
+    def save(self, output: Output[Result] | None) -> Result:
+        """Write the output and end the run. Only the first process needs to have one."""
+        with self.world.together(patient=True):
+            written = output.write(self) if output and self.world.first else None
+        result = self.finish(written)
+        self.world.from_first(lambda: self._tracked.conclude(asdict(cast(Any, result))), patient=True)
+        return result
 
 
-def _untracked(result: Result, trackers: list[Tracker]) -> Result:
-    if trackers:
-        log.info(f"Nothing is trained, so nothing is sent to {' or '.join(trackers)}.")
-    return result
+def _trackers(options: RunOptions) -> list[Tracker]:
+    return cast(list[Tracker], listed(getattr(options, "track", ())))

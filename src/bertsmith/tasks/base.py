@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from importlib import import_module
 from typing import Any, ClassVar
 
 import numpy as np
@@ -21,17 +22,17 @@ from bertsmith.results import Answer, Metrics
 
 
 @dataclass(frozen=True)
-class Labelled:
+class Dataset:
     """Examples as a network reads them. An example is one row with one answer, or in tagging several of each."""
 
     tokens: Tokens
-    owners: np.ndarray  # [rows]: the example that each belongs to
+    example_ids: np.ndarray  # [rows]: the example that each belongs to
     targets: np.ndarray | None  # [answers, ...]; None without labels
     names: Sequence[str] = ()  # what the targets index: the model's classes or tags, then those that it lacks
 
-    def take(self, rows: np.ndarray) -> "Labelled":
+    def take(self, rows: np.ndarray) -> "Dataset":
         targets = None if self.targets is None else self.targets[self.tokens.answers_of(rows)]
-        return replace(self, tokens=self.tokens.take(rows), owners=self.owners[rows], targets=targets)
+        return replace(self, tokens=self.tokens.take(rows), example_ids=self.example_ids[rows], targets=targets)
 
     @property
     def truth(self) -> np.ndarray:
@@ -40,7 +41,7 @@ class Labelled:
 
     @cached_property
     def _ends(self) -> list[int]:
-        return np.cumsum(self.tokens.answers)[np.diff(self.owners, append=-1) != 0].tolist()
+        return np.cumsum(self.tokens.answers)[np.diff(self.example_ids, append=-1) != 0].tolist()
 
     def by_example(self, answers: np.ndarray) -> list[np.ndarray]:
         return np.split(answers, self._ends[:-1])
@@ -53,6 +54,7 @@ class Task(ABC):
     name: ClassVar[TaskName]
     metric: ClassVar[str]  # the one that `score` gives, and in which a drop is measured
     per_token: ClassVar[bool] = False
+    has_classes: ClassVar[bool] = True  # its outputs have names, where a regressor has one number
     counts_answers: ClassVar[bool] = True  # its score moves in steps of one right answer
     # An estimate of the drop from two models' logits alone, where the task has one.
     expected_drop: ClassVar[Callable[..., float] | None] = None
@@ -80,12 +82,17 @@ class Task(ABC):
         return class_names(cls.classes(examples), where(examples), order=examples.class_order)
 
     @classmethod
+    def learn_settings(cls, examples: Examples) -> dict[str, Any]:
+        """Return the manifest's fields that say how new text is to be read, as learned from the training file."""
+        return {"by_character": False, "segmentation": None}
+
+    @classmethod
     def strata(cls, examples: Examples) -> list[str]:
         """What held-out rows should have in proportion: each example's rarest class."""
         counts = Counter(cls.classes(examples))
         return [min(cls.classes_in(label), key=counts.__getitem__, default="") for label in examples.labels or ()]
 
-    def positive_class(self, data: Labelled) -> str | None:
+    def positive_class(self, data: Dataset) -> str | None:
         """Name the class whose f1 is reported, if the task is a choice between two."""
         return None
 
@@ -95,11 +102,11 @@ class Task(ABC):
     def matches(self, examples: Examples) -> bool:
         return matches(self.classes(examples), self.labels)
 
-    def unlabelled(self, tokenizer: Tokenizer, texts: Sequence[Text], source: str | None = None) -> Labelled:
+    def unlabelled(self, tokenizer: Tokenizer, texts: Sequence[Text], source: str | None = None) -> Dataset:
         texts = [next(cuts(text)) for text in texts] if self.split_text else texts
-        return Labelled(tokenize(tokenizer, texts, source), np.arange(len(texts)), None)
+        return Dataset(tokenize(tokenizer, texts, source), np.arange(len(texts)), None)
 
-    def encode(self, tokenizer: Tokenizer, examples: Examples) -> Labelled:
+    def encode(self, tokenizer: Tokenizer, examples: Examples) -> Dataset:
         with naming_rows(examples.place):
             data = self.unlabelled(tokenizer, examples.texts, examples.source)
         if examples.labels is None:
@@ -107,11 +114,11 @@ class Task(ABC):
         targets, names = self.targets(examples)
         return replace(data, targets=targets, names=names)
 
-    def metrics(self, decisions: np.ndarray, data: Labelled) -> Metrics:
+    def metrics(self, decisions: np.ndarray, data: Dataset) -> Metrics:
         found = self.all_metrics(decisions, data)
         return {name: float(found[name]) for name in (*self.first_metrics, *found) if name in found}
 
-    def selection_tallies(self, decisions: np.ndarray, data: Labelled) -> np.ndarray:
+    def selection_tallies(self, decisions: np.ndarray, data: Dataset) -> np.ndarray:
         """Return the tallies of the score by which models are chosen, where `metric` alone could hide a bad model."""
         return self.tallies(decisions, data)
 
@@ -119,19 +126,19 @@ class Task(ABC):
         """Compute that score from sums of its tallies."""
         return self.score(totals)
 
-    def validation_score(self, decisions: np.ndarray, data: Labelled) -> float:
+    def validation_score(self, decisions: np.ndarray, data: Dataset) -> float:
         """Score a model for the choice of the best weights. A layout's own metric comes first."""
         if self.first_metrics and self.first_metrics[0] != self.metric:
             return self.metrics(decisions, data)[self.first_metrics[0]]
         return float(self.selection_score(self.selection_tallies(decisions, data).sum(1)))
 
-    def beats_constant(self, decisions: np.ndarray, data: Labelled) -> bool:
+    def beats_constant(self, decisions: np.ndarray, data: Dataset) -> bool:
         """Tell whether the decisions score higher than the best answer that ignores the text."""
         score = float(self.selection_score(self.selection_tallies(decisions, data).sum(1)))
         constant = self.constant_score(data)
         return constant == 1 or score > constant + 1e-9  # rows that all have one label cannot tell
 
-    def constant_score(self, data: Labelled) -> float:
+    def constant_score(self, data: Dataset) -> float:
         """Return the selection score of the best answer that ignores the text."""
         return 0.0
 
@@ -140,11 +147,11 @@ class Task(ABC):
         """Whether `tune_bias` has anything to tune."""
         return False
 
-    def tune_bias(self, logits: np.ndarray, data: Labelled) -> np.ndarray:
+    def tune_bias(self, logits: np.ndarray, data: Dataset) -> np.ndarray:
         """Return what to add to each output's logit for the best score on these rows."""
         return np.zeros(logits.shape[1], np.float32)
 
-    def agreement(self, before: np.ndarray, after: np.ndarray, data: Labelled) -> float:
+    def agreement(self, before: np.ndarray, after: np.ndarray, data: Dataset) -> float:
         """The share of the examples with the same decisions."""
         return float(np.mean([same.all() for same in data.by_example(before == after)]))
 
@@ -152,12 +159,12 @@ class Task(ABC):
         """An example's text, or the two of a pair, for people to read."""
         return text
 
-    def condensed(self, logits: np.ndarray) -> np.ndarray:
+    def condense(self, logits: np.ndarray) -> np.ndarray:
         """All that metrics and a report need of the logits."""
         return logits
 
-    def decisions(self, condensed: np.ndarray) -> np.ndarray:
-        return self.decide(condensed)
+    def decisions(self, predictions: np.ndarray) -> np.ndarray:
+        return self.decide(predictions)
 
     @abstractmethod
     def targets(self, examples: Examples) -> tuple[np.ndarray, Sequence[str]]:
@@ -167,21 +174,21 @@ class Task(ABC):
     def decide(self, logits: np.ndarray) -> np.ndarray: ...
 
     @abstractmethod
-    def predictions(self, logits: np.ndarray, data: Labelled, texts: Sequence[Text]) -> Sequence[Answer]: ...
+    def decode(self, logits: np.ndarray, data: Dataset, texts: Sequence[Text]) -> Sequence[Answer]: ...
 
     @abstractmethod
-    def all_metrics(self, decisions: np.ndarray, data: Labelled) -> Metrics: ...
+    def all_metrics(self, decisions: np.ndarray, data: Dataset) -> Metrics: ...
 
     @abstractmethod
-    def breakdown(self, condensed: np.ndarray, data: Labelled) -> Choices | Values:
+    def breakdown(self, predictions: np.ndarray, data: Dataset) -> Choices | Values:
         """Where the answers are right and wrong, for a report."""
 
     @abstractmethod
-    def mistakes(self, condensed: np.ndarray, data: Labelled, texts: Mapping[int, Text]) -> list[Mistake]:
-        """The worst, and the very worst first. `texts` are by `data.owners`."""
+    def mistakes(self, predictions: np.ndarray, data: Dataset, texts: Mapping[int, Text]) -> list[Mistake]:
+        """The worst, and the very worst first. `texts` are by `data.example_ids`."""
 
     @abstractmethod
-    def tallies(self, decisions: np.ndarray, data: Labelled) -> np.ndarray:
+    def tallies(self, decisions: np.ndarray, data: Dataset) -> np.ndarray:
         """[k, examples]: numbers whose sums over any examples give `metric` on them."""
 
     @staticmethod
@@ -196,11 +203,15 @@ class OneOfMany(Task):
     def decide(self, logits: np.ndarray) -> np.ndarray:
         return logits.argmax(1)
 
-    def condensed(self, logits: np.ndarray) -> np.ndarray:
+    def condense(self, logits: np.ndarray) -> np.ndarray:
         return np.stack([self.decide(logits), probabilities(logits).max(1)], 1)  # [answers, 2]
 
-    def decisions(self, condensed: np.ndarray) -> np.ndarray:
-        return condensed[:, 0].astype(int)
+    def decisions(self, predictions: np.ndarray) -> np.ndarray:
+        return predictions[:, 0].astype(int)
+
+
+def task_class(name: TaskName) -> type[Task]:
+    return import_module(f"bertsmith.tasks.{name}.task").TASK
 
 
 def all_names(labels: Sequence[str], ids: Mapping[str, int]) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from bertsmith.tasks.base import Labelled, Task
+from bertsmith.tasks.base import Dataset, Task
 
 RESAMPLES = 4000
 DIGITS = 3
@@ -20,7 +20,7 @@ def contributions(tallies: np.ndarray, score: Callable[[np.ndarray], np.ndarray]
     return score(totals) + influence - influence.mean()
 
 
-def losses(task: Task, before: np.ndarray, after: np.ndarray, data: Labelled, *, selection: bool = False) -> np.ndarray:
+def losses(task: Task, before: np.ndarray, after: np.ndarray, data: Dataset, *, selection: bool = False) -> np.ndarray:
     """Return each example's part of the drop in the task's metric, or in its selection score."""
     tallies, score = (task.selection_tallies, task.selection_score) if selection else (task.tallies, task.score)
     return contributions(tallies(before, data), score) - contributions(tallies(after, data), score)

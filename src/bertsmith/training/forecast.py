@@ -15,9 +15,9 @@ from bertsmith.distributed.exchanges.sign_vote import SignVote
 from bertsmith.distributed.exchanges.wire import DryWire
 from bertsmith.distributed.probes import measure_contention, measure_link
 from bertsmith.distributed.timing import BucketCost, timed
-from bertsmith.training.job import Outcome
-from bertsmith.training.stepper import Stepper
-from bertsmith.training.updates import Bucketed, Setting
+from bertsmith.training.job import TrainingState
+from bertsmith.training.stepper import StepRunner
+from bertsmith.training.updates import Bucketed, TrainingSetup
 
 PROBE_STEPS = 4
 NO_LINK = Link(latency=1e-4, bandwidth=1e9)  # for one process, whose forecasts must assume some latency
@@ -59,9 +59,9 @@ class Forecaster:
     _costs: dict[tuple[str, int], list[BucketCost]] = field(default_factory=dict)
 
     @staticmethod
-    def fit(setting: Setting) -> "Forecaster":
+    def fit(setting: TrainingSetup) -> "Forecaster":
         world, steps, leads = setting.world, [], []
-        with Stepper(setting, Outcome(), _Watched) as stepper:
+        with StepRunner(setting, TrainingState(), _Watched) as stepper:
             watched = stepper.update
             assert isinstance(watched, _Watched)
             stepper.trial()  # loads the kernels and touches the memory

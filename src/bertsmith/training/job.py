@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from bertsmith.data.batching import PASS_TOKENS, dealt
 from bertsmith.distributed.world import World
-from bertsmith.model.encoder import Encoder
+from bertsmith.model.network import Backbone
 from bertsmith.results import Metrics
 from bertsmith.training.weights import UsedRows
 
@@ -19,7 +19,7 @@ B = TypeVar("B")
 
 
 @dataclass
-class Outcome:
+class TrainingState:
     planned_steps: int = 0
     planned_tokens: int = 0  # in their place
     exchange: str = "allreduce"
@@ -76,10 +76,10 @@ class Step(Generic[B]):
 @dataclass(frozen=True)
 class Job(Generic[B]):
     network: nn.Module  # holds `encoder` under that name
-    encoder: Encoder
+    encoder: Backbone
     token_ids: np.ndarray | None  # every id that the batches or the evaluation will look up; None for all
     steps_per_epoch: int
-    step: Callable[[Outcome], Step[B]]  # a pure function of the counts so far
+    step: Callable[[TrainingState], Step[B]]  # a pure function of the counts so far
     # Divided by the targets of the whole step, so that micro-batches and processes add up. With `terms`, one for each.
     loss: Callable[[B], Tensor]
     evaluate: Callable[[], Metrics]
@@ -92,7 +92,7 @@ class Job(Generic[B]):
     unripe_steps: int = 0  # only weights that have had more steps than this can be the best
     score: Callable[[Metrics], float] = lambda metrics: next(iter(metrics.values()))  # the highest is the best
     planned_tokens: int = 0  # the run's length, if the options give none in steps or minutes
-    between_evaluations: Callable[[Outcome], int] | None = None  # in the run's unit, in place of an epoch
+    between_evaluations: Callable[[TrainingState], int] | None = None  # in the run's unit, in place of an epoch
 
     def keep_used_rows(self) -> UsedRows | None:
         """From now on only they are trained, and so only they are sent."""

@@ -11,12 +11,12 @@ from bertsmith.report.summary import describe
 from bertsmith.report.terminal import progress
 from bertsmith.training.checkpoints import ROUND, Checkpoints, Part
 from bertsmith.training.interrupts import deferred_interrupt
-from bertsmith.training.job import Outcome
+from bertsmith.training.job import TrainingState
 from bertsmith.training.metrics_log import MetricsLog
 from bertsmith.training.optimizer import rate_share
 from bertsmith.training.plan import make_plan
-from bertsmith.training.stepper import Stepper
-from bertsmith.training.updates import Setting, can_overlap, full_name
+from bertsmith.training.stepper import StepRunner
+from bertsmith.training.updates import TrainingSetup, can_overlap, full_name
 from bertsmith.training.weights import WORDS, Best, Weights
 
 log = logging.getLogger(__name__)
@@ -41,8 +41,8 @@ class Stage:
 
 
 def train(
-    setting: Setting, out: Path, *, peak_rate: float, epochs: Epochs = lambda _: 0, stage: Stage | None = None
-) -> Outcome:
+    setting: TrainingSetup, out: Path, *, peak_lr: float, epochs: Epochs = lambda _: 0, stage: Stage | None = None
+) -> TrainingState:
     """Leaves the best weights in the network. `epochs` counts only if the options give no length of their own."""
     job, options = setting.job, setting.options
     used_rows = job.keep_used_rows()
@@ -51,13 +51,13 @@ def train(
         outcome = run.stepper.outcome
         if steps := outcome.planned_steps:
             log.info(
-                f"Training for {steps:,} steps ({steps / job.steps_per_epoch:.3g} epochs) at a rate of {peak_rate:.2g}"
+                f"Training for {steps:,} steps ({steps / job.steps_per_epoch:.3g} epochs) at a rate of {peak_lr:.2g}"
             )
         elif outcome.planned_tokens:
-            log.info(f"Training on {outcome.planned_tokens:,} tokens at a rate of {peak_rate:.2g}")
+            log.info(f"Training on {outcome.planned_tokens:,} tokens at a rate of {peak_lr:.2g}")
 
         def rate(done: int) -> float:
-            return peak_rate * rate_share(options.schedule, options.warmup, done, outcome.planned)
+            return peak_lr * rate_share(options.schedule, options.warmup, done, outcome.planned)
 
         with run.stepper:
             run.take_steps(rate)
@@ -75,14 +75,14 @@ def train(
 
 
 class _Run:
-    def __init__(self, setting: Setting, out: Path, epochs: Epochs, stage: Stage | None) -> None:
+    def __init__(self, setting: TrainingSetup, out: Path, epochs: Epochs, stage: Stage | None) -> None:
         """From the latest checkpoint, or else from the start."""
         job, options, world = setting.job, setting.options, setting.world
         self._setting, self._stage, weights = setting, stage, Weights(job.network)
         self.best, self._lines = Best(weights), stage.lines if stage else MetricsLog(out, world)
         self._checkpoints = Checkpoints(out, options.save_every, world, stage.series if stage else "")
         if saved := self._checkpoints.latest():
-            plan = Outcome(**saved["stepper"]["outcome"])
+            plan = TrainingState(**saved["stepper"]["outcome"])
             if not stage or plan.done < plan.planned:  # a finished round is only read back
                 log.info(f"Resuming from step {plan.steps:,}")
             if not world.gradients and plan.exchange != "allreduce":
@@ -99,7 +99,7 @@ class _Run:
             if plan.planned:
                 self.best.offer(0, job.score_to_match())
 
-        self.stepper = Stepper(setting, plan)
+        self.stepper = StepRunner(setting, plan)
         self._parts: dict[str, Part] = {
             "weights": weights,
             "best": self.best,

@@ -9,9 +9,9 @@ from bertsmith.distributed.cost import choose
 from bertsmith.errors import InputError
 from bertsmith.options import ExchangeOptions
 from bertsmith.training.forecast import Forecaster
-from bertsmith.training.job import Outcome
-from bertsmith.training.stepper import Stepper
-from bertsmith.training.updates import Local, Setting, can_overlap, full_name
+from bertsmith.training.job import TrainingState
+from bertsmith.training.stepper import StepRunner
+from bertsmith.training.updates import Local, TrainingSetup, can_overlap, full_name
 
 log = logging.getLogger(__name__)
 
@@ -27,14 +27,14 @@ def checked_exchange(options: ExchangeOptions) -> str:
     return name
 
 
-def make_plan(setting: Setting, epochs: float) -> Outcome:
+def make_plan(setting: TrainingSetup, epochs: float) -> TrainingState:
     """Clocks differ between processes, so that of process 0 decides."""
     name, overlap = checked_exchange(setting.options), setting.options.overlap
     if name == "auto":
         size = setting.world.size
         name, overlap = automatic(Forecaster.fit(setting), size, overlap) if size > 1 else ("allreduce", overlap)
-    plan = Outcome(exchange=name, overlap=can_overlap(name) and overlap is not False)
-    plan = Outcome(**setting.world.broadcast(asdict(plan)))
+    plan = TrainingState(exchange=name, overlap=can_overlap(name) and overlap is not False)
+    plan = TrainingState(**setting.world.broadcast(asdict(plan)))
     if setting.job.planned_tokens:
         return replace(plan, planned_tokens=setting.job.planned_tokens)
     return replace(plan, **setting.world.broadcast({"planned_steps": _length(setting, plan, epochs)}))
@@ -55,7 +55,7 @@ def automatic(forecaster: Forecaster, processes: int, given: bool | None = None)
     return name, overlap
 
 
-def _length(setting: Setting, plan: Outcome, epochs: float) -> int:
+def _length(setting: TrainingSetup, plan: TrainingState, epochs: float) -> int:
     options = setting.options
     if options.steps is not None:
         return options.steps
@@ -64,9 +64,9 @@ def _length(setting: Setting, plan: Outcome, epochs: float) -> int:
     return max(1, round(60 * options.minutes / step_seconds(setting, plan)))  # the schedule needs a number of steps
 
 
-def step_seconds(setting: Setting, plan: Outcome) -> float:
+def step_seconds(setting: TrainingSetup, plan: TrainingState) -> float:
     """From a few steps that change no weight."""
-    with Stepper(setting, replace(plan)) as stepper:
+    with StepRunner(setting, replace(plan)) as stepper:
         seconds = median(setting.world.largest(stepper.trial()["step"]) for _ in range(TRIAL_STEPS))
         if isinstance(local := stepper.update, Local) and local.every > 2:  # the median has none of its meetings
             local.meet()

@@ -16,22 +16,24 @@ from bertsmith.distributed.clock import Moment
 from bertsmith.distributed.world import State
 from bertsmith.errors import InputError
 from bertsmith.kernels.precision import computing_in
+from bertsmith.model.encoder import Encoder
 from bertsmith.training.checkpoints import DIVERGENCE_ADVICE
 from bertsmith.training.device import CompiledLayers, choose_dtype
-from bertsmith.training.job import Outcome
-from bertsmith.training.updates import Setting, Update, update_for
+from bertsmith.training.job import TrainingState
+from bertsmith.training.updates import TrainingSetup, Update, update_for
 
 
-class Stepper:
+class StepRunner:
     """Takes optimizer steps, and keeps count of them in `outcome`."""
 
-    def __init__(self, setting: Setting, outcome: Outcome, update: type[Update] | None = None) -> None:
+    def __init__(self, setting: TrainingSetup, outcome: TrainingState, update: type[Update] | None = None) -> None:
         self.outcome, self._setting, self.device = outcome, setting, setting.device
         self._dtype = choose_dtype(setting.options.precision, self.device, setting.job.encoder.width)
         update = update or update_for(outcome.exchange, setting.world)
         self.update = update(setting, outcome, scale_loss=self._dtype == torch.float16)
-        compiles = setting.options.compile
-        self._compiled = CompiledLayers.if_possible(setting.job.encoder, self.device, self._dtype) if compiles else None
+        encoder, self._compiled = setting.job.encoder, None
+        if setting.options.compile and isinstance(encoder, Encoder):
+            self._compiled = CompiledLayers.if_possible(encoder, self.device, self._dtype)
         self._losses: list[Tensor] = []
         self._idle = Counter[str]()  # of those steps, the ones in which a term did not run
         self._phases: list[tuple[str, Moment, Moment]] | None = None

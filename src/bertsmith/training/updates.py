@@ -19,14 +19,14 @@ from bertsmith.distributed.world import World
 from bertsmith.errors import InputError
 from bertsmith.options import EXCHANGE_NAMES, TrainingOptions
 from bertsmith.training.checkpoints import Part
-from bertsmith.training.job import Job, Outcome
+from bertsmith.training.job import Job, TrainingState
 from bertsmith.training.optimizer import Optimizer, SignOptimizer, trainable
 
 LOCAL_STEPS = 16
 
 
 @dataclass(frozen=True)
-class Setting:
+class TrainingSetup:
     job: Job[Any]
     options: TrainingOptions
     world: World
@@ -34,7 +34,7 @@ class Setting:
 
     @property
     def device(self) -> torch.device:
-        return self.job.encoder.embeddings.norm.weight.device
+        return next(self.job.network.parameters()).device
 
 
 class Update:
@@ -44,7 +44,7 @@ class Update:
     in_backward = False  # whether the exchange is over when the backward pass returns
     differing = frozenset({"stepper", "exchange"})  # the parts of a checkpoint that each process has of its own
 
-    def __init__(self, setting: Setting, plan: Outcome, *, scale_loss: bool) -> None:
+    def __init__(self, setting: TrainingSetup, plan: TrainingState, *, scale_loss: bool) -> None:
         job, self._setting, self._plan, self._scales_loss = setting.job, setting, plan, scale_loss
         self.optimizer = self.optimizer_kind(
             job.network, len(job.encoder.layers), setting.options, scale_loss=scale_loss

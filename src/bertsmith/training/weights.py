@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from bertsmith.distributed.world import State
 from bertsmith.errors import InputError
-from bertsmith.model.encoder import Embeddings
+from bertsmith.model.network import WordEmbeddings
 from bertsmith.training.optimizer import trainable
 
 WORDS = "encoder.embeddings.words.weight"
@@ -17,9 +17,9 @@ WORDS = "encoder.embeddings.words.weight"
 class UsedRows(nn.Module):
     """Stands in for the word embeddings. The other rows never have a gradient, so AdamW would only decay them."""
 
-    def __init__(self, embeddings: Embeddings, token_ids: np.ndarray) -> None:
+    def __init__(self, embeddings: WordEmbeddings, token_ids: np.ndarray) -> None:
         super().__init__()
-        table = embeddings.get_parameter("words.weight")
+        table = embeddings.words.get_parameter("weight")
         self._rows = torch.from_numpy(np.unique(token_ids)).to(table.device, torch.int64)
         # An id that was not announced gets an index out of range: an error, not a wrong row.
         self._slots = torch.full((len(table),), len(self._rows), device=table.device)

@@ -18,8 +18,8 @@ from bertsmith.distributed.world import World
 from bertsmith.inference.predictor import run
 from bertsmith.model.classifier import Classifier
 from bertsmith.results import Metrics
-from bertsmith.tasks.base import Labelled, Task
-from bertsmith.tasks.head import Objective
+from bertsmith.tasks.base import Dataset, Task
+from bertsmith.tasks.head import TaskHead, make_head
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ BLOCK_EXAMPLES = 512
 @dataclass(frozen=True)
 class Teacher:
     network: Classifier
-    training: Labelled  # as its own tokenizer reads the examples; likewise:
+    training: Dataset  # as its own tokenizer reads the examples; likewise:
     evaluation: Tokens
 
 
@@ -71,13 +71,13 @@ class SoftLabels:
     Tokenizers differ in their tokens and windows, but give an example the same answers, in the same order.
     """
 
-    def __init__(self, teachers: Sequence[Teacher], training: Labelled, shuffle: Shuffle, world: World) -> None:
+    def __init__(self, teachers: Sequence[Teacher], training: Dataset, shuffle: Shuffle, world: World) -> None:
         self._teachers, self._training, self._world = teachers, training, world
-        examples, first_use = np.unique(training.owners[shuffle.order(0)], return_index=True)
+        examples, first_use = np.unique(training.example_ids[shuffle.order(0)], return_index=True)
         self._block_of_example = np.zeros(examples[-1] + 1, np.int64)
         self._block_of_example[examples[np.argsort(first_use)]] = np.arange(len(examples)) // BLOCK_EXAMPLES
-        self._block_of_row = self._block_of_example[training.owners]
-        self._known = np.zeros(len(training.owners), bool)
+        self._block_of_row = self._block_of_example[training.example_ids]
+        self._known = np.zeros(len(training.example_ids), bool)
         classes = teachers[0].network.head.out_features
         self._logits = np.empty((training.tokens.answers.sum(), classes), np.float32)
         self._seconds = 0.0
@@ -103,19 +103,19 @@ class SoftLabels:
         return self._logits[self._training.tokens.answers_of(rows)]
 
     def _of_block(self, teacher: Teacher, block: int) -> np.ndarray:
-        rows = np.flatnonzero(self._block_of_example[teacher.training.owners] == block)
+        rows = np.flatnonzero(self._block_of_example[teacher.training.example_ids] == block)
         return run(teacher.network, teacher.training.tokens.take(rows), spread=self._world.map)
 
 
 @dataclass(frozen=True)
-class Course:
+class DistillationData:
     """Rows are as the student's tokenizer reads them."""
 
     task: Task
     settings: Distillation
-    training: Labelled  # without targets; unlabelled text comes last
-    labelled: Labelled | None  # its first rows, with theirs
-    evaluation: Labelled
+    training: Dataset  # without targets; unlabelled text comes last
+    labelled: Dataset | None  # its first rows, with theirs
+    evaluation: Dataset
     teachers: Sequence[Teacher]  # inner states come from the first
     teachers_logits: np.ndarray  # their mean, on `evaluation`
     pairs: Sequence[int]  # for each of the student's hidden states, the teacher's
@@ -131,10 +131,10 @@ class Course:
         return Noise(self.training.tokens, self.settings.noise, self.shuffle.seed)
 
     @cached_property
-    def objective(self) -> Objective:
+    def task_head(self) -> TaskHead:
         """A regressor's unit comes from the teachers, since there may be no labels."""
-        values = Labelled(self.evaluation.tokens, self.evaluation.owners, self.teachers_logits[:, 0])
-        return Objective.of(self.task, values, smoothing=0)
+        values = Dataset(self.evaluation.tokens, self.evaluation.example_ids, self.teachers_logits[:, 0])
+        return make_head(self.task, values, smoothing=0)
 
     def score(self, logits: np.ndarray, originals: np.ndarray) -> float:
         """The metric in which a drop is measured; without labels, the agreement with the original's logits."""

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bertsmith.compression.distill.data import Course
+from bertsmith.compression.distill.data import DistillationData
 from bertsmith.compression.distill.matches import MATCH_LOSSES, Rows
 from bertsmith.compression.distill.network import Student
 from bertsmith.compression.distill.tracing import Trace, needs_whole_top, reads_first, through_layer
@@ -24,16 +24,19 @@ from bertsmith.model.classifier import Classifier
 from bertsmith.model.packed import Packed
 from bertsmith.options import TaskName
 from bertsmith.results import Metrics
-from bertsmith.tasks.head import LOSSES, squared_distance
-from bertsmith.training.job import Job, Outcome, Step, micro_batches
+from bertsmith.tasks.head import head_class, squared_distance
+from bertsmith.training.job import Job, Step, TrainingState, micro_batches
 
 PROJECTION_TOKENS = 8000
 
 
 def soft_total(logits: Tensor, wanted: Tensor, task: TaskName, settings: Distillation) -> Tensor:
     """The squared temperature keeps the gradient's size from depending on it (Hinton et al. 2015)."""
-    loss, heat = squared_distance if settings.soft_loss == "mse" else LOSSES[task].soft, settings.temperature
-    return heat**2 * loss(logits / heat, wanted / heat)
+    loss, temperature = (
+        squared_distance if settings.soft_loss == "mse" else head_class(task).soft_loss,
+        settings.temperature,
+    )
+    return temperature**2 * loss(logits / temperature, wanted / temperature)
 
 
 @dataclass(frozen=True)
@@ -45,11 +48,11 @@ class _Batch:
 
 
 @dataclass
-class Lesson:
+class DistillationJob:
     """One round's training."""
 
     student: Student
-    course: Course
+    course: DistillationData
     steps: int
     first_batch: int  # the order of the data goes on from the rounds before
     accumulate: int | None
@@ -79,7 +82,7 @@ class Lesson:
         """On the evaluation rows, which the processes share."""
         student, course = self.student, self.course
         found = student.under_rules(lambda: run(student.network, course.evaluation.tokens, finite, course.world.map))
-        return found * course.objective.unit
+        return found * course.task_head.unit
 
     @torch.no_grad()
     def fit_projections(self) -> None:
@@ -137,7 +140,7 @@ class Lesson:
         score, rows = self.latest_score, len(self.course.evaluation.tokens)
         return safely_below(score, score * (1 - score), rows) if self.course.task.counts_answers else score
 
-    def _step(self, so_far: Outcome) -> Step[_Batch]:
+    def _step(self, so_far: TrainingState) -> Step[_Batch]:
         course, device, number = self.course, self.student.network.device, so_far.steps
         rows, lengths = course.shuffle.batch(self.first_batch + number), course.training.tokens.lengths
         self.student.rules.at(number)
@@ -162,7 +165,7 @@ class Lesson:
         if "soft" in self._terms:
             cached = self.reads_soft_labels
             wanted = send(course.soft_labels.of(batch.rows), network.device) if cached else theirs.logits()
-            total = soft_total(logits, wanted / course.objective.unit, course.task.name, course.settings)
+            total = soft_total(logits, wanted / course.task_head.unit, course.task.name, course.settings)
             answers = course.training.tokens.answers[batch.step_rows].sum()
             terms["soft"] = total * (self._now(course.settings.soft_weight, batch) / answers)
         if "hard" in self._terms:
@@ -170,13 +173,13 @@ class Lesson:
         return torch.stack([terms[name] for name in self._terms]) * batch.counts
 
     def _hard(self, batch: _Batch, logits: Tensor) -> Tensor:
-        objective, labelled, settings = self.course.objective, self.course.labelled, self.course.settings
+        task_head, labelled, settings = self.course.task_head, self.course.labelled, self.course.settings
         assert labelled
         own, all_rows = (rows[rows < len(labelled.tokens)] for rows in (batch.rows, batch.step_rows))
-        targets = objective.targets(labelled.take(own), logits.device)
-        count = max(1, labelled.tokens.answers[all_rows].sum()) * objective.targets_per_answer
+        targets = send(task_head.targets(labelled.take(own)), logits.device)
+        count = max(1, labelled.tokens.answers[all_rows].sum()) * task_head.targets_per_answer
         weight = 1 if settings.mode == "none" else self._now(settings.hard_weight, batch)
-        return objective.total(logits[: len(targets)], targets) * (weight / count)
+        return task_head.loss(logits[: len(targets)], targets) * (weight / count)
 
     def _matched(self, batch: _Batch, ours: Trace, theirs: Trace) -> dict[str, Tensor]:
         lengths, device = self.course.training.tokens.lengths, ours.network.device

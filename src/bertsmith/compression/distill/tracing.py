@@ -68,9 +68,9 @@ class Trace:
         attention = self.network.get_submodule(f"encoder.layers.{layer - 1}.attention")
         assert isinstance(attention, Attention)
         x, heads = attention.entering(self.hidden[layer - 1]), (attention.units, -1)
-        turned = (
-            attention.turned(each(x).unflatten(1, heads), self.batch) for each in (attention.query, attention.key)
+        rotated = (
+            attention.apply_rotary(each(x).unflatten(1, heads), self.batch) for each in (attention.query, attention.key)
         )
-        query, key = (rows.padded(each.flatten(1)).unflatten(2, heads).transpose(1, 2) for each in turned)
+        query, key = (rows.padded(each.flatten(1)).unflatten(2, heads).transpose(1, 2) for each in rotated)
         with computing_in(torch.float32, x.device):  # before they are scaled, the products can overflow fp16
             return query.float() @ key.float().mT * attention.unit_size**-0.5

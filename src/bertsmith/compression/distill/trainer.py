@@ -6,24 +6,24 @@ from pathlib import Path
 import numpy as np
 
 from bertsmith.compression.budget import check_length
-from bertsmith.compression.distill.data import Course
-from bertsmith.compression.distill.job import Lesson
+from bertsmith.compression.distill.data import DistillationData
+from bertsmith.compression.distill.job import DistillationJob
 from bertsmith.compression.distill.network import Student
 from bertsmith.compression.distill.pairing import matches_for
 from bertsmith.compression.prune.pruner import Pruner
 from bertsmith.compression.qat.apply import Rules
 from bertsmith.compression.qat.schedules import has_rules, last_start
 from bertsmith.compression.recipe.schema import Recipe, Round
-from bertsmith.finetuning.start import default_rate, scale_head, thaw, with_dropout
+from bertsmith.finetuning.start import default_lr, scale_head, unfreeze, with_dropout
 from bertsmith.kernels.attention import send
 from bertsmith.kernels.precision import reusing_memory
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.io.folder import Model
 from bertsmith.options import CompressOptions
-from bertsmith.training.job import Outcome
+from bertsmith.training.job import TrainingState
 from bertsmith.training.loop import Stage, train
 from bertsmith.training.plan import TRIAL_STEPS, make_plan, step_seconds
-from bertsmith.training.updates import Setting
+from bertsmith.training.updates import TrainingSetup
 from bertsmith.training.weights import WORDS
 
 INT8_FROM = 0.8  # of a round's steps: simulating costs time, and the weights need few steps to get used to it
@@ -33,9 +33,9 @@ LEAST_NOISY_RATE = 1.5e-4  # text that never repeats is harder to overfit
 
 
 @dataclass(frozen=True)
-class Trained:
+class RoundResult:
     model: Model  # cleaned
-    outcome: Outcome
+    outcome: TrainingState
     uncleaned_logits: np.ndarray | None  # on the evaluation rows, if rules acted
 
 
@@ -43,18 +43,18 @@ class Trained:
 class Trainer:
     """All processes call its methods. Only the first uses the pruner for more than shapes."""
 
-    course: Course
+    course: DistillationData
     recipe: Recipe
     options: CompressOptions
     out: Path
 
     def train(
         self, model: Model, pruner: Pruner, round: Round, dimensions: list[int], stage: Stage, first_batch: int
-    ) -> Trained:
+    ) -> RoundResult:
         steps, rules = round.steps or 0, self._rules(stage.number)
         check_length(rules, steps)
-        lesson = self._lesson(model, pruner.shaped(round, dimensions), round, rules, first_batch)
-        student, unit = lesson.student, self.course.objective.unit
+        distillation = self._lesson(model, pruner.shaped(round, dimensions), round, rules, first_batch)
+        student, unit = distillation.student, self.course.task_head.unit
 
         def prepare() -> None:
             if self.course.world.first:  # the loop sends its weights to the others
@@ -65,28 +65,32 @@ class Trainer:
                     student.rules.load_state_dict(Rules(rules, fitted, model.config.family).state_dict())
                 student.rules.calibrate(pruner.calibration)
                 if steps:
-                    lesson.fit_projections()
+                    distillation.fit_projections()
 
         # Picking the best of many evaluations would flatter the drop, so without rules there is one, at the end.
         eval_every = self.options.eval_every or (None if has_rules(rules) else steps)
-        job = lesson.job(prepare, last_start(rules) if has_rules(rules) else None)
-        setting = Setting(job, self._options(steps=steps, eval_every=eval_every), self.course.world, self.options.seed)
-        outcome = train(setting, self.out, peak_rate=self._rate(model), stage=stage)
+        job = distillation.job(prepare, last_start(rules) if has_rules(rules) else None)
+        setting = TrainingSetup(
+            job, self._options(steps=steps, eval_every=eval_every), self.course.world, self.options.seed
+        )
+        outcome = train(setting, self.out, peak_lr=self._rate(model), stage=stage)
         student.rules.as_cleaned()
-        student.network.head.bias.detach().add_(send(lesson.tune_bias(), student.network.device))
-        uncleaned = lesson.logits() if has_rules(rules) else None
+        student.network.head.bias.detach().add_(send(distillation.tune_bias(), student.network.device))
+        uncleaned = distillation.logits() if has_rules(rules) else None
         scale_head(student.network, unit)
-        return Trained(student.rules.clean(model.holding(student.network)), outcome, uncleaned)
+        return RoundResult(student.rules.clean(model.holding(student.network)), outcome, uncleaned)
 
     def steps_within(self, seconds: float, model: Model, pruner: Pruner, round: Round, number: int) -> int:
-        lesson = self._lesson(model, pruner.shaped(round), replace(round, steps=TRIAL_STEPS), self._rules(number), 0)
-        lesson.student.rules.calibrate(pruner.calibration[:1])
-        job = lesson.job(lambda: None, None)
-        setting = Setting(job, self._options(steps=0), self.course.world, self.options.seed)
+        distillation = self._lesson(
+            model, pruner.shaped(round), replace(round, steps=TRIAL_STEPS), self._rules(number), 0
+        )
+        distillation.student.rules.calibrate(pruner.calibration[:1])
+        job = distillation.job(lambda: None, None)
+        setting = TrainingSetup(job, self._options(steps=0), self.course.world, self.options.seed)
         job.keep_used_rows()
         with reusing_memory():
             each = step_seconds(setting, make_plan(setting, 0))
-        if not lesson.reads_soft_labels:
+        if not distillation.reads_soft_labels:
             return int(seconds / each)
         # The teachers run only until they have seen every row.
         row, rows = self.course.soft_labels.seconds_per_row, self.course.soft_labels.rows_left
@@ -95,13 +99,15 @@ class Trainer:
     def _rules(self, number: int) -> Recipe:
         return self.recipe if number == len(self.recipe.rounds) else Recipe()
 
-    def _lesson(self, model: Model, shaped: Classifier, round: Round, rules: Recipe, first_batch: int) -> Lesson:
+    def _lesson(
+        self, model: Model, shaped: Classifier, round: Round, rules: Recipe, first_batch: int
+    ) -> DistillationJob:
         course, steps = self.course, round.steps or 0
         # A teacher's states have no dropout, and the few passes of a recovery do not overfit.
         dropout = 0.0 if self.options.dropout is None and course.settings.mode != "none" else self.options.dropout
         network = Classifier(with_dropout(shaped.spec, dropout), shaped.head.out_features).assign(shaped.state_dict())
-        scale_head(network, 1 / course.objective.unit)
-        thaw(network)
+        scale_head(network, 1 / course.task_head.unit)
+        unfreeze(network)
         if course.settings.mode == "layerwise":
             network.encoder.embeddings.requires_grad_(False)
         teacher = course.teachers[0].network.spec
@@ -112,7 +118,7 @@ class Trainer:
             matches_for(course.settings, network.spec, teacher, course.pairs),
             teacher.hidden_size,
         )
-        return Lesson(student, course, steps, first_batch, self.options.accumulate)
+        return DistillationJob(student, course, steps, first_batch, self.options.accumulate)
 
     def _options(self, **changes: int | None) -> CompressOptions:
         options = replace(self.options, epochs=None, minutes=None, **changes)  # type: ignore[arg-type]
@@ -122,7 +128,7 @@ class Trainer:
 
     def _rate(self, model: Model) -> float:
         mode, options = self.course.settings.mode, self.options
-        rate = default_rate(model.config.spec.hidden_size, options.exchange, random_head=bool(options.student))
+        rate = default_lr(model.config.spec.hidden_size, options.exchange, random_head=bool(options.student))
         if mode == "layerwise":
             return options.lr or rate * LAYERWISE_RATE_SHARE
         least = LEAST_NOISY_RATE if self.course.settings.noise else LEAST_TAUGHT_RATE

@@ -15,13 +15,13 @@ from bertsmith.model.classifier import Classifier
 from bertsmith.model.packed import Packed
 from bertsmith.options import TaskName
 from bertsmith.report.terminal import progress
-from bertsmith.tasks.head import LOSSES
+from bertsmith.tasks.head import head_class
 
 BATCHES_FOR_MEANS = 6
 TEMPERATURE = 4.0
 
 
-def unit_scores(network: Classifier, task: TaskName, calibration: Calibration, seed: int) -> list[Tensor]:
+def unit_scores(network: Classifier, calibration: Calibration, seed: int) -> list[Tensor]:
     """Per sublayer from the bottom up, one score for each unit."""
     sublayers = [sublayer for sublayer, _ in network.encoder.sublayers()]
     means = _mean_activations(network, calibration[:: max(1, len(calibration) // BATCHES_FOR_MEANS)])
@@ -31,7 +31,9 @@ def unit_scores(network: Classifier, task: TaskName, calibration: Calibration, s
         for done, batch in enumerate(calibration, start=1):
             with torch.enable_grad():
                 logits, activations = _forward(network, batch)
-                gradients = torch.autograd.grad(logits, activations, _direction(task, logits.detach(), generator))
+                gradients = torch.autograd.grad(
+                    logits, activations, _direction(network.task, logits.detach(), generator)
+                )
             for score, mean, activation, gradient in zip(scores, means, activations, gradients, strict=True):
                 if len(score):
                     slope = ((activation.detach() - mean) * gradient).unflatten(1, (len(score), -1)).sum(2)
@@ -63,7 +65,7 @@ def _direction(task: TaskName, logits: Tensor, generator: torch.Generator) -> Te
     A tuned model is sure of nearly every row that it has seen. The temperature lets all of them count.
     """
     signs = (2.0 * torch.randint(2, logits.shape, generator=generator) - 1).to(logits.device)
-    return LOSSES[task].noise(logits / TEMPERATURE, signs)
+    return head_class(task).fisher_noise(logits / TEMPERATURE, signs)
 
 
 Sizes = tuple[int, ...]  # per sublayer from the bottom up: heads, neurons, heads, ...

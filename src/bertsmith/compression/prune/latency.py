@@ -11,7 +11,7 @@ from bertsmith.data.tokens import Tokens
 from bertsmith.inference.session import Session
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.spec import Spec
-from bertsmith.onnx_export.encoder import build_graph
+from bertsmith.onnx_export.export import build_graph
 
 WIDTH_STEP = 16  # ONNX Runtime's int8 kernels compute 16 columns at once
 LEAST_GROWTH = 0.02  # of the emptied model's time, from no units to all: noise must not make any unit free

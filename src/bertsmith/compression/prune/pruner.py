@@ -15,20 +15,19 @@ from bertsmith.compression.prune.narrowing import liveliest, narrowed, refit_nar
 from bertsmith.compression.prune.pruning import refit, sliced
 from bertsmith.compression.recipe.schema import Round
 from bertsmith.model.classifier import Classifier
-from bertsmith.options import TaskName
 
 log = logging.getLogger(__name__)
 
 
 class Pruner:
-    def __init__(self, network: Classifier, task: TaskName, calibration: Calibration, seed: int) -> None:
-        self.network, self.calibration, self._task, self._seed = network, calibration, task, seed
+    def __init__(self, network: Classifier, calibration: Calibration, seed: int) -> None:
+        self.network, self.calibration, self._seed = network, calibration, seed
         self._latest: tuple[Round, Classifier] | None = None
 
     @cached_property
     def scores(self) -> list[Tensor]:
         log.info(f"Scoring heads and neurons on {sum(len(batch.ids) for batch in self.calibration):,} tokens")
-        return unit_scores(self.network, self._task, self.calibration, self._seed)
+        return unit_scores(self.network, self.calibration, self._seed)
 
     def dimensions(self, round: Round) -> list[int]:
         """Those of the hidden states that the round keeps."""

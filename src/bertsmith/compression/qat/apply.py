@@ -13,7 +13,7 @@ from bertsmith.compression.qat.targets import Targets
 from bertsmith.compression.recipe.schema import Recipe
 from bertsmith.distributed.world import ALONE, World
 from bertsmith.model.classifier import Classifier
-from bertsmith.model.encoder import Rounder, Sublayer
+from bertsmith.model.encoder import FakeQuantizer, Sublayer
 from bertsmith.model.io.compact import Compact
 from bertsmith.model.io.families import Family
 from bertsmith.model.io.folder import Model
@@ -77,8 +77,8 @@ class Rules(nn.Module):
     def at(self, step: int) -> None:
         self._step = step
         for name, linear in self._linears.items():
-            if linear.rounders != (rounders := self._rounders(name)):
-                linear.rounders = rounders
+            if linear.fake_quantizers != (fake_quantizers := self._rounders(name)):
+                linear.fake_quantizers = fake_quantizers
 
     def as_cleaned(self) -> None:
         """From now on every rule is in its final form, and int8 is left to the graph."""
@@ -141,7 +141,7 @@ class Rules(nn.Module):
                 compact[name] = packed
             weights[name] = packed.expanded() if packed else _sliced(weight, cuts.get(name)).cpu()
         for linear in self._linears.values():
-            linear.rounders = ()
+            linear.fake_quantizers = ()
 
         spec = model.config.spec
         columns = [weights[name].shape[1] for name in weights if name.endswith(".output.weight")]
@@ -150,15 +150,17 @@ class Rules(nn.Module):
         config = replace(model.config, spec=spec, rounding=rounding)
         return replace(model, config=config, weights=weights, compact=compact)
 
-    def _rounders(self, name: str) -> tuple[Rounder, ...]:
-        rounders: tuple[Rounder, ...] = ()
+    def _rounders(self, name: str) -> tuple[FakeQuantizer, ...]:
+        fake_quantizers: tuple[FakeQuantizer, ...] = ()
         rule, running = self._activations.get(name), self._ranges.get(name)
         if rule and self._step >= rule.start:
-            rounders = (running.round if running else Rounding(rule.bits, rule.symmetric),)
+            fake_quantizers = (running.round if running else Rounding(rule.bits, rule.symmetric),)
         if self._simulates_int8 and name in self._int8_inputs:
-            rounders, span = in_int8(rounders, self._int8_inputs[name])
-            rounders = (*rounders, span)
-        return (running.observe, *rounders) if running else rounders  # a range is ready when its rule starts
+            fake_quantizers, span = in_int8(fake_quantizers, self._int8_inputs[name])
+            fake_quantizers = (*fake_quantizers, span)
+        return (
+            (running.observe, *fake_quantizers) if running else fake_quantizers
+        )  # a range is ready when its rule starts
 
     def _final_rounding(self, name: str) -> Rounding | None:
         rule = self._activations[name]

@@ -15,7 +15,6 @@ from bertsmith.inference.config_file import normal, read_config_file
 from bertsmith.inference.files import atomic
 from bertsmith.options import Options, SplitOptions, TrainingOptions
 
-RECIPE_FILE = "recipe.yaml"
 # The options that change what is computed. Where and how fast it runs is no part of a recipe.
 TRAINING_NAMES = (
     "batch_size", "accumulate", "dropout", "precision", "epochs", "steps", "minutes", "lr", "schedule", "warmup",

@@ -12,7 +12,7 @@ from operator import itemgetter
 from typing import TYPE_CHECKING
 
 from bertsmith.data.formats.files import STDIN, Line, Row
-from bertsmith.data.formats.table import MAX_CHARACTERS, check_width
+from bertsmith.data.formats.limits import MAX_CHARACTERS, check_width
 from bertsmith.errors import InputError
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import BinaryIO, TextIO, cast
 
-from bertsmith.data.formats.table import MAX_CHARACTERS, check_unpacked, too_long
+from bertsmith.data.formats.limits import MAX_CHARACTERS, check_unpacked, too_long
 from bertsmith.errors import InputError
 
 STDIN = "standard input"

@@ -9,7 +9,8 @@ from typing import Any, TextIO
 from bertsmith.data.formats.files import numbered, read_text
 from bertsmith.data.formats.header import fold, shown
 from bertsmith.data.formats.json_records import DECODER, Record, read_json_lines, tabulate
-from bertsmith.data.formats.table import MAX_CHARACTERS, Request, Table, check_width
+from bertsmith.data.formats.limits import MAX_CHARACTERS, check_width
+from bertsmith.data.formats.table import Request, Table
 from bertsmith.errors import InputError
 
 log = logging.getLogger(__name__)

@@ -9,18 +9,8 @@ from typing import Any
 
 from bertsmith.data.formats.files import Line, Row
 from bertsmith.data.formats.header import fold, shown
-from bertsmith.data.formats.table import (
-    MAX_CHARACTERS,
-    NESTED,
-    Bare,
-    Listed,
-    Request,
-    Stored,
-    Table,
-    Unusable,
-    check_width,
-    too_long,
-)
+from bertsmith.data.formats.limits import MAX_CHARACTERS, check_width, too_long
+from bertsmith.data.formats.table import NESTED, Bare, Listed, Request, Stored, Table, Unusable
 from bertsmith.errors import InputError
 
 log = logging.getLogger(__name__)

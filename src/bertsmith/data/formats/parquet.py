@@ -12,20 +12,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from bertsmith.data.formats.files import BLOCK, Row, damaged
-from bertsmith.data.formats.table import (
-    MAX_CHARACTERS,
-    NESTED,
-    Bare,
-    Listed,
-    Request,
-    Stored,
-    Table,
-    Unusable,
-    allowed_bytes,
-    check_unpacked,
-    check_width,
-    too_long,
-)
+from bertsmith.data.formats.limits import MAX_CHARACTERS, allowed_bytes, check_unpacked, check_width, too_long
+from bertsmith.data.formats.table import NESTED, Bare, Listed, Request, Stored, Table, Unusable
 
 BATCH_ROWS = 1024
 LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)

@@ -1,4 +1,4 @@
-"""What every file format is read into: a lazy table of text cells, its limits, and the lines that rows came from."""
+"""What every file format is read into: a lazy table of text cells, and the lines that rows came from."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,7 +13,7 @@ from bertsmith.options import DataOptions
 
 
 @dataclass(frozen=True)
-class Places:
+class SourceLines:
     unit: str = "line"  # or row, or record
     numbers: Sequence[int] = ()
 
@@ -26,33 +26,7 @@ def counted(count: int, thing: str) -> str:
     return f"{count:,} {thing}{'s' * (count != 1)}"
 
 
-MAX_CHARACTERS = 1_000_000  # of a line and of a cell
-MAX_COLUMNS = 16_384  # as in Excel
-MAX_WORDS = 1_000_000  # of a word list, and of the word vectors that are kept
 # Text packs 3 to 20 times and a zip bomb 1,000 times or more, so a ratio tells them apart where no size would.
-MAX_RATIO = 200
-FREE_BYTES = 256_000_000  # a small file may be as repetitive as it likes
-
-
-def check_width(width: int, source: str) -> None:
-    if width > MAX_COLUMNS:
-        raise InputError(f"{source} has more than {MAX_COLUMNS:,} columns. Keep those with the text and the label.")
-
-
-def too_long(where: str) -> InputError:
-    return InputError(f"{where}: more than {MAX_CHARACTERS:,} characters. Shorten it.")
-
-
-def allowed_bytes(packed: int) -> int:
-    return max(FREE_BYTES, MAX_RATIO * packed)
-
-
-def check_unpacked(unpacked: int, packed: int, source: str) -> None:
-    if unpacked > allowed_bytes(packed):
-        raise InputError(
-            f"{source} unpacks to more than {FREE_BYTES // 10**6} MB and {MAX_RATIO} times its size, as a zip bomb "
-            "does. If you trust it, save it as CSV or JSON Lines, not compressed."
-        )
 
 
 SAMPLE_ROWS = 200
@@ -61,8 +35,6 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Request:
-    """What is to be read. The names that its columns may have, folded, tell a header from titles and data."""
-
     path: str | Path
     options: DataOptions
     text_names: frozenset[str]

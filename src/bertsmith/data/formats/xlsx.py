@@ -21,7 +21,8 @@ from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, Shee
 from bertsmith.data.formats.delimited import filled
 from bertsmith.data.formats.files import Row, damaged
 from bertsmith.data.formats.header import find_header_row, fold, shown, split_header
-from bertsmith.data.formats.table import MAX_CHARACTERS, SAMPLE_ROWS, Bare, Request, Table, check_unpacked, too_long
+from bertsmith.data.formats.limits import MAX_CHARACTERS, check_unpacked, too_long
+from bertsmith.data.formats.table import SAMPLE_ROWS, Bare, Request, Table
 from bertsmith.errors import InputError
 
 log = logging.getLogger(__name__)

@@ -9,12 +9,12 @@ from bertsmith.data.formats.table import Table
 from bertsmith.data.schema.label_cells import class_name
 from bertsmith.data.schema.labels import are_unnamed
 from bertsmith.data.schema.layouts import LAYOUTS
-from bertsmith.data.schema.opening import Known
+from bertsmith.data.schema.opening import Schema
 from bertsmith.errors import InputError
 from bertsmith.options import DataOptions, Location
 
 
-def find_id_names(table: Table, label: int, options: DataOptions, known: Known) -> list[str]:
+def find_id_names(table: Table, label: int, options: DataOptions, known: Schema) -> list[str]:
     """Find the name of each id in the label column, from 0. The list is empty if nothing names them."""
     stored = [class_name(name.strip()) for name in table.classes.get(table.names[label], ())]
     if options.classes:

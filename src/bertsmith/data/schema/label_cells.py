@@ -12,7 +12,7 @@ from itertools import chain
 from typing import Any
 
 from bertsmith.data.formats.header import NUMBER, fold, shown
-from bertsmith.data.formats.table import Listed, Places
+from bertsmith.data.formats.table import Listed, SourceLines
 from bertsmith.data.schema.labels import INTEGER
 from bertsmith.errors import InputError
 from bertsmith.options import TaskName
@@ -52,7 +52,7 @@ class LabelCells:
     source: str
     column: str
     cells: Sequence[str]
-    places: Places
+    places: SourceLines
     separator: str | None = None
     classes: Sequence[str] = ()  # those already known, which a separator inside them does not split
     id_names: Sequence[str] = ()  # the name of each id, from 0

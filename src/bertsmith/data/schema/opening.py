@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Known:
+class Schema:
     """What a model, or the training file, has settled before a file is read."""
 
     columns: Columns | None = None
@@ -30,8 +30,8 @@ class Known:
 
 @contextmanager
 def opened(
-    path: str | Path, options: DataOptions, known: Known, *, labelled: bool
-) -> Iterator[tuple[Table, DataOptions, Known]]:
+    path: str | Path, options: DataOptions, known: Schema, *, labelled: bool
+) -> Iterator[tuple[Table, DataOptions, Schema]]:
     """With the options and the knowledge that hold for this table."""
     with ExitStack() as stack:
         try:
@@ -48,8 +48,8 @@ def opened(
 
 @contextmanager
 def _opened(
-    path: str | Path, options: DataOptions, known: Known, labelled: bool
-) -> Iterator[tuple[Table, DataOptions, Known]]:
+    path: str | Path, options: DataOptions, known: Schema, labelled: bool
+) -> Iterator[tuple[Table, DataOptions, Schema]]:
     labels = [] if options.label is None else listed(options.label)
     wanted = options.task or ("multilabel" if len(labels) > 1 else None)
     if known.task and wanted not in (None, known.task):

@@ -17,6 +17,7 @@ from bertsmith.model.language_head import LanguageHead
 from bertsmith.model.rounding import Rounding, linears
 from bertsmith.model.spec import Spec
 from bertsmith.options import TaskName
+from bertsmith.registry import DEFAULT_TASK
 
 # transformers knows no such model type, so it refuses a pruned or packed folder instead of loading it wrongly.
 OWN_TYPE = "bertsmith"
@@ -58,7 +59,7 @@ class ModelConfig:
 
     @property
     def unpruned(self) -> Spec:
-        return replace(self.family.spec(self.stock), per_token=self.spec.per_token)
+        return replace(self.family.spec(self.stock), task=self.spec.task)
 
     @property
     def is_stock(self) -> bool:
@@ -80,7 +81,7 @@ class ModelConfig:
 
     def of_layers(self, layers: Sequence[int]) -> "ModelConfig":
         stock = {**self.stock, self.family.depth_key: len(layers)}
-        if self.spec.reaches:
+        if self.spec.sliding_windows:
             stock["layer_types"] = [stock["layer_types"][layer] for layer in layers]
         return replace(self, stock=stock, spec=self.spec.of_layers(layers))
 
@@ -142,7 +143,7 @@ def read_config(folder: Path, name: str) -> ModelConfig:
         raise InputError(f"{name} has a config.json that cannot be used: {error}. Choose another model.") from error
     except Exception as error:  # transformers has an exception class for each kind of wrong field
         raise _damaged(name, f"it lacks {error}" if isinstance(error, KeyError) else repr(error)) from error
-    spec = replace(_checked(spec, name), per_token=task == "tagging")
+    spec = replace(_checked(spec, name), task=task or DEFAULT_TASK)
     stock = ModelConfig(config, spec, task or "classification", class_labels(config) if task else [])
     return _with_own(stock, own, name) if own else stock
 

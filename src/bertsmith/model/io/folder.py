@@ -27,8 +27,9 @@ from bertsmith.inference.manifest import (
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.io.compact import FLOAT_BITS, Compact
 from bertsmith.model.io.config import ModelConfig, read_config
+from bertsmith.model.io.families import joined
 from bertsmith.model.io.tokenizer_files import converted_tokenizer, saved_tokenizer, settings_to_save
-from bertsmith.model.io.weights import LANGUAGE, joined, read_weights
+from bertsmith.model.io.weights import LANGUAGE, read_weights
 from bertsmith.model.rounding import linears, recorded
 from bertsmith.options import Location, TaskName
 
@@ -67,7 +68,7 @@ class Model:
             raise InputError(f"{self.name} has no trained head. Train it first: bertsmith finetune.")
         network = Classifier(self.config.spec, len(self.manifest.labels)).assign(self.weights)
         for name, linear in linears(network).items():
-            linear.rounders = (self.config.rounding[name],) if name in self.config.rounding else ()
+            linear.fake_quantizers = (self.config.rounding[name],) if name in self.config.rounding else ()
         return network
 
     def holding(self, network: Classifier) -> "Model":
@@ -98,7 +99,7 @@ class Model:
         return replace(self, config=config, weights=weights, compact=_of_layers(self.compact, layers))
 
     def for_task(self, task: TaskName, labels: list[str], *, keep_head: bool) -> "Model":
-        spec = replace(self.config.spec, per_token=task == "tagging")
+        spec = replace(self.config.spec, task=task)
         gone = () if keep_head else ("head",) if spec.has_pooler else ("head", "pooler")
         settings = self.tokenizer_config
         if spec.per_token and isinstance(self.tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel):

@@ -14,7 +14,7 @@ from bertsmith.data.formats.files import Line, numbered, open_bytes, open_text, 
 from bertsmith.data.formats.header import fold
 from bertsmith.data.formats.table import counted
 from bertsmith.data.schema.columns import named, text_columns
-from bertsmith.data.schema.opening import Known, opened
+from bertsmith.data.schema.opening import Schema, opened
 from bertsmith.errors import InputError
 from bertsmith.options import CorpusOptions, DataOptions
 from bertsmith.pretraining.corpus.files import CorpusFile
@@ -112,7 +112,7 @@ def _of_text(file: CorpusFile, options: CorpusOptions, split: Splitter) -> Itera
 def _of_table(file: CorpusFile, options: CorpusOptions, split: Splitter) -> Iterator[Document]:
     reading = DataOptions(text=options.text, no_header=options.no_header, encoding=options.encoding)
     # With no task named, a table of words and tags would be regrouped into sentences.
-    with opened(file.path, reading, Known(task="classification"), labelled=False) as (table, reading, _):
+    with opened(file.path, reading, Schema(task="classification"), labelled=False) as (table, reading, _):
         columns = text_columns(table, reading, None)
         announce(table, named(table, columns, None))
         header = None if options.no_header else list(map(fold, table.names))

@@ -23,7 +23,7 @@ class Text:
     """The rows' tokens end to end, without special ones. No edit changes the length of a segment."""
 
     ids: np.ndarray  # [tokens], as the model will see them
-    sources: np.ndarray  # [tokens]
+    inputs: np.ndarray  # [tokens]
     starts_word: np.ndarray  # [tokens]
     lengths: np.ndarray  # [rows, segments]
     corrupted: np.ndarray = field(init=False)  # [tokens]; likewise:
@@ -37,8 +37,8 @@ class Text:
     @staticmethod
     def of(store: Store, spans: Spans) -> "Text":
         lengths = spans.lengths.ravel()
-        sources = spans.starts.ravel().repeat(lengths) + counting(lengths)
-        return Text(store.ids[sources].astype(np.int64), sources, store.flags[sources] & WORD_START > 0, spans.lengths)
+        inputs = spans.starts.ravel().repeat(lengths) + counting(lengths)
+        return Text(store.ids[inputs].astype(np.int64), inputs, store.flags[inputs] & WORD_START > 0, spans.lengths)
 
     @property
     def row_lengths(self) -> np.ndarray:
@@ -55,7 +55,7 @@ class Text:
         return before, lengths.repeat(lengths) - before - 1
 
     def move(self, to: np.ndarray, origins: np.ndarray) -> None:
-        for each in (self.ids, self.sources, self.starts_word):
+        for each in (self.ids, self.inputs, self.starts_word):
             each[to] = each[origins]
 
 
@@ -76,7 +76,7 @@ def corrupt(text: Text, pieces: Vocabulary, rng: np.random.Generator) -> None:
     inserted = foreign & inserts[rows]
     earlier, index = inserted.cumsum() - inserted, np.arange(len(rows))
     text.move(index, index - (earlier - earlier[index - before]))
-    text.ids[foreign], text.sources[foreign] = pieces.random(rng, int(foreign.sum())), FOREIGN
+    text.ids[foreign], text.inputs[foreign] = pieces.random(rng, int(foreign.sum())), FOREIGN
     text.corrupted[foreign] = text.corrupted[swapped] = True
 
 
@@ -103,7 +103,7 @@ class Masking:
 
     def _chosen(self, text: Text, pieces: Vocabulary, rng: np.random.Generator) -> np.ndarray:
         """Each row takes tokens or words in a random order, the last with the chance that keeps the share right."""
-        own = np.flatnonzero((text.sources != FOREIGN) & ~np.isin(text.ids, pieces.special))
+        own = np.flatnonzero((text.inputs != FOREIGN) & ~np.isin(text.ids, pieces.special))
         rows, starts = text.rows[own], text.starts_word | (text.places()[0] == 0) | (self.unit == "token")
         starts = np.flatnonzero(starts[own] | (np.diff(rows, prepend=-1) > 0))
         sizes, keys = np.diff(starts, append=len(own)), rng.random(len(starts))

@@ -25,8 +25,8 @@ class Examples:
 
     def on_text(self, values: np.ndarray) -> np.ndarray:
         """Labels stand on tokens, with NaN where there is none. These are for `text`; unknown tokens get none."""
-        labels, sources = np.full(len(self.tokens.ids), np.nan), self.text.sources
-        unknown = np.isin(self.store.ids[sources], self.pieces.special) & (sources != FOREIGN)
+        labels, inputs = np.full(len(self.tokens.ids), np.nan), self.text.inputs
+        unknown = np.isin(self.store.ids[inputs], self.pieces.special) & (inputs != FOREIGN)
         labels[self.places] = np.where(unknown, np.nan, values)
         return labels
 
@@ -37,22 +37,20 @@ class Examples:
         return labels
 
     def on_sources(self, values: np.ndarray) -> np.ndarray:
-        """For `sources`."""
+        """For `inputs`."""
         labels = np.full(len(self.places), np.nan)
-        labels[self.text.sources != FOREIGN] = values
+        labels[self.text.inputs != FOREIGN] = values
         return self.on_text(labels)
 
     @cached_property
-    def sources(self) -> np.ndarray:
+    def inputs(self) -> np.ndarray:
         """Where the tokens that come from the corpus lie in it."""
-        return self.text.sources[self.text.sources != FOREIGN]
+        return self.text.inputs[self.text.inputs != FOREIGN]
 
     def frequencies(self, *, idf: bool) -> np.ndarray:
-        """For `sources`: each piece's count in its document, on a scale from that document's least to its most."""
-        store, ids, values = self.store, self.store.ids[self.sources], np.empty(len(self.sources))
-        documents = (
-            np.searchsorted(store.documents, np.searchsorted(store.sentences, self.sources, "right"), "left") - 1
-        )
+        """For `inputs`: each piece's count in its document, on a scale from that document's least to its most."""
+        store, ids, values = self.store, self.store.ids[self.inputs], np.empty(len(self.inputs))
+        documents = np.searchsorted(store.documents, np.searchsorted(store.sentences, self.inputs, "right"), "left") - 1
         starts = np.flatnonzero(np.diff(documents, prepend=-1))
         for start, end in zip(starts, np.append(starts, len(ids))[1:], strict=True):
             terms, counts = store.term_counts(documents[start])

@@ -11,7 +11,7 @@ from bertsmith.errors import InputError
 from bertsmith.options import ObjectiveOptions, TaskSchedule, listed
 from bertsmith.pretraining.corpus.passages import Layout
 from bertsmith.pretraining.objectives.registry import OBJECTIVES
-from bertsmith.training.job import Outcome
+from bertsmith.training.job import TrainingState
 
 Tasks = Sequence[str]
 
@@ -21,7 +21,7 @@ def continual_budgets(tasks: int, total: float) -> np.ndarray:
     return (np.tri(tasks) + np.diag(np.arange(1, tasks + 1))) * total / (tasks * (tasks + 1))
 
 
-def _continual(tasks: Tasks, so_far: Outcome, rng: np.random.Generator) -> Tasks:
+def _continual(tasks: Tasks, so_far: TrainingState, rng: np.random.Generator) -> Tasks:
     """What a step takes beyond a task's budget comes out of that task's next."""
     spent = [so_far.done_by_task.get(name, 0) for name in tasks]
     left = (continual_budgets(len(tasks), _planned(so_far)).cumsum(0) - spent).clip(0)
@@ -29,12 +29,12 @@ def _continual(tasks: Tasks, so_far: Outcome, rng: np.random.Generator) -> Tasks
     return [tasks[rng.choice(len(tasks), p=stage / stage.sum())]]
 
 
-def _planned(so_far: Outcome) -> int:
+def _planned(so_far: TrainingState) -> int:
     """Steps are timed before their number is known."""
     return max(so_far.planned, so_far.done + 1)
 
 
-SCHEDULES: dict[TaskSchedule, Callable[[Tasks, Outcome, np.random.Generator], Tasks]] = {
+SCHEDULES: dict[TaskSchedule, Callable[[Tasks, TrainingState, np.random.Generator], Tasks]] = {
     "sum": lambda tasks, so_far, rng: tasks,
     "incremental": lambda tasks, so_far, rng: tasks[: 1 + len(tasks) * so_far.done // _planned(so_far)],
     "alternating": lambda tasks, so_far, rng: [tasks[so_far.steps % len(tasks)]],
@@ -76,7 +76,7 @@ class Mix:
     def scheduled(self) -> list[str]:
         return [name for name in self.weights if not (self.always_mlm and name == "mlm")] or ["mlm"]
 
-    def tasks(self, so_far: Outcome, rng: np.random.Generator) -> list[str]:
+    def tasks(self, so_far: TrainingState, rng: np.random.Generator) -> list[str]:
         """Those of the next step."""
         return self._completed(SCHEDULES[self.schedule](self.scheduled, so_far, rng), so_far.steps)
 

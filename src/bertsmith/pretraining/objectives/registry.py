@@ -43,11 +43,11 @@ def _frequency(examples: Examples, idf: bool) -> np.ndarray:
 
 
 def _characters(examples: Examples) -> np.ndarray:
-    return examples.on_sources(examples.pieces.characters[examples.store.ids[examples.sources]])
+    return examples.on_sources(examples.pieces.characters[examples.store.ids[examples.inputs]])
 
 
 def _capitals(examples: Examples) -> np.ndarray:
-    return examples.on_sources(examples.store.flags[examples.sources] & CAPITAL > 0)
+    return examples.on_sources(examples.store.flags[examples.inputs] & CAPITAL > 0)
 
 
 def _corrupted_rows(examples: Examples) -> np.ndarray:

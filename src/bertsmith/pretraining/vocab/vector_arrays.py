@@ -20,7 +20,7 @@ import numpy as np
 
 from bertsmith.data.formats.files import BLOCK, damaged
 from bertsmith.data.formats.header import shown
-from bertsmith.data.formats.table import MAX_COLUMNS, MAX_RATIO, MAX_WORDS, allowed_bytes
+from bertsmith.data.formats.limits import MAX_COLUMNS, MAX_RATIO, MAX_WORDS, allowed_bytes
 from bertsmith.errors import InputError
 from bertsmith.pretraining.vocab.pickles import OF_ARCHIVE, OF_ARRAY, OF_TENSOR, conversion
 

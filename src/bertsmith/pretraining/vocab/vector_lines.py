@@ -10,7 +10,7 @@ import numpy as np
 
 from bertsmith.data.formats.files import Line
 from bertsmith.data.formats.header import NUMBER, shown
-from bertsmith.data.formats.table import MAX_COLUMNS, MAX_WORDS
+from bertsmith.data.formats.limits import MAX_COLUMNS, MAX_WORDS
 from bertsmith.errors import InputError
 
 log = logging.getLogger(__name__)

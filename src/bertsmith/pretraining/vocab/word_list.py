@@ -12,8 +12,9 @@ from typing import TypeVar
 
 from bertsmith.data.formats.files import Line, Row, extension
 from bertsmith.data.formats.header import DELIMITERS, MAX_TITLE_LINES, fold, shown, split
+from bertsmith.data.formats.limits import MAX_WORDS
 from bertsmith.data.formats.readers import open_table
-from bertsmith.data.formats.table import MAX_WORDS, SAMPLE_ROWS, Request, Table, Unusable
+from bertsmith.data.formats.table import SAMPLE_ROWS, Request, Table, Unusable
 from bertsmith.data.schema.columns import WORDS
 from bertsmith.errors import InputError
 from bertsmith.options import DataOptions, Location

@@ -31,12 +31,12 @@ class LayerRow:
 
 def layer_rows(result: CompressResult) -> list[LayerRow]:
     """In the original's order, removed layers included. A recipe may take a layer twice, or out of order."""
-    original, sources = result.original, result.layers
-    if original is None or sources is None:
+    original, inputs = result.original, result.layers
+    if original is None or inputs is None:
         return [_kept(result, number) for number in range(len(result.heads))]
     rows = []
     for source, (heads, width) in enumerate(zip(original.heads, original.widths, strict=True)):
-        copies = [_kept(result, number, source, heads, width) for number, each in enumerate(sources) if each == source]
+        copies = [_kept(result, number, source, heads, width) for number, each in enumerate(inputs) if each == source]
         rows += copies or [LayerRow(source, None, Units(0, heads), Units(0, width))]
     return rows
 

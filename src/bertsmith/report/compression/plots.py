@@ -30,9 +30,9 @@ def candidates_plot(result: CompressResult) -> str:
     original, shipped = text.end_scores(result)
     axes.axhline(original, color=GREY, linewidth=0.8, linestyle=":")
     axes.plot(1, original, "D", color=INK, label="original")
-    for standing, style in MARKERS.items():
-        if points := [(each.speedup, each.score) for each in result.candidates if each.accepted is standing]:
-            axes.plot(*zip(*points, strict=True), linestyle="", label=text.STANDINGS[standing], **style)
+    for verdict, style in MARKERS.items():
+        if points := [(each.speedup, each.score) for each in result.candidates if each.accepted is verdict]:
+            axes.plot(*zip(*points, strict=True), linestyle="", label=text.STANDINGS[verdict], **style)
     # A ring, because the candidate that it was made from lies about there.
     axes.plot(result.speedup, shipped, "o", color=INK, markerfacecolor="none", markersize=15, label="shipped file")
     axes.margins(x=0.05, y=0.12)

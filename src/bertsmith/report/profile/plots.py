@@ -65,10 +65,10 @@ def _stacked_bars(axes: Axes, timings: list[ExchangeTiming]) -> None:
     for phase, width, end, color in zip(fields(Breakdown), parts.T, ends.T, PHASE_COLORS, strict=True):
         axes.barh(rows, width, 0.7, left=end - width, color=color, label=phase.name.removesuffix("_ms"))
     axes.plot(steps, rows, "D", color=INK, markeredgecolor="white", markersize=6, label="measured step")
-    reaches = np.maximum(steps, ends[:, -1])
-    for row, step, reach in zip(rows, steps, reaches, strict=True):
+    right_ends = np.maximum(steps, ends[:, -1])
+    for row, step, reach in zip(rows, steps, right_ends, strict=True):
         axes.annotate(text.duration(step), (reach, row), (7, 0), textcoords="offset points", va="center")
-    axes.set_xlim(0, 1.12 * reaches.max())
+    axes.set_xlim(0, 1.12 * right_ends.max())
     axes.xaxis.set_major_formatter("{x:,g}")
     _name_rows(axes, [f"{text.exchange_name(each.name)}, {text.mode(each)}".rstrip(", ") for each in timings])
 

@@ -10,7 +10,7 @@ from bertsmith.data.schema.labels import label_ids
 from bertsmith.data.splits import class_weights
 from bertsmith.report.scores.findings import Choices, Confusion, Mistake
 from bertsmith.results import Metrics, Prediction
-from bertsmith.tasks.base import Labelled, OneOfMany, all_names, counts_by_name, f1, probabilities, ratio, worst
+from bertsmith.tasks.base import Dataset, OneOfMany, all_names, counts_by_name, f1, probabilities, ratio, worst
 
 POSITIVE_NAMES = {"1", "1.0", "+1", "true", "yes", "label_1"}
 BIASES = np.arange(0, 8, 0.125)
@@ -30,7 +30,7 @@ class Classification(OneOfMany):
         ids = label_ids(labels, self.labels, examples.source)
         return np.array([ids[label] for label in labels]), all_names(self.labels, ids)
 
-    def positive_class(self, data: Labelled) -> str | None:
+    def positive_class(self, data: Dataset) -> str | None:
         """Of two classes, name the one called 1, true or yes, or else the rarer."""
         if len(self.labels) != 2 or self.positive_label in self.labels:
             return self.positive_label if len(self.labels) == 2 else None
@@ -40,11 +40,11 @@ class Classification(OneOfMany):
         first, second = np.bincount(data.truth, minlength=2)[:2]
         return self.labels[int(second <= first)]
 
-    def predictions(self, logits: np.ndarray, data: Labelled, texts: Sequence[Text]) -> list[Prediction]:
+    def decode(self, logits: np.ndarray, data: Dataset, texts: Sequence[Text]) -> list[Prediction]:
         best = zip(self.decide(logits).tolist(), probabilities(logits).max(1).tolist(), strict=True)
         return [Prediction(self.labels[index], score) for index, score in best]
 
-    def all_metrics(self, decisions: np.ndarray, data: Labelled) -> Metrics:
+    def all_metrics(self, decisions: np.ndarray, data: Dataset) -> Metrics:
         """From counts per class: scikit-learn's confusion matrix grows with the square of their number."""
         classes, rows = max(len(self.labels), data.truth.max() + 1), float(len(decisions))
         chosen = (decisions[decisions == data.truth], decisions, data.truth)
@@ -57,33 +57,33 @@ class Classification(OneOfMany):
             "mcc": float(ratio(right.sum() * rows - found @ wanted, spread)),
         }
 
-    def breakdown(self, condensed: np.ndarray, data: Labelled) -> Choices:
-        found, wanted, names = self.decisions(condensed), data.truth, data.names
+    def breakdown(self, predictions: np.ndarray, data: Dataset) -> Choices:
+        found, wanted, names = self.decisions(predictions), data.truth, data.names
         right = found == wanted
         pairs = zip(wanted[~right].tolist(), found[~right].tolist(), strict=True)
         confusions = Counter(Confusion(names[one], names[other]) for one, other in pairs)
-        return Choices(counts_by_name(names, found[right], found, wanted), confusions, condensed[:, 1], right)
+        return Choices(counts_by_name(names, found[right], found, wanted), confusions, predictions[:, 1], right)
 
-    def mistakes(self, condensed: np.ndarray, data: Labelled, texts: Mapping[int, Text]) -> list[Mistake]:
+    def mistakes(self, predictions: np.ndarray, data: Dataset, texts: Mapping[int, Text]) -> list[Mistake]:
         """Those of which the model was surest."""
-        found, scores, names = self.decisions(condensed), condensed[:, 1], data.names
+        found, scores, names = self.decisions(predictions), predictions[:, 1], data.names
         return [
-            Mistake(int(data.owners[at]), [names[data.truth[at]]], [names[found[at]]], float(scores[at]))
+            Mistake(int(data.example_ids[at]), [names[data.truth[at]]], [names[found[at]]], float(scores[at]))
             for at in worst(scores * (found != data.truth))
         ]
 
-    def tallies(self, decisions: np.ndarray, data: Labelled) -> np.ndarray:
+    def tallies(self, decisions: np.ndarray, data: Dataset) -> np.ndarray:
         return np.stack([decisions == data.truth, np.ones(len(decisions))])
 
     @staticmethod
     def score(totals: np.ndarray) -> np.ndarray:
         return ratio(*totals)
 
-    def selection_tallies(self, decisions: np.ndarray, data: Labelled) -> np.ndarray:
+    def selection_tallies(self, decisions: np.ndarray, data: Dataset) -> np.ndarray:
         """Weigh rare classes up, or a model that never names them would seem nearly perfect."""
         return np.asarray(self.tallies(decisions, data) * _row_weights(data.truth))
 
-    def constant_score(self, data: Labelled) -> float:
+    def constant_score(self, data: Dataset) -> float:
         shares = np.bincount(data.truth, _row_weights(data.truth))
         return float(shares.max() / shares.sum())
 
@@ -91,7 +91,7 @@ class Classification(OneOfMany):
     def has_threshold(self) -> bool:
         return 0 < len(self.rare_labels) < len(self.labels)
 
-    def tune_bias(self, logits: np.ndarray, data: Labelled) -> np.ndarray:
+    def tune_bias(self, logits: np.ndarray, data: Dataset) -> np.ndarray:
         """Raise the logits of all rare classes by the one amount that scores best.
 
         A model learns a class's few rows by heart, and gives new rows of that class a logit that is high for a
@@ -121,3 +121,6 @@ class Classification(OneOfMany):
 
 def _row_weights(classes: np.ndarray) -> np.ndarray:
     return np.asarray(class_weights(np.bincount(classes))[classes])
+
+
+TASK = Classification

@@ -12,7 +12,7 @@ from bertsmith.data.tokens import counting
 from bertsmith.errors import InputError
 from bertsmith.report.scores.findings import Choices, Confusion, Mistake
 from bertsmith.results import LabelsPrediction, Metrics
-from bertsmith.tasks.base import Labelled, Task, all_names, counts_by_name, f1, ratio, worst
+from bertsmith.tasks.base import Dataset, Task, all_names, counts_by_name, f1, ratio, worst
 
 MOST_LABELS_IN_A_ROW = 1000
 MOST_PAIRS_IN_A_ROW = 100  # a row with more tells of no particular confusion
@@ -40,14 +40,14 @@ class Multilabel(Task):
     def decide(self, logits: np.ndarray) -> np.ndarray:
         return logits > 0
 
-    def predictions(self, logits: np.ndarray, data: Labelled, texts: Sequence[Text]) -> list[LabelsPrediction]:
+    def decode(self, logits: np.ndarray, data: Dataset, texts: Sequence[Text]) -> list[LabelsPrediction]:
         def answer(row: np.ndarray) -> LabelsPrediction:
             chosen = sorted(np.flatnonzero(self.decide(row)).tolist(), key=lambda index: -row[index])
             return LabelsPrediction([self.labels[index] for index in chosen], _sigmoid(row[chosen]).tolist())
 
         return list(map(answer, logits))
 
-    def all_metrics(self, decisions: np.ndarray, data: Labelled) -> Metrics:
+    def all_metrics(self, decisions: np.ndarray, data: Dataset) -> Metrics:
         right, found, wanted = tallies = self.tallies(decisions, data)
         return {
             "f1": float(f1(tallies.sum(1))),
@@ -56,41 +56,42 @@ class Multilabel(Task):
             "accuracy": np.mean((right == found) & (right == wanted)),
         }
 
-    def breakdown(self, condensed: np.ndarray, data: Labelled) -> Choices:
+    def breakdown(self, predictions: np.ndarray, data: Dataset) -> Choices:
         """A label that a row lacks counts as confused with each that it has too many."""
-        found, wanted = self._matrices(condensed, data)
+        found, wanted = self._matrices(predictions, data)
         confusions: Counter[Confusion] = Counter()
         for row in np.flatnonzero((found & ~wanted).any(1)):
             missed, extra = _named(wanted[row] & ~found[row], data), _named(found[row] & ~wanted[row], data)
             if len(missed) * len(extra) <= MOST_PAIRS_IN_A_ROW:
                 confusions.update(starmap(Confusion, product(missed, extra)))
         classes = counts_by_name(data.names, *(each.nonzero()[1] for each in (found & wanted, found, wanted)))
-        return Choices(classes, confusions, _sigmoid(condensed[self.decide(condensed)]), wanted[found])
+        return Choices(classes, confusions, _sigmoid(predictions[self.decide(predictions)]), wanted[found])
 
-    def mistakes(self, condensed: np.ndarray, data: Labelled, texts: Mapping[int, Text]) -> list[Mistake]:
+    def mistakes(self, predictions: np.ndarray, data: Dataset, texts: Mapping[int, Text]) -> list[Mistake]:
         """By how far the logits of a row's wrong labels are on the wrong side, in all."""
-        found, wanted = self._matrices(condensed, data)
+        found, wanted = self._matrices(predictions, data)
         wrong = found != wanted
-        badness = wrong.any(1) + np.abs(condensed).sum(1, where=wrong[:, : len(self.labels)])
+        badness = wrong.any(1) + np.abs(predictions).sum(1, where=wrong[:, : len(self.labels)])
         return [
-            Mistake(int(data.owners[at]), _named(wanted[at], data), _named(found[at], data)) for at in worst(badness)
+            Mistake(int(data.example_ids[at]), _named(wanted[at], data), _named(found[at], data))
+            for at in worst(badness)
         ]
 
-    def _matrices(self, logits: np.ndarray, data: Labelled) -> tuple[np.ndarray, np.ndarray]:
+    def _matrices(self, logits: np.ndarray, data: Dataset) -> tuple[np.ndarray, np.ndarray]:
         """What was found and what was wanted, both [rows, names]."""
         found, wanted = np.zeros((2, len(logits), len(data.names)), bool)
         found[:, : len(self.labels)] = self.decide(logits)
         wanted[(data.truth >= 0).nonzero()[0], data.truth[data.truth >= 0]] = True
         return found, wanted
 
-    def tallies(self, decisions: np.ndarray, data: Labelled) -> np.ndarray:
+    def tallies(self, decisions: np.ndarray, data: Dataset) -> np.ndarray:
         known = (data.truth >= 0) & (data.truth < len(self.labels))
         right = np.take_along_axis(decisions, data.truth * known, 1) & known
         return np.stack([right.sum(1), decisions.sum(1), (data.truth >= 0).sum(1)])
 
     score = staticmethod(f1)
 
-    def constant_score(self, data: Labelled) -> float:
+    def constant_score(self, data: Dataset) -> float:
         """Return the f1 of giving every row the commonest labels, as many as is best."""
         counts = np.sort(np.bincount(data.truth[data.truth >= 0], minlength=1))[::-1]
         given = len(data.truth) * np.arange(1, len(counts) + 1)
@@ -100,7 +101,7 @@ class Multilabel(Task):
     def has_threshold(self) -> bool:
         return True
 
-    def tune_bias(self, logits: np.ndarray, data: Labelled) -> np.ndarray:
+    def tune_bias(self, logits: np.ndarray, data: Dataset) -> np.ndarray:
         """Find the one threshold for all labels that gives the best f1. A threshold for each would overfit."""
         scores = np.array([f1(self.tallies(logits > -bias, data).sum(1)) for bias in BIASES])
         # With its neighbours, a threshold wins by more than the luck of one row. Of equals, the nearest to 50% does.
@@ -112,5 +113,8 @@ def _sigmoid(logits: np.ndarray) -> np.ndarray:
     return 1 / (1 + np.exp(-logits))
 
 
-def _named(chosen: np.ndarray, data: Labelled) -> list[str]:
+def _named(chosen: np.ndarray, data: Dataset) -> list[str]:
     return [data.names[index] for index in np.flatnonzero(chosen).tolist()]
+
+
+TASK = Multilabel

@@ -9,7 +9,7 @@ from bertsmith.data.examples import Examples, Text
 from bertsmith.errors import InputError
 from bertsmith.report.scores.findings import Mistake, Values
 from bertsmith.results import Metrics, ValuePrediction
-from bertsmith.tasks.base import Labelled, Task, ratio, where, worst
+from bertsmith.tasks.base import Dataset, Task, ratio, where, worst
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ OUTLYING = 15
 class Regression(Task):
     name = "regression"
     metric = "pearson"
-    counts_answers = False
+    has_classes = counts_answers = False
 
     @classmethod
     def classes_in(cls, label: float) -> Iterable[str]:
@@ -53,10 +53,10 @@ class Regression(Task):
     def decide(self, logits: np.ndarray) -> np.ndarray:
         return logits[:, 0].astype(float)
 
-    def predictions(self, logits: np.ndarray, data: Labelled, texts: Sequence[Text]) -> list[ValuePrediction]:
+    def decode(self, logits: np.ndarray, data: Dataset, texts: Sequence[Text]) -> list[ValuePrediction]:
         return list(map(ValuePrediction, self.decide(logits).tolist()))
 
-    def all_metrics(self, decisions: np.ndarray, data: Labelled) -> Metrics:
+    def all_metrics(self, decisions: np.ndarray, data: Dataset) -> Metrics:
         from scipy.stats import rankdata  # takes a second, and prediction has no need of it
 
         return {
@@ -65,17 +65,17 @@ class Regression(Task):
             "rmse": np.sqrt(np.square(decisions - data.truth).mean()),
         }
 
-    def breakdown(self, condensed: np.ndarray, data: Labelled) -> Values:
-        return Values(data.truth, self.decide(condensed))
+    def breakdown(self, predictions: np.ndarray, data: Dataset) -> Values:
+        return Values(data.truth, self.decide(predictions))
 
-    def mistakes(self, condensed: np.ndarray, data: Labelled, texts: Mapping[int, Text]) -> list[Mistake]:
-        found = self.decide(condensed)
+    def mistakes(self, predictions: np.ndarray, data: Dataset, texts: Mapping[int, Text]) -> list[Mistake]:
+        found = self.decide(predictions)
         return [
-            Mistake(int(data.owners[at]), [f"{data.truth[at]:.6g}"], [f"{found[at]:.6g}"])
+            Mistake(int(data.example_ids[at]), [f"{data.truth[at]:.6g}"], [f"{found[at]:.6g}"])
             for at in worst(np.abs(found - data.truth))
         ]
 
-    def tallies(self, decisions: np.ndarray, data: Labelled) -> np.ndarray:
+    def tallies(self, decisions: np.ndarray, data: Dataset) -> np.ndarray:
         return _moments(decisions, data.truth)
 
     @staticmethod
@@ -84,7 +84,7 @@ class Regression(Task):
         n, x, y, xx, yy, xy = totals
         return ratio(n * xy - x * y, np.sqrt(np.maximum((n * xx - x * x) * (n * yy - y * y), 0))).clip(-1, 1)
 
-    def selection_tallies(self, decisions: np.ndarray, data: Labelled) -> np.ndarray:
+    def selection_tallies(self, decisions: np.ndarray, data: Dataset) -> np.ndarray:
         truth = data.truth - np.median(data.truth)
         return np.stack([np.ones(len(truth)), truth, truth * truth, np.square(decisions - data.truth)])
 
@@ -98,10 +98,10 @@ class Regression(Task):
         explained = 1 - squared_error / np.where(variation > 0, variation, n)
         return np.asarray(np.sign(explained) * np.sqrt(np.abs(explained)))
 
-    def constant_score(self, data: Labelled) -> float:
+    def constant_score(self, data: Dataset) -> float:
         return float(np.ptp(data.truth) == 0)
 
-    def agreement(self, before: np.ndarray, after: np.ndarray, data: Labelled) -> float:
+    def agreement(self, before: np.ndarray, after: np.ndarray, data: Dataset) -> float:
         return _pearson(before, after)
 
 
@@ -112,3 +112,6 @@ def _moments(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 def _pearson(x: np.ndarray, y: np.ndarray) -> float:
     return float(Regression.score(_moments(x, y).sum(1)))
+
+
+TASK = Regression

@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, chain
+from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -13,12 +14,13 @@ from tokenizers import Tokenizer
 from bertsmith.data.examples import Examples, Text, Words
 from bertsmith.data.schema.labels import class_names, fits, integers, label_ids, matches
 from bertsmith.data.schema.tags import Span, parsed, spans, tags_of
+from bertsmith.data.segmentation import Segmentation
 from bertsmith.data.windows import tokenize_words
-from bertsmith.data.words import USUAL_FORMS, split_words
+from bertsmith.data.words import USUAL_FORMS, are_characters, split_words
 from bertsmith.errors import InputError
 from bertsmith.report.scores.findings import Choices, Mistake
 from bertsmith.results import EntitiesPrediction, Entity, Metrics
-from bertsmith.tasks.base import Labelled, OneOfMany, f1, probabilities, where, worst
+from bertsmith.tasks.base import Dataset, OneOfMany, f1, probabilities, where, worst
 from bertsmith.tasks.tagging.entities import confusions, entity_counts, entity_metrics
 
 BLANK_LINE = re.compile(r"\n[^\S\n]*\n|\u2029")
@@ -40,6 +42,10 @@ class Tagging(OneOfMany):
             raise InputError(f"{where(examples)} has no entities. Add some, or check --label.")
         return ["O", *(f"{prefix}-{kind}" for kind in class_names(found, where(examples), least=1) for prefix in "BI")]
 
+    @classmethod
+    def learn_settings(cls, examples: Examples) -> dict[str, Any]:
+        return {"by_character": are_characters(examples.texts), "segmentation": Segmentation.learn(examples.texts)}
+
     @property
     def _types(self) -> list[str]:
         return sorted({kind for prefix, kind in map(parsed, self.labels) if prefix != "O"})
@@ -53,11 +59,11 @@ class Tagging(OneOfMany):
     def matches(self, examples: Examples) -> bool:
         return _numbered(examples) or matches(self.classes(examples), self._types)
 
-    def unlabelled(self, tokenizer: Tokenizer, texts: Sequence[Text], source: str | None = None) -> Labelled:
+    def unlabelled(self, tokenizer: Tokenizer, texts: Sequence[Text], source: str | None = None) -> Dataset:
         divided = list(map(self._divided, texts))
         words, breaks = [words for words, _ in divided], [breaks for _, breaks in divided]
         window = self.segmentation.window if self.segmentation else sys.maxsize
-        return Labelled(*tokenize_words(tokenizer, words, breaks, window), None)
+        return Dataset(*tokenize_words(tokenizer, words, breaks, window), None)
 
     def _divided(self, text: Text) -> tuple[Sequence[str], Iterable[int]]:
         """The words, and the indices of those that start a new sentence. A short list of words is one sentence."""
@@ -108,7 +114,7 @@ class Tagging(OneOfMany):
                     names.append(tag)
         return np.array(targets), names
 
-    def predictions(self, logits: np.ndarray, data: Labelled, texts: Sequence[Text]) -> list[EntitiesPrediction]:
+    def decode(self, logits: np.ndarray, data: Dataset, texts: Sequence[Text]) -> list[EntitiesPrediction]:
         def answer(text: Text, found: Sequence[Span], scores: np.ndarray) -> EntitiesPrediction:
             whole, places = self._located(text) if found else ("", ())
             entities = []
@@ -122,24 +128,24 @@ class Tagging(OneOfMany):
         scores = data.by_example(probabilities(logits).max(1))
         return list(map(answer, texts, _entities(self.decide(logits), self.labels, data), scores))
 
-    def all_metrics(self, decisions: np.ndarray, data: Labelled) -> Metrics:
+    def all_metrics(self, decisions: np.ndarray, data: Dataset) -> Metrics:
         return entity_metrics(*self._both(decisions, data))
 
-    def breakdown(self, condensed: np.ndarray, data: Labelled) -> Choices:
-        wanted, found = self._both(self.decisions(condensed), data)
+    def breakdown(self, predictions: np.ndarray, data: Dataset) -> Choices:
+        wanted, found = self._both(self.decisions(predictions), data)
         scores: list[float] = []
         right: list[bool] = []
-        for gold, given, words in zip(wanted, found, data.by_example(condensed[:, 1]), strict=True):
+        for gold, given, words in zip(wanted, found, data.by_example(predictions[:, 1]), strict=True):
             scores += [words[first:after].mean() for _, first, after in given]
             right += map(set(gold).__contains__, given)
         confused = Counter(chain.from_iterable(map(confusions, wanted, found)))
         return Choices(entity_counts(wanted, found), confused, np.array(scores), np.array(right, bool))
 
-    def mistakes(self, condensed: np.ndarray, data: Labelled, texts: Mapping[int, Text]) -> list[Mistake]:
+    def mistakes(self, predictions: np.ndarray, data: Dataset, texts: Mapping[int, Text]) -> list[Mistake]:
         """The sentences with the most entities that were missed or are wrong. Only those entities are named."""
-        both = zip(*self._both(self.decisions(condensed), data), strict=True)
+        both = zip(*self._both(self.decisions(predictions), data), strict=True)
         wrong = [({*wanted} - {*found}, {*found} - {*wanted}) for wanted, found in both]
-        owners = list(dict.fromkeys(data.owners.tolist()))
+        example_ids = list(dict.fromkeys(data.example_ids.tolist()))
 
         def named(entities: Iterable[Span], example: int) -> list[str]:
             whole, places = self._located(texts[example])
@@ -147,25 +153,25 @@ class Tagging(OneOfMany):
             return [f"{whole[places[first][0] : places[after - 1][1]]} ({kind})" for kind, first, after in ordered]
 
         return [
-            Mistake(owners[at], named(wrong[at][0], owners[at]), named(wrong[at][1], owners[at]))
+            Mistake(example_ids[at], named(wrong[at][0], example_ids[at]), named(wrong[at][1], example_ids[at]))
             for at in worst(np.array([len(missed) + len(extra) for missed, extra in wrong]))
         ]
 
     def as_written(self, text: Text) -> Text:
         return (self._located(text)[0],)
 
-    def _both(self, decisions: np.ndarray, data: Labelled) -> tuple[list[list[Span]], list[list[Span]]]:
+    def _both(self, decisions: np.ndarray, data: Dataset) -> tuple[list[list[Span]], list[list[Span]]]:
         """Each sentence's entities: those that were wanted, and those that were found."""
         return _entities(data.truth, data.names, data), _entities(decisions, self.labels, data)
 
-    def tallies(self, decisions: np.ndarray, data: Labelled) -> np.ndarray:
+    def tallies(self, decisions: np.ndarray, data: Dataset) -> np.ndarray:
         both = zip(*self._both(decisions, data), strict=True)
         return np.array([(len({*found} & {*wanted}), len(found), len(wanted)) for wanted, found in both]).T
 
     score = staticmethod(f1)
 
 
-def _entities(indices: np.ndarray, names: Sequence[str], data: Labelled) -> list[list[Span]]:
+def _entities(indices: np.ndarray, names: Sequence[str], data: Dataset) -> list[list[Span]]:
     return [spans([names[index] for index in sentence.tolist()]) for sentence in data.by_example(indices)]
 
 
@@ -187,3 +193,6 @@ def _refuse_numbers(examples: Examples) -> None:
 
 def _numbered(examples: Examples) -> bool:
     return integers(list(set(chain.from_iterable(examples.labels or ()))))
+
+
+TASK = Tagging

@@ -1,0 +1,95 @@
+"""What a compression reads: the model, the files, the recipe and the options that follow from it."""
+
+import logging
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from bertsmith.compression.recipe.file import read_recipe
+from bertsmith.compression.recipe.schema import Recipe
+from bertsmith.data.examples import Text, stream_texts, without_labels
+from bertsmith.data.schema.opening import Schema
+from bertsmith.data.splits import fingerprint
+from bertsmith.errors import InputError
+from bertsmith.finetuning.datasets import DataFiles, Datasets, with_length
+from bertsmith.model.io.folder import Model, open_model
+from bertsmith.onnx_export.export import check_size
+from bertsmith.options import BuildOptions, CompressOptions, Location
+from bertsmith.report.terminal import only_errors
+from bertsmith.training.device import choose_device
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class CompressionInputs:
+    files: DataFiles
+    recipe: Recipe | None
+    unlabelled: list[Text]
+
+    @staticmethod
+    def read(files: DataFiles, options: CompressOptions | BuildOptions, known: Schema) -> "CompressionInputs":
+        texts: list[Text] = []
+        if options.unlabelled:
+            rows = stream_texts(options.unlabelled, replace(options, text=(), label=None), known)
+            if not (texts := [row for row in rows if any(row)]):
+                raise InputError(f"--unlabelled {options.unlabelled} holds no text. Leave it out.")
+        return CompressionInputs(files, read_recipe(Path(options.recipe)) if options.recipe else None, texts)
+
+    def fingerprints(self) -> dict[str, Any]:
+        return self.files.fingerprints() | {
+            "recipe": fingerprint([asdict(self.recipe)]) if self.recipe else None,
+            "unlabelled": fingerprint(self.unlabelled) if self.unlabelled else None,
+        }
+
+
+def recipes_options(given: dict[str, Any]) -> dict[str, Any]:
+    """Return the training options that --recipe sets, as far as `given` leaves them open."""
+    if not isinstance(path := given.get("recipe"), Location):
+        return {}
+    with only_errors():  # it is read again with the other inputs
+        options = dict(read_recipe(Path(path)).training)
+    on_cpu = choose_device(str(given.get("device", "auto"))).type == "cpu"
+    if options.get("precision") == "fp16" and "precision" not in given and on_cpu:
+        log.warning(f"{path} asks for fp16, which needs a GPU. On this CPU, training is in fp32.")
+        del options["precision"]
+    return options
+
+
+def open_original(location: Location) -> Model:
+    model = open_model(location)
+    model.classifier()  # refuses a model with no trained head
+    check_size(model, int8=False)
+    return model
+
+
+def read_inputs(model: Model, options: CompressOptions) -> CompressionInputs:
+    files = DataFiles.read(options, model.manifest.schema, labelled="others")
+    return CompressionInputs.read(files, options, replace(model.manifest.schema, columns=files.data.columns))
+
+
+def tokenize_inputs(
+    model: Model, inputs: CompressionInputs, options: CompressOptions, started_by: str
+) -> tuple[Model, CompressionInputs, Datasets]:
+    """Check the files against the model, choose the validation rows, and tokenize."""
+    files = inputs.files
+    data, manifest = files.data, model.manifest
+    if options.seeks_drop and data.labels is None and not files.evaluations:
+        raise InputError(
+            f"{options.data} has no labels to measure a drop with. Give --label or --eval, or use --speedup."
+        )
+    if not options.seeks_drop and options.label is None and data.labels and not manifest.make_task().matches(data):
+        files = replace(files, data=without_labels(data, "It holds none of the model's classes."))
+    files.report_repeats()
+    model = replace(model, manifest=replace(manifest, columns=manifest.columns or files.data.columns))
+    model = with_length(model, options.max_length)
+    files.warn_if_trained_on(model)
+    datasets = Datasets.encode(
+        files, model, options.layout, files.earlier_split(model, options.seed, started_by) or options.seed
+    )
+    if not datasets.split.unseen:
+        log.warning(
+            f"{model.name} may have been trained on the rows of {options.data}, which would hide what is lost. "
+            "Give --eval with rows that it has not seen."
+        )
+    return model, replace(inputs, files=files), datasets

@@ -1,0 +1,198 @@
+"""Fine-tuning, from the files to a trained model: `read_files`, `prepare`, `finetune`."""
+
+import logging
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bertsmith import __version__
+from bertsmith.data.coverage import sample_words
+from bertsmith.data.cuts import check_single
+from bertsmith.data.examples import Examples
+from bertsmith.data.formats.header import shown
+from bertsmith.data.formats.table import counted
+from bertsmith.data.schema.opening import Schema
+from bertsmith.errors import InputError
+from bertsmith.finetuning.datasets import DataFiles, Datasets, with_length
+from bertsmith.finetuning.job import Baseline, Evaluator, supervised_job
+from bertsmith.finetuning.probe import MOST_CLASSES, rescale_if_far_off, start_from_probe
+from bertsmith.finetuning.start import default_epochs, default_lr, scale_head, starting_network
+from bertsmith.finetuning.start_model import check_ids_are_named, check_readable
+from bertsmith.inference.manifest import read_manifest
+from bertsmith.kernels.attention import send
+from bertsmith.model.classifier import Classifier
+from bertsmith.model.io.folder import Model, open_model
+from bertsmith.options import FinetuneOptions, Location
+from bertsmith.registry import TASKS, LabelKind
+from bertsmith.report.training_pages import finetune_page
+from bertsmith.report.wording import NO_BETTER_THAN_CONSTANT
+from bertsmith.results import FinetuneResult
+from bertsmith.runs.cards import write_card
+from bertsmith.runs.folder import NEW_RUN, REPORT_FILE, RunFolder
+from bertsmith.tasks.base import task_class
+from bertsmith.tasks.head import TaskHead, make_head
+from bertsmith.training.device import choose_device, choose_dtype
+from bertsmith.training.loop import train
+from bertsmith.training.metrics_log import logged
+from bertsmith.training.updates import TrainingSetup
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class FinetunedModel:
+    model: Model
+    result: FinetuneResult
+    datasets: Datasets
+    predictions: np.ndarray  # on the validation rows
+    options: FinetuneOptions
+
+    @property
+    def base(self) -> Location | None:
+        return None if self.options.from_scratch else self.options.model
+
+    def write_model(self, run: RunFolder[Any]) -> None:
+        with run.new_model() as folder:
+            self.model.save(folder)
+        write_card(run, self.model, self.result, self.base)
+
+    def write(self, run: RunFolder[Any]) -> FinetuneResult:
+        self.write_model(run)
+        run.document(REPORT_FILE, partial(self._page, run.path))
+        return self.result
+
+    def _page(self, folder: Path) -> str:
+        findings = self.datasets.findings(self.predictions, quoting=self.options.report_examples)
+        return finetune_page(self.result, logged(folder), findings)
+
+
+def read_files(options: FinetuneOptions) -> DataFiles:
+    return DataFiles.read(options, Schema(classes=_earlier_classes(options)), labelled="all")
+
+
+def _earlier_classes(options: FinetuneOptions) -> list[str]:
+    """Name the classes of a classifier in --out or --model, which stay classes even if they look like lists."""
+    if options.task or options.new_head:
+        return []
+    replaces = options.overwrite or Path(options.out, NEW_RUN).exists()
+    folders = [Path(each) for each in (options.model, None if replaces else options.out) if each]
+    manifests = (read_manifest(folder) for folder in folders if (folder / "config.json").exists())
+    return [label for each in manifests if each and TASKS[each.task] is LabelKind.CLASS for label in each.labels]
+
+
+def prepare(files: DataFiles, options: FinetuneOptions, started_by: str = __version__) -> tuple[Model, Datasets]:
+    """Open the start model, set it up for the data's task and labels, and tokenize the data for it."""
+    data, task = files.data, task_class(files.data.task)
+    if options.split_text:
+        check_single(data)
+    labels = task.new_labels(data)
+    files.report_repeats()
+    assert options.model
+    start = open_model(options.model, with_weights=not options.from_scratch)
+    if options.freeze > (layers := len(start.config.spec.heads)):
+        raise InputError(f"--freeze {options.freeze}: {start.name} has only {layers} layers.")
+    check_readable(start, data.source, sample_words(data.texts))
+    if not start.is_plain:
+        log.info(f"{start.name} is stored packed. It trains, and is saved, as plain floats.")
+    model = _with_head(start.plain(), data, labels, options)
+
+    if options.from_scratch:
+        model = replace(model, manifest=replace(model.manifest, held_out=None, trained_texts=None))
+    files.warn_if_trained_on(model)
+    manifest = replace(
+        model.manifest,
+        columns=data.columns,
+        **task.learn_settings(data),
+        split_text=bool(options.split_text),
+        layout=options.layout,
+        separator=options.separator,
+    )
+    model = with_length(replace(model, manifest=manifest), options.max_length)
+    outputs = f" with {len(manifest.labels):,} labels" if task.has_classes else ""
+    log.info(f"Task: {data.task} of {counted(len(data.texts), 'row')}{outputs}, from {model.name}")
+    split = files.earlier_split(model, options.seed, started_by) or options.seed
+    datasets = Datasets.encode(files, model, options.layout, split)
+    if datasets.split.unseen is False:
+        log.warning(
+            f"{model.name} was trained on nearly all rows of {data.source}, so the scores will be too high. "
+            "Give --eval with rows that it has not seen."
+        )
+    model = replace(model, manifest=datasets.record_training(model.manifest, files))
+    if options.split_text:
+        datasets = datasets.with_more_cuts(data, model.tokenizer, options.split_text, options.seed)
+    return model, datasets
+
+
+def _with_head(model: Model, data: Examples, labels: list[str], options: FinetuneOptions) -> Model:
+    """Give the model a head. It keeps its own only if that was trained for the same task and labels."""
+    own = model.manifest
+    if not options.new_head:
+        check_ids_are_named(model, data, labels)
+    if options.new_head or not own.labels or own.task != data.task or not own.make_task().fits(data):
+        return model.for_task(data.task, labels, keep_head=False)
+    level = logging.INFO if set(labels) == set(own.labels) or not own.make_task().has_classes else logging.WARNING
+    log.log(level, f"{model.name} keeps its head and its labels, {shown(own.labels, 5)}. For others, add --new-head.")
+    return model.for_task(data.task, own.labels, keep_head=True)
+
+
+def network_for(model: Model, task_head: TaskHead, options: FinetuneOptions) -> Classifier:
+    network = starting_network(
+        model,
+        task_head,
+        seed=options.seed,
+        dropout=options.dropout,
+        freeze=options.freeze,
+        from_scratch=options.from_scratch,
+    )
+    return network.to(choose_device(options.device))
+
+
+def finetune(model: Model, datasets: Datasets, options: FinetuneOptions, run: RunFolder[Any]) -> FinetunedModel:
+    """Start the head from a linear probe, train all weights, and keep those that score best."""
+    device, task_head = (
+        choose_device(options.device),
+        make_head(datasets.task, datasets.training, options.label_smoothing),
+    )
+    network = network_for(model, task_head, options)
+
+    new = list(dict.fromkeys(name.partition(".")[0] for name in network.state_dict() if name not in model.weights))
+    if new:
+        log.info(f"New weights: {', '.join(new)}")
+    probes = bool(new) and options.head_init == "probe" and not options.from_scratch
+    if probes and len(datasets.task.labels) > MOST_CLASSES:
+        log.warning(f"A probe is too slow for more than {MOST_CLASSES:,} labels, so the head starts at random.")
+        probes = False
+
+    dtype = choose_dtype(options.precision, device, network.spec.hidden_size)
+
+    def probe() -> Baseline | None:
+        if probes:
+            data = datasets.training, datasets.validation
+            return start_from_probe(
+                network, task_head, *data, run.world, new_pooler="pooler" in new, seed=options.seed, dtype=dtype
+            )
+        if not new and not datasets.task.has_classes:
+            rescale_if_far_off(network, task_head, datasets.training, options.seed)
+        return None
+
+    evaluator = Evaluator(network, task_head, datasets.validation, run.world)
+    job = supervised_job(network, task_head, datasets.training, evaluator, options, run.world, probe)
+    rate = options.lr or default_lr(network.spec.hidden_size, options.exchange, random_head=bool(new) and not probes)
+    epochs = partial(default_epochs, job.steps_per_epoch)
+    outcome = train(TrainingSetup(job, options, run.world, options.seed), run.path, peak_lr=rate, epochs=epochs)
+    predictions, bias = evaluator.best_answers()
+    scale_head(network, task_head.unit)
+    network.head.bias.detach().add_(send(bias, device))
+    run.note(
+        task=datasets.task.name, lr=rate, steps=outcome.steps, device=str(device), max_length=model.manifest.max_length
+    )
+    run.note(exchange=outcome.exchange, overlap=outcome.overlap, processes=run.world.size)
+    run.note(precision=str(dtype).removeprefix("torch."))
+    scores = datasets.scores(network, predictions, run.world)
+    result = FinetuneResult(**outcome.figures(), processes=run.world.size, **scores)
+    if not result.beats_constant:
+        log.warning(NO_BETTER_THAN_CONSTANT)
+    return FinetunedModel(model.holding(network), result, datasets, predictions, options)

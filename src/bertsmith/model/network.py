@@ -1,0 +1,46 @@
+"""What training, scoring and export need of a network, whatever is inside it."""
+
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import nn
+
+from bertsmith.data.tokens import Tokens
+from bertsmith.inference.cores import limited_torch_threads
+from bertsmith.model.packed import Packed
+from bertsmith.registry import TaskName
+
+
+class WordEmbeddings(Protocol):
+    words: nn.Module  # training swaps it for the rows that the data uses
+
+
+class Backbone(Protocol):
+    """Packed tokens in, hidden states out."""
+
+    width: int
+    layers: nn.ModuleList
+
+    @property
+    def embeddings(self) -> WordEmbeddings: ...
+
+
+class Network(nn.Module):
+    """A backbone with a task's head. Called on a `Packed` batch, it gives the logits [answers, outputs].
+
+    `onnx_export.export.add_network` writes one into a graph.
+    """
+
+    task: TaskName
+    outputs: int
+    takes_token_types: bool  # whether its graph has that input
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    @torch.no_grad()
+    @limited_torch_threads()
+    def logits(self, tokens: Tokens) -> np.ndarray:
+        return self(Packed.of(tokens, self.device)).cpu().numpy()

@@ -1,0 +1,30 @@
+"""The tasks by name. A task is an entry here and a folder of that name in `tasks`, with a task.py and a head.py."""
+
+from enum import Enum, auto
+from typing import Literal
+
+
+class LabelKind(Enum):
+    """What the label of one example is. The readers in `data` know these, and no task."""
+
+    CLASS = auto()
+    NUMBER = auto()
+    CLASSES = auto()
+    TAGS = auto()  # one for each word
+
+
+TaskName = Literal["classification", "regression", "multilabel", "tagging"]
+# Of tasks with the same kind of label, a file shows the first.
+TASKS: dict[TaskName, LabelKind] = {
+    "classification": LabelKind.CLASS,
+    "regression": LabelKind.NUMBER,
+    "multilabel": LabelKind.CLASSES,
+    "tagging": LabelKind.TAGS,
+}
+
+
+def task_for(kind: LabelKind) -> TaskName:
+    return next(name for name, own in TASKS.items() if own is kind)
+
+
+DEFAULT_TASK = task_for(LabelKind.CLASS)
