@@ -29,6 +29,7 @@ Column = str | int
 Schedule = Literal["linear", "cosine", "constant", "exponential", "wsd"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 Distill = Literal["none", "logits", "hidden", "full", "layerwise"]
+Method = Literal["auto", "student", "cascade", "prune"]
 Backend = Literal["onnx", "torch"]
 Size = Literal["tiny", "mini", "small", "medium", "base", "notes"]
 TaskSchedule = Literal["sum", "incremental", "alternating", "continual"]
@@ -227,6 +228,12 @@ class TargetOptions(DeviceOptions, ProcessorOptions):
     max_drop: Annotated[
         float | None, flag("P", "Be as fast as possible and lose at most P points. Default: 1.", ge=0, le=100)
     ] = None
+    method: Annotated[
+        Method,
+        flag(
+            "NAME", "What to ship: a student without attention, a cascade of it and the encoder, or a pruned encoder."
+        ),
+    ] = "auto"
     recipe: Annotated[Location | None, flag("FILE", "Follow a recipe: our YAML, or DeepSpeed's JSON.")] = None
     vocab_size: Annotated[int | None, flag("N", "Keep only N tokens, above all those of DATA.", ge=1)] = None
 

@@ -113,8 +113,9 @@ class Measurement(Scores):
     """Of one ONNX file, as reloaded."""
 
     bytes: int
-    examples_per_second: float
+    examples_per_second: float  # of the graph alone
     latency_ms: float  # one row at a time, the median
+    texts_per_second: float | None = None  # as `load(folder).predict` runs it: text in, answer out
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,6 +127,24 @@ class Candidate:
     score: float  # on the evaluation rows: `drop_metric`, or without labels the agreement with the original
     steps: int  # of training, that of the rounds before it included
     accepted: bool | None  # by --max-drop; None where nothing judged it
+
+
+@dataclass(frozen=True, kw_only=True)
+class CascadePoint:
+    """What the cascade would give if it passed another share of the rows to the encoder."""
+
+    deferred: float
+    speedup: float  # from the times of the student and of the encoder
+    score: float  # as a candidate's
+
+
+@dataclass(frozen=True, kw_only=True)
+class LinearBaseline:
+    """A linear model on TF-IDF features, trained on the same rows."""
+
+    score: float  # on the evaluation rows, as a candidate's
+    test_score: float | None
+    texts_per_second: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,15 +162,21 @@ class Shape:
 class CompressResult(Shown):
     before: Measurement  # the fp32 export
     after: Measurement
-    speedup: float
+    speedup: float  # of the graph alone
     target_met: bool
+    method: str = "prune"  # or student, or cascade
+    deferred: float = 1.0  # the share of the evaluation rows that the encoder answers
+    all_deferred_per_second: float | None = None  # a cascade's examples_per_second if the encoder answered every row
+    cascade_curve: tuple[CascadePoint, ...] = ()
+    baseline: LinearBaseline | None = None  # None without labels
     agreement: float  # share of the evaluation rows on which both answer alike; in regression, their correlation
     drop_interval: tuple[float, float] | None  # 95% interval of what is lost; None without labels
+    test_drop_interval: tuple[float, float] | None = None  # likewise on --test, which chose nothing
     drop_metric: str = "accuracy"
     # For each rare class among the evaluation rows: how many rows it has, and its recall before and after.
     rare_classes: dict[str, tuple[int, float, float]] = field(default_factory=dict)
     int8: bool
-    heads: tuple[int, ...]  # what is left of each layer
+    heads: tuple[int, ...]  # what is left of each layer of the encoder that the folder keeps
     widths: tuple[int, ...]
     steps: int = 0  # of training, in all candidates
     train_seconds: float = 0.0
