@@ -4,7 +4,7 @@ import logging
 from dataclasses import fields
 
 from bertsmith.api.verb import resolve, verb
-from bertsmith.compression.inputs import CompressionInputs, recipes_options
+from bertsmith.compression.inputs import CompressionInputs, as_started, recipes_options
 from bertsmith.compression.output import OUTPUTS
 from bertsmith.compression.pipeline import compress
 from bertsmith.compression.setup import prepare as prepare_compression
@@ -41,9 +41,8 @@ def build(options: BuildOptions) -> BuildResult:
             with world.together(patient=True):  # whatever compression would refuse is refused before fine-tuning
                 model, datasets = prepare_finetuning(files, options, run.started_by)
                 check_size(model, int8=False)
-                compression = _compression_options(options)
+                compression = as_started(_compression_options(options), run.started_by)
                 setup = prepare_compression(model, inputs, datasets, compression)
-            del files, inputs  # the texts are many times the size of their tokens
             run.start()
             # Fine-tuning's last checkpoint stays until the end, so a run that resumes later takes no step here.
             teacher = finetune(model, datasets, options, run)

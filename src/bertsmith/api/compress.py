@@ -2,7 +2,7 @@
 
 from bertsmith.api.verb import verb
 from bertsmith.compression import pipeline
-from bertsmith.compression.inputs import open_original, read_inputs, recipes_options, tokenize_inputs
+from bertsmith.compression.inputs import as_started, open_original, read_inputs, recipes_options, tokenize_inputs
 from bertsmith.compression.output import OUTPUTS
 from bertsmith.compression.setup import prepare
 from bertsmith.options import CompressOptions
@@ -19,9 +19,9 @@ def compress(options: CompressOptions) -> CompressResult:
         with Run("compress", options, inputs.fingerprints(), CompressResult, OUTPUTS, world) as run:
             if run.earlier_result:
                 return run.earlier_result
+            options = as_started(options, run.started_by)
             with world.together(patient=True):
                 model, inputs, datasets = tokenize_inputs(model, inputs, options, run.started_by)
                 setup = prepare(model, inputs, datasets, options)
-            del inputs  # the texts are many times the size of their tokens
             run.start()
             return run.save(pipeline.compress(setup, options, run))

@@ -7,7 +7,8 @@ from bertsmith.api.verb import verb
 from bertsmith.compression.prune.pruning import padded
 from bertsmith.data.tokens import encodable
 from bertsmith.errors import InputError
-from bertsmith.inference.hub import ONNX_FILE, pinned_commits
+from bertsmith.inference.hub import ONNX_FILE, locate, pinned_commits
+from bertsmith.inference.manifest import read_manifest
 from bertsmith.model.io.folder import MODEL_FILES, Model, open_model
 from bertsmith.onnx_export.export import SAMPLE_TEXTS, check_size, write_onnx
 from bertsmith.options import ExportOptions
@@ -33,6 +34,8 @@ def export(options: ExportOptions) -> ExportResult:
         with pinned_commits({}):
             model = open_model(options.model)
             record_commits(run)
+        if (stored := read_manifest(locate(options.model))) and stored.student:
+            log.info(f"{model.name} answers with a student. What is exported is the encoder that it keeps beside it.")
         if as_onnx or not model.heads:
             model.classifier()  # refuses a model with no trained head
         if as_onnx:

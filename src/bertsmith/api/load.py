@@ -85,11 +85,11 @@ def _read_parts(
     else:
         if not manifest:
             require_version_0(f"{model}, which bertsmith did not write,")
-        from bertsmith.model.io.folder import open_model
+        from bertsmith.model.io.student import open_network
         from bertsmith.training.device import choose_device
 
-        opened = open_model(model)
-        network, tokenizer, manifest = opened.classifier().to(choose_device(device)), opened.tokenizer, opened.manifest
+        weights, opened = open_network(model)
+        network, tokenizer, manifest = weights.to(choose_device(device)), opened.tokenizer, opened.manifest
     manifest = manifest.with_length(max_length)
     if max_length and not manifest.segmentation:  # the caller knows what the tagger was trained on
         manifest = replace(manifest, segmentation=Segmentation(window=max_length, by_sentence=False))

@@ -8,17 +8,24 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from bertsmith.data.batching import by_length
+from bertsmith.data.batching import affordable, by_length
+from bertsmith.data.examples import Text, Words
 from bertsmith.data.tokens import Tokens
 from bertsmith.inference.hub import ONNX_FILE
-from bertsmith.inference.predictor import Runnable, run
-from bertsmith.inference.session import Session
+from bertsmith.inference.predictor import LoadedModel, Predictor, Runnable, run
+from bertsmith.inference.session import BATCH_TOKENS, Session
 from bertsmith.model.classifier import Classifier
+from bertsmith.model.io.folder import Model
+from bertsmith.model.network import Network
+from bertsmith.model.student import Cascade
 from bertsmith.onnx_export.export import build_graph, write_onnx
 from bertsmith.options import Processor
 
 SAMPLE_TOKENS = 4000
+SERVING_TOKENS = 60_000
 LATENCY_ROWS = 32
+SAMPLE_ROWS = 16
+NEAR_THRESHOLD = 0.05  # standard deviations
 LEAST_ROUNDS = 3
 LEAST_SECONDS = 1.0
 
@@ -29,6 +36,38 @@ def throughputs(networks: Sequence[Runnable], texts: Sequence[Tokens]) -> list[f
     samples = [_sample(tokens, count) for tokens in texts]
     rows = np.array([sum(map(len, batches)) for batches in samples])
     return (rows / _seconds(networks, samples).sum(1)).tolist()
+
+
+def serving_throughputs(original: Session, candidate: Session, tokens: Tokens) -> list[float]:
+    """Measure rows per second in the batches that `predict` makes.
+
+    A cascade's time depends on which rows it gets, so these must be new to it, and many.
+    """
+    samples, order = [], np.random.default_rng(0).permutation(len(tokens))
+    for session in (original, candidate):
+        if session.batch_tokens > BATCH_TOKENS:
+            chosen = tokens.take(affordable(order, tokens.lengths, SERVING_TOKENS, least_rows=1))
+        else:  # as many rows as an encoder has time for, with the same spread of lengths
+            count = min(len(tokens), max(2, round(SAMPLE_TOKENS / tokens.lengths.mean())))
+            chosen = tokens.take(np.argsort(tokens.lengths)[_evenly(count, len(tokens))])
+        samples.append([chosen.take(rows) for rows in session.batches(chosen.lengths)])
+    seconds: list[list[float]] = []
+    while len(seconds) < LEAST_ROUNDS or np.sum(seconds) < LEAST_SECONDS / 2:
+        turns = zip((original, candidate), samples, strict=True)
+        seconds.append([sum(_time(session, batch) for batch in batches) for session, batches in turns])
+    sizes = np.array([sum(len(batch.ids) for batch in batches) for batches in samples]) / tokens.lengths.mean()
+    return (sizes / np.median(seconds, axis=0)).tolist()
+
+
+def texts_per_second(export: "OnnxModel", model: Model, texts: Sequence[Text], expected: float) -> float:
+    """Time `load(folder).predict` on as many new texts as take about a second at the `expected` rate."""
+    order = np.random.default_rng(0).permutation(len(texts))[: max(2, round(expected))].tolist()
+    given = [text if isinstance(text, Words) or len(text) > 1 else text[0] for text in map(texts.__getitem__, order)]
+    predictor = Predictor(LoadedModel(export.session, model.tokenizer, model.manifest))
+    predictor.predict(given[:2])
+    started = time.perf_counter()
+    predictor.predict(given)
+    return len(given) / (time.perf_counter() - started)
 
 
 def pass_seconds(networks: Sequence[Runnable], tokens: Tokens) -> list[float]:
@@ -74,15 +113,12 @@ def _time(network: Runnable, batch: Tokens) -> float:
     return time.perf_counter() - started
 
 
-SAMPLE_ROWS = 16
-
-
 @dataclass(frozen=True)
 class OnnxModel:
     """An ONNX file, as reloaded."""
 
     session: Session
-    bytes: int
+    graph: bytes
     logits: np.ndarray  # on the evaluation rows
 
 
@@ -94,15 +130,20 @@ class BenchmarkData:
     evaluation: Tokens
 
     def export(
-        self, network: Classifier, *, int8: bool, processor: Processor = "any", folder: Path | None = None
+        self, network: Network, *, int8: bool, processor: Processor = "any", folder: Path | None = None
     ) -> OnnxModel:
         """Without a `folder`, the file is gone afterwards."""
-        rows = np.random.default_rng(0).permutation(len(self.training))[:SAMPLE_ROWS]
+        sample = self.training.take(np.random.default_rng(0).permutation(len(self.training))[:SAMPLE_ROWS])
+        if isinstance(network, Cascade):  # rows for both of its branches, and none whose branch rounding could decide
+            doubts = network.student.all_doubts(self.evaluation)
+            clear = np.flatnonzero(np.abs(doubts - network.threshold) > NEAR_THRESHOLD * doubts.std())
+            if len(order := clear[np.argsort(doubts[clear])]):
+                sample = self.evaluation.take(np.union1d(order[: SAMPLE_ROWS // 2], order[-SAMPLE_ROWS // 2 :]))
         with TemporaryDirectory() as scratch:
             path = Path(folder or scratch, ONNX_FILE)
-            write_onnx(network, path, self.training.take(rows), int8=int8, processor=processor)
-            session, size = Session(path), path.stat().st_size
-        return OnnxModel(session, size, run(session, self.evaluation))
+            write_onnx(network, path, sample, int8=int8, processor=processor)
+            graph = path.read_bytes()
+        return OnnxModel(session := Session(graph), graph, run(session, self.evaluation))
 
 
 @dataclass(frozen=True)

@@ -56,6 +56,9 @@ class Budget:
         """Once the original is measured: the result will be measured likewise, and is no slower."""
         self._reserve = self.elapsed
 
+    def limit_steps(self, most: int) -> None:
+        self._steps = self._steps and min(self._steps, most)
+
     def add_earlier(self, seconds: float) -> None:
         self._started -= seconds
 
@@ -64,18 +67,18 @@ class Budget:
         self.add_earlier(max(0, seconds - self.elapsed))
 
     def is_out_of_time(self, world: World) -> bool:
-        return bool(self._minutes) and self._seconds_left(world) <= 0
+        return bool(self._minutes) and self.seconds_left(world) <= 0
 
     def steps(self, part: float, taken: int, within: Callable[[float], int], world: World) -> int:
         """`within` says how many steps fit into so many seconds."""
         if self._steps is not None:
             return round(part * max(0, self._steps - taken))
-        if (seconds := self._seconds_left(world)) <= 0:
+        if (seconds := self.seconds_left(world)) <= 0:
             if not taken:
                 log.warning(f"Pruning and measuring use up {self._minutes:g} minutes, so this round has no training.")
             return 0
         return int(world.broadcast({"steps": within(part * seconds * TIME_MARGIN)})["steps"])
 
-    def _seconds_left(self, world: World) -> float:
+    def seconds_left(self, world: World) -> float:
         assert self._minutes
         return float(world.broadcast({"left": 60 * self._minutes - self.elapsed - self._reserve})["left"])

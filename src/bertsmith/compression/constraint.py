@@ -12,15 +12,30 @@ from bertsmith.data.examples import Examples
 from bertsmith.data.splits import rare_classes
 from bertsmith.data.tokens import Tokens
 from bertsmith.inference.predictor import run
+from bertsmith.options import CompressOptions
 from bertsmith.registry import TASKS, LabelKind
 from bertsmith.tasks.base import Dataset, Task
 from bertsmith.tasks.comparison import losses
 
 log = logging.getLogger(__name__)
 
+DEFAULT_MAX_DROP = 1.0  # points
 RARE_TOLERANCE = 3  # times the largest drop: the recall of a few rows moves in larger steps
 EXCERPTS = 400
 EXCERPT_SHARE = 0.6  # of a row's words
+
+
+def max_drop(options: CompressOptions) -> float:
+    return (DEFAULT_MAX_DROP if options.max_drop is None else options.max_drop) / 100
+
+
+def warn_of_few_rows(options: CompressOptions, rows: int) -> None:
+    if rows * max_drop(options) < 3:  # the rule of three: n rows without a loss leave room for 3 / n
+        points = 100 * max_drop(options)
+        log.warning(
+            f"{rows:,} evaluation rows are too few to show a drop of {points:g} point{'s' * (points != 1)}. "
+            "Read the interval below the result, or give a larger --eval."
+        )
 
 
 @dataclass(frozen=True)

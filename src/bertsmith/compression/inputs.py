@@ -12,9 +12,10 @@ from bertsmith.data.schema.opening import Schema
 from bertsmith.data.splits import fingerprint
 from bertsmith.errors import InputError
 from bertsmith.finetuning.datasets import DataFiles, Datasets, with_length
+from bertsmith.inference.manifest import Manifest
 from bertsmith.model.io.folder import Model, open_model
 from bertsmith.onnx_export.export import check_size
-from bertsmith.options import BuildOptions, CompressOptions, Location
+from bertsmith.options import BuildOptions, CompressOptions, Location, Method, spelled
 from bertsmith.report.terminal import only_errors
 from bertsmith.training.device import choose_device
 
@@ -56,6 +57,35 @@ def recipes_options(given: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
+def as_started(options: CompressOptions, started_by: str) -> CompressOptions:
+    """Keep an unfinished run of 0.1.0 to the one method that its checkpoints can be of."""
+    return replace(options, method="prune") if started_by == "0.1.0" else options
+
+
+def choose_method(options: CompressOptions, recipe: Recipe | None, manifest: Manifest) -> Method:
+    """Settle what --method auto stands for, as far as the task and the other options do. Refuse what cannot be."""
+    method, student = options.method, recipe and recipe.student
+    if recipe:
+        method = "prune" if not student else "cascade" if student.deferred else "student"
+        if options.method not in ("auto", method):
+            raise InputError(f"The recipe is for --method {method}, not {options.method}. Leave out one of the two.")
+        if student and replace(recipe, layers=None, vocab_size=None) != recipe:
+            raise InputError("A recipe with a student takes neither layers nor vocab_size. Leave them out.")
+    of_encoders = ["student", "vocab_size", *["distill", "teacher"] * (method == "auto")]
+    obstacles = [
+        f"{spelled(name)} is about an encoder. Leave it out, or" for name in of_encoders if getattr(options, name)
+    ]
+    if options.steps == 0:
+        obstacles.append("it needs steps of training. Allow some, or")
+    if manifest.takes_pairs:
+        obstacles.append("it has no attention with which to compare the two texts of a pair. For pairs,")
+    if len(manifest.labels) < 2 and manifest.make_task().has_classes:
+        obstacles.append("the model has only one output to be sure of. For such a model,")
+    if obstacles and method in ("student", "cascade"):
+        raise InputError(f"--method {method} trains a student, and {obstacles[0]} use --method prune.")
+    return "prune" if obstacles else method
+
+
 def open_original(location: Location) -> Model:
     model = open_model(location)
     model.classifier()  # refuses a model with no trained head
@@ -74,14 +104,16 @@ def tokenize_inputs(
     """Check the files against the model, choose the validation rows, and tokenize."""
     files = inputs.files
     data, manifest = files.data, model.manifest
-    if options.seeks_drop and data.labels is None and not files.evaluations:
+    model = replace(model, manifest=replace(manifest, columns=manifest.columns or data.columns))
+    # Without labels, a cascade is held to its agreement with the original.
+    needs_labels = options.max_drop is not None or choose_method(options, inputs.recipe, model.manifest) == "prune"
+    if options.seeks_drop and needs_labels and data.labels is None and not files.evaluations:
         raise InputError(
             f"{options.data} has no labels to measure a drop with. Give --label or --eval, or use --speedup."
         )
     if not options.seeks_drop and options.label is None and data.labels and not manifest.make_task().matches(data):
         files = replace(files, data=without_labels(data, "It holds none of the model's classes."))
     files.report_repeats()
-    model = replace(model, manifest=replace(manifest, columns=manifest.columns or files.data.columns))
     model = with_length(model, options.max_length)
     files.warn_if_trained_on(model)
     datasets = Datasets.encode(

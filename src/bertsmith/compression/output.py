@@ -7,65 +7,86 @@ from typing import Any
 
 import numpy as np
 
-from bertsmith.compression.benchmark import BenchmarkData, OnnxModel, latencies_ms, throughputs
-from bertsmith.compression.distill.data import DistillationData
-from bertsmith.compression.distill.trainer import RoundResult
-from bertsmith.compression.progress import Progress
+from bertsmith.compression.benchmark import BenchmarkData, OnnxModel, latencies_ms, texts_per_second, throughputs
+from bertsmith.compression.progress import SearchResult
 from bertsmith.compression.recipe.file import TRAINING_NAMES, write_recipe
-from bertsmith.compression.recipe.schema import Recipe, Round
 from bertsmith.compression.setup import CompressionSetup, ModelInputs
 from bertsmith.data.splits import rare_classes
 from bertsmith.finetuning.datasets import Datasets
 from bertsmith.finetuning.pipeline import FinetunedModel
-from bertsmith.inference.hub import ONNX_FILE, RECIPE_FILE
+from bertsmith.inference.hub import ONNX_FILE, RECIPE_FILE, STUDENT_FILE
 from bertsmith.inference.predictor import run as run_network
 from bertsmith.model.io.folder import MODEL_FILES, Model, open_model
+from bertsmith.model.io.student import save_student
+from bertsmith.model.network import Network
+from bertsmith.model.student import Cascade
 from bertsmith.options import CompressOptions, Processor, spelled
 from bertsmith.report.compression.page import compress_page
 from bertsmith.report.scores.findings import Choices, Findings
 from bertsmith.results import BuildResult, CompressResult, Measurement, Shape
 from bertsmith.runs.cards import write_card
 from bertsmith.runs.folder import DOCUMENTS, REPORT_FILE, RunFolder
+from bertsmith.tasks.base import Dataset, Task
 from bertsmith.tasks.comparison import drop_interval, losses
 from bertsmith.training.metrics_log import METRICS_FILE, MetricsLog
 
 log = logging.getLogger(__name__)
 
-OUTPUTS = [*MODEL_FILES, METRICS_FILE, ONNX_FILE, RECIPE_FILE, *DOCUMENTS]
+OUTPUTS = [*MODEL_FILES, METRICS_FILE, STUDENT_FILE, ONNX_FILE, RECIPE_FILE, *DOCUMENTS]
 BESIDE_A_RECIPE = ("student", "teacher", "unlabelled", "max_length")
 CLEANING_TOLERANCE = 0.05  # of the logits' size: where activations are rounded, a few ties can fall the other way
 
 
 @dataclass(frozen=True)
 class MeasuredModel:
+    """A model's ONNX graph, with its answers on the evaluation and test rows."""
+
     model: Model
     datasets: Datasets
     texts: BenchmarkData
     export: OnnxModel
-    scores: dict[str, Any]
+    test_predictions: np.ndarray | None
 
     @staticmethod
     def of(
-        party: ModelInputs, *, int8: bool, processor: Processor = "any", folder: Path | None = None
+        inputs: ModelInputs,
+        network: Network | None = None,
+        *,
+        int8: bool,
+        processor: Processor = "any",
+        folder: Path | None = None,
     ) -> "MeasuredModel":
-        texts, datasets = BenchmarkData(party.texts.tokens, party.datasets.validation.tokens), party.datasets
-        export = texts.export(party.model.classifier(), int8=int8, processor=processor, folder=folder)
-        return MeasuredModel(
-            party.model, datasets, texts, export, datasets.scores(export.session, datasets.task.condense(export.logits))
-        )
+        """Export the model's encoder, or `network` in its place."""
+        datasets = inputs.datasets
+        texts, test = BenchmarkData(inputs.texts.tokens, datasets.validation.tokens), datasets.test
+        export = texts.export(network or inputs.model.classifier(), int8=int8, processor=processor, folder=folder)
+        on_test = run_network(export.session, test.tokens, datasets.task.condense) if test else None
+        return MeasuredModel(inputs.model, datasets, texts, export, on_test)
+
+    @property
+    def predictions(self) -> np.ndarray:
+        return self.datasets.task.condense(self.export.logits)
 
     def findings(self, *, quoting: bool) -> Findings | None:
-        return self.datasets.findings(self.datasets.task.condense(self.export.logits), quoting=quoting)
+        return self.datasets.findings(self.predictions, quoting=quoting)
+
+    def measurement(self, examples_per_second: float, latency_ms: float) -> Measurement:
+        texts = list(self.datasets.texts.values())
+        return Measurement(
+            bytes=len(self.export.graph),
+            examples_per_second=examples_per_second,
+            latency_ms=latency_ms,
+            texts_per_second=texts_per_second(self.export, self.model, texts, examples_per_second),
+            **self.datasets.scores(self.export.session, self.predictions, test_predictions=self.test_predictions),
+        )
 
 
 @dataclass(frozen=True)
 class CompressedModel:
     setup: CompressionSetup
     options: CompressOptions
-    course: DistillationData
     before: MeasuredModel
-    kept: RoundResult | None  # None if no candidate was good enough
-    progress: Progress
+    chosen: SearchResult
     lines: MetricsLog
     teacher: FinetunedModel | None = None  # in `build`
 
@@ -75,93 +96,114 @@ class CompressedModel:
     def write(self, run: RunFolder[Any]) -> Any:
         """Write the model, its recipe, card and report, and return the result of `compress` or of `build`."""
         tuning = self.teacher.result if self.teacher else None
-        start = self.teacher.base if self.teacher else self.options.model
+        base = self.teacher.base if self.teacher else self.options.model
         with run.new_model() as folder:
-            after, result = self._write_model(folder)
+            after = self._write_model(folder)
+            self._write_recipe(folder / RECIPE_FILE)
+            result = self._with_cleaning(self._compare(after), folder)
 
         def page() -> str:
             findings = self.before.findings(quoting=False), after.findings(quoting=self.options.report_examples)
             return compress_page(result, self.lines.lines(), *findings, tuning)
 
-        write_card(run, after.model, result, (self.options.student if self.kept else None) or start)
+        write_card(run, after.model, result, (self.options.student if self.chosen.encoder else None) or base)
         run.document(REPORT_FILE, page)
         return BuildResult(**vars(result), finetune=tuning) if tuning else result
 
-    def _write_model(self, folder: Path) -> tuple[MeasuredModel, CompressResult]:
-        setup, kept = self.setup, self.kept
-        if not kept:
-            least = "int8 and --vocab-size" if setup.recipe.vocab_size else "int8"
-            log.warning(
-                f"Even {least} alone may lose more than --max-drop allows, so the model stays whole and in fp32."
-            )
-        party = replace(setup.student, model=kept.model) if kept else setup.teachers[0]
-        party.model.save(folder)
-        recipe = self._recipe()
-        needed = [spelled(name) for name in BESIDE_A_RECIPE if getattr(self.options, name)]
-        needed += ["--processor"] * (self.options.processor != "any" and recipe.exports_int8)
-        write_recipe(folder / RECIPE_FILE, recipe, f"Give the same {', '.join(needed)} with it." if needed else "")
-        after = MeasuredModel.of(party, int8=recipe.exports_int8, processor=self.options.processor, folder=folder)
-        result = self._compare(after, recipe)
-        if kept and kept.uncleaned_logits is not None:
-            result = self._with_cleaning(result, kept.uncleaned_logits, folder)
-        return after, result
+    def _write_model(self, folder: Path) -> MeasuredModel:
+        setup, chosen, options = self.setup, self.chosen, self.options
+        inputs = replace(setup.student, model=chosen.encoder) if chosen.encoder else setup.teachers[0]
+        inputs.model.save(folder)
+        network: Network | None = chosen.student
+        if chosen.student:
+            if chosen.threshold is not None:
+                network = Cascade(chosen.student, inputs.model.classifier(), chosen.threshold)
+            model = save_student(folder, inputs.model, chosen.student, chosen.threshold, options.max_length)
+            inputs = setup.read_as(inputs, model, options)
+        return MeasuredModel.of(
+            inputs, network, int8=chosen.recipe.exports_int8, processor=options.processor, folder=folder
+        )
 
-    def _recipe(self) -> Recipe:
-        """What was done, without the candidates that were refused and without anything left to a clock."""
-        if not self.kept:
-            return Recipe(rounds=(Round(steps=0),))
-        names = set(TRAINING_NAMES) - {"epochs", "steps", "minutes"}
-        chosen = {each.name: getattr(self.options, each.name) for each in fields(self.options) if each.name in names}
-        training = {name: value for name, value in chosen.items() if value != getattr(CompressOptions, name)}
-        return replace(self.setup.recipe, rounds=tuple(self.progress.kept.values()), training=training)
+    def _write_recipe(self, path: Path) -> None:
+        options, recipe = self.options, self.chosen.recipe
+        if self.chosen.encoder:
+            names = set(TRAINING_NAMES) - {"epochs", "steps", "minutes"}
+            given = {each.name: getattr(options, each.name) for each in fields(options) if each.name in names}
+            training = {name: value for name, value in given.items() if value != getattr(CompressOptions, name)}
+            recipe = replace(recipe, training=training)
+        needed = [spelled(name) for name in BESIDE_A_RECIPE if getattr(options, name)]
+        needed += ["--processor"] * (options.processor != "any" and recipe.exports_int8)
+        write_recipe(path, recipe, f"Give the same {', '.join(needed)} with it." if needed else "")
 
-    def _compare(self, after: MeasuredModel, recipe: Recipe) -> CompressResult:
-        options, progress, sides = self.options, self.progress, (self.before, after)
-        sessions, texts = [side.export.session for side in sides], [side.texts.training for side in sides]
-        rates = progress.throughputs or throughputs(sessions, texts)  # the kept candidate's file had the same bytes
-        measurements = [
-            Measurement(bytes=side.export.bytes, examples_per_second=rate, latency_ms=ms, **side.scores)
-            for side, rate, ms in zip(sides, rates, latencies_ms(sessions, texts), strict=True)
-        ]
+    def _compare(self, after: MeasuredModel) -> CompressResult:
+        options, chosen, sides = self.options, self.chosen, (self.before, after)
+        # A cascade is sure of the rows that it was trained on, which would flatter its speed.
+        texts = [side.texts.evaluation if chosen.student else side.texts.training for side in sides]
+        sessions = [side.export.session for side in sides]
+        rates = chosen.throughputs or throughputs(sessions, texts)
+        old, new = map(MeasuredModel.measurement, sides, rates, latencies_ms(sessions, texts))
         speedup = rates[1] / rates[0]
         if too_slow := speedup < (options.speedup or 0):
             log.warning(
                 f"--speedup {options.speedup:g} cannot be met here. Kept the fastest found: {speedup:.1f} times."
             )
-        if refused := any(progress.candidates[number - 1].accepted is False for number in progress.kept):
+        if not chosen.within_drop:
             log.warning("The student may lose more than --max-drop allows. It is kept all the same.")
-        task, data, spec = self.course.task, self.course.evaluation, after.model.config.spec
-        old, new = (task.decide(side.export.logits) for side in sides)
+
+        task, data, spec = after.datasets.task, after.datasets.validation, after.model.config.spec
+        decisions = [task.decide(side.export.logits) for side in sides]
+        on_test = [task.decisions(side.test_predictions) for side in sides if side.test_predictions is not None]
+        deferred = 0.0 if chosen.student else 1.0
+        if chosen.student and chosen.threshold is not None:
+            deferred = float(np.mean(chosen.student.all_doubts(data.tokens) > chosen.threshold))
         return CompressResult(
-            before=measurements[0],
-            after=measurements[1],
+            before=old,
+            after=new,
             speedup=speedup,
-            target_met=measurements[1].beats_constant and not (too_slow or refused),
-            agreement=task.agreement(old, new, data),
-            drop_interval=None if data.targets is None else drop_interval(losses(task, old, new, data), options.seed),
+            target_met=new.beats_constant and chosen.within_drop and not too_slow,
+            method="prune" if not chosen.student else "student" if chosen.threshold is None else "cascade",
+            deferred=deferred,
+            all_deferred_per_second=chosen.all_deferred_speedup and chosen.all_deferred_speedup * rates[0],
+            cascade_curve=chosen.curve,
+            agreement=task.agreement(decisions[0], decisions[1], data),
+            drop_interval=_drop_interval(task, decisions, data, options.seed),
+            test_drop_interval=_drop_interval(task, on_test, after.datasets.test, options.seed),
             drop_metric=task.metric,
             rare_classes=_rare_classes(*(side.findings(quoting=False) for side in sides)),
-            int8=recipe.exports_int8,
+            int8=chosen.student.spec.int8 if chosen.student and not deferred else chosen.recipe.exports_int8,
             heads=spec.heads,
             widths=spec.widths,
-            steps=progress.steps,
-            train_seconds=progress.train_seconds,
-            candidates=tuple(progress.candidates),
+            steps=chosen.steps,
+            train_seconds=chosen.train_seconds,
+            candidates=chosen.candidates,
             original=_shape(self.before.model),
             compressed=_shape(after.model),
             layers=self.setup.kept_layers,
         )
 
-    def _with_cleaning(self, result: CompressResult, uncleaned: np.ndarray, folder: Path) -> CompressResult:
-        cleaned = run_network(open_model(folder).classifier(), self.course.evaluation.tokens)
+    def _with_cleaning(self, result: CompressResult, folder: Path) -> CompressResult:
+        """Add the scores of the encoder under a recipe's rules, and after they were made permanent."""
+        if (uncleaned := self.chosen.uncleaned_logits) is None:
+            return result
+        task, data = self.setup.student.datasets.task, self.setup.student.datasets.validation
+        cleaned = run_network(open_model(folder).classifier(), data.tokens)
         error = np.sqrt(np.square(cleaned - uncleaned).mean() / max(1, np.square(uncleaned).mean()))
         if error > CLEANING_TOLERANCE:
             log.warning(f"Cleaning has changed the logits by {error:.0%}. Compare the scores before and after it.")
+        original = task.decide(self.before.export.logits)
         before, after = (
-            {name: value for name, value in self.course.metrics(logits).items() if not name.startswith("teacher_")}
-            for logits in (uncleaned, cleaned)
+            {"agreement": task.agreement(original, each, data)} if data.targets is None else task.metrics(each, data)
+            for each in (task.decide(uncleaned), task.decide(cleaned))
         )
         return replace(result, metrics_before_cleaning=before, metrics_after_cleaning=after)
+
+
+def _drop_interval(
+    task: Task, decisions: list[np.ndarray], data: Dataset | None, seed: int
+) -> tuple[float, float] | None:
+    if data is None or data.targets is None:
+        return None
+    return drop_interval(losses(task, decisions[0], decisions[1], data), seed)
 
 
 def _rare_classes(before: Findings | None, after: Findings | None) -> dict[str, tuple[int, float, float]]:

@@ -1,19 +1,44 @@
-"""How far a compression has come. It is saved between rounds, with all that a clock has decided."""
+"""How far a search has come, and what it ends with."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 
+import numpy as np
 from pydantic import TypeAdapter
 
 from bertsmith.compression.prune.latency import LatencyTable
-from bertsmith.compression.recipe.schema import Round
+from bertsmith.compression.recipe.schema import Recipe, Round
 from bertsmith.distributed.world import State
-from bertsmith.results import Candidate
+from bertsmith.model.io.folder import Model
+from bertsmith.model.student import Student
+from bertsmith.results import Candidate, CascadePoint
+
+
+@dataclass(frozen=True)
+class SearchResult:
+    """What a search has chosen to ship, and what it did on the way."""
+
+    encoder: Model | None  # None if nothing was good enough, and the original stays as it is
+    recipe: Recipe  # what was done, without refused candidates and without anything left to a clock
+    candidates: tuple[Candidate, ...] = ()
+    steps: int = 0
+    train_seconds: float = 0.0
+    within_drop: bool = True
+    throughputs: Sequence[float] = ()  # of the original and of this model, if they were measured
+    uncleaned_logits: np.ndarray | None = None  # on the evaluation rows, if a recipe's rules acted
+    student: Student | None = None
+    threshold: float | None = None  # the doubt above which the student defers to the encoder
+    curve: tuple[CascadePoint, ...] = ()
+    all_deferred_speedup: float | None = None
 
 
 @dataclass
 class Progress:
+    """The state of the rounds of pruning. It is saved between them, with all that a clock has decided."""
+
     candidates: list[Candidate] = field(default_factory=list)  # one for each round that is over
     kept: dict[int, Round] = field(default_factory=dict)  # those that lead to the present model, by number from 1
+    refused: list[Round] = field(default_factory=list)  # without their steps
     pending: Round | None = None
     # By round, the hidden dimensions that it keeps. No checkpoint holds the embeddings that the data never uses.
     dimensions: dict[int, list[int]] = field(default_factory=dict)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from bertsmith.compression.benchmark import Benchmark
@@ -23,21 +23,21 @@ from bertsmith.training.metrics_log import MetricsLog
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Decider:
-    """What only process 0 has: it alone proposes and measures."""
-
-    target: Target
-    benchmark: Benchmark
-
-
 class Rounds:
     """A kept round's weights are in its own last checkpoint, so resuming goes through those rounds without a step."""
 
     def __init__(
-        self, trainer: Trainer, decider: Decider | None, budget: Budget, calibration: Calibration, lines: MetricsLog
+        self,
+        trainer: Trainer,
+        target: Target | None,
+        benchmark: Benchmark | None,
+        budget: Budget,
+        calibration: Calibration,
+        lines: MetricsLog,
     ) -> None:
-        self._trainer, self._decider, self._budget, self._calibration = trainer, decider, budget, calibration
+        """Only the first process has a target and a benchmark: it alone proposes and measures."""
+        self._trainer, self._target, self._benchmark = trainer, target, benchmark
+        self._budget, self._calibration = budget, calibration
         self._world, self._lines, self.progress = trainer.course.world, lines, Progress()
         self._checkpoints = Checkpoints(trainer.out, None, self._world, SEARCH)
         self._steps_before = int(self._world.largest(max((line["step"] for line in lines.lines()), default=0)))
@@ -86,8 +86,8 @@ class Rounds:
         return self.progress.candidates[-1].accepted is not None
 
     def _propose(self, pruner: Pruner) -> State:
-        assert self._decider
-        proposal: Proposal | None = self._decider.target.propose(pruner, self.progress)
+        assert self._target
+        proposal: Proposal | None = self._target.propose(pruner, self.progress)
         if not proposal:
             return {"part": 0}
         progress, round = self.progress, proposal.round
@@ -105,15 +105,17 @@ class Rounds:
         return self._trainer.train(model, pruner, round, dimensions, self._stage(number), first_batch)
 
     def _examine(self, trained: RoundResult, *, keeps: bool) -> State:
-        progress, decider, course = self.progress, self._decider, self._trainer.course
-        assert decider and progress.pending
-        export = decider.benchmark.export(trained.model.classifier(), int8=self._trainer.recipe.exports_int8)
-        before, after = decider.benchmark.throughputs(export.session)
-        score = course.score(export.logits, decider.benchmark.before.logits)
+        progress, target, benchmark, course = self.progress, self._target, self._benchmark, self._trainer.course
+        assert target and benchmark and progress.pending
+        export = benchmark.export(trained.model.classifier(), int8=self._trainer.recipe.exports_int8)
+        before, after = benchmark.throughputs(export.session)
+        score = course.score(export.logits, benchmark.before.logits)
         log.info(f"Round {progress.number} gives {score:.2%} at {after / before:.2f} times the throughput")
-        accepted, steps = decider.target.accepts(export), progress.kept_steps(progress.number) + trained.outcome.steps
+        accepted, steps = target.accepts(export), progress.kept_steps(progress.number) + trained.outcome.steps
         if keeps or accepted is not False:
             progress.kept[progress.number], progress.throughputs = progress.pending, [before, after]
+        else:
+            progress.refused.append(replace(progress.pending, steps=None))
         name = f"round {progress.number}"
         progress.candidates.append(
             Candidate(name=name, speedup=after / before, score=score, steps=steps, accepted=accepted)

@@ -111,6 +111,16 @@ class ToSpeedup(Search):
 
 
 @dataclass(frozen=True)
+class ToShare(Search):
+    """One round, whose result the caller judges."""
+
+    share: float
+
+    def propose(self, pruner: Pruner, progress: Progress) -> Proposal:
+        return Proposal(self._round(pruner, progress, self.share), part=1, last=True)
+
+
+@dataclass(frozen=True)
 class ToDrop(Search):
     """Bisects the share. Each candidate is pruned from the last one that was accepted, and inherits its training."""
 
@@ -127,7 +137,10 @@ class ToDrop(Search):
         for verdict in verdicts[self.untaught :]:
             share = (accepted + refused) / 2
             accepted, refused = (share, refused) if verdict else (accepted, share)
-        return Proposal(self._round(pruner, progress, (accepted + refused) / 2 / accepted), part=1 / left)
+        round = self._round(pruner, progress, (accepted + refused) / 2 / accepted)
+        if round in progress.refused:  # sizes come in steps, so a nearby share can give the same shape
+            return None if progress.kept else Proposal(self._round(pruner, progress, 1), part=1, last=True)
+        return Proposal(round, part=1 / left)
 
     def accepts(self, candidate: OnnxModel) -> bool:
         return self.judge.accepts(candidate)

@@ -10,7 +10,7 @@ import numpy as np
 from bertsmith.compression.budget import check_length, planned_steps
 from bertsmith.compression.constraint import rare_excerpts
 from bertsmith.compression.distill.pairing import matches_for, paired_states
-from bertsmith.compression.inputs import CompressionInputs
+from bertsmith.compression.inputs import CompressionInputs, choose_method
 from bertsmith.compression.prune.narrowing import possible_widths
 from bertsmith.compression.prune.vocabulary import with_vocabulary
 from bertsmith.compression.qat.targets import check_rules
@@ -22,10 +22,10 @@ from bertsmith.data.repeats import text_hashes
 from bertsmith.data.splits import HeldOut
 from bertsmith.data.tokens import naming_rows
 from bertsmith.errors import InputError
-from bertsmith.finetuning.datasets import Datasets, with_length
+from bertsmith.finetuning.datasets import DataFiles, Datasets, with_length
 from bertsmith.model.io.folder import Model, open_model
 from bertsmith.model.spec import Spec
-from bertsmith.options import CompressOptions, Location, listed
+from bertsmith.options import CompressOptions, Location, Method, listed
 from bertsmith.report.terminal import only_errors
 from bertsmith.tasks.base import Dataset
 
@@ -48,11 +48,22 @@ class CompressionSetup:
     teachers: list[ModelInputs]  # MODEL is the first
     student: ModelInputs
     kept_layers: tuple[int, ...] | None  # MODEL's, if the student is a copy of it
-    steps: int | None  # None under --minutes
+    steps: int | None  # of pruning; None under --minutes
+    method: Method  # auto only where a student is among the candidates
+    files: DataFiles
 
     @property
     def pairs(self) -> list[int]:
         return paired_states(self.student.model.config.spec, self.teachers[0].model.config.spec, self.kept_layers)
+
+    def read_as(self, inputs: ModelInputs, model: Model, options: CompressOptions) -> ModelInputs:
+        """Tokenize the rows again for a model that reads further than the one before it, if any were cut."""
+        datasets, length = inputs.datasets, inputs.model.manifest.max_length
+        scored = [*datasets.evaluations.values(), *([datasets.test] if datasets.test else [])]
+        if model.manifest.max_length > length and any(each.tokens.lengths.max() >= length for each in scored):
+            with only_errors():
+                datasets = Datasets.encode(self.files, model, options.layout, datasets.split)
+        return replace(inputs, model=model, datasets=datasets)
 
     def with_original(self, model: Model) -> "CompressionSetup":
         """Put the fine-tuned model in the place of the one that it started from, which has the same tokenizer."""
@@ -73,6 +84,7 @@ def prepare(model: Model, inputs: CompressionInputs, encoded: Datasets, options:
     """Open the other models and tokenize for them. `encoded` is the data as `model` reads it."""
     files, recipe = inputs.files, inputs.recipe or Recipe(int8=True)
     recipe = replace(recipe, vocab_size=options.vocab_size or recipe.vocab_size)
+    method = choose_method(options, inputs.recipe, model.manifest)
     if options.processor != "any" and not recipe.exports_int8:
         raise InputError(f"--processor {options.processor} is about int8. Leave it out, or give the recipe int8: true.")
     if model.manifest.split_text:  # compression takes each text once, without fine-tuning's extra cuts
@@ -109,14 +121,14 @@ def prepare(model: Model, inputs: CompressionInputs, encoded: Datasets, options:
 
     recipe = replace(recipe, distillation=_distillation(recipe.distillation, teachers[0], student, options))
     steps = planned_steps(options, recipe, math.ceil(len(student.texts.tokens) / options.batch_size))
-    if steps != 0:
+    if steps != 0 or method != "prune":
         # Without a record, MODEL may have been trained on the rows that are held out now.
         datasets = replace(encoded, split=replace(encoded.split, unseen=bool(encoded.split.unseen)))
         manifest = datasets.record_training(student.model.manifest, files)
         student = replace(student, model=replace(student.model, manifest=manifest))
     if steps == 0 and options.student and "head.weight" not in student.model.weights:
         raise InputError(f"--student {options.student} has no head for these labels, so it needs steps of training.")
-    setup = CompressionSetup(recipe, teachers, student, kept_layers, steps)
+    setup = CompressionSetup(recipe, teachers, student, kept_layers, steps, method, files)
     _check_recipe(setup)
     return setup
 

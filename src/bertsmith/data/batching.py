@@ -36,7 +36,7 @@ class Shuffle:
         return self.order(epoch)[place * self.batch_size : (place + 1) * self.batch_size]
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=2)  # a student has two orders at once
 def _permutation(rows: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch]).permutation(rows)
 

@@ -181,12 +181,20 @@ class Datasets:
     def validation(self) -> Dataset:
         return next(iter(self.evaluations.values()))
 
-    def scores(self, network: Runnable, predictions: np.ndarray, world: World = ALONE) -> dict[str, Any]:
+    def scores(
+        self,
+        network: Runnable,
+        predictions: np.ndarray,
+        world: World = ALONE,
+        test_predictions: np.ndarray | None = None,
+    ) -> dict[str, Any]:
         """The fields of `Scores`. `predictions` holds the network's answers on `validation`."""
 
         def decide(data: Dataset) -> np.ndarray:
             if data is self.validation:
                 return task.decisions(predictions)
+            if data is self.test and test_predictions is not None:
+                return task.decisions(test_predictions)
             return run(network, data.tokens, task.decide, world.map)
 
         def score(data: Dataset) -> tuple[Metrics, bool]:

@@ -16,6 +16,7 @@ from bertsmith.redaction import cause_without_secrets, without_secrets
 
 RECIPE_FILE = "recipe.yaml"
 ONNX_FILE = "model.onnx"
+STUDENT_FILE = "student.safetensors"
 HEADS_FILE = "heads.safetensors"  # of the pretraining objectives that transformers does not know
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 VOCABULARY_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "sentencepiece.bpe.model")
@@ -75,7 +76,8 @@ def fetch_weights(location: Location, folder: Path) -> None:
     for file in WEIGHT_FILES:
         stem, suffix = file.split(".")
         if not Path(location).is_dir():  # even if `file` is there: a download may have been cut after it
-            _download(str(location), folder.name, [file, HEADS_FILE, f"{file}.index.json", f"{stem}-*-of-*.{suffix}"])
+            shards = f"{file}.index.json", f"{stem}-*-of-*.{suffix}"
+            _download(str(location), folder.name, [file, HEADS_FILE, STUDENT_FILE, *shards])
         if any(folder.glob(f"{file}*")):
             return
 

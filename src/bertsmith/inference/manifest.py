@@ -20,6 +20,7 @@ from bertsmith.data.splits import HeldOut, fingerprint
 from bertsmith.errors import InputError
 from bertsmith.inference.files import read_json, refuse_newer, write_json
 from bertsmith.options import LayoutName, TaskName
+from bertsmith.registry import DEFAULT_TASK
 from bertsmith.tasks.base import Task, task_class
 
 MANIFEST = "bertsmith.json"
@@ -29,10 +30,27 @@ PACKED_VERSION = 2  # only of folders with packed weights or rounded activations
 FORMAT_VERSION = 3  # only of folders that 0.1.0 would misread
 
 
+@dataclass(frozen=True)
+class StudentSpec:
+    vocab_size: int
+    rows: int  # of its table of token vectors
+    width: int
+    dilations: tuple[int, ...]  # one for each convolution
+    int8: bool  # whether its graph multiplies in integers; the weights are int8 either way
+
+
+@dataclass(frozen=True)
+class StoredStudent:
+    spec: StudentSpec
+    threshold: float | None  # the doubt above which the encoder answers; None if it never does
+    encoder_max_length: int  # a student alone reads longer rows than the encoder that the folder keeps
+    encoder_length_limit: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
     format_version: int = PLAIN_VERSION
-    task: TaskName = "classification"
+    task: TaskName = DEFAULT_TASK
     labels: list[str]  # stored only as config.json's id2label, where other tools look for them too
     max_length: int  # where rows are cut
     length_limit: int  # the most tokens that the model has positions for
@@ -46,6 +64,7 @@ class Manifest:
     layout: LayoutName | None = None
     separator: str | None = None
     fixed_vectors: bool = False  # the word embeddings are a user's own, and training leaves them alone
+    student: StoredStudent | None = None
 
     @property
     def schema(self) -> Schema:
@@ -61,6 +80,14 @@ class Manifest:
         segmentation = self.segmentation or Segmentation.assumed(by_character=self.by_character)
         return task_class(self.task)(
             self.labels, self.by_character, self.split_text, first_metrics, self.positive_label, (), segmentation
+        )
+
+    def of_encoder(self) -> "Manifest":
+        """Leave out any student, for work that starts from the folder's encoder."""
+        if not (student := self.student):
+            return self
+        return replace(
+            self, student=None, max_length=student.encoder_max_length, length_limit=student.encoder_length_limit
         )
 
     def with_length(self, wanted: int | None) -> "Manifest":

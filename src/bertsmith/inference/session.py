@@ -43,10 +43,10 @@ class Session:
                 raise
             raise InputError(f"{graph} cannot be loaded ({error}). Export the model again.") from error
         self._inputs = [given.name for given in self._session.get_inputs()]
+        self.batch_tokens = int(self._session.get_modelmeta().custom_metadata_map.get("batch_tokens", BATCH_TOKENS))
 
-    @staticmethod
-    def batches(lengths: np.ndarray) -> list[np.ndarray]:
-        return by_length(lengths, most_rows=BATCH_TOKENS, most_tokens=BATCH_TOKENS)
+    def batches(self, lengths: np.ndarray) -> list[np.ndarray]:
+        return by_length(lengths, most_rows=self.batch_tokens, most_tokens=self.batch_tokens)
 
     @contextmanager
     def lanes(self) -> Iterator[Executor]:

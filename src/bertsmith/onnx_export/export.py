@@ -13,15 +13,18 @@ from bertsmith.model.classifier import Classifier
 from bertsmith.model.io.folder import Model
 from bertsmith.model.network import Network
 from bertsmith.model.rounding import linears
+from bertsmith.model.student import Cascade
 from bertsmith.onnx_export.encoder import add_classifier
 from bertsmith.onnx_export.graph import Graph, Inputs
 from bertsmith.onnx_export.int8 import simulated
+from bertsmith.onnx_export.student import add_cascade, add_student
 from bertsmith.options import Processor
 from bertsmith.tasks.head import head_class
 
 LARGEST_FILE = 2**31  # protobuf's limit
 FP32_TOLERANCE = 1e-3
 INT8_TOLERANCE = 0.1
+STUDENT_TOLERANCE = 0.02  # PyTorch rounds as its graph does, but for a few ties
 ROUNDING_ERRORS_ALLOWED = 3
 
 # Where the user gives no text, the comparison runs on these, which are of mixed length.
@@ -44,7 +47,8 @@ def add_network(network: Network, graph: Graph, inputs: Inputs) -> str:
     raise NotImplementedError(type(network))
 
 
-add_network.register(add_classifier)
+for writer in (add_classifier, add_student, add_cascade):
+    add_network.register(writer)
 
 
 def build_graph(network: Network, *, int8: bool, processor: Processor = "any") -> bytes:
@@ -61,30 +65,44 @@ def check_size(model: Model, *, int8: bool) -> None:
         raise InputError(f"{model.name} needs {size / 1e9:.1f} GB, and an ONNX file holds 2.1. Use export --int8.")
 
 
-def write_onnx(network: Classifier, path: Path, sample: Tokens, *, int8: bool, processor: Processor = "any") -> float:
-    """Returns the relative error of the file's logits on `sample`, beside those of `network` in fp32."""
+def write_onnx(network: Network, path: Path, sample: Tokens, *, int8: bool, processor: Processor = "any") -> float:
+    """Write the graph if it answers `sample` as PyTorch does. Return its relative error beside `network`."""
     exact = network.logits(sample)
     if not np.isfinite(exact).all():
         raise InputError("The model's logits are not finite, so it cannot be exported. Train it again.")
     size = max(1.0, _rms(exact))  # a model that is unsure of everything has logits near 0
-    if int8:
-        # What rounding does is the model's affair, and can be much. Beside the twin, only a few ties fall otherwise,
-        # though they can grow to the size of that error on the way up.
-        expected = simulated(network, processor).logits(sample)
-        allowed = INT8_TOLERANCE * size + ROUNDING_ERRORS_ALLOWED * _rms(expected - exact)
-    else:
-        expected, allowed = exact, FP32_TOLERANCE * size
-    if any(linear.fake_quantizers for linear in linears(network).values()):  # the model's own rounding has ties too
-        unrounded = Classifier(network.spec, network.head.out_features).assign(network.state_dict())
-        allowed += ROUNDING_ERRORS_ALLOWED * _rms(unrounded.logits(sample) - exact)
+    expected, allowed = exact, STUDENT_TOLERANCE * size
+    if isinstance(network, Classifier):
+        expected, allowed = _expected_logits(network, sample, size, int8=int8, processor=processor)
+    elif isinstance(network, Cascade):
+        of_encoder, more = _expected_logits(network.encoder, sample, size, int8=int8, processor=processor)
+        deferred = np.repeat(network.student.doubts(sample) > network.threshold, sample.answers)
+        expected, allowed = np.where(deferred[:, None], of_encoder, exact), allowed + more
     with atomic(path) as file:
         file.write_bytes(build_graph(network, int8=int8, processor=processor))
-        found = Session(file).logits(sample)
-        if not (error := _rms(found - expected)) <= allowed:
+        actual = Session(file).logits(sample)
+        if not (error := _rms(actual - expected)) <= allowed:
             raise RuntimeError(
                 f"The ONNX graph is not kept: its logits are {error:.2g} from PyTorch's, not {allowed:.2g}."
             )
-    return _rms(found - exact) / size
+    return _rms(actual - exact) / size
+
+
+def _expected_logits(
+    network: Classifier, sample: Tokens, size: float, *, int8: bool, processor: Processor
+) -> tuple[np.ndarray, float]:
+    """Return the logits that an encoder's graph should give, and how far from them it may be."""
+    expected = exact = network.logits(sample)
+    allowed = FP32_TOLERANCE * size
+    if int8:
+        # Compare with the fake-quantized model, not with fp32: quantization error is not an export bug. A few ties
+        # still round the other way, and that can grow to the size of this error on the way up.
+        expected = simulated(network, processor).logits(sample)
+        allowed = INT8_TOLERANCE * size + ROUNDING_ERRORS_ALLOWED * _rms(expected - exact)
+    if any(linear.fake_quantizers for linear in linears(network).values()):  # the model's own rounding has ties too
+        unrounded = Classifier(network.spec, network.outputs).assign(network.state_dict())
+        allowed += ROUNDING_ERRORS_ALLOWED * _rms(unrounded.logits(sample) - exact)
+    return expected, allowed
 
 
 def _rms(x: np.ndarray) -> float:

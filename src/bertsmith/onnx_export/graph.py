@@ -1,7 +1,8 @@
 """A small builder of ONNX graphs, whose matrices are stored as fp32 or as int8."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,20 +37,36 @@ class Graph:
         self._model = helper.make_model(onnx.GraphProto(name="classifier"), opset_imports=opsets, ir_version=9)
         self._model.producer_name = "bertsmith"
         if int8:
-            helper.set_model_props(self._model, {"processor": processor})
+            self.annotate(processor=processor)
         self._graph = self._model.graph
+        self._nodes, self._numbers = self._graph.node, count()  # the nodes are a branch's while one is written
         # Query, key and value share their input.
         self._rounded: dict[tuple[str, Rounding], str] = {}
         self._quantized: dict[str, tuple[str, str]] = {}
+
+    def annotate(self, **properties: str) -> None:
+        for key, value in properties.items():
+            self._model.metadata_props.add(key=key, value=value)
+
+    def branch(self, write: Callable[[], str]) -> onnx.GraphProto:
+        """Collect the nodes that `write` adds into a branch of an If. Its constants stay in the main graph."""
+        outer, branch = self._nodes, onnx.GraphProto()
+        self._nodes = branch.node
+        branch.name = write()
+        branch.output.append(helper.make_tensor_value_info(branch.name, TensorProto.FLOAT, None))
+        self._nodes = outer
+        return branch
 
     def input(self, name: str) -> str:
         self._graph.input.append(helper.make_tensor_value_info(name, TensorProto.INT64, ["batch", "sequence"]))
         return name
 
     def node(self, operator: str, *inputs: Input, **attributes: Any) -> str:
-        name = f"{operator}_{len(self._graph.node)}"
+        """Add an operator, and return the name of its output. Of TopK's two, that is the values."""
+        name = f"{operator}_{next(self._numbers)}"
         names = list(map(self.named, inputs))
-        self._graph.node.append(helper.make_node(operator, names, [name], name, **attributes))
+        outputs = [name, f"{name}_indices"] if operator == "TopK" else [name]
+        self._nodes.append(helper.make_node(operator, names, outputs, name, **attributes))
         return name
 
     def named(self, value: Input) -> str:
@@ -122,14 +139,14 @@ class Graph:
         """The scale, lowest and highest of `Grid`."""
         if grid := rounding.fixed_grid():
             return grid.scale, grid.lowest, grid.highest
-        node, f32, count = self.node, np.float32, 2**rounding.bits
+        node, f32, levels = self.node, np.float32, 2**rounding.bits
         if rounding.symmetric:
             peaks = node("Max", node("ReduceMax", node("Abs", x), [1]), f32(LEAST_SCALE))
-            return node("Div", peaks, f32(count / 2)), f32(-count / 2), f32(count / 2 - 1)
+            return node("Div", peaks, f32(levels / 2)), f32(-levels / 2), f32(levels / 2 - 1)
         low, high = node("Min", node("ReduceMin", x, [1]), f32(0)), node("Max", node("ReduceMax", x, [1]), f32(0))
-        scale = node("Div", node("Max", node("Sub", high, low), f32(LEAST_SCALE)), f32(count))
+        scale = node("Div", node("Max", node("Sub", high, low), f32(LEAST_SCALE)), f32(levels))
         lowest = node("Round", node("Div", low, scale))
-        return scale, lowest, node("Add", lowest, f32(count - 1))
+        return scale, lowest, node("Add", lowest, f32(levels - 1))
 
     def _integers(self, matrix: Tensor) -> Input:
         """If it has few distinct values, several go into a byte. ONNX Runtime unpacks them once, as it loads."""

@@ -28,7 +28,7 @@ from bertsmith.inference.files import (
     scratch_for,
     write_json,
 )
-from bertsmith.inference.hub import HEADS_FILE, ONNX_FILE, RECIPE_FILE
+from bertsmith.inference.hub import HEADS_FILE, ONNX_FILE, RECIPE_FILE, STUDENT_FILE
 from bertsmith.inference.manifest import record_graph
 from bertsmith.model.io.folder import MODEL_FILES
 from bertsmith.options import INPUT_OPTIONS, OutOptions, listed
@@ -47,7 +47,7 @@ from bertsmith.runs.record import (
 )
 from bertsmith.runs.swap import CONFIG_FILE, complete_swap, swap_in
 from bertsmith.runs.upload import check_destination, upload
-from bertsmith.training.checkpoints import ANY_SERIES, CHECKPOINTS, SEARCH, remove_checkpoints, saved_checkpoints
+from bertsmith.training.checkpoints import ANY_SERIES, CHECKPOINTS, PLANS, remove_checkpoints, saved_checkpoints
 from bertsmith.training.metrics_log import METRICS_FILE
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ REPORT_FILE = "report.html"
 TIMINGS_FILE = "timings.json"
 # They tell people of a model, which is whole without them. A file of the user's under such a name simply stays.
 DOCUMENTS = (CARD_FILE, REPORT_FILE)
-OUR_FILES = {*MODEL_FILES, *DOCUMENTS, HEADS_FILE, ONNX_FILE, METRICS_FILE, RECIPE_FILE, TIMINGS_FILE}
+OUR_FILES = {*MODEL_FILES, *DOCUMENTS, HEADS_FILE, STUDENT_FILE, ONNX_FILE, METRICS_FILE, RECIPE_FILE, TIMINGS_FILE}
 NEW_MODEL = "new-model"
 NEW_RUN = ".new-run"  # in --out: where a run works while --out holds the model that it is to replace
 
@@ -136,7 +136,7 @@ class RunFolder(Generic[Result]):
                 error.add_note(f"To start again in {self._out}, add --overwrite.")
             else:
                 steps, proviso = saved_checkpoints(self.path), " without --overwrite" * self._options.overwrite
-                saved = "The work so far" if saved_checkpoints(self.path, SEARCH) else f"Step {max(steps):,}"
+                saved = "The work so far" if saved_checkpoints(self.path, PLANS) else f"Step {max(steps):,}"
                 error.add_note(f"{saved} is saved. To resume, run the same command again{proviso}.")
 
     def start(self) -> None:
@@ -181,7 +181,7 @@ class RunFolder(Generic[Result]):
             yield folder
             record_graph(folder, folder / ONNX_FILE)
             documents = set(DOCUMENTS).intersection(self._record["files"])
-            swap_in(folder, self.path, _ours(self.path, [ONNX_FILE, *documents]))
+            swap_in(folder, self.path, _ours(self.path, [ONNX_FILE, STUDENT_FILE, *documents]))
 
     def document(self, name: str, compose: Callable[[], str]) -> None:
         """Writes one of DOCUMENTS, after `new_model`. Whatever goes wrong here, the run goes on to its end."""
@@ -206,7 +206,8 @@ class RunFolder(Generic[Result]):
 
         def conclude() -> State:
             result = asdict(written)
-            self._record["files"] = self._without_absent_documents(self._record["files"])
+            files = self._without_absent_documents(self._record["files"])
+            self._record["files"] = [name for name in files if name != STUDENT_FILE or (self.path / name).exists()]
             if self._replaces:
                 self._replace_earlier(result)
             else:

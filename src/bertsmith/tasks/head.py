@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from importlib import import_module
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
 import numpy as np
 from torch import Tensor
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class TaskHead(ABC):
     """Losses are summed over the answers of a batch. A class that the model lacks counts for nothing."""
+
+    extra_outputs: ClassVar[int] = 0  # a student has these after its logits, for `doubt` to read
 
     task: Task
     smoothing: float
@@ -42,12 +44,25 @@ class TaskHead(ABC):
     @staticmethod
     @abstractmethod
     def soft_loss(logits: Tensor, teacher_logits: Tensor) -> Tensor:
-        """Compute the loss against another model's logits."""
+        """Compute the divergence from another model's logits, which is 0 where they are equal."""
 
     @staticmethod
     @abstractmethod
     def fisher_noise(logits: Tensor, signs: Tensor) -> Tensor:
         """Turn random signs into a direction in the logits whose covariance is their Fisher matrix."""
+
+    def student_loss(self, outputs: Tensor, teacher_logits: Tensor, temperature: float) -> Tensor:
+        return temperature**2 * self.soft_loss(outputs / temperature, teacher_logits / temperature)
+
+    @staticmethod
+    @abstractmethod
+    def doubt(outputs: Tensor) -> Tensor:
+        """Say how unsure a student is of each answer [answers]. Only the order matters."""
+
+    @staticmethod
+    @abstractmethod
+    def write_doubt(graph: "Graph", outputs: str) -> str:
+        """Write `doubt` into a graph."""
 
     @staticmethod
     def write_output(graph: "Graph", logits: str, mask: str, outputs: int) -> None:

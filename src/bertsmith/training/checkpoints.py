@@ -30,9 +30,10 @@ class Part(Protocol):
 
 CHECKPOINTS = "checkpoints"
 NAME = "step-{}.safetensors"
-# A run that trains more than once has a series for each round, and one for the search that orders them.
-ROUND, SEARCH = "round-{}-", "search-"
-ANY_SERIES = "(?:{}|{})?".format(ROUND.format(r"\d+"), SEARCH)
+# A run that trains more than once has a series for each student or round, and one for each search that orders them.
+SEARCH, STUDENT_PLAN = "search-", "students-"
+PLANS = f"(?:{SEARCH}|{STUDENT_PLAN})"
+ANY_SERIES = rf"(?:(?:round|student)-\d+-|{PLANS})?"
 SECONDS_BETWEEN_SAVES = 120
 
 

@@ -5,11 +5,12 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from bertsmith.kernels.precision import reusing_memory
 from bertsmith.report.summary import describe
 from bertsmith.report.terminal import progress
-from bertsmith.training.checkpoints import ROUND, Checkpoints, Part
+from bertsmith.training.checkpoints import Checkpoints, Part
 from bertsmith.training.interrupts import deferred_interrupt
 from bertsmith.training.job import TrainingState
 from bertsmith.training.metrics_log import MetricsLog
@@ -34,10 +35,11 @@ class Stage:
     number: int  # from 1
     steps_before: int
     lines: MetricsLog
+    kind: Literal["round", "student"] = "round"
 
     @property
     def series(self) -> str:
-        return ROUND.format(self.number)
+        return f"{self.kind}-{self.number}-"
 
 
 def train(
@@ -155,7 +157,7 @@ class _Run:
     def _place(self) -> dict[str, float]:
         stage, outcome = self._stage, self.stepper.outcome
         if stage:
-            return {"step": stage.steps_before + outcome.steps, "round": stage.number}
+            return {"step": stage.steps_before + outcome.steps, stage.kind: stage.number}
         return {"step": outcome.steps} | ({"tokens": outcome.tokens} if outcome.tokens_by_task else {})
 
     def _save(self) -> None:

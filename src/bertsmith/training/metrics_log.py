@@ -41,6 +41,12 @@ class MetricsLog:
         """What an earlier part of this run has just written stays."""
         self._text = bytearray(self._path.read_bytes() if self._world.first else b"")
 
+    def shared(self, world: World) -> "MetricsLog":
+        """Continue in all processes a log that the first has kept alone."""
+        shared = MetricsLog(self._path.parent, world)
+        shared._text = self._text
+        return shared
+
     def begin(self) -> None:
         self._world.from_first(self._rewrite)
         _follower.get()(self.lines())

@@ -123,7 +123,23 @@ class HeadPruning(UnitPruning):
     num_heads: Positive | None = None  # checked against the model
 
 
+class StudentRecipe(Block):
+    """A student without attention. The rounds then shape the encoder that it defers to."""
+
+    layers: Annotated[int, Field(ge=1, le=12)] = 1  # convolutions
+    taught_tokens: Positive = 1_000_000  # the teacher labels at most so many of the real text,
+    edited_tokens: Annotated[int, Field(ge=1, le=100_000_000)] = 100_000  # and so many of edited rows
+    steps: Positive = 1500
+    temperature: Annotated[float, Field(gt=0)] = 1.0
+    int8: bool = True
+    deferred: Annotated[float, Field(ge=0, lt=1)] = 0.0  # the share of the evaluation rows that the encoder answers
+
+
+UNPRUNED = (Round(steps=0),)
+
+
 class Recipe(Block):
+    student: StudentRecipe | None = None
     layers: Annotated[tuple[Count, ...], Field(min_length=1)] | None = None  # those to keep, from 0
     vocab_size: Positive | None = None
     rounds: Annotated[Several[Round], Field(min_length=1)] = (Round(),)

@@ -212,6 +212,7 @@ def open_model(location: Location, *, with_weights: bool = True) -> Model:
         limit = config.spec.max_length
         length = int(min(limit, tokenizer_config["model_max_length"]))
         manifest = Manifest(task=config.task, labels=config.labels, max_length=length, length_limit=limit)
+    manifest = manifest.of_encoder()
     if "head.weight" not in weights or (config.spec.has_pooler and "pooler.weight" not in weights):
         manifest = replace(manifest, labels=[])
     limit_length(tokenizer, manifest.max_length, pair=False)

@@ -1,10 +1,20 @@
 """A sigmoid for each label, trained by binary cross-entropy."""
 
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from bertsmith.tasks.head import TaskHead
+
+if TYPE_CHECKING:
+    from bertsmith.onnx_export.graph import Graph
+
+
+DOUBT_SHARPNESS = 2.0  # many labels that are each far from their threshold must not outweigh one that is near
 
 
 class MultilabelHead(TaskHead):
@@ -21,12 +31,24 @@ class MultilabelHead(TaskHead):
 
     @staticmethod
     def soft_loss(logits: Tensor, teacher_logits: Tensor) -> Tensor:
-        return binary_cross_entropy_with_logits(logits, teacher_logits.sigmoid(), reduction="none").mean(1).sum()
+        losses = partial(binary_cross_entropy_with_logits, target=teacher_logits.sigmoid(), reduction="none")
+        return (losses(logits) - losses(teacher_logits)).mean(1).sum()
 
     @staticmethod
     def fisher_noise(logits: Tensor, signs: Tensor) -> Tensor:
         p = logits.sigmoid()
         return (p * (1 - p)).sqrt() * signs
+
+    @staticmethod
+    def doubt(outputs: Tensor) -> Tensor:
+        """Sum over the labels how near each is to its threshold."""
+        return (-DOUBT_SHARPNESS * outputs.abs()).sigmoid().sum(1)
+
+    @staticmethod
+    def write_doubt(graph: "Graph", outputs: str) -> str:
+        node = graph.node
+        nearness = node("Sigmoid", node("Mul", node("Abs", outputs), np.float32(-DOUBT_SHARPNESS)))
+        return node("ReduceSum", nearness, [1], keepdims=0)
 
 
 HEAD = MultilabelHead

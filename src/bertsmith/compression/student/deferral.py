@@ -1,0 +1,105 @@
+"""How many rows a student must pass to the encoder, judged from a few hundred validation rows.
+
+At any one threshold, two or three rows would decide. So the student's whole loss against the teacher is estimated from
+all rows, and taken to fall off exponentially along the rows' order by doubt, at the rate that those same rows show.
+Both estimates are raised by a part of their standard error: fewer rows then cost some speed, and not the student.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from bertsmith.tasks.base import Dataset, Task
+from bertsmith.tasks.comparison import losses
+
+SHARES = np.round(np.r_[0:0.04:0.005, 0.04:0.2:0.01, 0.2:0.5:0.02, 0.5:0.96:0.05], 3).tolist()  # that are deferred
+STANDARD_ERRORS = 0.7
+# Before any evidence: where the two differ, the teacher is right three times in four, which is worth so many rows.
+PRIOR_GAIN, PRIOR_ROWS = 0.5, 4
+PRIOR_RANK = 0.25  # of one made-up difference, so that rows without any do not prove that there is none
+DECAY_RATES = np.geomspace(0.01, 200, 400)
+
+
+@dataclass(frozen=True)
+class DropEstimate:
+    total: float  # with no row deferred
+    decay_rate: float
+
+    @staticmethod
+    def fit(lost: np.ndarray, ranks: np.ndarray) -> "DropEstimate":
+        """`lost` is each example's part of the drop, and `ranks` its place by doubt, from 0 to 1."""
+        mass = np.abs(lost)
+        unit = float(lost @ lost / mass.sum()) if mass.any() else 1.0  # of one difference; in accuracy, a row
+        gain = (lost.sum() + PRIOR_GAIN * PRIOR_ROWS * unit) / (mass.sum() + PRIOR_ROWS * unit)
+        error = math.sqrt(lost @ lost + unit**2)
+        total = (gain * (mass.sum() + unit) + STANDARD_ERRORS * error) / len(lost)
+
+        mean_rank = (mass @ ranks + PRIOR_RANK * unit) / (mass.sum() + unit)
+        mean_rank *= 1 + STANDARD_ERRORS / math.sqrt(mass.sum() / unit + 1)
+        means = 1 / DECAY_RATES - 1 / np.expm1(DECAY_RATES)  # of exponential distributions that end at 1
+        return DropEstimate(float(total), float(DECAY_RATES[np.abs(means - mean_rank).argmin()]))
+
+    def at(self, share: float, encoder_drop: float) -> float:
+        left = math.expm1(self.decay_rate * (1 - share)) / math.expm1(self.decay_rate)
+        return left * self.total + (1 - left) * encoder_drop
+
+
+def example_losses(task: Task, teacher: np.ndarray, other: np.ndarray, data: Dataset) -> list[np.ndarray]:
+    """Split the drop from one model's logits to another's among the examples, for each score that it is held to.
+
+    Without labels, every difference from the teacher counts as lost.
+    """
+    before, after = task.decide(teacher), task.decide(other)
+    if data.targets is not None:
+        return [losses(task, before, after, data, selection=selection) for selection in (False, True)]
+    if not task.has_classes:
+        return [np.square(before - after) / max(2 * before.var(), 1e-30)]  # which adds up to 1 less their correlation
+    return [np.array([float(differs.any()) for differs in data.by_example(before != after)])]
+
+
+@dataclass(frozen=True)
+class Deferral:
+    """A student's answers and doubts on the validation rows."""
+
+    task: Task
+    data: Dataset
+    teacher_logits: np.ndarray
+    logits: np.ndarray
+    doubts: np.ndarray  # [rows]
+
+    def threshold(self, share: float) -> float:
+        """Return the doubt above which that share of the rows lies. It is between two rows, so that none is a tie."""
+        ordered = np.sort(self.doubts)[::-1].astype(float)
+        count = min(len(ordered) - 1, math.ceil(share * len(ordered) - 1e-9))
+        return float(ordered[max(0, count - 1) : count + 1].mean()) if share else math.inf
+
+    def deferred_rows(self, share: float) -> np.ndarray:
+        return np.flatnonzero(self.doubts > self.threshold(share))
+
+    def token_share(self, share: float) -> float:
+        """Return the share of the tokens that the encoder reads, which its time follows."""
+        lengths = self.data.tokens.lengths
+        return float(lengths[self.deferred_rows(share)].sum() / lengths.sum())
+
+    def cascade_logits(self, share: float, encoder_logits: np.ndarray) -> np.ndarray:
+        logits, answers = self.logits.copy(), self.data.tokens.answers_of(self.deferred_rows(share))
+        logits[answers] = encoder_logits[answers]
+        return logits
+
+    def estimated_drop(self, share: float, encoder_drop: float) -> float:
+        return max(each.at(share, encoder_drop) for each in self._estimates)
+
+    def measured_drop(self, share: float, encoder_logits: np.ndarray) -> float:
+        lost = example_losses(self.task, self.teacher_logits, self.cascade_logits(share, encoder_logits), self.data)
+        return max(float(each.mean()) for each in lost)
+
+    @cached_property
+    def _estimates(self) -> list[DropEstimate]:
+        doubts = np.maximum.reduceat(self.doubts, np.flatnonzero(np.diff(self.data.example_ids, prepend=-1)))
+        ranks = (np.argsort(-doubts, kind="stable").argsort() + 0.5) / len(doubts)
+        return [
+            DropEstimate.fit(lost, ranks)
+            for lost in example_losses(self.task, self.teacher_logits, self.logits, self.data)
+        ]
