@@ -14,11 +14,12 @@ import numpy as np
 from bertsmith.tasks.base import Dataset, Task
 from bertsmith.tasks.comparison import losses
 
-SHARES = np.round(np.r_[0:0.04:0.005, 0.04:0.2:0.01, 0.2:0.5:0.02, 0.5:0.96:0.05], 3).tolist()  # that are deferred
+# The shares of the rows that a cascade may defer.
+SHARES = [step / 200 for step in (*range(8), *range(8, 40, 2), *range(40, 100, 4), *range(100, 200, 10))]
 STANDARD_ERRORS = 0.7
 # Before any evidence: where the two differ, the teacher is right three times in four, which is worth so many rows.
 PRIOR_GAIN, PRIOR_ROWS = 0.5, 4
-PRIOR_RANK = 0.25  # of one made-up difference, so that rows without any do not prove that there is none
+PRIOR_RANK = 0.12  # of one made-up difference, so that rows without any do not prove that there is none
 DECAY_RATES = np.geomspace(0.01, 200, 400)
 
 
