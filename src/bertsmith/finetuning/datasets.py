@@ -1,4 +1,4 @@
-"""DATA, --eval and --test: read, split and tokenized."""
+"""Reads, splits and tokenizes DATA, --eval and --test."""
 
 import logging
 from collections import Counter
@@ -40,6 +40,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class DataFiles:
+    """The examples of DATA, --eval and --test, as text."""
+
     data: Examples
     evaluations: dict[str, Examples]
     test: Examples | None
@@ -51,7 +53,7 @@ class DataFiles:
         *,
         labelled: Literal["all", "others", "none"] = "none",
     ) -> "DataFiles":
-        """`labelled` says which of the files are refused without labels."""
+        """Read all files with DATA's schema. `labelled` says which of them are refused without labels."""
         known = known or Schema()
         data = read_examples(options.data, options, known, require_labels=labelled == "all")
         if not known.task:
@@ -60,25 +62,28 @@ class DataFiles:
         elif data.labels is not None:
             known = replace(known, columns=data.columns)
 
-        def other(path: Any) -> Examples:
+        def read_other(path: Any) -> Examples:
             return read_examples(path, options, known, require_labels=labelled != "none")
 
-        evaluations = {path: other(path) for path in listed(options.eval)}
-        return DataFiles(data, evaluations, other(options.test) if options.test else None)
+        evaluations = {path: read_other(path) for path in listed(options.eval)}
+        return DataFiles(data, evaluations, read_other(options.test) if options.test else None)
 
     @property
     def others(self) -> dict[str, Examples]:
+        """The --eval and --test files, by name."""
         return self.evaluations | ({self.test.source: self.test} if self.test else {})
 
     def report_repeats(self) -> Repeats:
         return report_repeats(self.data, self.others)
 
     def fingerprints(self) -> dict[str, Any]:
-        def of(examples: Examples) -> str:
+        """Hash each file's examples, so that a resumed run can tell whether they changed."""
+
+        def digest(examples: Examples) -> str:
             return fingerprint([*examples.texts, examples.labels, *examples.class_order])
 
-        evaluations = [of(examples) for examples in self.evaluations.values()]
-        return {"data": of(self.data), "eval": evaluations, "test": of(self.test) if self.test else None}
+        evaluations = [digest(examples) for examples in self.evaluations.values()]
+        return {"data": digest(self.data), "eval": evaluations, "test": digest(self.test) if self.test else None}
 
     @property
     def strata(self) -> list[str]:
@@ -121,19 +126,23 @@ class DataFiles:
 
 @dataclass(frozen=True)
 class Split:
+    """The validation rows that are held out of DATA."""
+
     held_out: HeldOut
     unseen: bool | None  # whether the start model was kept from those rows; None if it has no record
 
 
 @dataclass(frozen=True)
 class Datasets:
+    """The training, validation and test sets, tokenized for one model."""
+
     task: Task
     split: Split
     training: Dataset  # with copies of the rows of rare classes at its end
     evaluations: dict[str, Dataset]
     test: Dataset | None
-    texts: Mapping[int, Text] = field(default_factory=dict)  # of `validation`, by its owners, and likewise:
-    places: SourceLines = field(default_factory=SourceLines)
+    texts: Mapping[int, Text] = field(default_factory=dict)  # of `validation`, by example id
+    places: SourceLines = field(default_factory=SourceLines)  # where those are in their file
 
     @staticmethod
     def encode(files: DataFiles, model: Model, layout: LayoutName | None, split: Split | int) -> "Datasets":
@@ -150,10 +159,8 @@ class Datasets:
             held = np.isin(data.example_ids, rows)
             evaluations, data = {"held out": data.take(np.flatnonzero(held))}, data.take(np.flatnonzero(~held))
         test = task.encode(model.tokenizer, files.test) if files.test else None
-        source, example_ids = (
-            next(iter(files.evaluations.values()), files.data),
-            next(iter(evaluations.values())).example_ids,
-        )
+        source = next(iter(files.evaluations.values()), files.data)
+        example_ids = next(iter(evaluations.values())).example_ids
         texts = {row: source.texts[row] for row in example_ids.tolist()}
         counts = _class_counts(files.data, data)
         task = replace(task, rare_labels=[name for name in rare_classes(counts) if name in task.labels])
@@ -170,8 +177,11 @@ class Datasets:
             positive_label=self.task.positive_label,
         )
 
-    def with_more_cuts(self, data: Examples, tokenizer: Tokenizer, count: int, seed: int) -> "Datasets":
-        """Only after rows were held out, so that no text is on both sides."""
+    def augment_with_cuts(self, data: Examples, tokenizer: Tokenizer, count: int, seed: int) -> "Datasets":
+        """Augment for --split-text: cut each training text into a pair at `count` places.
+
+        It comes after the split, so that no text is in both the training and the validation set.
+        """
         example_ids = self.training.example_ids
         pairs = list(chain.from_iterable(cuts(data.texts[row], count, seed) for row in example_ids))
         targets = self.training.truth.repeat(count, 0)
@@ -182,7 +192,7 @@ class Datasets:
         return next(iter(self.evaluations.values()))
 
     def scores(self, network: Runnable, predictions: np.ndarray, world: World = ALONE) -> dict[str, Any]:
-        """The fields of `Scores`. `predictions` holds the network's answers on `validation`."""
+        """Compute the fields of `Scores`. `predictions` holds the network's answers on `validation`."""
 
         def decide(data: Dataset) -> np.ndarray:
             if data is self.validation:
@@ -207,7 +217,7 @@ class Datasets:
         }
 
     def findings(self, predictions: np.ndarray, *, quoting: bool) -> Findings | None:
-        """On `validation`, if it has labels. Only with `quoting` do they hold any of its texts."""
+        """Analyse the errors on `validation`, if it has labels. Texts are included only with `quoting`."""
         task, data = self.task, self.validation
         if data.targets is None:
             return None
@@ -233,7 +243,8 @@ def _oversample(training: Dataset, files: DataFiles, counts: Mapping[str, int]) 
     return training.take(np.concatenate([rows, *(rare[repeats[rare] > done] for done in range(1, repeats.max()))]))
 
 
-def with_length(model: Model, wanted: int | None) -> Model:
-    manifest = model.manifest.with_length(wanted)
+def with_length(model: Model, max_length: int | None) -> Model:
+    """Truncate the model's inputs at `max_length` tokens, or at its own length."""
+    manifest = model.manifest.with_length(max_length)
     limit_length(model.tokenizer, manifest.max_length, pair=manifest.takes_pairs)
     return replace(model, manifest=manifest)

@@ -1,4 +1,4 @@
-"""What frozen layers make of a row never changes, so it is computed once where that saves time."""
+"""Caches the output of frozen layers, which never changes, where that saves time."""
 
 import logging
 from functools import cached_property
@@ -19,7 +19,7 @@ MOST_BYTES = 1 << 30
 
 
 class FrozenBelow:
-    """A classifier whose embeddings and lowest `layers` are frozen. They run without dropout."""
+    """Runs a classifier whose embeddings and lowest `layers` are frozen, and so have no dropout."""
 
     def __init__(self, network: Classifier, layers: int, tokens: Tokens) -> None:
         sublayers = list(network.encoder.sublayers())
@@ -29,29 +29,31 @@ class FrozenBelow:
         self._shape = len(tokens) if self._first_only else len(tokens.ids), network.spec.hidden_size
 
     def logits(self, batch: Packed, rows: np.ndarray, *, repeats: bool) -> Tensor:
-        """`batch` has the `rows` of the tokens. `repeats`: whether this process will see the average row again."""
+        """Compute the logits of `batch`, which holds `rows`. The cache is used only if the data `repeats`."""
         if repeats and 4 * np.prod(self._shape) <= MOST_BYTES:
-            hidden = self._stored.index_select(0, self._places(rows))
+            hidden = self._cache.index_select(0, self._cache_indices(rows))
         else:
-            hidden = self._computed(batch)
+            hidden = self._run_frozen(batch)
         for sublayer, first_only in self._upper:
             hidden = sublayer(hidden, batch, first_only)
         return self._network.after_layers(hidden, batch)
 
     @cached_property
-    def _stored(self) -> Tensor:
-        """All at once, in batches that no step decides: a resumed run then rounds them alike."""
-        stored = torch.empty(self._shape, device=self._network.device)
-        log.info(f"Keeping the frozen layers' states, {stored.nbytes / 1e6:,.0f} MB")
+    def _cache(self) -> Tensor:
+        """The states of all rows, computed in batches that no step decides, so that a resumed run rounds alike."""
+        cache = torch.empty(self._shape, device=self._network.device)
+        log.info(f"Keeping the frozen layers' states, {cache.nbytes / 1e6:,.0f} MB")
         for rows in by_length(self._tokens.lengths, most_rows=256, most_tokens=1024):
-            stored[self._places(rows)] = self._computed(Packed.of(self._tokens.take(rows), stored.device)).float()
-        return stored
+            cache[self._cache_indices(rows)] = self._run_frozen(
+                Packed.of(self._tokens.take(rows), cache.device)
+            ).float()
+        return cache
 
-    def _places(self, rows: np.ndarray) -> Tensor:
+    def _cache_indices(self, rows: np.ndarray) -> Tensor:
         return send(rows if self._first_only else self._tokens.places_of(rows), self._network.device)
 
     @torch.no_grad()
-    def _computed(self, batch: Packed) -> Tensor:
+    def _run_frozen(self, batch: Packed) -> Tensor:
         hidden = self._network.encoder.embeddings.eval()(batch)
         for sublayer, first_only in self._lower:
             hidden = sublayer.eval()(hidden, batch, first_only)

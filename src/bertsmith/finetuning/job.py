@@ -1,4 +1,4 @@
-"""Learning from labelled examples, as a Job for the training loop."""
+"""Supervised training and its evaluation, as a Job for the training loop."""
 
 import math
 from collections.abc import Callable
@@ -24,45 +24,47 @@ from bertsmith.tasks.comparison import contributions
 from bertsmith.tasks.head import TaskHead
 from bertsmith.training.job import Job, Step, TrainingState, micro_batches
 
-LEAST_VARIANCE = 0.05  # a few rows that are all right do not make a score certain
+MIN_VARIANCE = 0.05  # a few rows that are all right do not make a score certain
 
 
 @dataclass(frozen=True)
 class _Batch:
     inputs: Packed
     targets: Tensor
-    step_targets: float
+    step_targets: float  # the loss's divisor: the targets of all processes in this step
     rows: np.ndarray
     repeats: bool  # whether this process sees the average row more than once
 
 
-def finite(logits: np.ndarray) -> np.ndarray:
+def check_finite(logits: np.ndarray) -> np.ndarray:
+    """Return the logits, or stop if training has diverged."""
     if not np.isfinite(logits).all():  # the loss would show it only a step later
         raise InputError("Training has diverged: the logits are not finite. Lower --lr, or use --precision fp32.")
     return logits
 
 
-def safely_below(score: float, variance: float, rows: int) -> float:
-    """Training nearly always helps, so its start must be better by more than two standard errors to be kept."""
-    return score - 2 * math.sqrt(max(variance, LEAST_VARIANCE) / rows)
+def lower_confidence_bound(score: float, variance: float, rows: int) -> float:
+    """Subtract two standard errors. Training nearly always helps, so the start must win clearly to be kept."""
+    return score - 2 * math.sqrt(max(variance, MIN_VARIANCE) / rows)
 
 
 @dataclass(frozen=True)
 class Baseline:
-    """Of a network before its training."""
+    """A network's validation score before training, and the score that training must reach to replace it."""
 
     score: float
     to_match: float
 
     @staticmethod
     def of(task: Task, decisions: np.ndarray, evaluation: Dataset) -> "Baseline":
+        """Score the decisions, and allow for their sampling noise."""
         score = task.validation_score(decisions, evaluation)
         if not task.counts_answers:  # near 1, a small step in such a score is a large one in the error
             return Baseline(score, score)
-        parts = contributions(task.selection_tallies(decisions, evaluation), task.selection_score)
+        per_row = contributions(task.selection_tallies(decisions, evaluation), task.selection_score)
         # A rare class's few rows make the score noisy, which is no reason to give up the class.
-        variance = min(parts.var(), contributions(task.tallies(decisions, evaluation), task.score).var())
-        return Baseline(score, safely_below(score, variance, len(parts)))
+        variance = min(per_row.var(), contributions(task.tallies(decisions, evaluation), task.score).var())
+        return Baseline(score, lower_confidence_bound(score, variance, len(per_row)))
 
 
 class Answers(NamedTuple):
@@ -76,34 +78,34 @@ class Evaluator:
     """Scores a network while it trains, and keeps its best answers, so that the final weights need not run again."""
 
     def __init__(self, network: Classifier, task_head: TaskHead, data: Dataset, world: World) -> None:
-        self._network, self._objective, self.data, self._world = network, task_head, data, world
+        self._network, self._task_head, self.data, self._world = network, task_head, data, world
         self._latest: Answers | None = None
         self._best: Answers | None = None
         self.latest_score = -math.inf
 
     def evaluate(self) -> Metrics:
-        task, self._latest = self._objective.task, self._answer()
+        task, self._latest = self._task_head.task, self._predict()
         decisions = task.decisions(self._latest.predictions)
         self.latest_score = task.validation_score(decisions, self.data)
         return task.metrics(decisions, self.data)
 
     def baseline(self) -> Baseline:
-        task = self._objective.task
-        return Baseline.of(task, task.decisions(self._answer().predictions), self.data)
+        task = self._task_head.task
+        return Baseline.of(task, task.decisions(self._predict().predictions), self.data)
 
     def keep_latest(self) -> None:
         self._best = self._latest
 
     def best_answers(self) -> Answers:
-        """Return those of the best weights, anew if these are the start's or are from before a resumption."""
-        return self._answer() if self._best is None else self._best
+        """Return the best weights' answers. Recompute them if those are the start's, or from before a resume."""
+        return self._predict() if self._best is None else self._best
 
-    def _answer(self) -> Answers:
-        task, unit = self._objective.task, self._objective.unit
-        answer = partial(run, self._network, self.data.tokens, spread=self._world.map)
+    def _predict(self) -> Answers:
+        task, unit = self._task_head.task, self._task_head.unit
+        predict = partial(run, self._network, self.data.tokens, spread=self._world.map)
         if not task.has_threshold:  # with many classes, all logits of a large file would not fit into memory
-            return Answers(answer(lambda logits: task.condense(finite(logits) * unit)), np.zeros(1, np.float32))
-        logits = answer(finite)
+            return Answers(predict(lambda logits: task.condense(check_finite(logits) * unit)), np.zeros(1, np.float32))
+        logits = predict(check_finite)
         bias = task.tune_bias(logits, self.data)
         return Answers(task.condense(logits + bias), bias)
 
@@ -117,6 +119,7 @@ def supervised_job(
     world: World,
     probe: Callable[[], Baseline | None],
 ) -> Job[_Batch]:
+    """Build the Job that trains on the labels. `probe` initializes the head, unless the run is resumed."""
     shuffle = Shuffle(len(training.tokens), options.batch_size, options.seed)
     frozen = FrozenBelow(network, options.freeze, training.tokens) if options.freeze else None
     probed: Baseline | None = None
@@ -130,12 +133,12 @@ def supervised_job(
         logits = frozen.logits(batch.inputs, batch.rows, repeats=batch.repeats) if frozen else network(batch.inputs)
         return task_head.loss(logits, batch.targets) / batch.step_targets
 
-    def step(so_far: TrainingState) -> Step[_Batch]:
-        rows, lengths = shuffle.batch(so_far.steps), training.tokens.lengths
-        parts, counts = micro_batches(rows, lengths, options.accumulate, world, network.device)
+    def step(state: TrainingState) -> Step[_Batch]:
+        rows, lengths = shuffle.batch(state.steps), training.tokens.lengths
+        splits, counts = micro_batches(rows, lengths, options.accumulate, world, network.device)
         targets = int(training.tokens.answers[rows].sum()) * task_head.targets_per_answer if counts else math.inf
-        repeats = so_far.planned_steps > shuffle.steps_per_epoch * world.size
-        return Step([batch(part, targets, repeats) for part in parts], len(rows), int(lengths[rows].sum()))
+        repeats = state.planned_steps > shuffle.steps_per_epoch * world.size
+        return Step([batch(split, targets, repeats) for split in splits], len(rows), int(lengths[rows].sum()))
 
     def prepare() -> float | None:
         nonlocal probed

@@ -1,6 +1,6 @@
 """L-BFGS for a convex function, as in Nocedal and Wright's Numerical Optimization, algorithms 3.1 and 7.4.
 
-torch's imports torch's compiler, and scipy's sets a second pool of threads spinning. Both cost more than the fit.
+torch's L-BFGS imports torch's compiler, and scipy's starts a second thread pool. Either costs more than the fit.
 """
 
 from collections import deque
@@ -9,20 +9,20 @@ from collections.abc import Callable
 from torch import Tensor
 
 HISTORY = 10
-HALVINGS = 20
-ENOUGH = 1e-4  # of the fall that the slope promises
-TOLERANCE = 1e-6  # a fall by a smaller share of the value is the rounding of fp32
+MAX_BACKTRACKS = 20
+ARMIJO = 1e-4  # the share of the predicted decrease that a step must achieve
+TOLERANCE = 1e-6  # a smaller relative decrease is fp32 rounding error
 
 
 def minimize(value_and_gradient: Callable[[Tensor], tuple[float, Tensor]], x: Tensor, iterations: int) -> Tensor:
-    """From the vector `x`."""
+    """Minimize a function from the vector `x`, with a backtracking line search."""
     value, gradient = value_and_gradient(x)
     history: deque[tuple[Tensor, Tensor]] = deque(maxlen=HISTORY)  # of changes in x and in the gradient
     for _ in range(iterations):
-        step = -_curved(gradient, history)
-        for _ in range(HALVINGS):
+        step = -_precondition(gradient, history)
+        for _ in range(MAX_BACKTRACKS):
             new_value, new_gradient = value_and_gradient(x + step)
-            if new_value <= value + ENOUGH * float(gradient @ step):
+            if new_value <= value + ARMIJO * float(gradient @ step):
                 break
             step /= 2
         else:
@@ -35,16 +35,16 @@ def minimize(value_and_gradient: Callable[[Tensor], tuple[float, Tensor]], x: Te
     return x
 
 
-def _curved(gradient: Tensor, history: deque[tuple[Tensor, Tensor]]) -> Tensor:
-    """The inverse of the Hessian that the history suggests, times the gradient."""
+def _precondition(gradient: Tensor, history: deque[tuple[Tensor, Tensor]]) -> Tensor:
+    """Multiply the gradient by the inverse Hessian that the history approximates (the two-loop recursion)."""
     if not history:
         return gradient / gradient.norm().clamp(min=1)
-    shares = []
+    alphas = []
     for step, change in reversed(history):
-        shares.append(step @ gradient / (step @ change))
-        gradient = gradient - shares[-1] * change
+        alphas.append(step @ gradient / (step @ change))
+        gradient = gradient - alphas[-1] * change
     step, change = history[-1]
     result = gradient * (step @ change / (change @ change))
-    for (step, change), share in zip(history, reversed(shares), strict=True):
-        result += (share - change @ result / (step @ change)) * step
+    for (step, change), alpha in zip(history, reversed(alphas), strict=True):
+        result += (alpha - change @ result / (step @ change)) * step
     return result

@@ -44,6 +44,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class FinetunedModel:
+    """A fine-tuned model, with what its report and a following compression need."""
+
     model: Model
     result: FinetuneResult
     datasets: Datasets
@@ -60,6 +62,7 @@ class FinetunedModel:
         write_card(run, self.model, self.result, self.base)
 
     def write(self, run: RunFolder[Any]) -> FinetuneResult:
+        """Save the model, its card and the report in the run's folder."""
         self.write_model(run)
         run.document(REPORT_FILE, partial(self._page, run.path))
         return self.result
@@ -70,6 +73,7 @@ class FinetunedModel:
 
 
 def read_files(options: FinetuneOptions) -> DataFiles:
+    """Read DATA, --eval and --test, which must all have labels."""
     return DataFiles.read(options, Schema(classes=_earlier_classes(options)), labelled="all")
 
 
@@ -122,23 +126,28 @@ def prepare(files: DataFiles, options: FinetuneOptions, started_by: str = __vers
         )
     model = replace(model, manifest=datasets.record_training(model.manifest, files))
     if options.split_text:
-        datasets = datasets.with_more_cuts(data, model.tokenizer, options.split_text, options.seed)
+        datasets = datasets.augment_with_cuts(data, model.tokenizer, options.split_text, options.seed)
     return model, datasets
 
 
 def _with_head(model: Model, data: Examples, labels: list[str], options: FinetuneOptions) -> Model:
     """Give the model a head. It keeps its own only if that was trained for the same task and labels."""
-    own = model.manifest
+    manifest = model.manifest
     if not options.new_head:
         check_ids_are_named(model, data, labels)
-    if options.new_head or not own.labels or own.task != data.task or not own.make_task().fits(data):
+    if options.new_head or not manifest.labels or manifest.task != data.task or not manifest.make_task().fits(data):
         return model.for_task(data.task, labels, keep_head=False)
-    level = logging.INFO if set(labels) == set(own.labels) or not own.make_task().has_classes else logging.WARNING
-    log.log(level, f"{model.name} keeps its head and its labels, {shown(own.labels, 5)}. For others, add --new-head.")
-    return model.for_task(data.task, own.labels, keep_head=True)
+    level = (
+        logging.INFO if set(labels) == set(manifest.labels) or not manifest.make_task().has_classes else logging.WARNING
+    )
+    log.log(
+        level, f"{model.name} keeps its head and its labels, {shown(manifest.labels, 5)}. For others, add --new-head."
+    )
+    return model.for_task(data.task, manifest.labels, keep_head=True)
 
 
 def network_for(model: Model, task_head: TaskHead, options: FinetuneOptions) -> Classifier:
+    """Build the network to train, on the chosen device."""
     network = starting_network(
         model,
         task_head,
@@ -152,42 +161,44 @@ def network_for(model: Model, task_head: TaskHead, options: FinetuneOptions) -> 
 
 def finetune(model: Model, datasets: Datasets, options: FinetuneOptions, run: RunFolder[Any]) -> FinetunedModel:
     """Start the head from a linear probe, train all weights, and keep those that score best."""
-    device, task_head = (
-        choose_device(options.device),
-        make_head(datasets.task, datasets.training, options.label_smoothing),
-    )
+    device = choose_device(options.device)
+    task_head = make_head(datasets.task, datasets.training, options.label_smoothing)
     network = network_for(model, task_head, options)
 
-    new = list(dict.fromkeys(name.partition(".")[0] for name in network.state_dict() if name not in model.weights))
-    if new:
-        log.info(f"New weights: {', '.join(new)}")
-    probes = bool(new) and options.head_init == "probe" and not options.from_scratch
-    if probes and len(datasets.task.labels) > MOST_CLASSES:
+    new_modules = list(
+        dict.fromkeys(name.partition(".")[0] for name in network.state_dict() if name not in model.weights)
+    )
+    if new_modules:
+        log.info(f"New weights: {', '.join(new_modules)}")
+    use_probe = bool(new_modules) and options.head_init == "probe" and not options.from_scratch
+    if use_probe and len(datasets.task.labels) > MOST_CLASSES:
         log.warning(f"A probe is too slow for more than {MOST_CLASSES:,} labels, so the head starts at random.")
-        probes = False
+        use_probe = False
 
     dtype = choose_dtype(options.precision, device, network.spec.hidden_size)
 
     def probe() -> Baseline | None:
-        if probes:
+        if use_probe:
             data = datasets.training, datasets.validation
             return start_from_probe(
-                network, task_head, *data, run.world, new_pooler="pooler" in new, seed=options.seed, dtype=dtype
+                network, task_head, *data, run.world, new_pooler="pooler" in new_modules, seed=options.seed, dtype=dtype
             )
-        if not new and not datasets.task.has_classes:
+        if not new_modules and not datasets.task.has_classes:
             rescale_if_far_off(network, task_head, datasets.training, options.seed)
         return None
 
     evaluator = Evaluator(network, task_head, datasets.validation, run.world)
     job = supervised_job(network, task_head, datasets.training, evaluator, options, run.world, probe)
-    rate = options.lr or default_lr(network.spec.hidden_size, options.exchange, random_head=bool(new) and not probes)
+    lr = options.lr or default_lr(
+        network.spec.hidden_size, options.exchange, random_head=bool(new_modules) and not use_probe
+    )
     epochs = partial(default_epochs, job.steps_per_epoch)
-    outcome = train(TrainingSetup(job, options, run.world, options.seed), run.path, peak_lr=rate, epochs=epochs)
+    outcome = train(TrainingSetup(job, options, run.world, options.seed), run.path, peak_lr=lr, epochs=epochs)
     predictions, bias = evaluator.best_answers()
     scale_head(network, task_head.unit)
     network.head.bias.detach().add_(send(bias, device))
     run.note(
-        task=datasets.task.name, lr=rate, steps=outcome.steps, device=str(device), max_length=model.manifest.max_length
+        task=datasets.task.name, lr=lr, steps=outcome.steps, device=str(device), max_length=model.manifest.max_length
     )
     run.note(exchange=outcome.exchange, overlap=outcome.overlap, processes=run.world.size)
     run.note(precision=str(dtype).removeprefix("torch."))

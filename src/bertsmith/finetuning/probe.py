@@ -1,4 +1,4 @@
-"""Starting the head from a linear model on the frozen encoder.
+"""Initializes the head from a linear probe on the frozen encoder.
 
 A random head spends the first epoch sending noise through the encoder. From a probe, training starts near the
 score that it would otherwise end with.
@@ -32,8 +32,8 @@ from bertsmith.tasks.head import TaskHead
 log = logging.getLogger(__name__)
 
 MOST_TOKENS = 64_000
-MOST_ANSWERS = 40_000
-LEAST_ROWS_PER_CLASS = 20
+MAX_ANSWERS = 40_000
+MIN_ROWS_PER_CLASS = 20
 MOST_CLASSES = 1500  # the fit's time and memory grow with their square
 RESCALING_ROWS = 256
 FAR_OFF = 2  # times the squared error of the mean, which a head that knows nothing yet has too
@@ -53,30 +53,30 @@ def start_from_probe(
     seed: int,
     dtype: torch.dtype = torch.float32,
 ) -> Baseline:
-    """The encoder computes in `dtype`."""
-    sample, evaluation = _sample(training, task_head, seed), _within_memory(evaluation, seed)
+    """Fit the head by L2-regularized regression on the encoder's states, which are computed in `dtype`."""
+    sample, evaluation = _sample(training, task_head, seed), _subsample(evaluation, seed)
     states = _states(network, sample.tokens, world, dtype)
     if new_pooler and network.pooler is not None:
-        _pass_through(network.pooler, network.spec.pooler_activation, states)
+        _init_pooler(network.pooler, network.spec.pooler_activation, states)
 
     pooled = network.pool(states)  # [answers, hidden]
-    mean, spread = pooled.mean(0), _spread(pooled)
-    held_pooled = network.pool(_states(network, evaluation.tokens, world, dtype))
-    features, held_features = (pooled - mean) / spread, (held_pooled - mean) / spread
-    targets, held_targets = (send(task_head.targets(data), network.device) for data in (sample, evaluation))
+    mean, std = pooled.mean(0), _clamped_std(pooled)
+    val_pooled = network.pool(_states(network, evaluation.tokens, world, dtype))
+    features, val_features = (pooled - mean) / std, (val_pooled - mean) / std
+    targets, val_targets = (send(task_head.targets(data), network.device) for data in (sample, evaluation))
 
     # From the strongest penalty down, each fit starts from the last, until the evaluation loss stops falling.
     weight, bias, lowest = torch.zeros_like(network.head.weight), network.head.bias.clone(), torch.inf
     for penalty in PENALTIES:
-        fitted = _fit(features, lambda logits: task_head.loss(logits, targets), weight, bias, penalty)
-        loss = float(replace(task_head, smoothing=0).loss(nn.functional.linear(held_features, *fitted), held_targets))
+        solution = _fit(features, lambda logits: task_head.loss(logits, targets), weight, bias, penalty)
+        loss = float(replace(task_head, smoothing=0).loss(nn.functional.linear(val_features, *solution), val_targets))
         if loss >= lowest:
             break
-        (weight, bias), lowest = fitted, loss
-    network.head.weight.copy_(weight / spread)
+        (weight, bias), lowest = solution, loss
+    network.head.weight.copy_(weight / std)
     network.head.bias.copy_(bias - network.head.weight @ mean)
 
-    task, logits = task_head.task, nn.functional.linear(held_features, weight, bias).cpu().numpy() * task_head.unit
+    task, logits = task_head.task, nn.functional.linear(val_features, weight, bias).cpu().numpy() * task_head.unit
     metrics = task.metrics(decisions := task.decide(logits + task.tune_bias(logits, evaluation)), evaluation)
     log.info(f"The head starts from a probe on {len(sample.tokens):,} rows: {describe(metrics, most=1)}")
     return Baseline.of(task, decisions, evaluation)
@@ -84,59 +84,61 @@ def start_from_probe(
 
 @torch.no_grad()
 def rescale_if_far_off(network: Classifier, task_head: TaskHead, training: Dataset, seed: int) -> None:
-    """A trained regressor's head may count in other units than the file. Small steps would never get there."""
+    """Rescale a trained regression head whose units differ from the labels'. Small steps would never get there."""
     sample = training.take(np.random.default_rng(seed).permutation(len(training.tokens))[:RESCALING_ROWS])
-    found, wanted = run(network, sample.tokens)[:, 0].astype(float), sample.truth / task_head.unit
-    if np.square(found - wanted).mean() > FAR_OFF * wanted.var() > 0 and found.var() > 0:
-        slope, offset = np.polyfit(found - found.mean(), wanted, 1)
+    predicted, target = run(network, sample.tokens)[:, 0].astype(float), sample.truth / task_head.unit
+    if np.square(predicted - target).mean() > FAR_OFF * target.var() > 0 and predicted.var() > 0:
+        slope, offset = np.polyfit(predicted - predicted.mean(), target, 1)
         network.head.weight.mul_(slope)
-        network.head.bias.sub_(found.mean()).mul_(slope).add_(offset)
+        network.head.bias.sub_(predicted.mean()).mul_(slope).add_(offset)
         log.warning("The model's values are much further from the labels than their mean is, so its head is rescaled.")
 
 
 def _sample(training: Dataset, task_head: TaskHead, seed: int) -> Dataset:
+    """Draw the rows to fit on, stratified by class."""
     task, tokens = task_head.task, training.tokens
     order = stratified_order(training.truth if TASKS[task.name] is LabelKind.CLASS else np.zeros(len(tokens)), seed)
     if task.per_token:
-        return training.take(affordable(order, tokens.answers, MOST_ANSWERS, least_rows=1))
-    least_rows = LEAST_ROWS_PER_CLASS * max(len(task.labels), 2)
-    return training.take(affordable(order, tokens.lengths, MOST_TOKENS, least_rows=least_rows))
+        return training.take(affordable(order, tokens.answers, MAX_ANSWERS, least_rows=1))
+    min_rows = MIN_ROWS_PER_CLASS * max(len(task.labels), 2)
+    return training.take(affordable(order, tokens.lengths, MOST_TOKENS, least_rows=min_rows))
 
 
-def _within_memory(evaluation: Dataset, seed: int) -> Dataset:
-    """All their states are held at once, so a huge evaluation file gives only a sample of its rows."""
+def _subsample(evaluation: Dataset, seed: int) -> Dataset:
+    """Subsample a huge validation set, since all its states are held at once."""
     order = np.random.default_rng(seed).permutation(len(evaluation.tokens))
-    return evaluation.take(np.sort(affordable(order, evaluation.tokens.answers, MOST_ANSWERS, least_rows=1)))
+    return evaluation.take(np.sort(affordable(order, evaluation.tokens.answers, MAX_ANSWERS, least_rows=1)))
 
 
 def _states(network: Classifier, tokens: Tokens, world: World, dtype: torch.dtype) -> Tensor:
+    """Compute the states that the head reads, [answers, hidden]."""
     states = torch.empty(int(tokens.answers.sum()), network.spec.hidden_size, device=network.device)
     batches = by_length(tokens.lengths, most_rows=256, most_tokens=1024)
     with progress("Probing", len(batches)) as show:
 
-        def of_batch(number: int) -> np.ndarray:
+        def encode(number: int) -> np.ndarray:
             show(number + 1, "")
             with computing_in(dtype, network.device):
                 return network.states(Packed.of(tokens.take(batches[number]), network.device)).float().cpu().numpy()
 
-        for rows, found in zip(batches, world.map(of_batch, range(len(batches))), strict=True):
-            states[tokens.answers_of(rows)] = torch.from_numpy(found).to(network.device)
+        for rows, batch_states in zip(batches, world.map(encode, range(len(batches))), strict=True):
+            states[tokens.answers_of(rows)] = torch.from_numpy(batch_states).to(network.device)
     return states
 
 
-def _spread(x: Tensor) -> Tensor:
-    """With a floor: a saturated or dead feature would get a huge weight, which the first steps turn into noise."""
-    spread = x.std(0, correction=0)
-    return spread.clamp(min=0.25 * float(spread.mean()) + 1e-6)
+def _clamped_std(x: Tensor) -> Tensor:
+    """Return each feature's std with a floor, or a dead feature would get a huge weight that amplifies noise."""
+    std = x.std(0, correction=0)
+    return std.clamp(min=0.25 * float(std.mean()) + 1e-6)
 
 
-def _pass_through(pooler: nn.Linear, activation: str, states: Tensor) -> None:
-    """A random pooler would blur the features. This one centres them on the straight part of its activation."""
+def _init_pooler(pooler: nn.Linear, activation: str, states: Tensor) -> None:
+    """Initialize a new pooler near the identity, on the linear part of its activation. A random one blurs features."""
     identity = torch.eye(states.shape[1], device=states.device)
     if pooler.bias is None:  # GELU is nearly straight around 0 too, and the norm that follows restores the scale
-        pooler.weight.copy_(0.2 / _spread(states.flatten()) * identity)
+        pooler.weight.copy_(0.2 / _clamped_std(states.flatten()) * identity)
         return
-    scale = 0.5 / _spread(states).mean()
+    scale = 0.5 / _clamped_std(states).mean()
     pooler.weight.copy_(scale * identity)
     pooler.bias.copy_((0.0 if activation == "tanh" else 1.0) - scale * states.mean(0))
 
@@ -145,6 +147,8 @@ def _pass_through(pooler: nn.Linear, activation: str, states: Tensor) -> None:
 def _fit(
     features: Tensor, total_loss: Callable[[Tensor], Tensor], weight: Tensor, bias: Tensor, penalty: float
 ) -> tuple[Tensor, Tensor]:
+    """Fit a linear layer by L-BFGS from `weight` and `bias`, with an L2 penalty."""
+
     def split(flat: Tensor) -> tuple[Tensor, Tensor]:
         return flat[: -len(bias)].view_as(weight), flat[-len(bias) :]
 

@@ -1,4 +1,4 @@
-"""The network that fine-tuning starts from, and the settings that it gets by default."""
+"""The network that fine-tuning starts from, and its default hyperparameters."""
 
 from dataclasses import replace
 
@@ -11,11 +11,11 @@ from bertsmith.model.spec import Spec
 from bertsmith.tasks.head import TaskHead
 from bertsmith.training.updates import full_name
 
-HEAD_SPREAD = 0.02
-SIGN_RATE_SHARE = 0.4  # a vote moves a weight by the whole rate, and AdamW by a fraction of it
-LEAST_STEPS = 200
+HEAD_STD = 0.02
+SIGNSGD_LR_FACTOR = 0.4  # signSGD moves a weight by the whole learning rate, and AdamW by a fraction of it
+MIN_STEPS = 200
 ENOUGH_STEPS = 400  # a good probe shortens no run below this
-MOST_EPOCHS = 20
+MAX_EPOCHS = 20
 MANY_STEPS_PER_EPOCH = 1000
 ERROR_PER_EPOCH = 0.1
 
@@ -29,13 +29,13 @@ def starting_network(
     freeze: int = 0,
     from_scratch: bool = False,
 ) -> Classifier:
-    """Weights that the model lacks are drawn at random. The head counts in the objective's unit."""
+    """Build a trainable network, and draw the weights that the model lacks. The head is in `task_head`'s unit."""
     spec, classes = model.config.spec, len(model.manifest.labels)
     network = Classifier(with_dropout(spec, dropout), classes)
     generator = torch.Generator().manual_seed(seed)
-    spread = model.config.stock["initializer_range"] if from_scratch else HEAD_SPREAD
+    std = model.config.stock["initializer_range"] if from_scratch else HEAD_STD
     weights = {
-        name: drawn(name, empty.shape, spread, generator)
+        name: init_weight(name, empty.shape, std, generator)
         for name, empty in network.state_dict().items()
         if name not in model.weights or not name.startswith("encoder.")
     }
@@ -57,34 +57,40 @@ def unfreeze(network: nn.Module) -> None:
 
 
 def scale_head(network: Classifier, factor: float) -> None:
-    """Between an objective's unit and the file's own."""
+    """Multiply the head's outputs, to convert between the task head's unit and the labels' own."""
     for weight in network.head.parameters():
         weight.detach().mul_(factor)
 
 
-def with_dropout(spec: Spec, rate: float | None) -> Spec:
-    if rate is None:
+def with_dropout(spec: Spec, dropout: float | None) -> Spec:
+    """Set every dropout that the architecture has. None keeps the model's own."""
+    if dropout is None:
         return spec
-    output_rate = rate if spec.attention_output_dropout else 0.0
-    spec = spec if spec.neuron_dropout is None else replace(spec, neuron_dropout=rate)
-    return replace(spec, hidden_dropout=rate, attention_dropout=rate, attention_output_dropout=output_rate)
+    output_dropout = dropout if spec.attention_output_dropout else 0.0
+    spec = spec if spec.neuron_dropout is None else replace(spec, neuron_dropout=dropout)
+    return replace(spec, hidden_dropout=dropout, attention_dropout=dropout, attention_output_dropout=output_dropout)
 
 
-def drawn(name: str, shape: torch.Size, spread: float, generator: torch.Generator) -> Tensor:
+def init_weight(name: str, shape: torch.Size, std: float, generator: torch.Generator) -> Tensor:
+    """Initialize a weight: normal for a matrix, zeros for a bias, and ones for a norm's scale."""
     if len(shape) > 1:
-        return spread * torch.randn(shape, generator=generator)
+        return std * torch.randn(shape, generator=generator)
     return torch.zeros(shape) if name.endswith("bias") else torch.ones(shape)
 
 
+def lr_factor(exchange: str) -> float:
+    """Return the factor by which a gradient exchange changes the default learning rate."""
+    return SIGNSGD_LR_FACTOR if full_name(exchange) == "signsgd" else 1
+
+
 def default_lr(hidden_size: int, exchange: str, *, random_head: bool) -> float:
-    """Wider models need lower rates. A head that is already good needs a lower one than a random head."""
-    share = SIGN_RATE_SHARE if full_name(exchange) == "signsgd" else 1
-    return share * (2e-4 if random_head else 8e-5) * min(2.0, (384 / hidden_size) ** 1.5)
+    """Choose a peak learning rate: lower for wider models, and for a head that is already good."""
+    return lr_factor(exchange) * (2e-4 if random_head else 8e-5) * min(2.0, (384 / hidden_size) ** 1.5)
 
 
 def default_epochs(steps_per_epoch: int, probe_score: float | None = None) -> float:
-    """What training can gain is a share of the error that the probe leaves, so little error is worth few epochs."""
-    most = 2 if steps_per_epoch >= MANY_STEPS_PER_EPOCH else 3
-    worth: float = most if probe_score is None else round(min(most, (1 - probe_score) / ERROR_PER_EPOCH))
-    worth = max(1, worth, min(most, ENOUGH_STEPS / steps_per_epoch))
-    return min(MOST_EPOCHS, worth if worth * steps_per_epoch >= LEAST_STEPS else -(-LEAST_STEPS // steps_per_epoch))
+    """Choose the number of epochs: the less error the probe leaves, the less training can gain."""
+    max_epochs = 2 if steps_per_epoch >= MANY_STEPS_PER_EPOCH else 3
+    epochs: float = max_epochs if probe_score is None else round(min(max_epochs, (1 - probe_score) / ERROR_PER_EPOCH))
+    epochs = max(1, epochs, min(max_epochs, ENOUGH_STEPS / steps_per_epoch))
+    return min(MAX_EPOCHS, epochs if epochs * steps_per_epoch >= MIN_STEPS else -(-MIN_STEPS // steps_per_epoch))

@@ -1,4 +1,4 @@
-"""The model that fine-tuning starts from: the default that suits the text, and whether a model suits the data."""
+"""Chooses the default model for a text, and checks that a model suits the data."""
 
 import logging
 from collections.abc import Sequence
@@ -21,19 +21,19 @@ from bertsmith.options import DEFAULT_MODEL, MULTILINGUAL_MODEL, FinetuneOptions
 
 log = logging.getLogger(__name__)
 
-Tuning = TypeVar("Tuning", bound=FinetuneOptions | ProfileOptions)
+OptionsT = TypeVar("OptionsT", bound=FinetuneOptions | ProfileOptions)
 
 BYTE_LEVEL_MODEL = "answerdotai/ModernBERT-base"  # its tokenizer has no unknown text
 # Shares of unknown characters. English tweets have 0.1%, Japanese about 17% and Chinese 61%.
-NOTABLE_UNKNOWN, MOST_UNKNOWN = 0.1, 0.25
-MOST_UNKNOWN_IN_WORD_LIST = 0.9  # a list of whole words lacks many by design
+NOTABLE_UNKNOWN, MAX_UNKNOWN = 0.1, 0.25
+MAX_UNKNOWN_IN_WORD_LIST = 0.9  # a list of whole words lacks many by design
 # English has 1.0 to 1.2 tokens a word, and up to this the other tokenizer need not be downloaded.
 ENGLISH_FERTILITY = 1.25
 # The English tokenizer's tokens for each of the multilingual one's: under 1 in English, jargon too; 1.8 in Indonesian.
 CLEARLY_WORSE = 1.15
 
 
-def with_default_model(options: Tuning, files: DataFiles | None) -> Tuning:
+def with_default_model(options: OptionsT, files: DataFiles | None) -> OptionsT:
     """Fill in --model if it was not given."""
     if options.model:
         return options
@@ -64,7 +64,7 @@ def check_readable(model: Model, source: str, words: Sequence[str], flag: str = 
         f"{model.name} cannot read {unknown:.0%} of the characters in {source}: they become its unknown token. "
         f"Give a model that can, such as {flag}{better}."
     )
-    if unknown >= (MOST_UNKNOWN_IN_WORD_LIST if word_list else MOST_UNKNOWN):
+    if unknown >= (MAX_UNKNOWN_IN_WORD_LIST if word_list else MAX_UNKNOWN):
         raise InputError(message)
     if unknown >= NOTABLE_UNKNOWN and not word_list:
         log.warning(message)
@@ -72,11 +72,11 @@ def check_readable(model: Model, source: str, words: Sequence[str], flag: str = 
 
 def check_ids_are_named(model: Model, data: Examples, labels: Sequence[str]) -> None:
     """Refuse ids that may stand for the classes of the model's head, in an order that nothing states."""
-    own = model.manifest
-    ids = list(map(str, range(len(own.labels))))
-    if own.task == data.task and own.make_task().has_classes and list(labels) == ids and not are_unnamed(own.labels):
+    head = model.manifest
+    ids = list(map(str, range(len(head.labels))))
+    if head.task == data.task and head.make_task().has_classes and list(labels) == ids and not are_unnamed(head.labels):
         raise InputError(
-            f"{data.source} has ids for labels, and {model.name} has the classes {shown(own.labels, 5)}. To train its "
+            f"{data.source} has ids for labels, and {model.name} has the classes {shown(head.labels, 5)}. To train its "
             "head on, give --classes FILE, with the name of each id on a line. For other classes, add --new-head."
         )
 

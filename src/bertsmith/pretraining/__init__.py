@@ -1,1 +1,1 @@
-"""Corpus stores, examples, objectives and task schedules."""
+"""Pretraining: corpora, tokenizers, objectives and the training job. See `inputs`, then `pipeline`."""

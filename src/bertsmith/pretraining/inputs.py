@@ -1,6 +1,5 @@
-"""The start model and the corpora of `pretrain`. All wrong input is refused here."""
+"""Reads and checks the inputs of `pretrain`: its corpora and the model to start from."""
 
-import hashlib
 import logging
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -18,15 +17,15 @@ from bertsmith.inference.files import lies_in
 from bertsmith.model.io.folder import Model, open_model
 from bertsmith.options import Location, PretrainOptions, listed, spelled
 from bertsmith.pretraining import start
-from bertsmith.pretraining.corpus.corpus import Corpus
-from bertsmith.pretraining.corpus.parts import Part, divided, without_copies
+from bertsmith.pretraining.corpus.corpus import Corpus, hash_file
+from bertsmith.pretraining.corpus.parts import Part, divided, drop_duplicates
 from bertsmith.pretraining.corpus.passages import Passages
 from bertsmith.pretraining.corpus.store_writer import open_store
 from bertsmith.pretraining.objectives.batches import Sampler
 from bertsmith.pretraining.objectives.edits import Masking
 from bertsmith.pretraining.objectives.mix import Mix
 from bertsmith.pretraining.objectives.registry import OBJECTIVES
-from bertsmith.pretraining.objectives.suitability import check_layouts, check_usable, check_words
+from bertsmith.pretraining.objectives.suitability import check_formats, check_usable, check_words
 from bertsmith.pretraining.vocab.tokenizer import named_tokenizer, trained_tokenizer
 from bertsmith.pretraining.vocab.vocabulary import Vocabulary
 from bertsmith.pretraining.vocab.words import read_lexicon
@@ -36,12 +35,14 @@ from bertsmith.runs.record import model_fingerprint
 log = logging.getLogger(__name__)
 
 CORPUS_SENTENCES = 10_000
-LONGEST_ROW = 8192
+MAX_LENGTH = 8192
 WORD_SOURCES = ("tokenizer", "vocab", "vectors")
 
 
 @dataclass(frozen=True)
 class PretrainingInputs:
+    """The corpora of a run, listed and hashed but not yet tokenized."""
+
     corpus: Corpus
     evaluations: dict[str, Corpus]
     test: Corpus | None
@@ -76,6 +77,8 @@ class PretrainingInputs:
 
 @dataclass(frozen=True)
 class PretrainingSetup:
+    """The start model, the objectives, and a sampler of examples for each split."""
+
     model: Model
     mix: Mix
     length: int
@@ -91,29 +94,30 @@ class PretrainingSetup:
 
 
 def prepare(inputs: PretrainingInputs, options: PretrainOptions) -> PretrainingSetup:
+    """Open or create the model, tokenize the corpora, and hold out validation and test documents."""
     mix = Mix.of(options)
-    model, length = _start(inputs.corpus, options)
-    pieces = Vocabulary.of(model.tokenizer, model.tokenizer_config, str(options.tokenizer or model.name))
+    model, length = _start_model(inputs.corpus, options)
+    vocabulary = Vocabulary.of(model.tokenizer, model.tokenizer_config, str(options.tokenizer or model.name))
     masking = Masking(options.mask_share, options.mask_unit, options.max_predictions)
 
-    def whole(corpus: Corpus) -> Part:
+    def tokenize(corpus: Corpus) -> Part:
         return Part.whole(corpus.name, open_store(corpus, model.tokenizer, options.store))
 
-    corpus = whole(inputs.corpus)
-    # A piece that only held-out text has is as rare as any.
+    corpus = tokenize(inputs.corpus)
+    # A token that only held-out text has gets the highest idf.
     idf = np.where(corpus.store.counts > 0, corpus.store.idf, np.log(len(corpus.begins)))
 
     def sampler(part: Part) -> Sampler:
-        passages = Passages(part, pieces, length)
-        check_layouts(passages, mix)
-        return Sampler(passages, pieces, masking, idf)
+        passages = Passages(part, vocabulary, length)
+        check_formats(passages, mix)
+        return Sampler(passages, vocabulary, masking, idf)
 
     check_words(corpus, model.tokenizer)
     check_usable(sampler(corpus).passages, mix)
     names = ["validation"] * (not inputs.evaluations) + ["test"] * (not inputs.test)
-    validations = {name: whole(each) for name, each in inputs.evaluations.items()}
-    tests = [whole(inputs.test)] if inputs.test else []
-    corpus = without_copies(corpus, [*validations.values(), *tests])
+    validations = {name: tokenize(each) for name, each in inputs.evaluations.items()}
+    tests = [tokenize(inputs.test)] if inputs.test else []
+    corpus = drop_duplicates(corpus, [*validations.values(), *tests])
     training, *held = divided(corpus, [f"the {name} part of {corpus.name}" for name in names], options.seed)
     for name, part in zip(["training", *names], [training, *held], strict=True):
         log.info(f"For {name}: {counted(len(part.begins), 'document')}, {counted(part.tokens, 'token')}")
@@ -153,14 +157,14 @@ def _check_options(options: PretrainOptions) -> None:
         raise InputError("--code-offset is for a new model with --codes. Add --codes and --size, or leave it out.")
     if options.codes and (spelled_out := [name for name in Mix.of(options).weights if OBJECTIVES[name].spelling]):
         raise InputError(f"{spelled_out[0]} learns from the letters of words, and --codes has none. Leave it out.")
-    if options.size and (options.max_length or 0) > LONGEST_ROW:
+    if options.size and (options.max_length or 0) > MAX_LENGTH:
         raise InputError(
-            f"--max-length {options.max_length} is more than a new model can have. Give at most {LONGEST_ROW}."
+            f"--max-length {options.max_length} is more than a new model can have. Give at most {MAX_LENGTH}."
         )
 
 
 def _check_outputs_are_outside(options: PretrainOptions) -> None:
-    """Or the next run would read them as text."""
+    """Refuse --out or --store inside a corpus folder, where the next run would read them as text."""
     for folder in [*listed(options.corpus), *listed(options.eval), *listed(options.test or ())]:
         for name in ("out", "store"):
             output = getattr(options, name)
@@ -169,24 +173,23 @@ def _check_outputs_are_outside(options: PretrainOptions) -> None:
 
 
 def _fingerprint(location: Location) -> str:
-    if not Path(location).is_file():
-        return model_fingerprint(location)
-    with Path(location).open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return hash_file(Path(location)) if Path(location).is_file() else model_fingerprint(location)
 
 
-def _start(corpus: Corpus, options: PretrainOptions) -> tuple[Model, int]:
-    """With the length of its examples."""
+def _start_model(corpus: Corpus, options: PretrainOptions) -> tuple[Model, int]:
+    """Open or create the start model. Return it and the length of its examples."""
     if not options.size:
         assert options.model
-        model = start.headless(open_model(options.model))
+        model = start.strip_head(open_model(options.model))
         check_readable(model, corpus.name, sample_corpus(corpus))
-        own = model.manifest
+        manifest = model.manifest
         # A model of coded notes or other fixed vectors goes on at the length that it had.
-        usual = own.max_length if own.fixed_vectors or options.codes else min(start.LENGTH, own.length_limit)
-        length = own.with_length(options.max_length or usual).max_length
-        fixed = own.fixed_vectors
-        model = replace(model, manifest=replace(own, max_length=max(own.max_length, length)))
+        usual = (
+            manifest.max_length if manifest.fixed_vectors or options.codes else min(start.LENGTH, manifest.length_limit)
+        )
+        length = manifest.with_length(options.max_length or usual).max_length
+        fixed = manifest.fixed_vectors
+        model = replace(model, manifest=replace(manifest, max_length=max(manifest.max_length, length)))
     else:
         length, vectors = options.max_length or start.LENGTH, None
         if options.vocab or options.vectors or options.codes:
@@ -195,8 +198,8 @@ def _start(corpus: Corpus, options: PretrainOptions) -> tuple[Model, int]:
         elif options.tokenizer:
             tokenizer, settings = named_tokenizer(options.tokenizer)
         else:
-            pieces = options.vocab_size or start.SHAPES[options.size].vocab_size
-            tokenizer, settings = trained_tokenizer(corpus, pieces, options.store)
+            vocab_size = options.vocab_size or start.ARCHITECTURES[options.size].vocab_size
+            tokenizer, settings = trained_tokenizer(corpus, vocab_size, options.store)
         model = start.new_model(options.size, tokenizer, settings, vectors, length, options.seed)
         fixed = vectors is not None
     limit_length(model.tokenizer, model.manifest.max_length, pair=False)

@@ -1,4 +1,4 @@
-"""Pretraining, as a Job for the training loop."""
+"""The pretraining loss and its evaluation, as a Job for the training loop."""
 
 import logging
 import math
@@ -16,7 +16,7 @@ from bertsmith.kernels.attention import send
 from bertsmith.options import PretrainOptions
 from bertsmith.pretraining.memory import pass_tokens
 from bertsmith.pretraining.network import PretrainingNetwork
-from bertsmith.pretraining.objectives.batches import Batch, Rows, Sampler, labelled
+from bertsmith.pretraining.objectives.batches import Batch, LabelledRows, Sampler, label_examples
 from bertsmith.pretraining.objectives.mix import Mix, Tasks
 from bertsmith.report.summary import describe
 from bertsmith.results import Metrics
@@ -25,23 +25,25 @@ from bertsmith.training.job import Job, Step, TrainingState, micro_batches
 
 log = logging.getLogger(__name__)
 
-SCORED_TOKENS = 32_768  # for each objective
-DRAWN_PER_WINDOW = 8  # more rows than this from a short text would only repeat each other
-MOST_DRAWN = 512
-MOST_EVALUATIONS = 20
-TRAINED_PER_SCORED = 8  # tokens, at least
-RUINED = 1.1  # times the start's loss: a model that never does better is not kept
+EVAL_TOKENS = 32_768  # for each objective
+EVAL_ROWS_PER_WINDOW = 8  # more rows than this from a short text would only repeat each other
+MAX_EVAL_ROWS = 512
+MAX_EVALUATIONS = 20
+TRAIN_TO_EVAL_RATIO = 8  # the fewest tokens to train on for each that is evaluated
+MAX_LOSS_RATIO = 1.1  # times the start's loss: a model that never does better is not kept
 
 
 @dataclass(frozen=True)
-class _Pass:
+class _MicroBatch:
     batch: Batch
-    factors: dict[str, float]  # an objective's weight, over its labels in the whole step
+    factors: dict[str, float]  # each objective's weight, divided by its number of labels in the whole step
     task_shares: Tensor | None
 
 
 @dataclass(frozen=True)
 class Pretraining:
+    """Draws each step's examples, computes the objectives' losses, and evaluates them on held-out text."""
+
     network: PretrainingNetwork
     mix: Mix
     training: Sampler
@@ -49,7 +51,7 @@ class Pretraining:
     length: int
     world: World
 
-    def job(self, validation: Sampler, planned_tokens: int) -> Job[_Pass]:
+    def job(self, validation: Sampler, planned_tokens: int) -> Job[_MicroBatch]:
         return Job(
             network=self.network,
             encoder=self.network.encoder,
@@ -66,24 +68,24 @@ class Pretraining:
             between_evaluations=self._between_evaluations,
         )
 
-    def rows(self, so_far: TrainingState) -> tuple[list[str], Rows]:
-        """Every process makes all of a step's rows, so each knows how many labels the step has."""
-        rng = np.random.default_rng([self.options.seed, so_far.steps, 1])  # two numbers are Shuffle's
-        tasks = self.mix.tasks(so_far, rng)
-        examples = self.training.examples(tasks, self._shuffle.batch(so_far.steps), self.options.batch_size, rng)
-        return tasks, labelled(examples, [name for name in tasks if name in self.mix.trained])
+    def rows(self, state: TrainingState) -> tuple[list[str], LabelledRows]:
+        """Draw a step's objectives and rows. Every process makes all rows, so each knows the step's label counts."""
+        rng = np.random.default_rng([self.options.seed, state.steps, 1])  # two numbers are Shuffle's
+        tasks = self.mix.tasks(state, rng)
+        examples = self.training.examples(tasks, self._shuffle.batch(state.steps), self.options.batch_size, rng)
+        return tasks, label_examples(examples, [name for name in tasks if name in self.mix.trained])
 
-    def step(self, so_far: TrainingState) -> Step[_Pass]:
-        (tasks, rows), device = self.rows(so_far), self.network.device
+    def step(self, state: TrainingState) -> Step[_MicroBatch]:
+        (tasks, rows), device = self.rows(state), self.network.device
         lengths = rows.group_lengths
         groups = np.arange(len(lengths))
-        parts, counts = micro_batches(groups, lengths, self.options.accumulate, self.world, device, self._pass_tokens)
+        splits, counts = micro_batches(groups, lengths, self.options.accumulate, self.world, device, self._pass_tokens)
         factors = {name: counts * self.mix.weights[name] / max(1, rows.count(name)) for name in rows.labels}
-        passes = [_Pass(rows.batch(part, device), factors, self._shares(tasks)) for part in parts]
-        return Step(passes, len(rows.tokens), int(lengths.sum()), tasks)
+        batches = [_MicroBatch(rows.batch(split, device), factors, self._task_shares(tasks)) for split in splits]
+        return Step(batches, len(rows.tokens), int(lengths.sum()), tasks)
 
     def losses_on(self, held_out: Sampler) -> Metrics:
-        """Each objective by itself, on rows and masks that are the same every time and in every mix."""
+        """Compute each objective's loss alone, on rows and masks that are the same every time and in every mix."""
         metrics = {f"{name}_loss": self._held_out_loss(name, held_out) for name in self.mix.trained}
         if not all(map(math.isfinite, metrics.values())):
             raise InputError(f"Training has diverged: a held-out loss is not finite. {DIVERGENCE_ADVICE}")
@@ -95,9 +97,9 @@ class Pretraining:
 
     @cached_property
     def _pass_tokens(self) -> int:
-        """The least of all processes', since they share out the passes of an evaluation."""
-        own = pass_tokens(self.network, self.length, recompute=self.options.checkpoint_activations)
-        return int(-self.world.largest(-own))
+        """The tokens of a micro-batch: the minimum over the processes, since they share an evaluation's batches."""
+        local = pass_tokens(self.network, self.length, recompute=self.options.checkpoint_activations)
+        return int(-self.world.largest(-local))
 
     def _score(self, metrics: Metrics) -> float:
         return -sum(self.mix.weights[name] * metrics[f"{name}_loss"] for name in self.mix.trained)
@@ -107,25 +109,28 @@ class Pretraining:
             return -math.inf
         losses = self.losses_on(validation)
         log.info(f"Before training: {describe(losses)}")
-        return RUINED * self._score(losses)
+        return MAX_LOSS_RATIO * self._score(losses)
 
     def _between_evaluations(self, plan: TrainingState) -> int:
-        tokens = TRAINED_PER_SCORED * SCORED_TOKENS * len(self.mix.trained)
+        tokens = TRAIN_TO_EVAL_RATIO * EVAL_TOKENS * len(self.mix.trained)
         unit = 1 if plan.planned_tokens else self.options.batch_size * self._row_length
-        return max(plan.planned // MOST_EVALUATIONS, math.ceil(tokens / unit))
+        return max(plan.planned // MAX_EVALUATIONS, math.ceil(tokens / unit))
 
     @cached_property
     def _row_length(self) -> float:
         return float(self.training.passages.windows.lengths.mean())
 
-    def _loss(self, each: _Pass) -> Tensor:
-        """[terms]"""
-        states = self.network.states(each.batch, each.task_shares, recompute=self.options.checkpoint_activations)
-        totals = self.network.losses(states, each.batch, self.options.rg_temperature)
-        idle = torch.zeros((), device=states.device)
-        return torch.stack([totals[name] * each.factors[name] if name in totals else idle for name in self.mix.trained])
+    def _loss(self, micro: _MicroBatch) -> Tensor:
+        """Return the weighted loss of each objective, [terms]."""
+        states = self.network.states(micro.batch, micro.task_shares, recompute=self.options.checkpoint_activations)
+        totals = self.network.losses(states, micro.batch, self.options.rg_temperature)
+        zero = torch.zeros((), device=states.device)
+        return torch.stack(
+            [totals[name] * micro.factors[name] if name in totals else zero for name in self.mix.trained]
+        )
 
-    def _shares(self, tasks: Tasks) -> Tensor | None:
+    def _task_shares(self, tasks: Tasks) -> Tensor | None:
+        """Weight the task embeddings of a step's objectives equally, [tasks]."""
         present = np.isin(self.mix.scheduled, tasks).astype(np.float32)
         if not self.options.task_embeddings or not present.any():
             return None
@@ -134,11 +139,13 @@ class Pretraining:
     @torch.no_grad()
     def _held_out_loss(self, name: str, held_out: Sampler) -> float:
         rng, lengths = np.random.default_rng(self.options.seed), held_out.passages.windows.lengths
-        windows = rng.choice(len(lengths), min(len(lengths), math.ceil(SCORED_TOKENS / lengths.mean())), replace=False)
-        drawn = min(MOST_DRAWN, DRAWN_PER_WINDOW * len(lengths), math.ceil(SCORED_TOKENS / self.length))
-        rows = labelled(held_out.examples([name], windows, drawn, rng), [name])
+        windows = rng.choice(len(lengths), min(len(lengths), math.ceil(EVAL_TOKENS / lengths.mean())), replace=False)
+        count = min(MAX_EVAL_ROWS, EVAL_ROWS_PER_WINDOW * len(lengths), math.ceil(EVAL_TOKENS / self.length))
+        rows = label_examples(held_out.examples([name], windows, count, rng), [name])
         # mlm is scored as the saved model runs, and under sum that is how all of them were trained.
-        shares = self._shares([name]) if name != "mlm" and self.mix.schedule in ("alternating", "continual") else None
+        shares = (
+            self._task_shares([name]) if name != "mlm" and self.mix.schedule in ("alternating", "continual") else None
+        )
 
         def total(groups: np.ndarray) -> np.ndarray:
             batch = rows.batch(groups, self.network.device)
@@ -146,5 +153,5 @@ class Pretraining:
             return self.network.losses(states, batch, self.options.rg_temperature)[name].cpu().numpy()[None]
 
         groups = len(rows.group_lengths)
-        parts = np.array_split(np.arange(groups), min(groups, math.ceil(len(rows.tokens.ids) / self._pass_tokens)))
-        return float(np.sum(list(self.world.map(total, parts)), dtype=np.float64)) / max(1, rows.count(name))
+        splits = np.array_split(np.arange(groups), min(groups, math.ceil(len(rows.tokens.ids) / self._pass_tokens)))
+        return float(np.sum(list(self.world.map(total, splits)), dtype=np.float64)) / max(1, rows.count(name))

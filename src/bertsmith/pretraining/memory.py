@@ -1,4 +1,4 @@
-"""How many tokens fit into one forward and backward pass."""
+"""Sizes a micro-batch to the memory."""
 
 import os
 
@@ -15,6 +15,7 @@ FLOAT_BYTES = 4
 
 
 def pass_tokens(network: PretrainingNetwork, length: int, *, recompute: bool) -> int:
+    """Estimate how many tokens fit into one forward and backward pass."""
     spec, device = network.spec, network.device
     # What the backward pass needs of each layer. On a CPU, dropout keeps two copies of the attention scores.
     scores = 2 * length * (device.type == "cpu")
@@ -25,7 +26,7 @@ def pass_tokens(network: PretrainingNetwork, length: int, *, recompute: bool) ->
     floats = max(layers) + (max(layers) + len(layers) * spec.hidden_size if recompute else sum(layers))
     if device.type == "cuda":
         weights = WEIGHT_COPIES * sum(weight.nbytes for weight in network.parameters())
-        room = GPU_SHARE * (torch.cuda.get_device_properties(device).total_memory - weights)
+        available = GPU_SHARE * (torch.cuda.get_device_properties(device).total_memory - weights)
     else:
-        room = CPU_SHARE * usable_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return int(max(length, min(usual_pass_tokens(device), room / (FLOAT_BYTES * floats))))
+        available = CPU_SHARE * usable_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return int(max(length, min(usual_pass_tokens(device), available / (FLOAT_BYTES * floats))))

@@ -1,4 +1,4 @@
-"""The encoder with the heads of some objectives: from a model, and back into one."""
+"""The encoder with the heads of the pretraining objectives, loaded from a model and saved back into one."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,23 +8,23 @@ import torch
 from torch import Tensor, nn
 
 from bertsmith.errors import InputError
-from bertsmith.finetuning.start import drawn, unfreeze, with_dropout
+from bertsmith.finetuning.start import init_weight, unfreeze, with_dropout
 from bertsmith.inference.hub import HEADS_FILE
 from bertsmith.model.encoder import ACTIVATIONS, Encoder, Linear
 from bertsmith.model.io.folder import Model
 from bertsmith.model.io.weights import LANGUAGE
 from bertsmith.pretraining.objectives.batches import Batch
-from bertsmith.pretraining.objectives.heads import Shared
+from bertsmith.pretraining.objectives.heads import SharedLayers
 from bertsmith.pretraining.objectives.registry import OBJECTIVES
 from bertsmith.registry import DEFAULT_TASK
 from bertsmith.training.weights import WORDS
 
-POSITIONS = "encoder.embeddings.positions.weight"
+POSITION_EMBEDDINGS = "encoder.embeddings.positions.weight"
 TASK_VECTORS = "task_vectors"
 
 
 class FixedVectors(nn.Module):
-    """Stands in for the word embeddings. Only the rows of special tokens are learned."""
+    """Word embeddings that are frozen, except for the rows of the special tokens."""
 
     table: Tensor
     rows: Tensor
@@ -49,10 +49,14 @@ class FixedVectors(nn.Module):
 
 
 class PretrainingNetwork(nn.Module):
+    """An encoder, a head for each objective, and optionally `tasks` task embeddings.
+
+    Weights that the model lacks are initialized at random, and `new` names them.
+    """
+
     def __init__(
         self, model: Model, objectives: Sequence[str], *, seed: int = 0, dropout: float | None = None, tasks: int = 0
     ) -> None:
-        """Weights that the model lacks are drawn, and `new` names them. There are vectors for so many `tasks`."""
         super().__init__()
         self.spec = spec = replace(with_dropout(model.config.spec, dropout), task=DEFAULT_TASK)
         with torch.device("meta"):
@@ -66,10 +70,10 @@ class PretrainingNetwork(nn.Module):
         if wrong := [name for name in shapes if name in stored and stored[name].shape != shapes[name].shape]:
             raise InputError(f"{model.name}: {wrong[0]} in {HEADS_FILE} belongs to another model. Remove that file.")
         self.new = [name for name in shapes if name not in stored]
-        generator, spread = torch.Generator().manual_seed(seed), model.config.stock["initializer_range"]
+        generator, std = torch.Generator().manual_seed(seed), model.config.stock["initializer_range"]
         for name in self.new:
-            stored[name] = drawn(name, shapes[name].shape, spread, generator)
-            if name.endswith("attention.output.weight"):  # or heads wider than the model would drown each token's own
+            stored[name] = init_weight(name, shapes[name].shape, std, generator)
+            if name.endswith("attention.output.weight"):  # or wide attention would swamp the residual
                 stored[name] *= (spec.hidden_size / shapes[name].shape[1]) ** 0.5
         self.load_state_dict({name: stored[name] for name in shapes}, assign=True)
         self.task_vectors = nn.Parameter(torch.zeros(tasks, spec.embedding_size)) if tasks else None
@@ -88,20 +92,23 @@ class PretrainingNetwork(nn.Module):
         return ACTIVATIONS[self.spec.pooler_activation](self.pooler(first_states))
 
     def states(self, batch: Batch, task_shares: Tensor | None = None, *, recompute: bool = False) -> Tensor:
-        """[wanted, hidden]. Without `task_shares` [tasks], all tasks count alike, as they do in the saved model."""
+        """Encode a batch, and return the states that the heads read, [positions, hidden].
+
+        `task_shares` [tasks] weights the task embeddings. Without it they count alike, as they do in the saved model.
+        """
         offset, vectors = None, self.task_vectors
         if vectors is not None:
             offset = vectors.mean(0) if task_shares is None else (task_shares[:, None] * vectors).sum(0)
         hidden = self.encoder.embeddings(batch.inputs, offset)
-        return self.encoder.states_at(hidden, batch.inputs, batch.wanted, recompute=recompute)
+        return self.encoder.states_at(hidden, batch.inputs, batch.positions, recompute=recompute)
 
     def losses(self, states: Tensor, batch: Batch, temperature: float = 1.0) -> dict[str, Tensor]:
-        """Each objective's sum over its labels."""
+        """Return each objective's loss, summed over its labels."""
         transform, decoder = None, None
         if language := self.language:
             transform = language.transform
             decoder = self._words if language.decoder is None else language.decoder, language.bias
-        shared = Shared(self.pool, transform, decoder, temperature)
+        shared = SharedLayers(self.pool, transform, decoder, temperature)
         return {
             name: self.heads[name](nn.functional.embedding(reads, states), batch.labels[name], shared)
             for name, reads in batch.reads.items()
@@ -109,19 +116,19 @@ class PretrainingNetwork(nn.Module):
 
     @torch.no_grad()
     def into(self, model: Model) -> Model:
-        """Heads that the network does not have are left out, since their encoder is gone; the language head stays."""
-        own = {name: each for name, each in self.state_dict().items() if ".embeddings.words." not in name}
-        own[WORDS] = self._words.detach()
+        """Return `model` with these weights. Its other heads no longer fit the encoder and go, except the MLM head."""
+        trained = {name: each for name, each in self.state_dict().items() if ".embeddings.words." not in name}
+        trained[WORDS] = self._words.detach()
         if self.task_vectors is not None:
             # Added to every word, it shifts all logits of a tied decoder alike, which changes no probability.
-            table = POSITIONS if POSITIONS in own else WORDS
-            own[table] = own[table] + own.pop(TASK_VECTORS).mean(0)
-        own = {name: each.to("cpu").contiguous() for name, each in own.items()}
-        # A shared pooler's place in the file is the language head's, so ours goes with the other heads.
+            table = POSITION_EMBEDDINGS if POSITION_EMBEDDINGS in trained else WORDS
+            trained[table] = trained[table] + trained.pop(TASK_VECTORS).mean(0)
+        trained = {name: each.to("cpu").contiguous() for name, each in trained.items()}
+        # A shared pooler's place in the file is the language head's, so this one goes with the other heads.
         stock = ("encoder.",) if self.spec.shared_pooler else ("encoder.", "pooler.")
-        weights = {name: each for name, each in own.items() if name.startswith(stock)}
+        weights = {name: each for name, each in trained.items() if name.startswith(stock)}
         heads = {name: each for name, each in model.heads.items() if name.startswith(LANGUAGE)}
-        heads |= {name: each for name, each in own.items() if name not in weights}
+        heads |= {name: each for name, each in trained.items() if name not in weights}
         return replace(model, weights={**model.weights, **weights}, heads=heads)
 
     @property

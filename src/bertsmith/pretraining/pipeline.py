@@ -41,16 +41,17 @@ class PretrainedModel:
 
 
 def pretrain(setup: PretrainingSetup, options: PretrainOptions, run: RunFolder[Any]) -> PretrainedModel:
+    """Train on the corpus, and score the best weights on the validation and test text."""
     model, mix, training = setup.model, setup.mix, setup.training
     network = starting_network(setup, options)
-    _report_groups(mix, options, run.world.size)
+    _warn_about_groups(mix, options, run.world.size)
     run.start()
     pretraining = Pretraining(network, mix, training, options, setup.length, run.world)
     validation = next(iter(setup.validations.values()))
     job = pretraining.job(validation, _planned_tokens(setup, options))
-    rate = options.lr or start.default_lr(model, options)
-    outcome = train(TrainingSetup(job, options, run.world, options.seed), run.path, peak_lr=rate)
-    run.note(lr=rate, steps=outcome.steps, device=str(network.device), max_length=setup.length)
+    lr = options.lr or start.default_lr(model, options)
+    outcome = train(TrainingSetup(job, options, run.world, options.seed), run.path, peak_lr=lr)
+    run.note(lr=lr, steps=outcome.steps, device=str(network.device), max_length=setup.length)
     run.note(exchange=outcome.exchange, overlap=outcome.overlap, processes=run.world.size)
     at_best = run.world.from_first(lambda: _logged_losses(run.path, outcome.best_step))
     by_file = {
@@ -73,25 +74,27 @@ def pretrain(setup: PretrainingSetup, options: PretrainOptions, run: RunFolder[A
 
 
 def _logged_losses(out: Path, step: int) -> Metrics:
-    """On the steering text, which need not be scored again. Step 0 has none."""
+    """Read a step's validation losses from the log, to save computing them again. Step 0 has none."""
     lines = (line for line in logged(out) if line["step"] == step)
     return {name: value for line in lines for name, value in line.items() if name.endswith("_loss")}
 
 
 def starting_network(setup: PretrainingSetup, options: PretrainOptions) -> PretrainingNetwork:
+    """Build the network to train, on the chosen device."""
     model, mix, training = setup.model, setup.mix, setup.training
     tasks = len(mix.scheduled) * options.task_embeddings
     network = PretrainingNetwork(model, mix.trained, seed=options.seed, dropout=options.dropout, tasks=tasks)
     if network.new and not options.size:
-        parts = (name.removeprefix("heads.").partition(".")[0].replace("language", "mlm") for name in network.new)
-        log.info(f"New weights: {', '.join(dict.fromkeys(parts))}")
+        modules = (name.removeprefix("heads.").partition(".")[0].replace("language", "mlm") for name in network.new)
+        log.info(f"New weights: {', '.join(dict.fromkeys(modules))}")
     start.start_from_frequencies(network, training.passages.part.store.counts)
     if model.manifest.fixed_vectors:
-        network.fix_vectors(training.pieces.special)
+        network.fix_vectors(training.vocabulary.special)
     return network.to(choose_device(options.device))
 
 
 def _planned_tokens(setup: PretrainingSetup, options: PretrainOptions) -> int:
+    """Return the run's length in tokens, or 0 if --steps or --minutes sets it."""
     if options.steps is not None or options.minutes:
         return 0
     passages = setup.training.passages
@@ -100,13 +103,14 @@ def _planned_tokens(setup: PretrainingSetup, options: PretrainOptions) -> int:
     return options.tokens or math.ceil(epochs * epoch)
 
 
-def _report_groups(mix: Mix, options: PretrainOptions, processes: int) -> None:
+def _warn_about_groups(mix: Mix, options: PretrainOptions, processes: int) -> None:
+    """Warn if the batch size does not suit an objective that takes its rows in groups."""
     name = max(mix.weights, key=lambda name: rows_together([name]))
-    together = rows_together([name])
-    rows = options.batch_size + -options.batch_size % together
+    group_size = rows_together([name])
+    rows = options.batch_size + -options.batch_size % group_size
     if rows > options.batch_size:
-        log.warning(f"{name} takes rows in groups of {together}, so its steps have {rows}, not {options.batch_size}.")
-    if together > 1 and rows < together * processes:
+        log.warning(f"{name} takes rows in groups of {group_size}, so its steps have {rows}, not {options.batch_size}.")
+    if group_size > 1 and rows < group_size * processes:
         log.warning(
-            f"Some processes have no group of rows in steps with {name}. Use --batch-size {together * processes}."
+            f"Some processes have no group of rows in steps with {name}. Use --batch-size {group_size * processes}."
         )

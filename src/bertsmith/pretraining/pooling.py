@@ -1,4 +1,4 @@
-"""One vector for each row."""
+"""Pools token states into one vector for each row."""
 
 import numpy as np
 import torch
@@ -12,10 +12,11 @@ from bertsmith.model.io.sentence_transformers import Mode, Pipeline
 from bertsmith.model.packed import Packed
 from bertsmith.options import Pooling
 from bertsmith.pretraining.network import PretrainingNetwork
-from bertsmith.pretraining.objectives.heads import PROJECTION_SIZE, QuickThoughts
+from bertsmith.pretraining.objectives.heads import PROJECTION_SIZE, QuickThoughtsHead
 
 
 def heads_for(pooling: Pooling) -> list[str]:
+    """List the objectives whose heads a pooling needs."""
     return ["rg"] if pooling == "projection" else []
 
 
@@ -24,25 +25,27 @@ def dimensions(network: PretrainingNetwork, pooling: Pooling) -> int:
 
 
 def pool(states: Tensor, tokens: Tokens, mode: Mode, skipped: int = 0) -> Tensor:
-    """Reduces states [tokens, hidden] to [rows, hidden], without the first `skipped` tokens of each row."""
+    """Reduce states [tokens, hidden] to [rows, hidden], without the first `skipped` tokens of each row."""
     device, positions = states.device, tokens.positions
     firsts = np.minimum(skipped, tokens.lengths - 1)  # [rows]; the last token always counts
     if mode in ("cls", "lasttoken"):
         return states.index_select(0, send(tokens.starts + (firsts if mode == "cls" else tokens.lengths - 1), device))
     rows = np.arange(len(tokens)).repeat(tokens.lengths)  # [tokens]
-    counted = positions >= firsts[rows]
+    included = positions >= firsts[rows]
     zeros = states.new_zeros(len(tokens), states.shape[1])
     if mode == "max":
-        index = send(rows[counted], device)[:, None].expand(-1, states.shape[1])
-        return zeros.scatter_reduce(0, index, states[send(np.flatnonzero(counted), device)], "amax", include_self=False)
-    weights = counted * (positions + 1 if mode == "weightedmean" else 1)
+        index = send(rows[included], device)[:, None].expand(-1, states.shape[1])
+        return zeros.scatter_reduce(
+            0, index, states[send(np.flatnonzero(included), device)], "amax", include_self=False
+        )
+    weights = included * (positions + 1 if mode == "weightedmean" else 1)
     totals = send(np.add.reduceat(weights, tokens.starts), device)[:, None]  # [rows, 1]
     sums = zeros.index_add(0, send(rows, device), states * send(weights, device)[:, None])
     return sums / (totals.sqrt() if mode == "mean_sqrt_len_tokens" else totals)
 
 
 def pooled(network: PretrainingNetwork, states: Tensor, tokens: Tokens, pooling: Pooling) -> Tensor:
-    """[rows, dimensions], from the states of all tokens or, if that is all that `pooling` reads, of the first ones."""
+    """Pool to [rows, dimensions] as --pooling says. Except for the mean, the first tokens' states are enough."""
     device = states.device
     if pooling == "mean":
         return pool(states, tokens, "mean")
@@ -50,17 +53,18 @@ def pooled(network: PretrainingNetwork, states: Tensor, tokens: Tokens, pooling:
     if pooling == "first":
         return first
     head = network.heads["rg"]
-    assert isinstance(head, QuickThoughts)
+    assert isinstance(head, QuickThoughtsHead)
     return head.project(network.pool(first))
 
 
-def vectors(network: PretrainingNetwork, tokens: Tokens, pooling: Pooling) -> Tensor:
+def embed_tokens(network: PretrainingNetwork, tokens: Tokens, pooling: Pooling) -> Tensor:
+    """Encode and pool a batch, [rows, dimensions]."""
     states = network.encoder(Packed.of(tokens, network.device), first_only=pooling != "mean")
     return pooled(network, states, tokens, pooling)
 
 
 class Pooled(nn.Module):
-    """Gives the vectors that --pooling names."""
+    """Embeds texts with the pooling that --pooling names."""
 
     def __init__(self, model: Model, pooling: Pooling) -> None:
         super().__init__()
@@ -73,12 +77,12 @@ class Pooled(nn.Module):
 
     @torch.no_grad()
     def logits(self, tokens: Tokens) -> np.ndarray:
-        """[rows, dimensions], under the name by which `run` asks any network."""
-        return vectors(self.network, tokens, self.pooling).cpu().numpy()
+        """Return the embeddings, [rows, dimensions]. `run` calls any network by this name."""
+        return embed_tokens(self.network, tokens, self.pooling).cpu().numpy()
 
 
 class SentenceEncoder(nn.Module):
-    """Gives the vectors that a model's own modules make."""
+    """Embeds texts with a sentence-transformers model's own pooling and layers."""
 
     def __init__(self, model: Model, pipeline: Pipeline, prompt_tokens: int) -> None:
         super().__init__()
@@ -89,10 +93,10 @@ class SentenceEncoder(nn.Module):
 
     @torch.no_grad()
     def logits(self, tokens: Tokens) -> np.ndarray:
-        """[rows, dimensions], as in `Pooled`."""
+        """Return the embeddings, [rows, dimensions]."""
         if self._modes == ("cls",) and not self._skipped:  # this saves most of the last layer
-            joined = vectors(self.network, tokens, "first")
+            embeddings = embed_tokens(self.network, tokens, "first")
         else:
             states = self.network.encoder(Packed.of(tokens, self.network.device))
-            joined = torch.cat([pool(states, tokens, mode, self._skipped) for mode in self._modes], 1)
-        return self.layers(joined)[:, : self.dimensions].cpu().numpy()
+            embeddings = torch.cat([pool(states, tokens, mode, self._skipped) for mode in self._modes], 1)
+        return self.layers(embeddings)[:, : self.dimensions].cpu().numpy()

@@ -1,4 +1,4 @@
-"""bertsmith.TextEncoder"""
+"""`bertsmith.TextEncoder`: an encoder with a masked-language-model loss, as a torch module."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,10 +14,10 @@ from bertsmith.errors import InputError
 from bertsmith.model.io.folder import open_model
 from bertsmith.options import Location, Pooling
 from bertsmith.pretraining.network import PretrainingNetwork
-from bertsmith.pretraining.objectives.batches import Rows
-from bertsmith.pretraining.objectives.edits import Masking, Text
-from bertsmith.pretraining.pooling import dimensions, heads_for, pooled, vectors
-from bertsmith.pretraining.start import headless
+from bertsmith.pretraining.objectives.batches import LabelledRows
+from bertsmith.pretraining.objectives.edits import EditedText, Masking
+from bertsmith.pretraining.pooling import dimensions, embed_tokens, heads_for, pooled
+from bertsmith.pretraining.start import strip_head
 from bertsmith.pretraining.vocab.vocabulary import Vocabulary
 
 
@@ -43,39 +43,39 @@ class TextEncoder(nn.Module):
             raise InputError(f"pooling {pooling!r} is unknown. Use one of {', '.join(get_args(Pooling))}.")
         if not 0 < mask_share <= 1 or (max_predictions is not None and max_predictions < 1):
             raise InputError("mask_share must be above 0 and at most 1, and max_predictions at least 1.")
-        start = headless(open_model(model))
+        start = strip_head(open_model(model))
         self._model = replace(start, manifest=start.manifest.with_length(max_length))
         limit_length(start.tokenizer, self._model.manifest.max_length, pair=False)
-        self._pieces = Vocabulary.of(start.tokenizer, start.tokenizer_config, start.name)
-        self._pooling, self._masking = pooling, Masking(mask_share, most=max_predictions)
+        self._vocabulary = Vocabulary.of(start.tokenizer, start.tokenizer_config, start.name)
+        self._pooling, self._masking = pooling, Masking(mask_share, max_predictions=max_predictions)
         self._network = PretrainingNetwork(start, ["mlm", *heads_for(pooling)], seed=_seed())
         if start.manifest.fixed_vectors:
-            self._network.fix_vectors(self._pieces.special)
+            self._network.fix_vectors(self._vocabulary.special)
         self.dimensions = dimensions(self._network, pooling)
         self.train()
 
     def forward(self, texts: Sequence[str]) -> Encoded:
-        """One pass over the masked texts gives both."""
+        """Mask the texts, and return the MLM loss and the embeddings, both from one forward pass."""
         tokens, network = self._tokens(texts), self._network
         inner = np.flatnonzero(
             (tokens.positions > 0) & (tokens.positions < (tokens.lengths - 1).repeat(tokens.lengths))
         )
-        text = Text(tokens.ids[inner], inner, np.ones(len(inner), bool), tokens.lengths[:, None] - 2)
-        self._masking.apply(text, self._pieces, np.random.default_rng(_seed()))
+        text = EditedText(tokens.ids[inner], inner, np.ones(len(inner), bool), tokens.lengths[:, None] - 2)
+        self._masking.apply(text, self._vocabulary, np.random.default_rng(_seed()))
         labels = np.full(len(tokens.ids), np.nan)
         tokens.ids[inner], labels[inner] = text.ids, text.hidden_ids
-        rows = Rows(tokens, {"mlm": labels})
+        rows = LabelledRows(tokens, {"mlm": labels})
         batch = rows.batch(np.arange(len(tokens)), network.device)
         states = network.encoder(batch.inputs)
-        total = network.losses(states.index_select(0, batch.wanted), batch)["mlm"]
+        total = network.losses(states.index_select(0, batch.positions), batch)["mlm"]
         return Encoded(total / max(1, rows.count("mlm")), pooled(network, states, tokens, self._pooling))
 
     def embed(self, texts: Sequence[str]) -> Tensor:
-        """Of the texts as they are, with nothing masked."""
-        return vectors(self._network, self._tokens(texts), self._pooling)
+        """Embed the texts without masking them."""
+        return embed_tokens(self._network, self._tokens(texts), self._pooling)
 
     def save(self, folder: Location) -> None:
-        """A model folder, for `embed`, `finetune` or `pretrain`."""
+        """Write a model folder for `embed`, `finetune` or `pretrain`."""
         path = Path(folder).expanduser()
         if path.exists() and (not path.is_dir() or any(path.iterdir())):
             raise InputError(f"{path} is in use. Give a new or empty folder.")

@@ -1,4 +1,4 @@
-"""Learning from teachers and labels, as a Job for the training loop."""
+"""The distillation loss and its evaluation, as a Job for the training loop."""
 
 import math
 from collections import defaultdict
@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from bertsmith.compression.distill.data import DistillationData
 from bertsmith.compression.distill.matches import MATCH_LOSSES, Rows
-from bertsmith.compression.distill.network import Student
-from bertsmith.compression.distill.tracing import Trace, needs_whole_top, reads_first, through_layer
-from bertsmith.compression.prune.pruning import correct
+from bertsmith.compression.distill.network import StudentWrapper
+from bertsmith.compression.distill.tracing import Trace, needs_full_last_layer, reads_first_token, run_layer
+from bertsmith.compression.prune.pruning import fit_residual
 from bertsmith.compression.recipe.schema import Distillation, Weight
 from bertsmith.data.batching import affordable, by_length
 from bertsmith.data.tokens import Tokens
-from bertsmith.finetuning.job import finite, safely_below
+from bertsmith.finetuning.job import check_finite, lower_confidence_bound
 from bertsmith.inference.predictor import run
 from bertsmith.kernels.attention import send
 from bertsmith.model.classifier import Classifier
@@ -30,105 +30,106 @@ from bertsmith.training.job import Job, Step, TrainingState, micro_batches
 PROJECTION_TOKENS = 8000
 
 
-def soft_total(logits: Tensor, wanted: Tensor, task: TaskName, settings: Distillation) -> Tensor:
-    """The squared temperature keeps the gradient's size from depending on it (Hinton et al. 2015)."""
-    loss, temperature = (
-        squared_distance if settings.soft_loss == "mse" else head_class(task).soft_loss,
-        settings.temperature,
-    )
-    return temperature**2 * loss(logits / temperature, wanted / temperature)
+def soft_total(logits: Tensor, target: Tensor, task: TaskName, settings: Distillation) -> Tensor:
+    """Sum the soft-label loss, scaled by temperature² so that gradients keep their size (Hinton et al. 2015)."""
+    loss = squared_distance if settings.soft_loss == "mse" else head_class(task).soft_loss
+    temperature = settings.temperature
+    return temperature**2 * loss(logits / temperature, target / temperature)
 
 
 @dataclass(frozen=True)
 class _Batch:
     rows: np.ndarray  # labelled ones first
     step_rows: np.ndarray  # of all processes
-    counts: bool
+    counts: bool  # false for the dummy batch of a process without rows
     step: int
 
 
 @dataclass
 class DistillationJob:
-    """One round's training."""
+    """Trains the student for one round on soft labels, hard labels and matches of hidden states."""
 
-    student: Student
-    course: DistillationData
+    student: StudentWrapper
+    data: DistillationData
     steps: int
     first_batch: int  # the order of the data goes on from the rounds before
     accumulate: int | None
     latest_score: float = -math.inf
 
     def job(self, prepare: Callable[[], None], unripe_steps: int | None) -> Job[_Batch]:
-        """`unripe_steps` is None where the starting weights can be the best."""
-        course, student = self.course, self.student
+        """Build the Job. The best weights come after `unripe_steps`; with None, they can be the initial ones."""
+        data, student = self.data, self.student
         return Job(
             network=student,
             encoder=student.encoder,
-            token_ids=np.concatenate([course.training.tokens.ids, course.evaluation.tokens.ids]),
-            steps_per_epoch=course.shuffle.steps_per_epoch,
+            token_ids=np.concatenate([data.training.tokens.ids, data.evaluation.tokens.ids]),
+            steps_per_epoch=data.shuffle.steps_per_epoch,
             step=self._step,
-            loss=lambda batch: student.under_rules(lambda: self._loss(batch)),
+            loss=lambda batch: student.run_compressed(lambda: self._loss(batch)),
             evaluate=self.evaluate,
             score=lambda _: self.latest_score,
             prepare=prepare,
             score_to_match=self._score_to_match if unripe_steps is None else lambda: -math.inf,
             terms=self._terms,
-            before_update=lambda: student.rules.before_update(course.world),
+            before_update=lambda: student.rules.before_update(data.world),
             unripe_steps=unripe_steps or 0,
         )
 
     @torch.no_grad()
     def logits(self) -> np.ndarray:
-        """On the evaluation rows, which the processes share."""
-        student, course = self.student, self.course
-        found = student.under_rules(lambda: run(student.network, course.evaluation.tokens, finite, course.world.map))
-        return found * course.task_head.unit
+        """Compute the student's logits on the evaluation rows, split among the processes."""
+        student, data = self.student, self.data
+        logits = student.run_compressed(
+            lambda: run(student.network, data.evaluation.tokens, check_finite, data.world.map)
+        )
+        return logits * data.task_head.unit
 
     @torch.no_grad()
     def fit_projections(self) -> None:
-        """By regression. From random ones, the first steps would pull the student apart."""
-        student, tokens, device = self.student, self.course.training.tokens, self.student.network.device
+        """Initialize the projections by ridge regression: random ones would wreck the student in the first steps."""
+        student, tokens, device = self.student, self.data.training.tokens, self.student.network.device
         if not student.projections:
             return
-        sample = affordable(self.course.shuffle.order(0), tokens.lengths, PROJECTION_TOKENS, least_rows=1)
-        found, wanted = defaultdict[str, list[Tensor]](list), defaultdict[str, list[Tensor]](list)
+        sample = affordable(self.data.shuffle.order(0), tokens.lengths, PROJECTION_TOKENS, least_rows=1)
+        inputs, targets = defaultdict[str, list[Tensor]](list), defaultdict[str, list[Tensor]](list)
         for rows in (sample[part] for part in by_length(tokens.lengths[sample])):
             batch = _Batch(rows, rows, counts=True, step=0)
-            ours = Trace.of(student.network, Packed.of(self._noisy(tokens, batch), device), whole_top=True)
-            theirs, layout = self._teachers_trace(batch, whole_top=True), Rows(tokens.lengths[rows], device)
+            student_trace = Trace.of(student.network, Packed.of(self._add_noise(tokens, batch), device), whole_top=True)
+            teacher_trace, padding = self._run_teacher(batch, whole_top=True), Rows(tokens.lengths[rows], device)
             for index in student.projections:
                 match = student.matches[int(index)]
-                found[index] += ours.read(match, match.student, layout)[:1]
-                wanted[index] += theirs.read(match, match.teacher, layout)[:1]
+                inputs[index] += student_trace.read(match, match.student, padding)[:1]
+                targets[index] += teacher_trace.read(match, match.teacher, padding)[:1]
         for index, projection in student.projections.items():
             assert isinstance(projection, nn.Linear)
-            correct(projection, found[index], wanted[index])
+            fit_residual(projection, inputs[index], targets[index])
 
     def evaluate(self) -> Metrics:
         logits = self.logits()
         logits += self.tune_bias(logits)
-        self.latest_score = self.course.validation_score(logits)
-        return self.course.metrics(logits)
+        self.latest_score = self.data.validation_score(logits)
+        return self.data.metrics(logits)
 
     def tune_bias(self, logits: np.ndarray | None = None) -> np.ndarray:
-        """Tune the threshold again if labels train the head. A teacher's logits have its threshold in them."""
-        task, data = self.course.task, self.course.evaluation
-        if "hard" not in self._terms or not self.steps or data.targets is None or not task.has_threshold:
+        """Retune the decision threshold if hard labels train the head. Soft labels already include the teacher's."""
+        task, validation = self.data.task, self.data.evaluation
+        if "hard" not in self._terms or not self.steps or validation.targets is None or not task.has_threshold:
             return np.zeros(1, np.float32)
-        return task.tune_bias(self.logits() if logits is None else logits, data)
+        return task.tune_bias(self.logits() if logits is None else logits, validation)
 
     @property
     def reads_soft_labels(self) -> bool:
-        """A lone teacher that runs in each step gives its logits for free."""
-        return "soft" in self._terms and not (self._runs_teacher and len(self.course.teachers) == 1)
+        """Whether to use the cache. A single teacher that runs in each step gives its logits for free."""
+        return "soft" in self._terms and not (self._runs_teacher and len(self.data.teachers) == 1)
 
     @property
     def _runs_teacher(self) -> bool:
-        return bool(self.student.matches or self.course.settings.noise)
+        return bool(self.student.matches or self.data.settings.noise)
 
     @property
     def _terms(self) -> list[str]:
-        settings = self.course.settings
+        """The names of the loss's terms."""
+        settings = self.data.settings
         if settings.mode in ("none", "layerwise"):
             return ["hard" if settings.mode == "none" else "layer"]
         weights = {"soft": settings.soft_weight, "hard": settings.hard_weight}
@@ -137,84 +138,87 @@ class DistillationJob:
 
     def _score_to_match(self) -> float:
         self.evaluate()
-        score, rows = self.latest_score, len(self.course.evaluation.tokens)
-        return safely_below(score, score * (1 - score), rows) if self.course.task.counts_answers else score
+        score, rows = self.latest_score, len(self.data.evaluation.tokens)
+        return lower_confidence_bound(score, score * (1 - score), rows) if self.data.task.counts_answers else score
 
-    def _step(self, so_far: TrainingState) -> Step[_Batch]:
-        course, device, number = self.course, self.student.network.device, so_far.steps
-        rows, lengths = course.shuffle.batch(self.first_batch + number), course.training.tokens.lengths
+    def _step(self, state: TrainingState) -> Step[_Batch]:
+        data, device, number = self.data, self.student.network.device, state.steps
+        rows, lengths = data.shuffle.batch(self.first_batch + number), data.training.tokens.lengths
         self.student.rules.at(number)
         if self.reads_soft_labels:
-            course.soft_labels.fetch(rows)
-        parts, counts = micro_batches(rows, lengths, self.accumulate, course.world, device)
-        batches = [_Batch(np.sort(part), rows, counts, number) for part in parts]
+            data.soft_labels.fetch(rows)
+        splits, counts = micro_batches(rows, lengths, self.accumulate, data.world, device)
+        batches = [_Batch(np.sort(split), rows, counts, number) for split in splits]
         return Step(batches, len(rows), int(lengths[rows].sum()))
 
     def _loss(self, batch: _Batch) -> Tensor:
-        """[terms]"""
-        course, network, matches = self.course, self.student.network, self.student.matches
-        inputs = Packed.of(self._noisy(course.training.tokens, batch), network.device)
-        if course.settings.mode == "layerwise":
-            return self._layerwise(batch, inputs)[None] * batch.counts
-        ours = Trace.of(network, inputs, whole_top=needs_whole_top(network, matches, "student"))
+        """Return the weighted terms of the loss, [terms]."""
+        data, network, matches = self.data, self.student.network, self.student.matches
+        inputs = Packed.of(self._add_noise(data.training.tokens, batch), network.device)
+        if data.settings.mode == "layerwise":
+            return self._layerwise_loss(batch, inputs)[None] * batch.counts
+        student_trace = Trace.of(network, inputs, whole_top=needs_full_last_layer(network, matches, "student"))
         terms: dict[str, Tensor] = {}
-        logits = ours.logits()  # in the objective's unit
+        logits = student_trace.logits()  # in the task head's unit
         if self._runs_teacher:
-            theirs = self._teachers_trace(batch, whole_top=needs_whole_top(self._teacher, matches, "teacher"))
-            terms |= self._matched(batch, ours, theirs)
+            teacher_trace = self._run_teacher(batch, whole_top=needs_full_last_layer(self._teacher, matches, "teacher"))
+            terms |= self._match_losses(batch, student_trace, teacher_trace)
         if "soft" in self._terms:
             cached = self.reads_soft_labels
-            wanted = send(course.soft_labels.of(batch.rows), network.device) if cached else theirs.logits()
-            total = soft_total(logits, wanted / course.task_head.unit, course.task.name, course.settings)
-            answers = course.training.tokens.answers[batch.step_rows].sum()
-            terms["soft"] = total * (self._now(course.settings.soft_weight, batch) / answers)
+            target = send(data.soft_labels.of(batch.rows), network.device) if cached else teacher_trace.logits()
+            total = soft_total(logits, target / data.task_head.unit, data.task.name, data.settings)
+            answers = data.training.tokens.answers[batch.step_rows].sum()
+            terms["soft"] = total * (self._weight_at(data.settings.soft_weight, batch) / answers)
         if "hard" in self._terms:
-            terms["hard"] = self._hard(batch, logits)
+            terms["hard"] = self._hard_loss(batch, logits)
         return torch.stack([terms[name] for name in self._terms]) * batch.counts
 
-    def _hard(self, batch: _Batch, logits: Tensor) -> Tensor:
-        task_head, labelled, settings = self.course.task_head, self.course.labelled, self.course.settings
+    def _hard_loss(self, batch: _Batch, logits: Tensor) -> Tensor:
+        task_head, labelled, settings = self.data.task_head, self.data.labelled, self.data.settings
         assert labelled
-        own, all_rows = (rows[rows < len(labelled.tokens)] for rows in (batch.rows, batch.step_rows))
-        targets = send(task_head.targets(labelled.take(own)), logits.device)
-        count = max(1, labelled.tokens.answers[all_rows].sum()) * task_head.targets_per_answer
-        weight = 1 if settings.mode == "none" else self._now(settings.hard_weight, batch)
+        rows_here, step_rows = (rows[rows < len(labelled.tokens)] for rows in (batch.rows, batch.step_rows))
+        targets = send(task_head.targets(labelled.take(rows_here)), logits.device)
+        count = max(1, labelled.tokens.answers[step_rows].sum()) * task_head.targets_per_answer
+        weight = 1 if settings.mode == "none" else self._weight_at(settings.hard_weight, batch)
         return task_head.loss(logits[: len(targets)], targets) * (weight / count)
 
-    def _matched(self, batch: _Batch, ours: Trace, theirs: Trace) -> dict[str, Tensor]:
-        lengths, device = self.course.training.tokens.lengths, ours.network.device
-        whole, firsts = Rows(lengths[batch.rows], device), Rows(np.ones_like(batch.rows), device)
+    def _match_losses(self, batch: _Batch, student_trace: Trace, teacher_trace: Trace) -> dict[str, Tensor]:
+        lengths, device = self.data.training.tokens.lengths, student_trace.network.device
+        all_tokens, first_tokens = Rows(lengths[batch.rows], device), Rows(np.ones_like(batch.rows), device)
         terms: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=device))
         for index, match in enumerate(self.student.matches):
-            loss, rows = MATCH_LOSSES[match.loss], firsts if reads_first(match) else whole
-            found = self.student.projected(index, ours.read(match, match.student, rows))
-            count = len(batch.step_rows) if reads_first(match) else loss.count(lengths[batch.step_rows])
-            total = loss.total(found, theirs.read(match, match.teacher, rows), rows)
-            terms[match.loss] = terms[match.loss] + total * (self._now(match.weight, batch) / count)
+            loss, rows = MATCH_LOSSES[match.loss], first_tokens if reads_first_token(match) else all_tokens
+            projected = self.student.project(index, student_trace.read(match, match.student, rows))
+            count = len(batch.step_rows) if reads_first_token(match) else loss.count(lengths[batch.step_rows])
+            total = loss.total(projected, teacher_trace.read(match, match.teacher, rows), rows)
+            terms[match.loss] = terms[match.loss] + total * (self._weight_at(match.weight, batch) / count)
         return terms
 
-    def _layerwise(self, batch: _Batch, inputs: Packed) -> Tensor:
-        """From the bottom up, each layer has an equal part of the steps, between the teacher's input and output."""
-        network, tokens = self.student.network, self.course.training.tokens
+    def _layerwise_loss(self, batch: _Batch, inputs: Packed) -> Tensor:
+        """Train one layer to map the teacher's input to its output. Layers take equal turns, from the bottom up."""
+        network, tokens = self.student.network, self.data.training.tokens
         layer = batch.step * len(network.spec.heads) // max(self.steps, batch.step + 1)
-        below, above = self.course.pairs[layer : layer + 2]
-        theirs = self._teachers_trace(batch, whole_top=True, depth=max(below, above))
-        found = through_layer(network, layer, theirs.hidden[below], inputs).float()
+        below, above = self.data.pairs[layer : layer + 2]
+        teacher_trace = self._run_teacher(batch, whole_top=True, depth=max(below, above))
+        output = run_layer(network, layer, teacher_trace.hidden[below], inputs).float()
         if layer + 1 == len(network.spec.heads) and network.spec.first_only:
-            return (found - theirs.first(above)).square().mean(1).sum() / len(batch.step_rows)
-        return (found - theirs.hidden[above]).square().mean(1).sum() / int(tokens.lengths[batch.step_rows].sum())
+            return (output - teacher_trace.first(above)).square().mean(1).sum() / len(batch.step_rows)
+        return (output - teacher_trace.hidden[above]).square().mean(1).sum() / int(
+            tokens.lengths[batch.step_rows].sum()
+        )
 
     @property
     def _teacher(self) -> Classifier:
-        return self.course.teachers[0].network
+        return self.data.teachers[0].network
 
-    def _noisy(self, tokens: Tokens, batch: _Batch) -> Tokens:
-        return self.course.noise.applied(tokens, batch.rows, self.first_batch + batch.step)
+    def _add_noise(self, tokens: Tokens, batch: _Batch) -> Tokens:
+        return self.data.noise.applied(tokens, batch.rows, self.first_batch + batch.step)
 
-    def _teachers_trace(self, batch: _Batch, *, whole_top: bool, depth: int | None = None) -> Trace:
-        inputs = Packed.of(self._noisy(self.course.teachers[0].training.tokens, batch), self._teacher.device)
-        return Trace.of(self._teacher, inputs, whole_top=whole_top, depth=depth)  # its weights want no gradient
+    def _run_teacher(self, batch: _Batch, *, whole_top: bool, depth: int | None = None) -> Trace:
+        inputs = Packed.of(self._add_noise(self.data.teachers[0].training.tokens, batch), self._teacher.device)
+        return Trace.of(self._teacher, inputs, whole_top=whole_top, depth=depth)  # its weights are frozen
 
-    def _now(self, weight: Weight, batch: _Batch) -> float:
+    def _weight_at(self, weight: Weight, batch: _Batch) -> float:
+        """Interpolate a loss weight linearly over the round."""
         first, last = weight if isinstance(weight, tuple) else (weight, weight)
         return first + (last - first) * batch.step / max(1, self.steps - 1)

@@ -1,4 +1,4 @@
-"""The losses between a student's and a teacher's inner states. Each is a sum over a batch, and leaves out padding."""
+"""The losses between student and teacher hidden states or attention. Each sums over a batch, without padding."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,95 +19,98 @@ States = tuple[Tensor, ...]  # one for each layer that the match names
 
 @dataclass(frozen=True)
 class Rows:
-    """Lays packed tokens out in rows."""
+    """Pads a batch's packed tokens into rows, and masks the padding."""
 
     lengths: np.ndarray
     device: torch.device
 
     @cached_property
-    def real(self) -> Tensor:
-        """[rows, longest]"""
+    def mask(self) -> Tensor:
+        """The mask of the tokens that are not padding, [rows, longest]."""
         return send(np.arange(self.lengths.max()) < self.lengths[:, None], self.device)
 
     @cached_property
-    def pairs(self) -> Tensor:
-        """[rows, 1, longest, longest]"""
-        return (self.real[:, :, None] & self.real[:, None])[:, None]
+    def pair_mask(self) -> Tensor:
+        """The mask of the pairs of such tokens, [rows, 1, longest, longest]."""
+        return (self.mask[:, :, None] & self.mask[:, None])[:, None]
 
-    def padded(self, x: Tensor) -> Tensor:
-        """From [tokens, width] to [rows, longest, width], with zeros."""
-        token = (self.real.flatten().cumsum(0) - 1).view_as(self.real)
-        return x[token] * self.real[:, :, None]
-
-
-def _hidden_mse(ours: States, theirs: States, rows: Rows) -> Tensor:
-    return (ours[0] - theirs[0]).square().mean(1).sum()
+    def pad(self, x: Tensor) -> Tensor:
+        """Pad [tokens, width] with zeros to [rows, longest, width]."""
+        token = (self.mask.flatten().cumsum(0) - 1).view_as(self.mask)
+        return x[token] * self.mask[:, :, None]
 
 
-def _cosine(ours: States, theirs: States, rows: Rows) -> Tensor:
-    return (1 - cosine_similarity(ours[0], theirs[0])).sum()
+def _hidden_mse(student: States, teacher: States, padding: Rows) -> Tensor:
+    return (student[0] - teacher[0]).square().mean(1).sum()
 
 
-def _pkd(ours: States, theirs: States, rows: Rows) -> Tensor:
-    return (normalize(ours[0]) - normalize(theirs[0])).square().sum()
+def _cosine(student: States, teacher: States, padding: Rows) -> Tensor:
+    return (1 - cosine_similarity(student[0], teacher[0])).sum()
 
 
-def _fsp(ours: States, theirs: States, rows: Rows) -> Tensor:
+def _pkd(student: States, teacher: States, padding: Rows) -> Tensor:
+    return (normalize(student[0]) - normalize(teacher[0])).square().sum()
+
+
+def _fsp(student: States, teacher: States, padding: Rows) -> Tensor:
     def gram(states: States) -> Tensor:  # [rows, width, width]
-        return rows.padded(states[0]).mT @ rows.padded(states[-1]) / rows.real.sum(1)[:, None, None]
+        return padding.pad(states[0]).mT @ padding.pad(states[-1]) / padding.mask.sum(1)[:, None, None]
 
-    return (gram(ours) - gram(theirs)).square().mean((1, 2)).sum()
+    return (gram(student) - gram(teacher)).square().mean((1, 2)).sum()
 
 
-def _nst(ours: States, theirs: States, rows: Rows) -> Tensor:
+def _nst(student: States, teacher: States, padding: Rows) -> Tensor:
     def similarities(states: States) -> Tensor:  # [rows, longest, longest]
-        return rows.padded(states[0]) @ rows.padded(states[-1]).mT / states[0].shape[1]
+        return padding.pad(states[0]) @ padding.pad(states[-1]).mT / states[0].shape[1]
 
-    return (similarities(ours) - similarities(theirs)).square().sum()
+    return (similarities(student) - similarities(teacher)).square().sum()
 
 
 # Attention scores are [rows, heads, longest, longest], from before the softmax.
-def _attention_mse(ours: States, theirs: States, rows: Rows) -> Tensor:
-    return ((ours[0] - theirs[0]) * rows.pairs).square().mean(1).sum()
+def _attention_mse(student: States, teacher: States, padding: Rows) -> Tensor:
+    return ((student[0] - teacher[0]) * padding.pair_mask).square().mean(1).sum()
 
 
-def _attention_ce(ours: States, theirs: States, rows: Rows) -> Tensor:
-    found, wanted = (scores.masked_fill(~rows.real[:, None, None], -1e30) for scores in (ours[0], theirs[0]))
-    return -(wanted.softmax(-1) * found.log_softmax(-1) * rows.pairs).mean(1).sum()
+def _attention_ce(student: States, teacher: States, padding: Rows) -> Tensor:
+    predicted, target = (scores.masked_fill(~padding.mask[:, None, None], -1e30) for scores in (student[0], teacher[0]))
+    return -(target.softmax(-1) * predicted.log_softmax(-1) * padding.pair_mask).mean(1).sum()
 
 
-Total = Callable[[States, States, Rows], Tensor]
+LossFunction = Callable[[States, States, Rows], Tensor]
 
 
-def _pooled(total: Total) -> Total:
-    return lambda ours, theirs, rows: total((ours[0].mean(1, True),), (theirs[0].mean(1, True),), rows)
+def _over_mean_head(total: LossFunction) -> LossFunction:
+    """Apply an attention loss to the mean over the heads, so that their numbers may differ."""
+    return lambda student, teacher, padding: total((student[0].mean(1, True),), (teacher[0].mean(1, True),), padding)
 
 
 @dataclass(frozen=True)
-class Loss:
-    formula: Total
+class StateLoss:
+    """A loss between intermediate states: what it reads, and what it is averaged over."""
+
+    function: LossFunction
     reads: Literal["hidden", "first", "attention"]  # first: the hidden state of each row's first token
     per: Literal["row", "token", "pair"]
-    alike: bool = True  # needs equal widths, which a projection can give, or equal numbers of heads
+    same_shape: bool = True  # needs equal widths (or a projection), or equal numbers of heads
 
-    def total(self, ours: States, theirs: States, rows: Rows) -> Tensor:
-        """Sums the loss in fp32. In fp16, products of states overflow once they are summed over a row's tokens."""
-        with computing_in(torch.float32, rows.device):
-            return self.formula(ours, theirs, rows)
+    def total(self, student: States, teacher: States, padding: Rows) -> Tensor:
+        """Sum the loss in fp32. In fp16, products of states overflow once they are summed over a row's tokens."""
+        with computing_in(torch.float32, padding.device):
+            return self.function(student, teacher, padding)
 
     def count(self, lengths: np.ndarray) -> int:
-        """What the total over such rows is divided by."""
+        """Count the rows, tokens or pairs of tokens by which the total is divided."""
         return int(np.sum(lengths ** ("row", "token", "pair").index(self.per)))
 
 
-MATCH_LOSSES: dict[MatchLoss, Loss] = {
-    "hidden_mse": Loss(_hidden_mse, "hidden", "token"),
-    "cosine": Loss(_cosine, "hidden", "token"),
-    "pkd": Loss(_pkd, "first", "row"),
-    "fsp": Loss(_fsp, "hidden", "row"),
-    "nst": Loss(_nst, "hidden", "pair", alike=False),
-    "attention_mse": Loss(_attention_mse, "attention", "pair"),
-    "attention_ce": Loss(_attention_ce, "attention", "token"),
-    "attention_mse_pooled": Loss(_pooled(_attention_mse), "attention", "pair", alike=False),
-    "attention_ce_pooled": Loss(_pooled(_attention_ce), "attention", "token", alike=False),
+MATCH_LOSSES: dict[MatchLoss, StateLoss] = {
+    "hidden_mse": StateLoss(_hidden_mse, "hidden", "token"),
+    "cosine": StateLoss(_cosine, "hidden", "token"),
+    "pkd": StateLoss(_pkd, "first", "row"),
+    "fsp": StateLoss(_fsp, "hidden", "row"),
+    "nst": StateLoss(_nst, "hidden", "pair", same_shape=False),
+    "attention_mse": StateLoss(_attention_mse, "attention", "pair"),
+    "attention_ce": StateLoss(_attention_ce, "attention", "token"),
+    "attention_mse_pooled": StateLoss(_over_mean_head(_attention_mse), "attention", "pair", same_shape=False),
+    "attention_ce_pooled": StateLoss(_over_mean_head(_attention_ce), "attention", "token", same_shape=False),
 }

@@ -1,4 +1,4 @@
-"""One round: prune, refit, train through the one loop, and clean."""
+"""Runs one round of compression: prune, refit, distil, and make the quantization and the masks permanent."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,7 +8,7 @@ import numpy as np
 from bertsmith.compression.budget import check_length
 from bertsmith.compression.distill.data import DistillationData
 from bertsmith.compression.distill.job import DistillationJob
-from bertsmith.compression.distill.network import Student
+from bertsmith.compression.distill.network import StudentWrapper
 from bertsmith.compression.distill.pairing import matches_for
 from bertsmith.compression.prune.pruner import Pruner
 from bertsmith.compression.qat.apply import Rules
@@ -27,21 +27,21 @@ from bertsmith.training.updates import TrainingSetup
 from bertsmith.training.weights import WORDS
 
 INT8_FROM = 0.8  # of a round's steps: simulating costs time, and the weights need few steps to get used to it
-LAYERWISE_RATE_SHARE = 0.2  # a layer starts very near to what it is to become
-LEAST_TAUGHT_RATE = 8e-5  # a teacher steadies wide models, whose fine-tuning needs less
-LEAST_NOISY_RATE = 1.5e-4  # text that never repeats is harder to overfit
+LAYERWISE_LR_FACTOR = 0.2  # a layer starts very near its target
+MIN_DISTILLATION_LR = 8e-5  # a teacher stabilizes wide models, which fine-tune at a lower learning rate
+MIN_NOISY_LR = 1.5e-4  # text that never repeats is harder to overfit
 
 
 @dataclass(frozen=True)
 class RoundResult:
-    model: Model  # cleaned
+    model: Model  # with the rules made permanent
     outcome: TrainingState
-    uncleaned_logits: np.ndarray | None  # on the evaluation rows, if rules acted
+    uncleaned_logits: np.ndarray | None  # on the evaluation rows before that, if there were rules
 
 
 @dataclass(frozen=True)
 class Trainer:
-    """All processes call its methods. Only the first uses the pruner for more than shapes."""
+    """Trains the rounds. All processes call its methods, but only rank 0 scores and refits with the pruner."""
 
     course: DistillationData
     recipe: Recipe
@@ -51,18 +51,19 @@ class Trainer:
     def train(
         self, model: Model, pruner: Pruner, round: Round, dimensions: list[int], stage: Stage, first_batch: int
     ) -> RoundResult:
-        steps, rules = round.steps or 0, self._rules(stage.number)
+        """Prune `model` to the round's sizes and the hidden `dimensions`, and train it for the round's steps."""
+        steps, rules = round.steps or 0, self._round_rules(stage.number)
         check_length(rules, steps)
-        distillation = self._lesson(model, pruner.shaped(round, dimensions), round, rules, first_batch)
+        distillation = self._make_job(model, pruner.shaped(round, dimensions), round, rules, first_batch)
         student, unit = distillation.student, self.course.task_head.unit
 
         def prepare() -> None:
             if self.course.world.first:  # the loop sends its weights to the others
-                if (fitted := pruner.fitted(round, dimensions)) is not pruner.network:
-                    weights = {name: each for name, each in fitted.state_dict().items() if name != WORDS}
+                if (refitted := pruner.fitted(round, dimensions)) is not pruner.network:
+                    weights = {name: each for name, each in refitted.state_dict().items() if name != WORDS}
                     student.network.load_state_dict(weights, strict=False)
                     scale_head(student.network, 1 / unit)
-                    student.rules.load_state_dict(Rules(rules, fitted, model.config.family).state_dict())
+                    student.rules.load_state_dict(Rules(rules, refitted, model.config.family).state_dict())
                 student.rules.calibrate(pruner.calibration)
                 if steps:
                     distillation.fit_projections()
@@ -70,66 +71,70 @@ class Trainer:
         # Picking the best of many evaluations would flatter the drop, so without rules there is one, at the end.
         eval_every = self.options.eval_every or (None if has_rules(rules) else steps)
         job = distillation.job(prepare, last_start(rules) if has_rules(rules) else None)
-        setting = TrainingSetup(
+        setup = TrainingSetup(
             job, self._options(steps=steps, eval_every=eval_every), self.course.world, self.options.seed
         )
-        outcome = train(setting, self.out, peak_lr=self._rate(model), stage=stage)
-        student.rules.as_cleaned()
+        outcome = train(setup, self.out, peak_lr=self._peak_lr(model), stage=stage)
+        student.rules.skip_to_end()
         student.network.head.bias.detach().add_(send(distillation.tune_bias(), student.network.device))
         uncleaned = distillation.logits() if has_rules(rules) else None
         scale_head(student.network, unit)
         return RoundResult(student.rules.clean(model.holding(student.network)), outcome, uncleaned)
 
     def steps_within(self, seconds: float, model: Model, pruner: Pruner, round: Round, number: int) -> int:
-        distillation = self._lesson(
-            model, pruner.shaped(round), replace(round, steps=TRIAL_STEPS), self._rules(number), 0
+        """Estimate how many steps of a round fit into `seconds`, by timing a few."""
+        distillation = self._make_job(
+            model, pruner.shaped(round), replace(round, steps=TRIAL_STEPS), self._round_rules(number), 0
         )
         distillation.student.rules.calibrate(pruner.calibration[:1])
         job = distillation.job(lambda: None, None)
-        setting = TrainingSetup(job, self._options(steps=0), self.course.world, self.options.seed)
+        setup = TrainingSetup(job, self._options(steps=0), self.course.world, self.options.seed)
         job.keep_used_rows()
         with reusing_memory():
-            each = step_seconds(setting, make_plan(setting, 0))
+            per_step = step_seconds(setup, make_plan(setup, 0))
         if not distillation.reads_soft_labels:
-            return int(seconds / each)
+            return int(seconds / per_step)
         # The teachers run only until they have seen every row.
-        row, rows = self.course.soft_labels.seconds_per_row, self.course.soft_labels.rows_left
-        return int(max(seconds / (each + row * self.options.batch_size), (seconds - row * rows) / each))
+        per_row, rows_left = self.course.soft_labels.seconds_per_row, self.course.soft_labels.rows_left
+        return int(
+            max(seconds / (per_step + per_row * self.options.batch_size), (seconds - per_row * rows_left) / per_step)
+        )
 
-    def _rules(self, number: int) -> Recipe:
+    def _round_rules(self, number: int) -> Recipe:
+        """Return the recipe whose rules apply in round `number`. They act only in the last."""
         return self.recipe if number == len(self.recipe.rounds) else Recipe()
 
-    def _lesson(
-        self, model: Model, shaped: Classifier, round: Round, rules: Recipe, first_batch: int
+    def _make_job(
+        self, model: Model, pruned: Classifier, round: Round, rules: Recipe, first_batch: int
     ) -> DistillationJob:
-        course, steps = self.course, round.steps or 0
+        data, steps = self.course, round.steps or 0
         # A teacher's states have no dropout, and the few passes of a recovery do not overfit.
-        dropout = 0.0 if self.options.dropout is None and course.settings.mode != "none" else self.options.dropout
-        network = Classifier(with_dropout(shaped.spec, dropout), shaped.head.out_features).assign(shaped.state_dict())
-        scale_head(network, 1 / course.task_head.unit)
+        dropout = 0.0 if self.options.dropout is None and data.settings.mode != "none" else self.options.dropout
+        network = Classifier(with_dropout(pruned.spec, dropout), pruned.head.out_features).assign(pruned.state_dict())
+        scale_head(network, 1 / data.task_head.unit)
         unfreeze(network)
-        if course.settings.mode == "layerwise":
+        if data.settings.mode == "layerwise":
             network.encoder.embeddings.requires_grad_(False)
-        teacher = course.teachers[0].network.spec
+        teacher = data.teachers[0].network.spec
         int8_from = int(INT8_FROM * steps) if round.simulate_int8 else None
-        student = Student(
+        student = StudentWrapper(
             network,
             Rules(rules, network, model.config.family, int8_from=int8_from, processor=self.options.processor),
-            matches_for(course.settings, network.spec, teacher, course.pairs),
+            matches_for(data.settings, network.spec, teacher, data.pairs),
             teacher.hidden_size,
         )
-        return DistillationJob(student, course, steps, first_batch, self.options.accumulate)
+        return DistillationJob(student, data, steps, first_batch, self.options.accumulate)
 
     def _options(self, **changes: int | None) -> CompressOptions:
         options = replace(self.options, epochs=None, minutes=None, **changes)  # type: ignore[arg-type]
-        if self.course.settings.mode == "layerwise":  # or the top layers would get no rate to speak of
+        if self.course.settings.mode == "layerwise":  # a decay would starve the top layers, which train last
             return replace(options, schedule="constant", warmup=0)
         return options
 
-    def _rate(self, model: Model) -> float:
+    def _peak_lr(self, model: Model) -> float:
         mode, options = self.course.settings.mode, self.options
-        rate = default_lr(model.config.spec.hidden_size, options.exchange, random_head=bool(options.student))
+        lr = default_lr(model.config.spec.hidden_size, options.exchange, random_head=bool(options.student))
         if mode == "layerwise":
-            return options.lr or rate * LAYERWISE_RATE_SHARE
-        least = LEAST_NOISY_RATE if self.course.settings.noise else LEAST_TAUGHT_RATE
-        return options.lr or (rate if mode == "none" else max(rate, least))
+            return options.lr or lr * LAYERWISE_LR_FACTOR
+        min_lr = MIN_NOISY_LR if self.course.settings.noise else MIN_DISTILLATION_LR
+        return options.lr or (lr if mode == "none" else max(lr, min_lr))

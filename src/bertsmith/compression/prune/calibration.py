@@ -12,20 +12,20 @@ from bertsmith.model.packed import Packed
 Calibration = Sequence[Packed]
 
 TOKENS = 40_000
-TOKENS_BEFORE_TRAINING = 16_000  # training then makes up for the coarser choice, in less time than it would take
-LEAST_ROWS = 200  # a classifier's last layer sees one token of each row, however long the rows are
+TOKENS_BEFORE_TRAINING = 16_000  # training makes up for a noisier choice faster than more tokens would
+MIN_ROWS = 200  # a classifier's last layer sees one token of each row, however long the rows are
 BATCH_TOKENS = 1024  # a backward pass keeps every layer's activations
 
 
 def divide(texts: Tokens, seed: int, tokens: int = TOKENS) -> tuple[Tokens, Tokens]:
-    """Random rows to calibrate on, and others on which to compare a candidate's answers with the original's."""
+    """Draw random rows to calibrate on, and others on which to compare a candidate with the original."""
     order = np.random.default_rng(seed).permutation(len(texts))
-    spare = len(order) // 4
+    held_out = len(order) // 4
 
     def sample(rows: np.ndarray, budget: int) -> Tokens:
-        return texts.take(affordable(rows, texts.lengths, budget, least_rows=LEAST_ROWS))
+        return texts.take(affordable(rows, texts.lengths, budget, least_rows=MIN_ROWS))
 
-    return sample(order[spare:], tokens), sample(order[: spare or 1], tokens // 2)
+    return sample(order[held_out:], tokens), sample(order[: held_out or 1], tokens // 2)
 
 
 def calibration_batches(tokens: Tokens, device: torch.device) -> Calibration:

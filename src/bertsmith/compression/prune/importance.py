@@ -1,6 +1,6 @@
-"""Scores heads and neurons, and chooses how many each sublayer keeps.
+"""Scores heads and neurons by Fisher information, and chooses how many each sublayer keeps.
 
-The gate scales a unit's deviation from its mean, not its value: once the unit is gone, the bias supplies the mean.
+A unit's gate scales its deviation from its mean, not its value: once the unit is gone, the bias supplies the mean.
 """
 
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ TEMPERATURE = 4.0
 
 
 def unit_scores(network: Classifier, calibration: Calibration, seed: int) -> list[Tensor]:
-    """Per sublayer from the bottom up, one score for each unit."""
+    """Score each head and neuron. Return one tensor for each sublayer, from the bottom up."""
     sublayers = [sublayer for sublayer, _ in network.encoder.sublayers()]
     means = _mean_activations(network, calibration[:: max(1, len(calibration) // BATCHES_FOR_MEANS)])
     scores = [torch.zeros(sublayer.units, device=network.device) for sublayer in sublayers]
@@ -36,15 +36,16 @@ def unit_scores(network: Classifier, calibration: Calibration, seed: int) -> lis
                 )
             for score, mean, activation, gradient in zip(scores, means, activations, gradients, strict=True):
                 if len(score):
-                    slope = ((activation.detach() - mean) * gradient).unflatten(1, (len(score), -1)).sum(2)
-                    if len(slope) > len(batch.first):  # [tokens, units] to [rows, units]
-                        slope = batch.sums(slope)
-                    score += slope.square().sum(0)
+                    gate_gradient = ((activation.detach() - mean) * gradient).unflatten(1, (len(score), -1)).sum(2)
+                    if len(gate_gradient) > len(batch.first):  # [tokens, units] to [rows, units]
+                        gate_gradient = batch.sums(gate_gradient)
+                    score += gate_gradient.square().sum(0)
             show(done, "")
     return [score.cpu() for score in scores]
 
 
 def _forward(network: Classifier, batch: Packed) -> tuple[Tensor, list[Tensor]]:
+    """Return the logits, and the activations of each sublayer's units."""
     hidden, activations = network.encoder.embeddings(batch).detach().requires_grad_(), []
     for sublayer, first_only in network.encoder.sublayers():
         residual, units = sublayer.expand(hidden, batch, first_only)
@@ -60,7 +61,7 @@ def _mean_activations(network: Classifier, batches: Calibration) -> list[Tensor]
 
 
 def _direction(task: TaskName, logits: Tensor, generator: torch.Generator) -> Tensor:
-    """A random direction in the logits, whose covariance is their Fisher matrix. It needs no labels.
+    """Draw a random direction in the logits, whose covariance is their Fisher matrix. It needs no labels.
 
     A tuned model is sure of nearly every row that it has seen. The temperature lets all of them count.
     """
@@ -70,24 +71,24 @@ def _direction(task: TaskName, logits: Tensor, generator: torch.Generator) -> Te
 
 Sizes = tuple[int, ...]  # per sublayer from the bottom up: heads, neurons, heads, ...
 
-TICKS = 2000  # time is counted in these parts of the whole
+TICKS = 2000  # the knapsack's resolution: the unpruned model takes this many
 
 
 def select(scores: Sequence[Tensor], table: LatencyTable, share: float, most_heads: int) -> Sizes:
-    """Sizes whose units take at most `share` of the time of all, and that in any case include the best head.
+    """Choose the sizes that keep the most importance in `share` of the time, and always keep the best head.
 
     A sublayer costs some time by being there at all, so this is a knapsack, and is solved exactly.
     """
-    whole = tuple(map(len, scores))
-    if not any(whole):
-        return whole
+    unpruned = tuple(map(len, scores))
+    if not any(unpruned):
+        return unpruned
     # Without any head, a classifier never sees the text and gives every row the same answer.
-    with_heads = [index for index in range(0, len(scores), 2) if whole[index]]
+    with_heads = [index for index in range(0, len(scores), 2) if unpruned[index]]
     best_head = max(with_heads, key=lambda index: float(scores[index].max()), default=None)
-    tick, options = table.total(whole) / TICKS, []
+    tick, options = table.total(unpruned) / TICKS, []
     for index, score in enumerate(scores):
-        most, step = (len(score), WIDTH_STEP) if index % 2 else (min(len(score), most_heads), 1)
-        sizes = np.union1d(np.arange(int(index == best_head), most, step), [most])
+        largest, step = (len(score), WIDTH_STEP) if index % 2 else (min(len(score), most_heads), 1)
+        sizes = np.union1d(np.arange(int(index == best_head), largest, step), [largest])
         ticks = np.ceil(table.seconds(index, len(scores), sizes) / tick).astype(int)
         kept = np.append(0, score.double().sort(descending=True).values.cumsum(0))[sizes]
         options.append((sizes, ticks - ticks[0], kept))

@@ -1,4 +1,4 @@
-"""What each size of a sublayer costs, measured in ONNX Runtime on this machine and on the user's text."""
+"""The latency of a sublayer at each size, measured in ONNX Runtime on this machine and on the user's text."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,13 +14,15 @@ from bertsmith.model.spec import Spec
 from bertsmith.onnx_export.export import build_graph
 
 WIDTH_STEP = 16  # ONNX Runtime's int8 kernels compute 16 columns at once
-LEAST_GROWTH = 0.02  # of the emptied model's time, from no units to all: noise must not make any unit free
+MIN_GROWTH = 0.02  # of the emptied model's time, from no units to all: noise must not make any unit free
 
 Curve = tuple[list[int], list[float]]  # numbers of units from 0 up, and their seconds
 
 
 @dataclass(frozen=True)
 class LatencyTable:
+    """Latency curves, from which the time of any pruned model is interpolated."""
+
     # Attention and feed-forward; then the same in the last layer, which in a classifier runs for first tokens only.
     curves: list[Curve]
 
@@ -32,7 +34,7 @@ class LatencyTable:
 
     @staticmethod
     def measure(spec: Spec, texts: Tokens) -> "LatencyTable":
-        """Each point is a model of two layers with one sublayer that is not empty, less one with none."""
+        """Time each point as a two-layer model with one non-empty sublayer, minus a model with none."""
         heads, width = max(spec.heads), max(spec.widths)
         grids = [_grid(heads, 1), _grid(width, WIDTH_STEP)] * 2
         shapes = [[units * (at == kind) for at in range(4)] for kind, grid in enumerate(grids) for units in grid]
@@ -40,18 +42,19 @@ class LatencyTable:
         empty, *times = pass_seconds(sessions, replace(texts, ids=np.zeros_like(texts.ids)))
         curves = []
         for grid in grids:
-            own, times = np.array(times[: len(grid)]) - empty, times[len(grid) :]
-            rising = np.maximum.accumulate(own.clip(0)) + LEAST_GROWTH * empty * np.array(grid) / max(grid, default=1)
+            extra, times = np.array(times[: len(grid)]) - empty, times[len(grid) :]
+            rising = np.maximum.accumulate(extra.clip(0)) + MIN_GROWTH * empty * np.array(grid) / max(grid, default=1)
             curves.append(([0, *grid], [0.0, *rising.tolist()]))
         return LatencyTable(curves)
 
 
-def _grid(most: int, step: int) -> list[int]:
-    """The least size shows what a sublayer costs by being there at all."""
-    return sorted({min(step, most), most // (3 * step) * step, most} - {0})
+def _grid(largest: int, step: int) -> list[int]:
+    """Choose the sizes to time. The smallest shows a sublayer's fixed cost."""
+    return sorted({min(step, largest), largest // (3 * step) * step, largest} - {0})
 
 
 def _session(spec: Spec, sizes: Sequence[int]) -> Session:
+    """Build an int8 session for a two-layer model of these sizes, with random weights."""
     last = len(spec.heads) - 1
     spec = spec.of_layers([min(1, last), last])  # where some layers are local, most are, but not the lowest
     spec = replace(spec, vocab_size=1, heads=tuple(sizes[0::2]), widths=tuple(sizes[1::2]))

@@ -1,4 +1,4 @@
-"""Smaller versions of one network, which share one scoring of its units."""
+"""Makes pruned versions of one network."""
 
 import logging
 from collections.abc import Sequence
@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 
 class Pruner:
+    """Prunes one network to the sizes of any round, and scores its units only once."""
+
     def __init__(self, network: Classifier, calibration: Calibration, seed: int) -> None:
         self.network, self.calibration, self._seed = network, calibration, seed
         self._latest: tuple[Round, Classifier] | None = None
@@ -30,18 +32,21 @@ class Pruner:
         return unit_scores(self.network, self.calibration, self._seed)
 
     def dimensions(self, round: Round) -> list[int]:
-        """Those of the hidden states that the round keeps."""
-        whole = self.network.spec.hidden_size
-        width = round.hidden_size or whole
-        return list(range(whole)) if width == whole else liveliest(self.network, self.calibration, width)
+        """Choose the hidden dimensions that the round keeps."""
+        full_width = self.network.spec.hidden_size
+        width = round.hidden_size or full_width
+        return list(range(full_width)) if width == full_width else liveliest(self.network, self.calibration, width)
 
     def shaped(self, round: Round, dimensions: Sequence[int] | None = None) -> Classifier:
-        """A copy with the shapes and so the speed of `fitted`, and with its word embeddings if `dimensions` are its."""
+        """Slice a copy to the round's shapes, without scoring or refitting: for timing, or to load weights into.
+
+        Given the same `dimensions`, it has the same word embeddings as the result of `fitted`.
+        """
         smaller = sliced(self.network, list(map(torch.arange, self._sizes(round))))
         return narrowed(smaller, dimensions or range(round.hidden_size or smaller.spec.hidden_size))
 
     def fitted(self, round: Round, dimensions: Sequence[int]) -> Classifier:
-        """With each sublayer's best units. The network itself, if the round prunes nothing."""
+        """Keep each sublayer's best units, and refit. Return the network itself if the round prunes nothing."""
         round, network = replace(round, steps=None), self.network
         if self._latest and self._latest[0] == round:
             return self._latest[1]

@@ -1,4 +1,4 @@
-"""Slicing units out of a model, and refitting what is left so that it does their work."""
+"""Slices heads and neurons out of a network, and refits the remaining weights by least squares."""
 
 from dataclasses import replace
 
@@ -18,10 +18,10 @@ RIDGE = 0.1
 
 
 def sliced(network: Classifier, kept: Kept) -> Classifier:
-    """A smaller network. It shares with the original the tensors that neither slicing nor `refit` changes."""
+    """Return a network with only the kept units. It shares the tensors that neither slicing nor `refit` changes."""
     heads, widths = (tuple(map(len, kept[kind::2])) for kind in (0, 1))
     if (heads, widths) != (network.spec.heads, network.spec.widths):
-        network = _with_biases(network)
+        network = _add_biases(network)
     names = {module: name for name, module in network.named_modules()}
     weights = network.state_dict()
     for (sublayer, _), units in zip(network.encoder.sublayers(), kept, strict=True):
@@ -35,18 +35,18 @@ def sliced(network: Classifier, kept: Kept) -> Classifier:
     return Classifier(replace(network.spec, heads=heads, widths=widths), network.head.out_features).assign(weights)
 
 
-def _with_biases(network: Classifier) -> Classifier:
-    """A bias stands in for the mean of the units that are gone. A network without any gets zeros."""
+def _add_biases(network: Classifier) -> Classifier:
+    """Add zero biases where there are none, since a bias stands in for the mean of the pruned units."""
     if network.spec.attention_bias and network.spec.mlp_bias:
         return network
     biased = Classifier(replace(network.spec, attention_bias=True, mlp_bias=True), network.head.out_features)
     weights = network.state_dict()
-    lacking = {name: empty.shape for name, empty in biased.state_dict().items() if name not in weights}
-    return biased.assign(weights | {name: torch.zeros(shape, device=network.device) for name, shape in lacking.items()})
+    missing = {name: empty.shape for name, empty in biased.state_dict().items() if name not in weights}
+    return biased.assign(weights | {name: torch.zeros(shape, device=network.device) for name, shape in missing.items()})
 
 
 def padded(network: Classifier, spec: Spec) -> Classifier:
-    """The same function in the wider shapes of `spec`: the added units have only zeros."""
+    """Pad a network with all-zero units to the shapes of `spec`. It computes the same function."""
     wide = Classifier(spec, network.head.out_features)
     weights = {name: torch.zeros(weight.shape) for name, weight in wide.state_dict().items()}
     for name, weight in network.state_dict().items():
@@ -56,46 +56,49 @@ def padded(network: Classifier, spec: Spec) -> Classifier:
 
 @torch.no_grad()
 def refit(pruned: Classifier, original: Classifier, calibration: Calibration) -> None:
-    """From the bottom up, fits each sublayer's output to the original's sum before the norm (as K-prune does).
+    """Fit each sublayer's output, from the bottom up, to the original's residual sum before the norm (as in K-prune).
 
     Each is fed by the pruned layers below it, so it also makes up for their errors. Both networks advance together,
     one sublayer at a time, which keeps memory independent of depth.
     """
     states = [original.encoder.embeddings(batch) for batch in calibration]
-    wanted = list(states)
+    targets = list(states)
     pairs = list(zip(pruned.encoder.sublayers(), original.encoder.sublayers(), strict=True))
     with progress("Refitting", len(pairs)) as show:
-        for done, ((ours, first_only), (theirs, _)) in enumerate(pairs, start=1):
-            activations = refit_output(ours, theirs, first_only, states, wanted, calibration)
+        for done, ((student, first_only), (teacher, _)) in enumerate(pairs, start=1):
+            activations = refit_output(student, teacher, first_only, states, targets, calibration)
             for index, units in enumerate(activations):
-                states[index] = ours.merge(states[index], units)
+                states[index] = student.merge(states[index], units)
             show(done, "")
 
 
 def refit_output(
-    ours: Sublayer,
-    theirs: Sublayer,
+    student: Sublayer,
+    teacher: Sublayer,
     first_only: bool,
     states: list[Tensor],
-    wanted: list[Tensor],
+    targets: list[Tensor],
     calibration: Calibration,
     dimensions: list[int] | slice = slice(None),
 ) -> list[Tensor]:
-    """Returns our units' activations. In place, `states` become our residuals, and `wanted` their sublayer's output."""
+    """Refit one sublayer's output matrix, and return the activations of its units.
+
+    In place, `states` become the student's residuals, and `targets` the outputs of the teacher's sublayer.
+    """
     activations, errors = [], []
     for index, batch in enumerate(calibration):
-        residual, units = theirs.expand(wanted[index], batch, first_only)
-        target = residual + theirs.output(units)
-        wanted[index] = theirs.leaving(target)
-        states[index], units = ours.expand(states[index], batch, first_only)
+        residual, units = teacher.expand(targets[index], batch, first_only)
+        target = residual + teacher.output(units)
+        targets[index] = teacher.leaving(target)
+        states[index], units = student.expand(states[index], batch, first_only)
         activations.append(units)
-        errors.append(target[:, dimensions] - states[index] - ours.output(units))
-    correct(ours.output, activations, errors)
+        errors.append(target[:, dimensions] - states[index] - student.output(units))
+    fit_residual(student.output, activations, errors)
     return activations
 
 
-def correct(linear: nn.Linear, inputs: list[Tensor], errors: list[Tensor]) -> None:
-    """Adds the ridge regression of the errors on the inputs. Each is a list of [tokens, width]."""
+def fit_residual(linear: nn.Linear, inputs: list[Tensor], errors: list[Tensor]) -> None:
+    """Add to a layer the ridge regression of its errors on its inputs. Each is a list of [tokens, width]."""
     tokens = sum(map(len, inputs))
     mean_input, mean_error = (torch.stack([x.sum(0) for x in part]).sum(0) / tokens for part in (inputs, errors))
     gram = mean_input.new_zeros(linear.in_features, linear.in_features, dtype=torch.float64)
@@ -104,7 +107,7 @@ def correct(linear: nn.Linear, inputs: list[Tensor], errors: list[Tensor]) -> No
         centred = x - mean_input
         gram += centred.T @ centred
         cross += centred.T @ error
-    # Sized by the inputs' magnitude, not their variance: int8 would drown a fit to the ripples of a steady input.
+    # Sized by the inputs' magnitude, not their variance: int8 noise would swamp a fit to a nearly constant input.
     gram.diagonal().add_(RIDGE * (gram.trace() / tokens + mean_input.square().sum()) + 1e-9)
     change = torch.linalg.solve(gram, cross).T.float()  # [hidden, inputs]
     linear.weight.add_(change)

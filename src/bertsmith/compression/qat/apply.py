@@ -1,4 +1,4 @@
-"""A recipe's rules at work on one network."""
+"""Applies a recipe's quantization and pruning rules to a network, during training and then permanently."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -24,10 +24,11 @@ from bertsmith.options import Processor
 
 
 class Rules(nn.Module):
-    """The network keeps its float weights, and `weights` gives what stands in for them in a forward pass.
+    """Runs quantization-aware training and gradual pruning on one network.
 
-    A matrix is quantized whole, as in DeepSpeed, then masked, then rounded as the int8 graph would round it.
-    From construction until `clean`, the network's linear layers have only the rounders that these rules give them.
+    The network keeps its float weights, and `weights` returns what replaces them in a forward pass. A matrix is
+    quantized whole, as in DeepSpeed, then masked, then rounded as the int8 graph would round it. From construction
+    until `clean`, the network's linear layers have no fake quantizers but those of these rules.
     """
 
     def __init__(
@@ -40,7 +41,7 @@ class Rules(nn.Module):
         processor: Processor = "any",
     ) -> None:
         super().__init__()
-        self._held = (network,)  # in a tuple, where nn.Module does not look for weights
+        self._network_ref = (network,)  # in a tuple, where nn.Module does not look for weights
         self._linears = linears(network)
         self._final_step, self._int8_from = last_start(recipe), int8_from
         self._int8_inputs, self._int8_weights = token_ranges(network), largest_integers(network, processor)
@@ -68,25 +69,26 @@ class Rules(nn.Module):
 
     @property
     def _network(self) -> Classifier:
-        return self._held[0]
+        return self._network_ref[0]
 
     @property
     def _simulates_int8(self) -> bool:
         return self._int8_from is not None and self._step >= self._int8_from
 
     def at(self, step: int) -> None:
+        """Set the training step, and install the fake quantizers of activations that act at it."""
         self._step = step
         for name, linear in self._linears.items():
-            if linear.fake_quantizers != (fake_quantizers := self._rounders(name)):
+            if linear.fake_quantizers != (fake_quantizers := self._fake_quantizers(name)):
                 linear.fake_quantizers = fake_quantizers
 
-    def as_cleaned(self) -> None:
-        """From now on every rule is in its final form, and int8 is left to the graph."""
+    def skip_to_end(self) -> None:
+        """Put every rule in its final form, and stop simulating int8, which is left to the graph."""
         self._int8_from = None
         self.at(self._final_step)
 
     def weights(self) -> dict[str, Tensor]:
-        """Only those that differ from the network's, by its names. Call it outside `functional_call`."""
+        """Return the quantized or masked weights by name, and no others. Call it outside `functional_call`."""
         step, changed = self._step, dict[str, Tensor]()
 
         def current(name: str) -> Tensor:
@@ -96,10 +98,10 @@ class Rules(nn.Module):
             if step >= quantizer.rule.start:
                 changed[name] = quantizer(current(name), step, training=self.training)
         for name, sparse in self._sparse.items():
-            if sparse.acts_at(step):
+            if sparse.is_active(step):
                 changed[name] = current(name) * sparse.mask(step)
         for units in self._units:
-            if units.acts_at(step):
+            if units.is_active(step):
                 changed |= {name: current(name) * mask for name, mask in units.masks(step).items()}
         if self._simulates_int8:
             for name, largest in self._int8_weights.items():
@@ -108,21 +110,21 @@ class Rules(nn.Module):
         return changed
 
     def before_update(self, world: World) -> None:
-        """Once a step, after its backward passes, in every process."""
+        """Update the pruning scores and activation ranges. Every process calls it after a step's backward passes."""
         for pruner in (*self._sparse.values(), *self._units):
-            pruner.before_update(self._network.get_parameter(pruner.judged), self._step, world)
+            pruner.before_update(self._network.get_parameter(pruner.scored_weight), self._step, world)
         advance(list(self._ranges.values()), world)
 
     @torch.no_grad()
     def calibrate(self, batches: Sequence[Packed]) -> None:
-        """Sets each static range to the extremes in `batches`, under the final form of the other rules."""
+        """Set each static range to the extremes in `batches`, under the final form of the other rules."""
         if not self._ranges:
             return
         step, training, network_training = self._step, self.training, self._network.training
         self._network.eval()
         self.eval().at(max(step, self._final_step))
         for running in self._ranges.values():
-            running.train().take_seen()
+            running.train().pop_observed()
             running.reach.zero_()
         weights = self.weights()
         for batch in batches:
@@ -133,13 +135,13 @@ class Rules(nn.Module):
 
     @torch.no_grad()
     def clean(self, model: Model) -> Model:
-        """`model` with the network's weights, and the final form of every rule made real."""
-        cuts = {name: cut for units in self._units for name, cut in units.cuts(self._final_step).items()}
+        """Return `model` with the network's weights, permanently quantized, masked and sliced."""
+        slices = {name: kept for units in self._units for name, kept in units.slices(self._final_step).items()}
         weights, compact = {}, {}
         for name, weight in self._network.state_dict().items():
-            if packed := self._compact(name, weight, cuts.get(name)):
+            if packed := self._compact(name, weight, slices.get(name)):
                 compact[name] = packed
-            weights[name] = packed.expanded() if packed else _sliced(weight, cuts.get(name)).cpu()
+            weights[name] = packed.expanded() if packed else _slice(weight, slices.get(name)).cpu()
         for linear in self._linears.values():
             linear.fake_quantizers = ()
 
@@ -150,32 +152,31 @@ class Rules(nn.Module):
         config = replace(model.config, spec=spec, rounding=rounding)
         return replace(model, config=config, weights=weights, compact=compact)
 
-    def _rounders(self, name: str) -> tuple[FakeQuantizer, ...]:
+    def _fake_quantizers(self, name: str) -> tuple[FakeQuantizer, ...]:
         fake_quantizers: tuple[FakeQuantizer, ...] = ()
         rule, running = self._activations.get(name), self._ranges.get(name)
         if rule and self._step >= rule.start:
-            fake_quantizers = (running.round if running else Rounding(rule.bits, rule.symmetric),)
+            fake_quantizers = (running.fake_quantize if running else Rounding(rule.bits, rule.symmetric),)
         if self._simulates_int8 and name in self._int8_inputs:
             fake_quantizers, span = in_int8(fake_quantizers, self._int8_inputs[name])
             fake_quantizers = (*fake_quantizers, span)
-        return (
-            (running.observe, *fake_quantizers) if running else fake_quantizers
-        )  # a range is ready when its rule starts
+        # A range is observed from step 0, so that it is ready when its rule starts.
+        return (running.observe, *fake_quantizers) if running else fake_quantizers
 
     def _final_rounding(self, name: str) -> Rounding | None:
         rule = self._activations[name]
-        return self._ranges[name].frozen() if rule.static else Rounding(rule.bits, rule.symmetric)
+        return self._ranges[name].freeze() if rule.static else Rounding(rule.bits, rule.symmetric)
 
-    def _compact(self, name: str, weight: Tensor, cut: tuple[int, Tensor] | None) -> Compact | None:
-        """Slicing comes last, so each weight stays in the group that it was trained in."""
+    def _compact(self, name: str, weight: Tensor, kept: tuple[int, Tensor] | None) -> Compact | None:
+        """Pack a quantized or sparse weight. Slicing comes last, so each value stays in the group it was trained in."""
         mask = None
-        if (sparse := self._sparse.get(name)) and sparse.acts_at(self._final_step):
-            mask = _sliced(sparse.mask(self._final_step).bool(), cut)
+        if (sparse := self._sparse.get(name)) and sparse.is_active(self._final_step):
+            mask = _slice(sparse.mask(self._final_step).bool(), kept)
         if quantizer := self._quantizers.get(name):
-            codes, groups, grid = quantizer.coded(weight)
-            return Compact.quantized(_sliced(codes, cut), _sliced(groups, cut), grid, mask)
-        return None if mask is None else Compact.sparse(_sliced(weight, cut), mask)
+            codes, groups, grid = quantizer.encode(weight)
+            return Compact.quantized(_slice(codes, kept), _slice(groups, kept), grid, mask)
+        return None if mask is None else Compact.sparse(_slice(weight, kept), mask)
 
 
-def _sliced(tensor: Tensor, cut: tuple[int, Tensor] | None) -> Tensor:
-    return tensor if cut is None else tensor.index_select(*cut)
+def _slice(tensor: Tensor, kept: tuple[int, Tensor] | None) -> Tensor:
+    return tensor if kept is None else tensor.index_select(*kept)

@@ -1,4 +1,4 @@
-"""Fake quantizers: of a matrix in groups, and of activations within a running range."""
+"""Fake quantizers: for a weight matrix in groups, and for activations within a running range."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,10 +13,11 @@ from bertsmith.model.rounding import Grid, Rounding, straight_through
 from bertsmith.onnx_export.int8 import COARSE_BITS
 
 TERNARY_THRESHOLD = 0.7  # of the mean magnitude
+MOMENTUM = 0.95
 
 
 def quantize(groups: Tensor, bits: int, *, symmetric: bool = True, stochastic: bool = False) -> tuple[Tensor, Grid]:
-    """The levels of `groups` [groups, size], and their grid: levels * grid.scale is what the weights become."""
+    """Quantize `groups` [groups, size]. Return the levels and their grid; the weights become levels * grid.scale."""
     if bits > 2:
         grid = Grid.of_rows(groups, bits, symmetric=symmetric)
         return grid.levels(groups, stochastic=stochastic), grid
@@ -31,6 +32,8 @@ def quantize(groups: Tensor, bits: int, *, symmetric: bool = True, stochastic: b
 
 @dataclass(frozen=True)
 class Quantizer:
+    """Fake-quantizes one weight matrix on its rule's schedule, with a straight-through gradient."""
+
     rule: WeightQuantization
     by_row: bool  # an embedding, of which training may hold only some rows
 
@@ -38,19 +41,19 @@ class Quantizer:
         if (float_share := float_share_at(self.rule, step)) == 1:
             return matrix
 
-        def change(x: Tensor) -> Tensor:
+        def fake_quantize(x: Tensor) -> Tensor:
             levels, grid = self._quantize(x, bits_at(self.rule, step), stochastic=training and self.rule.stochastic)
             rounded = levels.mul_(grid.scale).view_as(x)
             return rounded.lerp_(x, float_share) if float_share else rounded
 
-        return straight_through(change, matrix)
+        return straight_through(fake_quantize, matrix)
 
     def is_coarse(self, step: int) -> bool:
         """Whether the int8 graph would keep its levels."""
         return not float_share_at(self.rule, step) and bits_at(self.rule, step) <= COARSE_BITS
 
-    def coded(self, matrix: Tensor) -> tuple[Tensor, Tensor, Grid]:
-        """In the final form: each weight's code and group, both in the shape of `matrix`, and the grid."""
+    def encode(self, matrix: Tensor) -> tuple[Tensor, Tensor, Grid]:
+        """Quantize to the final bits. Return each weight's code and group, in the shape of `matrix`, and the grid."""
         levels, grid = self._quantize(matrix, self.rule.bits, stochastic=False)
         groups = torch.arange(len(levels), dtype=torch.int32, device=matrix.device)[:, None].expand_as(levels)
         return levels.sub_(grid.lowest).to(torch.uint8).view_as(matrix), groups.reshape(matrix.shape), grid
@@ -60,53 +63,51 @@ class Quantizer:
         return quantize(groups, bits, symmetric=self.rule.symmetric, stochastic=stochastic)
 
 
-MOMENTUM = 0.95
-
-
 class RunningRange(nn.Module):
-    """The range stands still during a step, so that a row's result does not depend on its batch."""
+    """A moving average of an activation's range. It is fixed within a step, so a row does not depend on its batch."""
 
-    reach: Tensor  # [2]: how far the range goes below 0, and above. Both are 0 until it has a start
+    reach: Tensor  # [2]: how far the range goes below 0, and above. Both are 0 until it is first updated
 
     def __init__(self, rule: ActivationQuantization, device: torch.device) -> None:
         super().__init__()
         self.rule = rule
         self.register_buffer("reach", torch.zeros(2, device=device))
-        self._seen: list[Tensor] = []
+        self._observed: list[Tensor] = []
 
     def observe(self, x: Tensor) -> Tensor:
         if self.training and x.numel():
             low, high = x.detach().aminmax()
-            self._seen.append(torch.stack([-low, high]).float())
+            self._observed.append(torch.stack([-low, high]).float())
         return x
 
-    def round(self, x: Tensor) -> Tensor:
+    def fake_quantize(self, x: Tensor) -> Tensor:
         grid = Grid.spanning(-self.reach[0], self.reach[1], self.rule.bits, symmetric=self.rule.symmetric)
         return straight_through(lambda x: grid.nearest(x).where(self.reach.any(), x), x)
 
-    def take_seen(self) -> Tensor:
-        """The reach of all that was observed since the last call."""
-        seen, self._seen = self._seen, []
-        return torch.stack([torch.zeros_like(self.reach), *seen]).amax(0)
+    def pop_observed(self) -> Tensor:
+        """Return the extremes observed since the last call, in the form of `reach`."""
+        observed, self._observed = self._observed, []
+        return torch.stack([torch.zeros_like(self.reach), *observed]).amax(0)
 
-    def fold(self, seen: Tensor) -> None:
-        """A step that overflowed, or that never came by this layer, does not count."""
-        moved = self.reach.lerp(seen, 1 - MOMENTUM).where(self.reach.any(), seen)
-        self.reach.copy_(moved.where(seen.isfinite().all() & seen.any(), self.reach))
+    def update(self, observed: Tensor) -> None:
+        """Move the range towards `observed`, unless the step overflowed or never reached this layer."""
+        moved = self.reach.lerp(observed, 1 - MOMENTUM).where(self.reach.any(), observed)
+        self.reach.copy_(moved.where(observed.isfinite().all() & observed.any(), self.reach))
 
-    def frozen(self) -> Rounding | None:
+    def freeze(self) -> Rounding | None:
+        """Return the static quantizer of the current range, or None if nothing was observed."""
         below, above = self.reach.tolist()
         return Rounding(self.rule.bits, self.rule.symmetric, (-below, above)) if below or above else None
 
 
 def advance(ranges: Sequence[RunningRange], world: World) -> None:
-    """Moves each towards the extremes that any process saw."""
+    """Move each range towards the extremes that any process observed."""
     if not ranges:
         return
-    own = torch.stack([each.take_seen() for each in ranges])  # [ranges, 2]
-    # Each process fills its own row, so one sum tells everything to all.
-    table = own.new_zeros(world.size, *own.shape)
-    table[world.rank] = own
-    seen = world.sum_on_device(table).amax(0)
-    for each, extremes in zip(ranges, seen, strict=True):
-        each.fold(extremes)
+    local = torch.stack([each.pop_observed() for each in ranges])  # [ranges, 2]
+    # An all-gather by summing: each process fills only its own row.
+    table = local.new_zeros(world.size, *local.shape)
+    table[world.rank] = local
+    observed = world.sum_on_device(table).amax(0)
+    for each, extremes in zip(ranges, observed, strict=True):
+        each.update(extremes)

@@ -1,4 +1,4 @@
-"""How far each rule has gone at a step."""
+"""The rules' schedules: the bits, the float share and the density at each step."""
 
 import math
 
@@ -10,11 +10,12 @@ def has_rules(recipe: Recipe) -> bool:
 
 
 def last_start(recipe: Recipe) -> int:
-    """The first step, from 0, at which every rule is in its final form."""
+    """Return the first step, from 0, at which every rule is in its final form."""
     return max(map(final_step, _rules(recipe)), default=0)
 
 
 def final_step(rule: Rule) -> int:
+    """Return the first step at which a rule is in its final form."""
     if isinstance(rule, WeightQuantization):
         drops = (rule.start_bits or rule.bits) - rule.bits
         return rule.start + max(rule.period * 2 ** (drops - 1) if drops > 0 else 0, _blended_steps(rule))
@@ -24,20 +25,21 @@ def final_step(rule: Rule) -> int:
 
 
 def bits_at(rule: WeightQuantization, step: int) -> int:
-    """From the rule's start on."""
+    """Return the bit width at a step that is not before the rule's start."""
     if not rule.start_bits or not rule.period:
         return rule.bits
     return max(rule.bits, rule.start_bits - ((step - rule.start) // rule.period).bit_length())
 
 
 def float_share_at(rule: WeightQuantization, step: int) -> float:
+    """Return the share of the float weights in their blend with the quantized ones."""
     if step < rule.start:
         return 1.0
     return 1 - rule.blend * (step - rule.start) if rule.blend and step - rule.start < _blended_steps(rule) else 0.0
 
 
 def keep_at(rule: SparsePruning | UnitPruning, step: int) -> float:
-    """The ramp is cubic (Zhu and Gupta 2017): most goes early, while there is time to recover."""
+    """Return the kept share, on a cubic ramp (Zhu and Gupta 2017) that prunes most while there is time to recover."""
     if step < rule.start:
         return 1.0
     if step >= (end := final_step(rule)):
@@ -47,13 +49,13 @@ def keep_at(rule: SparsePruning | UnitPruning, step: int) -> float:
     return 1 - (1 - rule.keep) * (1 - (1 - progress) ** 3)
 
 
-def rounded_up(x: float) -> int:
-    """0.07 * 100 is 7, whatever floats make of it."""
+def ceil_robust(x: float) -> int:
+    """Round up, ignoring floating-point error: 0.07 * 100 gives 7."""
     return math.ceil(round(x, 6))
 
 
 def _blended_steps(rule: WeightQuantization) -> int:
-    return rounded_up(1 / rule.blend) if rule.blend else 0
+    return ceil_robust(1 / rule.blend) if rule.blend else 0
 
 
 def _rules(recipe: Recipe) -> tuple[Rule, ...]:

@@ -6,17 +6,17 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from bertsmith.compression.recipe import deepspeed_schema as theirs
+from bertsmith.compression.recipe import deepspeed_schema as ds
 from bertsmith.compression.recipe.fields import (
     Fault,
-    Place,
-    as_written,
+    KeyPath,
     check_at_least,
     check_block,
     check_keys,
     check_patterns,
-    normal_keys,
-    validated,
+    format_path,
+    normalize_keys,
+    validate_as,
 )
 from bertsmith.compression.recipe.schema import (
     ActivationQuantization,
@@ -37,43 +37,46 @@ SHARED, GROUPS = "shared_parameters", "different_groups"
 EVERY_MODULE = "."
 SNIP_DENSE_RATIO = 0.1
 SNIP_KEYS = ("dense_ratio", "block_pattern", "schedule_offset_end", "schedule_offset_stride", "excluded_modules")
-BLOCKS: dict[str, Any] = {field.name: field.type for field in fields(theirs.CompressionTraining)}
+BLOCKS: dict[str, Any] = {field.name: field.type for field in fields(ds.CompressionTraining)}
 
 
 def is_deepspeed(content: dict[str, Any]) -> bool:
-    """Keys such as fp16 are no proof: people also try them in our own recipes."""
+    """Whether a config is DeepSpeed's. Keys such as fp16 are no proof: people also try them in recipes."""
     return any(normal(key) in (SECTION, "train_batch_size", "zero_optimization") for key in content)
 
 
 def from_deepspeed(content: dict[str, Any], path: Path) -> Recipe:
+    """Translate a DeepSpeed config, and log the keys that have no meaning here."""
     section, engine = _split(content)
-    ignored: list[Place] = []
-    recipe: dict[str, Any] = {"training": _training(validated(theirs.Engine, engine, ignored=ignored))}
+    ignored: list[KeyPath] = []
+    recipe: dict[str, Any] = {"training": _training(validate_as(ds.Engine, engine, ignored=ignored))}
     # The keys of every block are checked, and the values only of those that are enabled.
-    check_keys(theirs.CompressionTraining, section, (SECTION,))
-    for name, written in normal_keys(section).items():
+    check_keys(ds.CompressionTraining, section, (SECTION,))
+    for name, written in normalize_keys(section).items():
         place = (SECTION, name)
-        if not _enabled(written, place):
+        if not _is_enabled(written, place):
             continue
         if name == "channel_pruning":
             raise Fault(place, "is for convolutions, and these models have none. Disable it, or use row_pruning.")
-        block = validated(BLOCKS[name], written, place)
+        block = validate_as(BLOCKS[name], written, place)
         if name == "layer_reduction":
             recipe["layers"] = _layers(block, place)
             continue
-        recipe[name] = tuple(RULES[name](block, place))
+        recipe[name] = tuple(TRANSLATORS[name](block, place))
         if not recipe[name]:
             raise Fault(place, f"is enabled, but has no {GROUPS}. Add a group that names modules, or disable it.")
-        if isinstance(block, theirs.Sparse) and block.shared_parameters.method != "snip_momentum":
-            ignored += [(*place, SHARED, key) for key in normal_keys(normal_keys(written)[SHARED]) if key in SNIP_KEYS]
+        if isinstance(block, ds.SparsePruning) and block.shared_parameters.method != "snip_momentum":
+            ignored += [
+                (*place, SHARED, key) for key in normalize_keys(normalize_keys(written)[SHARED]) if key in SNIP_KEYS
+            ]
     if ignored:
-        names = ", ".join(as_written(place, content) for place in ignored)
+        names = ", ".join(format_path(place, content) for place in ignored)
         log.info("Ignored in %s, as they have no meaning here: %s.", path, names)
     return Recipe(**recipe)
 
 
 def _split(content: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The compression section, and the engine's keys around it."""
+    """Split a config into the compression section and the engine's keys around it."""
     sections = [key for key in content if normal(key) == SECTION]
     if len(sections) != 1:
         raise Fault((), f"looks like a DeepSpeed config, which needs one {SECTION}. It has {len(sections)}.")
@@ -86,13 +89,14 @@ def _split(content: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     return content[sections[0]], {key: value for key, value in content.items() if key not in sections}
 
 
-def _enabled(block: dict[str, Any], place: Place) -> bool:
-    if SHARED in (block := normal_keys(block)):
-        block, place = normal_keys(block[SHARED]), (*place, SHARED)
-    return validated(bool, block.get("enabled", False), (*place, "enabled"))
+def _is_enabled(block: dict[str, Any], place: KeyPath) -> bool:
+    if SHARED in (block := normalize_keys(block)):
+        block, place = normalize_keys(block[SHARED]), (*place, SHARED)
+    return validate_as(bool, block.get("enabled", False), (*place, "enabled"))
 
 
-def _training(engine: theirs.Engine) -> dict[str, Any]:
+def _training(engine: ds.Engine) -> dict[str, Any]:
+    """Translate the engine's keys into training options."""
     total, accumulate = _batches(engine)
     options = {
         "batch_size": total,
@@ -104,8 +108,8 @@ def _training(engine: theirs.Engine) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value != "auto"}
 
 
-def _batches(engine: theirs.Engine) -> tuple[int | str, int]:
-    """The examples and the micro-batches of a step."""
+def _batches(engine: ds.Engine) -> tuple[int | str, int]:
+    """Return the batch size and the number of micro-batches in a step."""
     total, micro = engine.train_batch_size, engine.train_micro_batch_size_per_gpu
     steps = 1 if engine.gradient_accumulation_steps == "auto" else engine.gradient_accumulation_steps
     if micro == "auto":
@@ -113,12 +117,12 @@ def _batches(engine: theirs.Engine) -> tuple[int | str, int]:
     if total == "auto":
         return micro * steps, steps
     if total % (micro * steps):  # the quotient is the number of GPUs
-        parts = "train_micro_batch_size_per_gpu times gradient_accumulation_steps"
-        raise Fault(("train_batch_size",), f"is {total}, but it should be a multiple of {parts}, {micro * steps}.")
+        product = "train_micro_batch_size_per_gpu times gradient_accumulation_steps"
+        raise Fault(("train_batch_size",), f"is {total}, but it should be a multiple of {product}, {micro * steps}.")
     return total, total // micro if engine.gradient_accumulation_steps == "auto" else steps
 
 
-def _precision(engine: theirs.Engine) -> str:
+def _precision(engine: ds.Engine) -> str:
     switches = [("fp16", engine.fp16.enabled), ("bf16", engine.bf16.enabled), ("bf16", engine.bfloat16.enabled)]
     chosen = {name for name, enabled in switches if enabled is True}
     if len(chosen) > 1:
@@ -128,20 +132,20 @@ def _precision(engine: theirs.Engine) -> str:
     return "fp32" if {enabled for _, enabled in switches} - {None} == {False} else "auto"
 
 
-def _layers(block: theirs.LayerReduction, place: Place) -> tuple[int, ...]:
+def _layers(block: ds.LayerReduction, place: KeyPath) -> tuple[int, ...]:
     if block.keep_number_layer not in (None, len(block.teacher_layer)):
-        found = f"is {block.keep_number_layer}, but teacher_layer names {len(block.teacher_layer)}"
-        raise Fault((*place, "keep_number_layer"), f"{found}. Make them agree.")
+        problem = f"is {block.keep_number_layer}, but teacher_layer names {len(block.teacher_layer)}"
+        raise Fault((*place, "keep_number_layer"), f"{problem}. Make them agree.")
     return block.teacher_layer
 
 
-def _patterns(written: Patterns, place: Place) -> Patterns:
+def _patterns(written: Patterns, place: KeyPath) -> Patterns:
     patterns = tuple(EVERY_MODULE if pattern == "*" else pattern for pattern in written)
     check_patterns(patterns, place)
     return patterns
 
 
-def _weights(block: theirs.Weights, place: Place) -> Iterator[WeightQuantization]:
+def _weight_rules(block: ds.WeightQuantization, place: KeyPath) -> Iterator[WeightQuantization]:
     shared, mixing = block.shared_parameters, block.shared_parameters.fp16_mixed_quantize
     gradual = not shared.quantize_weight_in_forward
     if gradual and mixing.enabled and not mixing.quantize_change_ratio:
@@ -164,7 +168,7 @@ def _weights(block: theirs.Weights, place: Place) -> Iterator[WeightQuantization
         )
 
 
-def _activations(block: theirs.Activations, place: Place) -> Iterator[ActivationQuantization]:
+def _activation_rules(block: ds.ActivationQuantization, place: KeyPath) -> Iterator[ActivationQuantization]:
     shared = block.shared_parameters
     for name, group in block.different_groups.items():
         yield ActivationQuantization(
@@ -176,7 +180,7 @@ def _activations(block: theirs.Activations, place: Place) -> Iterator[Activation
         )
 
 
-def _sparse(block: theirs.Sparse, place: Place) -> Iterator[SparsePruning]:
+def _sparse_rules(block: ds.SparsePruning, place: KeyPath) -> Iterator[SparsePruning]:
     shared = block.shared_parameters
     snip = shared.method == "snip_momentum"
     common: dict[str, Any] = {"start": shared.schedule_offset, "method": shared.method}
@@ -196,12 +200,12 @@ def _sparse(block: theirs.Sparse, place: Place) -> Iterator[SparsePruning]:
     for name, group in block.different_groups.items():
         here, keep = (*place, GROUPS, name), group.params.dense_ratio
         if snip and shared.dense_ratio not in (None, keep):
-            found = f"is {keep}, but that of {SHARED} is {shared.dense_ratio}"
-            raise Fault((*here, "params", "dense_ratio"), f"{found}. Remove the group, or the shared ratio.")
+            problem = f"is {keep}, but that of {SHARED} is {shared.dense_ratio}"
+            raise Fault((*here, "params", "dense_ratio"), f"{problem}. Remove the group, or the shared ratio.")
         yield SparsePruning(modules=_patterns(group.modules, (*here, "modules")), keep=keep, **common)
 
 
-def _rows(block: theirs.Rows | theirs.Heads, place: Place) -> Iterator[UnitPruning]:
+def _unit_rules(block: ds.RowPruning | ds.HeadPruning, place: KeyPath) -> Iterator[UnitPruning]:
     for name, group in block.different_groups.items():
         related = tuple(pattern for patterns in group.related_modules for pattern in patterns)
         yield UnitPruning(
@@ -213,15 +217,15 @@ def _rows(block: theirs.Rows | theirs.Heads, place: Place) -> Iterator[UnitPruni
         )
 
 
-def _heads(block: theirs.Heads, place: Place) -> Iterator[HeadPruning]:
-    for rule in _rows(block, place):
+def _head_rules(block: ds.HeadPruning, place: KeyPath) -> Iterator[HeadPruning]:
+    for rule in _unit_rules(block, place):
         yield HeadPruning(**vars(rule), num_heads=block.shared_parameters.num_heads)
 
 
-RULES: dict[str, Callable[[Any, Place], Iterator[Rule]]] = {
-    "weight_quantization": _weights,
-    "activation_quantization": _activations,
-    "sparse_pruning": _sparse,
-    "row_pruning": _rows,
-    "head_pruning": _heads,
+TRANSLATORS: dict[str, Callable[[Any, KeyPath], Iterator[Rule]]] = {
+    "weight_quantization": _weight_rules,
+    "activation_quantization": _activation_rules,
+    "sparse_pruning": _sparse_rules,
+    "row_pruning": _unit_rules,
+    "head_pruning": _head_rules,
 }

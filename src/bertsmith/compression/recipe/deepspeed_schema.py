@@ -25,7 +25,7 @@ class Group(Block):
     related_modules: Several[Patterns] = ()
 
 
-class Mixing(Switch):
+class MixedQuantize(Switch):
     quantize_change_ratio: Annotated[float, Field(ge=0, le=1)] = 0.001
 
 
@@ -35,7 +35,7 @@ class WeightShared(Switch):
     quantization_type: Literal["symmetric", "asymmetric"] = "symmetric"
     rounding: Literal["nearest", "stochastic"] = "nearest"
     quantize_weight_in_forward: bool = False
-    fp16_mixed_quantize: Mixing = Mixing()
+    fp16_mixed_quantize: MixedQuantize = MixedQuantize()
     quantizer_kernel: bool = False
     quantize_verbose: bool = False
 
@@ -50,7 +50,7 @@ class WeightGroup(Group):
     params: WeightParams
 
 
-class Weights(Block):
+class WeightQuantization(Block):
     shared_parameters: WeightShared
     different_groups: dict[str, WeightGroup] = field(default_factory=dict)
 
@@ -69,7 +69,7 @@ class ActivationGroup(Group):
     params: ActivationParams
 
 
-class Activations(Block):
+class ActivationQuantization(Block):
     shared_parameters: ActivationShared
     different_groups: dict[str, ActivationGroup] = field(default_factory=dict)
 
@@ -97,7 +97,7 @@ class SparseShared(Switch):
     excluded_modules: Patterns = ()
 
 
-class Sparse(Pruning):
+class SparsePruning(Pruning):
     shared_parameters: SparseShared
 
 
@@ -106,7 +106,7 @@ class RowShared(Switch):
     method: Literal["l1", "topk"] = "l1"
 
 
-class Rows(Pruning):
+class RowPruning(Pruning):
     shared_parameters: RowShared
 
 
@@ -115,18 +115,18 @@ class HeadShared(RowShared):
     num_heads: Positive | None = None
 
 
-class Heads(Pruning):
+class HeadPruning(Pruning):
     shared_parameters: HeadShared
 
 
 class CompressionTraining(Block):
     layer_reduction: LayerReduction
-    weight_quantization: Weights
-    activation_quantization: Activations
-    sparse_pruning: Sparse
-    row_pruning: Rows
-    head_pruning: Heads
-    channel_pruning: Rows
+    weight_quantization: WeightQuantization
+    activation_quantization: ActivationQuantization
+    sparse_pruning: SparsePruning
+    row_pruning: RowPruning
+    head_pruning: HeadPruning
+    channel_pruning: RowPruning
 
 
 class HalfPrecision(Block):

@@ -1,4 +1,4 @@
-"""How pydantic reads the blocks of a recipe, and how its errors are worded."""
+"""The pydantic base class of a recipe's blocks, and the wording of its validation errors."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, ConfigDict, TypeAdapter, ValidationError, 
 from bertsmith.inference.config_file import normal, suggestion
 
 T = TypeVar("T")
-Place = tuple[str | int, ...]  # keys and positions, from the top of the file
+KeyPath = tuple[str | int, ...]  # keys and positions, from the top of the file
 # A lone item is a list of one. That is not for numbers: `layers: 6` is more likely a count than the seventh layer.
 Several = Annotated[tuple[T, ...], BeforeValidator(lambda value: value if isinstance(value, list) else [value])]
 
@@ -28,16 +28,16 @@ EXPECTED = {
 
 
 class Fault(ValueError):
-    """Something wrong at a place. The complaint continues a sentence that starts with the place's name."""
+    """An invalid field. `problem` continues a sentence that starts with the field's name."""
 
-    def __init__(self, place: Place, complaint: str) -> None:
-        super().__init__(place, complaint)
-        self.place, self.complaint = place, complaint
+    def __init__(self, place: KeyPath, problem: str) -> None:
+        super().__init__(place, problem)
+        self.place, self.problem = place, problem
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(field,))
 class Block:
-    """Each subclass is a frozen dataclass, whose keys and choices a file may spell in any case and with hyphens."""
+    """A base class that makes a frozen dataclass, whose keys and choices may be spelled in any case or with hyphens."""
 
     __pydantic_config__ = ConfigDict(extra="forbid", allow_inf_nan=False)
 
@@ -45,10 +45,10 @@ class Block:
         dataclass(frozen=True, kw_only=True)(cls)
 
     def check(self) -> None:
-        """Raises a `Fault` if values that were read do not fit together."""
+        """Raise a `Fault` if the values do not fit together."""
 
     @model_validator(mode="after")
-    def _checked(self) -> Any:
+    def _run_check(self) -> Any:
         self.check()
         return self
 
@@ -59,7 +59,7 @@ class Block:
             return written
         known = list(vars(cls)["__dataclass_fields__"])
         # pydantic's error for an unknown key holds only its value, so the known keys travel as that value.
-        return {name: value if name in known else known for name, value in normal_keys(written).items()}
+        return {name: value if name in known else known for name, value in normalize_keys(written).items()}
 
     @field_validator("*", mode="wrap")
     @classmethod
@@ -72,7 +72,8 @@ class Block:
         return validate(normal(value))
 
 
-def normal_keys(written: dict[str, Any]) -> dict[str, Any]:
+def normalize_keys(written: dict[str, Any]) -> dict[str, Any]:
+    """Normalize the spelling of a mapping's keys, and refuse two spellings of one key."""
     spelled: dict[str, Any] = {}
     for key, value in written.items():
         if normal(key) in spelled:
@@ -84,48 +85,50 @@ def normal_keys(written: dict[str, Any]) -> dict[str, Any]:
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
-def validated(kind: type[T], value: Any, place: Place = (), ignored: list[Place] | None = None) -> T:
-    """Converts `value` to `kind`. An unknown key is a fault, unless there is an `ignored` to note it in."""
+def validate_as(kind: type[T], value: Any, place: KeyPath = (), ignored: list[KeyPath] | None = None) -> T:
+    """Convert `value` to `kind`. An unknown key is an error, unless there is an `ignored` list to add it to."""
     try:
         return _adapter(kind).validate_python(value)
     except ValidationError as error:
         errors = error.errors()
-    faults = [each for each in errors if ignored is None or each["type"] != UNKNOWN_KEY]
-    if faults or ignored is None:
-        raise _fault(faults, place)
+    fatal = [each for each in errors if ignored is None or each["type"] != UNKNOWN_KEY]
+    if fatal or ignored is None:
+        raise _explain(fatal, place)
     ignored += sorted(((*place, *each["loc"]) for each in errors), key=len)
     return _adapter(kind).validate_python(value, extra="ignore")
 
 
-def check_keys(kind: type[Block], value: Any, place: Place) -> None:
-    """Refuses wrong keys, whatever their values are."""
+def check_keys(kind: type[Block], value: Any, place: KeyPath) -> None:
+    """Refuse wrong keys, whatever their values are."""
     try:
         _adapter(kind).validate_python(value)
     except ValidationError as error:
-        if faults := [each for each in error.errors() if each["type"] in KEY_ERRORS]:
-            raise _fault(faults, place) from None
+        if fatal := [each for each in error.errors() if each["type"] in KEY_ERRORS]:
+            raise _explain(fatal, place) from None
 
 
-def _fault(errors: Sequence[Any], place: Place) -> Fault:
+def _explain(errors: Sequence[Any], place: KeyPath) -> Fault:
+    """Choose the most telling of pydantic's errors, and word it for the user."""
+
     def rank(error: Any) -> tuple[bool, bool]:
         # A misspelt key explains a missing one. A wrong pair should not be told that it is no number.
         return error["type"] != UNKNOWN_KEY, error["type"].endswith("_type") and isinstance(error["input"], list)
 
     error = min(errors, key=rank)
-    place, found = (*place, *error["loc"]), error["input"]
-    if isinstance(own := error.get("ctx", {}).get("error"), Fault):
-        return Fault((*place, *own.place), own.complaint)
+    place, actual = (*place, *error["loc"]), error["input"]
+    if isinstance(cause := error.get("ctx", {}).get("error"), Fault):
+        return Fault((*place, *cause.place), cause.problem)
     if error["type"] == UNKNOWN_KEY:
-        similar = suggestion(str(place[-1]), found)
-        return Fault(place, f"is not a known key.{similar} The keys there are {', '.join(found)}.")
+        similar = suggestion(str(place[-1]), actual)
+        return Fault(place, f"is not a known key.{similar} The keys there are {', '.join(actual)}.")
     if error["type"] == "missing":
         return Fault(place, "is missing. Add it.")
     expected = EXPECTED.get(error["type"], error["msg"].replace("Input", "it").partition(", unable")[0])
-    return Fault(place, f"is {str(found) or 'empty':.60}, but {expected}.")
+    return Fault(place, f"is {str(actual) or 'empty':.60}, but {expected}.")
 
 
-def as_written(place: Place, value: Any) -> str:
-    """A place's name in the spelling of the file that holds `value`, such as Sparse-Pruning[0].keep."""
+def format_path(place: KeyPath, value: Any) -> str:
+    """Format a path in the spelling of the file that holds `value`, such as Sparse-Pruning[0].keep."""
     name = ""
     for part in place:
         if isinstance(part, int):
@@ -137,7 +140,7 @@ def as_written(place: Place, value: Any) -> str:
     return name.removeprefix(".")
 
 
-def check_patterns(patterns: Sequence[str], place: Place) -> None:
+def check_patterns(patterns: Sequence[str], place: KeyPath) -> None:
     for pattern in patterns:
         try:
             re.compile(pattern)
@@ -146,12 +149,12 @@ def check_patterns(patterns: Sequence[str], place: Place) -> None:
             raise Fault(place, f"has {pattern:.60}, which is no regular expression ({error}). {remedy}") from None
 
 
-def check_block(block: str, place: Place) -> None:
-    some, colon, among = block.partition(":")
-    if colon and int(some) >= int(among):
+def check_block(block: str, place: KeyPath) -> None:
+    n, colon, m = block.partition(":")
+    if colon and int(n) >= int(m):
         raise Fault(place, f"is {block}, but N:M needs an N under M, such as 2:4.")
 
 
-def check_at_least(value: int | None, least: int, name_of_least: str, place: Place) -> None:
-    if value is not None and value < least:
-        raise Fault(place, f"is {value}, but it should be at least {name_of_least}, which is {least}.")
+def check_at_least(value: int | None, minimum: int, minimum_name: str, place: KeyPath) -> None:
+    if value is not None and value < minimum:
+        raise Fault(place, f"is {value}, but it should be at least {minimum_name}, which is {minimum}.")

@@ -1,4 +1,4 @@
-"""Reads a recipe, ours or DeepSpeed's, and writes ours."""
+"""Reads a recipe in bertsmith's or DeepSpeed's format, and writes one in bertsmith's."""
 
 from dataclasses import fields, replace
 from pathlib import Path
@@ -8,7 +8,7 @@ import yaml
 from pydantic import TypeAdapter
 
 from bertsmith.compression.recipe.deepspeed import from_deepspeed, is_deepspeed
-from bertsmith.compression.recipe.fields import Block, Fault, as_written, validated
+from bertsmith.compression.recipe.fields import Block, Fault, format_path, validate_as
 from bertsmith.compression.recipe.schema import Recipe
 from bertsmith.errors import InputError
 from bertsmith.inference.config_file import normal, read_config_file
@@ -33,11 +33,11 @@ def read_recipe(path: Path) -> Recipe:
     try:
         if is_deepspeed(content):
             return from_deepspeed(content, path)
-        recipe = validated(Recipe, content)
-        return replace(recipe, training=_training(recipe.training))
-    except Fault as fault:
-        place = f": {as_written(fault.place, content)}" if fault.place else ""
-        raise InputError(f"{subject}{place} {fault.complaint}") from None
+        recipe = validate_as(Recipe, content)
+        return replace(recipe, training=_validate_training(recipe.training))
+    except Fault as error:
+        place = f": {format_path(error.place, content)}" if error.place else ""
+        raise InputError(f"{subject}{place} {error.problem}") from None
 
 
 def write_recipe(path: Path, recipe: Recipe, remark: str = "") -> None:
@@ -47,8 +47,9 @@ def write_recipe(path: Path, recipe: Recipe, remark: str = "") -> None:
         file.write_text(f"# {remark}\n{text}" if remark else text, encoding="utf-8")
 
 
-def _training(written: dict[str, Any]) -> dict[str, Any]:
-    options = validated(_Training, written, ("training",))
+def _validate_training(written: dict[str, Any]) -> dict[str, Any]:
+    """Validate the `training` block, and return the options that it sets."""
+    options = validate_as(_Training, written, ("training",))
     given = {name: getattr(options, name) for name in map(normal, written)}
     for group in Options.rivals:
         if len(rivals := [name for name in group if name in given]) > 1:

@@ -1,4 +1,4 @@
-"""Folders that are made from a corpus once, by whichever process comes first, and then reused."""
+"""A cache of folders that are built from a corpus once, by whichever process comes first."""
 
 import hashlib
 import json
@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 
 class DamagedError(Exception):
-    """What is in the cache cannot be used, and is to be made again."""
+    """A cached folder cannot be used, and must be rebuilt."""
 
 
 def cache_folder(cache: Location | None, *key: str | int) -> Path:
@@ -35,8 +35,8 @@ def cache_folder(cache: Location | None, *key: str | int) -> Path:
     return Path(cache, hashlib.sha256(json.dumps(key).encode()).hexdigest()[:NAME_LENGTH])
 
 
-def made_once(folder: Path, make: Callable[[Path], None], read: Callable[[Path], T]) -> tuple[T, bool]:
-    """What `read` finds in the folder, and whether it was there already. `make` fills an empty folder."""
+def read_or_build(folder: Path, make: Callable[[Path], None], read: Callable[[Path], T]) -> tuple[T, bool]:
+    """Read a cached folder, after `make` has filled it if need be. Return the result, and whether it was cached."""
     with suppress(DamagedError):  # before the lock, so that a cache which cannot be written still serves
         if _exists(folder):
             return read(folder), True
@@ -59,17 +59,17 @@ def made_once(folder: Path, make: Callable[[Path], None], read: Callable[[Path],
 
 
 def _exists(folder: Path) -> bool:
-    with _explaining_refusal(folder):
+    with _explain_os_errors(folder):
         if folder.exists():
-            next(folder.iterdir(), None)  # another user's is not damaged, only closed
+            next(folder.iterdir(), None)  # another user's folder is unreadable, not damaged
         return folder.exists()
 
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """The lock is the operating system's, so it goes with a process that is killed."""
+    """Hold an operating-system lock on a folder, which is released even if the process is killed."""
     with ExitStack() as release:
-        with _explaining_refusal(folder), explaining_full_disk(folder):
+        with _explain_os_errors(folder), explaining_full_disk(folder):
             folder.parent.mkdir(PRIVATE, parents=True, exist_ok=True)
             try:
                 release.enter_context(_lock(folder).acquire(blocking=False))
@@ -84,17 +84,17 @@ def _lock(folder: Path) -> FileLock:
 
 
 def _remove_leftovers(locked: Path) -> None:
-    """Also those of other corpora, which may never be asked for again."""
+    """Remove the unfinished folders of killed runs, also for other corpora, which may never be used again."""
     cache = locked.parent
     remove_partials(cache, locked.name)
     for partial in list(cache.glob(f".*{PARTIAL}")):
-        if found := re.match(rf"\.([0-9a-f]{{{NAME_LENGTH}}})\.", partial.name):
-            with suppress(Timeout, PermissionError), _lock(cache / found[1]).acquire(blocking=False):
-                remove_partials(cache, found[1])
+        if match := re.match(rf"\.([0-9a-f]{{{NAME_LENGTH}}})\.", partial.name):
+            with suppress(Timeout, PermissionError), _lock(cache / match[1]).acquire(blocking=False):
+                remove_partials(cache, match[1])
 
 
 @contextmanager
-def _explaining_refusal(folder: Path) -> Iterator[None]:
+def _explain_os_errors(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

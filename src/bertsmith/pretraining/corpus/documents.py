@@ -18,6 +18,7 @@ from bertsmith.data.schema.opening import Schema, opened
 from bertsmith.errors import InputError
 from bertsmith.options import CorpusOptions, DataOptions
 from bertsmith.pretraining.corpus.files import CorpusFile
+from bertsmith.registry import DEFAULT_TASK
 
 log = logging.getLogger(__name__)
 
@@ -29,12 +30,13 @@ LANGUAGE = "en"  # chooses the abbreviations; the full stops of all scripts are 
 Sentence = tuple[int, str]  # the number of its line, or of its paragraph's first, and its text
 
 
-def one_a_line(lines: Iterable[Line]) -> Iterator[Sentence]:
+def split_lines(lines: Iterable[Line]) -> Iterator[Sentence]:
+    """Take each non-blank line as a sentence."""
     return ((number, text) for number, line in lines if (text := line.strip()))
 
 
 def split_sentences(lines: Iterable[Line]) -> Iterator[Sentence]:
-    """A blank line ends a sentence, and a line break does not. Runs of white space become one space."""
+    """Split paragraphs into sentences. A blank line ends one, a line break does not, and white space is collapsed."""
     for block in blocks(lines):
         number, first = next(block)
         for sentence in _split(chain([first], (line for _, line in block))):
@@ -43,7 +45,7 @@ def split_sentences(lines: Iterable[Line]) -> Iterator[Sentence]:
 
 
 def blocks(lines: Iterable[Line]) -> Iterator[Iterator[Line]]:
-    """The runs of lines that are not blank. Each must be read before the next is taken."""
+    """Group the lines into paragraphs. Each must be read before the next is taken."""
     return (block for filled, block in groupby(lines, lambda line: bool(line[1].strip())) if filled)
 
 
@@ -68,7 +70,7 @@ Splitter = Callable[[Iterable[Line]], Iterator[Sentence]]
 
 
 class Document(NamedTuple):
-    """It may be larger than memory, so its sentences are a stream, to be read before the next document is taken."""
+    """A stream of sentences, since it may not fit into memory. Read it before taking the next document."""
 
     file: CorpusFile
     unit: str  # what the numbers of its sentences count, for messages
@@ -79,11 +81,12 @@ class Document(NamedTuple):
 
 
 def documents(files: Iterable[CorpusFile], options: CorpusOptions) -> Iterator[Document]:
-    split = one_a_line if options.sentences == "lines" else split_sentences
+    """Stream the documents of text files and tables."""
+    split = split_lines if options.sentences == "lines" else split_sentences
     for file in files:
         try:
             if file.path.stat().st_size:  # an export in shards may have empty ones
-                yield from (_of_table if file.is_table else _of_text)(file, options, split)
+                yield from (_table_documents if file.is_table else _text_documents)(file, options, split)
         except InputError as error:
             if file.named:
                 raise
@@ -91,11 +94,11 @@ def documents(files: Iterable[CorpusFile], options: CorpusOptions) -> Iterator[D
 
 
 def document_rule(file: CorpusFile, options: CorpusOptions) -> str:
-    """What a document is in a text file."""
+    """Say what a document is in a text file: a line, a block of lines, or the file."""
     return options.documents if options.documents != "auto" else "blocks" if file.named else "files"
 
 
-def _of_text(file: CorpusFile, options: CorpusOptions, split: Splitter) -> Iterator[Document]:
+def _text_documents(file: CorpusFile, options: CorpusOptions, split: Splitter) -> Iterator[Document]:
     rule = document_rule(file, options)
     unit = "line" if "lines" in (rule, options.sentences) else "paragraph at line"
     with open_bytes(file.path) as binary, open_text(binary, options.encoding) as text:
@@ -103,16 +106,16 @@ def _of_text(file: CorpusFile, options: CorpusOptions, split: Splitter) -> Itera
         parts: dict[str, Iterable[Iterable[Line]]] = {
             "files": [lines],
             "blocks": blocks(lines),
-            "lines": (line for _, line in groupby(one_a_line(lines), itemgetter(0))),
+            "lines": (line for _, line in groupby(split_lines(lines), itemgetter(0))),
         }
         for part in parts[rule]:
             yield Document(file, unit, split(part))
 
 
-def _of_table(file: CorpusFile, options: CorpusOptions, split: Splitter) -> Iterator[Document]:
+def _table_documents(file: CorpusFile, options: CorpusOptions, split: Splitter) -> Iterator[Document]:
     reading = DataOptions(text=options.text, no_header=options.no_header, encoding=options.encoding)
     # With no task named, a table of words and tags would be regrouped into sentences.
-    with opened(file.path, reading, Schema(task="classification"), labelled=False) as (table, reading, _):
+    with opened(file.path, reading, Schema(task=DEFAULT_TASK), labelled=False) as (table, reading, _):
         columns = text_columns(table, reading, None)
         announce(table, named(table, columns, None))
         header = None if options.no_header else list(map(fold, table.names))

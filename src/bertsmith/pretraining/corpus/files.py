@@ -1,4 +1,4 @@
-"""Which files a corpus consists of."""
+"""Finds the files of a corpus."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -29,6 +29,7 @@ class CorpusFile:
 
 
 def corpus_files(locations: Sequence[Location]) -> list[CorpusFile]:
+    """List the named files, and the text files and tables in the named folders."""
     if not locations:
         raise InputError("No corpus is given. Name text files, tables of texts, or folders of them.")
     return [file for location in locations for file in _files(location)]
@@ -69,10 +70,10 @@ def _in_folder(folder: Path) -> list[CorpusFile]:
     return files
 
 
-def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
-    """Follows links, but not back into a folder that is being walked."""
-    if (real := folder.resolve()) in above:
+def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
+    """Yield a folder's files in order. Follow links, but not back into a folder that is being walked."""
+    if (real := folder.resolve()) in ancestors:
         return
     for path in sorted(folder.iterdir(), key=lambda path: path.name):  # Windows would sort paths without their case
         if not path.name.startswith(HIDDEN):
-            yield from _walk(path, above | {real}) if path.is_dir() else [path]
+            yield from _walk(path, ancestors | {real}) if path.is_dir() else [path]

@@ -1,4 +1,4 @@
-"""From documents to batches of tokenized sentences, with what the objectives need to know of the source text."""
+"""Tokenizes documents into batches of sentences, and flags capitals and word starts for the objectives."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ from bertsmith.pretraining.corpus.store import CAPITAL, WORD_START
 
 
 @dataclass(frozen=True)
-class Pieces:
+class TokenizedSentences:
     """Consecutive sentences, some of which may have no token."""
 
     ids: np.ndarray  # [tokens]
@@ -31,11 +31,11 @@ class _Sentence(NamedTuple):
     text: str
     document_number: int
     document: Document
-    place: int
+    line: int
 
     @property
     def where(self) -> str:
-        return self.document.where(self.place)
+        return self.document.where(self.line)
 
 
 class CorpusTokenizer:
@@ -53,12 +53,13 @@ class CorpusTokenizer:
         # To these, a word that follows a space is another token than one that starts a text.
         self._joiner = " " if '"ByteLevel"' in json.dumps(settings["pre_tokenizer"]) else ""
 
-    def pieces(self, corpus: Corpus) -> Iterator[Pieces]:
+    def tokenize(self, corpus: Corpus) -> Iterator[TokenizedSentences]:
+        """Stream a corpus as batches of tokenized sentences."""
         batch, characters = [], 0
         for number, document in enumerate(corpus.documents()):
             joiner = ""
-            for place, text in document.sentences:
-                batch.append(_Sentence(joiner + text, number, document, place))
+            for line, text in document.sentences:
+                batch.append(_Sentence(joiner + text, number, document, line))
                 joiner = self._joiner
                 characters += len(text)
                 if len(batch) == CHUNK_ROWS or characters >= CHUNK_CHARACTERS:
@@ -67,7 +68,7 @@ class CorpusTokenizer:
         if batch:
             yield self._encode(batch)
 
-    def _encode(self, batch: Sequence[_Sentence]) -> Pieces:
+    def _encode(self, batch: Sequence[_Sentence]) -> TokenizedSentences:
         texts = [sentence.text for sentence in batch]
         with naming_rows(lambda row: batch[row].where), finding_unknown_words(self._tokenizer, list(zip(texts)), 0):
             rows = self._tokenizer.encode_batch(texts, add_special_tokens=False)
@@ -82,12 +83,13 @@ class CorpusTokenizer:
             ids[special] = self.unknown
         flags = CAPITAL * _capitals(texts, rows, sentence_of) | WORD_START * _word_starts(rows, sentence_of)
         numbers = np.array([sentence.document_number for sentence in batch])
-        return Pieces(ids, flags, lengths, numbers, sum(map(len, texts)))
+        return TokenizedSentences(ids, flags, lengths, numbers, sum(map(len, texts)))
 
 
 def _capitals(texts: Sequence[str], rows: Sequence[Encoding], sentence_of: np.ndarray) -> np.ndarray:
+    """Flag the tokens whose source text has a capital letter."""
     upper = np.strings.isupper(np.frombuffer("".join(texts).encode("utf-32-le"), "<U1"))
-    if not upper.any():  # as in codes; fetching the offsets is the dear part
+    if not upper.any():  # as in codes; fetching the offsets is the slow part
         return np.zeros(len(sentence_of), bool)
     sizes = np.fromiter(map(len, texts), np.int64)
     offsets = np.fromiter(chain.from_iterable(chain.from_iterable(row.offsets for row in rows)), np.int64)

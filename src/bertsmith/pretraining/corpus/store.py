@@ -15,7 +15,9 @@ CAPITAL, WORD_START = 1, 2  # bits of `flags`
 
 
 @dataclass(frozen=True)
-class Sizes:
+class StoreSizes:
+    """The counts in store.json, from which the length of every array follows."""
+
     vocabulary: int
     documents: int
     sentences: int
@@ -23,27 +25,27 @@ class Sizes:
     terms: int  # the distinct pieces of each document, summed
 
     def arrays(self) -> dict[str, tuple[str, int]]:
-        """By name, the type and length of each array."""
-        piece = "<u2" if self.vocabulary <= 2**16 else "<u4"
+        """Return the dtype and length of each array, by name."""
+        id_type = "<u2" if self.vocabulary <= 2**16 else "<u4"
         return {
-            "ids": (piece, self.tokens),
+            "ids": (id_type, self.tokens),
             "flags": ("u1", self.tokens),
             "sentences": ("<i8", self.sentences + 1),
             "documents": ("<i8", self.documents + 1),
             "counts": ("<i8", self.vocabulary),
             "idf": ("<f8", self.vocabulary),
             "term_offsets": ("<i8", self.documents + 1),
-            "terms": (piece, self.terms),
+            "terms": (id_type, self.terms),
             "term_counts": ("<u4", self.terms),
         }
 
 
 class Store:
-    """Read-only memory maps, which all processes on a machine share."""
+    """A tokenized corpus as read-only memory maps, which all processes on a machine share."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        arrays = {name: _mapped(array_file(folder, name), *form) for name, form in _sizes(folder).arrays().items()}
+        arrays = {name: _memmap(array_file(folder, name), *form) for name, form in _read_sizes(folder).arrays().items()}
         self.ids = arrays["ids"]  # [tokens], without special tokens
         self.flags = arrays["flags"]  # [tokens]
         self.sentences = arrays["sentences"]  # [sentences + 1] offsets into `ids`; none is empty
@@ -55,7 +57,7 @@ class Store:
         self._term_counts = arrays["term_counts"]
 
     def term_counts(self, document: int) -> tuple[np.ndarray, np.ndarray]:
-        """The document's distinct pieces, sorted, and the count of each."""
+        """Return a document's distinct tokens, sorted, and the count of each."""
         span = slice(self._term_offsets[document], self._term_offsets[document + 1])
         return self._terms[span], self._term_counts[span]
 
@@ -64,23 +66,23 @@ def array_file(folder: Path, name: str) -> Path:
     return folder / f"{name}.bin"
 
 
-def describe(folder: Path, sizes: Sizes) -> None:
+def write_sizes(folder: Path, sizes: StoreSizes) -> None:
     write_json(folder / DESCRIPTION, {"format_version": FORMAT_VERSION, **asdict(sizes)})
 
 
-def _sizes(folder: Path) -> Sizes:
+def _read_sizes(folder: Path) -> StoreSizes:
     try:
         described = read_json(folder / DESCRIPTION)
     except InputError:
         described = {}
     refuse_newer(folder / DESCRIPTION, described.get("format_version"), FORMAT_VERSION)
-    names = [field.name for field in fields(Sizes)]
+    names = [field.name for field in fields(StoreSizes)]
     if not all(isinstance(described.get(name), int) for name in ("format_version", *names)):
         raise DamagedError(f"{DESCRIPTION} cannot be read")
-    return Sizes(*(described[name] for name in names))
+    return StoreSizes(*(described[name] for name in names))
 
 
-def _mapped(path: Path, kind: str, length: int) -> np.ndarray:
-    if not path.is_file() or path.stat().st_size != length * np.dtype(kind).itemsize:
+def _memmap(path: Path, dtype: str, length: int) -> np.ndarray:
+    if not path.is_file() or path.stat().st_size != length * np.dtype(dtype).itemsize:
         raise DamagedError(f"{path.name} is missing or has the wrong size")
-    return np.asarray(np.memmap(path, kind, "r"))
+    return np.asarray(np.memmap(path, dtype, "r"))

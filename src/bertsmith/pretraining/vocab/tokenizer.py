@@ -1,6 +1,4 @@
-"""The tokenizer of a model that starts from nothing: one trained on the corpus, or a named one.
-
-Each comes with the contents of its tokenizer_config.json."""
+"""Trains or loads the tokenizer of a new model. Each comes with the contents of its tokenizer_config.json."""
 
 import logging
 from pathlib import Path
@@ -15,12 +13,12 @@ from bertsmith.inference.hub import VOCABULARY_FILES, find_folder
 from bertsmith.inference.manifest import read_manifest
 from bertsmith.model.io.tokenizer_files import converted_tokenizer, saved_tokenizer
 from bertsmith.options import Location
-from bertsmith.pretraining.corpus.cache import DamagedError, cache_folder, made_once
-from bertsmith.pretraining.corpus.corpus import Corpus, no_text
+from bertsmith.pretraining.corpus.cache import DamagedError, cache_folder, read_or_build
+from bertsmith.pretraining.corpus.corpus import Corpus, no_text_error
 from bertsmith.pretraining.vocab.wordpiece import (
     SPECIAL_TOKENS,
-    learned_wordpiece,
     spread_sample,
+    train_wordpiece,
     wordpiece,
     wordpiece_settings,
 )
@@ -32,21 +30,23 @@ ROBERTA_TOKENS = dict(zip(SPECIAL_TOKENS, ("<pad>", "<unk>", "<s>", "</s>", "<ma
 
 
 def trained_tokenizer(corpus: Corpus, vocab_size: int, cache: Location | None) -> tuple[Tokenizer, dict[str, Any]]:
+    """Train a WordPiece tokenizer on the corpus, or take it from the cache."""
+
     def train(folder: Path) -> None:
         log.info(f"Training a tokenizer on {corpus.name}.")
         sample = spread_sample(text for document in corpus.documents() for _, text in document.sentences)
-        tokenizer = learned_wordpiece(sample, vocab_size)
+        tokenizer = train_wordpiece(sample, vocab_size)
         if tokenizer.get_vocab_size() == len(SPECIAL_TOKENS):
-            raise no_text(corpus.name)
+            raise no_text_error(corpus.name)
         (folder / "tokenizer.json").write_text(tokenizer.to_str(), encoding="utf-8")
 
     folder = cache_folder(cache, "tokenizer", METHOD_VERSION, corpus.fingerprint, vocab_size)
-    tokenizer, reused = made_once(folder, train, _cached)
+    tokenizer, reused = read_or_build(folder, train, _read_cached)
     log.info(f"A tokenizer of {tokenizer.get_vocab_size():,} pieces, {'reused from' if reused else 'kept in'} {folder}")
     return tokenizer, wordpiece_settings(lowercase=True)
 
 
-def _cached(folder: Path) -> Tokenizer:
+def _read_cached(folder: Path) -> Tokenizer:
     try:
         return read_tokenizer(folder)
     except InputError:
@@ -54,6 +54,7 @@ def _cached(folder: Path) -> Tokenizer:
 
 
 def named_tokenizer(location: Location) -> tuple[Tokenizer, dict[str, Any]]:
+    """Load --tokenizer: a model, a tokenizer.json or a vocab.txt."""
     file = Path(location) if Path(location).is_file() else None
     if not file and Path(location).suffix in (".json", ".txt") and not Path(location).is_dir():
         raise InputError(f"There is no tokenizer file {location}. Check the path.")
@@ -68,7 +69,7 @@ def named_tokenizer(location: Location) -> tuple[Tokenizer, dict[str, Any]]:
 
 
 def _from_json(file: Path) -> tuple[Tokenizer, dict[str, Any]]:
-    """The file does not say which special token is for what, so they must have the usual names."""
+    """Load a tokenizer.json. It does not give the special tokens' roles, so they must have the usual names."""
     try:
         tokenizer = Tokenizer.from_file(str(file))
     except Exception as error:  # the tokenizers library raises plain Exception

@@ -1,4 +1,4 @@
-"""Word vectors in .npy and .npz files.
+"""Reads word vectors from .npy and .npz files.
 
 numpy parses the headers. The values are read here, since `numpy.load` allocates whatever a header promises, and
 reads all of a stack in an archive.
@@ -22,13 +22,13 @@ from bertsmith.data.formats.files import BLOCK, damaged
 from bertsmith.data.formats.header import shown
 from bertsmith.data.formats.limits import MAX_COLUMNS, MAX_RATIO, MAX_WORDS, allowed_bytes
 from bertsmith.errors import InputError
-from bertsmith.pretraining.vocab.pickles import OF_ARCHIVE, OF_ARRAY, OF_TENSOR, conversion
+from bertsmith.pretraining.vocab.pickles import CONVERT_ARCHIVE, CONVERT_ARRAY, CONVERT_TENSOR, conversion_error
 
 NPY, ZIP = b"\x93NUMPY", b"PK\x03\x04"
 HEADER_BYTES = 4096
 SPECIAL_ROWS = 4  # a matrix may have rows for the special tokens too
 # zipfile raises RuntimeError for a password. A header is a Python literal, and fails in all the ways that those do.
-DAMAGE = (
+READ_ERRORS = (
     BadZipFile, zlib.error, EOFError, OSError, RuntimeError, OverflowError,
     ValueError, TypeError, LookupError, SyntaxError, TokenError,
 )  # fmt: skip
@@ -52,28 +52,29 @@ class _Array:
 
 
 def read_arrays(file: IO[bytes], source: str, index: int | None, encoding: str) -> tuple[np.ndarray, list[str] | None]:
+    """Read the matrix that `index` chooses, and the words if the file has any."""
     zipped = file.read(len(ZIP)) == ZIP
     try:
         size = file.seek(0, io.SEEK_END)
-        arrays = _members(ZipFile(file), source) if zipped else [_array("", lambda: nullcontext(file), size)]
+        arrays = _list_arrays(ZipFile(file), source) if zipped else [_read_header("", lambda: nullcontext(file), size)]
         if any(each.dtype.hasobject for each in arrays):
-            raise conversion(source, OF_ARCHIVE if zipped else OF_ARRAY)
-        matrix = _matrix(*_chosen(arrays, source, index), source)
-        return matrix, _words(arrays, len(matrix), source, encoding)
+            raise conversion_error(source, CONVERT_ARCHIVE if zipped else CONVERT_ARRAY)
+        matrix = _read_matrix(*_choose_matrix(arrays, source, index), source)
+        return matrix, _read_words(arrays, len(matrix), source, encoding)
     except InputError:
         raise
-    except DAMAGE as error:
+    except READ_ERRORS as error:
         raise damaged(source, ".npz" if zipped else ".npy", error) from None
 
 
-def single_matrix(source: str) -> InputError:
+def single_matrix_error(source: str) -> InputError:
     return InputError(f"{source} holds a single matrix. Leave out --vectors-index.")
 
 
-def _members(archive: ZipFile, source: str) -> list[_Array]:
+def _list_arrays(archive: ZipFile, source: str) -> list[_Array]:
     members = archive.infolist()
     if any(each.filename.endswith("/data.pkl") for each in members):
-        raise conversion(source, OF_TENSOR)
+        raise conversion_error(source, CONVERT_TENSOR)
     members = [each for each in members if each.filename.endswith(".npy")]
     # zipfile unpacks the other methods with no bound on memory.
     if not members or any(each.compress_type not in (ZIP_STORED, ZIP_DEFLATED) for each in members):
@@ -83,10 +84,10 @@ def _members(archive: ZipFile, source: str) -> list[_Array]:
             f"{source} unpacks to more than {MAX_RATIO} times its size, as a zip bomb does. If you trust it, save it "
             "without compression."
         )
-    return [_array(each.filename[:-4], partial(archive.open, each), each.file_size) for each in members]
+    return [_read_header(each.filename[:-4], partial(archive.open, each), each.file_size) for each in members]
 
 
-def _array(name: str, opener: Opener, size: int) -> _Array:
+def _read_header(name: str, opener: Opener, size: int) -> _Array:
     with opener() as file:
         file.seek(0)
         start = io.BytesIO(file.read(HEADER_BYTES))
@@ -99,26 +100,26 @@ def _array(name: str, opener: Opener, size: int) -> _Array:
     return _Array(name, opener, start.tell(), shape, fortran, dtype)
 
 
-def _chosen(arrays: Sequence[_Array], source: str, index: int | None) -> tuple[_Array, int]:
-    """The array, and the matrix's place in it."""
+def _choose_matrix(arrays: Sequence[_Array], source: str, index: int | None) -> tuple[_Array, int]:
+    """Return the array that holds matrix `index`, and the matrix's index within it."""
     numeric = [each for each in arrays if each.matrices]
     if not numeric:
-        found = shown(f"{each.dtype.name} {list(each.shape)}" for each in arrays)
-        raise InputError(f"{source} holds {found}. Save numbers as [words, width], or a stack as [n, words, width].")
+        actual = shown(f"{each.dtype.name} {list(each.shape)}" for each in arrays)
+        raise InputError(f"{source} holds {actual}. Save numbers as [words, width], or a stack as [n, words, width].")
     if len(numeric) == 1 and len(numeric[0].shape) == 2:
         if index is not None:
-            raise single_matrix(source)
+            raise single_matrix_error(source)
         return numeric[0], 0
     total = 0
     for each in numeric:
         if index is not None and 0 <= index - total < each.matrices:
             return each, index - total
         total += each.matrices
-    held = f"the matrices {shown(each.name for each in numeric)}" if len(numeric) > 1 else "a stack of matrices"
-    raise InputError(f"{source} holds {held}. Choose one with --vectors-index, from 0 to {total - 1}.")
+    content = f"the matrices {shown(each.name for each in numeric)}" if len(numeric) > 1 else "a stack of matrices"
+    raise InputError(f"{source} holds {content}. Choose one with --vectors-index, from 0 to {total - 1}.")
 
 
-def _matrix(array: _Array, index: int, source: str) -> np.ndarray:
+def _read_matrix(array: _Array, index: int, source: str) -> np.ndarray:
     rows, width = array.shape[-2:]
     if rows > MAX_WORDS + SPECIAL_ROWS or width > MAX_COLUMNS:
         raise InputError(
@@ -135,12 +136,12 @@ def _matrix(array: _Array, index: int, source: str) -> np.ndarray:
             part = values[start : start + block]
             part[:] = np.frombuffer(file.read(len(part) * step * item), array.dtype, len(part) * step)[first::step]
     matrix = np.ascontiguousarray(values.reshape((rows, width), order="F" if array.fortran else "C"))
-    if not (finite := np.isfinite(matrix).all(1)).all():
-        raise InputError(f"{source}, row {finite.argmin()} (from 0): a number is not finite. Replace it.")
+    if not (check_finite := np.isfinite(matrix).all(1)).all():
+        raise InputError(f"{source}, row {check_finite.argmin()} (from 0): a number is not finite. Replace it.")
     return matrix
 
 
-def _words(arrays: Sequence[_Array], rows: int, source: str, encoding: str) -> list[str] | None:
+def _read_words(arrays: Sequence[_Array], rows: int, source: str, encoding: str) -> list[str] | None:
     lists = [each for each in arrays if each.dtype.kind in "US" and len(each.shape) == 1]
     if not lists:
         return None

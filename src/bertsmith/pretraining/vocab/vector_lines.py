@@ -1,4 +1,4 @@
-"""Word vectors as GloVe, word2vec and fastText write them in text: a word and its numbers on each line."""
+"""Reads word vectors in the text format of GloVe, word2vec and fastText: a word and its numbers on each line."""
 
 import logging
 import re
@@ -17,55 +17,58 @@ log = logging.getLogger(__name__)
 
 COUNTS = re.compile(r" *([0-9]{1,18}) +([0-9]{1,18})")
 FRACTION = re.compile(r"(-)?\d+\.\d+([eE][-+]?\d+)?")
-LAYOUT = "Write a word and its numbers on each line, with spaces between."
+FORMAT_HINT = "Write a word and its numbers on each line, with spaces between."
 
 
-def read_vector_lines(lines: Iterator[Line], source: str, wanted: Set[str] | None) -> tuple[np.ndarray, list[str]]:
-    # Only spaces and tabs part the fields: the published files have other white space as words.
+def read_vector_lines(lines: Iterator[Line], source: str, keep: Set[str] | None) -> tuple[np.ndarray, list[str]]:
+    """Return the matrix and the words, of only the `keep` words if they are given."""
+    # Only spaces and tabs separate the fields: the published files have other white space as words.
     lines = ((number, text) for number, line in lines if (text := line.replace("\t", " ").rstrip(" \n")))
     start, first = next(lines, (0, ""))
     if counts := COUNTS.fullmatch(first):
-        promised, width = map(int, counts.groups())
-        _check_count(promised if wanted is None else 0, source)
+        expected, width = map(int, counts.groups())
+        _check_count(expected if keep is None else 0, source)
     else:
         fields = first.split(" ")[1:]
         width = sum(map(bool, fields[next((at for at, x in enumerate(fields) if NUMBER.fullmatch(x)), len(fields)) :]))
         lines = chain([(start, first)], lines)
     if not 0 < width <= MAX_COLUMNS:
-        raise InputError(f"{source} does not start with a vector of 1 to {MAX_COLUMNS:,} numbers. {LAYOUT}")
+        raise InputError(f"{source} does not start with a vector of 1 to {MAX_COLUMNS:,} numbers. {FORMAT_HINT}")
 
     words: list[str] = []
-    values, places, total, fractions, signed = array("f"), array("q"), 0, 0, False
+    values, line_numbers, total, fractions, signed = array("f"), array("q"), 0, 0, False
     for number, line in lines:
         total += 1
-        if not (parts := _parts(line, width)):
-            found = sum(bool(NUMBER.fullmatch(field)) for field in line.split(" ")[1:])
+        if not (parts := _split_line(line, width)):
+            actual = sum(bool(NUMBER.fullmatch(field)) for field in line.split(" ")[1:])
             raise InputError(
                 f"{source}, line {number}: expected a word and {width} numbers, going by line {start}, but found "
-                f"{found}. Correct the line, or remove it."
+                f"{actual}. Correct the line, or remove it."
             )
         if fraction := FRACTION.fullmatch(parts[0]):
             fractions, signed = fractions + 1, signed or any(fraction.groups())
-        if wanted is None or parts[0] in wanted:
-            values.extend(_numbers(parts[1], source, number))
+        if keep is None or parts[0] in keep:
+            values.extend(_parse_numbers(parts[1], source, number))
             words.append(parts[0])
-            places.append(number)
+            line_numbers.append(number)
             _check_count(len(words), source)
     if not total:
-        raise InputError(f"{source} has no vectors below its first line. {LAYOUT}")
+        raise InputError(f"{source} has no vectors below its first line. {FORMAT_HINT}")
     # Codes of diagnoses, such as 401.9, are words; but those have neither a sign nor an exponent.
     if not counts and fractions == total and signed:
-        raise InputError(f"{source} has no words, only numbers. {LAYOUT} Or save the matrix with numpy.save.")
-    if counts and total != promised:
-        log.warning(f"{source} has {total:,} vectors, although line {start} says {promised:,}. Is it complete?")
+        raise InputError(f"{source} has no words, only numbers. {FORMAT_HINT} Or save the matrix with numpy.save.")
+    if counts and total != expected:
+        log.warning(f"{source} has {total:,} vectors, although line {start} says {expected:,}. Is it complete?")
     matrix = np.frombuffer(values, np.float32).reshape(-1, width)
-    if not (finite := np.isfinite(matrix).all(1)).all():
-        raise InputError(f"{source}, line {places[finite.argmin()]}: a number is not finite. Remove the line.")
+    if not (check_finite := np.isfinite(matrix).all(1)).all():
+        raise InputError(
+            f"{source}, line {line_numbers[check_finite.argmin()]}: a number is not finite. Remove the line."
+        )
     return matrix, words
 
 
-def _parts(line: str, width: int) -> tuple[str, str] | None:
-    """The word, and the text of its numbers."""
+def _split_line(line: str, width: int) -> tuple[str, str] | None:
+    """Split a line into the word and the text of its numbers, or return None if it has the wrong count."""
     if line.count(" ") == width:
         word, _, numbers = line.partition(" ")
         return word, numbers
@@ -76,7 +79,7 @@ def _parts(line: str, width: int) -> tuple[str, str] | None:
     return " ".join(fields[:-width]), " ".join(fields[-width:])
 
 
-def _numbers(text: str, source: str, number: int) -> Iterator[float]:
+def _parse_numbers(text: str, source: str, number: int) -> Iterator[float]:
     for field in text.split(" "):
         try:
             yield float(field)

@@ -1,4 +1,4 @@
-"""Word vectors. A file's first bytes say what it is, since these files go by all sorts of names."""
+"""Reads word vectors. The first bytes tell the format, since these files go by all sorts of names."""
 
 import re
 from collections.abc import Collection
@@ -10,8 +10,8 @@ import numpy as np
 from bertsmith.data.formats.files import numbered, open_bytes, open_text, random_access
 from bertsmith.errors import InputError
 from bertsmith.options import Location
-from bertsmith.pretraining.vocab.pickles import PICKLE, refused_pickle
-from bertsmith.pretraining.vocab.vector_arrays import NPY, ZIP, read_arrays, single_matrix
+from bertsmith.pretraining.vocab.pickles import PICKLE, pickle_error
+from bertsmith.pretraining.vocab.vector_arrays import NPY, ZIP, read_arrays, single_matrix_error
 from bertsmith.pretraining.vocab.vector_lines import read_vector_lines
 
 # A line of counts and then bytes that no text has; or fastText's magic number.
@@ -25,7 +25,7 @@ class Vectors:
 
 
 def read_vectors(path: Location, index: int | None, encoding: str, wanted: Collection[str] | None = None) -> Vectors:
-    """Of a file that has words, only those `wanted` are kept."""
+    """Read a file of word vectors. If it has words, keep only those `wanted`."""
     source, kept = str(path), None if wanted is None else set(wanted)
     if source == "-" or (Path(path).exists() and not Path(path).is_file()):
         raise InputError(f"--vectors {path} is not a file. Give the path of one.")
@@ -33,7 +33,7 @@ def read_vectors(path: Location, index: int | None, encoding: str, wanted: Colle
         start = file.read(1024)
         file.seek(0)
         if PICKLE.match(start):
-            raise refused_pickle(source, start)
+            raise pickle_error(source, start)
         if BINARY.match(start):
             raise InputError(
                 f"{source} is a binary word2vec or fastText file. Give the text form: fastText's .vec file, or what "
@@ -47,6 +47,6 @@ def read_vectors(path: Location, index: int | None, encoding: str, wanted: Colle
             rows = [row for row, word in enumerate(words) if word in kept]
             return Vectors(matrix[rows], [words[row] for row in rows])
         if index is not None:
-            raise single_matrix(source)
+            raise single_matrix_error(source)
         with open_text(file, encoding) as text:
             return Vectors(*read_vector_lines(numbered(text, source), source, kept))

@@ -1,4 +1,4 @@
-"""What pretraining must know of a tokenizer."""
+"""What pretraining needs to know about a tokenizer."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,11 +14,13 @@ from bertsmith.errors import InputError
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """A tokenizer's special and ordinary token ids."""
+
     tokenizer: Tokenizer
-    first: int  # [CLS]
-    between: list[int]  # [SEP], or RoBERTa's two
-    last: int
-    second_segment: int  # its segment id
+    cls_id: int
+    separator_ids: list[int]  # between two segments: [SEP], or RoBERTa's two
+    sep_id: int
+    second_type_id: int
     mask: int
     special: np.ndarray
     plain: np.ndarray  # all other ids
@@ -39,15 +41,15 @@ class Vocabulary:
         )
 
     def room(self, length: int, *, pair: bool) -> int:
-        """For text, in a row of `length` tokens."""
-        return length - 2 - pair * len(self.between)
+        """Count the tokens of text that fit beside the special ones in a row of `length`."""
+        return length - 2 - pair * len(self.separator_ids)
 
     def random(self, rng: np.random.Generator, count: int) -> np.ndarray:
         return self.plain[rng.integers(len(self.plain), size=count)]
 
     @cached_property
     def characters(self) -> np.ndarray:
-        """[vocabulary]: of each piece, without the mark that says whether it starts or continues a word."""
+        """The length of each token, without the prefix that marks a word's start or continuation."""
         tokenizer, vocabulary = self.tokenizer, self.tokenizer.get_vocab()
         if isinstance(tokenizer.pre_tokenizer, ByteLevel):  # its pieces are spelled in bytes
             texts = [text.strip() for text in tokenizer.decode_batch([[index] for index in vocabulary.values()])]

@@ -1,4 +1,4 @@
-"""A table of words and their ids.
+"""Reads a table of words and their ids.
 
 Any cell may be a word, even a bare delimiter or quote, so it is the ids that show how the table is laid out.
 """
@@ -25,32 +25,34 @@ ID = re.compile(r"\s*([-+]?[0-9]{1,18})(?:\.0*)?\s*")  # a data frame may have m
 WORD_NAME = re.compile("|".join([*WORDS, "term", "text", "vocab"]))
 ID_NAMES = (re.compile(r"((word|token)[ _]?)?(ids?|code)"), re.compile(r"((word|token)[ _]?)?(index|idx|number)"))
 BLANKS = " \t\r\n"  # a word may be any other white space
-LAYOUT = "Write a word and its id from 0 in each row, as in: the,0"
-JSON_LAYOUT = 'A word list in JSON is written [{"word": "the", "id": 0}], and not {"the": 0}.'
+FORMAT_HINT = "Write a word and its id from 0 in each row, as in: the,0"
+JSON_HINT = 'A word list in JSON is written [{"word": "the", "id": 0}], and not {"the": 0}.'
 
 T = TypeVar("T")
 
 
 def read_word_list(path: Location, encoding: str) -> list[str]:
-    """The words in the order of their ids."""
+    """Return the words in the order of their ids."""
     options = DataOptions(no_header=True, encoding=encoding)
     request = Request(path, options, frozenset(), frozenset(), pair=False, labelled=False)
     try:
         with open_table(request, _read_lines) as table:
-            rows = _limited((row for row in table.rows if any(cell.strip(BLANKS) for cell in row[1])), table.source)
-        start = _start(table, rows)
+            rows = _take_limited(
+                (row for row in table.rows if any(cell.strip(BLANKS) for cell in row[1])), table.source
+            )
+        start = _find_start(table, rows)
         above, rows = rows[:start], rows[start:]
-        header = next(filter(_named, (cells for _, cells in above)), None)
-        columns = _columns(table, header or table.names, rows)
+        header = next(filter(_named_columns, (cells for _, cells in above)), None)
+        columns = _find_columns(table, header or table.names, rows)
     except InputError as error:
         if extension(path) != ".json":
             raise
-        raise InputError(f"{error} {JSON_LAYOUT}") from None
-    doubtful = above[-1][0] if above and not _named(above[-1][1]) else None
-    return _in_order(table, rows, *columns, doubtful)
+        raise InputError(f"{error} {JSON_HINT}") from None
+    doubtful = above[-1][0] if above and not _named_columns(above[-1][1]) else None
+    return _order_by_id(table, rows, *columns, doubtful)
 
 
-def _limited(rows: Iterable[T], source: str) -> list[T]:
+def _take_limited(rows: Iterable[T], source: str) -> list[T]:
     kept = list(islice(rows, MAX_WORDS + MAX_TITLE_LINES + 2))
     if len(kept) > MAX_WORDS + MAX_TITLE_LINES + 1:
         raise InputError(f"{source} has more than {MAX_WORDS:,} words. Keep the commonest.")
@@ -58,7 +60,8 @@ def _limited(rows: Iterable[T], source: str) -> list[T]:
 
 
 def _read_lines(lines: Iterator[Line], request: Request) -> Table:
-    kept = _limited(((number, text) for number, line in lines if (text := line.strip(BLANKS))), request.source)
+    """Parse delimited text, with the delimiter that gives the most rows an id."""
+    kept = _take_limited(((number, text) for number, line in lines if (text := line.strip(BLANKS))), request.source)
     head = [text for _, text in kept[:SAMPLE_ROWS]]
     delimiter = max(DELIMITERS + " ", key=lambda each: sum(_has_id(line, each) for line in head))
     mark = re.escape(delimiter)
@@ -70,7 +73,7 @@ def _read_lines(lines: Iterator[Line], request: Request) -> Table:
         quoted = set()
     bare = re.compile(" +" if delimiter == " " else mark)
     rows = [(number, split(text, delimiter) if text in quoted else bare.split(text)) for number, text in kept]
-    return Table(request.source, [], [], _rejoined(rows, delimiter))
+    return Table(request.source, [], [], _rejoin_words(rows, delimiter))
 
 
 def _has_id(line: str, delimiter: str) -> bool:
@@ -78,11 +81,11 @@ def _has_id(line: str, delimiter: str) -> bool:
     return len(cells) > 1 and any(ID.fullmatch(cell.strip(' "')) for cell in cells)
 
 
-def _rejoined(rows: Sequence[Row], delimiter: str) -> Iterator[Row]:
-    """In a table of two columns, a row with more cells has the delimiter in its word."""
+def _rejoin_words(rows: Sequence[Row], delimiter: str) -> Iterator[Row]:
+    """Rejoin words that contain the delimiter: in a table of two columns, their rows have extra cells."""
     head = [cells for _, cells in rows[:SAMPLE_ROWS] if any(map(ID.fullmatch, cells))]
     two_columns = 2 * sum(len(cells) == 2 for cells in head) >= len(head)
-    id_first = _ids_in(head, 0) > _ids_in(head, -1)
+    id_first = _count_ids(head, 0) > _count_ids(head, -1)
     for number, cells in rows:
         if two_columns and len(cells) > 2 and any(cells):
             if id_first:
@@ -93,7 +96,7 @@ def _rejoined(rows: Sequence[Row], delimiter: str) -> Iterator[Row]:
         yield number, cells
 
 
-def _ids_in(rows: Iterable[list[str]], column: int) -> int:
+def _count_ids(rows: Iterable[list[str]], column: int) -> int:
     return sum(bool(ID.fullmatch(_cell(cells, column))) for cells in rows)
 
 
@@ -101,24 +104,24 @@ def _cell(cells: list[str], column: int) -> str:
     return cells[column] if column < len(cells) else ""
 
 
-def _start(table: Table, rows: list[Row]) -> int:
-    """The first row below the titles and the header."""
+def _find_start(table: Table, rows: list[Row]) -> int:
+    """Find the first row below the titles and the header."""
     head = [cells for _, cells in rows[: MAX_TITLE_LINES + 2]]
-    start = next((index + 1 for index, cells in enumerate(head) if _named(cells)), 0)
+    start = next((index + 1 for index, cells in enumerate(head) if _named_columns(cells)), 0)
     while start < len(head) and not (any(map(ID.fullmatch, head[start])) and sum(map(bool, head[start])) > 1):
         start += 1
     if start == len(head):
-        raise InputError(f"{table.source} does not start with a table of words and ids. {LAYOUT}")
+        raise InputError(f"{table.source} does not start with a table of words and ids. {FORMAT_HINT}")
     for number, cells in rows[:start]:
         if cells[0].startswith('"') and cells[0].count('"') == 1:
             raise InputError(f"{table.source}, {table.unit} {number}: a quote is left open. Put the word on one line.")
-    if start > 1 or (start and not _named(head[0])):
+    if start > 1 or (start and not _named_columns(head[0])):
         log.warning(f"{table.source}: the words start at {table.unit} {rows[start][0]}. What is above is left out.")
     return start
 
 
-def _named(names: Sequence[str]) -> tuple[int, int] | None:
-    """The columns of the word and the id, if these are their usual names."""
+def _named_columns(names: Sequence[str]) -> tuple[int, int] | None:
+    """Find the columns of the word and the id, if they have usual names."""
     words, *tiers = (
         [index for index, name in enumerate(names) if usual.fullmatch(fold(name))] for usual in (WORD_NAME, *ID_NAMES)
     )
@@ -126,9 +129,9 @@ def _named(names: Sequence[str]) -> tuple[int, int] | None:
     return (words[0], ids[0]) if len(words) == len(ids) == 1 else None
 
 
-def _columns(table: Table, names: list[str], rows: list[Row]) -> tuple[int, int]:
-    """Those of the word and the id."""
-    if named := _named(names):
+def _find_columns(table: Table, names: list[str], rows: list[Row]) -> tuple[int, int]:
+    """Find the columns of the word and the id, by their names or else their contents."""
+    if named := _named_columns(names):
         return named
     filled = Counter(index for _, cells in rows for index, cell in enumerate(cells) if cell.strip(BLANKS))
     if len(used := sorted(index for index in filled if 2 * filled[index] >= len(rows))) != 2:
@@ -137,7 +140,7 @@ def _columns(table: Table, names: list[str], rows: list[Row]) -> tuple[int, int]
             "in a header."
         )
     left, right = used
-    counts = [_ids_in((cells for _, cells in rows), column) for column in used]
+    counts = [_count_ids((cells for _, cells in rows), column) for column in used]
     if counts[0] != counts[1] or counts[0] < len(rows):
         return (right, left) if counts[0] > counts[1] else (left, right)
     lefts, rights = ([_id(cells[column]) for _, cells in rows] for column in used)
@@ -152,42 +155,42 @@ def _id(cell: str) -> int:
     return int(cell.partition(".")[0])
 
 
-def _in_order(table: Table, rows: list[Row], word_column: int, id_column: int, doubtful: int | None) -> list[str]:
-    """The `doubtful` row was taken for a header only because it has no id."""
+def _order_by_id(table: Table, rows: list[Row], word_column: int, id_column: int, doubtful: int | None) -> list[str]:
+    """Check the rows, and order the words by id. Row `doubtful` was taken for a header only because it has no id."""
 
-    def refusal(number: int, problem: str) -> InputError:
+    def row_error(number: int, problem: str) -> InputError:
         return InputError(f"{table.source}, {table.unit} {number}: {problem}")
 
-    def repeat(number: int, earlier: int, what: str, remedy: str) -> InputError:
+    def duplicate_error(number: int, earlier: int, what: str, remedy: str) -> InputError:
         header = f" If {table.unit} {earlier} is a header, write word and id in it." * (earlier == rows[0][0])
-        return refusal(number, f"the {what} is on {table.unit} {earlier} too. {remedy}{header}")
+        return row_error(number, f"the {what} is on {table.unit} {earlier} too. {remedy}{header}")
 
     words: dict[int, str] = {}
-    places: dict[str, int] = {}
+    row_of: dict[str, int] = {}
     for number, cells in rows:
         cell, digits = _cell(cells, word_column), _cell(cells, id_column)
         if isinstance(cell, Unusable) or not (word := cell.strip(BLANKS)):
-            raise refusal(number, f"the word is missing. {LAYOUT}")
+            raise row_error(number, f"the word is missing. {FORMAT_HINT}")
         if not ID.fullmatch(digits):
-            raise refusal(number, f"expected a whole number as the id, found {shown([digits])}. {LAYOUT}")
+            raise row_error(number, f"expected a whole number as the id, found {shown([digits])}. {FORMAT_HINT}")
         if not 0 <= (index := _id(digits)) < MAX_WORDS:
-            raise refusal(number, f"the id is {index}. Number the words from 0, up to {MAX_WORDS - 1:,} at most.")
+            raise row_error(number, f"the id is {index}. Number the words from 0, up to {MAX_WORDS - 1:,} at most.")
         if index in words:
-            raise repeat(number, places[words[index]], f"id {index}", "Give each word an id of its own.")
-        if word in places:
-            raise repeat(number, places[word], f"word {shown([word])}", "Respell one of them.")
-        words[index], places[word] = word, number
+            raise duplicate_error(number, row_of[words[index]], f"id {index}", "Give each word an id of its own.")
+        if word in row_of:
+            raise duplicate_error(number, row_of[word], f"word {shown([word])}", "Respell one of them.")
+        words[index], row_of[word] = word, number
     if (first := min(words)) > 0:
-        mend = f" If {table.unit} {doubtful} is no header, correct its id." if doubtful else ""
-        raise refusal(
-            places[words[first]],
-            f"the lowest id is {first}, and must be 0.{mend} Add the missing words; or subtract {first} from each "
+        hint = f" If {table.unit} {doubtful} is no header, correct its id." if doubtful else ""
+        raise row_error(
+            row_of[words[first]],
+            f"the lowest id is {first}, and must be 0.{hint} Add the missing words; or subtract {first} from each "
             f"id, and for coded notes give --code-offset {first}.",
         )
     if (gap := next((index for index in range(len(words)) if index not in words), None)) is not None:
         after = min(index for index in words if index > gap)
-        raise refusal(
-            places[words[after]],
+        raise row_error(
+            row_of[words[after]],
             f"the id is {after}, but no word has the id {gap}. Add a row for each missing id, with any unused word.",
         )
     return [words[index] for index in range(len(words))]

@@ -16,17 +16,18 @@ log = logging.getLogger(__name__)
 SPECIAL = {"pad_token": "[PAD]", "cls_token": "[CLS]", "sep_token": "[SEP]", "mask_token": "[MASK]"}
 UNKNOWN = ("[UNK]", "<unk>", "<UNK>", "[unk]", "<oov>", "<OOV>")
 MARKER = re.compile(r"<\S+>|\[\S+\]")
-LONGEST_COMPOUND = 100  # bounds how deep the pattern nests
+MAX_COMPOUND_LENGTH = 100  # bounds how deep the pattern nests
 
 
 def code_tokenizer(count: int, offset: int) -> Tokenizer:
-    """Its unknown token is not in its vocabulary, which makes an unknown code an error."""
+    """Build a tokenizer of integer codes. It has no unknown token, so an unknown code is an error."""
     tokenizer = _word_level([str(offset + index) for index in range(count)], UNKNOWN[0])
     tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(CODE), "removed", invert=True)
     return tokenizer
 
 
 def word_tokenizer(words: Sequence[str]) -> Tokenizer:
+    """Build a tokenizer that keeps each listed word whole, even one with punctuation in it."""
     listed = set(words)
     unknown = next((name for name in UNKNOWN if name in listed), UNKNOWN[0])
     tokenizer = _word_level(words if unknown in listed else [*words, unknown], unknown)
@@ -43,14 +44,14 @@ def word_tokenizer(words: Sequence[str]) -> Tokenizer:
     if steps:
         tokenizer.normalizer = normalizers.Sequence(steps)
     listed |= {unknown, unknown.lower()}  # a corpus is read without special tokens, and this one must stay whole
-    compounds = sorted(word for word in listed if 1 < len(word) <= LONGEST_COMPOUND and not _is_one_run(word))
-    pattern = rf"{_longest_of(compounds)}(?!\w)|\w+|\S"
+    compounds = sorted(word for word in listed if 1 < len(word) <= MAX_COMPOUND_LENGTH and not _is_one_run(word))
+    pattern = rf"{_trie_pattern(compounds)}(?!\w)|\w+|\S"
     tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(pattern), "removed", invert=True)
     return tokenizer
 
 
 def settings_of(tokenizer: Tokenizer) -> dict[str, Any]:
-    """For tokenizer_config.json. Without the class, transformers would build BERT's WordPiece from the vocabulary."""
+    """Return the tokenizer_config.json. Without the class in it, transformers would build BERT's WordPiece."""
     unknown = tokenizer.model.unk_token
     return {
         "tokenizer_class": "PreTrainedTokenizerFast",
@@ -78,10 +79,10 @@ def _is_one_run(word: str) -> bool:
     return word.isalpha() or (word.isascii() and word.isalnum())
 
 
-def _longest_of(words: Sequence[str]) -> str:
-    """A pattern for sorted words, shaped as a tree: a flat list of choices would be tried one by one at each word."""
+def _trie_pattern(words: Sequence[str]) -> str:
+    """Build a regex trie that matches the longest of the sorted words. Flat alternatives would be tried one by one."""
     branches = [
-        (first if first.isalnum() else rf"\x{{{ord(first):x}}}") + _longest_of([word[1:] for word in group])
+        (first if first.isalnum() else rf"\x{{{ord(first):x}}}") + _trie_pattern([word[1:] for word in group])
         for first, group in groupby(filter(None, words), itemgetter(0))
     ] + [""] * (not words[0])
     return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches)})"

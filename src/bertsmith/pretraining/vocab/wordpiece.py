@@ -1,4 +1,4 @@
-"""BERT's WordPiece tokenizer: one from a vocabulary, and learning a vocabulary from text."""
+"""Builds BERT's WordPiece tokenizer from a vocabulary, or trains one on text."""
 
 import logging
 import random
@@ -16,14 +16,16 @@ log = logging.getLogger(__name__)
 
 SPECIAL_TOKENS = {f"{name}_token": f"[{name.upper()}]" for name in ("pad", "unk", "cls", "sep", "mask")}
 CONTINUED = "##"
-LONGEST_WORD = 100  # in characters; a longer one is unknown
-LEAST_COVERED = 0.95  # of the text's characters
+MAX_WORD_LENGTH = 100  # in characters; a longer one is unknown
+MIN_COVERED = 0.95  # of the text's characters
 SAMPLE_CHARACTERS = 64_000_000
 TEXT_OVERHEAD = 140  # the bytes that holding a text takes, beside its characters
 
 
 def wordpiece(vocabulary: Mapping[str, int], *, lowercase: bool) -> Tokenizer:
-    tokenizer = Tokenizer(models.WordPiece(dict(vocabulary), unk_token="[UNK]", max_input_chars_per_word=LONGEST_WORD))
+    tokenizer = Tokenizer(
+        models.WordPiece(dict(vocabulary), unk_token="[UNK]", max_input_chars_per_word=MAX_WORD_LENGTH)
+    )
     tokenizer.normalizer = normalizers.BertNormalizer(lowercase=lowercase)
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     tokenizer.post_processor = processors.TemplateProcessing(
@@ -39,12 +41,12 @@ def wordpiece_settings(*, lowercase: bool) -> dict[str, Any]:
 
 
 def spread_sample(texts: Iterable[str]) -> list[str]:
-    """Every text has the same chance, though their number is not known before the end."""
+    """Sample a stream of texts uniformly, up to a size in memory."""
     rng, share, size = random.Random(0), 1.0, 0
     kept: list[tuple[float, str]] = []
     for text in texts:
-        if (lot := rng.random()) < share:
-            kept.append((lot, text))
+        if (draw := rng.random()) < share:
+            kept.append((draw, text))
             size += len(text) + TEXT_OVERHEAD
             if size > SAMPLE_CHARACTERS:
                 share *= 0.75
@@ -53,12 +55,12 @@ def spread_sample(texts: Iterable[str]) -> list[str]:
     return [text for _, text in kept]
 
 
-def learned_wordpiece(texts: Sequence[str], vocab_size: int) -> Tokenizer:
-    """Uncased, and the same in every process."""
+def train_wordpiece(texts: Sequence[str], vocab_size: int) -> Tokenizer:
+    """Train an uncased WordPiece tokenizer, deterministically."""
     special = list(SPECIAL_TOKENS.values())
     learner = wordpiece({token: index for index, token in enumerate(special)}, lowercase=True)
     alphabet = _alphabet(learner, texts, vocab_size)
-    too_long = pre_tokenizers.Split(Regex(f"^.{{{LONGEST_WORD + 1},}}"), "removed")
+    too_long = pre_tokenizers.Split(Regex(f"^.{{{MAX_WORD_LENGTH + 1},}}"), "removed")
     learner.pre_tokenizer = pre_tokenizers.Sequence([learner.pre_tokenizer, too_long])
     # Left to itself, the trainer numbers the ## characters, and chooses among equally rare ones, in the order of a
     # hash table. It breaks ties between merges by those numbers.
@@ -76,7 +78,7 @@ def learned_wordpiece(texts: Sequence[str], vocab_size: int) -> Tokenizer:
 
 
 def _alphabet(tokenizer: Tokenizer, texts: Sequence[str], vocab_size: int) -> list[str]:
-    """The commonest characters that fit, each also as ##x if it can continue a word."""
+    """Choose the commonest characters that fit, each also as ##x if it can continue a word."""
 
     def words(text: str) -> list[str]:
         return [word for word, _ in tokenizer.pre_tokenizer.pre_tokenize_str(tokenizer.normalizer.normalize_str(text))]
@@ -95,7 +97,7 @@ def _alphabet(tokenizer: Tokenizer, texts: Sequence[str], vocab_size: int) -> li
     if fitting < len(ranked):
         covered = sum(counts[character] for character in ranked[:fitting]) / counts.total()
         remedy = f"All need {needed[-1]:,}, before any longer piece."
-        if covered < LEAST_COVERED:
+        if covered < MIN_COVERED:
             raise InputError(f"--vocab-size {vocab_size} has no room for the corpus's characters. {remedy} Raise it.")
         left_out = counted(len(ranked) - fitting, "rare character")
         log.warning(f"--vocab-size {vocab_size} leaves out {left_out}, whose words are unknown. {remedy}")

@@ -1,4 +1,4 @@
-"""From --vocab, --vectors and --codes to a tokenizer, and a vector for each of its tokens."""
+"""Builds a tokenizer, and a vector for each of its tokens, from --vocab, --vectors and --codes."""
 
 import logging
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from bertsmith.pretraining.vocab.word_tokenizers import SPECIAL, code_tokenizer,
 log = logging.getLogger(__name__)
 
 FIRST_WORD = len(SPECIAL)
-LEAST_COVERED = 0.05  # with vectors for fewer of the words, the two files do not belong together
+MIN_COVERED = 0.05  # with vectors for fewer of the words, the two files do not belong together
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,11 @@ def read_lexicon(options: PretrainOptions) -> Lexicon:
     if options.vectors is not None:
         vectors = read_vectors(options.vectors, options.vectors_index, options.encoding, words)
         if words is None:
-            words, matrix = _own_words(vectors, options), vectors.matrix
+            words, matrix = _words_of_vectors(vectors, options), vectors.matrix
         elif vectors.words is None:
-            matrix = _by_id(vectors.matrix, len(words), options)
+            matrix = _align_by_id(vectors.matrix, len(words), options)
         else:
-            matrix = _by_word(vectors.matrix, vectors.words, words, options)
+            matrix = _align_by_word(vectors.matrix, vectors.words, words, options)
     if words is None:
         raise InputError("--codes needs to know which codes there are. Add --vocab, --vectors or both.")
     tokenizer = code_tokenizer(len(words), options.code_offset) if options.codes else word_tokenizer(words)
@@ -47,7 +47,8 @@ def read_lexicon(options: PretrainOptions) -> Lexicon:
     return Lexicon(tokenizer, settings_of(tokenizer), matrix)
 
 
-def _own_words(vectors: Vectors, options: PretrainOptions) -> list[str]:
+def _words_of_vectors(vectors: Vectors, options: PretrainOptions) -> list[str]:
+    """Return the words or codes that the vectors stand for, when there is no --vocab."""
     words = vectors.words
     if not options.codes:
         if words is None:
@@ -65,7 +66,8 @@ def _own_words(vectors: Vectors, options: PretrainOptions) -> list[str]:
     return codes
 
 
-def _by_id(matrix: np.ndarray, count: int, options: PretrainOptions) -> np.ndarray:
+def _align_by_id(matrix: np.ndarray, count: int, options: PretrainOptions) -> np.ndarray:
+    """Check that the matrix has a row for each id, and drop any rows of special tokens."""
     if len(matrix) == count + FIRST_WORD:
         log.info(
             f"{options.vectors} has {FIRST_WORD} rows more than there are words. Its first {FIRST_WORD} are taken for "
@@ -80,11 +82,14 @@ def _by_id(matrix: np.ndarray, count: int, options: PretrainOptions) -> np.ndarr
     return matrix
 
 
-def _by_word(matrix: np.ndarray, held: list[str], words: list[str], options: PretrainOptions) -> np.ndarray:
-    rows = {word: row for row, word in reversed(list(enumerate(held)))}  # the first of a repeated word
+def _align_by_word(
+    matrix: np.ndarray, matrix_words: list[str], words: list[str], options: PretrainOptions
+) -> np.ndarray:
+    """Reorder the matrix to match `words`, with NaN for those that it lacks."""
+    rows = {word: row for row, word in reversed(list(enumerate(matrix_words)))}  # the first of a repeated word
     if missing := [word for word in words if word not in rows]:
         lack = f"{options.vectors} lacks {len(missing):,} of the {len(words):,} words of {options.vocab}"
-        if len(rows) < LEAST_COVERED * len(words):
+        if len(rows) < MIN_COVERED * len(words):
             raise InputError(f"{lack} ({shown(missing, 5)}). Give vectors for these words, in the same case.")
         log.warning(f"{lack} ({shown(missing, 5)}).")
     chosen = np.array([rows.get(word, -1) for word in words])
