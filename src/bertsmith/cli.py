@@ -1,4 +1,4 @@
-"""The command: flags to keywords, results to standard output, errors to exit statuses. Nothing heavy is imported."""
+"""The command: parse flags, print results, and turn errors into exit statuses. Nothing heavy is imported."""
 
 import argparse
 import errno
@@ -40,6 +40,7 @@ WRONG_PATH = (errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG)  # any look at a pa
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
         # As in the files that are written. Windows would give a pipe a code page that lacks most letters.
         sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
@@ -69,14 +70,15 @@ def _fail(status: int, error: BaseException, message: str) -> int:
 
 
 def _run(verb: str, as_json: bool, given: dict[str, Any]) -> None:
+    """Run a verb and print its result. Predictions are printed as they come."""
     if verb == "predict":
         from bertsmith.api.predict import stream
         from bertsmith.api.verb import resolve
 
-        chosen = resolve(options.PredictOptions, given)
+        resolved = resolve(options.PredictOptions, given)
         write = (json_lines if as_json else plain_lines)(sys.stdout)
-        for predictions in stream(chosen):
-            if as_json or not chosen.out:
+        for predictions in stream(resolved):
+            if as_json or not resolved.out:
                 write(predictions)
                 sys.stdout.flush()
         return
@@ -93,20 +95,24 @@ def _run(verb: str, as_json: bool, given: dict[str, Any]) -> None:
 
 
 def _parse(arguments: Sequence[str] | None) -> dict[str, Any]:
-    found, unknown = parser().parse_known_args(arguments)
-    given = vars(found)
+    """Return the flags that were given, as keywords."""
+    namespace, unknown = parser().parse_known_args(arguments)
+    given = vars(namespace)
     if unknown:
-        hint = _hint(unknown[0].partition("=")[0], found.verb) if unknown[0].startswith("-") else ""
-        raise InputError(f"{found.verb} does not take {' '.join(unknown)}.{hint} See: bertsmith {found.verb} --help")
-    for field in fields(VERBS[found.verb]):
+        hint = _hint(unknown[0].partition("=")[0], namespace.verb) if unknown[0].startswith("-") else ""
+        raise InputError(
+            f"{namespace.verb} does not take {' '.join(unknown)}.{hint} See: bertsmith {namespace.verb} --help"
+        )
+    for field in fields(VERBS[namespace.verb]):
         # An unset variable of the shell gives this, and as a path it would be the working directory, or be left out.
         if field.name in options.PATH_OPTIONS and "" in options.listed(given.get(field.name)):
-            name = options.spelled(field.name) if field.kw_only else _about(field).title
+            name = options.spelled(field.name) if field.kw_only else _flag_info(field).title
             raise InputError(f"{name} is empty. Give a path or a name.")
     return given
 
 
 def _hint(unknown: str, verb: str) -> str:
+    """Name the verbs that have an unknown flag, or else this verb's closest flag."""
     flags = {
         name: [options.spelled(each.name) for each in fields(kind) if each.kw_only] for name, kind in VERBS.items()
     }
@@ -126,41 +132,53 @@ def parser() -> argparse.ArgumentParser:
     verbs = top.add_subparsers(dest="verb", required=True, metavar="VERB")
     for verb, kind in VERBS.items():
         # An abbreviation would break when a later flag starts alike.
-        command = verbs.add_parser(verb, help=kind.__doc__, description=kind.__doc__, allow_abbrev=False)
-        command.add_argument("--json", action="store_true", help="Print the result as JSON.")
-        positional = [field for field in fields(kind) if not field.kw_only]
-        needed = [field for field in fields(kind) if field.kw_only and field.default is MISSING]
-        words = [_about(field).title for field in positional] + [f"--{f.name} {_about(f).title}" for f in needed]
-        command.usage = f"%(prog)s {' '.join(words)} [options]"
-        sections: dict[str | None, argparse._ActionsContainer] = {None: command}
-        for field in fields(kind):
-            title = next(vars(base).get("section") for base in kind.__mro__ if field.name in base.__annotations__)
-            if title not in sections:
-                sections[title] = command.add_argument_group(title)
-            _add(sections[title], field)
+        command = verbs.add_parser(
+            verb, help=kind.__doc__, description=kind.__doc__, usage=_usage(kind), allow_abbrev=False, add_help=False
+        )
+        _add_options(command, kind)
     return top
 
 
-def _about(field: Field[Any]) -> Any:
+def _usage(kind: type[options.Options]) -> str:
+    positional = [_flag_info(field).title for field in fields(kind) if not field.kw_only]
+    required = [field for field in fields(kind) if field.kw_only and field.default is MISSING]
+    flags = [f"{options.spelled(field.name)} {_flag_info(field).title}" for field in required]
+    return " ".join(["%(prog)s", *positional, *flags, "[options]"])
+
+
+def _add_options(command: argparse.ArgumentParser, kind: type[options.Options]) -> None:
+    """Add a verb's options: the common ones first, and each other one in the section of the class that declares it."""
+    sections = {title: command.add_argument_group(title) for title in options.SECTIONS}  # argparse hides empty ones
+    remaining = {field.name: field for field in fields(kind)}
+    for name in kind.common:
+        _add_option(sections["common options"], remaining.pop(name))
+    for name, field in remaining.items():
+        owner: Any = next(base for base in kind.__mro__ if name in base.__annotations__)
+        _add_option(sections[owner.section] if field.kw_only else command, field)
+    sections["general"].add_argument("--json", action="store_true", help="Print the result as JSON.")
+    sections["general"].add_argument("-h", "--help", action="help", help="Show this help.")
+
+
+def _flag_info(field: Field[Any]) -> Any:
     return get_args(field.type)[1]
 
 
-def _add(section: argparse._ActionsContainer, field: Field[Any]) -> None:
-    """Values stay strings and flags that are not given stay absent: `resolve` converts them and fills in defaults."""
-    kind, about = get_args(field.type)
+def _add_option(section: argparse._ActionsContainer, field: Field[Any]) -> None:
+    """Add an option. Values stay strings and absent flags stay absent, for `resolve` to convert and fill in."""
+    kind, info = get_args(field.type)
     alternatives = (kind, *get_args(kind))
     several = any(get_origin(each) is Sequence for each in alternatives)
     if not field.kw_only:
         count = "+" if several else None if field.default is MISSING else "?"
-        section.add_argument(field.name, nargs=count, metavar=about.title, help=about.description)
+        section.add_argument(field.name, nargs=count, metavar=info.title, help=info.description)
         return
     choices = [choice for each in alternatives if get_origin(each) is Literal for choice in get_args(each)]
-    text = about.description + (f" One of: {', '.join(choices)}." if choices else "")
+    text = info.description + (f" One of: {', '.join(choices)}." if choices else "")
     if field.default not in (MISSING, None, ()) and kind is not bool:
         text += f" Default: {field.default}."
-    how: dict[str, Any] = {"action": "store_true"} if kind is bool else {"metavar": about.title}
+    settings: dict[str, Any] = {"action": "store_true"} if kind is bool else {"metavar": info.title}
     if kind == bool | None:
-        how = {"action": argparse.BooleanOptionalAction}
+        settings = {"action": argparse.BooleanOptionalAction}
     if several:
-        how["action"] = "append"
-    section.add_argument(options.spelled(field.name), default=argparse.SUPPRESS, help=text, **how)
+        settings["action"] = "append"
+    section.add_argument(options.spelled(field.name), default=argparse.SUPPRESS, help=text, **settings)

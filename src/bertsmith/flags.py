@@ -1,6 +1,7 @@
-"""How an option is declared, spelled and checked. The options themselves are in `options`."""
+"""Declare, spell and check an option. The options themselves are in `options`."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar
 
@@ -10,30 +11,36 @@ from bertsmith.errors import InputError
 
 
 def flag(metavar: str, description: str, **bounds: Any) -> Any:
+    """Describe an option for --help, with pydantic's bounds on its value."""
     return Field(title=metavar, description=description, **bounds)
 
 
 def listed(value: Any) -> list[str]:
-    """The values of an option that takes one or several."""
+    """Return the values of an option that takes one or several, as a list of strings."""
     return [str(item) for item in (value if isinstance(value, list | tuple) else [value])]
 
 
 def spelled(name: str) -> str:
+    """Return an option's flag: --max-drop for max_drop."""
     return "--" + name.replace("_", "-")
 
 
-def _written_out(value: object) -> object:
-    found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([kmb]|e\d\d?)", str(value).strip().lower())
-    return round(float(found[1] + {"k": "e3", "m": "e6", "b": "e9"}.get(found[2], found[2]))) if found else value
+def _parse_count(value: object) -> object:
+    """Expand a count such as 20M or 1e6. Leave any other value to pydantic."""
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([kmb]|e\d\d?)", str(value).strip().lower())
+    return round(float(match[1] + {"k": "e3", "m": "e6", "b": "e9"}.get(match[2], match[2]))) if match else value
 
 
-Count = Annotated[int, BeforeValidator(_written_out)]
+Count = Annotated[int, BeforeValidator(_parse_count)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Flags:
+    """The base of the dataclasses whose fields are options."""
+
     __pydantic_config__ = ConfigDict(extra="forbid", allow_inf_nan=False)
-    section: ClassVar[str | None] = None  # the heading in --help
+    section: ClassVar[str]  # the heading in --help of the options that this class itself declares
+    common: ClassVar[Sequence[str]] = ()  # the options that a verb's --help shows first
     # Each group names options of which at most one may be given.
     rivals: ClassVar[tuple[tuple[str, ...], ...]] = ()
 

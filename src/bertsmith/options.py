@@ -1,9 +1,9 @@
-"""Every option of every verb, declared once: the flags, the Python keywords and --config all come from here."""
+"""Declare every option of every verb once: the flags, the Python keywords and --config all come from here."""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from bertsmith.flags import Count, Flags, flag
 from bertsmith.flags import listed as listed
@@ -19,6 +19,11 @@ INPUT_OPTIONS = (
     "corpus", "tokenizer", "vocab", "vectors", "classes",
 )  # fmt: skip
 PATH_OPTIONS = (*INPUT_OPTIONS, "out", "store")
+# The headings in --help, in order.
+SECTIONS = (
+    "common options", "data", "evaluation", "model", "objectives", "embedding", "profiling", "training", "compression",
+    "distillation", "output", "hardware", "distributed training", "general",
+)  # fmt: skip
 
 Location = str | Path
 if TYPE_CHECKING:
@@ -42,6 +47,7 @@ LayoutName = Literal[
 ]  # fmt: skip
 Model = Annotated[Location, flag("MODEL", "A bertsmith folder, a transformers folder or a Hugging Face Hub name.")]
 Data = Annotated[Source, flag("DATA", "A table (CSV, TSV, JSON, Parquet, xlsx) or a CoNLL file.")]
+Texts = Annotated[Source, flag("DATA", "A table, a .txt file with one text a line, or - for standard input.")]
 StartModel = Annotated[
     Location | None,
     flag(
@@ -56,6 +62,9 @@ SplitText = Annotated[
 
 @dataclass(frozen=True, kw_only=True)
 class Options(Flags):
+    """What all verbs share."""
+
+    section = "general"
     rivals = (
         ("epochs", "steps", "minutes", "tokens"),
         ("model", "size"),
@@ -73,7 +82,7 @@ class OutOptions(Options):
     section = "output"
 
     out: Annotated[Location, flag("DIR", "The folder to write.")]
-    overwrite: Annotated[bool, flag("", "Replace an earlier run in --out. Only bertsmith's files go.")] = False
+    overwrite: Annotated[bool, flag("", "Replace an earlier run in --out. Other files there are kept.")] = False
     upload: Annotated[str | None, flag("URL", "Also send the result to S3, or to any fsspec URL.")] = None
 
 
@@ -89,7 +98,8 @@ class ProcessorOptions(Options):
     section = "output"
 
     processor: Annotated[
-        Processor, flag("NAME", "Where the int8 file will run. vnni rounds less, and is slower on x86 without it.")
+        Processor,
+        flag("NAME", "The CPU that will run the int8 model. vnni is more exact, but slower on x86 without VNNI."),
     ] = "any"
 
 
@@ -102,7 +112,9 @@ class TextOptions(Options):
     ] = ()
     no_header: Annotated[bool, flag("", "The first row is data.")] = False
     encoding: Annotated[str, flag("NAME", "The text encoding of the data files.")] = "utf-8"
-    max_length: Annotated[int | None, flag("N", "Cut each row to N tokens. Default: the model's own.", ge=1)] = None
+    max_length: Annotated[int | None, flag("N", "Truncate each row to N tokens. Default: the model's own.", ge=1)] = (
+        None
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,15 +122,16 @@ class DataOptions(TextOptions):
     section = "data"
 
     label: Annotated[
-        Column | Sequence[Column] | None, flag("COL", "The label column; several, if each class has one of 0 and 1.")
+        Column | Sequence[Column] | None,
+        flag("COL", "The label column. Repeat it if each class has its own 0/1 column."),
     ] = None
     classes: Annotated[
         Location | None, flag("FILE", "Names for labels that are ids: a class a line, in the order of the ids from 0.")
     ] = None
-    task: Annotated[TaskName | None, flag("NAME", "What the labels are. Default: as the model or DATA shows.")] = None
+    task: Annotated[TaskName | None, flag("NAME", "The task. Default: the model's, or inferred from DATA.")] = None
     layout: Annotated[LayoutName | None, flag("NAME", "The columns and metrics of a well-known data set.")] = None
     separator: Annotated[
-        str | None, flag("TEXT", "What parts several labels in a cell. Default: | or ; or a comma.", min_length=1)
+        str | None, flag("TEXT", "The separator between labels in a cell. Default: | or ; or a comma.", min_length=1)
     ] = None
 
 
@@ -128,9 +141,9 @@ class SplitOptions(Options):
 
     eval: Annotated[
         Source | Sequence[Source],
-        flag("DATA", "Data that steers choices (the first, if several). Default: a part of DATA, held out."),
+        flag("DATA", "Validation data; of several, the first selects the model. Default: held out from DATA."),
     ] = ()
-    test: Annotated[Source | None, flag("DATA", "Data that is only reported, and steers nothing.")] = None
+    test: Annotated[Source | None, flag("DATA", "Test data: scored at the end, never used for choices.")] = None
     seed: Seed = 0
 
 
@@ -143,35 +156,37 @@ class DeviceOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class StepOptions(DeviceOptions):
-    section = "each step"
+    section = "training"
 
     batch_size: Annotated[int, flag("N", "Examples per optimizer step, over all processes.", ge=1)] = 32
     accumulate: Annotated[
-        int | None, flag("N", "Micro-batches per step, to save memory. Default: by the step's tokens.", ge=1)
+        int | None, flag("N", "Gradient accumulation: micro-batches per step. Default: by the step's tokens.", ge=1)
     ] = None
-    dropout: Annotated[float | None, flag("P", "Dropout rate. Default: the model's own.", ge=0, lt=1)] = None
-    precision: Annotated[Precision, flag("NAME", "Arithmetic; auto is 16 bits where the device is faster in them.")] = (
-        "auto"
-    )
+    dropout: Annotated[float | None, flag("P", "Dropout probability. Default: the model's own.", ge=0, lt=1)] = None
+    precision: Annotated[Precision, flag("NAME", "Mixed precision; auto is 16 bits where that is faster.")] = "auto"
 
 
 @dataclass(frozen=True, kw_only=True)
 class ProcessOptions(DeviceOptions):
-    section = "several processes"
+    section = "distributed training"
 
     workers: Annotated[
         int | None, flag("N", "Processes on this machine. Default: 1, or those that torchrun started.", ge=1, le=256)
     ] = None
-    bucket_mb: Annotated[float, flag("MB", "Gradients travel in buckets of about this size.", gt=0, le=2**20)] = 8.0
-    timeout: Annotated[float, flag("SECONDS", "How long to wait for a silent process.", ge=1, le=10**6)] = 600.0
+    bucket_mb: Annotated[float, flag("MB", "The size of a gradient bucket.", gt=0, le=2**20)] = 8.0
+    timeout: Annotated[float, flag("SECONDS", "How long to wait for another process.", ge=1, le=10**6)] = 600.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExchangeOptions(ProcessOptions):
-    section = "several processes"
+    section = "distributed training"
 
-    exchange: Annotated[str, flag("NAME[:ARG]", f"How gradients travel. One of: {EXCHANGE_NAMES}, auto.")] = "allreduce"
-    overlap: Annotated[bool | None, flag("", "Exchange during the backward pass. Default: where possible.")] = None
+    exchange: Annotated[str, flag("NAME[:ARG]", f"The gradient exchange. One of: {EXCHANGE_NAMES}, auto.")] = (
+        "allreduce"
+    )
+    overlap: Annotated[
+        bool | None, flag("", "Overlap communication with the backward pass. Default: where possible.")
+    ] = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -182,14 +197,16 @@ class TrainingOptions(ExchangeOptions, StepOptions):
         float | None, flag("N", "Passes over the data. Default: by its size and difficulty.", gt=0, le=10**9)
     ] = None
     steps: Annotated[int | None, flag("N", "Optimizer steps, in place of --epochs.", ge=0, le=10**15)] = None
-    minutes: Annotated[float | None, flag("N", "Time for the steps; in compress, for everything.", gt=0, le=10**9)] = (
-        None
-    )
+    minutes: Annotated[
+        float | None, flag("N", "Time budget for training; in compress, for the whole run.", gt=0, le=10**9)
+    ] = None
     lr: Annotated[float | None, flag("RATE", "Peak learning rate. Default: by the model's width.", gt=0)] = None
-    schedule: Annotated[Schedule, flag("NAME", "How the rate falls after warm-up.")] = "linear"
-    warmup: Annotated[float, flag("SHARE", "Share of the steps in which the rate rises.", ge=0, le=1)] = 0.1
-    weight_decay: Annotated[float, flag("X", "AdamW's decay; biases and norms get none.", ge=0)] = 0.01
-    layer_decay: Annotated[float, flag("D", "Each layer's rate is D times the one above it.", gt=0, le=1)] = 1.0
+    schedule: Annotated[Schedule, flag("NAME", "The learning rate schedule after warm-up.")] = "linear"
+    warmup: Annotated[float, flag("SHARE", "Share of the steps for learning rate warm-up.", ge=0, le=1)] = 0.1
+    weight_decay: Annotated[float, flag("X", "AdamW's weight decay; biases and norms get none.", ge=0)] = 0.01
+    layer_decay: Annotated[float, flag("D", "Layer-wise learning rate decay: D times the layer above.", gt=0, le=1)] = (
+        1.0
+    )
     no_bias_correction: Annotated[bool, flag("", "AdamW without bias correction, as BERT's own optimizer.")] = False
     clip: Annotated[float, flag("NORM", "Largest gradient norm; 0 turns clipping off.", ge=0)] = 1.0
     eval_every: Annotated[
@@ -201,26 +218,26 @@ class TrainingOptions(ExchangeOptions, StepOptions):
     ] = None
     compile: Annotated[bool, flag("", "On a GPU, compile the layers. The first steps take longer.")] = False
     track: Annotated[
-        Tracker | Sequence[Tracker], flag("NAME", "Also send the metrics to tensorboard, comet or mlflow.")
+        Tracker | Sequence[Tracker], flag("NAME", "Also send the metrics to this experiment tracker.")
     ] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
 class TuningOptions(Options):
-    section = "fine-tuning"
+    section = "model"
 
     model: StartModel = None
-    head_init: Annotated[Literal["probe", "random"], flag("NAME", "How a new head starts.")] = "probe"
+    head_init: Annotated[Literal["probe", "random"], flag("NAME", "How a new head is initialized.")] = "probe"
     new_head: Annotated[bool, flag("", "Start a new head even if the model already has one for these labels.")] = False
-    label_smoothing: Annotated[float, flag("X", "Share of the target spread over all classes.", ge=0, lt=1)] = 0.05
-    from_scratch: Annotated[bool, flag("", "Take only the model's config and tokenizer; draw all weights.")] = False
+    label_smoothing: Annotated[float, flag("X", "Share of the target given evenly to all classes.", ge=0, lt=1)] = 0.05
+    from_scratch: Annotated[bool, flag("", "Use the model's config and tokenizer with random weights.")] = False
     split_text: SplitText = None
-    freeze: Annotated[int, flag("N", "Keep the embeddings and the lowest N layers fixed; 0 trains all.", ge=0)] = 0
+    freeze: Annotated[int, flag("N", "Freeze the embeddings and the lowest N layers; 0 trains all.", ge=0)] = 0
 
 
 @dataclass(frozen=True, kw_only=True)
 class TargetOptions(DeviceOptions, ProcessorOptions):
-    section = "compression target"
+    section = "compression"
 
     speedup: Annotated[
         float | None, flag("X", "Reach X times the throughput of the model's own fp32 ONNX export.", ge=1)
@@ -235,7 +252,7 @@ class TargetOptions(DeviceOptions, ProcessorOptions):
         ),
     ] = "auto"
     recipe: Annotated[Location | None, flag("FILE", "Follow a recipe: our YAML, or DeepSpeed's JSON.")] = None
-    vocab_size: Annotated[int | None, flag("N", "Keep only N tokens, above all those of DATA.", ge=1)] = None
+    vocab_size: Annotated[int | None, flag("N", "Prune the vocabulary to N tokens, preferring DATA's.", ge=1)] = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -243,14 +260,14 @@ class DistillOptions(Options):
     section = "distillation"
 
     distill: Annotated[
-        Distill | None, flag("NAME", "What the student learns from. Default: hidden; under a recipe, as it says.")
+        Distill | None, flag("NAME", "The distillation loss. Default: hidden; under a recipe, as it says.")
     ] = None
     temperature: Annotated[
         float | None, flag("T", "Softens the teachers' probabilities. Default: 2.", gt=0, le=10**6)
     ] = None
-    student: Annotated[Location | None, flag("NAME", "Teach this model, in place of a copy of the teacher.")] = None
+    student: Annotated[Location | None, flag("NAME", "Distil into this model, not a copy of the teacher.")] = None
     teacher: Annotated[
-        Location | Sequence[Location], flag("NAME", "One more teacher; the mean of all their logits is taught.")
+        Location | Sequence[Location], flag("NAME", "One more teacher; the target is the mean of their logits.")
     ] = ()
     unlabelled: Annotated[Source | None, flag("DATA", "More text, which the teachers label.")] = None
 
@@ -270,20 +287,20 @@ class CorpusOptions(TextOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class StartOptions(Options):
-    section = "where pretraining starts"
+    section = "model"
 
     model: Annotated[Location | None, flag("NAME", "The model to adapt. Default: as in finetune.")] = None
     size: Annotated[Size | None, flag("NAME", "Start from random weights, in place of --model.")] = None
     tokenizer: Annotated[Location | None, flag("NAME", "For --size. Default: one is trained on the corpus.")] = None
     vocab_size: Annotated[
-        int | None, flag("N", "Most pieces of a trained tokenizer. Default: by size.", ge=1, le=2**31)
+        int | None, flag("N", "Vocabulary size of a trained tokenizer. Default: by --size.", ge=1, le=2**31)
     ] = None
     vocab: Annotated[Location | None, flag("FILE", "A table of words and their ids from 0, as the tokenizer.")] = None
     codes: Annotated[bool, flag("", "The text is integers with spaces between, each a word of --vocab.")] = False
     code_offset: Annotated[int, flag("N", "A code is its word's id plus N.", ge=0, le=2**31)] = 0
     vectors: Annotated[Location | None, flag("FILE", "Word vectors: GloVe, word2vec, fastText, .npy or .npz.")] = None
     vectors_index: Annotated[int | None, flag("N", "Which of a stack of matrices, from 0.", ge=0)] = None
-    train_vectors: Annotated[bool, flag("", "Let the word vectors change.")] = False
+    train_vectors: Annotated[bool, flag("", "Train the word vectors too.")] = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -293,31 +310,36 @@ class ObjectiveOptions(Options):
     objectives: Annotated[
         str | Sequence[str], flag("A,B", f"Of {OBJECTIVE_NAMES}. A weight follows a colon, as in so:0.5.")
     ] = "mlm"
-    task_schedule: Annotated[TaskSchedule, flag("NAME", "Which objectives a step has.")] = "sum"
+    task_schedule: Annotated[TaskSchedule, flag("NAME", "How the objectives are scheduled over the steps.")] = "sum"
     always_mlm: Annotated[bool | None, flag("", "Keep a listed mlm on every step, as is the default.")] = None
     no_aux: Annotated[bool, flag("", "Shape the examples for all objectives, but train mlm alone.")] = False
     task_embeddings: Annotated[bool, flag("", "Add a learned vector for the step's objectives to the input.")] = False
-    mask_share: Annotated[float, flag("SHARE", "Of a row's tokens, those to be predicted.", gt=0, le=1)] = 0.15
+    mask_share: Annotated[float, flag("SHARE", "Share of a row's tokens that are masked.", gt=0, le=1)] = 0.15
     mask_unit: Annotated[Literal["token", "word", "span"], flag("NAME", "What is masked as a whole.")] = "token"
-    max_predictions: Annotated[int | None, flag("N", "At most N in a row. Default for notes: 10.", ge=1, le=2**31)] = (
-        None
-    )
-    rg_temperature: Annotated[float, flag("T", "What rg divides its cosines by.", gt=0)] = 0.1
+    max_predictions: Annotated[
+        int | None, flag("N", "Mask at most N tokens in a row. Default for notes: 10.", ge=1, le=2**31)
+    ] = None
+    rg_temperature: Annotated[float, flag("T", "The temperature of rg's contrastive loss.", gt=0)] = 0.1
 
 
 @dataclass(frozen=True)
 class PretrainOptions(ObjectiveOptions, StartOptions, TrainingOptions, SplitOptions, CorpusOptions, OutOptions):
-    """Adapt an encoder to a corpus, or train one from nothing."""
+    """Adapt an encoder to a corpus, or train one from scratch."""
+
+    section = "training"
+    common = ("out", "model", "size", "text", "eval", "epochs", "minutes", "overwrite")
 
     corpus: Annotated[Source | Sequence[Source], flag("CORPUS", "Text files, tables of texts, or folders of them.")]
     _: KW_ONLY
     tokens: Annotated[Count | None, flag("N", "Tokens to train on, as in 20M, in place of --epochs.", ge=1)] = None
-    checkpoint_activations: Annotated[bool, flag("", "Save memory by running each layer twice.")] = False
+    checkpoint_activations: Annotated[bool, flag("", "Recompute activations to save memory.")] = False
 
 
 @dataclass(frozen=True)
 class FinetuneOptions(TuningOptions, TrainingOptions, SplitOptions, DataOptions, ReportOptions, OutOptions):
     """Train a classifier, a regressor or a tagger on a labelled file."""
+
+    common: ClassVar[Sequence[str]] = ("out", "test", "text", "label", "model", "epochs", "minutes", "overwrite")
 
     data: Data
 
@@ -328,18 +350,23 @@ class CompressOptions(
 ):
     """Prune, distil and quantize a trained model into a small, measured ONNX model."""
 
+    common = ("out", "test", "max_drop", "speedup", "method", "unlabelled", "overwrite")
+
     model: Model
     data: Data
 
     @property
     def seeks_drop(self) -> bool:
-        """The default target, but for a --student, which is then only taught."""
+        """Tell whether the target is --max-drop: the default, except for a --student, which is only distilled."""
         return self.max_drop is not None or not (self.speedup or self.recipe or self.student)
 
 
 @dataclass(frozen=True, kw_only=True)
 class BuildOptions(DistillOptions, TargetOptions, FinetuneOptions):
     """Fine-tune, then compress: a labelled file in, a small measured ONNX model out."""
+
+    section = "compression"
+    common = ("out", "test", "text", "label", "model", "max_drop", "speedup", "method", "overwrite")
 
     compress_steps: Annotated[
         int | None, flag("N", "Training steps after pruning. Default: by DATA.", ge=0, le=10**15)
@@ -351,6 +378,9 @@ class BuildOptions(DistillOptions, TargetOptions, FinetuneOptions):
 class ExportOptions(ProcessorOptions, OutOptions):
     """Write a trained model as an ONNX graph or as a folder for transformers."""
 
+    section = "output"
+    common = ("out", "format", "int8", "overwrite")
+
     model: Model
     _: KW_ONLY
     format: Annotated[Literal["onnx", "transformers"], flag("NAME", "What to write.")] = "onnx"
@@ -361,17 +391,23 @@ class ExportOptions(ProcessorOptions, OutOptions):
 class EvaluateOptions(DeviceOptions, DataOptions):
     """Score a model on a labelled file."""
 
+    section = "hardware"
+    common: ClassVar[Sequence[str]] = ("text", "label")
+
     model: Model
     data: Data
     _: KW_ONLY
-    backend: Annotated[Backend | None, flag("NAME", "Default: onnx where the folder has model.onnx.")] = None
+    backend: Annotated[Backend | None, flag("NAME", "The runtime. Default: onnx if the folder has model.onnx.")] = None
 
 
 @dataclass(frozen=True)
 class PredictOptions(EvaluateOptions):
     """Answer each row of a file, or of standard input."""
 
-    data: Annotated[Source, flag("DATA", "A table, a .txt file with one text a line, or - for standard input.")]
+    section = "output"
+    common = ("out", "text", "overwrite")
+
+    data: Texts
     _: KW_ONLY
     out: Annotated[Location | None, flag("FILE", "Write the predictions to a .jsonl, .csv or .tsv file.")] = None
     overwrite: Annotated[bool, flag("", "Replace the file at --out.")] = False
@@ -381,13 +417,16 @@ class PredictOptions(EvaluateOptions):
 class EmbedOptions(DeviceOptions, TextOptions):
     """Write a vector for each row of a file."""
 
+    section = "embedding"
+    common = ("out", "text", "prompt_name", "overwrite")
+
     model: Model
-    data: Annotated[Source, flag("DATA", "A table, a .txt file with one text a line, or - for standard input.")]
+    data: Texts
     _: KW_ONLY
     out: Annotated[Location, flag("FILE", "A .npy, .parquet or .jsonl file to write.")]
     overwrite: Annotated[bool, flag("", "Replace the file at --out.")] = False
     pooling: Annotated[
-        Pooling | None, flag("NAME", "In place of the model's own modules. Default: those, or else mean.")
+        Pooling | None, flag("NAME", "How token states are pooled. Default: the model's own modules, or else mean.")
     ] = None
     prompt: Annotated[str | None, flag("TEXT", "Goes before each text. Default: the model's default prompt.")] = None
     prompt_name: Annotated[str | None, flag("NAME", "One of the model's own prompts, such as query.")] = None
@@ -397,6 +436,9 @@ class EmbedOptions(DeviceOptions, TextOptions):
 class CheckOptions(SplitOptions, DataOptions):
     """Read a file as training would, and describe it."""
 
+    section = "model"
+    common = ("test", "text", "label", "model")
+
     data: Data
     _: KW_ONLY
     model: StartModel = None
@@ -405,13 +447,16 @@ class CheckOptions(SplitOptions, DataOptions):
 
 @dataclass(frozen=True)
 class ProfileOptions(ProcessOptions, StepOptions, DataOptions, OutOptions):
-    """Time a training step under each exchange, and recommend one."""
+    """Time a training step under each gradient exchange, and recommend one."""
+
+    section = "profiling"
+    common = ("out", "model", "workers", "batch_size", "exchanges", "overwrite")
 
     data: Annotated[Source | None, flag("DATA", "The labelled file to be trained on; optional with --length.")] = None
     _: KW_ONLY
     model: StartModel = None
-    exchanges: Annotated[str | Sequence[str], flag("A,B", "Those to time. Default: all.")] = ()
-    length: Annotated[int | None, flag("N", "Time made-up rows of N tokens.", ge=1)] = None
-    freeze: Annotated[int, flag("N", "As in finetune.", ge=0)] = 0
+    exchanges: Annotated[str | Sequence[str], flag("A,B", "The gradient exchanges to time. Default: all.")] = ()
+    length: Annotated[int | None, flag("N", "Time synthetic rows of N tokens.", ge=1)] = None
+    freeze: Annotated[int, flag("N", "Freeze the embeddings and the lowest N layers.", ge=0)] = 0
     steps: Annotated[int, flag("N", "Timed steps of each exchange in a round; fewer of slow ones.", ge=1)] = 4
     rounds: Annotated[int, flag("N", "How often the exchanges take turns.", ge=1)] = 2
