@@ -74,15 +74,15 @@ __all__ = [
     "profile",
 ]
 _CLASSES = {"GradientExchange": "distributed.hook", "TextEncoder": "pretraining.text_encoder"}
-_WITH_ANY_TOKENIZERS = ("evaluate", "load", "predict", "GradientExchange")
+_WORK_WITH_TOKENIZERS_1 = ("evaluate", "load", "predict", "GradientExchange")
 
 
 def __getattr__(name: str) -> Any:
-    # On first use, because most verbs import torch and `predict` must not.
+    # Import on first use, because most verbs import torch and `predict` must not.
     if name in __all__:
         module = _CLASSES.get(name, f"api.{name}")
         with _preserve_global_state():
-            if name not in _WITH_ANY_TOKENIZERS:
+            if name not in _WORK_WITH_TOKENIZERS_1:
                 import_module("bertsmith.data.tokenizer_versions").require_version_0(name)
             return getattr(import_module(f"bertsmith.{module}"), name)
     raise AttributeError(f"module 'bertsmith' has no attribute {name!r}")

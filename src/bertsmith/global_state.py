@@ -1,4 +1,4 @@
-"""Leaving the caller's process as it was found. Nothing heavy is imported: the package's own __init__ uses this.
+"""Restore the caller's process-wide settings after a call. The package's __init__ uses this, so it imports little.
 
 Our own code has generators of its own, and puts back the signal handlers and thread counts that it changes. This is
 for the settings of the whole process that libraries change, or make us change.
@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
 
-# By name, since another thread may set others meanwhile. Ours, and those that torch's imports set.
+# The environment variables that we or torch's imports set. They are listed, since another thread may set others.
 VARIABLES: tuple[str, ...] = ("ORT_DISABLE_TELEMETRY", "RAYON_NUM_THREADS")
 VARIABLES += ("TORCHINDUCTOR_CACHE_DIR", "KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK")
 
@@ -24,13 +24,13 @@ _lock, _restore, _calls = threading.RLock(), ExitStack(), 0
 
 @contextmanager
 def preserve_global_state() -> Iterator[None]:
-    """Of calls that overlap, the first looks and the last puts back: the others still need their settings."""
+    """Restore global settings on exit. Of overlapping calls, the first saves them and the last restores them."""
     global _calls
     with _lock:
         if not _calls:
-            _restore.enter_context(_settings())
-            _restore.enter_context(_single_precision())
-            _restore.enter_context(_effects_of_imports())
+            _restore.enter_context(_preserve_settings())
+            _restore.enter_context(_default_to_float32())
+            _restore.enter_context(_undo_import_effects())
         _calls += 1
     try:
         yield
@@ -42,13 +42,13 @@ def preserve_global_state() -> Iterator[None]:
 
 
 def requested_threads() -> int:
-    """Returns OMP_NUM_THREADS, or 0. Of a list such as 4,2 the first number counts, as in OpenMP."""
+    """Return OMP_NUM_THREADS, or 0. Of a list such as 4,2 the first number counts, as in OpenMP."""
     first = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return int(first) if first.isdecimal() else 0
 
 
 @contextmanager
-def _settings() -> Iterator[None]:
+def _preserve_settings() -> Iterator[None]:
     logger, unset = logging.getLogger("bertsmith"), [name for name in VARIABLES if name not in os.environ]
     level, cell_size, hook = logger.level, csv.field_size_limit(), sys.excepthook  # a process group wraps the hook
     if threads := requested_threads():  # tokenizers' thread pool follows the affinity and quotas, but not OpenMP
@@ -62,21 +62,24 @@ def _settings() -> Iterator[None]:
 
 
 @contextmanager
-def _single_precision() -> Iterator[None]:
-    """Our tensors are made in torch's default type. A caller who has not imported torch has not changed it."""
+def _default_to_float32() -> Iterator[None]:
+    """Make float32 torch's default dtype for the call. A caller who has not imported torch has not changed it."""
     if not sys.modules.get("torch"):
         yield
         return
     torch = import_module("torch")  # waits, if another thread is still importing it
-    callers = torch.get_default_dtype()
+    previous = torch.get_default_dtype()
     torch.set_default_dtype(torch.float32)
     yield
-    torch.set_default_dtype(callers)
+    torch.set_default_dtype(previous)
 
 
 @contextmanager
-def _effects_of_imports() -> Iterator[None]:
-    """Importing draws random numbers and adds filters. Without an import, any change is another thread's, and stays."""
+def _undo_import_effects() -> Iterator[None]:
+    """Undo what imports do to the random state and the warning filters.
+
+    If nothing was imported, any change is another thread's, and stays.
+    """
     modules, state, filters = len(sys.modules), random.getstate(), list(warnings.filters)
     yield
     if len(sys.modules) != modules:

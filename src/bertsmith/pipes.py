@@ -1,4 +1,4 @@
-"""Child processes that are steered through their standard input, on POSIX and on Windows."""
+"""Start child processes that are controlled through their standard input, on POSIX and on Windows."""
 
 import os
 import subprocess
@@ -8,7 +8,7 @@ from typing import Any
 
 
 def start_python(arguments: Sequence[str], variables: Mapping[str, str], **settings: Any) -> subprocess.Popen[bytes]:
-    """Starts `python *arguments` with this process's imports. Ctrl-C does not reach it: the parent says what to do."""
+    """Start `python *arguments` with this process's imports. Ctrl-C does not reach it: the parent says what to do."""
     imports = os.pathsep.join(map(str, sys.path))  # a notebook may have added the folder that bertsmith is in
     return subprocess.Popen(
         [sys.executable, "-P", *arguments],  # or a random.py in the working directory would be imported
@@ -21,11 +21,11 @@ def start_python(arguments: Sequence[str], variables: Mapping[str, str], **setti
 
 
 def take_standard_input() -> int:
-    """Moves the parent's pipe to a new descriptor, and returns that.
+    """Move the parent's pipe from standard input to a new descriptor, and return that.
 
     On Windows, loading a library can touch standard input, which blocks while another thread waits to read it.
     """
-    pipe, nothing = os.dup(0), os.open(os.devnull, os.O_RDONLY)
-    os.dup2(nothing, 0)
-    os.close(nothing)
+    pipe, devnull = os.dup(0), os.open(os.devnull, os.O_RDONLY)
+    os.dup2(devnull, 0)
+    os.close(devnull)
     return pipe

@@ -1,4 +1,4 @@
-"""Keeping keys and passwords out of what is shown or stored."""
+"""Keep keys and passwords out of what is shown or stored."""
 
 import os
 import re
@@ -9,15 +9,16 @@ LOGIN = re.compile(r"(?<=://)(?:[^/:@\[]+:(?!\d+/|:)[^@]*@)?(?:[^/]*@)?")
 QUERY = re.compile(r"\?[\w.%-]+=.*")  # any other question mark is part of a name
 SECRET_VARIABLE = re.compile(r"(AWS|COMET|DATABRICKS|MLFLOW)_\w*(KEY|PASSWORD|SECRET|TOKEN)")
 ADDRESS_VARIABLE = re.compile(r"MLFLOW_TRACKING_URI|COMET_URL_OVERRIDE|(?i:(https?|all)_proxy)")
-LONGEST_CAUSE = 200
+MAX_CAUSE_LENGTH = 200
 
 
 def without_secrets(url: str) -> str:
+    """Return a URL without its login and its query string."""
     return QUERY.sub("", LOGIN.sub("", url))
 
 
 def cause_without_secrets(cause: str, *urls: str) -> str:
-    """A library's message as one short line, without the secrets of these URLs or of the environment.
+    """Shorten a library's message to one line, without the secrets of these URLs or of the environment.
 
     Libraries quote a URL whole, in parts or decoded, so each secret is looked for on its own.
     """
@@ -29,4 +30,4 @@ def cause_without_secrets(cause: str, *urls: str) -> str:
     for part in sorted(parts, key=len, reverse=True):
         cause = re.sub(rf"(?<!\w){re.escape(part)}(?!\w)", "***", cause)
     line = " ".join(cause.split()).rstrip(".")
-    return line if len(line) <= LONGEST_CAUSE else f"{line[: LONGEST_CAUSE - 6]} [...]"
+    return line if len(line) <= MAX_CAUSE_LENGTH else f"{line[: MAX_CAUSE_LENGTH - 6]} [...]"

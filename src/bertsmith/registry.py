@@ -14,7 +14,7 @@ class LabelKind(Enum):
 
 
 TaskName = Literal["classification", "regression", "multilabel", "tagging"]
-# Of tasks with the same kind of label, a file shows the first.
+# Where several tasks have the same kind of label, the first is the one inferred from a file.
 TASKS: dict[TaskName, LabelKind] = {
     "classification": LabelKind.CLASS,
     "regression": LabelKind.NUMBER,
@@ -23,7 +23,13 @@ TASKS: dict[TaskName, LabelKind] = {
 }
 
 
+def label_kind(task: TaskName | None) -> LabelKind | None:
+    """Return a task's kind of label, or None while the task is not known."""
+    return None if task is None else TASKS[task]
+
+
 def task_for(kind: LabelKind) -> TaskName:
+    """Return the task that is inferred for labels of this kind."""
     return next(name for name, own in TASKS.items() if own is kind)
 
 

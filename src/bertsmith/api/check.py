@@ -1,4 +1,4 @@
-"""bertsmith check"""
+"""bertsmith check: read a file as training would, and describe it."""
 
 import logging
 from collections import Counter
@@ -36,7 +36,7 @@ def check(options: CheckOptions) -> CheckResult:
             check_single(data)
         _check_labels(files)
         repeats = files.report_repeats()
-        lengths = _lengths(files, options)
+        lengths = _measure_lengths(files, options)
     classes = task_class(data.task).classes(data)
     counts = Counter(classes)
     return CheckResult(
@@ -46,19 +46,19 @@ def check(options: CheckOptions) -> CheckResult:
         label_column=data.columns.label,
         left_out=data.left_out,
         labels={name: counts[name] for name in distinct(classes)},
-        values=_range(data.labels) if data.labels and data.task == "regression" else None,
+        values=_summarize_values(data.labels) if data.labels and not task_class(data.task).has_classes else None,
         warnings=warnings,
         **lengths,
         **asdict(repeats),
     )
 
 
-def _range(values: list[float]) -> dict[str, float]:
+def _summarize_values(values: list[float]) -> dict[str, float]:
     return {"least": min(values), "mean": float(np.mean(values)), "most": max(values)}
 
 
 def _check_labels(files: DataFiles) -> None:
-    """What training would refuse is a warning here, so that the rest of the file is still described."""
+    """Warn of labels that training would refuse. It is no error, so that the rest of the file is still described."""
     data, kind = files.data, task_class(files.data.task)
     if data.labels is None:
         log.warning(f"{data.source} has no labels, so it cannot be trained on. If it has them, give --label.")
@@ -73,7 +73,8 @@ def _check_labels(files: DataFiles) -> None:
         log.warning(f"Training would stop here. {error}")
 
 
-def _lengths(files: DataFiles, options: CheckOptions) -> dict[str, Any]:
+def _measure_lengths(files: DataFiles, options: CheckOptions) -> dict[str, Any]:
+    """Measure the texts in the start model's tokens, and return the result's fields about length."""
     words = sample_words(files.data.texts)
     try:
         model = open_model(options.model or choose_model(files.data.source, words), with_weights=False)

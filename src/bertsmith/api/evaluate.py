@@ -1,4 +1,4 @@
-"""bertsmith evaluate"""
+"""bertsmith evaluate: score a model on a labelled file."""
 
 import logging
 from dataclasses import replace
@@ -21,13 +21,11 @@ log = logging.getLogger(__name__)
 @verb(EvaluateOptions)
 def evaluate(options: EvaluateOptions) -> EvaluateResult:
     model = load_model(options.model, options.backend, options.device, options.max_length, bulk=True)
-    task, examples = (
-        model.manifest.make_task(options.layout),
-        read_examples(options.data, options, model.manifest.schema),
-    )
+    task = model.manifest.make_task(options.layout)
+    examples = read_examples(options.data, options, model.manifest.schema)
     data = task.encode(model.tokenizer, examples)
-    with spreading(model.network) as spread:
-        decisions = run(model.network, data.tokens, task.decide, spread)
+    with spreading(model.network) as mapper:
+        decisions = run(model.network, data.tokens, task.decide, mapper)
     task = replace(task, positive_label=task.positive_class(data))
 
     seen, trained_on = trained_rows(examples, model.manifest)

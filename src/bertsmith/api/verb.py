@@ -1,4 +1,4 @@
-"""Turns keywords, flags, a --config file and rows in memory into checked options."""
+"""Turn keywords, flags, a --config file and rows in memory into checked options."""
 
 import inspect
 import io
@@ -24,30 +24,32 @@ from bertsmith.inference.files import explaining_full_disk
 from bertsmith.options import PATH_OPTIONS, Options, ProcessOptions, listed, spelled
 from bertsmith.pretraining.corpus.files import TABLE_TYPES, TEXT_TYPES
 
-ONE, SEVERAL = ("data", "test", "unlabelled"), ("eval", "corpus")
+# The options that accept rows in memory.
+SINGLE_INPUTS, MULTIPLE_INPUTS = ("data", "test", "unlabelled"), ("eval", "corpus")
 
 
 def named_rows(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Iterable[Any]]]:
-    """The keywords with a name in place of any rows, and the rows of each name."""
+    """Replace in-memory rows in the keywords by names. Return the new keywords, and the rows of each name."""
     rows: dict[str, Iterable[Any]] = {}
 
-    def named(value: Any, role: str) -> Any:
+    def extract(value: Any, role: str) -> Any:
         if not isinstance(value, Iterable) or isinstance(value, str | bytes | os.PathLike | io.IOBase):
             return value  # a path, or for the options to refuse
         rows[name := f"{role} (in memory)"] = value
         return name
 
     keywords = dict(given)
-    for option in given.keys() & {*ONE, *SEVERAL}:
-        if option in SEVERAL and _are_several(given[option], may_be_texts="corpus" in given):
-            keywords[option] = [named(each, f"{option} {at}") for at, each in enumerate(given[option], 1)]
+    for option in given.keys() & {*SINGLE_INPUTS, *MULTIPLE_INPUTS}:
+        if option in MULTIPLE_INPUTS and _are_several(given[option], may_be_texts="corpus" in given):
+            keywords[option] = [extract(each, f"{option} {at}") for at, each in enumerate(given[option], 1)]
         else:
-            keywords[option] = named(given[option], option)
+            keywords[option] = extract(given[option], option)
     return keywords, rows
 
 
 @contextmanager
-def as_files(rows: Mapping[str, Iterable[Any]]) -> Iterator[None]:
+def _write_temporary_files(rows: Mapping[str, Iterable[Any]]) -> Iterator[None]:
+    """Write each name's rows to a temporary file, which readers then find under that name."""
     if not rows:
         yield
         return
@@ -61,7 +63,7 @@ def as_files(rows: Mapping[str, Iterable[Any]]) -> Iterator[None]:
 
 
 def _are_several(value: Any, *, may_be_texts: bool) -> bool:
-    """Whether this is a list of inputs, and not one input's list of rows."""
+    """Tell whether this is a list of inputs, and not one input's list of rows."""
     if not isinstance(value, Sequence) or isinstance(value, str | bytes):
         return False
     first = [value[at] for at in range(min(len(value), SAMPLE_ROWS))]
@@ -73,31 +75,31 @@ def _are_several(value: Any, *, may_be_texts: bool) -> bool:
 
 
 def _looks_like_path(text: str) -> bool:
-    """A mistyped path must not be trained on as a text."""
+    """Tell whether a string may be a path, even a mistyped one, which must not be trained on as a text."""
     one_word = text.isascii() and len(text.split()) == 1
     exists = os.path.exists(text)  # noqa: PTH110 - Path.exists raises for a long text
     return exists or one_word or extension(text) in (*TEXT_TYPES, *TABLE_TYPES)
 
 
 P = ParamSpec("P")
-Chosen = TypeVar("Chosen", bound=Options)
+OptionsT = TypeVar("OptionsT", bound=Options)
 Result = TypeVar("Result")
 Defaults = Callable[[dict[str, Any]], dict[str, Any]]  # from the options that are given, values for others
 
 
 def verb(
-    kind: Callable[P, Chosen], defaults: Defaults | None = None
-) -> Callable[[Callable[[Chosen], Result]], Callable[P, Result]]:
-    """Makes a function of an options object into a public one, whose parameters are that object's fields."""
+    kind: Callable[P, OptionsT], defaults: Defaults | None = None
+) -> Callable[[Callable[[OptionsT], Result]], Callable[P, Result]]:
+    """Make a function of an options object into a public one, whose parameters are that object's fields."""
     signature = inspect.signature(kind)
 
-    def decorate(run: Callable[[Chosen], Result]) -> Callable[P, Result]:
+    def decorate(run: Callable[[OptionsT], Result]) -> Callable[P, Result]:
         def public(*args: P.args, **keywords: P.kwargs) -> Result:
             given, rows = named_rows(signature.bind_partial(*args, **keywords).arguments)
             with preserve_global_state(), limited_torch_threads():
-                options = resolve(cast(type[Chosen], kind), given, defaults)
-                with as_files(rows):
-                    return _in_workers(run, options) or run(options)
+                options = resolve(cast(type[OptionsT], kind), given, defaults)
+                with _write_temporary_files(rows):
+                    return _run_in_workers(run, options) or run(options)
 
         public.__name__, public.__qualname__, public.__module__ = run.__name__, run.__qualname__, run.__module__
         public.__doc__ = kind.__doc__
@@ -110,7 +112,7 @@ def verb(
     return decorate
 
 
-def _in_workers(run: Callable[[Chosen], Result], options: Chosen) -> Result | None:
+def _run_in_workers(run: Callable[[OptionsT], Result], options: OptionsT) -> Result | None:
     """Run the verb in as many processes as --workers asks for, unless this is one of them."""
     if not isinstance(options, ProcessOptions) or (workers := options.workers or 1) == 1 or launched_processes():
         return None
@@ -119,34 +121,36 @@ def _in_workers(run: Callable[[Chosen], Result], options: Chosen) -> Result | No
     return TypeAdapter(run.__annotations__["return"]).validate_python(in_workers(run.__name__, options, workers))
 
 
-def resolve(kind: type[Chosen], given: dict[str, Any], defaults: Defaults | None = None) -> Chosen:
-    def over(weaker: dict[str, Any]) -> dict[str, Any]:
-        # --steps on the command line also overrules `epochs` in a file.
-        overruled = {name for group in kind.rivals if given.keys() & group for name in group}
-        return {name: value for name, value in weaker.items() if name not in overruled} | given
+def resolve(kind: type[OptionsT], given: dict[str, Any], defaults: Defaults | None = None) -> OptionsT:
+    """Build and validate the options. Given values override --config, which overrides `defaults`."""
+
+    def override(fallback: dict[str, Any]) -> dict[str, Any]:
+        # --steps on the command line also overrides `epochs` in a file.
+        overridden = {name for group in kind.rivals if given.keys() & group for name in group}
+        return {name: value for name, value in fallback.items() if name not in overridden} | given
 
     given = {name: value for name, value in given.items() if value is not None}
     if "config" in given:
-        given = over(_read_config(Path(_expanded(given["config"])), [field.name for field in fields(kind)]))
-    given |= {name: _expanded(given[name]) for name in PATH_OPTIONS if name in given}
+        given = override(_read_config(Path(_expand_home(given["config"])), [field.name for field in fields(kind)]))
+    given |= {name: _expand_home(given[name]) for name in PATH_OPTIONS if name in given}
     if defaults:
-        given = over(defaults(given))
+        given = override(defaults(given))
     try:
         return TypeAdapter(kind).validate_python(given)
     except ValidationError as error:
-        fault = error.errors()[0]
-        if not fault["loc"]:
-            raise fault["ctx"]["error"] from None
-        name = spelled(str(fault["loc"][0]))
-        if fault["type"] == "missing":
+        first = error.errors()[0]
+        if not first["loc"]:
+            raise first["ctx"]["error"] from None
+        name = spelled(str(first["loc"][0]))
+        if first["type"] == "missing":
             raise InputError(f"{name} is required.") from None
-        raise InputError(f"{name} {fault['input']!s:.80}: {fault['msg'].replace('Input', 'the value')}.") from None
+        raise InputError(f"{name} {first['input']!s:.80}: {first['msg'].replace('Input', 'the value')}.") from None
 
 
-def _expanded(value: Any) -> Any:
-    """No shell has expanded a ~ that comes from Python or from a file."""
+def _expand_home(value: Any) -> Any:
+    """Expand a leading ~, which no shell has done for a path from Python or from a file."""
     if isinstance(value, list | tuple):
-        return [_expanded(item) for item in value]
+        return [_expand_home(item) for item in value]
     return Path(value).expanduser() if isinstance(value, str | Path) and str(value).startswith("~/") else value
 
 

@@ -1,4 +1,4 @@
-"""How well a tokenizer reads a text: what it does not know, and into how many pieces it cuts the words."""
+"""Measure how well a tokenizer covers a text: its share of unknown tokens, and its fertility."""
 
 import random
 import re
@@ -20,7 +20,7 @@ def sample_words(texts: Sequence[Sequence[str]]) -> list[str]:
 
 
 def unknown_share(tokenizer: Tokenizer, words: Sequence[str]) -> float:
-    """The share of the characters that become the unknown token. One such token may stand for a whole Thai sentence."""
+    """Return the share of characters that become the unknown token. One such token may be a whole Thai sentence."""
     unknown = tokenizer.token_to_id(getattr(tokenizer.model, "unk_token", None) or "<unk>")  # Unigram names none
     if unknown is None:
         return 0.0
@@ -33,6 +33,6 @@ def unknown_share(tokenizer: Tokenizer, words: Sequence[str]) -> float:
 
 
 def fertility(tokenizer: Tokenizer, words: Sequence[str]) -> float:
-    """The mean number of tokens in a word."""
+    """Return the mean number of tokens in a word."""
     plain = [bare for word in words if PLAIN_WORD.fullmatch(bare := word.rstrip(string.punctuation))]
     return sum(map(len, tokenizer.encode_batch(plain, add_special_tokens=False))) / max(len(plain), 1)

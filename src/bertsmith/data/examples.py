@@ -1,4 +1,4 @@
-"""From a file to labelled examples, or to a stream of texts to answer."""
+"""Read a file as labelled examples, or as a stream of texts to predict on."""
 
 import logging
 from array import array
@@ -8,18 +8,19 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bertsmith.data.formats.delimited import filled
+from bertsmith.data.formats.delimited import count_filled
 from bertsmith.data.formats.files import Row
 from bertsmith.data.formats.header import fold, shown
 from bertsmith.data.formats.table import Listed, SourceLines, Table, Unusable, counted
 from bertsmith.data.schema.class_ids import find_id_names
 from bertsmith.data.schema.columns import Columns, holds_lists, label_column, named, text_columns
-from bertsmith.data.schema.label_cells import LabelCells, listed_items, listed_strings, parse_labels
+from bertsmith.data.schema.label_cells import LabelCells, parse_labels, parse_list, parse_quoted_list
 from bertsmith.data.schema.labels import integers
 from bertsmith.data.schema.opening import Schema, opened
-from bertsmith.data.schema.task_inference import infer_task
+from bertsmith.data.schema.task_inference import infer_label_kind
 from bertsmith.errors import InputError
-from bertsmith.options import DataOptions, TaskName
+from bertsmith.options import DataOptions
+from bertsmith.registry import DEFAULT_TASK, LabelKind, TaskName, label_kind, task_for
 
 log = logging.getLogger(__name__)
 
@@ -36,21 +37,26 @@ class Words(tuple[str, ...]):
 
 @dataclass(frozen=True)
 class Examples:
+    """The texts and labels of one file, in memory."""
+
     source: str  # the file's name, for messages
     columns: Columns
     texts: list[Text]
     # By task: a class, a number, a tuple of classes, or a tuple of tags. None if they were not required and are absent.
     labels: list[Any] | None
-    task: TaskName = "classification"
+    task: TaskName = DEFAULT_TASK
     left_out: int = 0
     places: SourceLines = field(default=SourceLines(), compare=False)
     class_order: Sequence[str] = ()  # where the classes have ids, a new model keeps their order
 
     def place(self, row: int) -> str:
+        """Return an example's file and line, for messages."""
         return f"{self.source}, {self.places.of(row)}"
 
 
 class TextRow(NamedTuple):
+    """One row of a file that is streamed."""
+
     text: Text
     place: str  # the file and the line, for messages
     cells: list[str]  # all of the row's
@@ -59,16 +65,17 @@ class TextRow(NamedTuple):
 def read_examples(
     path: str | Path, options: DataOptions, known: Schema | None = None, *, require_labels: bool = True
 ) -> Examples:
-    """The rows that have a text and a label."""
+    """Read the rows that have a text and a label, and infer the columns and the task where they are not given."""
     with opened(path, options, known or Schema(), labelled=True) as (table, options, known):
         if not table.sample and not table.plain and str(path) != "-":
             raise InputError(f"{table.source} has a header but no rows. Add one example a row.")
         text = text_columns(table, options, known.columns)
         label = label_column(table, options, known.columns, text, required=require_labels)
-        task = known.task or ("tagging" if _is_tagged(table, text, label) else None)
-        wanted = text if label is None else [*text, label]
-        lists = wanted if task == "tagging" else wanted[len(text) :]
-        rows = [(row[0], pick(table, row, wanted, lists)) for row in table.rows if filled(row[1])]
+        kind = label_kind(known.task) or (LabelKind.TAGS if _is_tagged(table, text, label) else None)
+        tagging = kind is LabelKind.TAGS
+        indices = text if label is None else [*text, label]
+        lists = indices if tagging else indices[len(text) :]
+        rows = [(row[0], pick(table, row, indices, lists)) for row in table.rows if count_filled(row[1])]
     if label is not None and not require_labels and not any(cells[-1].strip() for _, cells in rows):
         label, rows = None, [(number, cells[:-1]) for number, cells in rows]
     columns = named(table, text, label)
@@ -82,7 +89,7 @@ def read_examples(
             table.source, columns.label or "", [], SourceLines(table.unit), options.separator, known.classes
         )
         try:
-            task, labels = _read_labels(usable, replace(column, id_names=id_names), task, trained=bool(known.task))
+            kind, labels = _read_labels(usable, replace(column, id_names=id_names), kind, trained=bool(known.task))
         except InputError as error:
             if require_labels or options.label is not None or options.classes or not known.task or not known.classes:
                 raise
@@ -94,32 +101,31 @@ def read_examples(
     examples = Examples(
         table.source,
         columns,
-        [
-            _sentence(row[0], split=label is not None) if task == "tagging" else tuple(row[: len(text)])
-            for _, row in kept
-        ],
+        [_parse_sentence(row[0], split=label is not None) if tagging else tuple(row[: len(text)]) for _, row in kept],
         None if labels is None else list(labels.values()),
-        task or "classification",
+        known.task or (task_for(kind) if kind else DEFAULT_TASK),
         left_out=len(rows) - len(kept),
         places=SourceLines(table.unit, array("q", (number for number, _ in kept))),
-        class_order=id_names if (options.classes or task == "classification") and not integers(id_names) else (),
+        class_order=id_names if (options.classes or kind is LabelKind.CLASS) and not integers(id_names) else (),
     )
-    if task == "tagging" and examples.labels:
+    if tagging and examples.labels:
         _check_tags(examples, examples.labels)
     return examples
 
 
 def without_labels(examples: Examples, reason: str) -> Examples:
-    """For work that needs no labels: a column that only looked like the model's must not stop it."""
+    """Drop the labels with a warning, so that a column that is not the model's cannot stop work that needs none."""
     log.warning(f"The column {examples.columns.label!r} is not used. {reason}")
     return replace(examples, labels=None, columns=replace(examples.columns, label=None))
 
 
 def stream_texts(path: str | Path, options: DataOptions, known: Schema | None = None) -> Iterator[Text]:
+    """Yield the text of every row, without holding the file in memory."""
     return (row.text for row in stream_rows(path, options, known or Schema()))
 
 
 def stream_rows(path: str | Path, options: DataOptions, known: Schema) -> Iterator[TextRow]:
+    """Yield every row with its text and its place in the file."""
     with open_rows(path, options, known) as (_, _, rows):
         yield from rows
 
@@ -128,7 +134,7 @@ def stream_rows(path: str | Path, options: DataOptions, known: Schema) -> Iterat
 def open_rows(
     path: str | Path, options: DataOptions, known: Schema
 ) -> Iterator[tuple[Table, list[int], Iterator[TextRow]]]:
-    """The table, its text columns, and every row, empty ones too, so that answers line up with the input."""
+    """Yield the table, its text columns, and all its rows, empty ones too, so that answers line up with the input."""
     with opened(path, options, known, labelled=False) as (table, options, known):
         text = text_columns(table, options, known.columns)
         announce(table, named(table, text, None))
@@ -136,21 +142,22 @@ def open_rows(
 
 
 def _text_rows(table: Table, text: Sequence[int], known: Schema) -> Iterator[TextRow]:
-    tagging = known.task == "tagging"
+    tagging = label_kind(known.task) is LabelKind.TAGS
     empty, tabs = 0, 0
     for row in table.rows:
         cells = pick(table, row, text, text if tagging else ())
-        empty += filled(cells) < len(cells)
+        empty += count_filled(cells) < len(cells)
         if table.plain and not known.columns and not tagging and "\t" in cells[0].strip() and (tabs := tabs + 1) == 1:
             log.warning(f"{table.source}: a line with a tab is one text. For pairs, add --no-header --text 1 --text 2.")
         # An entity's offsets count from the start of the cell, spaces and all.
-        found = _sentence(cells[0], split=False) if tagging else tuple(map(str.strip, cells))
-        yield TextRow(found, f"{table.source}, {table.unit} {row[0]}", row[1])
+        texts = _parse_sentence(cells[0], split=False) if tagging else tuple(map(str.strip, cells))
+        yield TextRow(texts, f"{table.source}, {table.unit} {row[0]}", row[1])
     if empty:
         log.warning(f"{table.source}: the text is empty in {empty:,} of the rows. They are answered all the same.")
 
 
 def pick(table: Table, row: Row, columns: Sequence[int], may_be_lists: Sequence[int]) -> list[str]:
+    """Return a row's cells in `columns`. Refuse one that is not text, or a list outside `may_be_lists`."""
     number, cells = row
     picked = []
     for index in columns:
@@ -171,7 +178,7 @@ def _is_codes(cell: str) -> bool:
 
 
 def _is_tagged(table: Table, text: Sequence[int], label: int | None) -> bool:
-    """A list is a sentence's words; but a list of codes is a note, unless there is a label for each code."""
+    """Tell whether the texts are lists of words to tag. Lists of integer codes are only if each code has a label."""
     if len(text) > 1 or not holds_lists(table, text[0]):
         return False
     rows = [cells for _, cells in table.sample if cells[text[0]]]
@@ -181,8 +188,9 @@ def _is_tagged(table: Table, text: Sequence[int], label: int | None) -> bool:
     return 2 * sum(alike) > len(rows)
 
 
-def _sentence(cell: str, *, split: bool) -> Text:
-    words = listed_strings(cell)
+def _parse_sentence(cell: str, *, split: bool) -> Text:
+    """Return a sentence to tag: as `Words` if the cell is a list or `split` is set, and otherwise as one text."""
+    words = parse_quoted_list(cell)
     return Words(words) if words is not None else Words(cell.split()) if split else (cell,)
 
 
@@ -201,30 +209,30 @@ def _split_off_unusable(rows: Sequence[Row], columns: Columns, *, header: bool) 
 
 
 def _read_labels(
-    rows: Sequence[Row], column: LabelCells, task: TaskName | None, *, trained: bool
-) -> tuple[TaskName | None, dict[int, Any]]:
-    """Return the task, and the label of each row that has one, by the row's number. `column` has no cells yet."""
+    rows: Sequence[Row], column: LabelCells, kind: LabelKind | None, *, trained: bool
+) -> tuple[LabelKind | None, dict[int, Any]]:
+    """Return the kind of label, and each labelled row's label by the row's number. `column` has no cells yet."""
 
-    def of(chosen: Sequence[Row]) -> LabelCells:
+    def column_of(chosen: Sequence[Row]) -> LabelCells:
         places = replace(column.places, numbers=array("q", (number for number, _ in chosen)))
         return replace(column, cells=[cells[-1] for _, cells in chosen], places=places)
 
     # SNLI and MNLI have a dash where the annotators did not agree.
     blank = ("", "-") if fold(column.column) == "gold_label" else ("",)
-    given = of([row for row in rows if isinstance(row[1][-1], Listed) or row[1][-1] not in blank])
+    given = column_of([row for row in rows if isinstance(row[1][-1], Listed) or row[1][-1] not in blank])
     if not given.cells:
-        return task, {}
-    task = task or infer_task(given)
+        return kind, {}
+    kind = kind or infer_label_kind(given)
     # With several labels an empty cell says that none applies, unless the file has empty lists to say that.
-    if task == "multilabel" and (empty := len(rows) - len(given.cells)) and not _has_empty_list(given.cells):
+    if kind is LabelKind.CLASSES and (empty := len(rows) - len(given.cells)) and not _has_empty_list(given.cells):
         log.info(f"{column.where}: an empty cell is taken to mean that no class applies ({counted(empty, 'row')}).")
-        given = of(rows)
-    labels = parse_labels(given if trained else replace(given, classes=()), task)
-    return task, {at: label for at, label in zip(given.places.numbers, labels, strict=True) if label is not None}
+        given = column_of(rows)
+    labels = parse_labels(given if trained else replace(given, classes=()), kind)
+    return kind, {at: label for at, label in zip(given.places.numbers, labels, strict=True) if label is not None}
 
 
 def _has_empty_list(cells: Sequence[str]) -> bool:
-    return any(items is not None and not items for items in map(listed_items, set(cells)))
+    return any(items is not None and not items for items in map(parse_list, set(cells)))
 
 
 def _report_left_out(
@@ -232,11 +240,11 @@ def _report_left_out(
 ) -> None:
     source = table.source
     if not kept:
-        wanted = "a text" if columns.label is None else f"both a text and a label ({columns.label!r})"
-        raise InputError(f"{source} has no row with {wanted}. Fill it in, or choose columns with --text and --label.")
-    lack = "an empty text" if columns.label is None else "an empty text or label"
+        needed = "a text" if columns.label is None else f"both a text and a label ({columns.label!r})"
+        raise InputError(f"{source} has no row with {needed}. Fill it in, or choose columns with --text and --label.")
+    missing = "an empty text" if columns.label is None else "an empty text or label"
     incomplete = sorted({number for number, _ in rows}.difference((number for number, _ in kept), headers))
-    for reason, numbers in ((lack, incomplete), ("the header again", headers)):
+    for reason, numbers in ((missing, incomplete), ("the header again", headers)):
         if numbers:
             where = SourceLines(table.unit, numbers).of(*range(len(numbers)))
             log.warning(f"{source}: left out {counted(len(numbers), 'row')} with {reason} ({where}).")
@@ -254,6 +262,7 @@ def _check_tags(examples: Examples, labels: Sequence[Sequence[str]]) -> None:
 
 
 def announce(table: Table, columns: Columns) -> None:
+    """Log which columns are read."""
     if not table.plain:
         label = "" if columns.label is None else f", labels from {columns.label!r}"
         log.info(f"{table.source}: text from {shown(columns.text)}{label}.")

@@ -1,4 +1,4 @@
-"""Texts that occur more than once: within a file, in training and evaluation alike, or in a model's past training."""
+"""Find duplicate texts: within a file, between training and evaluation files, or in a model's past training."""
 
 import base64
 import hashlib
@@ -20,9 +20,9 @@ log = logging.getLogger(__name__)
 
 # Spaces, accents and invisible characters, which many tokenizers drop.
 IGNORED = re.compile("[\\s\u0300-\u036f\u00ad\u200b-\u200f\ufeff]+")
-# One text in nine that was not trained on passes for trained, so the filter cannot confirm a guess at a private text.
+# This gives one false positive in nine, so the filter cannot confirm a guess at a private text.
 BITS_PER_TEXT = 5
-LEAST_MATCHES = 4
+MIN_MATCHES = 4
 
 
 def text_hashes(texts: Sequence[Text]) -> np.ndarray:
@@ -43,16 +43,16 @@ class TrainedTexts:
 
     def contains(self, hashes: np.ndarray) -> np.ndarray:
         """Mark every hash that was added, and about a ninth of the others."""
-        found = np.zeros(len(hashes), bool)
+        present = np.zeros(len(hashes), bool)
         for bits in self._bits():
-            found |= bits[_places(hashes, len(bits))].all(1)
-        return found
+            present |= bits[_bit_positions(hashes, len(bits))].all(1)
+        return present
 
     def add(self, hashes: np.ndarray) -> "TrainedTexts":
         if not len(new := np.unique(hashes[~self.contains(hashes)])):
             return self
         bits = np.zeros(64 * math.ceil(BITS_PER_TEXT * len(new) / 64), bool)
-        bits[_places(new, len(bits))] = True
+        bits[_bit_positions(new, len(bits))] = True
         return TrainedTexts((*self.filters, base64.b64encode(np.packbits(bits).tobytes()).decode()))
 
     def estimate(self, hashes: np.ndarray) -> int:
@@ -61,7 +61,7 @@ class TrainedTexts:
         chance = 1 - math.prod(1 - float(bits.mean()) ** 2 for bits in self._bits())
         distinct = np.unique(hashes)  # copies match together, so they are no further evidence
         evidence = int(self.contains(distinct).sum()) - chance * len(distinct)
-        if matches < LEAST_MATCHES or evidence <= 4 * math.sqrt(len(distinct) * chance * (1 - chance)) + 1:
+        if matches < MIN_MATCHES or evidence <= 4 * math.sqrt(len(distinct) * chance * (1 - chance)) + 1:
             return 0
         return max(0, round((matches - chance * count) / (1 - chance)))
 
@@ -69,25 +69,29 @@ class TrainedTexts:
         return [np.unpackbits(np.frombuffer(base64.b64decode(each), np.uint8)).astype(bool) for each in self.filters]
 
 
-def _places(hashes: np.ndarray, size: int) -> np.ndarray:
+def _bit_positions(hashes: np.ndarray, size: int) -> np.ndarray:
+    """Return the two bit positions of each hash in a filter of `size` bits."""
     return np.ascontiguousarray(hashes, "<u8").view("<u4").reshape(-1, 2) % size  # [hashes, 2]
 
 
 @dataclass(frozen=True)
 class Repeats:
+    """Counts of duplicate rows, of texts with conflicting labels, and of other files' rows in the training file."""
+
     duplicates: int
     conflicts: int
     overlap: dict[str, int]
 
 
 def report_repeats(data: Examples, others: Mapping[str, Examples]) -> Repeats:
+    """Count and warn of duplicates and conflicting labels in `data`, and of its overlap with the other files."""
     first: dict[Text, int] = {}
-    again = [row for row, text in enumerate(data.texts) if first.setdefault(text, row) != row]
-    if again:
-        where = data.places.of(*again)
-        log.warning(f"{data.source}: duplicates of an earlier text in {counted(len(again), 'row')} ({where}).")
+    duplicates = [row for row, text in enumerate(data.texts) if first.setdefault(text, row) != row]
+    if duplicates:
+        where = data.places.of(*duplicates)
+        log.warning(f"{data.source}: duplicates of an earlier text in {counted(len(duplicates), 'row')} ({where}).")
 
-    labels, earlier = data.labels, ((first[data.texts[row]], row) for row in again)
+    labels, earlier = data.labels, ((first[data.texts[row]], row) for row in duplicates)
     conflicts = {one: other for one, other in earlier if labels and labels[one] != labels[other]}
     if conflicts:
         log.warning(
@@ -104,4 +108,4 @@ def report_repeats(data: Examples, others: Mapping[str, Examples]) -> Repeats:
                 f"{name}: {len(seen):,} of {counted(len(other_file.texts), 'row')} overlap with {data.source} "
                 f"({other_file.places.of(*seen)}). Scores on them will be too high."
             )
-    return Repeats(len(again), len(conflicts), overlap)
+    return Repeats(len(duplicates), len(conflicts), overlap)

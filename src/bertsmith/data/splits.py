@@ -1,4 +1,4 @@
-"""Holding rows out for validation, and giving rare classes their share of both sides."""
+"""Hold out rows for validation, and give rare classes their share of both splits."""
 
 import hashlib
 import json
@@ -27,6 +27,7 @@ class HeldOut:
 
 
 def fingerprint(rows: Iterable[object]) -> str:
+    """Return a short hash of the rows, in their order."""
     digest = hashlib.sha256()
     for row in rows:
         digest.update(json.dumps(row).encode())
@@ -58,8 +59,8 @@ def stratified_order(classes: np.ndarray, seed: int) -> np.ndarray:
     _, classes, counts = np.unique(classes, return_inverse=True, return_counts=True)
     by_class = np.lexsort((rng.random(len(classes)), classes))
     # The rows of a class lie evenly over 0..1, from a random offset that lets rare classes take their turn.
-    place = (counting(counts) + np.repeat(rng.random(len(counts)), counts)) / np.repeat(counts, counts)
-    return by_class[np.argsort(place, kind="stable")]
+    position = (counting(counts) + np.repeat(rng.random(len(counts)), counts)) / np.repeat(counts, counts)
+    return by_class[np.argsort(position, kind="stable")]
 
 
 def group_copies(hashes: np.ndarray, tokens: Tokens, example_ids: np.ndarray) -> np.ndarray:
@@ -96,20 +97,20 @@ def hold_out(groups: np.ndarray, strata: Sequence[str], seed: int, seen: np.ndar
 
     last_keys = np.zeros(len(names), np.uint64)
     np.maximum.at(last_keys, classes, keys)
-    free = ~np.isin(keys[distinct], last_keys)
-    wanted = min(MOST_HELD_OUT, max(1, round(HELD_OUT_SHARE * len(distinct))))
-    chosen = order[free[order]][:wanted]
+    eligible = ~np.isin(keys[distinct], last_keys)
+    target_size = min(MOST_HELD_OUT, max(1, round(HELD_OUT_SHARE * len(distinct))))
+    chosen = order[eligible[order]][:target_size]
 
     quota = np.minimum(RARE_HELD_OUT, np.round(RARE_HELD_OUT_SHARE * count))
-    of_rare = np.flatnonzero(free & (rank < quota) & np.repeat(class_weights(counts) > 1, counts))
-    chosen = np.union1d(chosen, of_rare[np.argsort(rank[of_rare], kind="stable")][: max(wanted, RARE_HELD_OUT)])
+    of_rare = np.flatnonzero(eligible & (rank < quota) & np.repeat(class_weights(counts) > 1, counts))
+    chosen = np.union1d(chosen, of_rare[np.argsort(rank[of_rare], kind="stable")][: max(target_size, RARE_HELD_OUT)])
 
     if seen is not None:
-        free &= ~np.isin(keys[distinct], keys[seen])
-        chosen = chosen[free[chosen]]
-        if len(chosen) < wanted / 2:  # another seed, say. Half of the new rows still go to training.
-            chosen = order[free[order]][: min(wanted, int(free.sum()) // 2)]
-        if len(chosen) < min(wanted / 2, RARE_HELD_OUT):
+        eligible &= ~np.isin(keys[distinct], keys[seen])
+        chosen = chosen[eligible[chosen]]
+        if len(chosen) < target_size / 2:  # another seed, say. Half of the new rows still go to training.
+            chosen = order[eligible[order]][: min(target_size, int(eligible.sum()) // 2)]
+        if len(chosen) < min(target_size / 2, RARE_HELD_OUT):
             return []
     return np.flatnonzero(np.isin(keys, keys[distinct[chosen]])).tolist()
 
@@ -129,6 +130,6 @@ def migrate_held_out(texts: Sequence[Text], strata: Sequence[str], seed: int) ->
     order = distinct[stratified_order(np.array([strata[row] for row in distinct], object), seed)].tolist()
     shuffled = np.random.default_rng(seed).permutation(len(strata)).tolist()
     kept_for_training = set({strata[row]: first_rows[texts[row]] for row in shuffled}.values())
-    wanted = min(MOST_HELD_OUT, max(1, round(HELD_OUT_SHARE * len(distinct))))
-    chosen = set([row for row in order if row not in kept_for_training][:wanted])
+    target_size = min(MOST_HELD_OUT, max(1, round(HELD_OUT_SHARE * len(distinct))))
+    chosen = set([row for row in order if row not in kept_for_training][:target_size])
     return [row for row, text in enumerate(texts) if first_rows[text] in chosen]

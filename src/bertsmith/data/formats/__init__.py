@@ -1,1 +1,1 @@
-"""A reader for each file format. All give a `Table`."""
+"""Read each file format into a `Table`."""

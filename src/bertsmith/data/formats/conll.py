@@ -1,4 +1,4 @@
-"""CoNLL-style files: a token a line, in columns, and a blank line between sentences."""
+"""Read CoNLL-style files: a token a line, in columns, and a blank line between sentences."""
 
 import logging
 import re
@@ -17,15 +17,15 @@ log = logging.getLogger(__name__)
 
 TAG = re.compile(r"[Oo]|[BIESLUM]|(?i:[BIESLUM])[-_]\S.*")
 QUOTED = re.compile(r'"([^"]*(?:""[^"]*)*)"')
-SEPARATOR = re.compile(r'\s*$|""(?:\t"")+\s*$|\s*"?-DOCSTART-')  # the second is a blank row with every cell quoted
+SENTENCE_BREAK = re.compile(r'\s*$|""(?:\t"")+\s*$|\s*"?-DOCSTART-')  # the second is a blank row with every cell quoted
 SUBINDEX = re.compile(r"\d+[-.]\d+")  # CoNLL-U's lines for contractions and elided words
 HEADER_NAMES = {"token", "tokens", "word", "words", "char", "form", "text", "id", "pos", "chunk"}
 HEADER_NAMES |= {"tag", "tags", "label", "labels", "ner", "ner_tag", "ner_tags", "entity"}
 
 
 def looks_like_conll(lines: Sequence[str], label: str | None) -> bool:
-    """Whether a file's first lines have a token each, and entity tags in the last or the `label` column."""
-    blocks = list(_blocks(_without_commas(list(enumerate(lines, 1)), enumerate(lines, 1))))
+    """Tell whether a file's first lines have a token each, and entity tags in the last or the `label` column."""
+    blocks = list(_blocks(_csv_to_tabs(list(enumerate(lines, 1)), enumerate(lines, 1))))
     if not blocks or (dialect := _Dialect(blocks)).width < 2:
         return False
     names = {fold(name): index for index, name in chain(enumerate(positions(dialect.width)), enumerate(dialect.header))}
@@ -36,14 +36,14 @@ def looks_like_conll(lines: Sequence[str], label: str | None) -> bool:
     if len(blocks) > 1 and outside > len(rows) / 2:  # the IO scheme has no prefixes to know it by
         return True
     # Classes may be called S, M and L, or E-mail.
-    telling = outside or any(tag.upper().startswith(("B-", "I-", "B_", "I_", "S-", "U-")) for tag in tags)
-    return bool(telling) and sum(map(_is_tag, tags)) >= 0.75 * len(rows)
+    has_entity_tags = outside or any(tag.upper().startswith(("B-", "I-", "B_", "I_", "S-", "U-")) for tag in tags)
+    return bool(has_entity_tags) and sum(map(_is_tag, tags)) >= 0.75 * len(rows)
 
 
 def read_conll(lines: Iterator[Line], request: Request) -> Table:
-    """One row for each sentence, with a column's values in each cell."""
+    """Read each sentence as one row, whose cells list the values of a column."""
     source = request.source
-    head, blocks = request.peek(_blocks(_without_commas(*request.peek(lines))))
+    head, blocks = request.peek(_blocks(_csv_to_tabs(*request.peek(lines))))
     if not head:
         raise InputError(f"{source} is empty. Give a file with one token a line and a blank line between sentences.")
     dialect = _Dialect(head)
@@ -52,36 +52,37 @@ def read_conll(lines: Iterator[Line], request: Request) -> Table:
     names = positions(dialect.width)
     names[dialect.tags] = "tags"
     names[dialect.tokens] = "tokens"
-    asked = {fold(str(name)) for name in (*listed(request.options.text), request.options.label) if name}
+    requested = {fold(str(name)) for name in (*listed(request.options.text), request.options.label) if name}
     for index, name in enumerate(dialect.header):
-        if fold(name) in asked:
+        if fold(name) in requested:
             names[index] = name
-    sentences = (_sentence(rows, dialect, source) for block in blocks if (rows := dialect.rows(block)))
+    sentences = (_sentence_row(rows, dialect, source) for block in blocks if (rows := dialect.rows(block)))
     return Table(source, names, *request.peek(sentences))
 
 
-def _without_commas(head: list[Line], lines: Iterable[Line]) -> Iterable[Line]:
-    """The lines, with tabs between the columns if a spreadsheet saved them as CSV."""
+def _csv_to_tabs(head: list[Line], lines: Iterable[Line]) -> Iterable[Line]:
+    """Replace the delimiters by tabs, if a spreadsheet saved the file as CSV."""
     for delimiter in ",;":
         texts = [text for _, text in head if text.strip(f'{delimiter}" \n') and not text.startswith("#")]
         parts = (text.strip(f"{delimiter} \n").rpartition(delimiter) for text in texts)
         if 2 * sum(bool(word) and _is_tag(tag.strip('" ')) and "\t" not in tag for word, _, tag in parts) > len(texts):
-            return ((number, _tabbed(text, delimiter)) for number, text in lines)
+            return ((number, _line_to_tabs(text, delimiter)) for number, text in lines)
     return lines
 
 
-def _tabbed(text: str, delimiter: str) -> str:
+def _line_to_tabs(text: str, delimiter: str) -> str:
     if text.startswith((delimiter * 2, f'"{delimiter}')) and text.count('"') < 2 and text.strip(f"{delimiter} \n"):
         return text[0] + text[1:].replace(delimiter, "\t")  # a token that should have been quoted
     return "\t".join(next(parse([text.removesuffix("\n")], delimiter, strict=False)))
 
 
 def _blocks(lines: Iterable[Line]) -> Iterator[list[Line]]:
-    groups = groupby(lines, lambda line: bool(SEPARATOR.match(line[1])))
+    """Group the lines between sentence separators."""
+    groups = groupby(lines, lambda line: bool(SENTENCE_BREAK.match(line[1])))
     return (list(block) for separator, block in groups if not separator)
 
 
-def _sentence(rows: list[Row], dialect: "_Dialect", source: str) -> Row:
+def _sentence_row(rows: list[Row], dialect: "_Dialect", source: str) -> Row:
     for number, cells in rows:
         if len(cells) != dialect.width:
             raise InputError(
@@ -97,7 +98,7 @@ def _is_tag(cell: str) -> bool:
 
 
 class _Dialect:
-    """How a file is written, judged by its first blocks of lines."""
+    """A file's separator, quoting, columns and header, inferred from its first blocks of lines."""
 
     def __init__(self, blocks: Sequence[list[Line]]) -> None:
         lines = list(chain.from_iterable(blocks))
@@ -111,17 +112,18 @@ class _Dialect:
         self.width = widths.most_common(1)[0][0]
         self.quotes = all(QUOTED.fullmatch(cell) for cells in split for cell in cells if '"' in cell)
         sample = [cells for text in texts if len(cells := self._cells(text)) == self.width]
-        self.endings = {cells[-1] for cells in sample}
+        self.last_cells = {cells[-1] for cells in sample}
         # Some corpora, such as MIT's, put the tag first.
         first, last = (sum(_is_tag(cells[side]) for cells in sample) for side in (0, -1))
         self.tags, self.tokens = (0, 1) if first > len(sample) / 2 > last else (-1, 0)
-        self.prefixed = 2 * last > len(sample) and any(len(cell) > 1 and _is_tag(cell) for cell in self.endings)
-        self.start, self.header, self.titles = self._preamble(lines)
+        self.prefixed = 2 * last > len(sample) and any(len(cell) > 1 and _is_tag(cell) for cell in self.last_cells)
+        self.start, self.header, self.titles = self._find_preamble(lines)
         self.tokens = self.tokens or int(self._is_indexed(blocks))
 
     def rows(self, block: list[Line]) -> list[Row]:
+        """Split a block's lines into cells, without titles, header and comments."""
         rows = ((number, self._cells(text)) for number, text in block if number >= self.start)
-        return [(number, cells) for number, cells in rows if not self._is_remark(cells)]
+        return [(number, cells) for number, cells in rows if not self._is_comment(cells)]
 
     def _split(self, text: str) -> list[str]:
         if self.tabs:
@@ -134,10 +136,10 @@ class _Dialect:
             cells = [cell for cell in cells if cell]
         elif len(cells) == self.width - 1 and text.startswith(" ") and _is_tag(cells[-1]):
             cells = [" ", *cells]
-        return self._unquoted(cells) if self.quotes and '"' in text else cells
+        return self._unquote(cells) if self.quotes and '"' in text else cells
 
-    def _unquoted(self, cells: list[str]) -> list[str]:
-        """Spreadsheets quote every text, or the cells that need it. Other quotes are part of a token."""
+    def _unquote(self, cells: list[str]) -> list[str]:
+        """Remove the quotes that a spreadsheet added, to every cell or where needed. Other quotes belong to a token."""
         every = len(cells) > 1 and QUOTED.fullmatch(cells[-1])
         return [
             match[1].replace('""', '"')
@@ -146,22 +148,22 @@ class _Dialect:
             for cell in cells
         ]
 
-    def _is_remark(self, cells: list[str]) -> bool:
-        """Whether a line has no token. One that starts with # has one only if it is shaped like the others."""
+    def _is_comment(self, cells: list[str]) -> bool:
+        """Tell whether a line has no token. One that starts with # has one only if it is shaped like the others."""
         if self.tokens:
             return cells[0].startswith("#") or bool(SUBINDEX.fullmatch(cells[0]))
         if not cells[0].startswith("#"):
             return False
-        return not self._is_word(cells) or cells[2:3] == ["="] or not (self.tabs or self._ends_well(cells))
+        return not self._is_word(cells) or cells[2:3] == ["="] or not (self.tabs or self._ends_in_tag(cells))
 
-    def _ends_well(self, cells: list[str]) -> bool:
-        return self.width == 1 or cells[-1] in self.endings or _is_tag(cells[-1]) or cells[-1].isupper()
+    def _ends_in_tag(self, cells: list[str]) -> bool:
+        return self.width == 1 or cells[-1] in self.last_cells or _is_tag(cells[-1]) or cells[-1].isupper()
 
     def _is_word(self, cells: list[str]) -> bool:
         return len(cells) == self.width and (not self.prefixed or any(map(_is_tag, cells[1:])))
 
-    def _preamble(self, lines: list[Line]) -> tuple[int, list[str], list[int]]:
-        """The number of the first line with a token, and above it the header's cells and the titles' numbers."""
+    def _find_preamble(self, lines: list[Line]) -> tuple[int, list[str], list[int]]:
+        """Return the number of the first line with a token, the header's cells, and the titles' line numbers."""
         header: list[str] = []
         titles: list[int] = []
         for number, text in lines:
@@ -169,7 +171,7 @@ class _Dialect:
             named = sum(fold(cell) in HEADER_NAMES for cell in cells)
             if len(cells) == self.width and named > (not self.prefixed) and not any(map(_is_tag, cells[1:])):
                 header = cells
-            elif self._is_remark(cells):
+            elif self._is_comment(cells):
                 continue
             elif (
                 header
@@ -183,7 +185,7 @@ class _Dialect:
         return lines[-1][0] + 1, header, titles
 
     def _is_indexed(self, blocks: Sequence[list[Line]]) -> bool:
-        """Whether the first column counts the tokens of each sentence."""
+        """Tell whether the first column numbers the tokens of each sentence."""
         sentences = [
             [
                 cells[0]
@@ -192,7 +194,7 @@ class _Dialect:
             ]
             for block in blocks
         ]
-        counted = all(
+        consecutive = all(
             firsts in (positions(len(firsts)), [str(index) for index in range(len(firsts))]) for firsts in sentences
         )
-        return counted and any(sentences) and self.width > 1 + all(map(_is_tag, self.endings - set(self.header)))
+        return consecutive and any(sentences) and self.width > 1 + all(map(_is_tag, self.last_cells - set(self.header)))

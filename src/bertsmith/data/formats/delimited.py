@@ -1,4 +1,4 @@
-"""From lines of CSV or TSV to rows of equal width.
+"""Parse lines of CSV or TSV into rows of equal width.
 
 The parser is the standard library's, in strict mode: unlike a database's reader it streams, reads standard input
 and any codec, knows the line of each row, and takes no time to import.
@@ -27,23 +27,23 @@ def parse(lines: Iterable[str], delimiter: str, *, strict: bool = True) -> "Read
 
 
 def read_rows(lines: Iterator[Line], delimiter: str, source: str) -> Iterator[Row]:
-    """Every row, the header included, at the width of the first."""
+    """Yield every row, the header included, at the width of the first."""
     rows = _tab_rows(lines, source) if delimiter == "\t" else _quoted_rows(lines, delimiter, source)
     start, first = next(rows)
     width = len(first)
     check_width(width, source)
     yield start, first
-    usual = None
+    data_width = None
     for number, cells in rows:
-        if usual and len(cells) == width:
+        if data_width and len(cells) == width:
             yield number, cells
             continue
-        if width > 1 and len(cells) <= 1 and not filled(cells):
+        if width > 1 and len(cells) <= 1 and not count_filled(cells):
             continue  # with one column, a blank line is the only way to write an empty cell
-        if filled(cells):
+        if count_filled(cells):
             # Some programs end only the header, or only the data rows, with a delimiter.
-            usual = usual or len(cells)
-            padded = len(cells) == usual and not filled(cells[width:] + first[usual:])
+            data_width = data_width or len(cells)
+            padded = len(cells) == data_width and not count_filled(cells[width:] + first[data_width:])
             if len(cells) != width and not padded:
                 raise InputError(
                     f"{source}, line {number}: expected {width} cell{'s' * (width > 1)} as on line {start}, found "
@@ -52,7 +52,8 @@ def read_rows(lines: Iterator[Line], delimiter: str, source: str) -> Iterator[Ro
         yield number, (cells + [""] * width)[:width]
 
 
-def filled(cells: Iterable[str]) -> int:
+def count_filled(cells: Iterable[str]) -> int:
+    """Count the cells that are not blank."""
     return sum(bool(cell.strip()) for cell in cells)
 
 
@@ -74,36 +75,37 @@ def _quoted_rows(lines: Iterator[Line], delimiter: str, source: str) -> Iterator
 
 
 def _tab_rows(lines: Iterator[Line], source: str) -> Iterator[Row]:
-    """Spreadsheets quote TSV cells as in CSV; in GLUE and the like, a quote is a character like any other.
+    """Parse TSV, with or without quoting.
 
-    The first row that only one of the two would write settles it for the rest of the file.
+    Spreadsheets quote cells as in CSV; in GLUE and the like, a quote is a character like any other. The first row that
+    only one of the two would write decides for the rest of the file.
     """
     width = None
     for number, line in lines:
-        bare = _split(line)
+        unquoted = _split(line)
         if '"' not in line:
-            width = width or len(bare)
-            yield number, bare
+            width = width or len(unquoted)
+            yield number, unquoted
             continue
         # On standard input, a line that is a whole row must not wait for a closing quote that may never come.
-        cells, taken = _try_quoted((number, line), iter(()) if source == STDIN and len(bare) == width else lines)
-        if cells is None or _is_bare(cells, taken, width or len(cells), source):
-            yield from ((at, _split(text)) for at, text in chain(taken, lines))
+        cells, consumed = _try_quoted((number, line), iter(()) if source == STDIN and len(unquoted) == width else lines)
+        if cells is None or _is_unquoted(cells, consumed, width or len(cells), source):
+            yield from ((at, _split(text)) for at, text in chain(consumed, lines))
             return
         yield number, cells
-        quotes_everything = width is None and len(cells) > 1 and not set(cells) & set(bare)
+        quotes_everything = width is None and len(cells) > 1 and not set(cells) & set(unquoted)
         if quotes_everything or any(mark in cell for cell in cells for mark in '"\t\n'):
             yield from _quoted_rows(lines, "\t", source)
         width = width or len(cells)
 
 
-def _is_bare(cells: list[str], taken: list[Line], width: int, source: str) -> bool:
-    """Whether lines that can be read as one quoted row, `cells`, were not written as one."""
-    rows = [_split(text) for _, text in taken]
+def _is_unquoted(cells: list[str], consumed: list[Line], width: int, source: str) -> bool:
+    """Tell whether lines that parse as one quoted row, `cells`, were in fact written without quoting."""
+    rows = [_split(text) for _, text in consumed]
     if len(rows) > 1 and all(len(row) == width for row in rows):
         log.warning(
-            f"{source}, lines {taken[0][0]} to {taken[-1][0]}: read as separate rows, although quotes enclose them. "
-            "If they are one row, save the file as CSV."
+            f"{source}, lines {consumed[0][0]} to {consumed[-1][0]}: read as separate rows, although quotes "
+            "enclose them. If they are one row, save the file as CSV."
         )
         return True
     unescaped = any('"' in cell for cell in set(cells) & set(rows[0]))
@@ -111,18 +113,18 @@ def _is_bare(cells: list[str], taken: list[Line], width: int, source: str) -> bo
 
 
 def _try_quoted(first: Line, rest: Iterator[Line]) -> tuple[list[str] | None, list[Line]]:
-    """The row as a spreadsheet would mean it, if it can be read so, and the lines that the attempt used up."""
-    taken: list[Line] = []
+    """Parse one row with CSV quoting. Return it, or None if that fails, and the lines that were consumed."""
+    consumed: list[Line] = []
 
     def texts() -> Iterator[str]:
         for line in chain([first], rest):
-            taken.append(line)
+            consumed.append(line)
             yield line[1]
 
     try:
-        return next(parse(texts(), "\t")), taken
+        return next(parse(texts(), "\t")), consumed
     except csv.Error:
-        return None, taken
+        return None, consumed
 
 
 def _split(line: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""Reads a path or standard input as unpacked bytes, as text, and as numbered lines."""
+"""Read a path or standard input as decompressed bytes, as text, and as numbered lines."""
 
 import gzip
 import io
@@ -15,12 +15,12 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import BinaryIO, TextIO, cast
 
-from bertsmith.data.formats.limits import MAX_CHARACTERS, check_unpacked, too_long
+from bertsmith.data.formats.limits import MAX_CHARACTERS, check_unpacked, too_long_error
 from bertsmith.errors import InputError
 
 STDIN = "standard input"
 BLOCK = 1 << 20
-# By extension: how such a file starts, what it is, and what to do when it has another name.
+# By extension: the magic bytes, what such a file is, and what to do when it has another name.
 SIGNATURES = {
     ".gz": (rb"\x1f\x8b\x08", "compressed with gzip", "Unpack it, or add .gz to its name."),
     ".parquet": (rb"PAR1[\x00-\x08\x15-\x1f]", "a Parquet file", "End its name with .parquet."),
@@ -29,11 +29,12 @@ SIGNATURES = {
     ".xz": (rb"\xfd7zXZ|BZh\d1AY&SY|\x28\xb5\x2f\xfd|7z\xbc\xaf", "compressed, but not with gzip", "Unpack it."),
 }
 # For rows that a caller gave in memory: the name that options and messages use, and the file that holds them.
-STAND_INS: ContextVar[Mapping[str, str]] = ContextVar("stand-ins", default=MappingProxyType({}))
+STAND_INS: ContextVar[Mapping[str, str]] = ContextVar("in_memory_files", default=MappingProxyType({}))
 
 
 @contextmanager
 def standing_for(files: Mapping[str, str]) -> Iterator[None]:
+    """Make the names of in-memory inputs resolve to the temporary files that hold their rows."""
     token = STAND_INS.set(files)
     try:
         yield
@@ -42,24 +43,29 @@ def standing_for(files: Mapping[str, str]) -> Iterator[None]:
 
 
 def on_disk(path: str | Path) -> Path:
+    """Return the file that holds an input: a temporary one for in-memory rows, and otherwise `path` itself."""
     return Path(STAND_INS.get().get(str(path), path))
 
 
 def source_name(path: str | Path) -> str:
+    """Return the name by which messages refer to an input."""
     names = {file: name for name, file in STAND_INS.get().items()} | {"-": STDIN}
     return names.get(str(path), str(path))
 
 
 def extension(path: str | Path) -> str:
-    """That of the contents: .csv for both a.csv and A.CSV.GZ."""
+    """Return the extension of the contents: .csv for both a.csv and A.CSV.GZ."""
     return Path(Path(path).name.lower().removesuffix(".gz")).suffix
 
 
 @contextmanager
 def open_bytes(path: str | Path, *, any_zip: bool = False) -> Iterator[BinaryIO]:
-    """With `any_zip`, a zip archive is passed on under any name, and is not taken for a misnamed workbook."""
+    """Open a file or "-", decompress gzip, and check that the contents match the extension.
+
+    With `any_zip`, a zip archive is accepted under any name, and is not taken for a misnamed workbook.
+    """
     if str(path) == "-":
-        # Below its buffer if it has one: Python aborts at exit if a thread that awaits input holds the buffer's lock.
+        # Bypass the buffer: Python aborts at exit if a thread that awaits input holds the buffer's lock.
         yield getattr(sys.stdin.buffer, "raw", sys.stdin.buffer)
         return
     with ExitStack() as stack:
@@ -78,7 +84,7 @@ def open_bytes(path: str | Path, *, any_zip: bool = False) -> Iterator[BinaryIO]
 
 @contextmanager
 def random_access(file: BinaryIO) -> Iterator[BinaryIO]:
-    """A gzip stream goes backwards by unpacking from its start again, so it is unpacked to disk once."""
+    """Make a file cheap to seek in. A gzip stream seeks back by starting again, so it is copied to disk."""
     if not isinstance(file, gzip.GzipFile):
         yield file
         return
@@ -89,23 +95,24 @@ def random_access(file: BinaryIO) -> Iterator[BinaryIO]:
 
 
 def _signature(file: io.BufferedReader | gzip.GzipFile) -> str | None:
+    """Return the extension that the file's magic bytes indicate, if any."""
     start = file.peek(16)
     return next((name for name, (pattern, _, _) in SIGNATURES.items() if re.match(pattern, start)), None)
 
 
-def _check_signature(file: io.BufferedReader | gzip.GzipFile, path: str | Path, promised: str) -> None:
-    found = _signature(file)
-    if found and not (found == promised and found in (".parquet", ".xlsx")):
-        _, kind, remedy = SIGNATURES[found]
+def _check_signature(file: io.BufferedReader | gzip.GzipFile, path: str | Path, expected: str) -> None:
+    actual = _signature(file)
+    if actual and not (actual == expected and actual in (".parquet", ".xlsx")):
+        _, kind, remedy = SIGNATURES[actual]
         raise InputError(f"{path} is {kind}. {remedy}")
-    if not found and promised in (".parquet", ".xlsx"):
-        raise _misnamed(file, path, promised)
+    if not actual and expected in (".parquet", ".xlsx"):
+        raise _misnamed_error(file, path, expected)
 
 
 def _check_gzip(file: io.BufferedReader | gzip.GzipFile, path: str | Path) -> None:
-    """A pass that keeps nothing is far quicker than parsing, and finds bombs and damage before any row is used."""
+    """Decompress the file once and keep nothing, to find damage or a zip bomb before any row is used."""
     if _signature(file) != ".gz":
-        raise _misnamed(file, path, ".gz")
+        raise _misnamed_error(file, path, ".gz")
     try:
         with gzip.GzipFile(fileobj=file) as unpacked:
             while unpacked.read(BLOCK):
@@ -115,13 +122,14 @@ def _check_gzip(file: io.BufferedReader | gzip.GzipFile, path: str | Path) -> No
     file.seek(0)
 
 
-def _misnamed(file: io.BufferedReader | gzip.GzipFile, path: str | Path, promised: str) -> InputError:
+def _misnamed_error(file: io.BufferedReader | gzip.GzipFile, path: str | Path, expected: str) -> InputError:
     if not file.peek(1):
         return InputError(f"{path} is empty. Give a file with one example a row.")
-    return InputError(f"{path} is not a {promised} file, despite its name. Give it the extension of its real format.")
+    return InputError(f"{path} is not a {expected} file, despite its name. Give it the extension of its real format.")
 
 
 def damaged(source: str, kind: str, error: BaseException) -> InputError:
+    """Make the error for a file that its format's library could not read."""
     cause = " ".join(str(error).split())[:200].rstrip(".")
     return InputError(f"{source} is a damaged or incomplete {kind} file ({cause}). Save or download it again.")
 
@@ -134,6 +142,7 @@ Row = tuple[int, list[str]]  # the number of its first line, and its cells
 
 @contextmanager
 def open_text(binary: BinaryIO, encoding: str, newline: str | None = None) -> Iterator[TextIO]:
+    """Decode a binary file, and leave it open afterwards."""
     try:
         file = io.TextIOWrapper(binary, encoding, newline=newline)
     except LookupError:
@@ -145,23 +154,23 @@ def open_text(binary: BinaryIO, encoding: str, newline: str | None = None) -> It
 
 
 def numbered(file: TextIO, source: str, *, wrap: bool = False) -> Iterator[Line]:
-    """With `wrap`, a line that is too long comes in parts that share its number."""
+    """Yield each line with its number. With `wrap`, a line that is too long comes in parts that share the number."""
     number, rest = 1, ""
     try:
         while line := rest + file.readline(MAX_CHARACTERS + 1 - len(rest)):
             if "\0" in line:
-                raise _nul(file, f"{source}, line {number}")
+                raise _nul_error(file, f"{source}, line {number}")
             rest = ""
             if len(line) > MAX_CHARACTERS and not line.endswith("\n"):
                 if not wrap:
-                    raise too_long(f"{source}, line {number}")
-                # Before the last word, so that what is left is no blank line.
+                    raise too_long_error(f"{source}, line {number}")
+                # Cut before the last word, so that what is left is no blank line.
                 cut = line.rstrip().rfind(" ") + 1 or MAX_CHARACTERS
                 line, rest = line[:cut], line[cut:]
             yield number, line.removeprefix("\ufeff")  # on any line, because files get concatenated
             number += not rest
     except UnicodeError:
-        raise _undecodable(file, source) from None
+        raise _decoding_error(file, source) from None
 
 
 def join_at_lone_cr(lines: Iterator[Line], source: str) -> Iterator[Line]:
@@ -183,26 +192,26 @@ def join_at_lone_cr(lines: Iterator[Line], source: str) -> Iterator[Line]:
         for at, line in chain(enumerate(parts, 1), lines):
             yield at, line.replace("\r\n", "\n").replace("\r", "\n")
     elif size > MAX_CHARACTERS:
-        raise too_long(f"{source}, line {number}")
+        raise too_long_error(f"{source}, line {number}")
     elif parts:
         yield number, "".join(parts).replace("\r", " ")
 
 
 def read_text(file: TextIO, characters: int, source: str) -> str:
-    """The next part of a file whose lines may be of any length."""
+    """Read the next block of a file whose lines may be of any length."""
     try:
         text = file.read(characters)
     except UnicodeError:
-        raise _undecodable(file, source) from None
+        raise _decoding_error(file, source) from None
     if "\0" in text:
-        raise _nul(file, source)
+        raise _nul_error(file, source)
     return text
 
 
-def _nul(file: TextIO, where: str) -> InputError:
-    """UTF-16 without a byte-order mark is often valid UTF-8."""
+def _nul_error(file: TextIO, where: str) -> InputError:
+    """Make the error for a NUL byte, which is how UTF-16 without a byte-order mark shows when read as UTF-8."""
     return InputError(f"{where} has a NUL byte, which {file.encoding} text does not. {ENCODING_REMEDY}")
 
 
-def _undecodable(file: TextIO, source: str) -> InputError:
+def _decoding_error(file: TextIO, source: str) -> InputError:
     return InputError(f"{source} is not {file.encoding} text. {ENCODING_REMEDY}")

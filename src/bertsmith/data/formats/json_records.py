@@ -1,4 +1,4 @@
-"""From JSON objects, such as the lines of a JSON Lines file, to a table whose columns are their keys."""
+"""Turn JSON objects, such as the lines of a JSON Lines file, into a table whose columns are their keys."""
 
 import json
 import logging
@@ -9,8 +9,8 @@ from typing import Any
 
 from bertsmith.data.formats.files import Line, Row
 from bertsmith.data.formats.header import fold, shown
-from bertsmith.data.formats.limits import MAX_CHARACTERS, check_width, too_long
-from bertsmith.data.formats.table import NESTED, Bare, Listed, Request, Stored, Table, Unusable
+from bertsmith.data.formats.limits import MAX_CHARACTERS, check_width, too_long_error
+from bertsmith.data.formats.table import NESTED, Bare, Listed, Request, Table, TypedRow, Unusable
 from bertsmith.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -22,11 +22,11 @@ SURROGATE = re.compile("[\ud800-\udfff]")
 Record = tuple[int, dict[str, Any]]  # its number, and the object
 
 
-class _Cells(Stored):
+class _JsonRow(TypedRow):
     __slots__ = ("_values",)
 
     def __init__(self, values: list[Any]) -> None:
-        super().__init__(map(_cell, values))
+        super().__init__(map(_to_cell, values))
         self._values = values
 
     def value(self, column: int) -> Any:
@@ -36,18 +36,19 @@ class _Cells(Stored):
 def read_json_lines(lines: Iterator[Line], request: Request) -> Table:
     _, lines = request.start(lines)
     source = request.source
-    return tabulate(((number, _object(line, number, source)) for number, line in lines if line.strip()), request)
+    return tabulate(((number, _parse_object(line, number, source)) for number, line in lines if line.strip()), request)
 
 
 def tabulate(records: Iterator[Record], request: Request, unit: str = "line") -> Table:
+    """Make a table of numbered objects. The keys of the first objects are its columns."""
     head, records = request.peek(records)
     names = {fold(key): key.strip() for _, record in reversed(head) for key in record}
     order = list(dict.fromkeys(fold(key) for _, record in head for key in record))
     check_width(len(order), request.source)
 
     @lru_cache(maxsize=16)  # most objects have the same keys, and folding them is the slowest part of reading
-    def spelled(keys: tuple[str, ...]) -> tuple[list[str], list[str]]:
-        """The key of each column, and the keys of none."""
+    def match_keys(keys: tuple[str, ...]) -> tuple[list[str], list[str]]:
+        """Return each column's key as this object spells it, and the keys that belong to no column."""
         spellings = {fold(key): key for key in keys}
         chosen = [spellings.get(name, name) for name in order]
         return chosen, sorted(set(keys) - set(chosen))
@@ -55,23 +56,23 @@ def tabulate(records: Iterator[Record], request: Request, unit: str = "line") ->
     def all_rows() -> Iterator[Row]:
         warned = False
         for number, record in records:
-            keys, unread = spelled(tuple(record))
+            keys, unread = match_keys(tuple(record))
             if unread and not warned:
                 warned = True
                 log.warning(
                     f"{request.source}, {unit} {number}: {shown(unread, 5)} is left out. To keep it, give the first "
                     "object this key too, and let it differ from the others by more than case."
                 )
-            cells = _Cells(list(map(record.get, keys)))
+            cells = _JsonRow(list(map(record.get, keys)))
             if cells and max(map(len, cells)) > MAX_CHARACTERS:
-                raise too_long(f"{request.source}, {unit} {number}")
+                raise too_long_error(f"{request.source}, {unit} {number}")
             yield number, cells
 
     sample, rows = request.peek(all_rows())
     return Table(request.source, [names[key] for key in order], sample, rows, unit=unit)
 
 
-def _object(line: str, number: int, source: str) -> dict[str, Any]:
+def _parse_object(line: str, number: int, source: str) -> dict[str, Any]:
     try:
         record = DECODER.decode(line)
     except (json.JSONDecodeError, RecursionError) as error:
@@ -84,13 +85,14 @@ def _object(line: str, number: int, source: str) -> dict[str, Any]:
     raise InputError(f'{source}, line {number}: {problem}. Write one object a line, like {{"text": "Hello"}}.{array}')
 
 
-def _cell(value: Any) -> str:
+def _to_cell(value: Any) -> str:
+    """Convert a JSON value to a table cell."""
     if isinstance(value, Bare):
         return str(value)
     if isinstance(value, str):
         return value if value.isascii() or not SURROGATE.search(value) else Unusable("half of a surrogate pair")
     if isinstance(value, list):
-        items = [NESTED if isinstance(item, list) else _cell(item) for item in value]
+        items = [NESTED if isinstance(item, list) else _to_cell(item) for item in value]
         return next((item for item in items if isinstance(item, Unusable)), None) or Listed(items)
     if isinstance(value, dict):
         return NESTED

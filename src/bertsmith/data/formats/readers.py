@@ -1,4 +1,4 @@
-"""From a file of any format to a lazy table of text cells. A format is one function and one entry in a dict."""
+"""Choose the reader for a file. A format is one function and one entry in `LINE_FORMATS` or `BINARY_FORMATS`."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -34,29 +34,32 @@ Reader = Callable[[Iterator[Line], Request], Table]
 
 @contextmanager
 def open_table(request: Request, reader: Reader | None = None) -> Iterator[Table]:
-    """`reader` says how lines of text are read. JSON, Parquet and xlsx files state their own structure."""
+    """Open a file of any format as a table.
+
+    `reader` overrides how lines of text are read. JSON, Parquet and xlsx files state their own structure.
+    """
     if request.source in STAND_INS.get():
         with on_disk(request.path).open(encoding="utf-8") as records:  # --encoding is for the caller's files
             yield replace(read_json_lines(numbered(records, request.source), request), unit="row")
         return
     if Path(request.path).is_dir():
         raise InputError(f"{request.path} is a folder. Give a file in it.")
-    kind = extension(request.path)
+    suffix = extension(request.path)
     with open_bytes(request.path) as binary:
-        if kind in BINARY_FORMATS:
+        if suffix in BINARY_FORMATS:
             with random_access(binary) as file:
-                yield BINARY_FORMATS[kind](file, request)
+                yield BINARY_FORMATS[suffix](file, request)
             return
-        usual = read_standard_input if str(request.path) == "-" else LINE_FORMATS.get(kind, _read_unknown)
+        default_reader = read_standard_input if str(request.path) == "-" else LINE_FORMATS.get(suffix, _read_unknown)
         # Where a line may be a whole row, nothing would show that a stray CR had made two of it.
-        by_line = usual in (read_standard_input, _read_txt)
+        by_line = default_reader in (read_standard_input, _read_txt)
         with open_text(binary, request.options.encoding, newline="" if by_line else None) as text:
-            if kind == ".json":
+            if suffix == ".json":
                 yield read_json(text, request)
                 return
             lines = numbered(text, request.source)
             lines = join_at_lone_cr(lines, request.source) if by_line else lines
-            yield (usual if usual is read_json_lines else reader or usual)(lines, request)
+            yield (default_reader if default_reader is read_json_lines else reader or default_reader)(lines, request)
 
 
 def _read_parquet(file: BinaryIO, request: Request) -> Table:
@@ -72,12 +75,13 @@ def _read_workbook(file: BinaryIO, request: Request) -> Table:
 
 
 def _read_separated(lines: Iterator[Line], request: Request, delimiters: str) -> Table:
-    head, lines = _texts(lines, request)
+    head, lines = _peek_texts(lines, request)
     return read_conll(lines, request) if _is_conll(head, request) else read_delimited(lines, request, delimiters)
 
 
 def _read_txt(lines: Iterator[Line], request: Request) -> Table:
-    head, lines = _texts(lines, request)
+    """Read a .txt file as CoNLL, TREC, a table or one text a line, by what its first lines look like."""
+    head, lines = _peek_texts(lines, request)
     # Tags need not be those of entities; but a tagger is also compressed on plain sentences.
     widths = {len(line.split()) for line in head if line.strip() and not line.startswith(("#", "-DOCSTART-"))}
     in_columns = request.options.task or len(widths) == 1
@@ -91,18 +95,18 @@ def _read_txt(lines: Iterator[Line], request: Request) -> Table:
 
 
 def _read_unknown(lines: Iterator[Line], request: Request) -> Table:
-    """CoNLL and TREC files are published under all sorts of names."""
+    """Read a file with an unknown extension as CoNLL or TREC, which are published under all sorts of names."""
     formats = ", ".join([*LINE_FORMATS, ".json", *BINARY_FORMATS])
-    refusal = f"{request.source} is not in a supported format. Save it as one of {formats}."
+    unsupported = f"{request.source} is not in a supported format. Save it as one of {formats}."
     try:
-        head, lines = _texts(lines, request)
+        head, lines = _peek_texts(lines, request)
     except InputError as error:
-        raise InputError(f"{refusal} If it is a CoNLL or TREC file: {error}") from None
+        raise InputError(f"{unsupported} If it is a CoNLL or TREC file: {error}") from None
     if _is_conll(head, request) or (request.tagging and request.labelled):
         return read_conll(lines, request)
     if looks_like_trec(head):
         return read_trec(lines, request)
-    raise InputError(refusal)
+    raise InputError(unsupported)
 
 
 def _is_conll(head: Sequence[str], request: Request) -> bool:
@@ -112,7 +116,7 @@ def _is_conll(head: Sequence[str], request: Request) -> bool:
     return request.tagging is not False and looks_like_conll(head, None if label is None else str(label))
 
 
-def _texts(lines: Iterator[Line], request: Request) -> tuple[list[str], Iterator[Line]]:
+def _peek_texts(lines: Iterator[Line], request: Request) -> tuple[list[str], Iterator[Line]]:
     head, lines = request.peek(lines)
     return [text for _, text in head], lines
 

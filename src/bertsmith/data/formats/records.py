@@ -1,4 +1,7 @@
-"""From rows in memory to JSON Lines. pandas and datasets are never imported: a caller who has such rows has them."""
+"""Write rows that a caller holds in memory as JSON Lines.
+
+pandas and datasets are never imported here: a caller who has such rows has already imported them.
+"""
 
 import json
 import sys
@@ -14,11 +17,12 @@ BATCH_ROWS = 1024
 
 
 def write_records(rows: Iterable[Any], path: Path, source: str) -> None:
+    """Write texts, dicts, a pandas frame or a Hugging Face dataset to `path`, one object a line."""
     encoder, number = json.JSONEncoder(ensure_ascii=False, default=_as_json), 0
     # Half of a surrogate pair gets JSON's own escape, and is refused only if its column is read.
     with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-        for number, row in enumerate(_rows(rows, source), 1):
-            record = _record(row, f"{source}, row {number}")
+        for number, row in enumerate(_iterate_rows(rows, source), 1):
+            record = _to_record(row, f"{source}, row {number}")
             try:
                 line = encoder.encode(record)
             except (TypeError, ValueError, RecursionError) as error:
@@ -28,23 +32,24 @@ def write_records(rows: Iterable[Any], path: Path, source: str) -> None:
         raise InputError(f"{source} has no rows. Give at least one.")
 
 
-def _rows(rows: Any, source: str) -> Iterable[Any]:
-    if _is(rows, "pandas", "DataFrame"):
-        return _of_frame(rows, source)
-    if _is(rows, "datasets", "Dataset", "IterableDataset") and rows.features:
-        return _of_dataset(rows)
-    if _is(rows, "datasets", "DatasetDict", "IterableDatasetDict"):
+def _iterate_rows(rows: Any, source: str) -> Iterable[Any]:
+    if _is_instance(rows, "pandas", "DataFrame"):
+        return _frame_rows(rows, source)
+    if _is_instance(rows, "datasets", "Dataset", "IterableDataset") and rows.features:
+        return _dataset_rows(rows)
+    if _is_instance(rows, "datasets", "DatasetDict", "IterableDatasetDict"):
         raise InputError(f'{source} has the splits {", ".join(rows)}. Choose one, as in dataset["train"].')
     if isinstance(rows, Mapping | Set):
         raise InputError(f"{source} is a {type(rows).__name__}. Give a list with a dict for each row, or a frame.")
     return rows
 
 
-def _is(value: object, library: str, *classes: str) -> bool:
+def _is_instance(value: object, library: str, *classes: str) -> bool:
+    """Test for a library's classes without importing the library."""
     return isinstance(value, tuple(getattr(sys.modules.get(library), name, ()) for name in classes))
 
 
-def _record(row: object, place: str) -> dict[str, Any]:
+def _to_record(row: object, place: str) -> dict[str, Any]:
     if isinstance(row, Mapping):
         return {str(name): value for name, value in row.items()}
     if isinstance(row, str) or _is_missing(row):
@@ -55,33 +60,34 @@ def _record(row: object, place: str) -> dict[str, Any]:
     )
 
 
-def _of_frame(frame: Any, source: str) -> Iterator[dict[str, Any]]:
-    """An index is a column if it has a name, as one of identifiers has."""
+def _frame_rows(frame: Any, source: str) -> Iterator[dict[str, Any]]:
+    """Iterate over a frame's rows. A named index, such as one of identifiers, counts as a column."""
     columns = [(str(name), column) for name, column in frame.items()]
     levels = [(at, name) for at, name in enumerate(frame.index.names) if name is not None and name not in frame.columns]
     columns += [(str(name), frame.index.get_level_values(at)) for at, name in levels]
     names = [name for name, _ in columns]
     if len(set(names)) < len(names):
         raise InputError(f"{source} has several columns named {max(names, key=names.count)!r}. Rename or drop one.")
-    # Of the arrays, since a column itself would widen a float32 0.1 to 0.10000000149.
+    # Iterate over the arrays: a Series would widen a float32 0.1 to 0.10000000149.
     return (dict(zip(names, row, strict=True)) for row in zip(*(each.array for _, each in columns), strict=True))
 
 
-def _of_dataset(dataset: Any) -> Iterator[dict[str, Any]]:
-    """As stored, so that a format for torch changes nothing, and no image or sound is decoded."""
-    readers = {name: _reader(feature) for name, feature in dataset.features.items()}
+def _dataset_rows(dataset: Any) -> Iterator[dict[str, Any]]:
+    """Iterate over the stored values, so that a torch format changes nothing and no image or sound is decoded."""
+    converters = {name: _converter(feature) for name, feature in dataset.features.items()}
     for batch in dataset.with_format("arrow").iter(BATCH_ROWS):
         for row in batch.to_pylist():
-            yield {name: readers[name](value) for name, value in row.items()}
+            yield {name: converters[name](value) for name, value in row.items()}
 
 
-def _reader(feature: Any) -> Callable[[Any], Any]:
-    if _is(feature, "datasets", "ClassLabel"):
+def _converter(feature: Any) -> Callable[[Any], Any]:
+    """Return the function that converts a stored value of this feature, such as a class id to its name."""
+    if _is_instance(feature, "datasets", "ClassLabel"):
         return dict(enumerate(feature.names)).get  # -1 stands for no label
-    if _is(feature, "datasets", "Value") and feature.dtype == "float32":
+    if _is_instance(feature, "datasets", "Value") and feature.dtype == "float32":
         return lambda value: value and np.float32(value)
     if inner := feature[0] if isinstance(feature, list) else getattr(feature, "feature", None):
-        item = _reader(inner)
+        item = _converter(inner)
         return lambda values: list(map(item, values)) if isinstance(values, list) else values
     return lambda value: value
 
@@ -93,7 +99,10 @@ def _is_missing(value: object) -> bool:
 
 
 def _as_json(value: Any) -> Any:
-    """For what JSON lacks. What has no text of its own becomes an object: an error only in a column that is read."""
+    """Convert a value whose type JSON lacks.
+
+    One with no text form becomes an object, which is an error only in a column that is read.
+    """
     if _is_missing(value):
         return None
     if isinstance(value, np.floating):

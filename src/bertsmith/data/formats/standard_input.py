@@ -1,4 +1,4 @@
-"""Standard input. It has no extension, and each line is answered before the next comes, so the first line decides."""
+"""Read standard input. It has no extension, and each line is answered as it comes, so the first decides the format."""
 
 import logging
 import re
@@ -41,7 +41,7 @@ def _refuse_late_header(lines: Iterator[Line], request: Request) -> Iterator[Lin
     for number, line in lines:
         if 1 < number <= MAX_TITLE_LINES + 1:
             cells = [fold(cell) for cell in re.split(rf"[{DELIMITERS}](?! )", line) if cell.strip()]
-            if len(cells) > 1 and request.text_names & set(cells) and not _unusual(cells, request):
+            if len(cells) > 1 and request.text_names & set(cells) and not _unknown_names(cells, request):
                 raise InputError(
                     f"{STDIN}, line {number} is a header, but the lines above it were read as texts. "
                     "Remove them, or give the table as a file. If it is a text, add --no-header."
@@ -49,7 +49,8 @@ def _refuse_late_header(lines: Iterator[Line], request: Request) -> Iterator[Lin
         yield number, line
 
 
-def _unusual(cells: list[str], request: Request) -> list[str]:
+def _unknown_names(cells: list[str], request: Request) -> list[str]:
+    """Return the cells that are no usual name of a text, label or id column."""
     usual = request.text_names | request.label_names
     return [cell for cell in cells if cell not in usual and not IDENTIFIER.fullmatch(cell)]
 
@@ -59,8 +60,8 @@ def _starts_table(line: str, request: Request) -> bool:
         return bool(listed(request.options.text))
     if SEPARATOR_LINE.fullmatch(line):
         return True
-    found = find_named_header([line], DELIMITERS, request.text_names)
-    return found is not None and _is_header(line, found[1], request)
+    header = find_named_header([line], DELIMITERS, request.text_names)
+    return header is not None and _is_header(line, header[1], request)
 
 
 def _is_header(line: str, delimiter: str, request: Request) -> bool:
@@ -68,7 +69,7 @@ def _is_header(line: str, delimiter: str, request: Request) -> bool:
     cells = [fold(cell) for cell in split(line, delimiter) if cell.strip()]
     if set(cells) & set(map(fold, listed(request.options.text))):
         return True
-    others = _unusual(cells, request)
+    others = _unknown_names(cells, request)
     if len(cells) > 1 and not others:
         return True
     name = next(cell for cell in cells if cell in request.text_names)

@@ -1,4 +1,4 @@
-"""What every file format is read into: a lazy table of text cells, and the lines that rows came from."""
+"""The lazy table of text cells that every file format is read into, and the request that a reader gets."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,30 +11,32 @@ from bertsmith.data.formats.files import STDIN, Line, Row, source_name
 from bertsmith.errors import InputError
 from bertsmith.options import DataOptions
 
-
-@dataclass(frozen=True)
-class SourceLines:
-    unit: str = "line"  # or row, or record
-    numbers: Sequence[int] = ()
-
-    def of(self, *examples: int) -> str:
-        first = ", ".join(str(self.numbers[index]) for index in examples[:5]) + ", ..." * (len(examples) > 5)
-        return f"{self.unit}{'s' * (len(examples) > 1)} {first}"
-
-
-def counted(count: int, thing: str) -> str:
-    return f"{count:,} {thing}{'s' * (count != 1)}"
-
-
-# Text packs 3 to 20 times and a zip bomb 1,000 times or more, so a ratio tells them apart where no size would.
-
-
 SAMPLE_ROWS = 200
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
+class SourceLines:
+    """Where each example stands in its file, for messages."""
+
+    unit: str = "line"  # or row, or record
+    numbers: Sequence[int] = ()
+
+    def of(self, *examples: int) -> str:
+        """Format the positions of some examples, as in "lines 3, 8"."""
+        first = ", ".join(str(self.numbers[index]) for index in examples[:5]) + ", ..." * (len(examples) > 5)
+        return f"{self.unit}{'s' * (len(examples) > 1)} {first}"
+
+
+def counted(count: int, thing: str) -> str:
+    """Format a count with its noun, as in "1 row" or "1,200 rows"."""
+    return f"{count:,} {thing}{'s' * (count != 1)}"
+
+
+@dataclass(frozen=True)
 class Request:
+    """The file to read, and what the caller expects to find in it."""
+
     path: str | Path
     options: DataOptions
     text_names: frozenset[str]
@@ -49,12 +51,15 @@ class Request:
         return source_name(self.path)
 
     def peek(self, items: Iterator[T], *, live: int = 1) -> tuple[list[T], Iterator[T]]:
-        """The first items (only `live` of them on standard input, where each is awaited), and all the items."""
+        """Return the first items, and an iterator over all of them.
+
+        On standard input only `live` items are taken, because each may have to be waited for.
+        """
         head = list(islice(items, live if self.source == STDIN else SAMPLE_ROWS))
         return head, chain(head, items)
 
     def start(self, lines: Iterator[Line]) -> tuple[list[Line], Iterator[Line]]:
-        """A peek at the lines from the first that is not blank."""
+        """Skip leading blank lines and `peek` at the rest. Refuse an empty file."""
         head, lines = self.peek(dropwhile(lambda line: not line[1].strip(), lines))
         if not head:
             raise InputError(f"{self.source} is empty. Give a file with one example a row.")
@@ -63,18 +68,20 @@ class Request:
 
 @dataclass(frozen=True)
 class Table:
+    """Column names, and rows that can be iterated once."""
+
     source: str
     names: list[str]  # positions from 1 where there is no header
     sample: list[Row]  # the first of `rows`, to choose columns by
     rows: Iterator[Row]
     plain: bool = False  # nothing but texts, so there are no columns to choose
     unit: str = "line"  # what the numbers of the rows count, for messages: line, row or record
-    schema: Any = None  # of a Parquet file, as Arrow has it
+    schema: Any = None  # a Parquet file's Arrow schema
     classes: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by column, the names that it gives its ids
 
 
 class Unusable(str):
-    """Stands for a value that is no text, and says what it is. An error only in a column that is read."""
+    """A placeholder that describes a value which is not text. It is an error only in a column that is read."""
 
 
 NESTED = Unusable("an object or nested lists")
@@ -98,15 +105,16 @@ class Bare(str):
     __slots__ = ()
 
 
-class Stored(list[str], ABC):
-    """The cells of a row of JSON or Parquet, which still has the values that they were made from."""
+class TypedRow(list[str], ABC):
+    """A row of JSON or Parquet, which keeps the typed values that its text cells were made from."""
 
     __slots__ = ()
 
     @abstractmethod
     def value(self, column: int) -> Any:
-        """As in JSON, with a Bare for a number."""
+        """Return a column's value as JSON would hold it, with a `Bare` for a number."""
 
 
 def positions(width: int) -> list[str]:
+    """Return the names of columns that have no header: "1", "2" and so on."""
     return [str(position) for position in range(1, width + 1)]

@@ -1,4 +1,4 @@
-"""Reads lines of text as a table: CSV, TSV, one text a line, or TREC's questions."""
+"""Read lines of text as a table: CSV, TSV, one text a line, or TREC's questions."""
 
 import logging
 import re
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 
-from bertsmith.data.formats.delimited import filled, read_rows
+from bertsmith.data.formats.delimited import count_filled, read_rows
 from bertsmith.data.formats.files import Line, Row
 from bertsmith.data.formats.header import (
     DELIMITERS,
@@ -23,8 +23,12 @@ from bertsmith.options import listed
 
 log = logging.getLogger(__name__)
 
+TREC_CLASS = re.compile(r"\s*(ABBR|DESC|ENTY|HUM|LOC|NUM):[a-z]+\s")
+CLASS_PREFIX = re.compile(r"\s*([^\s:]+):\S+(?:\s|$)")  # any COARSE:fine
+
 
 def read_delimited(lines: Iterator[Line], request: Request, delimiters: str) -> Table:
+    """Read CSV or TSV: find the delimiter among `delimiters`, and skip any titles above the header."""
     source, no_header = request.source, request.options.no_header
     head, lines = request.start(lines)
     if stated := SEPARATOR_LINE.fullmatch(head[0][1]):
@@ -32,15 +36,19 @@ def read_delimited(lines: Iterator[Line], request: Request, delimiters: str) -> 
         head, lines = request.start(islice(lines, 1, None))
     texts = [text for _, text in head]
     expected = request.text_names | request.label_names
-    named = None if no_header else find_named_header(texts, stated[1] if stated else _all(delimiters), expected)
-    start, delimiter = named or find_by_shape(texts, delimiters, titles=not no_header)
+    header = (
+        None
+        if no_header
+        else find_named_header(texts, stated[1] if stated else _with_other_delimiters(delimiters), expected)
+    )
+    start, delimiter = header or find_by_shape(texts, delimiters, titles=not no_header)
     if start and not no_header:
         log.warning(f"{source}: took line {head[start][0]} as the header, and left out the lines above it.")
     return split_header(read_rows(islice(lines, start, None), delimiter, source), request)
 
 
 def read_headerless(lines: Iterator[Line], request: Request) -> Table:
-    """Rows without a header, with tabs or with commas, whatever the extension says."""
+    """Read rows without a header, separated by tabs or by commas, whatever the extension says."""
     head, lines = request.start(lines)
     # Bare quotes hide rows from a count by shape, and prose has commas.
     tabs = all("\t" in line for _, line in head if line.strip())
@@ -49,52 +57,50 @@ def read_headerless(lines: Iterator[Line], request: Request) -> Table:
 
 
 def has_header(lines: Sequence[str], request: Request) -> bool:
-    """Whether lines that could be texts are a table. One name proves nothing beside a comma, as prose has those."""
+    """Tell whether lines that could be texts start a table. Prose has commas, so beside one, one name is not enough."""
     expected = request.text_names | request.label_names
-    found = find_named_header(lines, DELIMITERS, expected)
-    if request.options.no_header or not found:
+    header = find_named_header(lines, DELIMITERS, expected)
+    if request.options.no_header or not header:
         return False
-    cells = split(lines[found[0]], found[1])
-    return len(expected & {fold(cell) for cell in cells}) > 1 or (found[1] == "\t" and len(cells) > 1)
+    cells = split(lines[header[0]], header[1])
+    return len(expected & {fold(cell) for cell in cells}) > 1 or (header[1] == "\t" and len(cells) > 1)
 
 
-def _all(delimiters: str) -> str:
-    """A line of known names proves its delimiter, whatever the file's extension promises."""
+def _with_other_delimiters(delimiters: str) -> str:
+    """Append the other delimiters: a line of known names proves its delimiter, whatever the extension says."""
     return "".join(dict.fromkeys(delimiters + DELIMITERS))
 
 
 def read_plain(lines: Iterator[Line], request: Request) -> Table:
+    """Read one text a line, or one pair with a tab between its texts."""
     width = 2 if request.pair else 1
     if listed(request.options.text):
         log.warning(f"{request.source} has no header with the --text column, and is read as one text a line.")
 
     def row(number: int, line: str) -> Row:
         cells = line.split("\t") if request.pair else [line]
-        if len(cells) != width and filled(cells):
+        if len(cells) != width and count_filled(cells):
             raise InputError(f"{request.source}, line {number}: expected a pair. Put one tab between the two texts.")
         return number, cells if len(cells) == width else [""] * width
 
     return Table(request.source, positions(width), [], (row(*line) for line in lines), plain=True)
 
 
-PUBLISHED = re.compile(r"\s*(ABBR|DESC|ENTY|HUM|LOC|NUM):[a-z]+\s")
-CLASSES = re.compile(r"\s*([^\s:]+):\S+(?:\s|$)")
-
-
 def looks_like_trec(lines: Sequence[str]) -> bool:
-    """Most lines are enough, so that reading names the line that is wrong."""
+    """Tell whether most lines start with a TREC class. Not all need to, so that reading can name a wrong line."""
     lines = [line for line in lines if line.strip()]
-    return 2 * sum(bool(PUBLISHED.match(line)) for line in lines) > len(lines)
+    return 2 * sum(bool(TREC_CLASS.match(line)) for line in lines) > len(lines)
 
 
 def read_trec(lines: Iterator[Line], request: Request) -> Table:
+    """Read TREC's questions, with the coarse class as the label."""
     _, lines = request.start(lines)
-    sample, rows = request.peek(_row(number, line, request) for number, line in lines if line.strip())
+    sample, rows = request.peek(_trec_row(number, line, request) for number, line in lines if line.strip())
     return Table(request.source, ["text", "label"], sample, rows)
 
 
-def _row(number: int, line: str, request: Request) -> Row:
-    if classes := CLASSES.match(line):
+def _trec_row(number: int, line: str, request: Request) -> Row:
+    if classes := CLASS_PREFIX.match(line):
         return number, [line[classes.end() :].strip(), classes[1]]
     label, tab, text = line.partition("\t")
     if not tab:

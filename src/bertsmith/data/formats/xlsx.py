@@ -1,4 +1,4 @@
-"""Reads the sheet of an xlsx workbook that holds the table, as that sheet saved as CSV would be read.
+"""Read the sheet of an xlsx workbook that holds the table, as that sheet saved as CSV would be read.
 
 calamine gives every cell of the rectangle around a sheet's values its own slot and its own copy of its text, and
 aborts the process if it cannot. So the sheets are measured first, in a pass that keeps none of them.
@@ -6,6 +6,7 @@ aborts the process if it cannot. So the sheets are measured first, in a pass tha
 
 import logging
 import re
+import string
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -18,10 +19,10 @@ from zipfile import BadZipFile, ZipFile
 
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
-from bertsmith.data.formats.delimited import filled
+from bertsmith.data.formats.delimited import count_filled
 from bertsmith.data.formats.files import Row, damaged
 from bertsmith.data.formats.header import find_header_row, fold, shown, split_header
-from bertsmith.data.formats.limits import MAX_CHARACTERS, check_unpacked, too_long
+from bertsmith.data.formats.limits import MAX_CHARACTERS, check_unpacked, too_long_error
 from bertsmith.data.formats.table import SAMPLE_ROWS, Bare, Request, Table
 from bertsmith.errors import InputError
 
@@ -30,10 +31,12 @@ log = logging.getLogger(__name__)
 MAX_CELLS = 100_000_000
 FREE_CELLS = 5_000_000
 MAX_CELLS_PER_VALUE = 100
-DIGITS = "0123456789"
+# zipfile raises RuntimeError for a password and for an unknown compression, and ValueError for a wrong offset.
+DAMAGE = (CalamineError, BadZipFile, ExpatError, zlib.error, EOFError, OSError, RuntimeError, ValueError, LookupError)
 
 
 def check_workbook(binary: BinaryIO, packed: int, source: str) -> None:
+    """Refuse a workbook that calamine could not hold in memory."""
     with ZipFile(binary) as archive:
         parts = {part.filename.lower().replace("\\", "/"): part for part in archive.infolist()}
         if not any(name.endswith("workbook.xml") for name in parts):
@@ -53,6 +56,7 @@ def check_workbook(binary: BinaryIO, packed: int, source: str) -> None:
 
 
 def _string_lengths(part: IO[bytes]) -> list[int]:
+    """Return the length of each of the workbook's shared strings."""
     lengths = [0]
 
     def element(name: str, _: dict[str, str]) -> None:
@@ -75,7 +79,7 @@ def _parse(part: IO[bytes], element: Callable[[str, dict[str, str]], None], text
 
 
 class _Extent:
-    """How far a sheet's values reach. Cells that have only a format do not count."""
+    """Measures a sheet's used range and text from XML events. Cells that have only a format do not count."""
 
     def __init__(self, lengths: list[int]) -> None:
         self.lengths = lengths
@@ -87,9 +91,9 @@ class _Extent:
         match name.rpartition(":")[2]:
             case "c":
                 self.shared = attributes.get("t") == "s"
-                if place := attributes.get("r"):
-                    letters = place.rstrip(DIGITS)
-                    self.column, self.row = _column_number(letters), int(place[len(letters) :])
+                if reference := attributes.get("r"):
+                    letters = reference.rstrip(string.digits)
+                    self.column, self.row = _column_number(letters), int(reference[len(letters) :])
                 else:
                     self.column += 1
             case "v" | "is":
@@ -117,22 +121,20 @@ def _column_number(letters: str) -> int:
     return number
 
 
-# zipfile raises RuntimeError for a password and for an unknown way of packing, and ValueError for a wrong offset.
-DAMAGE = (CalamineError, BadZipFile, ExpatError, zlib.error, EOFError, OSError, RuntimeError, ValueError, LookupError)
-
-
 @dataclass(frozen=True)
 class _Candidate:
+    """A sheet that may hold the table."""
+
     sheet: CalamineSheet
     titles: int  # rows above the table
     head: list[Row]  # the table's first rows
 
-    def has(self, names: frozenset[str]) -> bool:
+    def has_column(self, names: frozenset[str]) -> bool:
         return any(fold(cell) in names for cell in self.head[0][1])
 
 
 def read_workbook(binary: BinaryIO, request: Request) -> Table:
-    chosen = _choose([_look(sheet, request) for sheet in _sheets(binary, request)], request)
+    chosen = _choose_sheet([_inspect_sheet(sheet, request) for sheet in _load_sheets(binary, request)], request)
     if chosen.titles:
         log.warning(f"{request.source}: took row {chosen.head[0][0]} as the header, and left out the rows above it.")
     # A title may stand further left than the table, and positions count from the table's first column.
@@ -143,8 +145,8 @@ def read_workbook(binary: BinaryIO, request: Request) -> Table:
     return split_header(((number, cells[margin:]) for number, cells in rows), request, "row")
 
 
-def _sheets(binary: BinaryIO, request: Request) -> list[CalamineSheet]:
-    """Those that the user sees, and that hold something."""
+def _load_sheets(binary: BinaryIO, request: Request) -> list[CalamineSheet]:
+    """Load the sheets that are visible and not empty."""
     try:
         check_workbook(binary, Path(request.path).stat().st_size, request.source)
         with CalamineWorkbook.from_filelike(binary) as workbook:
@@ -160,47 +162,50 @@ def _sheets(binary: BinaryIO, request: Request) -> list[CalamineSheet]:
     return [sheet for sheet in sheets if sheet.start and next(_rows(sheet, request.source), None)]
 
 
-def _look(sheet: CalamineSheet, request: Request) -> _Candidate:
+def _inspect_sheet(sheet: CalamineSheet, request: Request) -> _Candidate:
     head = list(islice(_rows(sheet, request.source), SAMPLE_ROWS))
     expected = request.text_names | request.label_names
     titles = 0 if request.options.no_header else find_header_row([cells for _, cells in head], expected)
     return _Candidate(sheet, titles, head[titles:])
 
 
-def _choose(sheets: list[_Candidate], request: Request) -> _Candidate:
+def _choose_sheet(sheets: list[_Candidate], request: Request) -> _Candidate:
+    """Choose the sheet that holds the table, by its column names or else by its shape."""
     if not sheets:
         raise InputError(f"{request.source} is empty, or its sheets are hidden. Give a file with one example a row.")
     if len(sheets) == 1:
         return sheets[0]
     tables = [sheet for sheet in sheets if len(sheet.head) > 1]
-    texts = [sheet for sheet in tables if sheet.has(request.text_names)]
-    labels = [sheet for sheet in texts or tables if request.labelled and sheet.has(request.label_names)]
+    texts = [sheet for sheet in tables if sheet.has_column(request.text_names)]
+    labels = [sheet for sheet in texts or tables if request.labelled and sheet.has_column(request.label_names)]
     # A list of the classes has a label column too, so that name alone decides nothing.
-    found = (labels or texts) if texts else [sheet for sheet in tables if any(filled(r) > 1 for _, r in sheet.head)]
-    if len(found) != 1 or not (texts or request.labelled or len(tables) == 1):
+    best = (
+        (labels or texts) if texts else [sheet for sheet in tables if any(count_filled(r) > 1 for _, r in sheet.head)]
+    )
+    if len(best) != 1 or not (texts or request.labelled or len(tables) == 1):
         raise InputError(
             f"{request.source} has several sheets ({shown(sheet.sheet.name for sheet in sheets)}), and none stands "
             "out as the table. Save the one you mean as a file of its own."
         )
-    others = shown(sheet.sheet.name for sheet in sheets if sheet is not found[0])
-    log.warning(f"{request.source}: reading the sheet {found[0].sheet.name!r}, and not {others}.")
-    return found[0]
+    others = shown(sheet.sheet.name for sheet in sheets if sheet is not best[0])
+    log.warning(f"{request.source}: reading the sheet {best[0].sheet.name!r}, and not {others}.")
+    return best[0]
 
 
 def _rows(sheet: CalamineSheet, source: str) -> Iterator[Row]:
-    """From the first that holds something."""
+    """Iterate over a sheet's rows as text cells, from the first that is not empty."""
 
     def all_rows() -> Iterator[Row]:
         for number, values in enumerate(sheet.iter_rows(), 1):  # it starts at row 1, but at the first used column
-            cells = [value if isinstance(value, str) else _text(value) for value in values]
+            cells = [value if isinstance(value, str) else _to_cell(value) for value in values]
             if max(map(len, cells)) > MAX_CHARACTERS:
-                raise too_long(f"{source}, row {number}")
+                raise too_long_error(f"{source}, row {number}")
             yield number, cells
 
-    return dropwhile(lambda row: not filled(row[1]), all_rows())
+    return dropwhile(lambda row: not count_filled(row[1]), all_rows())
 
 
-def _text(value: object) -> str:
+def _to_cell(value: object) -> str:
     if isinstance(value, bool):
         return Bare(str(value).lower())
     if isinstance(value, int | float):

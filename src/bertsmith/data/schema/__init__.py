@@ -1,1 +1,1 @@
-"""What a table's columns and label cells mean."""
+"""Work out what a table's columns and label cells mean."""

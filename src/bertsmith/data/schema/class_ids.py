@@ -1,4 +1,4 @@
-"""Names for labels that are ids: from --classes, a Parquet file's metadata or a layout."""
+"""Name labels that are ids, from --classes, a Parquet file's metadata or a layout."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -12,17 +12,18 @@ from bertsmith.data.schema.layouts import LAYOUTS
 from bertsmith.data.schema.opening import Schema
 from bertsmith.errors import InputError
 from bertsmith.options import DataOptions, Location
+from bertsmith.registry import LabelKind, label_kind
 
 
 def find_id_names(table: Table, label: int, options: DataOptions, known: Schema) -> list[str]:
     """Find the name of each id in the label column, from 0. The list is empty if nothing names them."""
     stored = [class_name(name.strip()) for name in table.classes.get(table.names[label], ())]
     if options.classes:
-        if known.task == "regression":
-            raise InputError("--classes names classes, and regression has none. Leave it out.")
+        if label_kind(known.task) is LabelKind.NUMBER:
+            raise InputError(f"--classes names classes, and {known.task} has none. Leave it out.")
         given = read_classes(options.classes, options.encoding)
-        ours, theirs = list(map(fold, given)), list(map(fold, stored))
-        if ours != theirs and sorted(ours) == sorted(theirs):
+        given_folded, stored_folded = list(map(fold, given)), list(map(fold, stored))
+        if given_folded != stored_folded and sorted(given_folded) == sorted(stored_folded):
             raise InputError(
                 f"{table.source} orders its classes as {shown(stored)}, and --classes {options.classes} as "
                 f"{shown(given)}. Correct the order, or leave out --classes."

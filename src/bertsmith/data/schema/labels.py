@@ -1,4 +1,4 @@
-"""From the names of classes in a file to a model's classes."""
+"""Match the class names in a file to a model's classes."""
 
 import logging
 import re
@@ -11,44 +11,46 @@ from bertsmith.errors import InputError
 log = logging.getLogger(__name__)
 
 INTEGER = re.compile(r"[-+]?\d{1,18}")
-MOST_CLASSES = 50_000
+MAX_CLASSES = 50_000
 
 
 def class_names(labels: Sequence[str], where: str, *, least: int = 2, order: Sequence[str] = ()) -> list[str]:
-    """The classes of a training file, sorted, or as in `order`. The order of its rows makes no difference."""
+    """Return a training file's classes, sorted or as in `order`. Refuse labels that cannot be trained on."""
     ranks = {name: rank for rank, name in enumerate(order)}
     names = sorted(distinct(labels), key=lambda name: ranks.get(name, len(ranks)))
     if len(names) < least:
-        found = f"only one class, {shown(names)}" if names else "no classes"
-        raise InputError(f"{where} has {found}. Add examples of another, or check --label.")
+        problem = f"only one class, {shown(names)}" if names else "no classes"
+        raise InputError(f"{where} has {problem}. Add examples of another, or check --label.")
     if len(labels) >= 10 and len(names) > 0.8 * len(labels):
         numbers = ", add --task regression" if integers(names) else ""
         raise InputError(
             f"{where} has {len(names):,} different values in {len(labels):,} rows ({shown(names, 3)}): ids or free "
             f"text, not classes. Choose another column with --label{numbers}, or add examples of each class."
         )
-    if len(names) > MOST_CLASSES:
-        raise InputError(f"{where} has {len(names):,} classes, and the limit is {MOST_CLASSES:,}. Group them.")
+    if len(names) > MAX_CLASSES:
+        raise InputError(f"{where} has {len(names):,} classes, and the limit is {MAX_CLASSES:,}. Group them.")
     spellings = Counter(map(fold, names))
     if alike := sorted((name for name in names if spellings[fold(name)] > 1), key=fold):
         log.warning(f"{where}: labels that differ only in case or spacing are separate classes: {shown(alike)}.")
-    # Also how a row of totals, a second header row or a mistyped label shows.
-    if lone := [name for name, count in Counter(labels).items() if count == 1]:
-        log.warning(f"{where}: only one example of {shown(lone, 5)}. Add more, or check those rows.")
+    # A row of totals, a second header row or a mistyped label also shows as a class with one example.
+    if singletons := [name for name, count in Counter(labels).items() if count == 1]:
+        log.warning(f"{where}: only one example of {shown(singletons, 5)}. Add more, or check those rows.")
     return names
 
 
 def label_ids(labels: Sequence[str], names: Sequence[str], source: str) -> dict[str, int]:
-    """Each label's index in a model's `names`. Those that the model lacks get the indices after them."""
-    found = distinct(labels)
-    ids = _by_name(found, names) or _by_index(found, names)
-    if (found and not ids) or _are_shifted(found, names):
+    """Map each label to its index in a model's `names`. Labels that the model lacks get the indices after them."""
+    classes = distinct(labels)
+    ids = _match_by_name(classes, names) or _match_by_index(classes, names)
+    if (classes and not ids) or _are_shifted(classes, names):
         remedy = "Use the model's names, or choose another column with --label."
-        if integers(found) and not are_unnamed(names):
+        if integers(classes) and not are_unnamed(names):
             # Models of one task order their classes differently, so a position proves nothing.
             remedy = "Give --classes FILE, with the model's name for each id on a line, in the order of the ids from 0."
-        raise InputError(f"The labels in {source} ({shown(found)}) do not match the model's ({shown(names)}). {remedy}")
-    if unknown := [label for label in found if label not in ids]:
+        raise InputError(
+            f"The labels in {source} ({shown(classes)}) do not match the model's ({shown(names)}). {remedy}"
+        )
+    if unknown := [label for label in classes if label not in ids]:
         log.warning(
             f"{source}: the model has no class {shown(unknown)}. "
             f"Such labels ({sum(label not in ids for label in labels):,} of {len(labels):,}) count as missed."
@@ -57,33 +59,37 @@ def label_ids(labels: Sequence[str], names: Sequence[str], source: str) -> dict[
 
 
 def matches(labels: Sequence[str], names: Sequence[str]) -> bool:
-    """Whether any of the labels is one of these classes."""
-    found = distinct(labels)
-    return bool(_by_name(found, names) or _by_index(found, names))
+    """Tell whether any of the labels is one of these classes."""
+    classes = distinct(labels)
+    return bool(_match_by_name(classes, names) or _match_by_index(classes, names))
 
 
 def fits(labels: Sequence[str], names: Sequence[str]) -> bool:
-    """Whether a trained head with these classes can go on training on the labels."""
-    found = distinct(labels)
-    return len(_by_name(found, names)) == len(found) or len(set(_by_index(found, names).values())) == len(names)
+    """Tell whether a trained head with these classes can go on training on the labels."""
+    classes = distinct(labels)
+    return len(_match_by_name(classes, names)) == len(classes) or len(
+        set(_match_by_index(classes, names).values())
+    ) == len(names)
 
 
-def _by_name(found: Sequence[str], names: Sequence[str]) -> dict[str, int]:
+def _match_by_name(classes: Sequence[str], names: Sequence[str]) -> dict[str, int]:
+    """Match labels to names: exactly, or else ignoring case and spacing where that is unambiguous."""
     exact = {name: index for index, name in enumerate(names)}
     spellings = Counter(map(fold, names))
     loose = {fold(name): index for name, index in exact.items() if spellings[fold(name)] == 1}
-    ids = {label: exact.get(label, loose.get(fold(label))) for label in found}
+    ids = {label: exact.get(label, loose.get(fold(label))) for label in classes}
     return {label: index for label, index in ids.items() if index is not None}
 
 
-def _by_index(found: Sequence[str], names: Sequence[str]) -> dict[str, int]:
+def _match_by_index(classes: Sequence[str], names: Sequence[str]) -> dict[str, int]:
     """Match n to LABEL_n. All or nothing: one number out of range shows that the file counts in some other way."""
-    if _are_placeholders(names) and integers(found) and all(0 <= int(label) < len(names) for label in found):
-        return {label: int(label) for label in found}
+    if _are_placeholders(names) and integers(classes) and all(0 <= int(label) < len(names) for label in classes):
+        return {label: int(label) for label in classes}
     return {}
 
 
 def distinct(labels: Sequence[str]) -> list[str]:
+    """Return the distinct labels in order, numerically if all are integers."""
     names = sorted(set(labels))
     return sorted(names, key=int) if integers(names) else names
 
@@ -93,7 +99,7 @@ def integers(names: Sequence[str]) -> bool:
 
 
 def are_unnamed(names: Sequence[str]) -> bool:
-    """Whether a model knows its classes only by number."""
+    """Tell whether a model knows its classes only by number."""
     return bool(names) and (integers(names) or _are_placeholders(names))
 
 
@@ -101,9 +107,9 @@ def _are_placeholders(names: Sequence[str]) -> bool:
     return all(name == f"LABEL_{index}" for index, name in enumerate(names))
 
 
-def _are_shifted(found: Sequence[str], names: Sequence[str]) -> bool:
-    """Whether one side counts the same classes from 0 and the other from 1."""
-    if len(names) < 2 or not integers([*found, *names]):
+def _are_shifted(classes: Sequence[str], names: Sequence[str]) -> bool:
+    """Tell whether one side counts the same classes from 0 and the other from 1."""
+    if len(names) < 2 or not integers([*classes, *names]):
         return False
     from_0, from_1 = ([first + index for index in range(len(names))] for first in (0, 1))
-    return sorted([sorted(map(int, found)), sorted(map(int, names))]) == [from_0, from_1]
+    return sorted([sorted(map(int, classes)), sorted(map(int, names))]) == [from_0, from_1]

@@ -12,17 +12,20 @@ from bertsmith.data.formats.readers import Reader, open_table
 from bertsmith.data.formats.table import Request, Table, counted
 from bertsmith.data.formats.text_tables import read_headerless, read_trec
 from bertsmith.errors import InputError
-from bertsmith.options import DataOptions, LayoutName, TaskName
+from bertsmith.options import DataOptions, LayoutName
+from bertsmith.registry import DEFAULT_TASK, LabelKind, TaskName, task_for
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Layout:
+    """The columns, task and metrics of one well-known data set."""
+
     text: tuple[str, ...]  # names in a header; without one, positions, of which "2+3" joins two
     label: str
     metrics: tuple[str, ...] = ("accuracy",)  # the first picks the best model
-    task: TaskName = "classification"
+    task: TaskName = DEFAULT_TASK
     joiner: str = " "
     escaped: bool = False  # a backslash and n stand for a line break
     reader: Reader | None = None
@@ -38,7 +41,7 @@ LAYOUTS: dict[LayoutName, Layout] = {
     "cola": Layout(("4",), "2", ("mcc",), classes=("unacceptable", "acceptable")),
     "sst2": Layout(("sentence",), "label", classes=("negative", "positive")),
     "mrpc": Layout(("#1 String", "#2 String"), "Quality", ("accuracy", "f1"), classes=("not_equivalent", "equivalent")),
-    "stsb": Layout(SENTENCES, "score", ("pearson", "spearman"), "regression"),
+    "stsb": Layout(SENTENCES, "score", ("pearson", "spearman"), task_for(LabelKind.NUMBER)),
     "qqp": Layout(
         ("question1", "question2"), "is_duplicate", ("accuracy", "f1"), classes=("not_duplicate", "duplicate")
     ),
@@ -56,8 +59,8 @@ LAYOUTS: dict[LayoutName, Layout] = {
 }
 
 
-def with_layout(options: DataOptions) -> DataOptions:
-    """The options that the layout stands for."""
+def expand_layout(options: DataOptions) -> DataOptions:
+    """Expand --layout into the options that it stands for."""
     if options.layout is None:
         return options
     if options.text or options.label is not None:
@@ -76,15 +79,16 @@ def with_layout(options: DataOptions) -> DataOptions:
 
 
 @contextmanager
-def open_laid_out(request: Request) -> Iterator[Table]:
-    """A table in which each of the layout's texts is one column, whatever the file makes it from."""
+def open_with_layout(request: Request) -> Iterator[Table]:
+    """Open a table in which each of the layout's texts is one column, even if the file splits it over several."""
     layout = LAYOUTS[request.options.layout] if request.options.layout else None
     reader = None if layout is None else layout.reader if layout.has_header else read_headerless
     with open_table(request, reader) as table:
-        yield _joined(table, layout, request) if layout and not layout.has_header else table
+        yield _join_columns(table, layout, request) if layout and not layout.has_header else table
 
 
-def _joined(table: Table, layout: Layout, request: Request) -> Table:
+def _join_columns(table: Table, layout: Layout, request: Request) -> Table:
+    """Reduce a table without a header to the layout's columns, joining such parts as title and body."""
     columns = [[int(position) - 1 for position in column.split("+")] for column in (*layout.text, layout.label)]
     names = list(map(fold, table.sample[0][1] if table.names[0] == "1" else table.names))
     if len(columns) == 2 and {"text", "label"} <= set(names):  # a copy that was saved from a data frame
@@ -109,7 +113,7 @@ def _joined(table: Table, layout: Layout, request: Request) -> Table:
 
 
 def _has_header(table: Table, label: int, request: Request) -> bool:
-    """Copies of these sets often have one added."""
+    """Tell whether the first row is a header, which copies of these data sets often add."""
     first, *others = (cells[label].strip() for _, cells in table.sample)
     word_above_numbers = others and not NUMBER.fullmatch(first) and all(map(NUMBER.fullmatch, others))
     if word_above_numbers or fold(first) in request.label_names:

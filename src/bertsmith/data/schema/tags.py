@@ -1,4 +1,4 @@
-"""Between a tag for each word, in any usual scheme, and the entities that the tags mean."""
+"""Convert between a tag for each word, in any usual scheme, and entity spans."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -13,7 +13,7 @@ UNTYPED = "_"  # seqeval's name for the type of a bare B or I
 
 @lru_cache(maxsize=4096)
 def parsed(tag: str) -> tuple[str, str]:
-    """One of O, B, I, E and S, and the type. A tag with no prefix is of the IO scheme."""
+    """Split a tag into its prefix (O, B, I, E or S) and its type. A tag with no prefix is of the IO scheme."""
     tag = tag.strip()
     if tag in ("O", "o"):
         return "O", ""
@@ -24,20 +24,20 @@ def parsed(tag: str) -> tuple[str, str]:
 
 
 def spans(tags: Sequence[str]) -> list[Span]:
-    """Lenient, as conlleval and seqeval are: an I or E that has no entity to continue starts one."""
-    found: list[Span] = []
+    """Decode tags into spans. As in conlleval and seqeval, an I or E that has no entity to continue starts one."""
+    entities: list[Span] = []
     unfinished = None
     for index, (prefix, kind) in enumerate(map(parsed, tags)):
         if prefix in "IE" and kind == unfinished:
-            found[-1] = kind, found[-1][1], index + 1
+            entities[-1] = kind, entities[-1][1], index + 1
         elif prefix != "O":
-            found.append((kind, index, index + 1))
+            entities.append((kind, index, index + 1))
         unfinished = kind if prefix in "BI" else None
-    return found
+    return entities
 
 
 def tags_of(spans: Iterable[Span], length: int, *, ends: bool = False) -> list[str]:
-    """BIO tags, or BIOES with `ends`."""
+    """Encode spans as BIO tags, or as BIOES with `ends`."""
     tags = ["O"] * length
     for kind, start, end in spans:
         tags[start:end] = [f"B-{kind}"] + [f"I-{kind}"] * (end - start - 1)

@@ -1,75 +1,77 @@
-"""Which task a label column shows."""
+"""Infer what kind of label a column holds, and with it the task."""
 
 import logging
 import re
 from collections import Counter
 
 from bertsmith.data.formats.header import NUMBER, fold, shown
-from bertsmith.data.schema.label_cells import LabelCells, class_name, listed_items, listed_strings, plain_minus
+from bertsmith.data.schema.label_cells import LabelCells, class_name, normalize_minus, parse_list, parse_quoted_list
 from bertsmith.data.schema.labels import integers
-from bertsmith.options import TaskName
+from bertsmith.registry import LabelKind
 
 log = logging.getLogger(__name__)
 
 SCORE_NAMES = ("score", "rating", "stars", "value", "similarity", "price")
 CLASS_NAMES = ("category", "class", "intent", "topic", "code")
-MOST_DECIMAL_CLASSES = 10  # a few decimals that repeat, such as half stars, are fair classes
-MOST_NUMBERED_SCORES = 20
+MAX_DECIMAL_CLASSES = 10  # a few decimals that repeat, such as half stars, are fair classes
+MAX_NUMBERED_SCORES = 20
 
 
-def infer_task(column: LabelCells) -> TaskName:
+def infer_label_kind(column: LabelCells) -> LabelKind:
+    """Infer from the cells whether each is one class, several classes or a number."""
     cells = {class_name(cell) for cell in set(column.cells)}
     if column.classes and set(map(fold, cells)) <= set(map(fold, column.classes)):
-        return "classification"
+        return LabelKind.CLASS
     if column.separator or _are_bracketed(column):
-        return "multilabel"
+        return LabelKind.CLASSES
     if column.id_names and not any(re.search(r"[^-\d\s,;|[\]]", cell) for cell in cells):  # ids are no decimals
-        return "classification" if integers(list(cells)) else "multilabel"
+        return LabelKind.CLASS if integers(list(cells)) else LabelKind.CLASSES
     if _are_decimals(cells):
-        return _task_of_decimals(column, cells)
-    if _share_parts(cells, column.likeliest_separator()):
-        return "multilabel"
-    _mention_other_readings(column, cells)
-    return "classification"
+        return _kind_of_decimals(column, cells)
+    if _are_separated_lists(cells, column.likeliest_separator()):
+        return LabelKind.CLASSES
+    _warn_of_other_tasks(column, cells)
+    return LabelKind.CLASS
 
 
 def _are_bracketed(column: LabelCells) -> bool:
-    """Classes may be called [bug] and [idea]: without quotes, some cell must show two items."""
+    """Tell whether the cells are lists. A class may be called [bug], so without quotes some cell needs two items."""
     distinct = set(column.cells)
-    lists = list(map(listed_items, distinct))
+    lists = list(map(parse_list, distinct))
     bare = None not in lists and any(len(items or ()) > 1 for items in lists)
-    return bare or any(listed_strings(cell) is not None for cell in distinct)
+    return bare or any(parse_quoted_list(cell) is not None for cell in distinct)
 
 
 def _are_decimals(cells: set[str]) -> bool:
-    """Among many scores, a stray "n/a" is a fault to be named, and no reason to take them all for classes."""
-    numbers = {plain_minus(cell) for cell in cells if NUMBER.fullmatch(plain_minus(cell))}
+    """Tell whether the cells are decimals. A stray "n/a" among many is reported later, and does not make classes."""
+    numbers = {normalize_minus(cell) for cell in cells if NUMBER.fullmatch(normalize_minus(cell))}
     if any(re.fullmatch(r"\d+(,\d+){2,}", cell) for cell in cells) or integers(list(numbers)):
         return False
-    return len(numbers) == len(cells) or len(numbers) > max(MOST_DECIMAL_CLASSES, 0.9 * len(cells))
+    return len(numbers) == len(cells) or len(numbers) > max(MAX_DECIMAL_CLASSES, 0.9 * len(cells))
 
 
-def _task_of_decimals(column: LabelCells, cells: set[str]) -> TaskName:
+def _kind_of_decimals(column: LabelCells, cells: set[str]) -> LabelKind:
+    """Decide whether decimals are amounts or the names of classes."""
     name = fold(column.column)
     if name not in SCORE_NAMES and _may_be_pairs_of_classes(cells, plural=name == "labels"):
         row = next(row for row, cell in enumerate(column.cells) if "," in cell)
-        raise column.refusal(row, "which may be two labels or a decimal", "Add --task multilabel or --task regression.")
-    if name in CLASS_NAMES or len(cells) <= min(MOST_DECIMAL_CLASSES, len(column.cells) / 2):
+        raise column.error(row, "which may be two labels or a decimal", "Add --task multilabel or --task regression.")
+    if name in CLASS_NAMES or len(cells) <= min(MAX_DECIMAL_CLASSES, len(column.cells) / 2):
         log.info(f"{column.where}: decimals are taken as classes. If they are amounts, add --task regression.")
-        return "classification"
-    return "regression"
+        return LabelKind.CLASS
+    return LabelKind.NUMBER
 
 
 def _may_be_pairs_of_classes(cells: set[str], *, plural: bool) -> bool:
-    """Nobody writes two classes as 3,05 or 4,4, but by a slip."""
+    """Tell whether cells such as 1,2 may be two classes. Nobody writes two classes as 3,05 or 4,4, but by mistake."""
     pairs = [cell.split(",") for cell in cells if "," in cell]
     fractions = sum(whole == part or bool(re.match(r"0\d", part)) for whole, part in pairs)
     parts = {part for pair in pairs for part in pair}
     return bool(pairs) and fractions < 2 and (plural or 2 * len(parts & cells) > len(parts))
 
 
-def _share_parts(cells: set[str], separator: str) -> bool:
-    """Lists differ in length and share most of their parts. Names such as "food, drink" do not."""
+def _are_separated_lists(cells: set[str], separator: str) -> bool:
+    """Tell whether the cells are separated lists, which differ in length and share items as "food, drink" does not."""
     lists = [{part.strip() for part in cell.split(separator)} - {""} for cell in cells]
     counts = Counter(part for parts in lists for part in parts)
     joined = {part for parts in lists if len(parts) > 1 for part in parts}
@@ -78,10 +80,10 @@ def _share_parts(cells: set[str], separator: str) -> bool:
     return integers(list(counts)) or 2 * sum(counts[part] > 1 for part in joined) > len(joined)
 
 
-def _mention_other_readings(column: LabelCells, cells: set[str]) -> None:
+def _warn_of_other_tasks(column: LabelCells, cells: set[str]) -> None:
     if joined := sorted(cell for cell in cells if "|" in cell or ";" in cell):
         log.warning(f"{column.where}: {shown(joined, 3)} is taken as one class. For several, add --task multilabel.")
-    elif len(cells) > MOST_NUMBERED_SCORES and integers(list(cells)):
+    elif len(cells) > MAX_NUMBERED_SCORES and integers(list(cells)):
         has_gaps = max(map(int, cells)) - min(map(int, cells)) >= len(cells)
         if fold(column.column) in SCORE_NAMES or (has_gaps and fold(column.column) not in CLASS_NAMES):
             log.warning(
