@@ -32,8 +32,8 @@ def evaluate(options: EvaluateOptions) -> EvaluateResult:
     unseen_metrics = None
     if trained_on:
         log.warning(
-            f"{examples.source}: the model was trained on about {trained_on:,} of {counted(len(seen), 'row')}, so its "
-            "scores on the whole file are too high. Evaluate it on rows that it has not seen."
+            f"{examples.source}: the model was trained on about {trained_on:,} of {counted(len(seen), 'row')}, "
+            "so its scores on the whole file are too high. Evaluate it on rows that it has not seen."
         )
         if len(rows := np.flatnonzero(~seen[data.example_ids])):
             unseen_metrics = task.metrics(decisions[data.tokens.answers_of(rows)], data.take(rows))

@@ -87,8 +87,9 @@ def _sentence_row(rows: list[Row], dialect: "_Dialect", source: str) -> Row:
         if len(cells) != dialect.width:
             raise InputError(
                 f"{source}, line {number}: expected {dialect.width} column{'s' * (dialect.width > 1)} like the other "
-                f"lines, found {len(cells)} ({shown(cells, 5)}). Give each token a line of its own with every column, "
-                f"separated by {'tabs' if dialect.tabs else 'spaces (or by tabs throughout, if tokens hold spaces)'}."
+                f"lines, found {len(cells)} ({shown(cells, 5)}). Give each token a line of its own "
+                "with every column, separated by "
+                f"{'tabs' if dialect.tabs else 'spaces (or by tabs throughout, if tokens hold spaces)'}."
             )
     return rows[0][0], [Listed(column) for column in zip(*(cells for _, cells in rows), strict=True)]
 

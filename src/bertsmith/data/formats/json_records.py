@@ -60,8 +60,8 @@ def tabulate(records: Iterator[Record], request: Request, unit: str = "line") ->
             if unread and not warned:
                 warned = True
                 log.warning(
-                    f"{request.source}, {unit} {number}: {shown(unread, 5)} is left out. To keep it, give the first "
-                    "object this key too, and let it differ from the others by more than case."
+                    f"{request.source}, {unit} {number}: {shown(unread, 5)} is left out. To keep it, give "
+                    "the first object this key too, and let it differ from the others by more than case."
                 )
             cells = _JsonRow(list(map(record.get, keys)))
             if cells and max(map(len, cells)) > MAX_CHARACTERS:

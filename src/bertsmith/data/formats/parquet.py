@@ -21,7 +21,7 @@ BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())
 
 
 class _ParquetRow(TypedRow):
-    __slots__ = ("batch", "place")
+    __slots__ = ("batch", "offset")
 
     def __init__(self, cells: Iterable[str], batch: pa.RecordBatch, offset: int) -> None:
         super().__init__(cells)

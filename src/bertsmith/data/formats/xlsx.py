@@ -184,8 +184,8 @@ def _choose_sheet(sheets: list[_Candidate], request: Request) -> _Candidate:
     )
     if len(best) != 1 or not (texts or request.labelled or len(tables) == 1):
         raise InputError(
-            f"{request.source} has several sheets ({shown(sheet.sheet.name for sheet in sheets)}), and none stands "
-            "out as the table. Save the one you mean as a file of its own."
+            f"{request.source} has several sheets ({shown(sheet.sheet.name for sheet in sheets)}), and "
+            "none stands out as the table. Save the one you mean as a file of its own."
         )
     others = shown(sheet.sheet.name for sheet in sheets if sheet is not best[0])
     log.warning(f"{request.source}: reading the sheet {best[0].sheet.name!r}, and not {others}.")

@@ -153,7 +153,8 @@ def _check_layout(table: Table, options: DataOptions, columns: Sequence[str]) ->
     if options.layout and (missing := [name for name in columns if fold(name) not in map(fold, table.names)]):
         raise InputError(
             f"{table.source} lacks {shown(missing)}, which --layout {options.layout} reads. Its columns are "
-            f"{shown(table.names)}. Leave out --layout, and name them with --text and --label if they are not found."
+            f"{shown(table.names)}. Leave out --layout, and name them with --text and --label "
+            "if they are not found."
         )
 
 
@@ -196,9 +197,8 @@ def find_column(table: Table, column: str, option: str) -> int:
         return indices[0]
     if re.fullmatch(r"\d{1,9}", column) and 1 <= int(column) <= len(table.names):
         return int(column) - 1
-    raise InputError(
-        f"{table.source} has no column {column!r}. Give {option} one of {shown(table.names)}, or a position from 1."
-    )
+    names = shown(table.names)
+    raise InputError(f"{table.source} has no column {column!r}. Give {option} one of {names}, or a position from 1.")
 
 
 def _find_by_name(table: Table, among: Sequence[int], tiers: Iterable[Sequence[str]]) -> list[int]:

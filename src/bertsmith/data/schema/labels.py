@@ -24,8 +24,8 @@ def class_names(labels: Sequence[str], where: str, *, least: int = 2, order: Seq
     if len(labels) >= 10 and len(names) > 0.8 * len(labels):
         numbers = ", add --task regression" if integers(names) else ""
         raise InputError(
-            f"{where} has {len(names):,} different values in {len(labels):,} rows ({shown(names, 3)}): ids or free "
-            f"text, not classes. Choose another column with --label{numbers}, or add examples of each class."
+            f"{where} has {len(names):,} different values in {len(labels):,} rows ({shown(names, 3)}): ids or "
+            f"free text, not classes. Choose another column with --label{numbers}, or add examples of each class."
         )
     if len(names) > MAX_CLASSES:
         raise InputError(f"{where} has {len(names):,} classes, and the limit is {MAX_CLASSES:,}. Group them.")
