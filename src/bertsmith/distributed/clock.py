@@ -6,7 +6,7 @@ import torch
 
 
 class Moment:
-    """Now, or on a GPU when this thread's stream gets here. Only a difference, in seconds, makes the host wait."""
+    """A point in time; on a GPU, when this thread's stream gets here. Subtracting two gives seconds, and waits."""
 
     def __init__(self, device: torch.device) -> None:
         self._seconds, self.event = time.perf_counter(), None

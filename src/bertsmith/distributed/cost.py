@@ -11,13 +11,15 @@ GPU_SLOWDOWN = 1.07  # of a backward pass while NCCL works beside it (Agarwal et
 BANDWIDTHS = (1e5, 1e12)  # bytes a second, between which a break-even is sought
 # A gain this small is not worth losing any of the gradient for.
 TOLERANCE = 1.05
-LOSS = {"allreduce": 0, "ps": 1, "fp16": 2, "bf16": 2}  # any other exchange loses more
+LOSSINESS = {"allreduce": 0, "ps": 1, "fp16": 2, "bf16": 2}  # ranks exchanges by lossiness; all others lose more
 
 Mode = tuple[str, bool]  # an exchange, and whether it overlaps
 
 
 @dataclass(frozen=True)
 class Link:
+    """The network between the ranks."""
+
     latency: float
     bandwidth: float  # bytes a second, each way
     processor: float = 0.0  # the processor's time for each byte sent
@@ -27,6 +29,7 @@ class Link:
         return self.bandwidth / BYTES_IN_MBIT
 
     def seconds(self, transfer: Transfer, processes: int) -> float:
+        """Predict the time of one collective."""
         others, alone = processes - 1, transfer.bytes / self.bandwidth
         if transfer.kind == "all_reduce":  # a ring
             return 2 * others * (self.latency + alone / processes)
@@ -37,7 +40,7 @@ class Link:
 
 @dataclass(frozen=True)
 class Computation:
-    """Of a step that exchanges nothing."""
+    """The timing of a step that exchanges nothing."""
 
     step: float
     ready: Sequence[float]  # when each bucket is complete, counted from the first
@@ -47,24 +50,27 @@ class Computation:
 def step_seconds(
     work: Computation, buckets: Sequence[BucketCost], link: Link, processes: int, *, overlap: bool
 ) -> float:
-    """With overlap a bucket leaves once it is complete and the one before has gone, so the last is never hidden."""
+    """Predict a step's time.
+
+    With overlap, a bucket leaves once it is complete and the one before has gone, so the last is never hidden.
+    """
     codecs = [bucket.codec for bucket in buckets]
-    travels = [sum(link.seconds(each, processes) for each in bucket.transfers) for bucket in buckets]
+    transfer_times = [sum(link.seconds(each, processes) for each in bucket.transfers) for bucket in buckets]
     if not overlap:
-        return work.step + sum(codecs) + sum(travels)
-    end = taken = 0.0
-    for ready, bucket, codec, travel in zip(work.ready, buckets, codecs, travels, strict=True):
-        slowed = ready * GPU_SLOWDOWN if work.contention is None else ready + work.contention * taken
-        end = max(end, slowed) + codec + travel
-        taken += codec + link.processor * sum(each.sent(0, processes) for each in bucket.transfers)
+        return work.step + sum(codecs) + sum(transfer_times)
+    end = background = 0.0
+    for ready, bucket, codec, transfer_time in zip(work.ready, buckets, codecs, transfer_times, strict=True):
+        slowed = ready * GPU_SLOWDOWN if work.contention is None else ready + work.contention * background
+        end = max(end, slowed) + codec + transfer_time
+        background += codec + link.processor * sum(each.sent(0, processes) for each in bucket.transfers)
     return work.step + end - work.ready[-1]
 
 
-def break_even(ours: Callable[[Link], float], all_reduce: Callable[[Link], float], link: Link) -> float | None:
-    """The bandwidth below which an exchange is the faster. None if it never is, or always."""
+def break_even(exchange: Callable[[Link], float], all_reduce: Callable[[Link], float], link: Link) -> float | None:
+    """Find the bandwidth below which an exchange beats all-reduce. Return None if it never does, or always."""
 
     def wins(bandwidth: float) -> bool:
-        return ours(replace(link, bandwidth=bandwidth)) < all_reduce(replace(link, bandwidth=bandwidth))
+        return exchange(replace(link, bandwidth=bandwidth)) < all_reduce(replace(link, bandwidth=bandwidth))
 
     low, high = BANDWIDTHS
     if not wins(low) or wins(high):
@@ -76,6 +82,6 @@ def break_even(ours: Callable[[Link], float], all_reduce: Callable[[Link], float
 
 
 def choose(times: Mapping[Mode, float]) -> Mode:
-    """Of those about as fast as the fastest, the one that loses least."""
+    """Choose the least lossy of the modes that are about as fast as the fastest."""
     near = [mode for mode, seconds in times.items() if seconds <= TOLERANCE * min(times.values())]
-    return min(near, key=lambda mode: (LOSS.get(mode[0], len(LOSS)), times[mode]))
+    return min(near, key=lambda mode: (LOSSINESS.get(mode[0], len(LOSSINESS)), times[mode]))

@@ -25,7 +25,7 @@ from bertsmith.errors import InputError
 
 
 class GradientExchange:
-    """Makes `model` average its gradients by the exchange `name`. Every process calls it, before the first backward.
+    """Make `model` average its gradients by the exchange `name`. Every process calls it, before the first backward.
 
     `loss_scale` returns what the loss is multiplied by, as `GradScaler.get_scale` does. `timeout` is how many seconds
     a collective waits for the other processes.
@@ -48,7 +48,7 @@ class GradientExchange:
             raise InputError(f"loss_scale must be a function, such as scaler.get_scale; found {loss_scale!r}.")
         if not 0 < timeout < math.inf:
             raise InputError(f"timeout must be a positive number of seconds; found {timeout!r}.")
-        parameters = reduced_parameters(model)
+        parameters = _bucketed_parameters(model)
         device = next(iter(parameters.values())).device
         self.name, self.overlap = choice.name, overlap
         self._last_step: Callable[[], StepCost] = StepCost
@@ -71,14 +71,14 @@ class GradientExchange:
         self._used: set[str] = set()
         self._seen = 0  # parameters in this step's buckets so far
         self._waiting: list[tuple[Bucket, Future[Tensor]]] = []
-        self._watchers = [
+        self._grad_hooks = [
             parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, key))
             for key, parameter in parameters.items()
         ]
         # and these to the worker. It is the only one, so collectives start in DDP's order of buckets everywhere.
         self._loss_scale = loss_scale
         self._scale: Scale = 1.0
-        self._works: list[Timed] = []
+        self._timings: list[Timed] = []
         self._failure: Exception | None = None
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._worker = ThreadPoolExecutor(1, "bertsmith-exchange", torch.init_num_threads)
@@ -86,52 +86,54 @@ class GradientExchange:
 
     @property
     def last_step(self) -> StepCost:
-        """Asking waits for a GPU."""
+        """The cost of the last step's exchange. Reading it waits for a GPU."""
         return self._last_step()
 
     def state_dict(self) -> dict[str, Any]:
-        """This process's own. The tensors are live: save or copy them before the next backward pass."""
+        """Return this process's state. The tensors are live: save or copy them before the next backward pass."""
         return {"exchange": self.name, "steps": self._exchange.steps} | self._exchange.state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore this process's state. Refuse that of another exchange or model."""
         if state.get("exchange") != self.name:
             raise InputError(
                 f"This state is of the exchange {state.get('exchange')}, not {self.name}. "
                 "Resume with that exchange, or go on without its state."
             )
-        ours, theirs = (
+        expected, actual = (
             {key: tuple(getattr(value, "shape", ())) for key, value in each.items()}
             for each in (self.state_dict(), state)
         )
-        for key in ours | theirs:
-            if ours.get(key) != theirs.get(key):
+        for key in expected | actual:
+            if expected.get(key) != actual.get(key):
                 raise InputError(
-                    f"This state is of another model: for {key}, expected {ours.get(key, 'nothing')} "
-                    f"and found {theirs.get(key, 'nothing')}."
+                    f"This state is of another model: for {key}, expected {expected.get(key, 'nothing')} "
+                    f"and found {actual.get(key, 'nothing')}."
                 )
         self._exchange.steps = int(state["steps"])
         for key, tensor in self._exchange.state.items():
             tensor.copy_(state[key].detach())
 
     def close(self) -> None:
-        """DDP cannot drop a hook: to train on, wrap the module anew."""
+        """Release the thread and the process group. DDP cannot drop a hook: to train on, wrap the module anew."""
         atexit.unregister(self.close)
         self._worker.shutdown()
         self._wire.close()
-        while self._watchers:
-            self._watchers.pop().remove()
+        while self._grad_hooks:
+            self._grad_hooks.pop().remove()
 
     def _on_gradient(self, name: str, _: Tensor) -> None:
         self._used.add(name)  # and stays, through the passes under `no_sync`, until its bucket leaves
 
     def _on_bucket(self, _: None, bucket: dist.GradBucket) -> Future[Tensor]:  # type: ignore[name-defined]
+        """Queue a bucket for the worker thread: at once with overlap, or else with the step's last one."""
         arrived = Moment(bucket.buffer().device)
-        if not self._watchers:
+        if not self._grad_hooks:
             raise RuntimeError("This model's GradientExchange is closed. Wrap the module in DDP anew.")
         gradients = {}
         for parameter, gradient in zip(bucket.parameters(), bucket.gradients(), strict=True):
             if id(parameter) in self._names:
-                gradients[self._names[id(parameter)]] = as_laid_out(gradient, parameter)
+                gradients[self._names[id(parameter)]] = _restore_strides(gradient, parameter)
             elif parameter.numel():
                 raise InputError("A parameter was frozen after DDP wrapped the model. Freeze it before.")
         used = self._used & gradients.keys()
@@ -155,6 +157,7 @@ class GradientExchange:
         return future.then(lambda done: done.wait())
 
     def _work(self, jobs: list[tuple[Bucket, Future[Tensor]]], arrived: Moment) -> None:
+        """Exchange buckets on the worker thread, and complete their futures."""
         try:
             if self._failure is None:  # after one, the processes are out of step for good
                 if self._stream and arrived.event:
@@ -172,16 +175,16 @@ class GradientExchange:
                 future.set_exception(self._failure)  # type: ignore[arg-type]
 
     def _reduce(self, bucket: Bucket, arrived: Moment) -> None:
-        if self._loss_scale and not self._works:
+        if self._loss_scale and not self._timings:
             scale = self._loss_scale()
             self._scale = scale.reshape(()) if isinstance(scale, Tensor) and not scale.is_cpu else float(scale)
-        self._works.append(self._exchange.run(bucket, self._scale))
+        self._timings.append(self._exchange.run(bucket, self._scale))
         if bucket.last:
-            self._last_step, self._works = partial(step_cost, self._wire, self._works, arrived), []
+            self._last_step, self._timings = partial(step_cost, self._wire, self._timings, arrived), []
 
 
-def reduced_parameters(model: DistributedDataParallel) -> dict[str, nn.Parameter]:
-    """Those that DDP puts in buckets, if the exchanges can take them."""
+def _bucketed_parameters(model: DistributedDataParallel) -> dict[str, nn.Parameter]:
+    """Return the parameters that DDP puts in buckets. Refuse a model that the exchanges cannot handle."""
     if not isinstance(model, DistributedDataParallel):
         raise InputError(f"Expected a DistributedDataParallel, found a {type(model).__name__}. Wrap the model first.")
     if model.skip_all_reduce_unused_params:
@@ -200,8 +203,11 @@ def reduced_parameters(model: DistributedDataParallel) -> dict[str, nn.Parameter
     return parameters
 
 
-def as_laid_out(gradient: Tensor, parameter: Tensor) -> Tensor:
-    """DDP stores a gradient with its parameter's strides, if they leave no gaps, but shows it as if contiguous."""
+def _restore_strides(gradient: Tensor, parameter: Tensor) -> Tensor:
+    """View a bucket's gradient with its parameter's strides.
+
+    DDP stores it with those strides, if they leave no gaps, but shows it as if contiguous.
+    """
     if parameter.is_contiguous():
         return gradient
     gapless = parameter.permute(sorted(range(parameter.ndim), key=parameter.stride, reverse=True)).is_contiguous()

@@ -33,7 +33,7 @@ LOST_PEER = re.compile(
 def joined(
     device: torch.device, dtype: torch.dtype, workers: int | None, timeout: float, *, exchanges: bool
 ) -> Iterator[World]:
-    """One process alone gets a group only if it `exchanges` all the same."""
+    """Join the process groups, and yield this process's World. A single process gets groups only if it `exchanges`."""
     size = 1 if workers == 1 else launched_processes() or 1
     if workers not in (None, size):
         raise InputError(f"--workers {workers}: torchrun has already started {size} processes. Leave --workers out.")
@@ -41,7 +41,7 @@ def joined(
         yield ALONE
         return
     limit = timedelta(seconds=timeout)
-    with _explaining_lost_peers(), ExitStack() as leave:
+    with _explaining_lost_peers(), ExitStack() as cleanup:
         if device.type == "cuda" and device.index is not None:
             torch.cuda.set_device(device)
         if size > 1:
@@ -50,34 +50,34 @@ def joined(
         elif dist.is_initialized():
             raise InputError("With workers=1 in a program that has a process group of its own, leave out exchange.")
         else:
-            leave.enter_context(_group_of_one())
+            cleanup.enter_context(_group_of_one())
         on_nccl = device.type == "cuda" and dist.is_nccl_available()  # Windows has only gloo
         kinds = [("nccl" if on_nccl else "gloo", limit), ("gloo", limit), ("gloo", NO_LIMIT)]
-        groups = [dist.new_group(backend=backend, timeout=its_limit) for backend, its_limit in kinds]
+        groups = [dist.new_group(backend=backend, timeout=group_limit) for backend, group_limit in kinds]
         for group in groups:
-            leave.callback(dist.destroy_process_group, group)
+            cleanup.callback(dist.destroy_process_group, group)
         if dist.get_rank():  # process 0 speaks for all
-            leave.enter_context(only_errors())
+            cleanup.enter_context(only_errors())
         yield World(dist.get_rank(), size, *groups)
 
 
 @contextmanager
 def _group_of_one() -> Iterator[None]:
-    """Starts a default group for this process alone. Even that listens on a port, as does each group made later."""
-    with TemporaryDirectory() as folder, ExitStack() as leave:
+    """Start a default group for this process alone, on loopback: even that listens on a port, as later groups do."""
+    with TemporaryDirectory() as folder, ExitStack() as cleanup:
         for name, interface in loopback_only().items():
             if name in os.environ:
-                leave.callback(os.environ.update, {name: os.environ[name]})
+                cleanup.callback(os.environ.update, {name: os.environ[name]})
             else:
-                leave.callback(os.environ.pop, name, None)
+                cleanup.callback(os.environ.pop, name, None)
             os.environ[name] = interface
         dist.init_process_group("gloo", store=FileStore(str(Path(folder, "store"))), rank=0, world_size=1)
-        leave.callback(dist.destroy_process_group)
+        cleanup.callback(dist.destroy_process_group)
         yield
 
 
 def _connect(limit: timedelta) -> None:
-    """Once for the life of the process: a second default group would find the first one's addresses in the store."""
+    """Start the default group, once in a process: a second would find the first one's addresses in the store."""
     if not dist.is_initialized():
         store: Store
         if file := os.environ.get(STORE_VARIABLE):
@@ -91,9 +91,10 @@ def _connect(limit: timedelta) -> None:
 
 
 def _fresh_prefix(store: Store, rank: int, size: int, limit: timedelta) -> str:
-    """torchrun's store outlives a restart, with the old addresses, and each host counts restarts for itself.
+    """Agree on a key prefix that no earlier attempt has used.
 
-    So each process asks under a new name, and process 0 answers every name that it sees until all have heard.
+    torchrun's store outlives a restart, with the old addresses, and each host counts restarts for itself. So each
+    process asks under a new name, and process 0 answers every name that it sees until all have heard.
     """
     name, deadline = f"bertsmith/{uuid4().hex}", time.monotonic() + limit.total_seconds()
     if rank:
@@ -111,7 +112,7 @@ def _fresh_prefix(store: Store, rank: int, size: int, limit: timedelta) -> str:
 
 
 def _check_alike(own: str) -> None:
-    """With --precision auto, GPUs of two generations would scale their gradients differently."""
+    """Refuse ranks that differ in version, device or dtype, as GPUs of two generations do under --precision auto."""
     world = World(dist.get_rank(), dist.get_world_size())
     first = world.broadcast({"runs": own})["runs"]
     with world.together():
@@ -121,6 +122,7 @@ def _check_alike(own: str) -> None:
 
 @contextmanager
 def _explaining_lost_peers() -> Iterator[None]:
+    """Turn torch's errors about missing or lost ranks into a ConnectionError that says what to check."""
     try:
         yield
     except (dist.DistStoreError, dist.DistNetworkError) as error:

@@ -24,8 +24,8 @@ GRACE_SECONDS = 10
 LOOPBACK = "127.0.0.1"
 
 
-def launch(arguments: Sequence[str], workers: int, meanwhile: Callable[[], object] = bool) -> tuple[int, bool]:
-    """Runs `python *arguments` in each worker. Returns a failed one's exit status or 0, and whether Ctrl-C came.
+def launch(arguments: Sequence[str], workers: int, on_poll: Callable[[], object] = bool) -> tuple[int, bool]:
+    """Run `python *arguments` in each worker. Return a failed one's exit status or 0, and whether Ctrl-C came.
 
     Once a worker has ended, the others have GRACE_SECONDS: they may be waiting for that one.
     """
@@ -46,16 +46,16 @@ def launch(arguments: Sequence[str], workers: int, meanwhile: Callable[[], objec
             )
             stop.callback(process.kill)
             processes.append(process)
-        return _wait(processes, meanwhile)
+        return _wait(processes, on_poll)
 
 
-def _wait(processes: Sequence[subprocess.Popen[bytes]], meanwhile: Callable[[], object]) -> tuple[int, bool]:
+def _wait(processes: Sequence[subprocess.Popen[bytes]], on_poll: Callable[[], object]) -> tuple[int, bool]:
     interrupted, deadline, first = False, math.inf, processes[0].stdin
     assert first
     while True:
         try:
             time.sleep(0.05)
-            meanwhile()
+            on_poll()
             statuses = [status for process in processes if (status := process.poll()) is not None]
             if len(statuses) == len(processes) or time.monotonic() > deadline:
                 return next(filter(None, statuses), 0), interrupted
@@ -68,7 +68,7 @@ def _wait(processes: Sequence[subprocess.Popen[bytes]], meanwhile: Callable[[], 
 
 
 def loopback_only() -> dict[str, str]:
-    """Returns the variables that keep gloo and NCCL from listening on the address of the host's name."""
+    """Return the variables that keep gloo and NCCL from listening on the address of the host's name."""
     for name, addresses in psutil.net_if_addrs().items():
         if any(each.address == LOOPBACK for each in addresses):
             return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": name}
@@ -76,7 +76,7 @@ def loopback_only() -> dict[str, str]:
 
 
 def follow_launcher() -> None:
-    """In a worker. A byte on standard input is an interrupt; its end means that the launcher is gone."""
+    """Tie this worker to its launcher: a byte on standard input is an interrupt, and the input's end is fatal."""
     pipe = take_standard_input()
 
     def listen() -> None:

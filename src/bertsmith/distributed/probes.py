@@ -11,14 +11,16 @@ import torch.distributed as dist
 from bertsmith.distributed.cost import Link
 from bertsmith.distributed.world import World
 
-LEAST_SECONDS = 0.3  # shorter transfers would show a link's allowance for bursts, not its rate
-MOST_BYTES = 2**24
-MOST_REPEATS = 7
+MIN_SECONDS = 0.3  # shorter transfers would show a link's allowance for bursts, not its rate
+MAX_BYTES = 2**24
+MAX_REPEATS = 7
 
 
 def measure_link(world: World, device: torch.device) -> Link:
+    """Measure the link's latency and bandwidth with all-reduces of growing size."""
+
     def all_reduce(size: int) -> tuple[float, float]:
-        """Seconds of the clock and of the processor."""
+        """Return the wall-clock and CPU seconds of one all-reduce of `size` bytes."""
         tensor = torch.ones(size // 4, device=device)
         world.sum(0)
         started, spent = time.perf_counter(), time.process_time()
@@ -28,18 +30,18 @@ def measure_link(world: World, device: torch.device) -> Link:
         return clock / world.size, processor / world.size
 
     hops = 2 * (world.size - 1)
-    latency = median(all_reduce(4 * world.size)[0] for _ in range(MOST_REPEATS)) / hops
+    latency = median(all_reduce(4 * world.size)[0] for _ in range(MAX_REPEATS)) / hops
     size = 2**18
-    while (seconds := all_reduce(size)[0]) < LEAST_SECONDS and size < MOST_BYTES:
+    while (seconds := all_reduce(size)[0]) < MIN_SECONDS and size < MAX_BYTES:
         size *= 4
-    repeats = min(MOST_REPEATS, 1 + int(2 * LEAST_SECONDS / seconds))
+    repeats = min(MAX_REPEATS, 1 + int(2 * MIN_SECONDS / seconds))
     clock, processor = map(median, zip(*(all_reduce(size) for _ in range(repeats)), strict=True))
     sent = size * hops / world.size
     return Link(latency, sent / max(clock - hops * latency, clock / 2), processor / sent)
 
 
 def measure_contention(world: World) -> float:
-    """0 where a second thread finds a free core, 1 where it takes turns with the first."""
+    """Measure how much two threads slow each other: 0 if the second finds a free core, 1 if they take turns."""
     matrix = torch.ones(256, 256)
 
     def work(_: object = None) -> None:

@@ -1,4 +1,4 @@
-"""What an exchange has cost. It is noted as the work is asked for, and worked out only if someone wants to know."""
+"""The cost of an exchange. Timestamps are taken as work is queued, and turned into seconds only on request."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -23,7 +23,7 @@ class BucketCost:
 
 @dataclass(frozen=True)
 class StepCost:
-    """Of one process. All but the bytes are seconds."""
+    """What one step's exchange cost one rank. All but the bytes are seconds."""
 
     encode: float = 0.0
     decode: float = 0.0
@@ -34,6 +34,8 @@ class StepCost:
 
 @dataclass
 class Timed:
+    """The timestamps of one bucket's exchange."""
+
     started: Moment
     ended: Moment
     transfers: list[Transfer]
@@ -45,20 +47,21 @@ class Timed:
 
 @contextmanager
 def timed(wire: Wire, device: torch.device) -> Iterator[Timed]:
-    work = Timed(started := Moment(device), started, [])
-    yield work
-    work.ended, work.transfers = Moment(device), wire.take_transfers()
+    """Record the block's start, end and collectives."""
+    timing = Timed(started := Moment(device), started, [])
+    yield timing
+    timing.ended, timing.transfers = Moment(device), wire.take_transfers()
 
 
-def step_cost(wire: Wire, works: Sequence[Timed], arrived: Moment | None = None) -> StepCost:
-    """`arrived` is when the backward pass handed over its last bucket."""
-    costs = [work.cost() for work in works]
-    transfers = [transfer for work in works for transfer in work.transfers]
+def step_cost(wire: Wire, timings: Sequence[Timed], arrived: Moment | None = None) -> StepCost:
+    """Add up a step's buckets. `arrived` is when the backward pass handed over the last one."""
+    costs = [timing.cost() for timing in timings]
+    transfers = [transfer for timing in timings for transfer in timing.transfers]
     return StepCost(
         encode=sum(cost.encode for cost in costs),
         decode=sum(cost.decode for cost in costs),
         communicate=_seconds(transfers),
-        exposed=works[-1].ended - arrived if arrived else 0.0,
+        exposed=timings[-1].ended - arrived if arrived else 0.0,
         bytes_sent=sum(transfer.sent(wire.rank, wire.size) for transfer in transfers),
     )
 

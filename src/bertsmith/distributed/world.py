@@ -19,13 +19,18 @@ State = dict[str, Any]  # each value is a tensor or a JSON value
 VALUES = "/values"
 
 
-def packed(state: State) -> Tensor:
+def split_state(state: State) -> tuple[dict[str, Tensor], State]:
+    """Separate a state's tensors, made contiguous for safetensors, from its JSON values."""
     tensors = {name: value.contiguous() for name, value in state.items() if isinstance(value, Tensor)}
-    values = json.dumps({name: value for name, value in state.items() if name not in tensors})
-    return _as_tensor(save(tensors | {VALUES: _as_tensor(values.encode())}))
+    return tensors, {name: value for name, value in state.items() if name not in tensors}
 
 
-def unpacked(message: Tensor) -> State:
+def _serialize(state: State) -> Tensor:
+    tensors, values = split_state(state)
+    return _as_tensor(save(tensors | {VALUES: _as_tensor(json.dumps(values).encode())}))
+
+
+def _deserialize(message: Tensor) -> State:
     tensors = load(message.numpy().tobytes())
     return json.loads(tensors.pop(VALUES).numpy().tobytes()) | tensors
 
@@ -39,69 +44,74 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class World:
+    """This process's rank among those of a run, and the collectives between them."""
+
     rank: int = 0
     size: int = 1
     gradients: dist.ProcessGroup | None = None  # None where there is nothing to exchange
     control: dist.ProcessGroup | None = None  # on gloo, so that a GPU never has to wait for the host
-    patient: dist.ProcessGroup | None = None  # without a time limit
+    patient: dist.ProcessGroup | None = None  # on gloo too, for waits of any length
 
     @property
     def first(self) -> bool:
-        """Process 0 holds the run: hosts need not share a disk."""
+        """Whether this is rank 0, which alone writes the run's folder: hosts need not share a disk."""
         return self.rank == 0
 
     def sum(self, *values: float) -> list[float]:
-        return self._reduced(values, dist.ReduceOp.SUM, self.control)
+        """Sum each value over all ranks."""
+        return self._all_reduce(values, dist.ReduceOp.SUM, self.control)
 
     def sum_on_device(self, tensor: torch.Tensor) -> torch.Tensor:
-        """In place, and the way that gradients go: the host does not wait for a GPU."""
+        """Sum a tensor over all ranks in place, on the gradients' group, so that the host does not wait for a GPU."""
         if self.size > 1:
             dist.all_reduce(tensor, group=self.gradients)
         return tensor
 
     def largest(self, value: float) -> float:
-        return self._reduced([value], dist.ReduceOp.MAX, self.control)[0]
+        """Return the maximum of a value over all ranks."""
+        return self._all_reduce([value], dist.ReduceOp.MAX, self.control)[0]
 
     @contextmanager
     def together(self, *, patient: bool = False) -> Iterator[None]:
-        """Wrong input or a full disk in any process is raised in all. The block must hold no collective."""
+        """Raise on all ranks an InputError or OSError from the block on any. The block must hold no collective."""
         error = None
         try:
             yield
         except (InputError, OSError) as own:
             error = own
         group = self.patient if patient else self.control
-        failed = int(self._reduced([self.size if error is None else self.rank], dist.ReduceOp.MIN, group)[0])
+        failed = int(self._all_reduce([self.size if error is None else self.rank], dist.ReduceOp.MIN, group)[0])
         if failed < self.size:
-            told = self.broadcast({"message": str(error), "input": isinstance(error, InputError)}, failed)
-            error = error or (InputError if told["input"] else OSError)(f"Process {failed}: {told['message']}")
+            failure = self.broadcast({"message": str(error), "input": isinstance(error, InputError)}, failed)
+            error = error or (InputError if failure["input"] else OSError)(f"Process {failed}: {failure['message']}")
         if error:
             raise error
 
     def from_first(self, work: Callable[[], State | None], *, patient: bool = False) -> State:
-        """Only process 0 does the work, and all get its result."""
+        """Run `work` on rank 0 only, and give its result or its error to all ranks."""
         with self.together(patient=patient):
             result = work() if self.first else None
         return self.broadcast(result or {})
 
     def broadcast(self, state: State, source: int = 0) -> State:
+        """Return the `source` rank's state on every rank."""
         if self.size == 1:
             return state
-        message = packed(state if self.rank == source else {})
+        message = _serialize(state if self.rank == source else {})
         dist.broadcast(length := torch.tensor(len(message)), source, self.control)
         message = message if self.rank == source else message.new_empty(int(length))
         dist.broadcast(message, source, self.control)
-        return state if self.rank == source else unpacked(message)
+        return state if self.rank == source else _deserialize(message)
 
     def gather(self, state: State) -> list[State]:
-        """All processes' states in process 0; nothing in the others."""
+        """Return all ranks' states on rank 0, and an empty list on the others."""
         if self.first:
             return [state, *map(self._receive, range(1, self.size))]
         self._send(state, 0)
         return []
 
     def scatter(self, of_rank: Callable[[int], State]) -> State:
-        """Only process 0 calls `of_rank`."""
+        """Give each rank its state. Only rank 0 calls `of_rank`."""
         if not self.first:
             return self._receive(0)
         for rank in range(1, self.size):
@@ -109,27 +119,29 @@ class World:
         return of_rank(0)
 
     def map(self, work: Callable[[T], np.ndarray], items: Sequence[T]) -> Iterable[np.ndarray]:
-        """Each item is worked on in one process, and all get every result."""
+        """Divide the items among the ranks, and give every rank all the results."""
         with self.together():
-            own = {str(at): torch.from_numpy(work(items[at])) for at in range(self.rank, len(items), self.size)}
-        results = {at: each for rank in range(self.size) for at, each in self.broadcast(own, rank).items()}
-        return [results[str(at)].numpy() for at in range(len(items))]
+            own = {
+                str(index): torch.from_numpy(work(items[index])) for index in range(self.rank, len(items), self.size)
+            }
+        results = {index: each for rank in range(self.size) for index, each in self.broadcast(own, rank).items()}
+        return [results[str(index)].numpy() for index in range(len(items))]
 
-    def _reduced(self, values: Sequence[float], how: Any, group: dist.ProcessGroup | None) -> list[float]:
+    def _all_reduce(self, values: Sequence[float], op: Any, group: dist.ProcessGroup | None) -> list[float]:
         tensor = torch.tensor(values, dtype=torch.float64)
         if self.size > 1:
-            dist.all_reduce(tensor, how, group)
+            dist.all_reduce(tensor, op, group)
         return tensor.tolist()
 
     def _send(self, state: State, rank: int) -> None:
-        message = packed(state)
+        message = _serialize(state)
         dist.send(torch.tensor(len(message)), rank, self.control)
         dist.send(message, rank, self.control)
 
     def _receive(self, rank: int) -> State:
         dist.recv(length := torch.tensor(0), rank, self.control)
         dist.recv(message := torch.empty(int(length), dtype=torch.uint8), rank, self.control)
-        return unpacked(message)
+        return _deserialize(message)
 
 
 ALONE = World()

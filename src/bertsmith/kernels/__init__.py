@@ -1,1 +1,1 @@
-"""Tuned primitives, each tested against a plain PyTorch twin."""
+"""Fused and tuned operators, each tested against a plain PyTorch reference."""

@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from bertsmith.kernels import varlen
 from bertsmith.kernels.band import Band
-from bertsmith.kernels.compiled import serves
+from bertsmith.kernels.compiled import has_kernel
 from bertsmith.kernels.dropout import dropout
 from bertsmith.kernels.precision import computing_in
 from bertsmith.kernels.row_attention import LONGEST, row_attention
@@ -21,15 +21,15 @@ GROUP_COST = 48
 
 @dataclass(frozen=True)
 class Layout:
-    """Where each token lies once the rows are grouped and padded. The groups lie end to end, in `slots`."""
+    """Where each token lies once the rows are grouped by length and padded. A slot holds a token or padding."""
 
     bounds: Tensor  # [rows + 1], int32: where each row starts, and the last ends
     longest: int
     masks: tuple[Tensor, ...]  # per group [rows, 1, 1, length]: 0 at tokens, -inf at padding
     token_of_slot: Tensor  # [slots]
     slot_of_token: Tensor  # [tokens]
-    row_of_place: Tensor  # [rows]: the rows in the order in which the groups hold them
-    place_of_row: Tensor  # [rows]
+    sorted_rows: Tensor  # [rows]: the rows in the order in which the groups hold them
+    unsort_rows: Tensor  # [rows]
     _by_head: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict, init=False)
     _bands: dict[tuple[int, int], Band] = field(default_factory=dict, init=False)
 
@@ -42,15 +42,18 @@ class Layout:
         return [mask.numel() for mask in self.masks]
 
     def by_head(self, heads: int) -> tuple[Tensor, Tensor]:
-        """Indices from [tokens * heads] to groups of [rows, heads, length], and back: padding transposes for free."""
+        """Return gather indices from [tokens * heads] to groups of [rows, heads, length], and the indices back.
+
+        One gather then both pads and transposes.
+        """
         if heads not in self._by_head:
             head = torch.arange(heads, device=self.token_of_slot.device)
-            there, places, start = [], [], 0
+            forward_index, places, start = [], [], 0
             for rows, tokens in zip(self.rows, self.token_of_slot.split(self.slots), strict=True):
-                there.append((tokens.view(rows, 1, -1) * heads + head[:, None]).flatten())
-                place = torch.arange(start, start := start + len(there[-1]), device=head.device)
+                forward_index.append((tokens.view(rows, 1, -1) * heads + head[:, None]).flatten())
+                place = torch.arange(start, start := start + len(forward_index[-1]), device=head.device)
                 places.append(place.view(rows, heads, -1).mT.flatten(0, 1))  # [slots, heads]
-            self._by_head[heads] = torch.cat(there), torch.cat(places)[self.slot_of_token].flatten()
+            self._by_head[heads] = torch.cat(forward_index), torch.cat(places)[self.slot_of_token].flatten()
         return self._by_head[heads]
 
     def band(self, group: int, reach: int) -> Band:
@@ -60,6 +63,7 @@ class Layout:
 
     @staticmethod
     def of(lengths: np.ndarray, device: torch.device) -> "Layout":
+        """Lay out rows of these lengths, the longest first."""
         order = np.argsort(-lengths, kind="stable")
         starts = np.cumsum(lengths) - lengths
         masks, tokens, reals = [], [], []
@@ -67,7 +71,7 @@ class Layout:
             position = np.arange(lengths[rows[0]])
             real = position < lengths[rows, None]  # [rows, length]
             masks.append(np.where(real, 0, -np.inf).astype(np.float32)[:, None, None])
-            # Padding repeats the row's first token, so nothing of another row can reach it, not even a NaN.
+            # Padding repeats the row's first token, so nothing of another row can leak into it, not even a NaN.
             tokens.append((starts[rows, None] + position * real).ravel())
             reals.append(real.ravel())
         token_of_slot, real_slots = np.concatenate(tokens), np.flatnonzero(np.concatenate(reals))
@@ -79,19 +83,19 @@ class Layout:
 
 
 def send(array: np.ndarray, device: torch.device) -> Tensor:
-    """From pinned memory, a copy to a GPU does not make the host wait."""
+    """Copy an array to a device. It goes through pinned memory, so that the host does not wait for a GPU."""
     tensor = torch.from_numpy(array)
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
-def _group_starts(falling_lengths: np.ndarray) -> list[int]:
-    """Cuts where that saves the most padding, then again on each side, while a cut saves more than it costs."""
-    saved = (falling_lengths[0] - falling_lengths) * np.arange(len(falling_lengths), 0, -1)
+def _group_starts(sorted_lengths: np.ndarray) -> list[int]:
+    """Split rows into groups: cut where that saves the most padding, and recurse while a cut saves enough."""
+    saved = (sorted_lengths[0] - sorted_lengths) * np.arange(len(sorted_lengths), 0, -1)
     cut = int(saved.argmax())
     if saved[cut] <= GROUP_COST:
         return []
-    later = [cut + start for start in _group_starts(falling_lengths[cut:])]
-    return [*_group_starts(falling_lengths[:cut]), cut, *later]
+    later = [cut + start for start in _group_starts(sorted_lengths[cut:])]
+    return [*_group_starts(sorted_lengths[:cut]), cut, *later]
 
 
 def attention(
@@ -104,25 +108,26 @@ def attention(
     rate: float = 0.0,
     reach: int | None = None,
 ) -> Tensor:
-    """All are [tokens, heads, head size]. With `first_only`, the query and the result have one token per row.
+    """Compute attention within each row, on query, key and value [tokens, heads, head size].
 
-    With a `reach`, a token sees only so many others on each side.
+    With `first_only`, the query and the result have one token per row. With a `reach`, a token sees only that many
+    others on each side.
     """
     if varlen.serves(value):
         rows = layout.bounds, layout.longest
-        return varlen.attention(query, key, value, *rows, first_only=first_only, rate=rate, reach=reach)
+        return varlen.attention(query, key, value, *rows, first_only=first_only, dropout_p=rate, window=reach)
     if reach is not None and layout.longest <= reach + 1:
         reach = None
-    if serves(value) and not first_only and reach is None and layout.longest <= LONGEST:
+    if has_kernel(value) and not first_only and reach is None and layout.longest <= LONGEST:
         return row_attention(query, key, value, layout.bounds, rate)
     _, heads, size = key.shape
     to_groups, to_tokens = layout.by_head(heads)
 
-    def grouped(x: Tensor) -> list[Tensor]:
+    def pad_groups(x: Tensor) -> list[Tensor]:
         parts = _Pad.apply(x.flatten(0, 1), to_groups, to_tokens).split([heads * slots for slots in layout.slots])
         return [part.view(rows, heads, -1, size) for part, rows in zip(parts, layout.rows, strict=True)]
 
-    def of_group(group: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attend(group: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         mask = layout.masks[group]
         if reach is None or mask.shape[-1] <= reach + 1:
             return _padded_attention(query, key, value, mask, rate)
@@ -133,54 +138,54 @@ def attention(
         return band.rows(_padded_attention(band.queries(query), band.keys(key), band.keys(value), band.mask, rate))
 
     queries = (
-        query.index_select(0, layout.row_of_place)[:, :, None].split(layout.rows) if first_only else grouped(query)
+        query.index_select(0, layout.sorted_rows)[:, :, None].split(layout.rows) if first_only else pad_groups(query)
     )
-    groups = zip(queries, grouped(key), grouped(value), strict=True)  # [rows, heads, length, head size]
-    mixed = torch.cat([of_group(group, *parts).reshape(-1, size) for group, parts in enumerate(groups)])
+    groups = zip(queries, pad_groups(key), pad_groups(value), strict=True)  # [rows, heads, length, head size]
+    mixed = torch.cat([attend(group, *parts).reshape(-1, size) for group, parts in enumerate(groups)])
     if first_only:
-        return mixed.view(-1, heads, size).index_select(0, layout.place_of_row)
+        return mixed.view(-1, heads, size).index_select(0, layout.unsort_rows)
     return mixed.index_select(0, to_tokens).view(-1, heads, size)
 
 
 def pooling_attention(query: Tensor, states: Tensor, layout: Layout, rate: float) -> tuple[Tensor, Tensor]:
-    """Each row's queries [rows, heads, hidden] attend to its states [tokens, hidden], as both keys and values.
+    """Attend from each row's queries [rows, heads, hidden] to its states [tokens, hidden], as both keys and values.
 
-    Returns the mixed states [rows, heads, hidden], and the sums of the weights, which dropout moves away from 1.
+    Return the mixed states [rows, heads, hidden], and the sums of the weights, which dropout moves away from 1.
     """
-    queries = query.index_select(0, layout.row_of_place).split(layout.rows)
+    queries = query.index_select(0, layout.sorted_rows).split(layout.rows)
     parts = states.index_select(0, layout.token_of_slot).split(layout.slots)
     mixed, sums = [], []
-    for asking, part, mask in zip(queries, parts, layout.masks, strict=True):
+    for group_query, part, mask in zip(queries, parts, layout.masks, strict=True):
         padded = part.unflatten(0, (len(mask), -1))  # [rows, length, hidden]
-        weights = dropout((_batched(asking, padded.mT) + mask[:, 0].to(states.dtype)).softmax(-1), rate)
-        mixed.append(_batched(weights, padded))
+        weights = dropout((_matmul(group_query, padded.mT) + mask[:, 0].to(states.dtype)).softmax(-1), rate)
+        mixed.append(_matmul(weights, padded))
         sums.append(weights.sum(-1, keepdim=True))
-    return torch.cat(mixed).index_select(0, layout.place_of_row), torch.cat(sums).index_select(0, layout.place_of_row)
+    return torch.cat(mixed).index_select(0, layout.unsort_rows), torch.cat(sums).index_select(0, layout.unsort_rows)
 
 
 class _Pad(torch.autograd.Function):
-    """A gather. Padding never gets a gradient, so the backward pass is a gather too, not a sum into zeros."""
+    """Pads by a gather. Padding never gets a gradient, so the backward pass is a gather too, not a scatter-add."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, there: Tensor, back: Tensor) -> Tensor:
-        ctx.back = back
-        return x.index_select(0, there)
+    def forward(ctx: Any, x: Tensor, forward_index: Tensor, inverse_index: Tensor) -> Tensor:
+        ctx.inverse_index = inverse_index
+        return x.index_select(0, forward_index)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return grad.index_select(0, ctx.back), None, None
+        return grad.index_select(0, ctx.inverse_index), None, None
 
 
 def _padded_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, rate: float) -> Tensor:
     if rate == 0 or query.device.type != "cpu":
         return scaled_dot_product_attention(query, key, value, mask.to(query.dtype), dropout_p=rate)
     # On a CPU the fused kernel has no dropout, and its fallback would use the slow generator.
-    scores = torch.add(mask.to(query.dtype), _batched(query, key.mT), alpha=query.shape[-1] ** -0.5)
-    return _batched(dropout(scores.softmax(-1), rate), value)
+    scores = torch.add(mask.to(query.dtype), _matmul(query, key.mT), alpha=query.shape[-1] ** -0.5)
+    return _matmul(dropout(scores.softmax(-1), rate), value)
 
 
-def _batched(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b. Under a CPU's autocast in fp32: for bf16, oneDNN would generate and keep code for each group's shape."""
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    """Compute a @ b, in fp32 under CPU autocast: for bf16, oneDNN would generate and keep code for each shape."""
     if not (a.is_cpu and torch.is_autocast_enabled("cpu")):
         return a @ b
     with computing_in(torch.float32, a.device):

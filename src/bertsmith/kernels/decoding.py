@@ -17,7 +17,7 @@ GPU_CHUNK_LOGITS = 128 << 20
 
 
 def decoder_loss(states: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> Tensor:
-    """The sum over rows of the cross-entropy of states @ weight.T + bias."""
+    """Compute the cross-entropy of states @ weight.T + bias, summed over the rows."""
     dtype = operand_dtype(weight)
     with computing_in(torch.float32, states.device):
         return _DecoderLoss.apply(states.to(weight.dtype), weight, bias, targets, dtype, torch.is_grad_enabled())
@@ -26,26 +26,26 @@ def decoder_loss(states: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) 
 class _DecoderLoss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, states: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, dtype: torch.dtype, learns: bool
+        ctx: Any, states: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, dtype: torch.dtype, needs_grad: bool
     ) -> Tensor:
         rows = max(1, (GPU_CHUNK_LOGITS if states.is_cuda else CPU_CHUNK_LOGITS) // len(weight))
         rows = 1 << rows.bit_length() - 1  # needs no padding
         total, table, offsets = states.new_zeros(()), weight.to(dtype), bias.to(dtype)
-        gradients = [torch.zeros_like(each) for each in (states, weight, bias) if learns]
+        gradients = [torch.zeros_like(each) for each in (states, weight, bias) if needs_grad]
         for start in range(0, len(states), rows):
-            part, wanted = states[start : start + rows], targets[start : start + rows, None]
-            padded = in_few_sizes(part, dtype)
-            logits = product(padded, table.T, offsets)[: len(part)].to(states.dtype)  # [rows, vocabulary]
-            right = logits.sub_(logits.amax(1, keepdim=True)).gather(1, wanted)
+            chunk, target = states[start : start + rows], targets[start : start + rows, None]
+            padded = in_few_sizes(chunk, dtype)
+            logits = product(padded, table.T, offsets)[: len(chunk)].to(states.dtype)  # [rows, vocabulary]
+            target_logits = logits.sub_(logits.amax(1, keepdim=True)).gather(1, target)
             sums = logits.exp_().sum(1, keepdim=True)
-            total += (sums.log() - right).sum()
-            if learns:
-                of_states, of_weight, of_bias = gradients
-                errors = logits.scatter_add_(1, wanted, -sums).div_(sums)  # the logits' gradient
-                of_bias += errors.sum(0)
-                errors = in_few_sizes(errors, dtype)
-                of_states[start : start + rows] = product(errors, table)[: len(part)]
-                of_weight += product(errors.T, padded)
+            total += (sums.log() - target_logits).sum()
+            if needs_grad:
+                grad_states, grad_weight, grad_bias = gradients
+                grad_logits = logits.scatter_add_(1, target, -sums).div_(sums)
+                grad_bias += grad_logits.sum(0)
+                grad_logits = in_few_sizes(grad_logits, dtype)
+                grad_states[start : start + rows] = product(grad_logits, table)[: len(chunk)]
+                grad_weight += product(grad_logits.T, padded)
         ctx.save_for_backward(*gradients)
         return total
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bertsmith.kernels.compiled import f32, inner, kernel, narrowed, serves, widened
+from bertsmith.kernels.compiled import f32, from_float32, has_kernel, inner_jit, kernel, to_float32
 
 LEVELS = 1 << 16  # each element gets 16 random bits
 
@@ -19,18 +19,18 @@ LEVELS = 1 << 16  # each element gets 16 random bits
 class Mask(NamedTuple):
     threshold: int  # an element whose bits are below it is dropped
     key: int
-    scale: np.float32  # of the others
+    scale: np.float32  # of the elements that are kept
 
     @staticmethod
-    def drawn(rate: float) -> "Mask":
-        """The key comes from torch's generator, so `torch.manual_seed` fixes the mask as it does for stock dropout."""
-        threshold = min(round(rate * LEVELS), LEVELS - 1)
-        return Mask(threshold, int(torch.randint(1 << 62, ())) if rate else 0, f32(LEVELS / (LEVELS - threshold)))
+    def drawn(p: float) -> "Mask":
+        """Draw a key from torch's generator, so that `torch.manual_seed` fixes the mask."""
+        threshold = min(round(p * LEVELS), LEVELS - 1)
+        return Mask(threshold, int(torch.randint(1 << 62, ())) if p else 0, f32(LEVELS / (LEVELS - threshold)))
 
 
-@inner()
-def factor(index: int, threshold: int, key: int, scale: np.float32) -> np.float32:
-    """What dropout multiplies the element at `index` by. The rest is a Mask."""
+@inner_jit()
+def dropout_factor(index: int, threshold: int, key: int, scale: np.float32) -> np.float32:
+    """Return what dropout multiplies the element at `index` by. The other arguments are a Mask's fields."""
     # MurmurHash3's 32-bit finalizer, with half of the key before each multiplication. numba widens every result
     # to 64 bits, which AVX2 cannot multiply: the casts keep it at 32.
     h = np.uint32(index + key)
@@ -40,10 +40,11 @@ def factor(index: int, threshold: int, key: int, scale: np.float32) -> np.float3
     return scale if np.uint32(h >> np.uint32(16)) >= np.uint32(threshold) else f32(0)
 
 
-def dropout(x: Tensor, rate: float) -> Tensor:
-    if rate == 0:
+def dropout(x: Tensor, p: float) -> Tensor:
+    """Zero each element with probability `p`, and scale up the others."""
+    if p == 0:
         return x
-    return _Dropout.apply(x, Mask.drawn(rate)) if serves(x) else torch.nn.functional.dropout(x, rate)
+    return _Dropout.apply(x, Mask.drawn(p)) if has_kernel(x) else torch.nn.functional.dropout(x, p)
 
 
 class _Dropout(torch.autograd.Function):
@@ -66,4 +67,4 @@ def _masked(x: Tensor, mask: Mask) -> Tensor:
 @kernel
 def _apply(source: np.ndarray, threshold: int, key: int, scale: np.float32, result: np.ndarray) -> None:
     for i in numba.prange(len(source)):
-        result[i] = narrowed(widened(source[i]) * factor(np.int64(i), threshold, key, scale), result)
+        result[i] = from_float32(to_float32(source[i]) * dropout_factor(np.int64(i), threshold, key, scale), result)

@@ -12,17 +12,18 @@ from bertsmith.kernels.compiled import (
     block_sums,
     exp_below_zero,
     f32,
-    inner,
+    from_float32,
+    has_linear_kernel,
+    inner_jit,
     kernel,
-    narrowed,
-    serves_product,
-    widened,
+    to_float32,
 )
 from bertsmith.kernels.linear import linear
 
 
 def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if not serves_product(x, weight, bias):
+    """Compute gelu(linear(x))."""
+    if not has_linear_kernel(x, weight, bias):
         return torch.nn.functional.gelu(linear(x, weight, bias))
     return _BiasGelu.apply(linear(x, weight), weight.new_zeros(len(weight)) if bias is None else bias)
 
@@ -39,35 +40,35 @@ class _BiasGelu(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         (slope,) = ctx.saved_tensors
-        of_x, of_bias = torch.empty_like(slope), block_sums(slope)
-        _backward(grad.contiguous(), slope, of_x, of_bias)
-        return of_x, of_bias.sum(0)
+        grad_x, grad_bias = torch.empty_like(slope), block_sums(slope)
+        _backward(grad.contiguous(), slope, grad_x, grad_bias)
+        return grad_x, grad_bias.sum(0)
 
 
-@inner(fastmath={"contract"}, error_model="numpy")
+@inner_jit(fastmath={"contract"}, error_model="numpy")
 def _value_and_slope(x: np.float32) -> tuple[np.float32, np.float32]:
     density = exp_below_zero(x * x * f32(-0.5)) * f32((2 * np.pi) ** -0.5)
     # The normal distribution's tail, within 7.5e-8: Abramowitz and Stegun, 26.2.17.
     t = f32(1) / (f32(1) + f32(0.2316419) * abs(x))
     series = f32(1.781477937) + t * (f32(-1.821255978) + t * f32(1.330274429))
     tail = density * t * (f32(0.319381530) + t * (f32(-0.356563782) + t * series))
-    below = f32(1) - tail if x > 0 else tail
-    return x * below, below + x * density
+    cdf = f32(1) - tail if x > 0 else tail
+    return x * cdf, cdf + x * density
 
 
 @kernel
 def _forward(x: np.ndarray, bias: np.ndarray, result: np.ndarray, slopes: np.ndarray) -> None:
     for row in numba.prange(len(x)):
         for column in range(len(bias)):
-            value, slope = _value_and_slope(widened(x[row, column]) + bias[column])
-            result[row, column], slopes[row, column] = narrowed(value, result), narrowed(slope, slopes)
+            value, slope = _value_and_slope(to_float32(x[row, column]) + bias[column])
+            result[row, column], slopes[row, column] = from_float32(value, result), from_float32(slope, slopes)
 
 
 @kernel
-def _backward(grad: np.ndarray, slopes: np.ndarray, of_x: np.ndarray, of_bias: np.ndarray) -> None:
-    for block in numba.prange(len(of_bias)):
+def _backward(grad: np.ndarray, slopes: np.ndarray, grad_x: np.ndarray, grad_bias: np.ndarray) -> None:
+    for block in numba.prange(len(grad_bias)):
         for row in range(block * BLOCK, min(len(grad), (block + 1) * BLOCK)):
             for column in range(grad.shape[1]):
-                value = widened(grad[row, column]) * widened(slopes[row, column])
-                of_x[row, column] = narrowed(value, of_x)
-                of_bias[block, column] += value
+                value = to_float32(grad[row, column]) * to_float32(slopes[row, column])
+                grad_x[row, column] = from_float32(value, grad_x)
+                grad_bias[block, column] += value

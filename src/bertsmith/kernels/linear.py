@@ -20,25 +20,25 @@ LEAST_WORK = 1 << 24
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """As `torch.nn.functional.linear`."""
+    """Compute `torch.nn.functional.linear`, through oneDNN where that is faster."""
     if not x.is_cpu or x.ndim != 2:
         return torch.nn.functional.linear(x, weight, bias)
     dtype = operand_dtype(x)
-    if dtype == torch.bfloat16 or _for_onednn(x, weight):
+    if dtype == torch.bfloat16 or _use_onednn(x, weight):
         return _Linear.apply(x, weight, bias, dtype)
     return torch.nn.functional.linear(x, weight, bias)
 
 
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    """a @ b + bias, outside autograd."""
-    if _for_onednn(a, b):
+    """Compute a @ b + bias, outside autograd."""
+    if _use_onednn(a, b):
         bias = None if bias is None else bias.contiguous()  # its stride would be ignored
         return torch.ops.mkldnn._linear_pointwise(a, b.T, bias, "none", [], "")
     return a @ b if bias is None else torch.addmm(bias, a, b)
 
 
 def in_few_sizes(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """On a CPU, with about 2% more rows, of zeros.
+    """Convert `x` to `dtype`, and on a CPU pad it with about 2% more rows of zeros, so that few row counts occur.
 
     oneDNN generates and keeps code for each shape. With a new token count in every batch, that would take a third of
     the step, and a gigabyte.
@@ -51,12 +51,12 @@ def in_few_sizes(x: Tensor, dtype: torch.dtype) -> Tensor:
     return padded
 
 
-def _for_onednn(a: Tensor, b: Tensor) -> bool:
+def _use_onednn(a: Tensor, b: Tensor) -> bool:
     return ONEDNN_IS_FASTER and a.is_cpu and a.dtype == torch.float32 and len(a) * b.numel() >= LEAST_WORK
 
 
 class _Linear(torch.autograd.Function):
-    """It shortens results in place: autograd would forbid writing into a view."""
+    """A linear layer on padded rows. It trims the result in place, since autograd forbids writing into a view."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -68,11 +68,11 @@ class _Linear(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        of_x, of_weight, of_bias, _ = ctx.needs_input_grad
+        needs_x, needs_weight, needs_bias, _ = ctx.needs_input_grad
         padded = in_few_sizes(grad, x.dtype)
         return (
-            product(padded, weight)[: len(grad)] if of_x else None,
-            product(padded.T, x) if of_weight else None,
-            grad.sum(0) if of_bias else None,
+            product(padded, weight)[: len(grad)] if needs_x else None,
+            product(padded.T, x) if needs_weight else None,
+            grad.sum(0) if needs_bias else None,
             None,
         )

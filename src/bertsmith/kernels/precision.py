@@ -10,17 +10,21 @@ from torch import Tensor
 
 
 def computing_in(dtype: torch.dtype, device: torch.device) -> torch.autocast:
-    """fp32 turns autocast off."""
-    return torch.autocast(_kind(device), dtype, dtype != torch.float32)
+    """Return an autocast context for `dtype`. fp32 turns autocast off."""
+    return torch.autocast(_device_type(device), dtype, dtype != torch.float32)
 
 
 def operand_dtype(x: Tensor) -> torch.dtype:
-    """What a matrix product converts `x` to."""
-    kind = _kind(x.device)
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) and x.dtype != torch.float64 else x.dtype
+    """Return the dtype to which a matrix product converts `x` under the current autocast."""
+    device_type = _device_type(x.device)
+    return (
+        torch.get_autocast_dtype(device_type)
+        if torch.is_autocast_enabled(device_type) and x.dtype != torch.float64
+        else x.dtype
+    )
 
 
-def _kind(device: torch.device) -> str:
+def _device_type(device: torch.device) -> str:
     return "cuda" if device.type == "cuda" else "cpu"
 
 
@@ -32,7 +36,10 @@ USUAL_TRIM_THRESHOLD = 2 * USUAL_MMAP_THRESHOLD
 
 @contextmanager
 def reusing_memory() -> Iterator[None]:
-    """glibc hands a step's activations back to the system, and the next step pays a page fault for every 4 KB."""
+    """Keep freed memory in the process while the block runs.
+
+    glibc would hand a step's activations back to the system, and the next step would pay a page fault for every 4 KB.
+    """
     if platform.libc_ver()[0] != "glibc":
         yield
         return

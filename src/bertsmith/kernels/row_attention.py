@@ -11,30 +11,30 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bertsmith.kernels.compiled import ARITHMETIC, exp_below_zero, f32, inner, kernel, narrowed, widened
-from bertsmith.kernels.dropout import Mask, factor
-from bertsmith.kernels.tiles import LANES, filled, multiply
+from bertsmith.kernels.compiled import ARITHMETIC, exp_below_zero, f32, from_float32, inner_jit, kernel, to_float32
+from bertsmith.kernels.dropout import Mask, dropout_factor
+from bertsmith.kernels.tiles import LANES, multiply, round_up
 
 LONGEST = 512  # beyond it, a head's scores leave the cache, and keeping them all takes too much memory
 
 
-def row_attention(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, rate: float) -> Tensor:
-    """All are [tokens, heads, head size]; `bounds` [rows + 1] has each row's first token."""
+def row_attention(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, dropout_p: float) -> Tensor:
+    """Compute attention on query, key and value [tokens, heads, head size], with row starts `bounds` [rows + 1]."""
     operands = [each.to(value.dtype).contiguous() for each in (query, key, value)]
-    learns = torch.is_grad_enabled() and any(each.requires_grad for each in operands)
-    return _RowAttention.apply(*operands, bounds, Mask.drawn(rate), learns)
+    needs_grad = torch.is_grad_enabled() and any(each.requires_grad for each in operands)
+    return _RowAttention.apply(*operands, bounds, Mask.drawn(dropout_p), needs_grad)
 
 
 class _RowAttention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, mask: Mask, learns: bool
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, mask: Mask, needs_grad: bool
     ) -> Tensor:
         lengths = np.diff(bounds.numpy()).astype(np.int64)
-        ctx.places = np.cumsum([0, *lengths * (lengths + -lengths % LANES)])  # of each row's weights
+        ctx.offsets = np.cumsum([0, *lengths * (lengths + -lengths % LANES)])  # where each row's weights start
         ctx.mask, result = mask, torch.empty_like(value)
-        weights = value.new_empty(value.shape[1], ctx.places[-1] if learns else 0, dtype=torch.float32)
-        _forward(query, key, value, bounds, ctx.places, *mask, weights, result)
+        weights = value.new_empty(value.shape[1], ctx.offsets[-1] if needs_grad else 0, dtype=torch.float32)
+        _forward(query, key, value, bounds, ctx.offsets, *mask, weights, result)
         ctx.save_for_backward(query, key, value, bounds, weights)
         return result
 
@@ -43,33 +43,34 @@ class _RowAttention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         *inputs, bounds, weights = ctx.saved_tensors
         gradients = [torch.empty_like(each) for each in inputs]
-        _backward(grad.contiguous(), *inputs, bounds, ctx.places, *ctx.mask, weights, *gradients)
+        _backward(grad.contiguous(), *inputs, bounds, ctx.offsets, *ctx.mask, weights, *gradients)
         return *gradients, None, None, None
 
 
-@inner()
-def _fetch(source: np.ndarray, first: int, length: int, head: int, target: np.ndarray) -> None:
-    """From [tokens, heads, head size] to fp32 [length, head size]."""
+@inner_jit()
+def _load(source: np.ndarray, first: int, length: int, head: int, target: np.ndarray) -> None:
+    """Copy one row and head from [tokens, heads, head size] to fp32 [length, head size]."""
     for token in range(length):
         for i in range(source.shape[2]):
-            target[token, i] = widened(source[np.uint64(first + token), head, i])
+            target[token, i] = to_float32(source[np.uint64(first + token), head, i])
 
 
-@inner()
-def _put(source: np.ndarray, first: int, length: int, head: int, target: np.ndarray) -> None:
+@inner_jit()
+def _store(source: np.ndarray, first: int, length: int, head: int, target: np.ndarray) -> None:
+    """Copy one row and head back: the inverse of `_load`."""
     for token in range(length):
         for i in range(target.shape[2]):
-            target[np.uint64(first + token), head, i] = narrowed(source[token, i], target)
+            target[np.uint64(first + token), head, i] = from_float32(source[token, i], target)
 
 
-@inner()
+@inner_jit()
 def _transpose(source: np.ndarray, length: int, target: np.ndarray) -> None:
     for i in range(len(target)):
         for token in range(length):
             target[i, token] = source[token, i]
 
 
-@inner(**ARITHMETIC)
+@inner_jit(**ARITHMETIC)
 def _head_forward(
     query: np.ndarray,
     key: np.ndarray,
@@ -77,82 +78,86 @@ def _head_forward(
     first: int,
     length: int,
     head: int,
-    place: int,
+    offset: int,
     mask: tuple[int, int, np.float32],
     weights: np.ndarray,
     result: np.ndarray,
 ) -> None:
-    size, wide = query.shape[2], filled(length)
-    operand, transposed = np.zeros((wide, filled(size)), f32), np.zeros((size, wide), f32)
-    scores, mixed = np.empty((wide, wide), f32), np.empty_like(operand)
-    _fetch(query, first, length, head, operand)
+    size, padded = query.shape[2], round_up(length)
+    operand, transposed = np.zeros((padded, round_up(size)), f32), np.zeros((size, padded), f32)
+    scores, mixed = np.empty((padded, padded), f32), np.empty_like(operand)
+    _load(query, first, length, head, operand)
     _transpose(operand, length, transposed)
-    _fetch(key, first, length, head, operand)
+    _load(key, first, length, head, operand)
     multiply(operand, transposed, scores, length, size, length)
 
-    highest, total, scale = scores[0].copy(), np.zeros(wide, f32), f32(1) / np.sqrt(f32(size))
+    highest, total, scale = scores[0].copy(), np.zeros(padded, f32), f32(1) / np.sqrt(f32(size))
     for k in range(length):
-        for q in range(wide):
+        for q in range(padded):
             highest[q] = scores[k, q] if scores[k, q] > highest[q] else highest[q]
     for k in range(length):
-        for q in range(wide):
+        for q in range(padded):
             scores[k, q] = exp_below_zero((scores[k, q] - highest[q]) * scale)
             total[q] += scores[k, q]
-    for q in range(wide):
+    for q in range(padded):
         total[q] = f32(1) / total[q]
     for k in range(length):
-        start = place + k * wide
-        for q in range(wide if len(weights) else 0):  # only a backward pass needs them
+        start = offset + k * padded
+        for q in range(padded if len(weights) else 0):  # only a backward pass needs them
             weights[np.uint64(start + q)] = scores[k, q] * total[q]
-        for q in range(wide):
-            scores[k, q] *= total[q] * factor(start + q, *mask)
+        for q in range(padded):
+            scores[k, q] *= total[q] * dropout_factor(start + q, *mask)
 
-    _fetch(value, first, length, head, operand)
+    _load(value, first, length, head, operand)
     multiply(scores.T, operand, mixed, length, length, size)
-    _put(mixed, first, length, head, result)
+    _store(mixed, first, length, head, result)
 
 
-@inner(**ARITHMETIC)
+@inner_jit(**ARITHMETIC)
 def _head_backward(
     grad: np.ndarray,
     inputs: tuple[np.ndarray, np.ndarray, np.ndarray],
     first: int,
     length: int,
     head: int,
-    place: int,
+    offset: int,
     mask: tuple[int, int, np.float32],
     weights: np.ndarray,
     gradients: tuple[np.ndarray, np.ndarray, np.ndarray],
 ) -> None:
-    (query, key, value), (of_query, of_key, of_value) = inputs, gradients
-    size, wide = query.shape[2], filled(length)
-    operand, transposed = np.zeros((wide, filled(size)), f32), np.zeros((size, wide), f32)
-    of_scores, dropped, found = np.empty((wide, wide), f32), np.zeros((wide, wide), f32), np.zeros_like(operand)
-    _fetch(grad, first, length, head, operand)
+    (query, key, value), (grad_query, grad_key, grad_value) = inputs, gradients
+    size, padded = query.shape[2], round_up(length)
+    operand, transposed = np.zeros((padded, round_up(size)), f32), np.zeros((size, padded), f32)
+    grad_scores, dropped, scratch = (
+        np.empty((padded, padded), f32),
+        np.zeros((padded, padded), f32),
+        np.zeros_like(operand),
+    )
+    _load(grad, first, length, head, operand)
     _transpose(operand, length, transposed)
-    _fetch(value, first, length, head, found)
-    multiply(found, transposed, of_scores, length, size, length)
+    _load(value, first, length, head, scratch)
+    multiply(scratch, transposed, grad_scores, length, size, length)
 
-    mean, scale = np.zeros(wide, f32), f32(1) / np.sqrt(f32(size))
+    mean, scale = np.zeros(padded, f32), f32(1) / np.sqrt(f32(size))
     for k in range(length):
-        start = place + k * wide
-        for q in range(wide):
-            dropped[k, q] = weights[np.uint64(start + q)] * factor(start + q, *mask)
-            of_scores[k, q] *= dropped[k, q]
-            mean[q] += of_scores[k, q]
+        start = offset + k * padded
+        for q in range(padded):
+            dropped[k, q] = weights[np.uint64(start + q)] * dropout_factor(start + q, *mask)
+            grad_scores[k, q] *= dropped[k, q]
+            mean[q] += grad_scores[k, q]
     for k in range(length):
-        start = place + k * wide
-        for q in range(wide):
-            of_scores[k, q] = (of_scores[k, q] - weights[np.uint64(start + q)] * mean[q]) * scale
+        start = offset + k * padded
+        for q in range(padded):
+            grad_scores[k, q] = (grad_scores[k, q] - weights[np.uint64(start + q)] * mean[q]) * scale
 
-    multiply(dropped, operand, found, length, length, size)
-    _put(found, first, length, head, of_value)
-    _fetch(query, first, length, head, operand)
-    multiply(of_scores, operand, found, length, length, size)
-    _put(found, first, length, head, of_key)
-    _fetch(key, first, length, head, operand)
-    multiply(of_scores.T, operand, found, length, length, size)
-    _put(found, first, length, head, of_query)
+    multiply(dropped, operand, scratch, length, length, size)
+    _store(scratch, first, length, head, grad_value)
+    _load(query, first, length, head, operand)
+    multiply(grad_scores, operand, scratch, length, length, size)
+    _store(scratch, first, length, head, grad_key)
+    _load(key, first, length, head, operand)
+    multiply(grad_scores.T, operand, scratch, length, length, size)
+    _store(scratch, first, length, head, grad_query)
 
 
 @kernel
@@ -161,10 +166,10 @@ def _forward(
     key: np.ndarray,
     value: np.ndarray,
     bounds: np.ndarray,
-    places: np.ndarray,
+    offsets: np.ndarray,
     threshold: int,
     mask_key: int,
-    kept: np.float32,
+    keep_scale: np.float32,
     weights: np.ndarray,
     result: np.ndarray,
 ) -> None:
@@ -172,8 +177,8 @@ def _forward(
     for job in numba.prange(len(weights) * rows):  # by head first, which gives each thread rows of all lengths
         head, row = divmod(np.int64(job), rows)
         first, length = np.int64(bounds[row]), np.int64(bounds[row + 1] - bounds[row])
-        place, mask = head * places[-1] + places[row], (threshold, mask_key, kept)
-        _head_forward(query, key, value, first, length, head, place, mask, flat, result)
+        offset, mask = head * offsets[-1] + offsets[row], (threshold, mask_key, keep_scale)
+        _head_forward(query, key, value, first, length, head, offset, mask, flat, result)
 
 
 @kernel
@@ -183,18 +188,20 @@ def _backward(
     key: np.ndarray,
     value: np.ndarray,
     bounds: np.ndarray,
-    places: np.ndarray,
+    offsets: np.ndarray,
     threshold: int,
     mask_key: int,
-    kept: np.float32,
+    keep_scale: np.float32,
     weights: np.ndarray,
-    of_query: np.ndarray,
-    of_key: np.ndarray,
-    of_value: np.ndarray,
+    grad_query: np.ndarray,
+    grad_key: np.ndarray,
+    grad_value: np.ndarray,
 ) -> None:
     rows, flat = len(bounds) - 1, weights.ravel()
     for job in numba.prange(len(weights) * rows):
         head, row = divmod(np.int64(job), rows)
         first, length = np.int64(bounds[row]), np.int64(bounds[row + 1] - bounds[row])
-        place, mask = head * places[-1] + places[row], (threshold, mask_key, kept)
-        _head_backward(grad, (query, key, value), first, length, head, place, mask, flat, (of_query, of_key, of_value))
+        offset, mask = head * offsets[-1] + offsets[row], (threshold, mask_key, keep_scale)
+        _head_backward(
+            grad, (query, key, value), first, length, head, offset, mask, flat, (grad_query, grad_key, grad_value)
+        )

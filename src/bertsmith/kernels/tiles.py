@@ -8,20 +8,20 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from bertsmith.kernels.compiled import inner
+from bertsmith.kernels.compiled import inner_jit
 
 ROWS, LANES = 4, 16  # a tile's sums fit into the registers of AVX2 and NEON too
 
 
-@inner()
-def filled(size: int) -> int:
-    """Up to whole tiles."""
+@inner_jit()
+def round_up(size: int) -> int:
+    """Round a size up to whole tiles."""
     return -(-size // LANES) * LANES
 
 
-@inner()
+@inner_jit()
 def multiply(a: np.ndarray, b: np.ndarray, result: np.ndarray, rows: int, depth: int, columns: int) -> None:
-    """result[:rows, :columns] = a[:rows, :depth] @ b[:depth, :columns], in fp32. Only `a` may be transposed.
+    """Set result[:rows, :columns] = a[:rows, :depth] @ b[:depth, :columns], in fp32. Only `a` may be transposed.
 
     It reads and writes whole tiles, so the arrays must have room for them.
     """
@@ -32,7 +32,7 @@ def multiply(a: np.ndarray, b: np.ndarray, result: np.ndarray, rows: int, depth:
 
 @intrinsic
 def _tile(_: Any, *types: Any) -> Any:
-    """In LLVM's own vectors: from loops over arrays, numba keeps the sums in memory."""
+    """Compute one tile in LLVM vectors. With loops over arrays, numba would keep the sums in memory."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         *arrays, row, column, depth = cgutils.unpack_tuple(builder, arguments[0])

@@ -1,6 +1,6 @@
 """Attention on a GPU, where FlashAttention takes packed tokens as they are: nothing is padded, gathered or masked.
 
-`torch.nn.attention.varlen` fixes the dropout rate at 0. This calls the operator under it, which has a derivative too.
+`torch.nn.attention.varlen` fixes dropout at 0. This calls the operator under it, which has a derivative too.
 """
 
 import torch
@@ -12,11 +12,15 @@ LARGEST_HEAD = 192  # beyond it, not every GPU has a backward pass with dropout
 
 
 def serves(query: Tensor) -> bool:
+    """Tell whether FlashAttention can take this query."""
     return supports(query.device, query.dtype, query.shape[-1])
 
 
 def supports(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
-    """The meta device stands in for a GPU. Autocast passes it by, so there any type will do."""
+    """Tell whether FlashAttention runs on this device, with this dtype and head size.
+
+    The meta device stands in for a GPU. Autocast ignores it, so there any dtype will do.
+    """
     if head_size % 8 or head_size > LARGEST_HEAD:
         return False
     if device.type == "cuda" and dtype in (torch.bfloat16, torch.float16):
@@ -32,23 +36,23 @@ def attention(
     longest: int,
     *,
     first_only: bool,
-    rate: float = 0.0,
-    reach: int | None = None,
+    dropout_p: float = 0.0,
+    window: int | None = None,
 ) -> Tensor:
-    """All are [tokens, heads, head size]. With `first_only`, the query and the result have one token per row.
+    """Run FlashAttention on query, key and value [tokens, heads, head size].
 
-    Row r has the tokens from `bounds[r]` up to `bounds[r + 1]`, which are int32. With a `reach`, a token sees only so
-    many others on each side.
+    Row r has the tokens from `bounds[r]` up to `bounds[r + 1]`, which are int32. With `first_only`, the query and the
+    result have one token per row. With a `window`, a token sees only that many others on each side.
     """
     if not first_only:
-        return _flash(query, key, value, bounds, bounds, longest, longest, rate, reach)
-    if reach is None:
-        each_its_row = torch.arange(len(bounds), dtype=bounds.dtype, device=bounds.device)
-        return _flash(query, key, value, each_its_row, bounds, 1, longest, rate, None)
-    # The kernel would put a lone query's window at the end of its row, so it gets its place among idle ones.
+        return _flash(query, key, value, bounds, bounds, longest, longest, dropout_p, window)
+    if window is None:
+        query_bounds = torch.arange(len(bounds), dtype=bounds.dtype, device=bounds.device)
+        return _flash(query, key, value, query_bounds, bounds, 1, longest, dropout_p, None)
+    # The kernel would put a lone query's window at the end of its row, so it is put among queries of zeros.
     first = bounds[:-1].long()
-    placed = torch.zeros_like(key).index_copy(0, first, query)
-    return _flash(placed, key, value, bounds, bounds, longest, longest, rate, reach).index_select(0, first)
+    queries = torch.zeros_like(key).index_copy(0, first, query)
+    return _flash(queries, key, value, bounds, bounds, longest, longest, dropout_p, window).index_select(0, first)
 
 
 def _flash(
@@ -57,12 +61,12 @@ def _flash(
     value: Tensor,
     query_bounds: Tensor,
     key_bounds: Tensor,
-    most_queries: int,
-    most_keys: int,
-    rate: float,
-    reach: int | None,
+    max_queries: int,
+    max_keys: int,
+    dropout_p: float,
+    window: int | None,
 ) -> Tensor:
-    rows = query_bounds, key_bounds, most_queries, most_keys
+    rows = query_bounds, key_bounds, max_queries, max_keys
     return torch.ops.aten._flash_attention_forward.default(
-        query, key, value, *rows, rate, False, False, window_size_left=reach, window_size_right=reach
+        query, key, value, *rows, dropout_p, False, False, window_size_left=window, window_size_right=window
     )[0]

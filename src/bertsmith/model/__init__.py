@@ -1,1 +1,1 @@
-"""The encoder, its folders and its ONNX graph."""
+"""The encoder, the networks built on it, and their folders."""

@@ -14,7 +14,7 @@ from bertsmith.model.spec import Spec
 
 class Classifier(Network):
     def __init__(self, spec: Spec, classes: int) -> None:
-        """The weights have shapes but no values until `assign`."""
+        """Build the network on the meta device. Its weights have no values until `assign`."""
         super().__init__()
         self.spec, self.task, self.outputs, self.takes_token_types = spec, spec.task, classes, spec.segments > 1
         with torch.device("meta"):
@@ -24,16 +24,18 @@ class Classifier(Network):
             self.head = Linear(spec.hidden_size, classes)
 
     def assign(self, weights: Mapping[str, Tensor]) -> "Classifier":
+        """Adopt these tensors as the weights, and switch to evaluation mode."""
         self.load_state_dict(weights, assign=True)
         return self.eval()
 
     def states(self, batch: Packed) -> Tensor:
-        """[answers, hidden]"""
+        """Run the encoder, and return the states that the head reads [answers, hidden]."""
         return self.answering(self.encoder(batch, first_only=True), batch)
 
     def answering(self, hidden: Tensor, batch: Packed) -> Tensor:
+        """Reduce the last hidden states to one for each word in tagging, or else one for each row."""
         if self.spec.per_token:
-            return hidden if batch.marked is None else hidden.index_select(0, batch.marked)
+            return hidden if batch.word_starts is None else hidden.index_select(0, batch.word_starts)
         return batch.means(hidden) if self.spec.mean_pooling else batch.firsts(hidden)
 
     def pool(self, states: Tensor) -> Tensor:
@@ -42,15 +44,15 @@ class Classifier(Network):
         return self.pooler_norm(ACTIVATIONS[self.spec.pooler_activation](self.pooler(states)))
 
     def forward(self, batch: Packed) -> Tensor:
-        """[answers, classes]"""
+        """Return the logits [answers, classes]."""
         return self.top(self.states(batch))
 
     def after_layers(self, hidden: Tensor, batch: Packed) -> Tensor:
-        """The logits, for whoever has run the sublayers one by one."""
+        """Return the logits from the last sublayer's output, for callers that run the sublayers themselves."""
         return self.top(self.answering(self.encoder.final_norm(hidden), batch))
 
     def top(self, states: Tensor) -> Tensor:
-        """There is no dropout before the head: a probe's large weights would amplify it."""
+        """Apply the pooler and the head. There is no dropout here: a probe's large weights would amplify it."""
         # For the same reason, and because it costs nothing, the head never runs in 16 bits.
         with computing_in(torch.float32, states.device):
             return self.head(self.pool(states.float()))

@@ -30,37 +30,44 @@ Norm = nn.LayerNorm | nn.Identity
 
 
 def hidden_norm(spec: Spec, *, present: bool) -> Norm:
+    """Make a LayerNorm over the hidden size, or an identity if none is `present`."""
     return nn.LayerNorm(spec.hidden_size, spec.norm_eps, bias=spec.norm_bias) if present else nn.Identity()
 
 
 class Linear(nn.Linear):
-    fake_quantizers: tuple[FakeQuantizer, ...] = ()  # of its input, one after the other
+    """A linear layer that can fake-quantize its input."""
+
+    fake_quantizers: tuple[FakeQuantizer, ...] = ()  # applied in order
 
     def reset_parameters(self) -> None:
-        """Weights are always assigned after construction, and torch's own start warns about empty matrices."""
+        """Skip initialization: weights are always assigned later, and torch's own warns about empty matrices."""
 
-    def rounded(self, x: Tensor) -> Tensor:
-        for rounder in self.fake_quantizers:
-            x = rounder(x)
+    def fake_quantize(self, x: Tensor) -> Tensor:
+        """Apply the fake quantizers to an input."""
+        for quantizer in self.fake_quantizers:
+            x = quantizer(x)
         return x
 
-    def of_rounded(self, x: Tensor) -> Tensor:
+    def project(self, x: Tensor) -> Tensor:
+        """Apply the weight and bias to an input that is fake-quantized already."""
         return linear(x, self.weight, self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.of_rounded(self.rounded(x))
+        return self.project(self.fake_quantize(x))
 
 
 class Embedding(nn.Embedding):
     def reset_parameters(self) -> None:
-        """As for Linear; on the meta device torch's own start would also import its compiler, which takes seconds."""
+        """Skip initialization. On the meta device, torch's own would import its compiler, which takes seconds."""
 
 
 class Embeddings(nn.Module):
+    """The sum of word, position and token type embeddings, normalized and projected to the hidden size."""
+
     def __init__(self, spec: Spec) -> None:
         super().__init__()
         self.first_position = spec.first_position
-        self.rate = spec.hidden_dropout
+        self.dropout_p = spec.hidden_dropout
         self.words: nn.Module = Embedding(spec.vocab_size, spec.embedding_size)
         self.positions = None if spec.rope_thetas else Embedding(spec.positions, spec.embedding_size)
         self.segments = Embedding(spec.segments, spec.embedding_size) if spec.segments else None
@@ -75,38 +82,45 @@ class Embeddings(nn.Module):
             x += offset
         if self.segments is not None:
             x += self.segments(batch.segments) if self.segments.num_embeddings > 1 else self.segments.weight
-        x = dropout(self.norm(x), self.rate * self.training)
+        x = dropout(self.norm(x), self.dropout_p * self.training)
         return x if self.widen is None else self.widen(x)
 
 
 class Sublayer(nn.Module):
-    """norm(x + output(units(x))), or with the norm first x + output(units(norm(x))).
+    """A residual block: norm(x + output(units(x))), or with pre-norm x + output(units(norm(x))).
 
     A unit is a head or a neuron. Pruning removes units and refits `output`.
     """
 
-    def __init__(self, spec: Spec, units: int, unit_size: int, rate: float, *, bias: bool, normed: bool = True) -> None:
+    def __init__(
+        self, spec: Spec, units: int, unit_size: int, dropout_p: float, *, bias: bool, normed: bool = True
+    ) -> None:
         super().__init__()
-        self.units, self.unit_size, self.rate, self.norm_first = units, unit_size, rate, spec.norm_first
+        self.units, self.unit_size, self.dropout_p, self.norm_first = units, unit_size, dropout_p, spec.norm_first
         self.output = Linear(units * unit_size, spec.hidden_size, bias)
         self.norm = hidden_norm(spec, present=normed)
 
     def entering(self, hidden: Tensor) -> Tensor:
+        """Normalize the sublayer's input, if it is a pre-norm one."""
         return self.norm(hidden) if self.norm_first else hidden
 
     def leaving(self, total: Tensor) -> Tensor:
+        """Normalize the residual sum, if the sublayer is a post-norm one."""
         return total if self.norm_first else self.norm(total)
 
     def expand(self, hidden: Tensor, batch: Packed, first_only: bool) -> tuple[Tensor, Tensor]:
-        """The residual [tokens, hidden] and the units' activations [tokens, units * unit size]."""
+        """Return the residual [tokens, hidden] and the units' activations [tokens, units * unit size]."""
         raise NotImplementedError
 
     def merge(self, residual: Tensor, activations: Tensor) -> Tensor:
-        output, rate = self.output, self.rate * self.training
+        """Project the activations to the hidden size, and add them to the residual."""
+        output, dropout_p = self.output, self.dropout_p * self.training
         if self.norm_first:
-            return residual + dropout(output(activations), rate)
+            return residual + dropout(output(activations), dropout_p)
         assert isinstance(self.norm, nn.LayerNorm)
-        return linear_add_norm(output.rounded(activations), output.weight, output.bias, rate, residual, self.norm)
+        return linear_add_norm(
+            output.fake_quantize(activations), output.weight, output.bias, dropout_p, residual, self.norm
+        )
 
     def forward(self, hidden: Tensor, batch: Packed, first_only: bool) -> Tensor:
         return self.merge(*self.expand(hidden, batch, first_only))
@@ -117,48 +131,50 @@ class Attention(Sublayer):
         heads, bias, normed = spec.heads[layer], spec.attention_bias, layer > 0 or not spec.norm_first
         super().__init__(spec, heads, spec.head_size, spec.attention_output_dropout, bias=bias, normed=normed)
         self.score_rate = spec.attention_dropout
-        self.theta = spec.rope_thetas[layer] if spec.rope_thetas else None
-        self.reach = spec.sliding_windows[layer] if spec.sliding_windows else None
+        self.rope_theta = spec.rope_thetas[layer] if spec.rope_thetas else None
+        self.sliding_window = spec.sliding_windows[layer] if spec.sliding_windows else None
         self.query = Linear(spec.hidden_size, heads * spec.head_size, bias)
         self.key = Linear(spec.hidden_size, heads * spec.head_size, bias)
         self.value = Linear(spec.hidden_size, heads * spec.head_size, bias)
 
     def apply_rotary(self, x: Tensor, batch: Packed) -> Tensor:
-        """Queries or keys [tokens, heads, head size], with their positions if those are rotary."""
-        return x if self.theta is None else rotate(x, batch.turns(self.theta, self.unit_size))
+        """Rotate queries or keys [tokens, heads, head size] by their positions, if the layer has rotary positions."""
+        return x if self.rope_theta is None else rotate(x, batch.rotary_angles(self.rope_theta, self.unit_size))
 
     def expand(self, hidden: Tensor, batch: Packed, first_only: bool) -> tuple[Tensor, Tensor]:
         residual = hidden.index_select(0, batch.first) if first_only else hidden
-        asking = self.entering(residual)
+        query_input = self.entering(residual)
         if not self.units:
-            return residual, asking[:, :0]  # through the norm, whose gradient DDP waits for
-        hidden = self.entering(hidden) if first_only else asking
+            return residual, query_input[:, :0]  # through the norm, whose gradient DDP waits for
+        hidden = self.entering(hidden) if first_only else query_input
         if not self.query.fake_quantizers == self.key.fake_quantizers == self.value.fake_quantizers:
-            products = self.query(asking), self.key(hidden), self.value(hidden)
-        elif first_only and self.training and self.theta is None and hidden.is_cpu:
-            return residual, self._reordered(asking, self.key.rounded(hidden), batch)
+            products = self.query(query_input), self.key(hidden), self.value(hidden)
+        elif first_only and self.training and self.rope_theta is None and hidden.is_cpu:
+            return residual, self._attend_from_first(query_input, self.key.fake_quantize(hidden), batch)
         else:
-            shared = self.key.rounded(hidden).to(operand_dtype(hidden))  # or each product would convert it anew
-            query = self.query(asking) if first_only else self.query.of_rounded(shared)
-            products = query, self.key.of_rounded(shared), self.value.of_rounded(shared)
+            shared = self.key.fake_quantize(hidden).to(operand_dtype(hidden))  # or each product would convert it anew
+            query = self.query(query_input) if first_only else self.query.project(shared)
+            products = query, self.key.project(shared), self.value.project(shared)
         query, key, value = (x.unflatten(1, (self.units, -1)) for x in products)
-        query, key = (
-            query if first_only else self.apply_rotary(query, batch),
-            self.apply_rotary(key, batch),
-        )  # no angle at 0
-        rate = self.score_rate * self.training
-        mixed = attention(query, key, value, batch.layout, first_only=first_only, rate=rate, reach=self.reach)
+        query = query if first_only else self.apply_rotary(query, batch)  # position 0 is not rotated
+        key = self.apply_rotary(key, batch)
+        dropout_p = self.score_rate * self.training
+        mixed = attention(
+            query, key, value, batch.layout, first_only=first_only, rate=dropout_p, reach=self.sliding_window
+        )
         return residual, mixed.flatten(1)
 
-    def _reordered(self, asking: Tensor, hidden: Tensor, batch: Packed) -> Tensor:
-        """With one query per row, it is cheaper to take it through the key matrix, and the mixed states through the
+    def _attend_from_first(self, query_input: Tensor, hidden: Tensor, batch: Packed) -> Tensor:
+        """Attend from each row's first token without computing any token's key or value.
+
+        With one query per row, it is cheaper to take the query through the key matrix, and the mixed states through the
         value matrix, than to take every token through both. The key's bias cancels in the softmax.
 
-        Only for training: otherwise the products are those of the ONNX graph, which the int8 twin follows.
-        Only on a CPU: a GPU would launch more kernels, and DDP would make the host wait to ask about the key's bias.
+        Only for training: otherwise the products must be those of the ONNX graph, which fake quantization follows. Only
+        on a CPU: a GPU would launch more kernels, and DDP would make the host wait to ask about the key's bias.
         """
         heads = (self.units, self.unit_size)
-        query = self.query(asking).unflatten(1, heads) * self.unit_size**-0.5
+        query = self.query(query_input).unflatten(1, heads) * self.unit_size**-0.5
         query = torch.einsum("rhs,hsx->rhx", query, self.key.weight.unflatten(0, heads))
         states, sums = pooling_attention(query, hidden, batch.layout, self.score_rate)
         mixed = torch.einsum("rhx,hsx->rhs", states, self.value.weight.unflatten(0, heads))
@@ -167,21 +183,21 @@ class Attention(Sublayer):
 
 class FeedForward(Sublayer):
     def __init__(self, spec: Spec, width: int) -> None:
-        rate = spec.hidden_dropout if spec.neuron_dropout is None else 0.0
-        super().__init__(spec, width, 1, rate, bias=spec.mlp_bias)
-        self.activation, self.neuron_rate = spec.activation, spec.neuron_dropout or 0.0
+        dropout_p = spec.hidden_dropout if spec.neuron_dropout is None else 0.0
+        super().__init__(spec, width, 1, dropout_p, bias=spec.mlp_bias)
+        self.activation, self.neuron_dropout = spec.activation, spec.neuron_dropout or 0.0
         self.input = Linear(spec.hidden_size, width, spec.mlp_bias)
         self.gate = Linear(spec.hidden_size, width, spec.mlp_bias) if spec.gated else None
 
     def expand(self, hidden: Tensor, batch: Packed, first_only: bool) -> tuple[Tensor, Tensor]:
         x = self.entering(hidden)
         if self.activation == "gelu":
-            neurons = linear_gelu(self.input.rounded(x), self.input.weight, self.input.bias)
+            neurons = linear_gelu(self.input.fake_quantize(x), self.input.weight, self.input.bias)
         else:
             neurons = ACTIVATIONS[self.activation](self.input(x))
         if self.gate is not None:
             neurons = neurons * self.gate(x)
-        return hidden, dropout(neurons, self.neuron_rate * self.training)
+        return hidden, dropout(neurons, self.neuron_dropout * self.training)
 
 
 class Layer(nn.Module):
@@ -190,10 +206,11 @@ class Layer(nn.Module):
         self.attention = Attention(spec, layer)
         self.feed_forward = FeedForward(spec, spec.widths[layer])
 
-    def forward(self, hidden: Tensor, batch: Packed, wanted: Tensor | None) -> Tensor:
+    def forward(self, hidden: Tensor, batch: Packed, selected: Tensor | None) -> Tensor:
+        """Return the layer's output for all tokens, or only for the `selected` ones."""
         residual, mixed = self.attention.expand(hidden, batch, False)
-        if wanted is not None:
-            residual, mixed = residual.index_select(0, wanted), mixed.index_select(0, wanted)
+        if selected is not None:
+            residual, mixed = residual.index_select(0, selected), mixed.index_select(0, selected)
         return self.feed_forward(self.attention.merge(residual, mixed), batch, False)
 
 
@@ -206,7 +223,7 @@ class Encoder(nn.Module):
         self.final_norm = hidden_norm(spec, present=spec.norm_first)
 
     def sublayers(self) -> Iterator[tuple[Sublayer, bool]]:
-        """From the bottom up, each with whether the head needs only each row's first token from it."""
+        """Yield the sublayers from the bottom up, each with whether the head needs only its rows' first tokens."""
         for layer in self.layers:
             assert isinstance(layer, Layer)
             first_only = layer is self.layers[-1] and self._first_only
@@ -214,20 +231,21 @@ class Encoder(nn.Module):
             yield layer.feed_forward, first_only
 
     def forward(self, batch: Packed, *, first_only: bool = False) -> Tensor:
-        """[tokens, hidden]. With `first_only`, and a head that reads no more, [rows, hidden]: that saves most of the
-        last layer's work.
+        """Return the last hidden states [tokens, hidden].
+
+        With `first_only`, and a head that reads no more, they are [rows, hidden]. That saves most of the last layer.
         """
         hidden = self.embeddings(batch)
         for sublayer, last in self.sublayers():
             hidden = sublayer(hidden, batch, first_only and last)
         return self.final_norm(hidden)
 
-    def states_at(self, hidden: Tensor, batch: Packed, wanted: Tensor, *, recompute: bool = False) -> Tensor:
-        """From the embeddings to the top states of the `wanted` tokens. The last layer skips the others.
+    def states_at(self, hidden: Tensor, batch: Packed, selected: Tensor, *, recompute: bool = False) -> Tensor:
+        """Run the layers on embeddings, and return the `selected` tokens' states. The last layer skips the others.
 
         With `recompute`, a layer keeps only its input, and runs again in the backward pass.
         """
         for layer in self.layers:
-            arguments = hidden, batch, wanted if layer is self.layers[-1] else None
+            arguments = hidden, batch, selected if layer is self.layers[-1] else None
             hidden = checkpoint(layer, *arguments, use_reentrant=False) if recompute else layer(*arguments)
         return self.final_norm(hidden)

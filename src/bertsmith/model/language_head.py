@@ -8,6 +8,8 @@ from bertsmith.model.spec import Activation, Spec
 
 
 class Transform(nn.Module):
+    """A dense layer, an activation and a norm, as BERT has before its decoder."""
+
     def __init__(
         self,
         inputs: int,
@@ -27,7 +29,7 @@ class Transform(nn.Module):
 
 
 class LanguageHead(nn.Module):
-    """A tied one has no decoder of its own: that is the table of word embeddings."""
+    """The weights of a masked language model's head. A tied one uses the word embeddings as its decoder."""
 
     def __init__(self, spec: Spec, activation: Activation, *, tied: bool) -> None:
         super().__init__()

@@ -18,26 +18,27 @@ class Packed:
     positions: Tensor  # [tokens]
     first: Tensor  # [rows]: where each row starts
     layout: Layout
-    marked: Tensor | None  # [words]: in tagging, the tokens that answer
-    _turns: dict[tuple[float, int], Turns] = field(default_factory=dict, init=False)
+    word_starts: Tensor | None  # [words]: in tagging, the index of each word's first token
+    _angles: dict[tuple[float, int], Turns] = field(default_factory=dict, init=False)
 
     @property
     def row_of_token(self) -> Tensor:
         return (self.positions == 0).cumsum(0) - 1
 
-    def turns(self, theta: float, head_size: int) -> Turns:
+    def rotary_angles(self, theta: float, head_size: int) -> Turns:
+        """Return the tokens' rotary angles, which the layers share."""
         if torch.compiler.is_compiling():  # a layer that runs again for its backward pass must find the same graph
             return Turns.of(self.positions, theta, head_size)
-        if (theta, head_size) not in self._turns:
-            self._turns[theta, head_size] = Turns.of(self.positions, theta, head_size)
-        return self._turns[theta, head_size]
+        if (theta, head_size) not in self._angles:
+            self._angles[theta, head_size] = Turns.of(self.positions, theta, head_size)
+        return self._angles[theta, head_size]
 
     def firsts(self, states: Tensor) -> Tensor:
-        """[rows, width], from the states of all tokens, or of those that are first already."""
+        """Select each row's first token [rows, width]. States that have one token per row pass unchanged."""
         return states if len(states) == len(self.first) else states.index_select(0, self.first)
 
     def sums(self, states: Tensor) -> Tensor:
-        """From [tokens, width] to [rows, width]."""
+        """Sum the states [tokens, width] of each row, to [rows, width]."""
         return states.new_zeros(len(self.first), states.shape[1]).index_add(0, self.row_of_token, states)
 
     def means(self, states: Tensor) -> Tensor:
@@ -47,5 +48,7 @@ class Packed:
     def of(tokens: Tokens, device: torch.device) -> "Packed":
         arrays = np.stack([tokens.ids, tokens.segments, tokens.positions], dtype=np.int64)
         ids, segments, positions = send(arrays, device)
-        marked = None if tokens.word_starts is None else send(np.flatnonzero(tokens.word_starts), device)
-        return Packed(ids, segments, positions, send(tokens.starts, device), Layout.of(tokens.lengths, device), marked)
+        word_starts = None if tokens.word_starts is None else send(np.flatnonzero(tokens.word_starts), device)
+        return Packed(
+            ids, segments, positions, send(tokens.starts, device), Layout.of(tokens.lengths, device), word_starts
+        )

@@ -1,4 +1,4 @@
-"""Rounding to evenly spaced levels, and the rounding of a linear layer's input that a cleaned model records."""
+"""Uniform quantization, and the fake quantizer of a linear layer's input that a compressed model stores."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,12 +14,15 @@ LEAST_SCALE = 1e-20
 
 
 def straight_through(change: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """change(x), worked out in fp32, with the gradient of x itself."""
+    """Compute change(x) in fp32, and pass the gradient through as if it were the identity."""
     return _StraightThrough.apply(x, change)
 
 
 class _StraightThrough(torch.autograd.Function):
-    """x + (change(x) - x).detach() would take two more passes, and miss the levels by a rounding error."""
+    """The straight-through estimator.
+
+    x + (change(x) - x).detach() would take two more passes, and miss the levels by a rounding error.
+    """
 
     @staticmethod
     def forward(_: Any, x: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
@@ -40,7 +43,7 @@ class Grid:
 
     @staticmethod
     def spanning(low: Tensor, high: Tensor, bits: int, *, symmetric: bool) -> "Grid":
-        """DeepSpeed's levels, of which the highest is one step short of `high`.
+        """Make DeepSpeed's levels for a range. The highest is one step short of `high`.
 
         The range always holds 0, so that it is the same whether pruned units are zero or gone.
         """
@@ -53,6 +56,7 @@ class Grid:
 
     @staticmethod
     def of_rows(x: Tensor, bits: int, *, symmetric: bool) -> "Grid":
+        """Make a grid for each row of `x`, from that row's range."""
         return Grid.spanning(x.amin(1, keepdim=True), x.amax(1, keepdim=True), bits, symmetric=symmetric)
 
     @property
@@ -60,18 +64,19 @@ class Grid:
         return self.lowest + (2**self.bits - 1)
 
     def levels(self, x: Tensor, *, stochastic: bool = False) -> Tensor:
-        """lowest + code, for each value."""
+        """Quantize `x`: return lowest + code for each value."""
         steps = x / self.scale
         steps = steps.add_(torch.rand_like(steps)).floor_() if stochastic else steps.round_()
         return steps.clamp_(self.lowest, self.highest)
 
     def nearest(self, x: Tensor) -> Tensor:
+        """Round each value to the nearest one on the grid."""
         return self.levels(x).mul_(self.scale)
 
 
 @dataclass(frozen=True)
 class Rounding:
-    """Of activations [tokens, width]."""
+    """A fake quantizer of activations [tokens, width], as config.json stores it."""
 
     __pydantic_config__ = ConfigDict(extra="forbid", allow_inf_nan=False)
 
@@ -93,9 +98,10 @@ class Rounding:
 
 
 def recorded(linear: Linear) -> tuple[Rounding, ...]:
-    """Without what training adds for the time being."""
-    return tuple(rounder for rounder in linear.fake_quantizers if isinstance(rounder, Rounding))
+    """Return the fake quantizers that are saved with a layer, without those that training adds for a time."""
+    return tuple(quantizer for quantizer in linear.fake_quantizers if isinstance(quantizer, Rounding))
 
 
 def linears(network: nn.Module) -> dict[str, Linear]:
+    """Return a network's linear layers by name."""
     return {name: module for name, module in network.named_modules() if isinstance(module, Linear)}

@@ -13,15 +13,17 @@ Activation = Literal["gelu", "gelu_tanh", "relu", "tanh"]
 
 @dataclass(frozen=True)
 class Spec:
+    """An encoder's architecture, and the task of its head."""
+
     vocab_size: int
     embedding_size: int  # narrower than hidden_size in ELECTRA
     hidden_size: int
     head_size: int
-    heads: tuple[int, ...]  # per layer; 0 leaves the sublayer its bias and norm
+    heads: tuple[int, ...]  # per layer; with 0, the sublayer has only its bias and norm
     widths: tuple[int, ...]  # feed-forward neurons per layer; likewise
     positions: int
     first_position: int  # RoBERTa counts from the padding id + 1
-    segments: int  # 0 where there is no segment embedding
+    segments: int  # 0 where there are no token type embeddings
     activation: Activation
     pooler_activation: Activation
     norm_eps: float
@@ -31,15 +33,13 @@ class Spec:
     task: TaskName = DEFAULT_TASK
 
     # From here on the defaults are BERT's, and only ModernBERT departs from them.
-    norm_first: bool = False  # of a sublayer's input, not its sum; the lowest has none, and one ends the stack
+    norm_first: bool = False  # pre-norm: the first sublayer has no norm, and a final one ends the stack
     gated: bool = False  # a neuron's activation is multiplied by a second product
-    rope_thetas: tuple[
-        float, ...
-    ] = ()  # per layer, the base of its rotary positions; then there is no table of positions
+    rope_thetas: tuple[float, ...] = ()  # per layer; rotary positions replace the position embeddings
     sliding_windows: tuple[int | None, ...] = ()  # per layer, how many tokens to each side attention sees; None for all
-    neuron_dropout: float | None = None  # where there is one, it takes the place of that on the feed-forward's output
+    neuron_dropout: float | None = None  # after the activation; it replaces the dropout on the feed-forward's output
     mean_pooling: bool = False  # a row's answer comes from the mean of its tokens, not from the first
-    shared_pooler: bool = False  # it ends in a norm, and taggers and the masked language model have it too
+    shared_pooler: bool = False  # the pooler ends in a norm, and taggers and the masked language model use it too
     attention_bias: bool = True
     mlp_bias: bool = True
     norm_bias: bool = True
@@ -64,13 +64,15 @@ class Spec:
         return not (self.per_token or self.mean_pooling)
 
     def of_layers(self, layers: Sequence[int]) -> "Spec":
-        def kept(per_layer: tuple[T, ...]) -> tuple[T, ...]:
+        """Return the spec of an encoder that has only these layers."""
+
+        def select(per_layer: tuple[T, ...]) -> tuple[T, ...]:
             return tuple(per_layer[layer] for layer in layers if per_layer)
 
         return replace(
             self,
-            heads=kept(self.heads),
-            widths=kept(self.widths),
-            rope_thetas=kept(self.rope_thetas),
-            sliding_windows=kept(self.sliding_windows),
+            heads=select(self.heads),
+            widths=select(self.widths),
+            rope_thetas=select(self.rope_thetas),
+            sliding_windows=select(self.sliding_windows),
         )

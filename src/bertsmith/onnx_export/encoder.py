@@ -22,16 +22,19 @@ ABSENT = ""  # ONNX's name for an optional input that is left out
 
 
 def add_classifier(network: Classifier, graph: Graph, inputs: Inputs) -> str:
-    at = Indices(graph, inputs.mask)
-    hidden = _embeddings(graph, network.encoder.embeddings, inputs, at)
+    """Write the encoder and its head into the graph, and return the name of the logits."""
+    indices = Indices(graph, inputs.mask)
+    hidden = _embeddings(graph, network.encoder.embeddings, inputs, indices)
     for sublayer, first_only in network.encoder.sublayers():
         if isinstance(sublayer, Attention):
-            hidden = _attention(graph, sublayer, hidden, at, first_only=first_only)
+            hidden = _attention(graph, sublayer, hidden, indices, first_only=first_only)
         elif isinstance(sublayer, FeedForward):
             hidden = _feed_forward(graph, sublayer, hidden)
     hidden = _norm(graph, network.encoder.final_norm, hidden)
     if network.spec.mean_pooling and not network.spec.per_token:
-        means = graph.node("MatMul", at.shares(), graph.node("Gather", hidden, at.rows.keys))  # [rows, 1, hidden]
+        means = graph.node(
+            "MatMul", indices.mean_weights(), graph.node("Gather", hidden, indices.rows.keys)
+        )  # [rows, 1, hidden]
         hidden = graph.node("Squeeze", means, [1])
     # Pooler and head stay in fp32: they are small, and their errors go straight into the logits.
     pooler, head = network.pooler, network.head
@@ -41,43 +44,48 @@ def add_classifier(network: Classifier, graph: Graph, inputs: Inputs) -> str:
     return graph.node("Gemm", graph.rounded(hidden, recorded(head)), head.weight, head.bias, transB=1)
 
 
-def _embeddings(graph: Graph, embeddings: Embeddings, inputs: Inputs, at: Indices) -> str:
-    def packed(padded: str) -> str:
-        return graph.node("Gather", graph.node("Reshape", padded, [-1]), at.real)
+def _embeddings(graph: Graph, embeddings: Embeddings, inputs: Inputs, indices: Indices) -> str:
+    def pack(padded: str) -> str:
+        return graph.node("Gather", graph.node("Reshape", padded, [-1]), indices.real)
 
-    x = graph.lookup(embeddings.get_parameter("words.weight"), packed(inputs.ids))  # [tokens, embedding]
+    x = graph.lookup(embeddings.get_parameter("words.weight"), pack(inputs.ids))  # [tokens, embedding]
     if (segments := embeddings.segments) is not None:
-        segment = packed(inputs.token_types) if inputs.token_types else 0
+        segment = pack(inputs.token_types) if inputs.token_types else 0
         x = graph.node("Add", x, graph.node("Gather", segments.weight, segment))
     if embeddings.positions is not None:
         positions = embeddings.positions.weight[embeddings.first_position :]
-        x = graph.node("Add", x, graph.lookup(positions, at.positions))
+        x = graph.node("Add", x, graph.lookup(positions, indices.positions))
     x = _norm(graph, embeddings.norm, x)
     return x if embeddings.widen is None else _linear(graph, x, embeddings.widen)
 
 
-def _attention(graph: Graph, sublayer: Attention, hidden: str, at: Indices, *, first_only: bool) -> str:
+def _attention(graph: Graph, sublayer: Attention, hidden: str, indices: Indices, *, first_only: bool) -> str:
     node = graph.node
-    residual = asking = node("Gather", hidden, at.first) if first_only else hidden
+    residual = query_input = node("Gather", hidden, indices.first) if first_only else hidden
     if not sublayer.units:
-        return _close(graph, sublayer, residual)
+        return _finish_sublayer(graph, sublayer, residual)
     if sublayer.norm_first:
         hidden = _norm(graph, sublayer.norm, hidden)
-        asking = node("Gather", hidden, at.first) if first_only else hidden
-    theta, slots = sublayer.theta, at.slots(sublayer.reach, first_only=first_only)
+        query_input = node("Gather", hidden, indices.first) if first_only else hidden
+    theta, slots = sublayer.rope_theta, indices.slots(sublayer.sliding_window, first_only=first_only)
 
     def product(x: str, linear: Linear) -> str:
-        """The fused operator can add the biases, unless a rotation must come after them."""
+        """Apply a weight, and its bias too if a rotation follows. Otherwise the fused operator adds the bias."""
         return graph.product(x, linear) if theta is None else _linear(graph, x, linear)
 
     def apply_rotary(x: str) -> str:
         if theta is None:
             return x
         # The operator wants rows no longer than its table, so each token is a row.
-        rows = node("RotaryEmbedding", node("Unsqueeze", x, [1]), *at.turns(theta, sublayer.unit_size), domain=FUSED)
+        rows = node(
+            "RotaryEmbedding",
+            node("Unsqueeze", x, [1]),
+            *indices.rotary_angles(theta, sublayer.unit_size),
+            domain=FUSED,
+        )
         return node("Squeeze", rows, [1])
 
-    query = product(asking, sublayer.query)
+    query = product(query_input, sublayer.query)
     query = node("Unsqueeze", query, [1]) if first_only else node("Gather", apply_rotary(query), slots.queries)
     key = node("Gather", apply_rotary(product(hidden, sublayer.key)), slots.keys)
     value = node("Gather", product(hidden, sublayer.value), slots.keys)
@@ -87,22 +95,22 @@ def _attention(graph: Graph, sublayer: Attention, hidden: str, at: Indices, *, f
     mixed = node("Flatten", mixed, axis=2)  # [slots, or rows; heads * head size]
     if not first_only:
         mixed = node("Gather", mixed, slots.of_token)
-    return _close(graph, sublayer, node("Add", graph.product(mixed, sublayer.output), residual))
+    return _finish_sublayer(graph, sublayer, node("Add", graph.product(mixed, sublayer.output), residual))
 
 
 def _feed_forward(graph: Graph, sublayer: FeedForward, hidden: str) -> str:
     if not sublayer.units:
-        return _close(graph, sublayer, hidden)
+        return _finish_sublayer(graph, sublayer, hidden)
     x = _norm(graph, sublayer.norm, hidden) if sublayer.norm_first else hidden
     neurons = _activate(graph, graph.product(x, sublayer.input), sublayer.input, sublayer.activation)
     if sublayer.gate is not None:
         neurons = graph.node("Mul", neurons, _linear(graph, x, sublayer.gate))
     output = graph.product(neurons, sublayer.output, neuron_range(gated=sublayer.gate is not None))
-    return _close(graph, sublayer, graph.node("Add", output, hidden))
+    return _finish_sublayer(graph, sublayer, graph.node("Add", output, hidden))
 
 
-def _close(graph: Graph, sublayer: Sublayer, total: str) -> str:
-    """`total` is the residual plus the units' product, if there are units."""
+def _finish_sublayer(graph: Graph, sublayer: Sublayer, total: str) -> str:
+    """End a sublayer: add the output bias to `total`, the residual sum, and apply a post-norm."""
     total = _add_bias(graph, total, sublayer.output)
     return total if sublayer.norm_first else _norm(graph, sublayer.norm, total)
 

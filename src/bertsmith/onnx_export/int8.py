@@ -1,4 +1,4 @@
-"""The int8 scheme of model.onnx, and its twin in PyTorch.
+"""The int8 scheme of model.onnx, and the same rounding as fake quantization in PyTorch.
 
 Weights have a scale per output, embeddings per row, and activations per token. ONNX Runtime's own dynamic
 quantization takes one scale for the whole batch: it is a little faster, but has up to twice the error, and a row's
@@ -29,7 +29,7 @@ R = TypeVar("R", bound=FakeQuantizer)
 
 @dataclass(frozen=True)
 class TokenRange:
-    """How a token's activations map to 0..255."""
+    """A fake quantizer that maps each token's activations to 0..255."""
 
     zero: int
     lowest: float | None  # where it is known, the token's minimum need not be found
@@ -59,11 +59,12 @@ ROUNDED_BEFORE = TokenRange(zero=128, lowest=None, shortfall=0.001)
 
 
 def neuron_range(*, gated: bool) -> TokenRange:
+    """Return the range of a feed-forward sublayer's activations."""
     return SIGNED if gated else ACTIVATED
 
 
 def token_ranges(network: Classifier) -> dict[str, TokenRange]:
-    """By the names of the linear layers that run in int8."""
+    """Return the input range of each linear layer that runs in int8, by name."""
     return {
         name: neuron_range(gated=network.spec.gated) if name.endswith("feed_forward.output") else SIGNED
         for name, linear in linears(network).items()
@@ -72,20 +73,20 @@ def token_ranges(network: Classifier) -> dict[str, TokenRange]:
 
 
 def largest_integers(network: Classifier, processor: Processor) -> dict[str, int]:
-    """By the names of the matrices that are stored in int8."""
+    """Return the largest integer of each matrix that is stored in int8, by name."""
     looked_up = ("words",) if network.spec.rope_thetas else ("words", "positions")
     tables = {f"encoder.embeddings.{table}.weight": LARGEST_EMBEDDING for table in looked_up}
     return tables | {f"{name}.weight": LARGEST_WEIGHT[processor] for name in token_ranges(network)}
 
 
 def in_int8(fake_quantizers: Sequence[R], span: TokenRange) -> tuple[tuple[R, ...], TokenRange]:
-    """What is left of a layer's own rounders, and the int8 rounding that follows them."""
+    """Return the layer's own fake quantizers that int8 does not replace, and the int8 one that follows them."""
     left = tuple(each for each in fake_quantizers if each not in (Rounding(8, True), Rounding(8, False)))
     return left, ROUNDED_BEFORE if left else span  # a rounded GELU can lie below its minimum
 
 
 def rounded_rows(matrix: Tensor, largest: int) -> Tensor:
-    """As `quantize_rows` rounds a matrix of floats, for training."""
+    """Fake-quantize a matrix for training, as `quantize_rows` rounds one of floats."""
 
     def nearest(x: Tensor) -> Tensor:
         scales = _peaks(x).clamp(min=LEAST_SCALE) / largest
@@ -95,7 +96,7 @@ def rounded_rows(matrix: Tensor, largest: int) -> Tensor:
 
 
 def quantize_rows(matrix: Tensor, largest: int) -> tuple[Tensor, Tensor]:
-    """The integers, and their scales [rows, 1]."""
+    """Quantize each row symmetrically. Return the integers, and their scales [rows, 1]."""
     matrix = matrix.detach()
     peaks = _peaks(matrix)
     scales = peaks.clamp(min=LEAST_SCALE) / _steps_to_peak(matrix, peaks, largest)
@@ -105,35 +106,35 @@ def quantize_rows(matrix: Tensor, largest: int) -> tuple[Tensor, Tensor]:
 
 
 def _steps_to_peak(matrix: Tensor, peaks: Tensor, largest: int) -> Tensor:
-    """[rows, 1]: the fewest with which a row is exact, if it lies on a coarse grid; else `largest`."""
+    """Return the levels above 0 for each row [rows, 1]: the fewest that hold a coarse row exactly, or `largest`."""
     steps = torch.full_like(peaks, largest)
     if len(matrix[peaks.argmax()].abs().unique()) > 2 * 2**COARSE_BITS:  # spares ordinary matrices the search
         return steps
     rows = peaks[:, 0].nonzero()[:, 0]
-    shares = matrix[rows] / peaks[rows]
+    fractions = matrix[rows] / peaks[rows]
     for count in range(1, 2**COARSE_BITS + 1):
-        levels = shares * count
+        levels = fractions * count
         exact = _peaks(levels.sub_(levels.round()))[:, 0] < GRID_TOLERANCE
         if exact.any():
             steps[rows[exact]] = count
-            rows, shares = rows[~exact], shares[~exact]
+            rows, fractions = rows[~exact], fractions[~exact]
     return steps
 
 
 def _peaks(x: Tensor) -> Tensor:
-    """Reading twice is quicker than writing out the magnitudes."""
+    """Return each row's largest magnitude. Reading twice is quicker than writing out the magnitudes."""
     return torch.maximum(x.amax(1, keepdim=True), -x.amin(1, keepdim=True))
 
 
 @torch.no_grad()
 def simulated(network: Classifier, processor: Processor = "any") -> Classifier:
-    """A copy that rounds wherever the int8 graph does."""
-    twin = copy.deepcopy(network)
-    for name, largest in largest_integers(twin, processor).items():
-        matrix = twin.get_parameter(name)
+    """Return a copy of the network that is fake-quantized wherever the int8 graph quantizes."""
+    quantized = copy.deepcopy(network)
+    for name, largest in largest_integers(quantized, processor).items():
+        matrix = quantized.get_parameter(name)
         matrix.copy_(torch.mul(*quantize_rows(matrix, largest)))
-    layers = linears(twin)
-    for name, span in token_ranges(twin).items():
+    layers = linears(quantized)
+    for name, span in token_ranges(quantized).items():
         own, span = in_int8(recorded(layers[name]), span)
         layers[name].fake_quantizers = (*own, span)
-    return twin
+    return quantized

@@ -22,7 +22,7 @@ from bertsmith.inference.files import atomic, write_json
 from bertsmith.kernels.precision import reusing_memory
 from bertsmith.model.io.folder import Model, open_model
 from bertsmith.options import EXCHANGE_NAMES, FinetuneOptions, ProfileOptions, listed
-from bertsmith.profiling.steps import forecasts, modes_of, summary, time_modes
+from bertsmith.profiling.steps import forecasts, modes_of, summarize_timings, time_modes
 from bertsmith.registry import DEFAULT_TASK
 from bertsmith.report.profile.page import profile_page
 from bertsmith.results import NO_EXCHANGE, ExchangeTiming, ProfileResult
@@ -36,7 +36,7 @@ from bertsmith.training.optimizer import trainable
 from bertsmith.training.plan import AUTOMATIC
 from bertsmith.training.updates import OWN_UPDATES, TrainingSetup, full_name
 
-MADE_UP_BATCHES = 8
+SYNTHETIC_BATCHES = 8
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class ProfileInputs:
 
 
 def read_inputs(options: ProfileOptions) -> ProfileInputs:
-    """Training may go on with other processes or buckets, but timings are of these."""
+    """Read the data, and note the cluster's settings: training may resume with others, but timings are tied to them."""
     cluster: dict[str, Any] = {
         "processes": options.workers or launched_processes() or 1,
         "bucket_mb": options.bucket_mb,
@@ -64,16 +64,19 @@ def _as_finetuning(options: ProfileOptions) -> FinetuneOptions:
 
 
 def exchanges_to_time(options: ProfileOptions) -> list[str]:
-    """With all-reduce, which the others are measured against."""
+    """Return the exchanges to profile, always with all-reduce as the baseline."""
     given = ",".join(listed(options.exchanges) or [EXCHANGE_NAMES, *AUTOMATIC])
     # A comma before a number belongs to an argument, as in powersgd:4,10.
     names = [full_name(name) for name in re.split(r",(?!\s*\d)", given) if name.strip() not in ("", NO_EXCHANGE)]
     if "auto" in names:
         raise InputError("--exchanges takes fixed ones. Leave out auto: the result's recommendation stands for it.")
-    return list(dict.fromkeys(name.partition(",")[0] for name in ["allreduce", *names]))  # past any dense steps
+    return list(
+        dict.fromkeys(name.partition(",")[0] for name in ["allreduce", *names])
+    )  # without PowerSGD's dense steps
 
 
 def prepare(inputs: ProfileInputs, options: ProfileOptions) -> tuple[Model, Datasets]:
+    """Load the model and its rows. Without data, or with --length, the rows are synthetic."""
     if inputs.files:
         model, datasets = finetuning.prepare(inputs.files, _as_finetuning(options))
     else:
@@ -88,11 +91,12 @@ def prepare(inputs: ProfileInputs, options: ProfileOptions) -> tuple[Model, Data
     if options.length > (limit := model.manifest.length_limit):
         raise InputError(f"--length {options.length} is more than this model can read. Give at most {limit}.")
     # The real rows stay among the evaluations, so that as many embedding rows are trained as would be.
-    made_up = _made_up(datasets.training, options.length, MADE_UP_BATCHES * options.batch_size)
-    return model, replace(datasets, training=made_up, evaluations={"real": datasets.training})
+    synthetic = _sample_rows(datasets.training, options.length, SYNTHETIC_BATCHES * options.batch_size)
+    return model, replace(datasets, training=synthetic, evaluations={"real": datasets.training})
 
 
-def _made_up(real: Dataset, length: int, rows: int) -> Dataset:
+def _sample_rows(real: Dataset, length: int, rows: int) -> Dataset:
+    """Sample rows of one length from the real tokens and targets."""
     rng, size = np.random.default_rng(0), rows * length
     word_starts = None if real.tokens.word_starts is None else np.ones(size, bool)
     tokens = Tokens(rng.choice(real.tokens.ids, size), np.zeros(size, np.int8), np.full(rows, length), word_starts)
@@ -100,7 +104,7 @@ def _made_up(real: Dataset, length: int, rows: int) -> Dataset:
 
 
 def setting_for(model: Model, datasets: Datasets, tuning: FinetuneOptions, world: World) -> TrainingSetup:
-    """As in training, but for the head's start, which has no bearing on time."""
+    """Set up the job as fine-tuning does, but for the head's initialization, which has no bearing on time."""
     task_head = make_head(datasets.task, datasets.training, tuning.label_smoothing)
     network = finetuning.network_for(model, task_head, tuning)
     evaluator = Evaluator(network, task_head, datasets.validation, world)
@@ -124,16 +128,16 @@ class Profile:
 
 def profile(model: Model, datasets: Datasets, options: ProfileOptions, world: World) -> Profile | None:
     """Time the steps in all processes. Only the first gets the timings."""
-    modes, setting = modes_of(exchanges_to_time(options)), setting_for(model, datasets, _as_finetuning(options), world)
+    modes, setup = modes_of(exchanges_to_time(options)), setting_for(model, datasets, _as_finetuning(options), world)
     with reusing_memory():
-        forecaster = Forecaster.fit(setting)
-        own = time_modes(setting, modes, options.steps, options.rounds)
-    everyone = [state["timings"] for state in world.gather({"timings": list(own.values())})]
+        forecaster = Forecaster.fit(setup)
+        own = time_modes(setup, modes, options.steps, options.rounds)
+    by_rank = [state["timings"] for state in world.gather({"timings": list(own.values())})]
     if not world.first:
         return None
-    by_mode = dict(zip(modes, zip(*everyone, strict=True), strict=True))
-    timings = [summary(mode, of_processes, forecaster) for mode, of_processes in by_mode.items()]
-    (name, overlap), reason = _recommendation(
+    by_mode = dict(zip(modes, zip(*by_rank, strict=True), strict=True))
+    timings = [summarize_timings(mode, rank_timings, forecaster) for mode, rank_timings in by_mode.items()]
+    (name, overlap), reason = _recommend(
         timings, exchanges_to_time(options) if options.exchanges else AUTOMATIC, world.size
     )
     result = ProfileResult(
@@ -141,8 +145,8 @@ def profile(model: Model, datasets: Datasets, options: ProfileOptions, world: Wo
         processes=world.size,
         device=choose_device(options.device).type,
         batch_size=options.batch_size,
-        tokens_per_step=mean(setting.job.step(TrainingState(steps=n + 1)).tokens for n in range(options.steps)),
-        parameters=sum(weight.numel() for weight in trainable(setting.job.network).values()),
+        tokens_per_step=mean(setup.job.step(TrainingState(steps=n + 1)).tokens for n in range(options.steps)),
+        parameters=sum(weight.numel() for weight in trainable(setup.job.network).values()),
         latency_ms=1000 * forecaster.link.latency if world.size > 1 else None,
         bandwidth_mbit=forecaster.link.mbit if world.size > 1 else None,
         exchanges=timings,
@@ -155,15 +159,14 @@ def profile(model: Model, datasets: Datasets, options: ProfileOptions, world: Wo
     return Profile(result, steps)
 
 
-def _recommendation(
-    timings: list[ExchangeTiming], among: Sequence[str], processes: int
-) -> tuple[tuple[str, bool], str]:
+def _recommend(timings: list[ExchangeTiming], names: Sequence[str], processes: int) -> tuple[tuple[str, bool], str]:
+    """Choose among the exchanges that keep the optimizer, and give the reason."""
     if processes == 1:
         return ("allreduce", True), "One process has no link to measure. Add --workers, or start it with torchrun."
-    candidates = {name for name in among if name.partition(":")[0] not in OWN_UPDATES}
+    candidates = {name for name in names if name.partition(":")[0] not in OWN_UPDATES}
     times = {(each.name, each.overlap): each.step_ms for each in timings if each.name in candidates}
     mode = choose(times)
     if mode[0] == "allreduce":
-        return mode, f"Of {', '.join(among)}, none that keeps the optimizer saves a twentieth of a step here."
+        return mode, f"Of {', '.join(names)}, none that keeps the optimizer saves a twentieth of a step here."
     plain = min(ms for (name, _), ms in times.items() if name == "allreduce")
     return mode, f"A step takes {times[mode]:,.0f} ms, against {plain:,.0f} ms with all-reduce. Check its accuracy."

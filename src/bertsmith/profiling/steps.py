@@ -12,7 +12,7 @@ from bertsmith.results import NO_EXCHANGE, Breakdown, ExchangeTiming, Forecast
 from bertsmith.training.forecast import Forecaster
 from bertsmith.training.job import TrainingState
 from bertsmith.training.stepper import StepRunner
-from bertsmith.training.updates import Local, TrainingSetup, can_overlap
+from bertsmith.training.updates import LocalStepsUpdate, TrainingSetup, can_overlap
 
 Timing = dict[str, float]  # of one step in one process: seconds by phase, and bytes_sent
 
@@ -22,71 +22,79 @@ FORECAST_MBITS = np.geomspace(10, 100_000, 25).tolist()
 
 
 def modes_of(exchanges: Sequence[str]) -> list[Mode]:
+    """List each exchange with and without overlap, after a baseline that exchanges nothing."""
     both = ((name, overlap) for name in exchanges for overlap in (True, False) if can_overlap(name) or not overlap)
     return [(NO_EXCHANGE, False), *both]
 
 
-def time_modes(setting: TrainingSetup, modes: Sequence[Mode], steps: int, rounds: int) -> dict[Mode, list[Timing]]:
-    """They take turns on the same batches, so that a machine's changing load hits them alike."""
+def time_modes(setup: TrainingSetup, modes: Sequence[Mode], steps: int, rounds: int) -> dict[Mode, list[Timing]]:
+    """Time every mode. They take turns on the same batches, so that a machine's changing load hits them alike."""
     timings: dict[Mode, list[Timing]] = {mode: [] for mode in modes}
     with progress("Timing", rounds * len(modes)) as show:
         for done, mode in enumerate([*modes] * rounds, start=1):
-            timings[mode] += time_steps(setting, mode, steps)
+            timings[mode] += time_steps(setup, mode, steps)
             show(done, mode[0])
     return timings
 
 
-def time_steps(setting: TrainingSetup, mode: Mode, steps: int, first: int = 0) -> list[Timing]:
+def time_steps(setup: TrainingSetup, mode: Mode, steps: int, first: int = 0) -> list[Timing]:
+    """Time up to `steps` steps in one mode, and fewer if they are slow."""
     timings: list[Timing] = []
-    with StepRunner(setting, TrainingState(exchange=mode[0], overlap=mode[1], steps=first)) as stepper:
-        stepper.trial()  # loads the kernels and touches the memory
+    with StepRunner(setup, TrainingState(exchange=mode[0], overlap=mode[1], steps=first)) as stepper:
+        stepper.time_step()  # loads the kernels and touches the memory
         while len(timings) < steps and sum(each["slowest"] for each in timings) < ENOUGH_SECONDS:
-            timing, cost = stepper.trial(), stepper.update.cost
+            timing, cost = stepper.time_step(), stepper.update.cost
             timing["backward"] -= cost.exposed
             if not stepper.update.in_backward:
                 timing["optimizer"] -= cost.encode + cost.communicate + cost.decode
-            timings.append(timing | asdict(cost) | {"slowest": setting.world.largest(timing["step"])})
-        if isinstance(stepper.update, Local):
-            timings = _with_share_of_meeting(timings, stepper.update, setting)
+            timings.append(timing | asdict(cost) | {"slowest": setup.world.largest(timing["step"])})
+        if isinstance(stepper.update, LocalStepsUpdate):
+            timings = _amortize_sync(timings, stepper.update, setup)
     return timings
 
 
-def _with_share_of_meeting(timings: list[Timing], local: Local, setting: TrainingSetup) -> list[Timing]:
-    """A few steps hold a meeting only by chance, so one is timed apart and spread over the steps that it serves."""
-    setting.world.sum(0)
-    local.meet()
+def _amortize_sync(timings: list[Timing], local: LocalStepsUpdate, setup: TrainingSetup) -> list[Timing]:
+    """Time one synchronization, which a few steps include only by chance, and amortize it over its local steps."""
+    setup.world.sum(0)
+    local.synchronize()
     share = {name: value / local.every for name, value in asdict(local.cost).items()}
     extra = share["communicate"] + share["decode"]
-    spread = []
+    amortized = []
     for timing in timings:
         step = timing["step"] - timing["communicate"] - timing["decode"] + extra
-        spread.append(timing | share | {"step": step, "slowest": setting.world.largest(step)})
-    return spread
+        amortized.append(timing | share | {"step": step, "slowest": setup.world.largest(step)})
+    return amortized
 
 
-def summary(mode: Mode, timings: Sequence[Sequence[Timing]], forecaster: Forecaster) -> ExchangeTiming:
-    """`timings` is [processes, steps]. A step takes as long as its slowest process."""
+def summarize_timings(mode: Mode, timings: Sequence[Sequence[Timing]], forecaster: Forecaster) -> ExchangeTiming:
+    """Summarize a mode's timings [processes, steps]. A step takes as long as its slowest process."""
     (name, overlap), processes = mode, len(timings)
 
-    def typical(key: str) -> float:
+    def median_of(key: str) -> float:
         return median(mean(each[key] for each in step) for step in zip(*timings, strict=True))
 
-    def at(name: str, link: Link) -> float:
+    def predict(name: str, link: Link) -> float:
         return forecaster.seconds(name, overlap or name == "allreduce", max(2, processes), link)
 
-    even = break_even(lambda link: at(name, link), lambda link: at("allreduce", link), forecaster.link)
+    break_even_bandwidth = break_even(
+        lambda link: predict(name, link), lambda link: predict("allreduce", link), forecaster.link
+    )
     return ExchangeTiming(
         name=name,
         overlap=overlap,
-        step_ms=1000 * typical("slowest"),
+        step_ms=1000 * median_of("slowest"),
         predicted_step_ms=1000 * forecaster.seconds(name, overlap, processes),
-        bytes_per_step=round(typical("bytes_sent")),
-        breakdown=Breakdown(**{key: 1000 * typical(key.removesuffix("_ms")) for key in Breakdown.__annotations__}),
-        break_even_mbit=even / BYTES_IN_MBIT if even and name not in (NO_EXCHANGE, "allreduce") else None,
+        bytes_per_step=round(median_of("bytes_sent")),
+        breakdown=Breakdown(**{key: 1000 * median_of(key.removesuffix("_ms")) for key in Breakdown.__annotations__}),
+        break_even_mbit=break_even_bandwidth / BYTES_IN_MBIT
+        if break_even_bandwidth and name not in (NO_EXCHANGE, "allreduce")
+        else None,
     )
 
 
 def forecasts(forecaster: Forecaster, modes: Sequence[Mode], processes: int) -> list[Forecast]:
+    """Predict each exchange's step time for a range of cluster sizes and bandwidths."""
+
     def forecast(count: int, mbit: float) -> Forecast:
         link = replace(forecaster.link, bandwidth=mbit * BYTES_IN_MBIT)
         times = {mode: 1000 * forecaster.seconds(*mode, count, link) for mode in modes}

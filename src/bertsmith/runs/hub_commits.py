@@ -1,6 +1,5 @@
 """Keeping a run to the commits of the Hub models that it began with. A name alone may lead to other weights later."""
 
-import json
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,11 +16,11 @@ from bertsmith.training.checkpoints import ANY_SERIES, saved_checkpoints
 
 
 def commits_to_resume(verb: str, options: OutOptions, world: World = ALONE) -> dict[str, str]:
-    """Returns the commits of the unfinished run in --out that this command would resume, if there is one."""
-    return json.loads(world.from_first(lambda: {"commits": json.dumps(_recorded(verb, options))})["commits"])
+    """Return the commits of the unfinished run in --out that this command would resume, if there is one."""
+    return world.from_first(lambda: {"commits": _read_commits(verb, options)})["commits"]
 
 
-def _recorded(verb: str, options: OutOptions) -> dict[str, str]:
+def _read_commits(verb: str, options: OutOptions) -> dict[str, str]:
     out, command = Path(options.out), {"verb": verb, "options": stored_options(options), "fingerprints": {}}
     # A run that is to replace a model works in a hidden folder.
     for file in (*out.glob(f".*/{RUN_FILE}"), out / RUN_FILE):
@@ -38,7 +37,7 @@ def _recorded(verb: str, options: OutOptions) -> dict[str, str]:
 def record_commits(run: RunFolder[Any]) -> None:
     """Note the commits in use for run.json. Refuse hosts whose caches gave different ones."""
     commits = used_commits()
-    first = json.loads(run.world.broadcast({"commits": json.dumps(commits)})["commits"])
+    first = run.world.broadcast({"commits": commits})["commits"]
     with run.world.together():
         for name, commit in commits.items():
             if first.get(name, commit) != commit:

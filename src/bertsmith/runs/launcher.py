@@ -13,11 +13,7 @@ from bertsmith.data.formats.files import STAND_INS
 from bertsmith.distributed.launch import launch
 from bertsmith.errors import InputError
 from bertsmith.inference.files import read_json
-from bertsmith.options import (
-    INPUT_OPTIONS,
-    ProcessOptions,
-    listed,
-)
+from bertsmith.options import INPUT_OPTIONS, ProcessOptions, listed
 from bertsmith.report.terminal import TerminalHandler
 from bertsmith.training.device import choose_device
 
@@ -42,7 +38,10 @@ def _check_workers(options: ProcessOptions, workers: int) -> None:
 
 
 def in_workers(verb: str, options: ProcessOptions, workers: int) -> Any:
-    """Runs the verb in each worker, which writes down how it ended: an exit status would say too little."""
+    """Run a verb in each worker, and return its result or raise its error.
+
+    Workers write down how they ended, since an exit status would say too little.
+    """
     _check_workers(options, workers)
     given = {field.name: getattr(options, field.name) for field in fields(options) if field.name != "config"}
     package = logging.getLogger("bertsmith")
@@ -51,20 +50,23 @@ def in_workers(verb: str, options: ProcessOptions, workers: int) -> Any:
     call["to_terminal"] = any(isinstance(handler, TerminalHandler) for handler in package.handlers)
     with TemporaryDirectory() as folder, Path(folder, LOG_FILE).open("w+b") as records:
         Path(folder, CALL_FILE).write_text(json.dumps(call, default=str))
-        status, interrupted = launch(["-m", "bertsmith.runs.worker", folder], workers, partial(_pass_on, records))
-        _pass_on(records)
-        ends = list(map(read_json, sorted(Path(folder).glob("[0-9]*.json"))))
-    if results := [end["result"] for end in ends if "result" in end]:
+        status, interrupted = launch(["-m", "bertsmith.runs.worker", folder], workers, partial(_forward_logs, records))
+        _forward_logs(records)
+        outcomes = list(map(read_json, sorted(Path(folder).glob("[0-9]*.json"))))
+    if results := [outcome["result"] for outcome in outcomes if "result" in outcome]:
         return results[0]
-    error = _cause(ends, status, interrupted)
-    for note in max((end["notes"] for end in ends), key=len, default=[]):
+    error = _cause(outcomes, status, interrupted)
+    for note in max((outcome["notes"] for outcome in outcomes), key=len, default=[]):
         error.add_note(note)
     raise error
 
 
-def _cause(ends: list[dict[str, Any]], status: int, interrupted: bool) -> BaseException:
+def _cause(outcomes: list[dict[str, Any]], status: int, interrupted: bool) -> BaseException:
+    """Return the error that best explains why the workers gave no result."""
     for name, kind in FAILURES.items():
-        if (failed := [end for end in ends if end["failure"] == name]) and (name != "connection" or not status):
+        if (failed := [outcome for outcome in outcomes if outcome["failure"] == name]) and (
+            name != "connection" or not status
+        ):
             return kind(failed[0]["message"])
     if interrupted:
         return KeyboardInterrupt()
@@ -72,8 +74,8 @@ def _cause(ends: list[dict[str, Any]], status: int, interrupted: bool) -> BaseEx
     return ChildProcessError(f"A worker {how}. Run the same command again, or with fewer --workers.")
 
 
-def _pass_on(records: BinaryIO) -> None:
-    """The workers' new messages, to the caller's own handlers."""
+def _forward_logs(records: BinaryIO) -> None:
+    """Forward the workers' new log records to the caller's own handlers."""
     while (line := records.readline()).endswith(b"\n"):
         name, level, message = json.loads(line)
         logging.getLogger(name).log(level, message)

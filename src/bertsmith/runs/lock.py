@@ -15,7 +15,7 @@ LOCK_FILE = ".bertsmith.lock"
 
 @contextmanager
 def locked(out: Path, option: str = "--out") -> Iterator[bool]:
-    """Yields False for a folder that can only be read. Folders that were made for the lock alone go with it."""
+    """Lock a folder for the block, or yield False if it is read-only. Folders made only for the lock are removed."""
     if out.is_dir() and not os.access(out, os.W_OK):
         yield False
         return

@@ -32,6 +32,7 @@ MODEL_OPTIONS = ("model", "student", "teacher", "tokenizer")  # each may be a Hu
 
 
 def new_record(verb: str, options: OutOptions, fingerprints: Mapping[str, Any], files: Sequence[str]) -> Record:
+    """Describe a new run: its verb, options, input fingerprints, library versions and files."""
     values = stored_options(options)
     others = [*listed(values.get("student") or ()), *values.get("teacher", ())]
     fingerprints = {"model": values["model"] and model_fingerprint(values["model"]), **fingerprints}
@@ -48,28 +49,30 @@ def new_record(verb: str, options: OutOptions, fingerprints: Mapping[str, Any], 
 
 
 def stored_options(options: OutOptions) -> dict[str, Any]:
-    return _as_stored({field.name: getattr(options, field.name) for field in fields(options)})
+    """Return the options as JSON values, each in one canonical form."""
+    return _normalize({field.name: getattr(options, field.name) for field in fields(options)})
 
 
 def read_record(folder: Path) -> Record:
-    """Returns an empty one if run.json is missing, unreadable or another program's."""
+    """Read a folder's run.json. Return an empty record if it is missing, unreadable or another program's."""
     with suppress(InputError):
-        return checked_record(read_json(folder / RUN_FILE))
+        return validate_record(read_json(folder / RUN_FILE))
     return {}
 
 
-def checked_record(stored: Any) -> Record:
+def validate_record(stored: Any) -> Record:
+    """Return parsed JSON if it is one of bertsmith's records, or else an empty record."""
     parts = {"verb": str, "options": dict, "fingerprints": dict, "versions": dict, "files": list}
     complete = isinstance(stored, dict) and all(isinstance(stored.get(name), kind) for name, kind in parts.items())
     return stored if complete and "bertsmith" in stored["versions"] else {}
 
 
 def without_paths(record: Record) -> Record:
-    """Returns the record as it is stored. The folder gets shipped, and inputs are known by their fingerprints."""
+    """Remove local paths from a record. The folder gets shipped, and inputs are known by their fingerprints."""
     stored = record | {"options": _options_without_paths(record["options"])}
     if "result" in record:
         numbered = [f"eval {number}" for number in range(1, len(record["options"].get("eval", ())) + 1)]
-        stored["result"] = _renamed(record["result"], numbered, stored["options"].get("model"))
+        stored["result"] = _replace_names(record["result"], numbered, stored["options"].get("model"))
     return stored
 
 
@@ -86,12 +89,12 @@ def _options_without_paths(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def with_paths(result: Record, options: OutOptions) -> Record:
-    """Returns a stored result as the run itself would have given it."""
+    """Put this command's paths back into a stored result."""
     values = stored_options(options)
-    return _renamed(result, list(dict.fromkeys(values.get("eval", ()))), values["model"])
+    return _replace_names(result, list(dict.fromkeys(values.get("eval", ()))), values["model"])
 
 
-def _renamed(result: Record, evaluations: Sequence[str], model: str | None) -> Record:
+def _replace_names(result: Record, evaluations: Sequence[str], model: str | None) -> Record:
     renamed = dict(result)
     for name, value in result.items():
         if name == "metrics_by_file" and value:
@@ -99,15 +102,16 @@ def _renamed(result: Record, evaluations: Sequence[str], model: str | None) -> R
         elif name == "model":
             renamed[name] = model
         elif name in ("before", "after", "finetune"):
-            renamed[name] = _renamed(value, evaluations, model)
+            renamed[name] = _replace_names(value, evaluations, model)
     return renamed
 
 
 def differences(old: Record, new: Record, kind: type[OutOptions], free: Set[str] = FREE_OPTIONS) -> list[str]:
+    """List the ways in which a new run differs from a recorded one, apart from the `free` options."""
     if old["verb"] != new["verb"]:
         return [f"it was {old['verb']}, not {new['verb']}"]
     # A release that lacked an option did what is now its default.
-    was = _as_stored({field.name: field.default for field in fields(kind)}) | old["options"]
+    was = _normalize({field.name: field.default for field in fields(kind)}) | old["options"]
     return [
         f"{spelled(name)} was {was[name]}, now {value}"
         for name, value in new["options"].items()
@@ -119,7 +123,7 @@ def differences(old: Record, new: Record, kind: type[OutOptions], free: Set[str]
     ]
 
 
-def _as_stored(values: dict[str, Any]) -> dict[str, Any]:
+def _normalize(values: dict[str, Any]) -> dict[str, Any]:
     several = ("text", "eval", "exchanges", "teacher", "corpus", "track")
     values = values | {name: listed(values[name]) for name in several if name in values}
     if values.get("label") is not None:  # a position is a number in Python and a string as a flag
@@ -132,7 +136,7 @@ def _as_stored(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def model_fingerprint(model: Location) -> str:
-    """A Hub model's name, or a hash of a folder's files: a folder can be trained anew under the same name."""
+    """Return a Hub model's name, or a hash of a folder's files: a folder can be trained anew under the same name."""
     if not Path(model).is_dir():
         return str(model)
     digests = []

@@ -26,7 +26,7 @@ from bertsmith.runs.record import stored_options
 from bertsmith.tracking.tracked import Tracked, check_installed
 from bertsmith.training.device import choose_device, choose_dtype
 from bertsmith.training.metrics_log import followed_by
-from bertsmith.training.plan import checked_exchange
+from bertsmith.training.plan import check_exchange
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ def join_processes(verb: str, options: RunOptions) -> Iterator[World]:
     """Join the processes of torchrun or --workers, if any. In the block, a Hub name keeps to one commit."""
     device = choose_device(options.device)
     dtype = choose_dtype(options.precision, device)
-    exchange = checked_exchange(options) if isinstance(options, ExchangeOptions) else None
+    exchange = check_exchange(options) if isinstance(options, ExchangeOptions) else None
     exchanges = exchange not in ("allreduce", "auto")
     with (
         torch.inference_mode(False),  # whatever block the caller is in
@@ -72,7 +72,7 @@ class Run(RunFolder[Result]):
         world: World,
     ) -> None:
         super().__init__(verb, options, fingerprints, kind, files, world)
-        self._trackers, self._following = _trackers(options), ExitStack()
+        self._trackers, self._log_listener = _trackers(options), ExitStack()
         self._tracked = Tracked(self._trackers, self.path, stored_options(options))
 
     def __enter__(self) -> Self:
@@ -83,7 +83,7 @@ class Run(RunFolder[Result]):
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
-            self._following.close()
+            self._log_listener.close()
             if error:
                 self._tracked.close("killed" if isinstance(error, KeyboardInterrupt) else "failed")
         finally:
@@ -92,7 +92,7 @@ class Run(RunFolder[Result]):
     def start(self) -> None:
         record_commits(self)
         if self.world.first:
-            self._following.enter_context(followed_by(self._tracked.follow))
+            self._log_listener.enter_context(followed_by(self._tracked.follow))
         super().start()
 
     def save(self, output: Output[Result] | None) -> Result:

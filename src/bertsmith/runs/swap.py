@@ -19,13 +19,13 @@ SWAP = ".bertsmith.swap"
 CONFIG_FILE = "config.json"
 
 
-def in_order(names: Iterable[str]) -> list[str]:
-    """Sorts files for arriving one by one: nothing opens a model without config.json, and run.json vouches for all."""
+def sort_files(names: Iterable[str]) -> list[str]:
+    """Sort files for arriving one by one: config.json, without which no model opens, and then run.json go last."""
     return sorted(names, key=lambda name: (name == RUN_FILE, name == CONFIG_FILE))
 
 
 def swap_in(source: Path, folder: Path, obsolete: Iterable[str]) -> None:
-    """Moves the files of `source` into `folder`, and removes both `source` and the `obsolete` files of `folder`."""
+    """Move the files of `source` into `folder`, and remove both `source` and the `obsolete` files of `folder`."""
     swap = folder / SWAP
     with explaining_full_disk(swap):
         (swap / "obsolete").mkdir(parents=True)
@@ -40,11 +40,11 @@ def swap_in(source: Path, folder: Path, obsolete: Iterable[str]) -> None:
 
 
 def complete_swap(folder: Path) -> None:
-    """Takes a swap that has begun to its end. Does nothing if there is none."""
+    """Finish a swap that has begun. Do nothing if there is none."""
     swap = folder / SWAP
     if (swap / "new").is_dir():
         obsolete = [file.name for file in (swap / "obsolete").iterdir()]
-        new = in_order(file.name for file in (swap / "new").iterdir() if file.is_file())
+        new = sort_files(file.name for file in (swap / "new").iterdir() if file.is_file())
         try:
             _switch_links(folder, [*obsolete, *new])
         except OSError as error:  # FAT, mounted buckets, and Windows for most users
@@ -63,6 +63,7 @@ def complete_swap(folder: Path) -> None:
 
 
 def _switch_links(folder: Path, names: Sequence[str]) -> None:
+    """Link each name through `current`, and then point that from the old files to the new."""
     swap = folder / SWAP
     current = swap / "current"
 

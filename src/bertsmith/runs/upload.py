@@ -23,8 +23,8 @@ from bertsmith.inference.manifest import MANIFEST
 from bertsmith.redaction import LOGIN, cause_without_secrets, without_secrets
 from bertsmith.report.card import CARD_FILE, is_sealed
 from bertsmith.runs.lock import locked
-from bertsmith.runs.record import RUN_FILE, checked_record
-from bertsmith.runs.swap import CONFIG_FILE, complete_swap, in_order, swap_in
+from bertsmith.runs.record import RUN_FILE, validate_record
+from bertsmith.runs.swap import CONFIG_FILE, complete_swap, sort_files, swap_in
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ S3 = ("s3", "s3a")
 
 
 def check_destination(url: str, out: Path) -> None:
-    """Looks at classes only: making a file system may already connect."""
+    """Refuse a URL that cannot work. Only classes are looked at, since making a file system may already connect."""
     option = f"--upload {without_secrets(url)}"
     if not url or re.match(r"(?!file:)\w{2,}:/(?!/)", url):
         raise InputError(f"{option} is not a URL. Give one such as s3://bucket/folder, or a local folder.")
@@ -53,10 +53,10 @@ def check_destination(url: str, out: Path) -> None:
             raise InputError(f"{option}: {nearest} is no folder. Choose another folder.")
 
 
-def upload(folder: Path, names: Sequence[str], url: str, ours: Set[str] = frozenset()) -> None:
-    """Copies the files in place of any earlier run there. `ours` has all the names that a run's files can have."""
+def upload(folder: Path, names: Sequence[str], url: str, run_files: Set[str] = frozenset()) -> None:
+    """Copy the files to `url`, in place of any earlier run. `run_files` has every name that a run can write."""
     try:
-        sent = _send(folder, names, _Destination(url), ours)
+        sent = _send(folder, names, _Destination(url), run_files)
     except Exception as error:  # each backend has exceptions of its own
         cause = cause_without_secrets(str(error), url) or type(error).__name__
         raise OSError(
@@ -88,26 +88,27 @@ class _Destination:
     def path(self, name: str) -> str:
         return f"{self.root.rstrip('/')}/{name}{self._query}"
 
-    def holds(self, name: str) -> bool:
+    def exists(self, name: str) -> bool:
         try:
             return bool(self.remote.exists(self.path(name)))
         except PermissionError:  # a place that can only be written to
             return False
 
-    def recorded(self, name: str) -> list[str]:
-        """Returns the files that a run.json there lists."""
+    def listed_files(self, name: str) -> list[str]:
+        """Return the files that a run.json at the destination lists."""
         with suppress(FileNotFoundError, ValueError):
-            return list(checked_record(json.loads(self.remote.cat_file(self.path(name)))).get("files", ()))
+            return list(validate_record(json.loads(self.remote.cat_file(self.path(name)))).get("files", ()))
         return []
 
-    def may_replace_card(self, ours: Path) -> bool:
+    def may_replace_card(self, card: Path) -> bool:
+        """Tell whether the destination has no model card, or one that bertsmith wrote."""
         try:
             content = self.remote.cat_file(self.path(CARD_FILE))
         except FileNotFoundError:
             return True
         except Exception:  # a place that can only be written to; each backend has exceptions of its own
             return False
-        return is_sealed(content) or (ours.exists() and content == ours.read_bytes())
+        return is_sealed(content) or (card.exists() and content == card.read_bytes())
 
     def put(self, file: Path, name: str) -> None:
         # Object stores, the asynchronous ones, have no folders: there makedirs would create a mistyped bucket.
@@ -123,58 +124,64 @@ class _Destination:
             self.remote.mv(self.path(old), self.path(new))
 
 
-def _send(folder: Path, names: Sequence[str], there: _Destination, ours: Set[str]) -> int:
-    if not isinstance(there.remote, LocalFileSystem):
-        names, held = _plan(folder, names, there, ours)
-        _send_remotely(folder, names, there, held)
+def _send(folder: Path, names: Sequence[str], destination: _Destination, run_files: Set[str]) -> int:
+    """Upload the files, and return their number. A local folder is locked, and changes at one instant."""
+    if not isinstance(destination.remote, LocalFileSystem):
+        names, existing = _plan(folder, names, destination, run_files)
+        _send_remotely(folder, names, destination, existing)
         return len(names)
-    with locked(destination := Path(there.root), "--upload"):
-        complete_swap(destination)
-        remove_partials(destination, "upload")
-        names, held = _plan(folder, names, there, ours)
-        with scratch_for(destination / "upload") as scratch:
+    with locked(local := Path(destination.root), "--upload"):
+        complete_swap(local)
+        remove_partials(local, "upload")
+        names, existing = _plan(folder, names, destination, run_files)
+        with scratch_for(local / "upload") as scratch:
             (copy := scratch / f"files{PARTIAL}").mkdir()
             for name in names:
                 sync(shutil.copyfile(folder / name, copy / name))
-            swap_in(copy, destination, held)
+            swap_in(copy, local, existing)
     return len(names)
 
 
-def _plan(folder: Path, names: Sequence[str], there: _Destination, ours: Set[str]) -> tuple[list[str], set[str]]:
-    """Returns the files to send, and those of the earlier model there. Refuses to replace anyone else's."""
+def _plan(
+    folder: Path, names: Sequence[str], destination: _Destination, run_files: Set[str]
+) -> tuple[list[str], set[str]]:
+    """Return the files to send, and those of the earlier model there. Refuse to replace anyone else's."""
     is_model = CONFIG_FILE in names
-    held = set(filter(there.holds, {*ours, *names})) if is_model else set()
-    if (CARD_FILE in names or CARD_FILE in held) and not there.may_replace_card(folder / CARD_FILE):
-        log.warning(f"{CARD_FILE} is not uploaded: {there.shown} may hold one that bertsmith did not write.")
-        names, held = [name for name in names if name != CARD_FILE], held - {CARD_FILE}
-    if RUN_FILE in held:  # the second is that of an upload which was cut short
-        earlier = {*there.recorded(RUN_FILE), *there.recorded(_partial(RUN_FILE))}
+    existing = set(filter(destination.exists, {*run_files, *names})) if is_model else set()
+    if (CARD_FILE in names or CARD_FILE in existing) and not destination.may_replace_card(folder / CARD_FILE):
+        log.warning(f"{CARD_FILE} is not uploaded: {destination.shown} may hold one that bertsmith did not write.")
+        names, existing = [name for name in names if name != CARD_FILE], existing - {CARD_FILE}
+    if RUN_FILE in existing:  # the second is that of an upload which was cut short
+        earlier = {*destination.listed_files(RUN_FILE), *destination.listed_files(_partial(RUN_FILE))}
     else:
-        earlier = held if MANIFEST in held else set()
+        earlier = existing if MANIFEST in existing else set()
     earlier |= {CARD_FILE, RUN_FILE} if earlier else {CARD_FILE}
-    if foreign := sorted((held - earlier) & {*names, ONNX_FILE, HEADS_FILE}):
+    if foreign := sorted((existing - earlier) & {*names, ONNX_FILE, HEADS_FILE}):
         raise FileExistsError(
             f"it holds {', '.join(foreign)}, of no run that bertsmith uploaded. Move that away, or choose another place"
         )
     # The manifest goes first, so that a second attempt knows what the first has left.
-    return in_order(sorted(names, key=lambda name: name != MANIFEST)), held & earlier
+    return sort_files(sorted(names, key=lambda name: name != MANIFEST)), existing & earlier
 
 
-def _send_remotely(folder: Path, names: Sequence[str], there: _Destination, held: Set[str]) -> None:
-    """An earlier model stays until all files have arrived. While they are renamed, there is no config.json."""
-    obsolete = held - set(names)
-    if not (held and there.can_remove):
+def _send_remotely(folder: Path, names: Sequence[str], destination: _Destination, existing: Set[str]) -> None:
+    """Upload under temporary names if an earlier model is there, which stays until all files have arrived.
+
+    While the files are renamed, there is no config.json.
+    """
+    obsolete = existing - set(names)
+    if not (existing and destination.can_remove):
         if stale := sorted(obsolete & {ONNX_FILE, HEADS_FILE}):
             raise FileExistsError(f"it holds another model's {stale[0]}. Remove that, or choose another place")
         for name in names:
-            there.put(folder / name, name)
+            destination.put(folder / name, name)
         return
     for name in names:
-        there.put(folder / name, _partial(name))
-    for name in [*held & {CONFIG_FILE}, *obsolete]:
-        there.remote.rm_file(there.path(name))
+        destination.put(folder / name, _partial(name))
+    for name in [*existing & {CONFIG_FILE}, *obsolete]:
+        destination.remote.rm_file(destination.path(name))
     for name in names:
-        there.move(_partial(name), name)
+        destination.move(_partial(name), name)
 
 
 def _partial(name: str) -> str:
@@ -182,6 +189,6 @@ def _partial(name: str) -> str:
 
 
 def _s3_settings() -> dict[str, Any]:
-    """s3fs tries five times, and botocore five times within each: over six minutes on an endpoint that is silent."""
+    """Limit the retries. s3fs tries five times, and botocore five within each: six minutes on a silent endpoint."""
     configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
     return {"config_kwargs": {"retries": {"total_max_attempts": 2}} | configured}

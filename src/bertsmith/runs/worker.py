@@ -1,4 +1,4 @@
-"""What each process of --workers runs: the launcher's call, whose end it writes beside it."""
+"""What each process of --workers runs: the launcher's call, whose outcome it writes to the same folder."""
 
 import json
 import logging
@@ -21,20 +21,21 @@ from bertsmith.training.interrupts import handling
 
 
 def main(folder: Path) -> None:
+    """Run the call that the launcher left in `folder`, and write its result or error there."""
     call, rank = read_json(folder / CALL_FILE), int(os.environ["RANK"])
-    end: dict[str, Any]
+    outcome: dict[str, Any]
     logs = logging_to_terminal(call["level"]) if call["to_terminal"] else _logging_to_launcher(call["level"], folder)
     with logs, standing_for(call["rows"]), handling([signal.SIGTERM], signal.default_int_handler):
         try:
             follow_launcher()
-            end = {"result": asdict(getattr(bertsmith, call["verb"])(**call["options"]))}
+            outcome = {"result": asdict(getattr(bertsmith, call["verb"])(**call["options"]))}
         except tuple(FAILURES.values()) as error:
             failure = next(name for name, kind in reversed(FAILURES.items()) if isinstance(error, kind))
-            end = {"failure": failure, "message": str(error), "notes": getattr(error, "__notes__", [])}
-    write_json(folder / f"{rank:03}.json", end)
+            outcome = {"failure": failure, "message": str(error), "notes": getattr(error, "__notes__", [])}
+    write_json(folder / f"{rank:03}.json", outcome)
 
 
-class _Records(logging.Formatter):
+class _JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return json.dumps([record.name, record.levelno, record.getMessage()])
 
@@ -43,7 +44,7 @@ class _Records(logging.Formatter):
 def _logging_to_launcher(level: int, folder: Path) -> Iterator[None]:
     os.environ.pop("FORCE_COLOR", None)  # a notebook sets it, and the progress bar would take its pipe for a terminal
     package, handler = logging.getLogger("bertsmith"), logging.FileHandler(folder / LOG_FILE)
-    handler.setFormatter(_Records())
+    handler.setFormatter(_JsonFormatter())
     package.setLevel(level or logging.DEBUG)  # 0 would ask this process's root logger
     package.addHandler(handler)
     yield

@@ -19,7 +19,7 @@ EVENTS_FOLDER, EVENTS_SUFFIX = "tensorboard", ".bertsmith"
 
 
 class Client(ABC):
-    """Any exception ends the tracking. Its text becomes the warning."""
+    """The interface to a tracker. Any exception ends the tracking, and its text becomes the warning."""
 
     module: ClassVar[str]
     package: ClassVar[str]  # its name for pip
@@ -37,7 +37,7 @@ class Client(ABC):
 
 
 class TensorBoard(Client):
-    """As torch's SummaryWriter writes, without the seconds that importing torch takes."""
+    """Writes event files as torch's SummaryWriter does, without the seconds that importing torch takes."""
 
     module = package = "tensorboard"
 
@@ -58,6 +58,8 @@ class TensorBoard(Client):
 
 
 class Comet(Client):
+    """Logs to Comet, with all of its automatic capturing turned off."""
+
     module, package = "comet_ml", "comet-ml"
     environment: ClassVar = {
         "COMET_DISABLE_AUTO_LOGGING": "1",
@@ -100,11 +102,11 @@ class Comet(Client):
 
 
 class MLflow(Client):
-    """MlflowClient adds none of the tags on user, source and git that `mlflow.start_run` does."""
+    """Logs through MlflowClient, which adds none of the user, source and git tags that `mlflow.start_run` does."""
 
     module, package = "mlflow", "mlflow-skinny"
     environment: ClassVar = {"MLFLOW_DISABLE_TELEMETRY": "true"}
-    LONGEST_NAME, LONGEST_VALUE = 250, 6000
+    MAX_NAME_LENGTH, MAX_VALUE_LENGTH = 250, 6000
 
     def __init__(self, out: Path, options: Mapping[str, str]) -> None:
         if not os.environ.get("MLFLOW_TRACKING_URI"):
@@ -118,22 +120,22 @@ class MLflow(Client):
         if not experiment:
             experiment = mlflow.set_experiment(os.environ.get("MLFLOW_EXPERIMENT_NAME") or "bertsmith").experiment_id
         self._run = self._client.create_run(experiment, run_name=out.name).info.run_id
-        params = [Param(name, value[: self.LONGEST_VALUE]) for name, value in options.items()]
+        params = [Param(name, value[: self.MAX_VALUE_LENGTH]) for name, value in options.items()]
         self._client.log_batch(self._run, params=params, synchronous=True)
 
     def log(self, points: Sequence[Point]) -> None:
         from mlflow.entities import Metric
 
         now = round(1000 * time.time())
-        metrics = [Metric(self._allowed(name), value, now, step) for name, value, step in points]
+        metrics = [Metric(self._sanitize(name), value, now, step) for name, value, step in points]
         self._client.log_batch(self._run, metrics=metrics, synchronous=True)
 
     def close(self, status: Status) -> None:
         self._client.set_terminated(self._run, status.upper())
 
-    def _allowed(self, name: str) -> str:
-        """Names hold users' labels and paths, and MLflow takes only those that are plain relative paths."""
-        parts = re.sub(r"[^\w./ -]", "_", name)[: self.LONGEST_NAME].split("/")
+    def _sanitize(self, name: str) -> str:
+        """Make a metric's name a plain relative path, as MLflow requires. Names can hold users' labels and paths."""
+        parts = re.sub(r"[^\w./ -]", "_", name)[: self.MAX_NAME_LENGTH].split("/")
         return "/".join(part for part in parts if part.strip("."))
 
 

@@ -30,7 +30,7 @@ PATIENCE_AFTER_FAILURE = 8  # less than --workers gives the first process when a
 
 
 class Relay:
-    """Nothing here raises: a failure is one warning, after which the tracker is left alone."""
+    """Sends a run's metrics to a client's process. It never raises: a failure is one warning, and ends the tracking."""
 
     def __init__(self, tracker: Tracker, out: Path, options: Mapping[str, str]) -> None:
         self._tracker = tracker
@@ -51,7 +51,7 @@ class Relay:
 
     @staticmethod
     def close(relays: Sequence["Relay"], status: Status) -> None:
-        """Side by side, so that their waits do not add up."""
+        """End all relays at once, so that their waits do not add up."""
         deadline = time.monotonic() + (PATIENCE if status == "finished" else PATIENCE_AFTER_FAILURE)
         for relay in relays:
             relay._write({"status": status})
@@ -68,13 +68,13 @@ class Relay:
         except OSError:
             self._end(PATIENCE_AFTER_FAILURE)
 
-    def _end(self, patience: float) -> None:
+    def _end(self, timeout: float) -> None:
         process, self._process = self._process, None
         if not process:
             return
         with suppress(OSError), process:
             try:
-                cause = process.communicate(timeout=patience)[0].decode(errors="replace")
+                cause = process.communicate(timeout=timeout)[0].decode(errors="replace")
                 if process.returncode:
                     self._warn(cause or f"Its client ended with status {process.returncode}")
             except subprocess.TimeoutExpired:
@@ -90,16 +90,16 @@ class Relay:
 
 
 def _serve(tracker: Tracker) -> None:
-    """In the client's process."""
+    """Pass the messages on standard input to the tracker's client. This runs in the client's process."""
     messages: SimpleQueue[dict[str, Any]] = SimpleQueue()
     pipe = os.fdopen(take_standard_input(), "rb")
 
     def listen() -> None:
-        """Keeps the pipe empty, however slow the client is."""
+        """Keep the pipe empty, however slow the client is."""
         with suppress(ValueError):  # a kill can cut a line short
             for line in pipe:
                 messages.put(json.loads(line))
-        messages.put({"status": "killed"})  # heard only if the run has not said otherwise
+        messages.put({"status": "killed"})  # counts only if the run has not said otherwise
         time.sleep(2 * PATIENCE)
         os._exit(1)
 
@@ -114,12 +114,12 @@ def _serve(tracker: Tracker) -> None:
 
 
 if __name__ == "__main__":
-    causes = os.dup(1)
+    error_pipe = os.dup(1)
     os.dup2(2, 1)  # what a client prints can hold its keys
     try:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as tempfile.tempdir:  # Comet leaves folders there
             _serve(cast(Tracker, sys.argv[1]))
     except Exception as error:  # each client has exceptions of its own
-        os.write(causes, (str(error) or type(error).__name__).encode(errors="replace")[:4096])
+        os.write(error_pipe, (str(error) or type(error).__name__).encode(errors="replace")[:4096])
         os._exit(1)  # without waiting for the client's threads and exit hooks
     os._exit(0)

@@ -15,16 +15,17 @@ log = logging.getLogger(__name__)
 
 
 def check_installed(trackers: Sequence[Tracker]) -> None:
+    """Refuse a tracker whose package is missing, without importing it."""
     for tracker in trackers:
-        found = find_spec(CLIENTS[tracker].module)
-        if not (found and found.origin):  # any folder of that name is found, with no origin
+        spec = find_spec(CLIENTS[tracker].module)
+        if not (spec and spec.origin):  # any folder of that name is found, with no origin
             raise InputError(
                 f"--track {tracker} needs a package that is not installed: pip install {CLIENTS[tracker].package}"
             )
 
 
 class Tracked:
-    """A resumed run is a new one to the trackers, and gets the whole log: so they may change, or have failed before."""
+    """A run's trackers. A resumed run is new to them and gets the whole log, so they may change between attempts."""
 
     def __init__(self, trackers: Sequence[Tracker], out: Path, options: Mapping[str, Any]) -> None:
         self._trackers, self._out, self._options = list(dict.fromkeys(trackers)), out, options
@@ -32,13 +33,14 @@ class Tracked:
         self._step = 0
 
     def follow(self, lines: Sequence[Mapping[str, float]]) -> None:
-        """The lines of metrics.jsonl, of which each round of a compression gives the earlier ones again."""
+        """Send the new lines of metrics.jsonl. Each round of a compression gives the earlier ones again."""
         new = [line for line in lines if line["step"] > self._step]
         self._send([(name, line[name], int(line["step"])) for line in new for name in line if name != "step"])
         self._step = int(new[-1]["step"]) if new else self._step
 
     def conclude(self, result: Mapping[str, Any]) -> None:
-        self._send([(name, value, self._step) for name, value in _figures("result", result)])
+        """Send the result's numbers, and end the run as finished."""
+        self._send([(name, value, self._step) for name, value in _flatten_numbers("result", result)])
         self.close("finished")
 
     def close(self, status: Status) -> None:
@@ -60,9 +62,10 @@ class Tracked:
         return [Relay(tracker, self._out, shown) for tracker in self._trackers]
 
 
-def _figures(name: str, value: Any) -> Iterator[tuple[str, float]]:
+def _flatten_numbers(name: str, value: Any) -> Iterator[tuple[str, float]]:
+    """Yield the numbers in a nested result, each under its path."""
     if isinstance(value, Mapping):
         for key, item in value.items():
-            yield from _figures(f"{name}/{key}", item)
+            yield from _flatten_numbers(f"{name}/{key}", item)
     elif isinstance(value, int | float):
         yield name, float(value)

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from bertsmith.distributed.world import State
+from bertsmith.distributed.world import State, split_state
 from bertsmith.inference.files import atomic, refuse_newer
 
 FORMAT_VERSION = 1
@@ -22,14 +22,15 @@ class DamagedError(Exception):
 
 
 def write_checkpoint(path: Path, states: Mapping[str, State]) -> None:
-    tensors = {name: value.contiguous() for name, value in flat(states).items() if isinstance(value, Tensor)}
-    values = {name: value for name, value in flat(states).items() if name not in tensors}
+    """Write the states of named components to one file, atomically."""
+    tensors, values = split_state(flatten_states(states))
     header = {"format_version": str(FORMAT_VERSION), "values": json.dumps(values)}
     with atomic(path) as file:
         save_file(tensors, file, header | {"checksum": _checksum(header, tensors)})  # from the tensors' own memory
 
 
 def read_checkpoint(path: Path) -> dict[str, State]:
+    """Read the states by component. Raise DamagedError if the file is truncated or its checksum is wrong."""
     try:
         with safe_open(path, "pt") as file:
             header = file.metadata() or {}
@@ -40,18 +41,20 @@ def read_checkpoint(path: Path) -> dict[str, State]:
         raise DamagedError(error) from error
     if header.pop("checksum", None) != _checksum(header, tensors):
         raise DamagedError("its checksum is wrong")
-    return nested(json.loads(header["values"]) | tensors)
+    return unflatten_states(json.loads(header["values"]) | tensors)
 
 
-def flat(states: Mapping[str, State]) -> State:
-    return {f"{part}/{name}": value for part, state in states.items() for name, value in state.items()}
+def flatten_states(states: Mapping[str, State]) -> State:
+    """Merge the components' states into one, under keys of the form component/name."""
+    return {f"{component}/{name}": value for component, state in states.items() for name, value in state.items()}
 
 
-def nested(values: State) -> dict[str, State]:
+def unflatten_states(values: State) -> dict[str, State]:
+    """Split a state by component: the inverse of `flatten_states`."""
     states: dict[str, State] = defaultdict(dict)
     for key, value in values.items():
-        part, _, name = key.partition("/")
-        states[part][name] = value
+        component, _, name = key.partition("/")
+        states[component][name] = value
     return states
 
 

@@ -16,11 +16,11 @@ from bertsmith.options import Precision
 
 log = logging.getLogger(__name__)
 
-LEAST_BF16_WIDTH = 256  # on a CPU, narrower models lose more in converting than they gain in products
+MIN_BF16_WIDTH = 256  # on a CPU, narrower models lose more in converting than they gain in products
 
 
 def choose_device(name: str) -> torch.device:
-    """Under torchrun, each process of a machine takes a GPU of its own."""
+    """Resolve --device. Under torchrun, each process of a machine takes a GPU of its own."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cuda" and "LOCAL_RANK" in os.environ:
@@ -34,8 +34,8 @@ def choose_device(name: str) -> torch.device:
 
 
 def choose_dtype(precision: Precision, device: torch.device, width: int = 0) -> torch.dtype:
-    """Without the model's `width`, auto is fp32 on every CPU: processes agree on that, whatever their processors."""
-    if precision == "auto" and device.type == "cpu" and BF16_IS_FASTER and width >= LEAST_BF16_WIDTH:
+    """Resolve --precision. Without the model's `width`, auto is fp32 on every CPU, so that all hosts agree."""
+    if precision == "auto" and device.type == "cpu" and BF16_IS_FASTER and width >= MIN_BF16_WIDTH:
         return torch.bfloat16
     if precision == "auto" and device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
@@ -44,11 +44,11 @@ def choose_dtype(precision: Precision, device: torch.device, width: int = 0) -> 
     return {"auto": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
 
 
-MOST_VARIANTS = 64  # of one function; torch's own 8 are too few for a model whose layers are pruned differently
+RECOMPILE_LIMIT = 64  # of one function; torch's own 8 are too few for a model whose layers are pruned differently
 
 
 class CompiledLayers:
-    """Layers of one shape share their code, so a deep model compiles as fast as a shallow one."""
+    """The encoder's layers under torch.compile. Layers of one shape share their code, so depth costs no time."""
 
     def __init__(self, encoder: Encoder) -> None:
         # Pretraining calls whole layers, and the other jobs call sublayers.
@@ -57,7 +57,7 @@ class CompiledLayers:
 
     @staticmethod
     def if_possible(encoder: Encoder, device: torch.device, dtype: torch.dtype) -> "CompiledLayers | None":
-        """Padded attention has other groups in every batch, and each would be compiled anew."""
+        """Compile the layers if FlashAttention can run. Padded attention would be recompiled for every batch."""
         attention = next(each for each in encoder.modules() if isinstance(each, Attention))
         if varlen.supports(device, dtype, attention.unit_size):
             return CompiledLayers(encoder)
@@ -66,12 +66,12 @@ class CompiledLayers:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Outside it the layers are plain, so evaluation, which is in fp32, compiles nothing."""
+        """Use the compiled layers in the block. Evaluation, which is in fp32, runs outside it and compiles nothing."""
         for module, forward in self._forwards.items():
             vars(module)["forward"] = forward
         try:
             # DDP gets its gradients between the layers as it is, and need not cut them up.
-            with torch._dynamo.config.patch(recompile_limit=MOST_VARIANTS, optimize_ddp=False):
+            with torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT, optimize_ddp=False):
                 yield
         finally:
             for module in self._forwards:

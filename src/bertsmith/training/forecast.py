@@ -17,7 +17,7 @@ from bertsmith.distributed.probes import measure_contention, measure_link
 from bertsmith.distributed.timing import BucketCost, timed
 from bertsmith.training.job import TrainingState
 from bertsmith.training.stepper import StepRunner
-from bertsmith.training.updates import Bucketed, TrainingSetup
+from bertsmith.training.updates import DDPUpdate, TrainingSetup
 
 PROBE_STEPS = 4
 NO_LINK = Link(latency=1e-4, bandwidth=1e9)  # for one process, whose forecasts must assume some latency
@@ -25,8 +25,8 @@ NO_LINK = Link(latency=1e-4, bandwidth=1e9)  # for one process, whose forecasts 
 Gradients = list[list[tuple[str, Tensor]]]  # by bucket
 
 
-class _Watched(Bucketed):
-    """DDP fills its buckets, and nothing is sent."""
+class _BucketRecorder(DDPUpdate):
+    """An update that records when DDP's buckets are ready, and sends nothing."""
 
     def _connect(self) -> None:
         super()._connect()
@@ -34,7 +34,7 @@ class _Watched(Bucketed):
         self.gradients: Gradients = []
         names = {parameter: name for name, parameter in self._model.module.named_parameters()}
 
-        def watch(_: None, bucket: dist.GradBucket) -> Future[Tensor]:  # type: ignore[name-defined]
+        def record(_: None, bucket: dist.GradBucket) -> Future[Tensor]:  # type: ignore[name-defined]
             self.arrivals.append(Moment(self._setting.device))
             self.gradients.append(
                 list(zip(map(names.__getitem__, bucket.parameters()), bucket.gradients(), strict=True))
@@ -43,31 +43,34 @@ class _Watched(Bucketed):
             future.set_result(bucket.buffer())
             return future
 
-        self._model.register_comm_hook(None, watch)
+        self._model.register_comm_hook(None, record)
 
-    def step(self, rate: float) -> None:
+    def step(self, lr: float) -> None:
         self.last_arrivals, self.last_gradients, self.arrivals, self.gradients = self.arrivals, self.gradients, [], []
-        super().step(rate)
+        super().step(lr)
 
 
 @dataclass(frozen=True)
 class Forecaster:
+    """Predicts a step's time under any exchange, link and number of processes."""
+
     work: Computation
-    optimizer: float  # the part of a step that a vote replaces
+    optimizer: float  # seconds of a step, which signSGD's vote replaces
     link: Link
     gradients: Gradients
     _costs: dict[tuple[str, int], list[BucketCost]] = field(default_factory=dict)
 
     @staticmethod
-    def fit(setting: TrainingSetup) -> "Forecaster":
-        world, steps, leads = setting.world, [], []
-        with StepRunner(setting, TrainingState(), _Watched) as stepper:
-            watched = stepper.update
-            assert isinstance(watched, _Watched)
-            stepper.trial()  # loads the kernels and touches the memory
+    def fit(setup: TrainingSetup) -> "Forecaster":
+        """Measure a few steps and the link. All processes must call it."""
+        world, steps, leads = setup.world, [], []
+        with StepRunner(setup, TrainingState(), _BucketRecorder) as stepper:
+            recorder = stepper.update
+            assert isinstance(recorder, _BucketRecorder)
+            stepper.time_step()  # loads the kernels and touches the memory
             for _ in range(PROBE_STEPS):
-                steps.append(stepper.trial())
-                leads.append([watched.last_arrivals[-1] - arrival for arrival in watched.last_arrivals])
+                steps.append(stepper.time_step())
+                leads.append([recorder.last_arrivals[-1] - arrival for arrival in recorder.last_arrivals])
         lead = [median(each) for each in zip(*leads, strict=True)]
         work = Computation(
             step=median(world.largest(step["step"]) for step in steps),
@@ -75,9 +78,10 @@ class Forecaster:
             contention=measure_contention(world) if stepper.device.type == "cpu" else None,
         )
         link = measure_link(world, stepper.device) if world.size > 1 else NO_LINK
-        return Forecaster(work, median(step["optimizer"] for step in steps), link, watched.last_gradients)
+        return Forecaster(work, median(step["optimizer"] for step in steps), link, recorder.last_gradients)
 
     def seconds(self, exchange: str, overlap: bool, processes: int, link: Link | None = None) -> float:
+        """Predict the time of one step, on the measured link unless another is given."""
         kind, _, argument = exchange.partition(":")
         if kind == "none":
             return self.work.step
@@ -95,9 +99,9 @@ class Forecaster:
         for name, gradient in (each for bucket in self.gradients for each in bucket):
             weights[name] = nn.Parameter(gradient.clone())
             weights[name].grad = gradient
-        part = SignVote(weights, wire) if exchange == "signsgd" else LocalSteps(weights, wire)
+        method = SignVote(weights, wire) if exchange == "signsgd" else LocalSteps(weights, wire)
         zeros = dict.fromkeys(weights, 0.0)
         for _ in range(2):  # the first loads the kernels
             with timed(wire, gradient.device) as work:
-                part.step(zeros, zeros) if isinstance(part, SignVote) else part.synchronize()
+                method.step(zeros, zeros) if isinstance(method, SignVote) else method.synchronize()
         return [work.cost()]

@@ -9,7 +9,10 @@ from types import FrameType
 
 @contextmanager
 def handling(signals: Sequence[int], handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
-    """Python gives signals to the main thread alone, and cannot put back a handler that it did not install."""
+    """Handle these signals in the block, where that is possible.
+
+    Python gives signals to the main thread alone, and cannot put back a handler that it did not install.
+    """
     with ExitStack() as restore:
         for number in signals:
             if threading.current_thread() is threading.main_thread() and signal.getsignal(number) is not None:
@@ -19,7 +22,10 @@ def handling(signals: Sequence[int], handler: Callable[[int, FrameType | None], 
 
 @contextmanager
 def deferred_interrupt() -> Iterator[Callable[[], bool]]:
-    """Yields whether a signal has come. The first raises KeyboardInterrupt when the block ends, a second at once."""
+    """Defer Ctrl-C and SIGTERM to the end of the block, and yield a function that tells whether one has come.
+
+    A second signal raises KeyboardInterrupt at once.
+    """
     interrupted = False
 
     def note(*_: object) -> None:

@@ -20,8 +20,10 @@ B = TypeVar("B")
 
 @dataclass
 class TrainingState:
+    """A training's plan and progress. Checkpoints store it under these field names."""
+
     planned_steps: int = 0
-    planned_tokens: int = 0  # in their place
+    planned_tokens: int = 0  # if set, the run's length is in tokens instead of steps
     exchange: str = "allreduce"
     overlap: bool = True
     steps: int = 0  # fewer than planned, if --patience ran out
@@ -34,7 +36,7 @@ class TrainingState:
 
     @property
     def planned(self) -> int:
-        """In the run's own unit, tokens or steps. Likewise `done` and `done_by_task`."""
+        """The run's length in its own unit, tokens or steps. `done` and `done_by_task` use the same unit."""
         return self.planned_tokens or self.planned_steps
 
     @property
@@ -46,35 +48,40 @@ class TrainingState:
         return self.tokens_by_task if self.planned_tokens else self.steps_by_task
 
     def figures(self) -> dict[str, Any]:
-        """As results name them."""
+        """Return the counts and speeds, under the names that results give them."""
         seconds = self.seconds if self.steps else math.inf
         speeds = {"examples_per_second": self.examples / seconds, "tokens_per_second": self.tokens / seconds}
         counts = {"steps": self.steps, "best_step": self.best_step, "train_seconds": self.seconds}
         return counts | speeds | {"exchange": self.exchange}
 
     def count(self, step: "Step[B]") -> None:
+        """Add a finished step to the counts."""
         self.steps += 1
         self.examples += step.examples
         self.tokens += step.tokens
-        # New dicts, since a trial's copy shares the old ones.
-        self.steps_by_task = _added(self.steps_by_task, step.tasks, 1)
-        self.tokens_by_task = _added(self.tokens_by_task, step.tasks, step.tokens)
+        # New dicts, since the copy for a timing run shares the old ones.
+        self.steps_by_task = _add_counts(self.steps_by_task, step.tasks, 1)
+        self.tokens_by_task = _add_counts(self.tokens_by_task, step.tasks, step.tokens)
 
 
-def _added(counts: dict[str, int], names: Sequence[str], amount: int) -> dict[str, int]:
+def _add_counts(counts: dict[str, int], names: Sequence[str], amount: int) -> dict[str, int]:
     return counts | {name: counts.get(name, 0) + amount for name in names}
 
 
 @dataclass(frozen=True)
 class Step(Generic[B]):
-    batches: Sequence[B]  # this process's micro-batches: at least one, if need be one that counts for nothing
-    examples: int  # of all processes, and likewise:
-    tokens: int
-    tasks: Sequence[str] = ()  # where steps differ in them; the job's other terms do not run
+    """The data of one optimizer step."""
+
+    batches: Sequence[B]  # this rank's micro-batches: at least one, if need be a dummy with zero loss
+    examples: int  # over all ranks
+    tokens: int  # over all ranks
+    tasks: Sequence[str] = ()  # the loss terms that this step runs; empty for all
 
 
 @dataclass(frozen=True)
 class Job(Generic[B]):
+    """What the loop needs for one kind of training: the network, its batches, its loss and its evaluation."""
+
     network: nn.Module  # holds `encoder` under that name
     encoder: Backbone
     token_ids: np.ndarray | None  # every id that the batches or the evaluation will look up; None for all
@@ -95,7 +102,7 @@ class Job(Generic[B]):
     between_evaluations: Callable[[TrainingState], int] | None = None  # in the run's unit, in place of an epoch
 
     def keep_used_rows(self) -> UsedRows | None:
-        """From now on only they are trained, and so only they are sent."""
+        """Replace the word embeddings by the rows that the data uses, so that only those are trained and exchanged."""
         return None if self.token_ids is None else UsedRows(self.encoder.embeddings, self.token_ids)
 
 
@@ -103,6 +110,7 @@ GPU_PASS_TOKENS = 16_384
 
 
 def usual_pass_tokens(device: torch.device) -> int:
+    """Return the default number of tokens in a micro-batch."""
     return PASS_TOKENS if device.type == "cpu" else GPU_PASS_TOKENS
 
 
@@ -114,7 +122,10 @@ def micro_batches(
     device: torch.device,
     pass_tokens: int | None = None,
 ) -> tuple[list[np.ndarray], bool]:
-    """And whether they count. The others wait for the gradient of a process without rows, so it makes one of zero."""
+    """Split this rank's share of a batch into micro-batches, and say whether their loss counts.
+
+    A rank with no rows gets a dummy row with zero loss, so that DDP's all-reduce does not hang.
+    """
     own = dealt(rows, lengths, world.rank, world.size)
     if not len(own):
         return [rows[:1]], False

@@ -9,7 +9,7 @@ from pathlib import Path
 from bertsmith.kernels.precision import reusing_memory
 from bertsmith.report.summary import describe
 from bertsmith.report.terminal import progress
-from bertsmith.training.checkpoints import ROUND, Checkpoints, Part
+from bertsmith.training.checkpoints import ROUND, Checkpoints, Stateful
 from bertsmith.training.interrupts import deferred_interrupt
 from bertsmith.training.job import TrainingState
 from bertsmith.training.metrics_log import MetricsLog
@@ -22,9 +22,9 @@ from bertsmith.training.weights import WORDS, Best, Weights
 log = logging.getLogger(__name__)
 
 LOG_EVERY = 10
-MOST_STEPS_BETWEEN_EVALUATIONS = 500
+MAX_EVAL_INTERVAL = 500
 
-Epochs = Callable[[float | None], float]  # from what `Job.prepare` returns
+Epochs = Callable[[float | None], float]  # the number of epochs, from the score that `Job.prepare` returns
 
 
 @dataclass(frozen=True)
@@ -41,45 +41,44 @@ class Stage:
 
 
 def train(
-    setting: TrainingSetup, out: Path, *, peak_lr: float, epochs: Epochs = lambda _: 0, stage: Stage | None = None
+    setup: TrainingSetup, out: Path, *, peak_lr: float, epochs: Epochs = lambda _: 0, stage: Stage | None = None
 ) -> TrainingState:
-    """Leaves the best weights in the network. `epochs` counts only if the options give no length of their own."""
-    job, options = setting.job, setting.options
+    """Run a job, and leave its best weights in the network. `epochs` counts only if the options give no length."""
+    job, options = setup.job, setup.options
     used_rows = job.keep_used_rows()
     with reusing_memory():
-        run = _Run(setting, out, epochs, stage)
-        outcome = run.stepper.outcome
-        if steps := outcome.planned_steps:
-            log.info(
-                f"Training for {steps:,} steps ({steps / job.steps_per_epoch:.3g} epochs) at a rate of {peak_lr:.2g}"
-            )
-        elif outcome.planned_tokens:
-            log.info(f"Training on {outcome.planned_tokens:,} tokens at a rate of {peak_lr:.2g}")
+        run = _Run(setup, out, epochs, stage)
+        state = run.stepper.outcome
+        if steps := state.planned_steps:
+            length = f"{steps:,} steps ({steps / job.steps_per_epoch:.3g} epochs)"
+            log.info(f"Training for {length} at a learning rate of {peak_lr:.2g}")
+        elif state.planned_tokens:
+            log.info(f"Training on {state.planned_tokens:,} tokens at a learning rate of {peak_lr:.2g}")
 
-        def rate(done: int) -> float:
-            return peak_lr * rate_share(options.schedule, options.warmup, done, outcome.planned)
+        def lr_at(done: int) -> float:
+            return peak_lr * rate_share(options.schedule, options.warmup, done, state.planned)
 
         with run.stepper:
-            run.take_steps(rate)
+            run.take_steps(lr_at)
 
-    if outcome.done < outcome.planned:
+    if state.done < state.planned:
         log.info(
-            f"Stopped early at step {outcome.steps:,}: no better score in {run.best.misses} evaluations (--patience)."
+            f"Stopped early at step {state.steps:,}: no better score in {run.best.misses} evaluations (--patience)."
         )
-    if outcome.planned and not run.best.step:
+    if state.planned and not run.best.step:
         log.warning("Training made the model worse, so its start is kept. Lower --lr, or train for longer.")
     if used_rows:
         decay = run.stepper.update.optimizer.idle_decay(WORDS)
-        used_rows.restore(math.prod(1 - rate(step) * decay for step in range(run.best.step)))
-    return replace(outcome, best_step=run.best.step)
+        used_rows.restore(math.prod(1 - lr_at(step) * decay for step in range(run.best.step)))
+    return replace(state, best_step=run.best.step)
 
 
 class _Run:
-    def __init__(self, setting: TrainingSetup, out: Path, epochs: Epochs, stage: Stage | None) -> None:
-        """From the latest checkpoint, or else from the start."""
-        job, options, world = setting.job, setting.options, setting.world
-        self._setting, self._stage, weights = setting, stage, Weights(job.network)
-        self.best, self._lines = Best(weights), stage.lines if stage else MetricsLog(out, world)
+    def __init__(self, setup: TrainingSetup, out: Path, epochs: Epochs, stage: Stage | None) -> None:
+        """Resume from the latest checkpoint, or else prepare the job and plan its steps."""
+        job, options, world = setup.job, setup.options, setup.world
+        self._setting, self._stage, weights = setup, stage, Weights(job.network)
+        self.best, self._log = Best(weights), stage.lines if stage else MetricsLog(out, world)
         self._checkpoints = Checkpoints(out, options.save_every, world, stage.series if stage else "")
         if saved := self._checkpoints.latest():
             plan = TrainingState(**saved["stepper"]["outcome"])
@@ -95,73 +94,75 @@ class _Run:
             start_score = job.prepare()
             if world.size > 1:  # processors round differently
                 weights.load_state_dict(world.broadcast(weights.state_dict()))
-            plan = make_plan(setting, epochs(start_score))
+            plan = make_plan(setup, epochs(start_score))
             if plan.planned:
                 self.best.offer(0, job.score_to_match())
 
-        self.stepper = StepRunner(setting, plan)
-        self._parts: dict[str, Part] = {
+        self.stepper = StepRunner(setup, plan)
+        self._components: dict[str, Stateful] = {
             "weights": weights,
             "best": self.best,
-            "log": self._lines,
+            "log": self._log,
             "stepper": self.stepper,
         }
-        for name, part in (self._parts | self.stepper.update.parts).items():
+        for name, component in (self._components | self.stepper.update.parts).items():
             if name in saved:
-                part.load_state_dict(saved[name])
+                component.load_state_dict(saved[name])
         if options.minutes or full_name(options.exchange) == "auto":  # the clock would decide otherwise next time
             self._save()
 
-    def take_steps(self, rate: Callable[[int], float]) -> None:
+    def take_steps(self, lr_at: Callable[[int], float]) -> None:
+        """Train until the plan is done or --patience runs out, with evaluations, logs and checkpoints."""
         job, options, world = self._setting.job, self._setting.options, self._setting.world
-        stepper, best, outcome = self.stepper, self.best, self.stepper.outcome
-        first = outcome.done
-        self._lines.begin()
-        with deferred_interrupt() as interrupted, progress("Training", outcome.planned - first) as show:
-            while (before := outcome.done) < outcome.planned and best.misses != options.patience:
+        stepper, best, state = self.stepper, self.best, self.stepper.outcome
+        first = state.done
+        self._log.begin()
+        with deferred_interrupt() as interrupted, progress("Training", state.planned - first) as show:
+            while (before := state.done) < state.planned and best.misses != options.patience:
                 # A signal reaches processes at different steps, or only one of them.
-                stops, saves = world.sum(interrupted(), world.first and self._checkpoints.due(outcome.steps))
+                stops, saves = world.sum(interrupted(), world.first and self._checkpoints.due(state.steps))
                 if stops or saves:
                     self._save()
                 if stops:
                     raise KeyboardInterrupt
-                stepper.step(rate(before))
-                step, metrics, evaluates = outcome.steps, {}, self._evaluates(before)
+                stepper.step(lr_at(before))
+                step, metrics, evaluates = state.steps, {}, self._should_evaluate(before)
                 if evaluates or step % LOG_EVERY == 0:
                     losses = stepper.mean_losses()
                     if evaluates:
-                        stepper.settle()
+                        stepper.sync_weights()
                         metrics = job.evaluate()
                         if step > job.unripe_steps:
                             best.offer(step, job.score(metrics))
                         if best.step == step:
                             job.when_best()
-                        log.info(f"Step {step:,}: {_described(losses)}; {describe(metrics)}")
-                    self._lines.add(self._place() | losses | {"lr": rate(before)} | metrics)
-                    show(min(outcome.done, outcome.planned) - first, f"step {step:,}, loss {losses['loss']:.4f}")
+                        log.info(f"Step {step:,}: {_format_losses(losses)}; {describe(metrics)}")
+                    self._log.add(self._position() | losses | {"lr": lr_at(before)} | metrics)
+                    show(min(state.done, state.planned) - first, f"step {step:,}, loss {losses['loss']:.4f}")
             best.restore()  # the last checkpoint needs only the best weights
-            self._checkpoints.save(outcome.steps, self._parts, differing={"stepper"})
+            self._checkpoints.save(state.steps, self._components, per_rank={"stepper"})
 
-    def _evaluates(self, before: int) -> bool:
-        """After the step that began when `before` was done."""
-        job, outcome, every = self._setting.job, self.stepper.outcome, self._setting.options.eval_every
-        if outcome.done >= outcome.planned:
+    def _should_evaluate(self, before: int) -> bool:
+        """Tell whether to evaluate after the step that began when `before` steps or tokens were done."""
+        job, state, every = self._setting.job, self.stepper.outcome, self._setting.options.eval_every
+        if state.done >= state.planned:
             return True
         if job.between_evaluations and not every:
-            between = job.between_evaluations(outcome)
-            return outcome.done // between > before // between
-        return outcome.steps % (every or min(job.steps_per_epoch, MOST_STEPS_BETWEEN_EVALUATIONS)) == 0
+            between = job.between_evaluations(state)
+            return state.done // between > before // between
+        return state.steps % (every or min(job.steps_per_epoch, MAX_EVAL_INTERVAL)) == 0
 
-    def _place(self) -> dict[str, float]:
-        stage, outcome = self._stage, self.stepper.outcome
+    def _position(self) -> dict[str, float]:
+        """Return the fields that locate a line of the log: the step, and the round or the tokens."""
+        stage, state = self._stage, self.stepper.outcome
         if stage:
-            return {"step": stage.steps_before + outcome.steps, "round": stage.number}
-        return {"step": outcome.steps} | ({"tokens": outcome.tokens} if outcome.tokens_by_task else {})
+            return {"step": stage.steps_before + state.steps, "round": stage.number}
+        return {"step": state.steps} | ({"tokens": state.tokens} if state.tokens_by_task else {})
 
     def _save(self) -> None:
         update = self.stepper.update
-        self._checkpoints.save(self.stepper.outcome.steps, self._parts | update.parts, update.differing)
+        self._checkpoints.save(self.stepper.outcome.steps, self._components | update.parts, update.per_rank)
 
 
-def _described(losses: dict[str, float]) -> str:
+def _format_losses(losses: dict[str, float]) -> str:
     return ", ".join(f"{name.removeprefix('loss/')} {value:.4f}" for name, value in losses.items())

@@ -20,7 +20,7 @@ _follower: ContextVar[Follower] = ContextVar("follower", default=lambda lines: N
 
 @contextmanager
 def followed_by(follower: Follower) -> Iterator[None]:
-    """It gets the lines that a log begins with, and then each new one, from every log that this block writes."""
+    """Send every log of the block to `follower`: first the lines that it begins with, then each new one."""
     token = _follower.set(follower)
     try:
         yield
@@ -29,7 +29,7 @@ def followed_by(follower: Follower) -> Iterator[None]:
 
 
 def logged(out: Path) -> list[dict[str, float]]:
-    """The lines of a run's file, for the first process."""
+    """Read a run's metrics.jsonl, which only rank 0 has."""
     return list(map(json.loads, (out / METRICS_FILE).read_bytes().splitlines()))
 
 
@@ -38,10 +38,11 @@ class MetricsLog:
         self._path, self._text, self._world = out / METRICS_FILE, bytearray(), world
 
     def take_up_file(self) -> None:
-        """What an earlier part of this run has just written stays."""
+        """Continue the file that an earlier stage of this run has written."""
         self._text = bytearray(self._path.read_bytes() if self._world.first else b"")
 
     def begin(self) -> None:
+        """Write the file anew from the lines so far, which drops those logged after the last checkpoint."""
         self._world.from_first(self._rewrite)
         _follower.get()(self.lines())
 

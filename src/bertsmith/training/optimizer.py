@@ -15,7 +15,7 @@ from bertsmith.errors import InputError
 from bertsmith.options import Schedule, TrainingOptions
 from bertsmith.training.checkpoints import DIVERGENCE_ADVICE
 
-# Each takes the share of the steps after warm-up that is done.
+# Each maps the progress after warm-up, from 0 to 1, to a multiple of the peak learning rate.
 DECAYS: dict[Schedule, Callable[[float], float]] = {
     "linear": lambda done: 1 - done,
     "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
@@ -26,9 +26,13 @@ DECAYS: dict[Schedule, Callable[[float], float]] = {
 
 
 def rate_share(schedule: Schedule, warmup: float, done: int, planned: int) -> float:
-    """In steps or in tokens. Warm-up starts from a rate of zero, as in transformers."""
-    rising = round(warmup * planned)
-    return done / rising if done < rising else DECAYS[schedule]((done - rising) / (planned - rising))
+    """Return the multiple of the peak learning rate after `done` steps or tokens. Warm-up starts from 0."""
+    warmup_length = round(warmup * planned)
+    return (
+        done / warmup_length
+        if done < warmup_length
+        else DECAYS[schedule]((done - warmup_length) / (planned - warmup_length))
+    )
 
 
 STEPS_BEFORE_SCALE_GROWS = 2000
@@ -38,16 +42,16 @@ MOMENTS = "step", "exp_avg", "exp_avg_sq"
 
 
 class Optimizer:
-    """On torch's function `adamw`. Its class imports torch's compiler, which takes longer than many a run's steps."""
+    """AdamW on torch's function `adamw`. torch's class imports the compiler, which takes longer than a short run."""
 
     def __init__(self, network: nn.Module, layers: int, options: TrainingOptions, *, scale_loss: bool) -> None:
         self._parameters = trainable(network)
         self._groups: dict[tuple[float, float], list[str]] = defaultdict(list)
-        self._shares = {name: options.layer_decay ** depth_below_head(name, layers) for name in self._parameters}
+        self._lr_scales = {name: options.layer_decay ** depth_below_head(name, layers) for name in self._parameters}
         # Biases and norms are vectors.
         self._decays = {name: options.weight_decay * (each.ndim > 1) for name, each in self._parameters.items()}
         for name in self._parameters:
-            self._groups[self._shares[name], self._decays[name]].append(name)
+            self._groups[self._lr_scales[name], self._decays[name]].append(name)
         self._state: dict[str, dict[str, Tensor]] = {}
         self._first_step = STEP_WITHOUT_CORRECTION if options.no_bias_correction else 0.0
         self._clip, self._scales_loss = options.clip, scale_loss
@@ -57,30 +61,31 @@ class Optimizer:
 
     @property
     def scale(self) -> Tensor:
-        """What the loss is multiplied by."""
+        """The loss scale."""
         return self._scale
 
     def idle_decay(self, name: str) -> float:
-        """The share of itself, per unit of rate, that a weight whose gradient is zero loses in a step."""
-        return self._shares.get(name, 0) * self._decays.get(name, 0)
+        """Return the fraction that a weight with a zero gradient loses in a step, per unit of learning rate."""
+        return self._lr_scales.get(name, 0) * self._decays.get(name, 0)
 
     def backward(self, loss: Tensor) -> None:
         (loss * self._scale).backward()
 
     @torch.no_grad()
-    def step(self, rate: float) -> None:
+    def step(self, lr: float) -> None:
+        """Unscale and clip the gradients, update the weights, and drop the gradients."""
         gradients = {name: each.grad for name, each in self._parameters.items() if each.grad is not None}
         norm = nn.utils.get_total_norm(gradients.values(), foreach=True) / self._scale
         excess = ((norm + 1e-6) / self._clip).clamp(min=1) if self._clip else 1
         # The fused kernel divides gradients by `grad_scale` as it reads them, and skips the step on `found_inf`.
         grad_scale, found_inf = self._scale * excess, (~norm.isfinite()).float() if self._scales_loss else None
-        for (share, decay), group in self._groups.items():
+        for (lr_scale, decay), group in self._groups.items():
             names = [name for name in group if name in gradients]
             steps, means, squares = ([self._moments(name)[key] for name in names] for key in MOMENTS)
             adamw(
                 [self._parameters[name] for name in names], [gradients[name] for name in names],
                 means, squares, [], steps,
-                fused=True, grad_scale=grad_scale, found_inf=found_inf, lr=rate * share, weight_decay=decay,
+                fused=True, grad_scale=grad_scale, found_inf=found_inf, lr=lr * lr_scale, weight_decay=decay,
                 beta1=0.9, beta2=0.999, eps=1e-8, amsgrad=False, maximize=False,
             )  # fmt: skip
         if self._scales_loss:
@@ -101,7 +106,7 @@ class Optimizer:
             self._finite_steps.copy_(state["finite_steps"].floor())  # it may be a mean over processes
 
     def _moments(self, name: str) -> dict[str, Tensor]:
-        """Made on first use."""
+        """Return a parameter's step count and moments, which are made on first use."""
         if name not in self._state:
             weight = self._parameters[name]
             step = torch.full((), self._first_step, dtype=torch.float32, device=weight.device)
@@ -115,20 +120,21 @@ class Optimizer:
             parameter.grad = None
 
     def _adapt_scale(self, finite: Tensor) -> None:
+        """Halve the loss scale after an overflow, and double it after enough steps without one."""
         self._finite_steps = (self._finite_steps + 1) * finite
         grows = self._finite_steps % STEPS_BEFORE_SCALE_GROWS == 0
         self._scale = self._scale * torch.where(finite, torch.where(grows, 2.0, 1.0), 0.5)
 
 
 class SignOptimizer(Optimizer):
-    """The processes' vote moves the weights, and AdamW's moments stay empty. Signs need no clipping."""
+    """signSGD: the ranks' vote moves the weights, and AdamW's moments stay empty. Signs need no clipping."""
 
     def idle_decay(self, name: str) -> float:
-        return 0  # all abstain
+        return 0  # every rank abstains on such a weight
 
-    def step_by(self, vote: SignVote, rate: float) -> None:
-        rates = {name: rate * share for name, share in self._shares.items()}
-        finite = vote.step(rates, self._decays, 1 / float(self._scale))
+    def step_by(self, vote: SignVote, lr: float) -> None:
+        lrs = {name: lr * lr_scale for name, lr_scale in self._lr_scales.items()}
+        finite = vote.step(lrs, self._decays, 1 / float(self._scale))
         self._drop_gradients()
         if self._scales_loss:
             self._adapt_scale(torch.tensor(finite, device=self._scale.device))
@@ -137,11 +143,12 @@ class SignOptimizer(Optimizer):
 
 
 def trainable(network: nn.Module) -> dict[str, nn.Parameter]:
+    """Return the parameters that need gradients and are not empty, by name."""
     return {name: weight for name, weight in network.named_parameters() if weight.requires_grad and weight.numel()}
 
 
 def depth_below_head(name: str, layers: int) -> int:
-    """0 for the head, 1 for the top layer, layers + 1 for the embeddings."""
-    if found := re.match(r"encoder\.layers\.(\d+)\.", name):
-        return layers - int(found[1])
+    """Return a weight's depth for layer-wise decay: 0 for the head, 1 for the top layer, layers + 1 for embeddings."""
+    if match := re.match(r"encoder\.layers\.(\d+)\.", name):
+        return layers - int(match[1])
     return layers + 1 if name.startswith("encoder.embeddings.") else 0

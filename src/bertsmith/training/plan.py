@@ -11,7 +11,7 @@ from bertsmith.options import ExchangeOptions
 from bertsmith.training.forecast import Forecaster
 from bertsmith.training.job import TrainingState
 from bertsmith.training.stepper import StepRunner
-from bertsmith.training.updates import Local, TrainingSetup, can_overlap, full_name
+from bertsmith.training.updates import LocalStepsUpdate, TrainingSetup, can_overlap, full_name
 
 log = logging.getLogger(__name__)
 
@@ -20,28 +20,29 @@ TRIAL_STEPS = 8
 AUTOMATIC = ("allreduce", "fp16", "powersgd:8")
 
 
-def checked_exchange(options: ExchangeOptions) -> str:
+def check_exchange(options: ExchangeOptions) -> str:
+    """Return the full name of --exchange. Refuse one that is unknown, or that cannot do --overlap."""
     name = full_name(options.exchange)
     if options.overlap and name != "auto" and not can_overlap(name):
         raise InputError(f"--exchange {name} needs all gradients at once, so it cannot overlap. Leave out --overlap.")
     return name
 
 
-def make_plan(setting: TrainingSetup, epochs: float) -> TrainingState:
-    """Clocks differ between processes, so that of process 0 decides."""
-    name, overlap = checked_exchange(setting.options), setting.options.overlap
+def make_plan(setup: TrainingSetup, epochs: float) -> TrainingState:
+    """Choose the exchange and the run's length. Clocks differ between ranks, so rank 0's decides."""
+    name, overlap = check_exchange(setup.options), setup.options.overlap
     if name == "auto":
-        size = setting.world.size
-        name, overlap = automatic(Forecaster.fit(setting), size, overlap) if size > 1 else ("allreduce", overlap)
+        size = setup.world.size
+        name, overlap = automatic(Forecaster.fit(setup), size, overlap) if size > 1 else ("allreduce", overlap)
     plan = TrainingState(exchange=name, overlap=can_overlap(name) and overlap is not False)
-    plan = TrainingState(**setting.world.broadcast(asdict(plan)))
-    if setting.job.planned_tokens:
-        return replace(plan, planned_tokens=setting.job.planned_tokens)
-    return replace(plan, **setting.world.broadcast({"planned_steps": _length(setting, plan, epochs)}))
+    plan = TrainingState(**setup.world.broadcast(asdict(plan)))
+    if setup.job.planned_tokens:
+        return replace(plan, planned_tokens=setup.job.planned_tokens)
+    return replace(plan, **setup.world.broadcast({"planned_steps": _length(setup, plan, epochs)}))
 
 
 def automatic(forecaster: Forecaster, processes: int, given: bool | None = None) -> tuple[str, bool]:
-    """The exchange and whether it overlaps, unless that is `given`."""
+    """Choose the exchange for --exchange auto, and whether it overlaps unless that is `given`."""
     modes = [(name, overlap) for name in AUTOMATIC for overlap in ((True, False) if given is None else (given,))]
     times = {mode: forecaster.seconds(*mode, processes) for mode in modes}
     name, overlap = choose(times)
@@ -55,20 +56,21 @@ def automatic(forecaster: Forecaster, processes: int, given: bool | None = None)
     return name, overlap
 
 
-def _length(setting: TrainingSetup, plan: TrainingState, epochs: float) -> int:
-    options = setting.options
+def _length(setup: TrainingSetup, plan: TrainingState, epochs: float) -> int:
+    """Return the number of steps, from --steps, --minutes or the epochs."""
+    options = setup.options
     if options.steps is not None:
         return options.steps
     if options.minutes is None:
-        return math.ceil((options.epochs or epochs) * setting.job.steps_per_epoch)
-    return max(1, round(60 * options.minutes / step_seconds(setting, plan)))  # the schedule needs a number of steps
+        return math.ceil((options.epochs or epochs) * setup.job.steps_per_epoch)
+    return max(1, round(60 * options.minutes / step_seconds(setup, plan)))  # the schedule needs a number of steps
 
 
-def step_seconds(setting: TrainingSetup, plan: TrainingState) -> float:
-    """From a few steps that change no weight."""
-    with StepRunner(setting, replace(plan)) as stepper:
-        seconds = median(setting.world.largest(stepper.trial()["step"]) for _ in range(TRIAL_STEPS))
-        if isinstance(local := stepper.update, Local) and local.every > 2:  # the median has none of its meetings
-            local.meet()
+def step_seconds(setup: TrainingSetup, plan: TrainingState) -> float:
+    """Measure a step's time, in a few steps that change no weight."""
+    with StepRunner(setup, replace(plan)) as stepper:
+        seconds = median(setup.world.largest(stepper.time_step()["step"]) for _ in range(TRIAL_STEPS))
+        if isinstance(local := stepper.update, LocalStepsUpdate) and local.every > 2:  # the median misses its syncs
+            local.synchronize()
             seconds += (local.cost.communicate + local.cost.decode) / local.every
     return seconds

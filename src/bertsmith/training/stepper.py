@@ -26,16 +26,16 @@ from bertsmith.training.updates import TrainingSetup, Update, update_for
 class StepRunner:
     """Takes optimizer steps, and keeps count of them in `outcome`."""
 
-    def __init__(self, setting: TrainingSetup, outcome: TrainingState, update: type[Update] | None = None) -> None:
-        self.outcome, self._setting, self.device = outcome, setting, setting.device
-        self._dtype = choose_dtype(setting.options.precision, self.device, setting.job.encoder.width)
-        update = update or update_for(outcome.exchange, setting.world)
-        self.update = update(setting, outcome, scale_loss=self._dtype == torch.float16)
-        encoder, self._compiled = setting.job.encoder, None
-        if setting.options.compile and isinstance(encoder, Encoder):
+    def __init__(self, setup: TrainingSetup, outcome: TrainingState, update: type[Update] | None = None) -> None:
+        self.outcome, self._setting, self.device = outcome, setup, setup.device
+        self._dtype = choose_dtype(setup.options.precision, self.device, setup.job.encoder.width)
+        update = update or update_for(outcome.exchange, setup.world)
+        self.update = update(setup, outcome, scale_loss=self._dtype == torch.float16)
+        encoder, self._compiled = setup.job.encoder, None
+        if setup.options.compile and isinstance(encoder, Encoder):
             self._compiled = CompiledLayers.if_possible(encoder, self.device, self._dtype)
         self._losses: list[Tensor] = []
-        self._idle = Counter[str]()  # of those steps, the ones in which a term did not run
+        self._idle = Counter[str]()  # by term, in how many of those steps it did not run
         self._phases: list[tuple[str, Moment, Moment]] | None = None
 
     def __enter__(self) -> Self:
@@ -44,7 +44,8 @@ class StepRunner:
     def __exit__(self, *_: object) -> None:
         self.update.closing.close()
 
-    def step(self, rate: float) -> None:
+    def step(self, lr: float) -> None:
+        """Run the job's next batch forward and backward, and update the weights."""
         job, update = self._setting.job, self.update
         loss = torch.zeros([len(job.terms)] if job.terms else [], device=self.device)
         with self._timed(), self._training(), self._compiled.in_use() if self._compiled else nullcontext():
@@ -52,19 +53,21 @@ class StepRunner:
             for number, batch in enumerate(step.batches, start=1):
                 with update.accumulating() if number < len(step.batches) else nullcontext():
                     with self._phase("forward"), computing_in(self._dtype, self.device):
-                        part = update.loss(batch) * self._setting.world.size  # exchanges take the mean, not the sum
+                        batch_loss = (
+                            update.loss(batch) * self._setting.world.size
+                        )  # exchanges take the mean, not the sum
                     with self._phase("backward"):
-                        update.optimizer.backward(part.sum())
-                loss += part.detach()
+                        update.optimizer.backward(batch_loss.sum())
+                loss += batch_loss.detach()
             with self._phase("optimizer"):
                 job.before_update()
-                update.step(rate)
+                update.step(lr)
         self._losses.append(loss)
         self._idle.update(name for name in job.terms if step.tasks and name not in step.tasks)
         self.outcome.count(step)
 
-    def trial(self) -> dict[str, float]:
-        """A step at a rate of zero changes no weight. Its seconds in this process, as a whole and by phase."""
+    def time_step(self) -> dict[str, float]:
+        """Time a step with a learning rate of zero. Return this rank's seconds, in total and by phase."""
         self._setting.world.sum(0)  # all start together
         self._phases = []
         with self._phase("step"):
@@ -74,12 +77,13 @@ class StepRunner:
             seconds[name] = seconds.get(name, 0.0) + (ended - started)
         return seconds
 
-    def settle(self) -> None:
+    def sync_weights(self) -> None:
+        """Make the weights equal on all ranks."""
         with self._timed():
-            self.update.settle()
+            self.update.sync_weights()
 
     def mean_losses(self) -> dict[str, float]:
-        """Since the last call: the loss, and each term over the steps in which it ran.
+        """Return the mean loss since the last call, and each term's mean over the steps in which it ran.
 
         Only here does the host wait for a GPU.
         """
@@ -96,9 +100,9 @@ class StepRunner:
         losses = torch.tensor([loss.tolist() for loss in self._losses])
         return {"outcome": asdict(self.outcome), "losses": losses, "idle": dict(self._idle)}
 
-    def load_state_dict(self, state: State) -> None:
-        """The outcome in it was needed earlier, to make this stepper."""
-        self._losses, self._idle = list(state["losses"].to(self.device, copy=True)), Counter(state.get("idle", {}))
+    def load_state_dict(self, saved: State) -> None:
+        """Restore the running losses. The caller has read the counts already, to construct this runner."""
+        self._losses, self._idle = list(saved["losses"].to(self.device, copy=True)), Counter(saved.get("idle", {}))
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
@@ -117,17 +121,17 @@ class StepRunner:
 
     @contextmanager
     def _training(self) -> Iterator[None]:
-        """Dropout is on and depends on (seed, step, process) alone. The caller's generators are left as they were."""
-        setting = self._setting
-        seeds = np.random.SeedSequence([setting.seed, self.outcome.steps]).generate_state(setting.world.rank + 1)
+        """Turn dropout on, seeded by (seed, step, rank) alone. The caller's generators are left as they were."""
+        setup = self._setting
+        seeds = np.random.SeedSequence([setup.seed, self.outcome.steps]).generate_state(setup.world.rank + 1)
         on_gpu = self.device.type == "cuda"
         generator = torch.cuda.default_generators[self.device.index] if on_gpu else torch.default_generator
-        state = generator.get_state()
+        previous = generator.get_state()
         generator.manual_seed(int(seeds[-1]))
-        setting.job.network.train()
+        setup.job.network.train()
         try:
             with torch.enable_grad():
                 yield
         finally:
-            setting.job.network.eval()
-            generator.set_state(state)
+            setup.job.network.eval()
+            generator.set_state(previous)

@@ -18,7 +18,7 @@ from bertsmith.distributed.timing import StepCost, Timed, step_cost, timed
 from bertsmith.distributed.world import World
 from bertsmith.errors import InputError
 from bertsmith.options import EXCHANGE_NAMES, TrainingOptions
-from bertsmith.training.checkpoints import Part
+from bertsmith.training.checkpoints import Stateful
 from bertsmith.training.job import Job, TrainingState
 from bertsmith.training.optimizer import Optimizer, SignOptimizer, trainable
 
@@ -38,43 +38,43 @@ class TrainingSetup:
 
 
 class Update:
-    """By itself, that of a process that exchanges nothing."""
+    """The update of a single process, and the base of those that exchange gradients or weights."""
 
-    optimizer_kind = Optimizer
+    optimizer_class = Optimizer
     in_backward = False  # whether the exchange is over when the backward pass returns
-    differing = frozenset({"stepper", "exchange"})  # the parts of a checkpoint that each process has of its own
+    per_rank = frozenset({"stepper", "exchange"})  # the checkpoint's components that differ between ranks
 
-    def __init__(self, setting: TrainingSetup, plan: TrainingState, *, scale_loss: bool) -> None:
-        job, self._setting, self._plan, self._scales_loss = setting.job, setting, plan, scale_loss
-        self.optimizer = self.optimizer_kind(
-            job.network, len(job.encoder.layers), setting.options, scale_loss=scale_loss
+    def __init__(self, setup: TrainingSetup, plan: TrainingState, *, scale_loss: bool) -> None:
+        job, self._setting, self._plan, self._scales_loss = setup.job, setup, plan, scale_loss
+        self.optimizer = self.optimizer_class(
+            job.network, len(job.encoder.layers), setup.options, scale_loss=scale_loss
         )
         self.loss: Callable[[Any], Tensor] = job.loss
-        self.parts: dict[str, Part] = {"optimizer": self.optimizer}  # for checkpoints
+        self.parts: dict[str, Stateful] = {"optimizer": self.optimizer}  # for checkpoints
         self.closing = ExitStack()
         self._connect()
 
     def _connect(self) -> None:
-        pass
+        """Set up the exchange with the other ranks."""
 
     @property
     def cost(self) -> StepCost:
-        """Of the last step's exchange. Asking waits for a GPU."""
+        """The cost of the last step's exchange. Reading it waits for a GPU."""
         return StepCost()
 
     def accumulating(self) -> AbstractContextManager[None]:
-        """Around all micro-batches but a step's last."""
+        """Return the context for all of a step's micro-batches but the last."""
         return nullcontext()
 
-    def step(self, rate: float) -> None:
-        self.optimizer.step(rate)  # which clips: after any exchange, not before
+    def step(self, lr: float) -> None:
+        self.optimizer.step(lr)  # which clips: after any exchange, not before
 
-    def settle(self) -> None:
-        """Afterwards all processes have the same weights."""
+    def sync_weights(self) -> None:
+        """Make the weights equal on all ranks, if they can differ."""
 
 
 class _Loss(nn.Module):
-    """DDP must see the forward pass, and only the job knows how to call its network."""
+    """The job's loss as a module. DDP must see the forward pass, and only the job knows how to call its network."""
 
     def __init__(self, job: Job[Any]) -> None:
         super().__init__()
@@ -84,8 +84,8 @@ class _Loss(nn.Module):
         return self._loss(batch)
 
 
-class Bucketed(Update):
-    """On DDP, for a subclass to give it a hook."""
+class DDPUpdate(Update):
+    """An update through DDP. A subclass registers the communication hook."""
 
     in_backward = True
 
@@ -108,7 +108,9 @@ class Bucketed(Update):
         return self._model.no_sync()
 
 
-class Exchanged(Bucketed):
+class HookUpdate(DDPUpdate):
+    """Averages gradients through `GradientExchange`, during the backward pass."""
+
     def _connect(self) -> None:
         super()._connect()
         self._exchange = self.parts["exchange"] = GradientExchange(
@@ -126,40 +128,44 @@ class Exchanged(Bucketed):
         return self._exchange.last_step
 
 
-class _Wired(Update):
-    """Without DDP: a subclass has a wire of its own."""
+class _DirectUpdate(Update):
+    """An update without DDP, which calls the collectives itself."""
 
     def _connect(self) -> None:
         assert self._setting.world.gradients
         self._wire = Wire(self._setting.world.gradients)
-        self._works: list[Timed] = []
+        self._timings: list[Timed] = []
 
     @property
     def cost(self) -> StepCost:
-        return step_cost(self._wire, self._works)
+        return step_cost(self._wire, self._timings)
 
     @contextmanager
     def _exchanging(self) -> Iterator[None]:
-        with timed(self._wire, self._setting.device) as work:
+        with timed(self._wire, self._setting.device) as timing:
             yield
-        self._works = [work]
+        self._timings = [timing]
 
 
-class Voted(_Wired):
-    optimizer_kind = SignOptimizer
+class SignVoteUpdate(_DirectUpdate):
+    """signSGD with majority vote."""
+
+    optimizer_class = SignOptimizer
     optimizer: SignOptimizer
 
     def _connect(self) -> None:
         super()._connect()
         self._vote = self.parts["exchange"] = SignVote(trainable(self._setting.job.network), self._wire)
 
-    def step(self, rate: float) -> None:
+    def step(self, lr: float) -> None:
         with self._exchanging():
-            self.optimizer.step_by(self._vote, rate)
+            self.optimizer.step_by(self._vote, lr)
 
 
-class Local(_Wired):
-    differing = Update.differing | {"weights", "optimizer"}
+class LocalStepsUpdate(_DirectUpdate):
+    """Each rank trains alone, and the ranks synchronize their weights every few steps."""
+
+    per_rank = Update.per_rank | {"weights", "optimizer"}
 
     def _connect(self) -> None:
         super()._connect()
@@ -168,34 +174,35 @@ class Local(_Wired):
 
     @property
     def cost(self) -> StepCost:
-        """All of a meeting's computing counts as decoding."""
+        """The cost of the last synchronization, all of whose computing counts as decoding."""
         cost = super().cost
         return replace(cost, encode=0.0, decode=cost.encode + cost.decode)
 
-    def step(self, rate: float) -> None:
-        super().step(rate)
-        self._works = []
+    def step(self, lr: float) -> None:
+        super().step(lr)
+        self._timings = []
         if (self._plan.steps + 1) % self.every == 0:
-            self.meet()
+            self.synchronize()
 
-    def settle(self) -> None:
+    def sync_weights(self) -> None:
         if self._plan.steps % self.every:
-            self.meet()
+            self.synchronize()
 
-    def meet(self) -> None:
+    def synchronize(self) -> None:
         with self._exchanging():
             self._outer.synchronize()
 
 
-OWN_UPDATES: dict[str, type[Update]] = {"none": Update, "signsgd": Voted, "local": Local}
+OWN_UPDATES: dict[str, type[Update]] = {"none": Update, "signsgd": SignVoteUpdate, "local": LocalStepsUpdate}
 
 
 def update_for(exchange: str, world: World) -> type[Update]:
-    return OWN_UPDATES.get(exchange.partition(":")[0], Exchanged) if world.gradients else Update
+    """Return the class of update for an exchange."""
+    return OWN_UPDATES.get(exchange.partition(":")[0], HookUpdate) if world.gradients else Update
 
 
 def full_name(exchange: str) -> str:
-    """With its argument spelled out. A wrong name or argument is refused."""
+    """Return an exchange's name with its default argument spelled out. Refuse a wrong name or argument."""
     kind, colon, argument = exchange.strip().lower().partition(":")
     if kind in exchanges.EXCHANGES:
         return exchanges.parse(kind + colon + argument).name
@@ -210,4 +217,5 @@ def full_name(exchange: str) -> str:
 
 
 def can_overlap(exchange: str) -> bool:
+    """Tell whether an exchange can run during the backward pass."""
     return exchange.partition(":")[0] in exchanges.EXCHANGES and exchanges.parse(exchange).overlaps

@@ -15,7 +15,7 @@ WORDS = "encoder.embeddings.words.weight"
 
 
 class UsedRows(nn.Module):
-    """Stands in for the word embeddings. The other rows never have a gradient, so AdamW would only decay them."""
+    """The word embeddings' rows that the data uses. The others get no gradient, so AdamW would only decay them."""
 
     def __init__(self, embeddings: WordEmbeddings, token_ids: np.ndarray) -> None:
         super().__init__()
@@ -33,7 +33,7 @@ class UsedRows(nn.Module):
 
     @torch.no_grad()
     def restore(self, decay: float) -> None:
-        """Puts the whole table back. `decay` is the product of 1 - rate * weight decay over the steps taken."""
+        """Put the whole table back. `decay` is the product of 1 - lr * weight decay over the steps taken."""
         embeddings, words = self._replaced
         embeddings.words = words
         if self.weight.requires_grad:
@@ -41,6 +41,8 @@ class UsedRows(nn.Module):
 
 
 class Weights:
+    """A network's trainable parameters and its buffers, as a component of a checkpoint."""
+
     def __init__(self, network: nn.Module) -> None:
         self._live = {name: each.detach() for name, each in [*trainable(network).items(), *network.named_buffers()]}
 
@@ -64,13 +66,14 @@ class Best:
         self._copies: dict[str, Tensor] = {}
 
     def offer(self, step: int, score: float) -> None:
+        """Keep a copy of the current weights, if their score is the best so far."""
         self.misses = 0 if score > self._score or not step else self.misses + 1
         if score >= self._score:
             self.step, self._score = step, score
             self._keep(self._weights.state_dict())
 
     def restore(self) -> None:
-        """Makes the best weights the live ones, and lets go of their copy."""
+        """Load the best weights into the network, and free their copy."""
         if self._copies:
             self._weights.load_state_dict(self._copies)
             self._copies.clear()

@@ -14,6 +14,8 @@ Scale = float | Tensor  # of the loss: a tensor where the host would have to wai
 
 @dataclass(frozen=True)
 class Bucket:
+    """One of DDP's gradient buckets."""
+
     buffer: Tensor  # flat
     gradients: dict[str, Tensor]  # views of the buffer, by parameter name
     used: Set[str]  # the parameters that got a gradient in this process
@@ -21,19 +23,22 @@ class Bucket:
 
 
 class Exchange:
+    """A way to average gradients over the ranks."""
+
     def __init__(self, wire: Wire, parameters: Mapping[str, Tensor], seed: int) -> None:
         self.wire = wire
         self.state: dict[str, Tensor] = {}
         self.steps = 0  # counted by those that have a state
 
     def reduce(self, bucket: Bucket, scale: Scale) -> None:
-        """The gradients come multiplied by the loss scale, and leave so."""
+        """Replace the bucket's gradients by their mean over the ranks. They keep their loss `scale`."""
         raise NotImplementedError
 
     def run(self, bucket: Bucket, scale: Scale) -> Timed:
-        with timed(self.wire, bucket.buffer.device) as work:
+        """Reduce a bucket, and time that."""
+        with timed(self.wire, bucket.buffer.device) as timing:
             self.reduce(bucket, scale)
-        return work
+        return timing
 
 
 class AllReduce(Exchange):
@@ -42,6 +47,8 @@ class AllReduce(Exchange):
 
 
 class ParameterServer(Exchange):
+    """Sums the gradients on rank 0, which broadcasts their mean."""
+
     def reduce(self, bucket: Bucket, scale: Scale) -> None:
         for part in self.wire.gather(bucket.buffer.div_(self.wire.size))[1:]:
             bucket.buffer.add_(part)
@@ -49,6 +56,8 @@ class ParameterServer(Exchange):
 
 
 class Cast(Exchange):
+    """All-reduces the gradients in 16 bits."""
+
     def __init__(self, wire: Wire, parameters: Mapping[str, Tensor], seed: int, *, dtype: torch.dtype) -> None:
         super().__init__(wire, parameters, seed)
         self._message = torch.empty(0, dtype=dtype, device=next(iter(parameters.values())).device)

@@ -18,7 +18,7 @@ from bertsmith.kernels.attention import send
 
 
 class ErrorFeedback(Exchange):
-    """A step writes its state to `spare`, and the two change places after the last bucket.
+    """The base of lossy exchanges. A step writes its state to `spare`, and the two swap after the last bucket.
 
     Before that the old state is copied over the new, if any bucket was not finite or no process used the parameter.
     """
@@ -33,7 +33,7 @@ class ErrorFeedback(Exchange):
         self._finite: list[Tensor] = []  # by bucket
 
     def compress(self, gradients: dict[str, Tensor], used: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-        """Overwrites the contiguous fp32 `gradients`. Returns the sum of all `used`, and whether all is finite."""
+        """Exchange contiguous fp32 `gradients` in place. Return the sum of all `used`, and whether all is finite."""
         raise NotImplementedError
 
     def reduce(self, bucket: Bucket, scale: Scale) -> None:
@@ -64,43 +64,46 @@ class ErrorFeedback(Exchange):
         return finite
 
     def keep(self, name: str, *others: str) -> None:
-        """The parameter's spare residual is its next state, with the spare tensors under these other keys."""
-        self._written |= dict.fromkeys([residual(name), *others], name)
+        """Mark the parameter's spare residual, and the spare tensors under the `others` keys, as its next state."""
+        self._written |= dict.fromkeys([residual_key(name), *others], name)
 
     def commit(self) -> None:
+        """Make the spare state the current one, except for unused parameters or after an overflow."""
         finite = torch.stack(self._finite).all()
-        void = dict(zip(self._idle, torch.stack(list(self._idle.values())) | ~finite, strict=True))
+        discard = dict(zip(self._idle, torch.stack(list(self._idle.values())) | ~finite, strict=True))
         for key, name in self._written.items():
             old, new = self.state[key], self.spare[key]
-            if possibly(void[name]):
-                torch.where(void[name], old, new, out=new)
+            if possibly(discard[name]):
+                torch.where(discard[name], old, new, out=new)
             self.state[key], self.spare[key] = new, old
         self.steps += possibly(finite)
         self._written, self._idle, self._finite = {}, {}, []
 
-    def corrected(self, name: str, gradient: Tensor, scale: float) -> Tensor:
-        """Gradient plus residual, free of the loss scale, where the next residual will be."""
-        return torch.add(self.state[residual(name)], gradient, alpha=1 / scale, out=self.spare[residual(name)])
+    def add_residual(self, name: str, gradient: Tensor, scale: float) -> Tensor:
+        """Compute unscaled gradient plus residual, in the tensor that will hold the next residual."""
+        return torch.add(self.state[residual_key(name)], gradient, alpha=1 / scale, out=self.spare[residual_key(name)])
 
     def key(self, name: str) -> int:
-        """Seeds this step's draws for a parameter, alike in every process."""
+        """Return the seed of this step's draws for a parameter, which is the same on every rank."""
         return digest(self._seed, self.steps, name)
 
 
 def possibly(flag: Tensor) -> bool:
-    """A CPU can skip work that a false flag would mask. To ask a GPU, the host would have to wait."""
+    """Tell whether a flag may be true. On a GPU the answer is always yes, since reading it would make the host wait."""
     return not flag.is_cpu or bool(flag)
 
 
-def residual(name: str) -> str:
+def residual_key(name: str) -> str:
+    """Return the state's key for a parameter's residual."""
     return f"{name}:residual"
 
 
 def zero_residuals(parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {residual(name): each.new_zeros(each.shape, dtype=torch.float32) for name, each in parameters.items()}
+    return {residual_key(name): each.new_zeros(each.shape, dtype=torch.float32) for name, each in parameters.items()}
 
 
 def digest(*values: object) -> int:
+    """Hash values to 63 bits, alike in every process."""
     return int.from_bytes(hashlib.blake2b(repr(values).encode(), digest_size=8).digest()) >> 1
 
 
@@ -108,8 +111,8 @@ def all_finite(tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat([tensor.flatten() for tensor in tensors]).isfinite().all()
 
 
-def sum_together(wire: Wire, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Each tensor's sum over the processes, in one collective."""
+def all_reduce_coalesced(wire: Wire, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Sum each tensor over the ranks, in one collective."""
     message = wire.all_reduce(torch.cat([tensor.flatten() for tensor in tensors]))
     parts = message.split([tensor.numel() for tensor in tensors])
     return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]

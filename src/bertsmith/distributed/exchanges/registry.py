@@ -18,11 +18,12 @@ from bertsmith.kernels.codecs.selection import take_by_bisection, take_largest
 Arguments = tuple[float, ...]
 
 
-def no_argument(text: str) -> Arguments:
+def _parse_nothing(text: str) -> Arguments:
+    """Refuse any argument. Like the parsers below, it raises a ValueError that says what is expected."""
     raise ValueError("no argument")
 
 
-def fraction(text: str) -> Arguments:
+def _parse_fraction(text: str) -> Arguments:
     try:
         if 0 < float(text) <= 1:
             return (float(text),)
@@ -31,7 +32,7 @@ def fraction(text: str) -> Arguments:
     raise ValueError("the fraction of elements to send, above 0 and at most 1")
 
 
-def rank_and_dense_steps(text: str) -> Arguments:
+def _parse_rank(text: str) -> Arguments:
     numbers = [int(part) if part.strip().isdecimal() else -1 for part in text.split(",")]
     if len(numbers) > 2 or numbers[0] < 1 or numbers[-1] < 0:
         raise ValueError("a rank of 1 or more, then optionally a comma and a number of dense steps to take first")
@@ -40,8 +41,10 @@ def rank_and_dense_steps(text: str) -> Arguments:
 
 @dataclass(frozen=True)
 class Method:
+    """An exchange's constructor, and the parser and default of its arguments."""
+
     build: Callable[..., Exchange]
-    read: Callable[[str], Arguments] = no_argument
+    read: Callable[[str], Arguments] = _parse_nothing
     default: Arguments = ()
     overlaps: bool = True
 
@@ -51,11 +54,11 @@ EXCHANGES = {
     "fp16": Method(partial(Cast, dtype=torch.float16)),
     "bf16": Method(partial(Cast, dtype=torch.bfloat16)),
     "ps": Method(ParameterServer),
-    "powersgd": Method(PowerSGD, rank_and_dense_steps, (4,)),
-    "topk": Method(partial(TopK, take=take_largest), fraction, (0.01,)),
-    "topk-global": Method(GlobalTopK, fraction, (0.01,), overlaps=False),
-    "mstopk": Method(partial(TopK, take=take_by_bisection), fraction, (0.01,)),
-    "randomk": Method(RandomK, fraction, (0.1,)),
+    "powersgd": Method(PowerSGD, _parse_rank, (4,)),
+    "topk": Method(partial(TopK, take=take_largest), _parse_fraction, (0.01,)),
+    "topk-global": Method(GlobalTopK, _parse_fraction, (0.01,), overlaps=False),
+    "mstopk": Method(partial(TopK, take=take_by_bisection), _parse_fraction, (0.01,)),
+    "randomk": Method(RandomK, _parse_fraction, (0.1,)),
 }
 NOT_FOR_THE_HOOK = {
     "signsgd": "replaces the optimizer",
@@ -66,12 +69,14 @@ NOT_FOR_THE_HOOK = {
 
 @dataclass(frozen=True)
 class Choice:
+    """An exchange with its arguments."""
+
     kind: str
     arguments: Arguments
 
     @property
     def name(self) -> str:
-        """With its argument spelled out, and in one way only."""
+        """The canonical name, with the arguments spelled out."""
         return f"{self.kind}:{','.join(map(str, self.arguments))}".removesuffix(":")
 
     @property
@@ -83,6 +88,7 @@ class Choice:
 
 
 def parse(name: str) -> Choice:
+    """Parse a name such as powersgd:4. Refuse an unknown exchange or a wrong argument."""
     kind, colon, text = str(name).partition(":")
     choices = f"Choose from {', '.join(Choice(each, method.default).name for each, method in EXCHANGES.items())}."
     if kind in NOT_FOR_THE_HOOK:
@@ -91,18 +97,18 @@ def parse(name: str) -> Choice:
         raise InputError(f"There is no exchange {name!r}. {choices}")
     try:
         return Choice(kind, EXCHANGES[kind].read(text) if colon else EXCHANGES[kind].default)
-    except ValueError as wanted:
-        raise InputError(f"The exchange {kind} takes {wanted}; found {text!r}. {choices}") from None
+    except ValueError as expected:
+        raise InputError(f"The exchange {kind} takes {expected}; found {text!r}. {choices}") from None
 
 
 def dry_run(name: str, buckets: Sequence[Sequence[tuple[str, Tensor]]], size: int) -> list[BucketCost]:
-    """What each bucket of named gradients costs one of `size` processes in a long run. Nothing is sent."""
+    """Measure what each bucket of named gradients costs one of `size` ranks in a long run. Nothing is sent."""
     choice = parse(name)
-    choice = replace(choice, arguments=choice.arguments[:1])  # past PowerSGD's dense steps
+    choice = replace(choice, arguments=choice.arguments[:1])  # without PowerSGD's dense steps
     exchange = choice.build(DryWire(size), {key: each for bucket in buckets for key, each in bucket if each.numel()}, 0)
 
     def step() -> list[BucketCost]:
-        copies = [_copy(bucket, last=place == len(buckets)) for place, bucket in enumerate(buckets, 1)]
+        copies = [_copy(bucket, last=number == len(buckets)) for number, bucket in enumerate(buckets, 1)]
         return [exchange.run(bucket, 1.0).cost() for bucket in copies]
 
     step()  # loads the kernels and touches the memory

@@ -12,7 +12,7 @@ from bertsmith.kernels.codecs.signs import blend_and_pack, descend, pack_signs, 
 
 
 class SignVote:
-    """An optimizer: each weight moves by the rate, against the sign that most processes' momentum has.
+    """An optimizer that moves each weight by the learning rate, against the sign of most ranks' momentum.
 
     A process abstains where its momentum is zero, and on a parameter whose `grad` is None; it then keeps that
     parameter's momentum as it is. A tie is a vote of zero: the weight only decays. Where all abstain it does not even
@@ -30,8 +30,8 @@ class SignVote:
         self._words = {name: slice(*span) for name, span in zip(parameters, pairwise(ends), strict=True)}
         self._signs = next(iter(parameters.values())).new_empty(2, ends[-1], dtype=torch.int64)
 
-    def step(self, rates: Mapping[str, float], decays: Mapping[str, float], scale: float = 1.0) -> bool:
-        """Votes on `grad * scale`, which it leaves in place. If any process's is not finite, changes nothing: False."""
+    def step(self, lrs: Mapping[str, float], decays: Mapping[str, float], scale: float = 1.0) -> bool:
+        """Vote on `grad * scale`, and update the weights. If it is not finite on some rank, only return False."""
         gradients = {name: weight.grad for name, weight in self._parameters.items() if weight.grad is not None}
         finite = self._cast_ballot(gradients, scale)
         layout, content = _squeeze(self._signs)
@@ -44,16 +44,16 @@ class SignVote:
         contents = self._wire.all_gather(nn.functional.pad(content, (0, longest - len(content))))
 
         words = self._signs.shape[1]
-        signs, heard = vote([_expand(*message, words) for message in zip(headers[:, 2:], contents, strict=True)])
+        signs, voted = vote([_expand(*message, words) for message in zip(headers[:, 2:], contents, strict=True)])
         for name, weight in self._parameters.items():
-            span, rate = self._words[name], rates[name]
-            descend(weight.detach().view(-1), signs[:, span], heard[span], rate, 1 - rate * decays[name])
+            span, lr = self._words[name], lrs[name]
+            descend(weight.detach().view(-1), signs[:, span], voted[span], lr, 1 - lr * decays[name])
         for name in gradients:
             self._momenta[name], self._pending[name] = self._pending[name], self._momenta[name]
         return True
 
     def state_dict(self) -> dict[str, Any]:
-        """Live until the next step."""
+        """Return the momenta, which are live until the next step."""
         return {f"{name}:momentum": self._momenta[name].view_as(weight) for name, weight in self._parameters.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -61,7 +61,7 @@ class SignVote:
             tensor.copy_(state[key])
 
     def _cast_ballot(self, gradients: Mapping[str, Tensor], scale: float) -> Tensor:
-        """Fills the pending momenta and their signs. Whether they are finite, as one element."""
+        """Compute the pending momenta and their signs. Return whether they are finite, as a tensor of one element."""
         self._signs.zero_()
         finite, gain = self._signs.new_ones(1), scale * (1 - self._keep)
         for name, gradient in gradients.items():
@@ -71,7 +71,7 @@ class SignVote:
 
 
 def _squeeze(signs: Tensor) -> tuple[Tensor, Tensor]:
-    """A layout of two bits for each 64 signs, and the words that it does not imply.
+    """Compress packed signs into a layout of two bits for each 64 signs, and the words that it does not imply.
 
     Zeros come in rows, so nearly every group of 64 has only zeros and costs no word, or has none and costs one.
     """
@@ -83,6 +83,7 @@ def _squeeze(signs: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _expand(layout: Tensor, content: Tensor, words: int) -> Tensor:
+    """Rebuild packed signs: the inverse of `_squeeze`."""
     mixed, present = unpack(layout.view(2, -1), words)
     signs = content.new_zeros(2, words)
     signs[0].masked_scatter_(present, content[int(mixed.count_nonzero()) :])

@@ -10,9 +10,9 @@ from bertsmith.distributed.exchanges.base import Bucket, Scale
 from bertsmith.distributed.exchanges.feedback import (
     ErrorFeedback,
     all_finite,
+    all_reduce_coalesced,
     possibly,
-    residual,
-    sum_together,
+    residual_key,
     zero_residuals,
 )
 from bertsmith.distributed.exchanges.wire import Wire
@@ -24,6 +24,8 @@ Take = Callable[[Tensor, Tensor, Tensor, int, float], Picked]
 
 
 class TopK(ErrorFeedback):
+    """Sends the largest elements of each parameter's gradient."""
+
     def __init__(self, wire: Wire, parameters: Mapping[str, Tensor], seed: int, fraction: float, *, take: Take) -> None:
         check_indexable(max(each.numel() for each in parameters.values()))
         super().__init__(wire, seed, zero_residuals(parameters))
@@ -32,18 +34,18 @@ class TopK(ErrorFeedback):
     def compress(self, gradients: dict[str, Tensor], used: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         message = [used.int()]
         for name, gradient in gradients.items():
-            old, new = self.state[residual(name)].view(-1), self.spare[residual(name)].view(-1)
-            message += self._take(gradient.view(-1), old, new, count(self._fraction, old), 1 / scale)
-        users, *parts = gather_together(self.wire, message)
+            old, new = self.state[residual_key(name)].view(-1), self.spare[residual_key(name)].view(-1)
+            message += self._take(gradient.view(-1), old, new, _k_for(self._fraction, old), 1 / scale)
+        users, *parts = _all_gather_coalesced(self.wire, message)
         means = []
         for name, indices, values in zip(gradients, parts[::2], parts[1::2], strict=True):
-            means.append(spread(gradients[name].view(-1), indices, values, self.wire.size / scale))
+            means.append(_scatter_mean(gradients[name].view(-1), indices, values, self.wire.size / scale))
             self.keep(name)
         return users.sum(0), all_finite(means)
 
 
 class GlobalTopK(ErrorFeedback):
-    """Works on the whole model as one tensor, in the order of its parameters whatever the buckets."""
+    """Sends the largest elements of the whole model's gradient, in the parameters' order whatever the buckets."""
 
     def __init__(self, wire: Wire, parameters: Mapping[str, Tensor], seed: int, fraction: float) -> None:
         super().__init__(wire, seed, {})
@@ -53,7 +55,7 @@ class GlobalTopK(ErrorFeedback):
         first = next(iter(parameters.values()))
         self._old, self._new, self._flat = (first.new_zeros(size, dtype=torch.float32) for _ in range(3))
         self.state, self.spare = (
-            {residual(name): view for name, view in self._views(flat).items()} for flat in (self._old, self._new)
+            {residual_key(name): view for name, view in self._views(flat).items()} for flat in (self._old, self._new)
         )
         self._waiting: list[Bucket] = []
 
@@ -68,15 +70,15 @@ class GlobalTopK(ErrorFeedback):
             )
 
     def compress(self, gradients: dict[str, Tensor], used: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-        # Agreed beforehand, or the residual of an idle parameter would take the same places at every step.
+        # Agreed beforehand, or the residual of an idle parameter would take the same indices at every step.
         users, views = self.wire.all_reduce(used.int()), self._views(self._flat)
         for (name, view), idle in zip(views.items(), users == 0, strict=True):
             torch.div(gradients[name], scale, out=view)
             if possibly(idle):  # the sum with the residual is then exactly zero
-                torch.where(idle, -self.state[residual(name)], view, out=view)
-        picked = take_largest(self._flat, self._old, self._new, count(self._fraction, self._flat))
-        indices, values = gather_together(self.wire, picked)
-        means = spread(self._flat, indices, values, self.wire.size / scale)
+                torch.where(idle, -self.state[residual_key(name)], view, out=view)
+        picked = take_largest(self._flat, self._old, self._new, _k_for(self._fraction, self._flat))
+        indices, values = _all_gather_coalesced(self.wire, picked)
+        means = _scatter_mean(self._flat, indices, values, self.wire.size / scale)
         for name, view in views.items():
             gradients[name].copy_(view)
             self.keep(name)
@@ -92,26 +94,29 @@ class GlobalTopK(ErrorFeedback):
 
 
 class RandomK(ErrorFeedback):
+    """Sends random elements. All ranks draw the same indices, so only values travel, in an all-reduce."""
+
     def __init__(self, wire: Wire, parameters: Mapping[str, Tensor], seed: int, fraction: float) -> None:
         super().__init__(wire, seed, zero_residuals(parameters))
         self._fraction = fraction
 
     def compress(self, gradients: dict[str, Tensor], used: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-        places, values, totals = [], [], []
+        chosen, values, totals = [], [], []
         for name, gradient in gradients.items():
-            x = self.corrected(name, gradient, scale).view(-1)
+            x = self.add_residual(name, gradient, scale).view(-1)
             totals.append(x.sum())  # shows an overflow among the elements that stay behind
-            places.append(random_indices(len(x), count(self._fraction, x), self.key(name), x.device))
-            values.append(x.index_select(0, places[-1]))
-            x.index_fill_(0, places[-1], 0)
-        users, total, *sums = sum_together(self.wire, [used, torch.stack(totals).sum(), *values])
-        for name, indices, summed in zip(gradients, places, sums, strict=True):
+            chosen.append(random_indices(len(x), _k_for(self._fraction, x), self.key(name), x.device))
+            values.append(x.index_select(0, chosen[-1]))
+            x.index_fill_(0, chosen[-1], 0)
+        users, total, *sums = all_reduce_coalesced(self.wire, [used, torch.stack(totals).sum(), *values])
+        for name, indices, summed in zip(gradients, chosen, sums, strict=True):
             gradients[name].view(-1).zero_().index_copy_(0, indices, summed.div_(self.wire.size / scale))
             self.keep(name)
         return users, all_finite([total, *sums])
 
 
-def count(fraction: float, tensor: Tensor) -> int:
+def _k_for(fraction: float, tensor: Tensor) -> int:
+    """Return how many elements of `tensor` are sent."""
     return max(1, round(fraction * tensor.numel()))
 
 
@@ -120,19 +125,19 @@ def check_indexable(size: int) -> None:
         raise InputError(f"Top-k sends int32 indices, too short for {size:,} elements. Use powersgd or randomk.")
 
 
-def gather_together(wire: Wire, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Each flat tensor of a 4-byte type, as [processes, length], in one collective."""
+def _all_gather_coalesced(wire: Wire, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """All-gather flat tensors of 4-byte dtypes in one collective. Each comes back as [processes, length]."""
     messages = torch.stack(wire.all_gather(torch.cat([tensor.view(torch.int32) for tensor in tensors])))
     parts = messages.split([len(tensor) for tensor in tensors], dim=1)
     return [part.view(tensor.dtype) for part, tensor in zip(parts, tensors, strict=True)]
 
 
-def spread(out: Tensor, indices: Tensor, values: Tensor, divisor: float) -> Tensor:
-    """Fills `out` from [processes, k] indices and values, and returns the elements that it wrote."""
+def _scatter_mean(out: Tensor, indices: Tensor, values: Tensor, divisor: float) -> Tensor:
+    """Scatter [processes, k] values into `out`, summed and divided by `divisor`. Return the elements written."""
     out.zero_()
-    for places, addends in zip(indices, values, strict=True):  # one process at a time: the same sums on a GPU too
-        out.index_add_(0, places, addends)
-    places = indices.flatten().long()
-    means = out.index_select(0, places).div_(divisor)
-    out.index_copy_(0, places, means)
+    for index, addends in zip(indices, values, strict=True):  # one process at a time: the same sums on a GPU too
+        out.index_add_(0, index, addends)
+    written = indices.flatten().long()
+    means = out.index_select(0, written).div_(divisor)
+    out.index_copy_(0, written, means)
     return means

@@ -20,20 +20,22 @@ Kind = Literal["all_reduce", "all_gather", "gather", "broadcast"]
 
 @dataclass(frozen=True)
 class Transfer:
+    """The record of one collective."""
+
     kind: Kind
     bytes: int  # of one process's tensor
     started: Moment
     ended: Moment
 
     def sent(self, rank: int, size: int) -> int:
-        """By one of `size` processes, without the network's own headers."""
+        """Return the bytes that one of `size` ranks sends, without the network's own headers."""
         others = size - 1
         share = {"all_reduce": 2 * others / size, "all_gather": others, "gather": rank > 0}
         return round(self.bytes * share.get(self.kind, others * (rank == 0)))
 
 
 class Wire:
-    """Process 0 is the root of `gather` and `broadcast`."""
+    """A process group that records its collectives. Rank 0 is the root of `gather` and `broadcast`."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group, self.rank, self.size = group, group.rank(), group.size()
@@ -41,53 +43,53 @@ class Wire:
 
     @staticmethod
     def beside(group: dist.ProcessGroup, timeout: float) -> "Wire":
-        """On a new group of the same processes, which all call this."""
+        """Make a Wire on a new group of the same ranks, which must all call this."""
         ranks, backend = dist.get_process_group_ranks(group), dist.get_backend(group)
         partial = len(ranks) < dist.get_world_size()  # then the others do not come here
         return Wire(dist.new_group(ranks, timedelta(seconds=timeout), backend, use_local_synchronization=partial))
 
     def close(self) -> None:
-        """Destroys the group. Its threads end with the last reference to it."""
+        """Destroy the group. Its threads end with the last reference to it."""
         if hasattr(self, "_group"):
             with suppress(ValueError):  # it went with the default group
                 dist.destroy_process_group(self._group)
             del self._group
 
     def take_transfers(self) -> list[Transfer]:
-        """Those since the last call."""
+        """Return the collectives since the last call."""
         transfers, self._transfers = self._transfers, []
         return transfers
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
-        """The sum, in place."""
-        with self._recorded("all_reduce", tensor):
+        """Sum a tensor over the ranks, in place."""
+        with self._record("all_reduce", tensor):
             dist.all_reduce(tensor, group=self._group)
         return tensor
 
     def mean(self, tensor: Tensor) -> Tensor:
-        """In place. Dividing first, as DDP does, keeps the sum in range."""
+        """Average a tensor over the ranks, in place. Dividing first, as DDP does, keeps the sum in range."""
         return self.all_reduce(tensor.div_(self.size))
 
     def all_gather(self, tensor: Tensor) -> list[Tensor]:
         parts = [torch.empty_like(tensor) for _ in range(self.size)]
-        with self._recorded("all_gather", tensor):
+        with self._record("all_gather", tensor):
             dist.all_gather(parts, tensor, group=self._group)
         return parts
 
     def gather(self, tensor: Tensor) -> list[Tensor]:
-        """Empty except in process 0."""
+        """Return every rank's tensor on rank 0, and an empty list on the others."""
         parts = [torch.empty_like(tensor) for _ in range(self.size if self.rank == 0 else 0)]
-        with self._recorded("gather", tensor):
+        with self._record("gather", tensor):
             dist.gather(tensor, parts or None, group=self._group, group_dst=0)
         return parts
 
     def broadcast(self, tensor: Tensor) -> Tensor:
-        with self._recorded("broadcast", tensor):
+        with self._record("broadcast", tensor):
             dist.broadcast(tensor, group=self._group, group_src=0)
         return tensor
 
     @contextmanager
-    def _recorded(self, kind: Kind, tensor: Tensor) -> Iterator[None]:
+    def _record(self, kind: Kind, tensor: Tensor) -> Iterator[None]:
         started = Moment(tensor.device)
         yield
         self._transfers.append(Transfer(kind, tensor.nbytes, started, Moment(tensor.device)))
@@ -100,17 +102,17 @@ class DryWire(Wire):
         self.rank, self.size, self._transfers = 0, size, []
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
-        with self._recorded("all_reduce", tensor):
+        with self._record("all_reduce", tensor):
             return tensor.mul_(self.size)
 
     def all_gather(self, tensor: Tensor) -> list[Tensor]:
-        with self._recorded("all_gather", tensor):
+        with self._record("all_gather", tensor):
             return [tensor.clone() for _ in range(self.size)]
 
     def gather(self, tensor: Tensor) -> list[Tensor]:
-        with self._recorded("gather", tensor):
+        with self._record("gather", tensor):
             return [tensor.clone() for _ in range(self.size)]
 
     def broadcast(self, tensor: Tensor) -> Tensor:
-        with self._recorded("broadcast", tensor):
+        with self._record("broadcast", tensor):
             return tensor

@@ -13,8 +13,8 @@ MAGNITUDE, INFINITY = 0x7FFFFFFF, 0x7F800000
 
 
 @numba.njit(inline="always")
-def exceeding(values: np.ndarray, start: int, mask: int, floor: int) -> np.uint64:
-    """A word whose bit i tells whether the bits of values[start + i], under `mask`, exceed `floor`. 0 past the end."""
+def bits_above(values: np.ndarray, start: int, mask: int, floor: int) -> np.uint64:
+    """Return a word whose bit i says whether the bits of values[start + i] & mask exceed `floor`; 0 past the end."""
     if start + WORD <= len(values):
         return _compare(values, start, mask, floor)
     word = np.uint64(0)
@@ -25,7 +25,7 @@ def exceeding(values: np.ndarray, start: int, mask: int, floor: int) -> np.uint6
 
 @intrinsic
 def _compare(_: Any, values: Any, start: Any, mask: Any, floor: Any) -> Any:
-    """LLVM turns this into the processor's compare and move-mask instructions, which it finds in no loop."""
+    """Compare 64 values as one vector. LLVM emits compare and move-mask instructions for this, but for no loop."""
     if values.dtype != numba.float32 or values.layout != "C":
         raise numba.TypingError("Expected contiguous float32.")
 

@@ -11,7 +11,7 @@ import torch
 from numba.cpython.unsafe.numbers import trailing_zeros
 from torch import Tensor
 
-from bertsmith.kernels.codecs.bits import INFINITY, MAGNITUDE, WORD, exceeding
+from bertsmith.kernels.codecs.bits import INFINITY, MAGNITUDE, WORD, bits_above
 from bertsmith.kernels.compiled import cached
 
 BISECTIONS = 24
@@ -21,7 +21,7 @@ GOLDEN, FIRST_FACTOR, SECOND_FACTOR = -0x61C8864680B583EB, -0x40A7B892E31B1A47, 
 
 
 def take_largest(gradient: Tensor, residual: Tensor, out: Tensor, k: int, scale: float = 1.0) -> tuple[Tensor, Tensor]:
-    """The int32 indices and the values of the k largest magnitudes of x = gradient * scale + residual.
+    """Return the int32 indices and the values of the k largest magnitudes of x = gradient * scale + residual.
 
     `out` gets x without them, which is the next residual. If x is not all finite, neither are the values.
     """
@@ -31,7 +31,9 @@ def take_largest(gradient: Tensor, residual: Tensor, out: Tensor, k: int, scale:
 def take_by_bisection(
     gradient: Tensor, residual: Tensor, out: Tensor, k: int, scale: float = 1.0
 ) -> tuple[Tensor, Tensor]:
-    """As `take_largest`, by MSTop-k: all above the tightest threshold that admits at most k, then the band below it.
+    """Approximate `take_largest` by MSTop-k.
+
+    It takes all above the tightest threshold that admits at most k, and fills up from the band below it.
 
     The bisection runs between the mean and the largest magnitude, or below the mean if even that admits too few.
     """
@@ -39,7 +41,7 @@ def take_by_bisection(
 
 
 def random_indices(size: int, k: int, key: int, device: torch.device | str) -> Tensor:
-    """k distinct int64 indices, ascending. All CPUs draw the same, and so do all GPUs."""
+    """Draw k distinct int64 indices, in ascending order. All CPUs draw the same, and so do all GPUs."""
     if not 0 <= k <= size < 1 << 31:
         raise ValueError(f"Cannot draw {k} of {size} indices.")
     if torch.device(device).type != "cpu":
@@ -71,7 +73,7 @@ def _take_with_torch(
 
 
 def _bisect_with_torch(magnitudes: Tensor, k: int) -> Tensor:
-    """No shape and no branch depends on a value, so the host never waits for the device."""
+    """Select by MSTop-k. No shape or branch depends on a value, so the host never waits for the device."""
     magnitudes.nan_to_num_(nan=torch.finfo(torch.float32).max)
     low, high = magnitudes.new_zeros(()), magnitudes.max()
     middle = magnitudes.mean().minimum(high)
@@ -85,7 +87,7 @@ def _bisect_with_torch(magnitudes: Tensor, k: int) -> Tensor:
 
 
 def _draw_with_torch(size: int, k: int, key: int, device: torch.device | str) -> Tensor:
-    """The places with the largest hashes, of which no two are equal. torch's own draws differ between GPU models."""
+    """Take the indices with the largest hashes, which never tie. torch's own draws differ between GPU models."""
     seed = int(_mix(np.uint64(key % (1 << 64)))) >> 1
     bits = torch.arange(size, device=device).mul_(GOLDEN).add_(seed)
     for shift, factor in (30, FIRST_FACTOR), (27, SECOND_FACTOR):
@@ -99,7 +101,7 @@ def _take_on_cpu(
     gradient: np.ndarray, residual: np.ndarray, out: np.ndarray, k: int, scale: np.float32, bisect: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     # One more than k, to tell a threshold that admits k from one that admits more.
-    places, keys, mean = _candidates(gradient, residual, out, min(k + 1, len(out)), scale, bisect)
+    positions, keys, mean = _candidates(gradient, residual, out, min(k + 1, len(out)), scale, bisect)
     if bisect and keys.max() < INFINITY:
         low, high = _bisect(keys, k, mean)
     else:
@@ -108,10 +110,10 @@ def _take_on_cpu(
     chosen = 0
     for i in range(len(keys)):  # without branches, which would be taken at random
         in_band = (keys[i] >= low) & (keys[i] <= high) & (from_band > 0)
-        places[chosen] = places[i]
+        positions[chosen] = positions[i]
         chosen += (keys[i] > high) | in_band
         from_band -= in_band
-    indices, values = places[:k].copy(), np.empty(k, np.float32)
+    indices, values = positions[:k].copy(), np.empty(k, np.float32)
     for i in range(k):
         values[i] = out[indices[i]]
         out[indices[i]] = 0
@@ -122,23 +124,23 @@ def _take_on_cpu(
 def _candidates(
     gradient: np.ndarray, residual: np.ndarray, out: np.ndarray, k: int, scale: np.float32, with_mean: bool
 ) -> tuple[np.ndarray, np.ndarray, float]:
-    """Fills `out`. The places and keys of at least k elements that no other exceeds, and the mean magnitude."""
+    """Fill `out`. Return the indices and keys of at least k elements that no other exceeds, and the mean magnitude."""
     size = len(out)
     sample = np.empty(min(size // 64, 1 << 14), np.int32)
-    for i in range(len(sample)):  # at hashed places, since a stride could fall in step with the rows
-        place = _random_below(size, np.uint64(0), i)
-        sample[i] = _key(gradient[place] * scale + residual[place])
+    for i in range(len(sample)):  # at hashed indices, since a stride could fall in step with the rows
+        position = _random_below(size, np.uint64(0), i)
+        sample[i] = _key(gradient[position] * scale + residual[position])
     expected = len(sample) * k / size
     rank = int(expected + 4 * np.sqrt(expected)) + 4
     floor = _kth_largest(sample, rank)
 
-    places, keys = np.empty(size, np.int32), np.empty(size, np.int32)  # pages that are never touched cost nothing
+    positions, keys = np.empty(size, np.int32), np.empty(size, np.int32)  # pages that are never touched cost nothing
     count, total = 0, 0.0
     for start in range(0, size, BLOCK):
         block, gradients, residuals = out[start : start + BLOCK], gradient[start:], residual[start:]
         for i in range(len(block)):
             block[i] = gradients[i] * scale + residuals[i]
-        count = _note_above(block, floor, start, places, keys, count)
+        count = _collect_above(block, floor, start, positions, keys, count)
         if with_mean:
             total += _sum_of_magnitudes(block)
 
@@ -146,24 +148,26 @@ def _candidates(
         # Ties with the floor are noted only as needed: there may be millions, of zeros above all.
         for i in range(size):
             if _key(out[i]) == floor:
-                places[count], keys[count] = i, floor
+                positions[count], keys[count] = i, floor
                 count += 1
                 if count == k:
                     break
         else:  # the sample misled, which four standard deviations make rare
             rank *= 4
             floor = _kth_largest(sample, rank)
-            count = _note_above(out, floor, 0, places, keys, 0)
-    return places[:count], keys[:count], total / size
+            count = _collect_above(out, floor, 0, positions, keys, 0)
+    return positions[:count], keys[:count], total / size
 
 
 @cached
-def _note_above(block: np.ndarray, floor: int, start: int, places: np.ndarray, keys: np.ndarray, count: int) -> int:
+def _collect_above(
+    block: np.ndarray, floor: int, start: int, positions: np.ndarray, keys: np.ndarray, count: int
+) -> int:
     for first in range(0, len(block), WORD):
-        mask = exceeding(block, first, MAGNITUDE, floor)
+        mask = bits_above(block, first, MAGNITUDE, floor)
         while mask:
             i = first + np.int64(trailing_zeros(mask))
-            places[count], keys[count] = start + i, _key(block[i])
+            positions[count], keys[count] = start + i, _key(block[i])
             count += 1
             mask &= mask - np.uint64(1)
     return count
@@ -171,7 +175,7 @@ def _note_above(block: np.ndarray, floor: int, start: int, places: np.ndarray, k
 
 @cached
 def _bisect(keys: np.ndarray, k: int, mean: float) -> tuple[int, int]:
-    """The keys that bound the band."""
+    """Return the keys that bound the band."""
     low, high, middle = 0.0, float(np.int32(keys.max()).view(np.float32)), mean
     for _ in range(BISECTIONS):
         if _count_above(keys, _key(middle)) > k:
@@ -184,7 +188,10 @@ def _bisect(keys: np.ndarray, k: int, mean: float) -> tuple[int, int]:
 
 @cached
 def _kth_largest(keys: np.ndarray, k: int) -> int:
-    """0 if there are fewer. Bit by bit, in counts that vectorize: unlike quickselect, it takes as long on any input."""
+    """Return the k-th largest key, or 0 if there are fewer.
+
+    It goes bit by bit, in counts that vectorize. Unlike quickselect, that takes as long on any input.
+    """
     key = 0
     for bit in range(30, -1, -1):
         if _count_above(keys, (key | 1 << bit) - 1) >= k:
@@ -215,14 +222,14 @@ def _key(value: float) -> int:
 
 @cached
 def _draw(size: int, k: int, key: np.uint64) -> np.ndarray:
-    """Floyd's algorithm, which needs exactly k draws, with a bitmap for its set."""
+    """Draw k distinct indices by Floyd's algorithm, which needs exactly k draws, with a bitmap as its set."""
     taken, one = np.zeros((size + WORD - 1) // WORD, np.uint64), np.uint64(1)
     seed = _mix(key)  # or some keys would give each other's draws, shifted
     for last in range(size - k, size):
-        place = _random_below(last + 1, seed, last)
-        if taken[place >> 6] >> np.uint64(place & 63) & one:
-            place = last
-        taken[place >> 6] |= one << np.uint64(place & 63)
+        position = _random_below(last + 1, seed, last)
+        if taken[position >> 6] >> np.uint64(position & 63) & one:
+            position = last
+        taken[position >> 6] |= one << np.uint64(position & 63)
     indices, count = np.empty(k, np.int64), 0
     for word, mask in enumerate(taken):
         while mask:
@@ -234,7 +241,7 @@ def _draw(size: int, k: int, key: np.uint64) -> np.ndarray:
 
 @cached
 def _random_below(bound: int, seed: np.uint64, draw: int) -> int:
-    """SplitMix64's output number `draw`, times `bound`, over 2 ** 64."""
+    """Draw an integer below `bound`: SplitMix64's output number `draw`, times `bound`, over 2 ** 64."""
     bits, half = _mix(seed + np.uint64(draw + 1) * np.uint64(GOLDEN)), np.uint64(32)
     carry = (bits & np.uint64(0xFFFFFFFF)) * np.uint64(bound) >> half
     return np.int64((bits >> half) * np.uint64(bound) + carry >> half)  # type: ignore[return-value]

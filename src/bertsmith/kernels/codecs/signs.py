@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bertsmith.kernels.codecs.bits import INFINITY, MAGNITUDE, WORD, exceeding
+from bertsmith.kernels.codecs.bits import INFINITY, MAGNITUDE, WORD, bits_above
 from bertsmith.kernels.compiled import cached
 
 BLOCK = 256  # elements that are written, and packed while they are in the first-level cache
@@ -20,6 +20,7 @@ SMALLEST = torch.finfo(torch.float32).tiny
 
 
 def words_for(size: int) -> int:
+    """Count the 64-bit words that hold `size` bits."""
     return -(-size // WORD)
 
 
@@ -33,12 +34,12 @@ def pack_signs(values: Tensor) -> Tensor:
 
 
 def unpack(words: Tensor, size: int) -> Tensor:
-    """The first `size` bits of each row, as booleans."""
+    """Return the first `size` bits of each row, as booleans."""
     return (words.view(torch.uint8)[..., None] & _bits_of_a_byte(words.device)).flatten(-2)[..., :size].bool()
 
 
 def blend_and_pack(gradient: Tensor, momentum: Tensor, out: Tensor, signs: Tensor, gain: float, keep: float) -> Tensor:
-    """Writes gradient * gain + momentum * keep to `out`, and its signs to `signs`. Whether all of it is finite."""
+    """Write gradient * gain + momentum * keep to `out`, and its signs to `signs`. Return whether it is all finite."""
     _check(signs, gradient, momentum, out)
     if not out.is_cpu:
         return _blend_with_torch(gradient, momentum, out, signs, gain, keep)
@@ -47,17 +48,17 @@ def blend_and_pack(gradient: Tensor, momentum: Tensor, out: Tensor, signs: Tenso
 
 
 def vote(ballots: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """The packed signs of the sum of packed signs, and the bits of the elements that are not zero in every ballot.
+    """Return the packed signs of the sum of the ballots, and a mask of the elements that some ballot has a sign for.
 
     Nothing is unpacked: `digits[d]` holds binary digit d of all the sums, in two's complement, so that an operation on
     a word counts for 64 elements. That makes plain torch fast enough on any device.
     """
-    negative, heard = ballots[0]
-    digits = [heard.clone(), negative.clone()]
+    negative, voted = ballots[0]
+    digits = [voted.clone(), negative.clone()]
     for count, (negative, nonzero) in enumerate(ballots[1:], 2):
         if count.bit_length() == len(digits):
             digits.append(digits[-1].clone())
-        heard, carry = heard | nonzero, nonzero.clone()
+        voted, carry = voted | nonzero, nonzero.clone()
         for digit in digits[:-1]:
             passed_on = (digit ^ negative).bitwise_and_(carry)  # adding carries past a 1, subtracting past a 0
             digit ^= carry
@@ -65,28 +66,28 @@ def vote(ballots: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         digits[-1] ^= carry
     for digit in digits[1:]:
         digits[0] |= digit
-    return torch.stack([digits[-1], digits[0]]), heard
+    return torch.stack([digits[-1], digits[0]]), voted
 
 
-def descend(weight: Tensor, signs: Tensor, where: Tensor, rate: float, keep: float) -> None:
-    """weight = weight * keep - rate * sign, for the elements in `where`, which has all whose sign is not zero."""
+def descend(weight: Tensor, signs: Tensor, where: Tensor, lr: float, keep: float) -> None:
+    """Set weight = weight * keep - lr * sign for the elements in `where`, which has all whose sign is not zero."""
     _check(signs, weight)
     if where.shape != signs.shape[1:]:
         raise ValueError(f"A mask of {where.shape} does not fit signs of {signs.shape}.")
     if not weight.is_cpu:
-        _descend_with_torch(weight, signs, where, rate, keep)
+        _descend_with_torch(weight, signs, where, lr, keep)
         return
     halves = (row.numpy().view(np.uint32) for row in (*signs, where))
-    _descend(weight.numpy(), *halves, np.float32(rate), np.float32(keep))
+    _descend(weight.numpy(), *halves, np.float32(lr), np.float32(keep))
     torch.autograd.graph.increment_version(weight)
 
 
 def _check(signs: Tensor, *floats: Tensor) -> None:
-    """The kernels check no bounds."""
+    """Check shapes and dtypes, since the kernels check no bounds."""
     size = floats[0].numel()
     if signs.shape != (2, words_for(size)) or any((x.shape, x.dtype) != ((size,), torch.float32) for x in floats):
-        found = ", ".join(f"{x.dtype} {list(x.shape)}" for x in (*floats, signs))
-        raise ValueError(f"Expected flat float32 tensors of one size, and their packed signs; got {found}.")
+        actual = ", ".join(f"{x.dtype} {list(x.shape)}" for x in (*floats, signs))
+        raise ValueError(f"Expected flat float32 tensors of one size, and their packed signs; got {actual}.")
 
 
 def _bits_of_a_byte(device: torch.device) -> Tensor:
@@ -106,9 +107,9 @@ def _blend_with_torch(
     return out.isfinite().all()
 
 
-def _descend_with_torch(weight: Tensor, signs: Tensor, where: Tensor, rate: float, keep: float) -> None:
+def _descend_with_torch(weight: Tensor, signs: Tensor, where: Tensor, lr: float, keep: float) -> None:
     negative, nonzero = unpack(signs, len(weight))
-    weight.mul_(torch.where(unpack(where, len(weight)), keep, 1.0)).sub_(torch.where(negative, -rate, rate) * nonzero)
+    weight.mul_(torch.where(unpack(where, len(weight)), keep, 1.0)).sub_(torch.where(negative, -lr, lr) * nonzero)
 
 
 @cached
@@ -119,8 +120,8 @@ def _pack(values: np.ndarray, negative: np.ndarray, nonzero: np.ndarray) -> None
         for stream in range(STREAMS):
             word = first + stream * stride
             if word < words:
-                negative[word] = exceeding(values, word * WORD, 0xFFFFFFFF, 0x80000000)  # the bits of -0.0
-                nonzero[word] = exceeding(values, word * WORD, MAGNITUDE, 0)
+                negative[word] = bits_above(values, word * WORD, 0xFFFFFFFF, 0x80000000)  # the bits of -0.0
+                nonzero[word] = bits_above(values, word * WORD, MAGNITUDE, 0)
 
 
 @cached
@@ -141,20 +142,20 @@ def _blend(
             block[i] = np.float32(0) if abs(value) < np.float32(SMALLEST) else value
         _pack(block, negative[start // WORD :], nonzero[start // WORD :])
         for i in range(0, len(block), WORD):
-            finite &= not exceeding(block, i, MAGNITUDE, INFINITY - 1)
+            finite &= not bits_above(block, i, MAGNITUDE, INFINITY - 1)
     return finite
 
 
 @cached
 def _descend(
-    weight: np.ndarray, negative: np.ndarray, nonzero: np.ndarray, where: np.ndarray, rate: np.float32, keep: np.float32
+    weight: np.ndarray, negative: np.ndarray, nonzero: np.ndarray, where: np.ndarray, lr: np.float32, keep: np.float32
 ) -> None:
-    """On half words, whose bits are tested in lanes as wide as the floats'."""
+    """Update the weights 32 at a time, so that their bits are tested in lanes as wide as the floats'."""
     bits = np.uint32(1) << np.arange(32).astype(np.uint32)
     for half in range((len(weight) + 31) // 32):
         minus, moves, chosen = negative[half], nonzero[half], where[half]
         if chosen:
             block = weight[32 * half : 32 * half + 32]
             for i in range(len(block)):
-                step = (-rate if np.uint32(minus & bits[i]) else rate) if np.uint32(moves & bits[i]) else np.float32(0)
+                step = (-lr if np.uint32(minus & bits[i]) else lr) if np.uint32(moves & bits[i]) else np.float32(0)
                 block[i] = block[i] * (keep if np.uint32(chosen & bits[i]) else np.float32(1)) - step

@@ -1,1 +1,1 @@
-"""Reading and writing model folders, ours and those of transformers."""
+"""Reading and writing model folders: bertsmith's own, and those of transformers."""

@@ -37,11 +37,12 @@ class Compact:
 
     @staticmethod
     def sparse(matrix: Tensor, mask: Tensor) -> "Compact":
+        """Store the weights that `mask` keeps."""
         return Compact(matrix.shape, {"mask": pack(mask, 1), "values": matrix[mask].cpu()})
 
     @staticmethod
     def quantized(codes: Tensor, groups: Tensor, grid: Grid, mask: Tensor | None) -> "Compact":
-        """`groups` has each weight's row of `grid`, and never falls from one weight to the next."""
+        """Store quantized weights. `groups` has each weight's row of `grid`, and never decreases."""
         parts, shape = {}, codes.shape
         if mask is not None:
             parts["mask"], codes, groups = pack(mask, 1), codes[mask], groups[mask]
@@ -61,10 +62,11 @@ class Compact:
 
     @property
     def stored(self) -> int:
+        """The number of weights that are stored."""
         return int(self._mask().sum()) if "mask" in self.parts else self.shape.numel()
 
     def expanded(self) -> Tensor:
-        """Raises ValueError if the parts do not belong together."""
+        """Rebuild the dense matrix. Raise ValueError if the parts do not belong together."""
         for name, part in self.parts.items():
             _require(part.dtype == PARTS[name], f"its {name} is {part.dtype}, not {PARTS[name]}")
         values = self._values(self.stored)
@@ -73,6 +75,7 @@ class Compact:
         return values.view(self.shape)
 
     def fits(self, matrix: Tensor | None) -> bool:
+        """Tell whether this expands to exactly `matrix`."""
         return matrix is not None and matrix.shape == self.shape and torch.equal(matrix.cpu(), self.expanded())
 
     def _mask(self) -> Tensor:
@@ -93,19 +96,20 @@ class Compact:
         )
         _require(bool((counts >= 0).all()) and int(counts.sum()) == stored, f"its groups need {stored:,} weights")
 
-        def spread(of_groups: Tensor) -> Tensor:
-            return of_groups if len(of_groups) == 1 else torch.from_numpy(of_groups.numpy().repeat(counts.numpy()))
+        def per_weight(per_group: Tensor) -> Tensor:
+            return per_group if len(per_group) == 1 else torch.from_numpy(per_group.numpy().repeat(counts.numpy()))
 
-        return unpack(self.parts["codes"], stored).float().add_(spread(lowest)).mul_(spread(scales))
+        return unpack(self.parts["codes"], stored).float().add_(per_weight(lowest)).mul_(per_weight(scales))
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:
-    """[bits, bytes]. With a row for each bit, no width wastes any."""
+    """Pack codes into bit planes [bits, bytes], which waste no space at any bit width."""
     flat = codes.to("cpu", torch.uint8).flatten().numpy()
     return torch.from_numpy(np.stack([np.packbits(flat & (1 << bit), bitorder="little") for bit in range(bits)]))
 
 
 def unpack(packed: Tensor, count: int) -> Tensor:
+    """Return the `count` codes that `pack` stored."""
     fits = packed.ndim == 2 and 1 <= len(packed) <= 8 and packed.shape[1] == -(-count // 8)
     _require(fits, f"a part of shape {list(packed.shape)} does not hold {count:,} numbers")
     codes = np.zeros(count, np.uint8)

@@ -1,4 +1,4 @@
-"""config.json, in and out."""
+"""Reading and writing config.json."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -16,20 +16,13 @@ from bertsmith.model.io.families import FAMILIES, Config, Family
 from bertsmith.model.language_head import LanguageHead
 from bertsmith.model.rounding import Rounding, linears
 from bertsmith.model.spec import Spec
-from bertsmith.options import TaskName
-from bertsmith.registry import DEFAULT_TASK
+from bertsmith.registry import DEFAULT_TASK, TASKS, TaskName
+from bertsmith.tasks.base import task_class
 
 # transformers knows no such model type, so it refuses a pruned or packed folder instead of loading it wrongly.
 OWN_TYPE = "bertsmith"
 BIAS_KEYS = ("attention_bias", "mlp_bias")  # which pruning turns on; Spec and ModernBERT's config.json name them alike
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")
-# How the name of transformers' class ends, and its problem_type.
-HEADS: dict[TaskName, tuple[str, str | None]] = {
-    "classification": ("ForSequenceClassification", "single_label_classification"),
-    "regression": ("ForSequenceClassification", "regression"),
-    "multilabel": ("ForSequenceClassification", "multi_label_classification"),
-    "tagging": ("ForTokenClassification", None),
-}
 
 T = TypeVar("T")
 
@@ -47,6 +40,8 @@ class _OwnSettings:
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """What config.json says of a model."""
+
     stock: Config  # transformers' settings of the unpruned model, with all defaults filled in
     spec: Spec
     task: TaskName
@@ -63,7 +58,7 @@ class ModelConfig:
 
     @property
     def is_stock(self) -> bool:
-        """Of its shapes."""
+        """Whether the model has the shapes that transformers would give it."""
         return all(
             getattr(self.spec, name) == getattr(self.unpruned, name) for name in ("heads", "widths", "head_size")
         )
@@ -73,20 +68,21 @@ class ModelConfig:
         return bool(self.stock.get("tie_word_embeddings", True))
 
     def language_head(self) -> LanguageHead:
-        """With shapes, but no values."""
+        """Build the masked language model's head on the meta device."""
         spec = self.spec
         usual = spec.pooler_activation if spec.shared_pooler else spec.activation
         with torch.device("meta"):
             return LanguageHead(spec, self.family.language.activation or usual, tied=self.tied)
 
     def of_layers(self, layers: Sequence[int]) -> "ModelConfig":
+        """Return the config of a model that has only these layers."""
         stock = {**self.stock, self.family.depth_key: len(layers)}
         if self.spec.sliding_windows:
             stock["layer_types"] = [stock["layer_types"][layer] for layer in layers]
         return replace(self, stock=stock, spec=self.spec.of_layers(layers))
 
     def with_shapes(self, shapes: Spec) -> "ModelConfig":
-        """A narrower model is a pruned copy of a stock one of its own width."""
+        """Return the config of a pruned model. A new hidden size goes into transformers' settings too."""
         width, stock = shapes.hidden_size, dict(self.stock)
         if width != self.spec.hidden_size:
             stock |= {self.family.width_key: width, self.family.heads_key: width // shapes.head_size}
@@ -95,21 +91,22 @@ class ModelConfig:
         biases = {key: getattr(shapes, key) for key in BIAS_KEYS if getattr(shapes, key) != getattr(self.spec, key)}
         return replace(self, stock=stock | biases, spec=replace(self.spec, **sizes, **biases))
 
-    def stock_module(self, ours: str) -> str:
-        return self.family.stock_module(ours, per_token=self.spec.per_token)
+    def stock_module(self, module: str) -> str:
+        return self.family.stock_module(module, per_token=self.spec.per_token)
 
     def to_json(self, *, packed: bool = False) -> dict[str, Any]:
-        ending, problem = HEADS[self.task] if self.labels else ("ForMaskedLM", None)
-        of_labels = {
-            "problem_type": problem,
+        """Return the content of config.json. `packed` says that the weights are stored quantized or sparse."""
+        task = task_class(self.task)
+        label_settings = {
+            "problem_type": task.problem_type,
             "id2label": dict(enumerate(self.labels)),
             "label2id": {label: index for index, label in enumerate(self.labels)},
         }
-        left_out = ("auto_map", *QUANTIZATION_KEYS, *of_labels)
+        left_out = ("auto_map", *QUANTIZATION_KEYS, *label_settings)
         config = {
             **{key: value for key, value in self.stock.items() if not key.startswith("_") and key not in left_out},
-            "architectures": [self.family.title + ending],
-            **(of_labels if self.labels else {}),
+            "architectures": [self.family.title + (task.architecture if self.labels else "ForMaskedLM")],
+            **(label_settings if self.labels else {}),
             "dtype": "float32",
         }
         if not self.labels and (bias_key := self.family.language.bias_key):
@@ -123,76 +120,83 @@ class ModelConfig:
 
 
 def read_config(folder: Path, name: str) -> ModelConfig:
+    """Read and validate a folder's config.json. `name` is what errors call the model."""
     config = read_json(folder / "config.json")
-    own = _validated(_OwnSettings, config.pop(OWN_TYPE), name, OWN_TYPE) if OWN_TYPE in config else None
+    own = _validate(_OwnSettings, config.pop(OWN_TYPE), name, OWN_TYPE) if OWN_TYPE in config else None
     kind = config["model_type"] = own.family if own else config.get("model_type")
     if not isinstance(kind, str) or kind not in FAMILIES:
-        found = f"is a {kind} model" if kind else "has no model_type in its config.json"
-        raise InputError(f"{name} {found}. These architectures work: {', '.join(FAMILIES)}.")
-    is_ours = (folder / MANIFEST).exists()
-    if not is_ours and (key := next(filter(config.get, QUANTIZATION_KEYS), None)):
+        problem = f"is a {kind} model" if kind else "has no model_type in its config.json"
+        raise InputError(f"{name} {problem}. These architectures work: {', '.join(FAMILIES)}.")
+    has_manifest = (folder / MANIFEST).exists()
+    if not has_manifest and (key := next(filter(config.get, QUANTIZATION_KEYS), None)):
         method = config[key].get("quant_method") if isinstance(config[key], dict) else None
         raise already_quantized(name, f"its config.json has a {key}" + (f" of {method}" if method else ""))
     try:
-        if not is_ours:
+        if not has_manifest:
             from transformers import AutoConfig  # takes seconds, and our own folders have no defaults to fill in
 
             config = AutoConfig.for_model(**config).to_dict()
-        spec, task = FAMILIES[kind].spec(config), _task(config)
+        spec, task = FAMILIES[kind].spec(config), _infer_task(config)
     except InputError as error:
         raise InputError(f"{name} has a config.json that cannot be used: {error}. Choose another model.") from error
     except Exception as error:  # transformers has an exception class for each kind of wrong field
-        raise _damaged(name, f"it lacks {error}" if isinstance(error, KeyError) else repr(error)) from error
-    spec = replace(_checked(spec, name), task=task or DEFAULT_TASK)
-    stock = ModelConfig(config, spec, task or "classification", class_labels(config) if task else [])
-    return _with_own(stock, own, name) if own else stock
+        raise _damage_error(name, f"it lacks {error}" if isinstance(error, KeyError) else repr(error)) from error
+    spec = replace(_check_spec(spec, name), task=task or DEFAULT_TASK)
+    stock = ModelConfig(config, spec, spec.task, class_labels(config) if task else [])
+    return _apply_own_settings(stock, own, name) if own else stock
 
 
 def already_quantized(name: str, sign: str) -> InputError:
+    """Make the error for a model that another tool has quantized. `sign` says how that shows."""
     return InputError(
         f"{name} is already quantized ({sign}), and bertsmith needs weights of 16 or 32 bits. "
         "Give the model that it was made from; bertsmith compress can quantize that."
     )
 
 
-def _validated(kind: type[T], stored: object, name: str, *place: str) -> T:
+def _validate(kind: type[T], stored: object, name: str, *place: str) -> T:
     try:
         return TypeAdapter(kind).validate_python(stored)
     except ValidationError as error:
         fault = error.errors()[0]
-        raise _damaged(name, f"{'.'.join(map(str, (*place, *fault['loc'])))}: {fault['msg']}") from error
+        raise _damage_error(name, f"{'.'.join(map(str, (*place, *fault['loc'])))}: {fault['msg']}") from error
 
 
-def _checked(spec: Spec, name: str) -> Spec:
-    """A family hands on whatever the file holds."""
-    spec = _validated(Spec, asdict(spec), name)
+def _check_spec(spec: Spec, name: str) -> Spec:
+    """Validate a spec's types and signs, since a family passes on whatever the file holds."""
+    spec = _validate(Spec, asdict(spec), name)
     for setting, value in vars(spec).items():
         if any(isinstance(each, int | float) and each < 0 for each in (value if isinstance(value, tuple) else [value])):
-            raise _damaged(name, f"{setting} is negative")
+            raise _damage_error(name, f"{setting} is negative")
     return spec
 
 
-def _with_own(config: ModelConfig, own: _OwnSettings, name: str) -> ModelConfig:
+def _apply_own_settings(config: ModelConfig, own: _OwnSettings, name: str) -> ModelConfig:
+    """Apply the pruned shapes and the fake quantizers that config.json has under OWN_TYPE."""
     if len(own.heads) != len(own.widths):
-        raise _damaged(name, f"it has heads for {len(own.heads)} layers, and widths for {len(own.widths)}")
+        raise _damage_error(name, f"it has heads for {len(own.heads)} layers, and widths for {len(own.widths)}")
     spec = replace(config.spec, heads=own.heads, widths=own.widths, head_size=own.head_size or config.spec.head_size)
     layers = linears(Classifier(spec, len(config.labels))) if own.rounding else {}
-    ours = {config.stock_module(module): module for module, linear in layers.items() if linear.weight.numel()}
-    if unknown := own.rounding.keys() - ours.keys():
-        raise _damaged(name, f"it rounds the input of {min(unknown)}, which is no linear layer of this model")
-    return replace(config, spec=spec, rounding={ours[module]: each for module, each in own.rounding.items()})
+    own_names = {config.stock_module(module): module for module, linear in layers.items() if linear.weight.numel()}
+    if unknown := own.rounding.keys() - own_names.keys():
+        raise _damage_error(name, f"it rounds the input of {min(unknown)}, which is no linear layer of this model")
+    return replace(config, spec=spec, rounding={own_names[module]: each for module, each in own.rounding.items()})
 
 
-def _damaged(name: str, fault: str) -> InputError:
+def _damage_error(name: str, fault: str) -> InputError:
     return InputError(f"{name} has a config.json that cannot be used ({fault}). Restore the file.")
 
 
-def _task(config: Config) -> TaskName | None:
-    """A tagger's head has the name and shape of a classifier's: only the class name tells them apart."""
+def _infer_task(config: Config) -> TaskName | None:
+    """Tell which task the model's head is for, if any.
+
+    A tagger's head has the name and shape of a classifier's, so only the class name tells them apart.
+    """
     outputs = len(class_labels(config))
     name = next(iter(config.get("architectures") or ()), "ForSequenceClassification")
+    # Without a problem_type, transformers goes by the number of outputs.
     problem = config.get("problem_type") or ("regression" if outputs == 1 else "single_label_classification")
-    for task, (ending, its_problem) in HEADS.items():
-        if name.endswith(ending) and its_problem in (None, problem):
-            return task if task == "multilabel" or (outputs == 1) == (task == "regression") else None
+    for task in map(task_class, TASKS):
+        if name.endswith(task.architecture) and task.problem_type in (None, problem):
+            return task.name if task.single_output in (None, outputs == 1) else None
     return None

@@ -1,4 +1,4 @@
-"""Each family that transformers knows, as a Spec and a table of weight names."""
+"""The supported model families, each as a Spec from its config.json and a table of transformers' weight names."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -15,7 +15,8 @@ from bertsmith.model.spec import Activation, Spec
 Fused = Mapping[str, tuple[str, ...]]  # from the last word of a module's name to its parts, whose rows lie end to end
 
 
-def split(stored: Mapping[str, Tensor], fused: Fused) -> dict[str, Tensor]:
+def unfuse(stored: Mapping[str, Tensor], fused: Fused) -> dict[str, Tensor]:
+    """Split each fused matrix or bias into its parts."""
     apart: dict[str, Tensor] = {}
     for name, tensor in stored.items():
         module, _, kind = name.rpartition(".")
@@ -27,7 +28,7 @@ def split(stored: Mapping[str, Tensor], fused: Fused) -> dict[str, Tensor]:
 
 
 def joined(apart: Mapping[str, Tensor], fused: Fused) -> dict[str, Tensor]:
-    """Where a part is packed, and so has other names, the parts stay apart."""
+    """Concatenate the parts of each fused matrix. If one is packed, and so has other names, they stay apart."""
     stored = dict(apart)
     for name in apart:
         layer, _, kind = name.rpartition(".")
@@ -104,11 +105,11 @@ def _distilbert(config: Config) -> Spec:
 
 
 def _modernbert(config: Config) -> Spec:
-    kinds, reach = config["layer_types"], config["local_attention"] // 2
+    kinds, window = config["layer_types"], config["local_attention"] // 2
     rotations = [config["rope_parameters"][kind] for kind in kinds]
     if scaled := {each["rope_type"] for each in rotations} - {"default"}:
         raise InputError(f"its rotary positions are of the type {min(scaled)}, and only the default type works")
-    if reach < 1:
+    if window < 1:
         raise InputError(f"its local_attention is {config['local_attention']}, and must be at least 2")
     in_bert_terms = {
         "hidden_act": config["hidden_activation"],
@@ -125,7 +126,7 @@ def _modernbert(config: Config) -> Spec:
         norm_first=True,
         gated=True,
         rope_thetas=tuple(float(each["rope_theta"]) for each in rotations),
-        sliding_windows=tuple(reach if kind == "sliding_attention" else None for kind in kinds),
+        sliding_windows=tuple(window if kind == "sliding_attention" else None for kind in kinds),
         neuron_dropout=config["mlp_dropout"],
         mean_pooling=config["classifier_pooling"] == "mean",
         shared_pooler=True,
@@ -189,7 +190,7 @@ MODERNBERT_TOP = {
 
 @dataclass(frozen=True)
 class LanguageNames:
-    """The modules of a masked language model's head."""
+    """transformers' names for the modules of a masked language model's head."""
 
     dense: str
     norm: str
@@ -198,13 +199,13 @@ class LanguageNames:
     activation: Activation | None = None  # if it is not the encoder's, or a shared pooler's
     bias_key: str | None = None  # in config.json, where the decoder can be without a bias
 
-    def stock_names(self, ours: str, *, tied: bool) -> list[str]:
-        """Those of a weight of LanguageHead. The first counts; an untied bias may have a second."""
-        if ours == "bias":
+    def stock_names(self, name: str, *, tied: bool) -> list[str]:
+        """Return transformers' names for a weight of LanguageHead, main one first. An untied bias may have two."""
+        if name == "bias":
             return [f"{module}.bias" for module in dict.fromkeys([self.bias] if tied else [self.decoder, self.bias])]
-        if ours == "decoder":
+        if name == "decoder":
             return [f"{self.decoder}.weight"]
-        _, module, kind = ours.split(".")
+        _, module, kind = name.unfuse(".")
         return [f"{getattr(self, module)}.{kind}"]
 
 
@@ -224,6 +225,8 @@ MODERNBERT_LM = LanguageNames("head.dense", "head.norm", "decoder", "decoder", b
 
 @dataclass(frozen=True)
 class Family:
+    """How transformers names and configures one architecture."""
+
     title: str  # as in transformers' class names
     prefix: str
     spec: Callable[[Config], Spec]
@@ -238,16 +241,16 @@ class Family:
     embeddings: Mapping[str, str] = field(default_factory=BERT_EMBEDDINGS.copy)
     fused: Fused = field(default_factory=dict)
 
-    def stock_module(self, ours: str, *, per_token: bool) -> str:
-        return self.stock_name(f"{ours}.weight", per_token=per_token).removesuffix(".weight")
+    def stock_module(self, name: str, *, per_token: bool) -> str:
+        return self.stock_name(f"{name}.weight", per_token=per_token).removesuffix(".weight")
 
-    def stock_name(self, ours: str, *, per_token: bool) -> str:
-        """The name that transformers gives one of our weights, with that of its part if it is `fused` there."""
-        module, _, kind = ours.rpartition(".")
-        if found := re.fullmatch(r"encoder\.layers\.(\d+)\.(.+)", module):
-            return f"{self.prefix}.{self.layer[found[2]].format(found[1])}.{kind}"
-        if found := re.fullmatch(r"encoder\.embeddings\.(.+)", module):
-            return f"{self.prefix}.{self.embeddings[found[1]]}.{kind}"
+    def stock_name(self, name: str, *, per_token: bool) -> str:
+        """Return transformers' name for one of our weights, with that of its part if it is `fused` there."""
+        module, _, kind = name.rpartition(".")
+        if match := re.fullmatch(r"encoder\.layers\.(\d+)\.(.+)", module):
+            return f"{self.prefix}.{self.layer[match[2]].format(match[1])}.{kind}"
+        if match := re.fullmatch(r"encoder\.embeddings\.(.+)", module):
+            return f"{self.prefix}.{self.embeddings[match[1]]}.{kind}"
         return f"{'classifier' if per_token and module == 'head' else self.top[module]}.{kind}"
 
 

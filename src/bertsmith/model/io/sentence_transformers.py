@@ -48,7 +48,7 @@ class TextSettings:
 
 @dataclass(frozen=True)
 class Pipeline:
-    """From the encoder's states to the vector."""
+    """The steps from the encoder's states to the sentence embedding."""
 
     modes: tuple[Mode, ...]
     dimensions: int
@@ -58,12 +58,14 @@ class Pipeline:
 
 @dataclass(frozen=True)
 class _Entry:
+    """A module in modules.json."""
+
     type: str
     path: str
 
     @property
     def kind(self) -> str:
-        """The library moves its classes between packages. Another's class of the same name may do anything."""
+        """The class name without its package, since the library moves its classes. Others keep their full name."""
         return self.type.rpartition(".")[2] if self.type.startswith("sentence_transformers.") else self.type
 
 
@@ -81,7 +83,7 @@ class _PoolingSettings:
 
 @dataclass(frozen=True)
 class _LayerSettings:
-    """Of a Dense. Of a Normalize, only the names count."""
+    """The config.json of a Dense module. A Normalize module has only the input and output names."""
 
     module_input_name: Literal["sentence_embedding"] = "sentence_embedding"
     module_output_name: Literal["sentence_embedding"] | None = None
@@ -131,6 +133,7 @@ class SentenceTransformerFolder:
         self._transformer_file = min((path.name for path in folder.glob(TRANSFORMER_FILES)), default=TRANSFORMER_FILES)
 
     def text_settings(self) -> TextSettings:
+        """Read how texts are truncated, cased and prompted."""
         if self._is_plain:
             return TextSettings()
         transformer, model = (self._read(TextSettings, file) for file in (self._transformer_file, MODEL_FILE))
@@ -139,6 +142,7 @@ class SentenceTransformerFolder:
         )
 
     def pipeline(self, hidden_size: int) -> Pipeline:
+        """Load the pooling and the layers after it."""
         if self._is_plain:
             return Pipeline(("mean",), hidden_size)
         pooling, *others = self._entries()
@@ -153,7 +157,7 @@ class SentenceTransformerFolder:
         return Pipeline(modes, min(width, kept or width), include_prompt, tuple(layers))
 
     def _entries(self) -> list[_Entry]:
-        """The Pooling module, and those after it."""
+        """Return the Pooling module and those after it. Refuse modules and settings that bertsmith cannot run."""
         entries = [each for each in self._read(list[_Entry], MODULES_FILE) if each.kind != "Dropout"]
         for position, entry in enumerate(entries):
             expected = (["Transformer"], ["Pooling"], ["Dense", "LayerNorm", "Normalize"])[min(position, 2)]
@@ -195,11 +199,13 @@ class SentenceTransformerFolder:
             raise InputError(f"{self._location}: {file} cannot be read ({error.strerror}). Restore it.") from error
         except ValidationError as error:
             fault = error.errors()[0]
-            found = f"{fault['loc'][0]} is {fault['input']!s:.60}: " if fault["loc"] else ""
-            raise InputError(f"{self._location}: {file} cannot be used ({found}{fault['msg']}). Restore it.") from error
+            detail = f"{fault['loc'][0]} is {fault['input']!s:.60}: " if fault["loc"] else ""
+            raise InputError(
+                f"{self._location}: {file} cannot be used ({detail}{fault['msg']}). Restore it."
+            ) from error
 
-    def _unsupported(self, found: str) -> InputError:
+    def _unsupported(self, detail: str) -> InputError:
         return InputError(
-            f"{self._location} has {found}, which bertsmith cannot run. Use sentence-transformers for this model's "
+            f"{self._location} has {detail}, which bertsmith cannot run. Use sentence-transformers for this model's "
             "vectors, or give --pooling mean for those of its encoder alone."
         )

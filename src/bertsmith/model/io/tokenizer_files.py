@@ -12,18 +12,19 @@ from bertsmith.errors import InputError
 from bertsmith.inference.files import read_json, read_tokenizer
 from bertsmith.inference.hub import VOCABULARY_FILES
 
-LOADING_SETTINGS = ("auto_map", "is_local", "local_files_only", "name_or_path")  # of where a tokenizer came from
-SEGMENTS = "token_type_ids"
+LOADING_SETTINGS = ("auto_map", "is_local", "local_files_only", "name_or_path")  # these say where it came from
+TOKEN_TYPE_IDS = "token_type_ids"
 
 
 def saved_tokenizer(folder: Path) -> tuple[Tokenizer, dict[str, Any]]:
+    """Read tokenizer.json and tokenizer_config.json as they are, without transformers."""
     return read_tokenizer(folder), read_json(folder / "tokenizer_config.json")
 
 
 def converted_tokenizer(folder: Path, name: str, *, for_segments: bool = False) -> tuple[Tokenizer, dict[str, Any]]:
-    """Reads a tokenizer through transformers, which knows the older formats and which settings overrule tokenizer.json.
+    """Read a tokenizer through transformers, which knows the older formats and which settings overrule tokenizer.json.
 
-    `for_segments` says that it belongs to trained segment embeddings, which must get the ids that they were trained on.
+    `for_segments` says that the model has token type embeddings, which must get the ids they were trained on.
     """
     # Without these files it would not fail, but make a tokenizer that knows no words.
     if not any((folder / file).exists() for file in VOCABULARY_FILES):
@@ -39,33 +40,37 @@ def converted_tokenizer(folder: Path, name: str, *, for_segments: bool = False) 
         tokenizer, settings = saved_tokenizer(Path(converted))
     # The direction can be set only with a length, which `limit_length` then replaces.
     tokenizer.enable_truncation(2**31, direction=loaded.truncation_side)
-    if for_segments and SEGMENTS not in loaded.model_input_names and not _gave_segments_in_version_4(folder):
-        tokenizer = _with_one_segment(tokenizer)
+    if for_segments and TOKEN_TYPE_IDS not in loaded.model_input_names and not _had_token_types_in_v4(folder):
+        tokenizer = _zero_token_types(tokenizer)
         settings["model_input_names"] = loaded.model_input_names
     return tokenizer, {key: value for key, value in settings.items() if key not in LOADING_SETTINGS}
 
 
 def settings_to_save(tokenizer: Tokenizer, settings: Mapping[str, Any], *, for_segments: bool) -> dict[str, Any]:
-    """Returns the tokenizer_config.json under which transformers gives a model the inputs that it gets here."""
+    """Return the tokenizer_config.json under which transformers gives a model the inputs that it gets here."""
     side = tokenizer.truncation["direction"] if tokenizer.truncation else "right"
     saved = {**settings, "truncation_side": side, "padding_side": "right"}  # a head reads position 0
-    if for_segments and _has_two_segments(tokenizer):
-        saved["model_input_names"] = ["input_ids", SEGMENTS, "attention_mask"]
+    if for_segments and _has_two_token_types(tokenizer):
+        saved["model_input_names"] = ["input_ids", TOKEN_TYPE_IDS, "attention_mask"]
     return saved
 
 
-def _has_two_segments(tokenizer: Tokenizer) -> bool:
+def _has_two_token_types(tokenizer: Tokenizer) -> bool:
     return any(tokenizer.encode("", "").type_ids)
 
 
-def _gave_segments_in_version_4(folder: Path) -> bool:
-    """transformers 5 renamed its generic tokenizer, and took the segment ids out of that class's default inputs."""
+def _had_token_types_in_v4(folder: Path) -> bool:
+    """Tell whether transformers 4 gave token type ids for this tokenizer.
+
+    Version 5 renamed its generic tokenizer, and took them out of that class's default inputs.
+    """
     stored = read_json(file) if (file := folder / "tokenizer_config.json").exists() else {}
     return stored.get("tokenizer_class") == "PreTrainedTokenizerFast" and "model_input_names" not in stored
 
 
-def _with_one_segment(tokenizer: Tokenizer) -> Tokenizer:
-    if not _has_two_segments(tokenizer):
+def _zero_token_types(tokenizer: Tokenizer) -> Tokenizer:
+    """Make the tokenizer give token type 0 to both texts of a pair."""
+    if not _has_two_token_types(tokenizer):
         return tokenizer
     stored = json.loads(tokenizer.to_str())
     processor = stored["post_processor"]
