@@ -68,13 +68,13 @@ class Checkpoints:
             return step > 0 and step % self._every == 0
         return time.monotonic() - self._saved_at >= SECONDS_BETWEEN_SAVES
 
-    def save(self, step: int, parts: Mapping[str, Stateful], per_rank: Set[str]) -> None:
-        """Save the components. Those named in `per_rank` are gathered from every rank."""
+    def save(self, step: int, parts: Mapping[str, Stateful], differing: Set[str]) -> None:
+        """Save the components. Those named in `differing` are gathered from every rank."""
         if step == self._intact_step:
             return
         states: dict[str, State] = {}
         for name, component in parts.items():
-            copies = self._world.gather(component.state_dict()) if name in per_rank else [component.state_dict()]
+            copies = self._world.gather(component.state_dict()) if name in differing else [component.state_dict()]
             states |= {_name(name, rank): state for rank, state in enumerate(copies)}
         self._world.from_first(lambda: self._write(step, states))
         self._intact_step, self._saved_at = step, time.monotonic()

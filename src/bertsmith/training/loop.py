@@ -140,7 +140,7 @@ class _Run:
                     self._log.add(self._position() | losses | {"lr": lr_at(before)} | metrics)
                     show(min(state.done, state.planned) - first, f"step {step:,}, loss {losses['loss']:.4f}")
             best.restore()  # the last checkpoint needs only the best weights
-            self._checkpoints.save(state.steps, self._components, per_rank={"stepper"})
+            self._checkpoints.save(state.steps, self._components, differing={"stepper"})
 
     def _should_evaluate(self, before: int) -> bool:
         """Tell whether to evaluate after the step that began when `before` steps or tokens were done."""
@@ -161,7 +161,7 @@ class _Run:
 
     def _save(self) -> None:
         update = self.stepper.update
-        self._checkpoints.save(self.stepper.outcome.steps, self._components | update.parts, update.per_rank)
+        self._checkpoints.save(self.stepper.outcome.steps, self._components | update.parts, update.differing)
 
 
 def _format_losses(losses: dict[str, float]) -> str:

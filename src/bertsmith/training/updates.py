@@ -42,7 +42,7 @@ class Update:
 
     optimizer_class = Optimizer
     in_backward = False  # whether the exchange is over when the backward pass returns
-    per_rank = frozenset({"stepper", "exchange"})  # the checkpoint's components that differ between ranks
+    differing = frozenset({"stepper", "exchange"})  # the checkpoint's components that differ between ranks
 
     def __init__(self, setup: TrainingSetup, plan: TrainingState, *, scale_loss: bool) -> None:
         job, self._setting, self._plan, self._scales_loss = setup.job, setup, plan, scale_loss
@@ -165,7 +165,7 @@ class SignVoteUpdate(_DirectUpdate):
 class LocalStepsUpdate(_DirectUpdate):
     """Each rank trains alone, and the ranks synchronize their weights every few steps."""
 
-    per_rank = Update.per_rank | {"weights", "optimizer"}
+    differing = Update.differing | {"weights", "optimizer"}
 
     def _connect(self) -> None:
         super()._connect()

@@ -205,7 +205,7 @@ class LanguageNames:
             return [f"{module}.bias" for module in dict.fromkeys([self.bias] if tied else [self.decoder, self.bias])]
         if name == "decoder":
             return [f"{self.decoder}.weight"]
-        _, module, kind = name.unfuse(".")
+        _, module, kind = name.split(".")
         return [f"{getattr(self, module)}.{kind}"]
 
 
