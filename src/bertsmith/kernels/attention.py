@@ -110,8 +110,8 @@ def attention(
 ) -> Tensor:
     """Compute attention within each row, on query, key and value [tokens, heads, head size].
 
-    With `first_only`, the query and the result have one token per row. With a `reach`, a token sees only that many
-    others on each side.
+    With `first_only`, the query and the result have one token per row.
+    With a `reach`, a token sees only that many others on each side.
     """
     if varlen.serves(value):
         rows = layout.bounds, layout.longest

@@ -90,7 +90,7 @@ class Job(Generic[B]):
     # Divided by the targets of the whole step, so that micro-batches and processes add up. With `terms`, one for each.
     loss: Callable[[B], Tensor]
     evaluate: Callable[[], Metrics]
-    # Sets trainable weights in place, and may return the score that they reach. A run that resumes does not call it.
+    # Initializes trainable weights in place, and may return their score. A run that resumes does not call it.
     prepare: Callable[[], float | None]
     score_to_match: Callable[[], float]  # asked before training; below it, the starting weights are kept
     terms: Sequence[str] = ()  # the names under which the loss's parts are logged
