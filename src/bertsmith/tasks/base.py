@@ -52,6 +52,9 @@ class Task(ABC):
     """An instance belongs to a model; the class methods look at a file before there is one."""
 
     name: ClassVar[TaskName]
+    architecture: ClassVar[str] = "ForSequenceClassification"  # how the name of transformers' model class ends
+    problem_type: ClassVar[str | None] = None  # in transformers' config.json
+    single_output: ClassVar[bool | None] = False  # whether the head has exactly one output; None if it may or may not
     metric: ClassVar[str]  # the one that `score` gives, and in which a drop is measured
     per_token: ClassVar[bool] = False
     has_classes: ClassVar[bool] = True  # its outputs have names, where a regressor has one number

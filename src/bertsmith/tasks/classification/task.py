@@ -19,6 +19,7 @@ SOFTNESS = 0.4
 
 class Classification(OneOfMany):
     name = "classification"
+    problem_type = "single_label_classification"
     metric = "accuracy"
 
     @classmethod

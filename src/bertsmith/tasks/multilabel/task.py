@@ -21,6 +21,8 @@ BIASES = np.arange(-3, 8.01, 0.25)  # thresholds from 95% down to 0.03%
 
 class Multilabel(Task):
     name = "multilabel"
+    problem_type = "multi_label_classification"
+    single_output = None
     metric = "f1"
 
     def targets(self, examples: Examples) -> tuple[np.ndarray, Sequence[str]]:

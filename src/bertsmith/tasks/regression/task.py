@@ -19,6 +19,8 @@ OUTLYING = 15
 
 class Regression(Task):
     name = "regression"
+    problem_type = "regression"
+    single_output = True
     metric = "pearson"
     has_classes = counts_answers = False
 

@@ -28,6 +28,7 @@ BLANK_LINE = re.compile(r"\n[^\S\n]*\n|\u2029")
 
 class Tagging(OneOfMany):
     name = "tagging"
+    architecture = "ForTokenClassification"
     metric = "f1"
     per_token = True
 
