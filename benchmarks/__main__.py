@@ -13,30 +13,15 @@ from tempfile import TemporaryDirectory
 from benchmarks.common import PAGE
 
 BENCHMARKS = (
-    "training",
-    "step",
-    "step_bf16",
-    "modernbert",
-    "accuracy",
-    "defaults",
+    "fast",
     "compression",
     "recovery",
-    "small_tagger",
     "build",
-    "drops",
-    "deepspeed",
-    "recipes",
-    "tasks",
-    "tagging",
-    "scale",
     "predict",
-    "store",
+    "training",
+    "accuracy",
+    "tasks",
     "masked_lm",
-    "from_nothing",
-    "adaptation",
-    "mixes",
-    "notes",
-    "codecs",
     "exchange_accuracy",
     "exchange",
 )
@@ -53,9 +38,6 @@ def machine() -> str:
 def measure(name: str) -> None:
     with TemporaryDirectory() as scratch:
         tables = import_module(f"benchmarks.{name}").run(Path(scratch))
-    if tables is None:
-        print(f"This machine cannot measure {name}, so its table stays.")
-        return
     section = f"<!-- {name} -->\n{tables}\n\n`make bench ONLY={name}`: {machine()}\n<!-- end -->"
     print(section)
     PAGE.write_text(re.sub(f"<!-- {name} -->.*?<!-- end -->", lambda _: section, PAGE.read_text(), flags=re.DOTALL))

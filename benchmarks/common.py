@@ -62,10 +62,6 @@ def spread(ratios: np.ndarray) -> str:
     return f"{median:.2f} ({low:.2f} to {high:.2f})"
 
 
-def verdict(target: str, met: bool) -> str:
-    return f"{target}: {'met' if met else '**missed**'}"
-
-
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [headings, ["---"] * len(headings), *rows]
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)

@@ -11,35 +11,31 @@ from typing import Any
 import torch
 
 from benchmarks import link
-from benchmarks.common import data
+from benchmarks.common import MINILM, data
 from benchmarks.ddp_peers import stock_stepper
-from bertsmith.api.finetune import prepare
+from benchmarks.exchange import SHOWN
 from bertsmith.distributed.joining import joined
 from bertsmith.distributed.world import World
-from bertsmith.finetuning.datasets import DataFiles
+from bertsmith.finetuning.pipeline import prepare, read_files
 from bertsmith.kernels.precision import reusing_memory
-from bertsmith.options import EXCHANGE_NAMES, FinetuneOptions
+from bertsmith.options import FinetuneOptions
 from bertsmith.profiling.pipeline import setting_for
-from bertsmith.profiling.steps import ENOUGH_SECONDS, modes_of, time_steps
+from bertsmith.profiling.steps import ENOUGH_SECONDS, time_steps
+from bertsmith.results import NO_EXCHANGE
 from bertsmith.training.forecast import Forecaster
-from bertsmith.training.plan import AUTOMATIC, automatic
-from bertsmith.training.updates import TrainingSetup, can_overlap, full_name
+from bertsmith.training.plan import automatic
+from bertsmith.training.updates import TrainingSetup, can_overlap
 
 RUNS = 5
 STEPS = 4
 PEERS_AT = "100"
-# Both modes of those that auto chooses from, and the default mode of the others.
-MODES = [
-    (name, overlap)
-    for name, overlap in modes_of(list(dict.fromkeys([*map(full_name, EXCHANGE_NAMES.split(", ")), *AUTOMATIC])))
-    if name in AUTOMATIC or overlap == can_overlap(name)
-]
+MODES = [(name, name != NO_EXCHANGE and can_overlap(name)) for name in SHOWN]
 
 
 def main(out: Path, links: list[str]) -> None:
-    options = FinetuneOptions(data("banking77/train.csv"), out=out)
+    options = FinetuneOptions(data("banking77/train.csv"), out=out, model=MINILM)
     with joined(torch.device("cpu"), torch.float32, None, options.timeout, exchanges=True) as world:
-        setting = setting_for(*prepare(DataFiles.read(options), options), options, world)
+        setting = setting_for(*prepare(read_files(options), options), options, world)
         peers = {hook: stock_stepper(hook) for hook in ("none", "powersgd") if PEERS_AT in links}
         for name in links:
             if name != "loopback":
@@ -51,13 +47,13 @@ def main(out: Path, links: list[str]) -> None:
 
 def _run(setting: TrainingSetup, number: int, peers: dict[str, Callable[[], None]]) -> dict[str, Any]:
     with reusing_memory():
-        forecaster, ours = Forecaster.fit(setting), []
+        forecaster, ours = Forecaster.fit(setting), {}
         for mode in MODES:
             steps = time_steps(setting, mode, STEPS, first=number * (STEPS + 1))
             seconds, predicted = median(step["slowest"] for step in steps), forecaster.seconds(*mode, 2)
-            ours.append({"mode": mode, "seconds": seconds, "predicted": predicted, "bytes": steps[0]["bytes_sent"]})
+            ours[mode[0]] = {"seconds": seconds, "predicted": predicted, "bytes": steps[0]["bytes_sent"]}
     timed = {hook: _time_peer(step, setting.world) for hook, step in peers.items()}
-    return {"ours": ours, "auto": automatic(forecaster, 2), "peers": timed}
+    return {"ours": ours, "auto": automatic(forecaster, 2)[0], "peers": timed}
 
 
 def _time_peer(step: Callable[[], None], world: World) -> float:

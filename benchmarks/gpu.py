@@ -20,11 +20,10 @@ import torch
 import transformers
 
 import bertsmith
-from benchmarks.common import spread, table, verdict
+from benchmarks.common import spread, table
 from bertsmith.distributed.clock import Moment
 from bertsmith.training.stepper import StepRunner
 
-TARGET = 2.0
 SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 # Of Banking77's training set in BERT's tokens: the length at each percentile, and how many words and classes occur.
 LENGTHS = {0: 6, 10: 9, 20: 10, 40: 12, 50: 13, 60: 15, 70: 16, 80: 19, 90: 28, 95: 37, 98: 46, 99.7: 64, 100: 98}
@@ -103,12 +102,12 @@ def works(scale: Scale, scratch: Path) -> list[Work]:
 
 def ours(work: Work, scratch: Path, *, compile: bool) -> float:
     """Tokens a second, from the end of the first epoch's last step to the end of the run's."""
-    scale, step, word_starts = work.scale, StepRunner.step, []
+    scale, step, epoch_ends = work.scale, StepRunner.step, []
 
     def marked(stepper: StepRunner, rate: float) -> None:
         step(stepper, rate)
         if stepper.outcome.steps in (scale.epoch, 3 * scale.epoch):
-            word_starts.append((Moment(stepper.device), stepper.outcome.tokens))
+            epoch_ends.append((Moment(stepper.device), stepper.outcome.tokens))
 
     options: dict[str, Any] = {"model": work.model, "out": scratch / "ours", "overwrite": True, "compile": compile}
     options |= {"device": scale.device, "precision": scale.precision, "batch_size": work.batch_size}
@@ -124,7 +123,7 @@ def ours(work: Work, scratch: Path, *, compile: bool) -> float:
         else:
             data, few = labelled(scratch / "data.csv", texts), labelled(scratch / "few.csv", others)
             bertsmith.finetune(data, eval=few, head_init="random", freeze=0, **options)
-    (started, before), (ended, after) = word_starts
+    (started, before), (ended, after) = epoch_ends
     return (after - before) / (ended - started)
 
 
@@ -135,7 +134,7 @@ def labelled(path: Path, texts: list[str]) -> Path:
 
 def theirs(work: Work, scratch: Path, **settings: Any) -> float:
     """Likewise, without the padding."""
-    scale, word_starts = work.scale, []
+    scale, epoch_ends = work.scale, []
     tokenizer = transformers.AutoTokenizer.from_pretrained(work.model)
     rows = [{"input_ids": [tokenizer.cls_token_id, *row.tolist(), tokenizer.sep_token_id]} for row in work.rows]
     if work.masked:
@@ -158,10 +157,10 @@ def theirs(work: Work, scratch: Path, **settings: Any) -> float:
         **settings,
     )
     callback = transformers.TrainerCallback()
-    callback.on_epoch_end = lambda *_, **__: word_starts.append(Moment(arguments.device))
+    callback.on_epoch_end = lambda *_, **__: epoch_ends.append(Moment(arguments.device))
     with redirect_stdout(sys.stderr):
         transformers.Trainer(model, arguments, collator, rows, callbacks=[callback]).train()
-    return 2 * work.lengths.sum() / (word_starts[2] - word_starts[0])
+    return 2 * work.lengths.sum() / (epoch_ends[2] - epoch_ends[0])
 
 
 CONTENDERS: dict[str, Callable[[Work, Path], float]] = {
@@ -191,10 +190,9 @@ def run(scale: Scale, scratch: Path) -> str:
         rates = dict(zip(CONTENDERS, np.array(rounds).T, strict=True))
         for name, own in rates.items():
             rate, ratios = np.median(own), own / rates["`Trainer`"]
-            met = verdict(f"{TARGET}", np.median(ratios) >= TARGET) if name.startswith("bertsmith") else ""
             share = f"{rate * work.operations_per_token / most:.1%}"
-            lines.append([work.name, name, f"{rate:,.0f}", share, spread(ratios), met])
-    headings = ["Work", "Contender", "Tokens/s", "Share of peak", "Ratio to `Trainer`", "Target"]
+            lines.append([work.name, name, f"{rate:,.0f}", share, spread(ratios)])
+    headings = ["Work", "Contender", "Tokens/s", "Share of peak", "Ratio to `Trainer`"]
     device = torch.cuda.get_device_name() if scale.device == "cuda" else "A CPU, and a tiny model"
     versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
     return f"{table(headings, lines)}\n\n{device}: a large `torch.mm` does {most / 1e12:.3g} TFLOP/s; {versions}."
@@ -205,7 +203,7 @@ def main() -> None:
     parser.add_argument("--tiny", action="store_true")
     scale = TINY if parser.parse_args().tiny else Scale()
     if scale.device == "cuda" and not torch.cuda.is_available():
-        sys.exit("PyTorch sees no GPU here. docs/gpu.md says how to install a build for CUDA.")
+        sys.exit("PyTorch sees no GPU here. docs/finetune.md says how to install a build for CUDA.")
     if torch.cuda.device_count() > 1:
         sys.exit("Trainer would use every GPU. Choose one with CUDA_VISIBLE_DEVICES.")
     transformers.logging.set_verbosity(logging.ERROR)

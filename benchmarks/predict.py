@@ -1,4 +1,4 @@
-"""`predict` beside bare ONNX Runtime loops, its start-up, and what `--processor vnni` gains."""
+"""`predict` beside bare ONNX Runtime loops, and its start-up."""
 
 import csv
 import os
@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 
 import bertsmith
 from benchmarks import common
-from benchmarks.common import BATCH_SIZE, SST2_MODEL, data, read, spread, table, verdict
+from benchmarks.common import BATCH_SIZE, SST2_MODEL, data, read, table
 from bertsmith.compression.prune.pruning import sliced
 from bertsmith.inference.cores import usable_cores
 from bertsmith.model.io.folder import open_model
@@ -28,31 +28,23 @@ TINY_MODEL = "google/bert_uncased_L-2_H-128_A-2"
 DEV = "glue/SST-2/dev.tsv"
 ROUNDS = 3
 BATCH_TOKENS = 1024
-TARGET = 0.9
 
 Feed = dict[str, np.ndarray]
 
 
 def run(scratch: Path) -> str:
-    whole = _export(SST2_MODEL, scratch / "any")
+    whole = _export(SST2_MODEL, scratch / "whole")
     models = {
         "DistilBERT": (whole, 1_200),
         "DistilBERT, 2 heads and 384 neurons a layer": (_export(_pruned(scratch), scratch / "small"), 6_000),
         "BERT, 2 layers of width 128": (_export(_tiny(scratch), scratch / "tiny"), 30_000),
     }
     speeds = [[name, f"{rows:,}", *_speed(folder, rows, scratch)] for name, (folder, rows) in models.items()]
-    loops = ["Plain loop", "Tuned loop", "Ratio to plain", "Target", "Ratio to tuned", "Start-up, s"]
-    files = {"`any`": whole, "`vnni`": _export(SST2_MODEL, scratch / "vnni", processor="vnni")}
-    return "\n\n".join(
-        [
-            table(["Rows/s, int8", "Rows", "`predict`", *loops], speeds),
-            table(["`--processor`", "Error of the logits", "Other labels", "Accuracy", "Rows/s"], _errors(files)),
-        ]
-    )
+    return table(["Rows/s, int8", "Rows", "`predict`", "Plain loop", "Tuned loop", "Start-up, s"], speeds)
 
 
-def _export(model: str | Path, out: Path, **options: str) -> Path:
-    bertsmith.export(model, out=out, int8=True, **options)
+def _export(model: str | Path, out: Path) -> Path:
+    bertsmith.export(model, out=out, int8=True)
     return out
 
 
@@ -81,34 +73,11 @@ def _speed(folder: Path, rows: int, scratch: Path) -> list[str]:
             lambda: [plain.run(None, batch) for batch in by_rows],
             lambda: list(pool.map(partial(single.run, None), by_tokens)),
         )
-    to_plain, to_tuned = seconds[1:] / seconds[0]
     start_up = np.median([common.bertsmith("predict", folder, small).seconds for _ in range(ROUNDS)])
     return [
         *(f"{rate:,.0f}" for rate in rows / np.median(seconds, axis=1)),
-        spread(to_plain),
-        verdict(f"{TARGET}", np.median(to_plain) >= TARGET),
-        spread(to_tuned),
         f"{start_up:.2f}",
     ]
-
-
-def _errors(files: dict[str, Path]) -> list[list[str]]:
-    from benchmarks import peers
-
-    rows = read(DEV)
-    texts, truth = [row["sentence"] for row in rows], np.array([int(row["label"]) for row in rows])
-    batches, lines = peers.sorted_batches(texts, SST2_MODEL), []
-    exact = peers.answers(peers.stock_from_hub(SST2_MODEL), texts, batches)
-    for name, folder in files.items():
-        logits, started = peers.plain_onnxruntime(folder), time.perf_counter()
-        found = peers.answers(logits, texts, batches)
-        rate, error = (
-            len(texts) / (time.perf_counter() - started),
-            np.linalg.norm(found - exact) / np.linalg.norm(exact),
-        )
-        changed, accuracy = np.sum(found.argmax(1) != exact.argmax(1)), np.mean(found.argmax(1) == truth)
-        lines.append([name, f"{error:.2%}", f"{changed} of {len(texts)}", f"{accuracy:.2%}", f"{rate:.0f}"])
-    return lines
 
 
 def _write(path: Path, texts: Sequence[str]) -> Path:

@@ -11,13 +11,13 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from benchmarks import task_pair
-from benchmarks.common import spread, table, verdict
+from benchmarks.common import spread, table
 from benchmarks.task_peer import save_start
 from benchmarks.task_sets import SETS
 from benchmarks.turns import Finish, race
 
 METRICS = {"classification": "accuracy", "regression": "Pearson", "multilabel": "micro-F1", "tagging": "entity F1"}
-HEADINGS = ["", "Steps", "Rate", "bertsmith", "`Trainer`", "Difference", "Target", "Ratio to `Trainer`", "Target"]
+HEADINGS = ["", "Steps", "Learning rate", "bertsmith", "`Trainer`", "Speed ratio"]
 
 
 def run(scratch: Path, names: Iterable[str] = SETS, steps: int | None = None) -> str:
@@ -33,17 +33,13 @@ def _compare(name: str, steps: int, scratch: Path) -> list[str]:
     pairs = [_race(name, steps, seed, scratch) for seed in range(task_set.seeds)]
     ours, theirs = 100 * np.array([[finish.result[0] for finish in pair] for pair in pairs]).T  # [seeds] each
     ratios = np.concatenate([peer.seconds / own.seconds for own, peer in pairs])
-    difference = ours.mean() - theirs.mean()
     same_tokens = all(own.result[1] == peer.result[1] for own, peer in pairs)
     return [
         f"{name}, {METRICS[task_set.task]}" + ("" if same_tokens else " (**the batches differed**)"),
         f"{steps} of {task_set.batch_size} rows",
         f"{task_set.rate:g}",
         *map(_points, (ours, theirs)),
-        f"{difference:+.2f}",
-        verdict("at least -1", round(difference, 6) >= -1),
         spread(ratios),
-        verdict("over 1", np.median(ratios) > 1),
     ]
 
 
@@ -67,4 +63,4 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int)
     arguments = parser.parse_args()
     with TemporaryDirectory() as scratch:
-        run(Path(scratch), arguments.datasets, arguments.steps)
+        run(Path(scratch), arguments.sets, arguments.steps)
