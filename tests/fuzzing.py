@@ -92,7 +92,7 @@ def samples():
         "a.npy": _written(lambda file: np.save(file, matrix)),
         "a.npz": _written(lambda file: np.savez(file, vectors=matrix, words=["the", "cat"])),
     }
-    pages = "".join((DOCS / name).read_text(encoding="utf-8") for name in ("recipes.md", "migrating.md"))
+    pages = (DOCS / "recipes.md").read_text(encoding="utf-8")
     blocks = re.findall(r"```(yaml|json)\n(.*?)```", pages, re.DOTALL)
     recipes = {f"recipe-{n}.{kind}": text.encode() for n, (kind, text) in enumerate(blocks)}
     groups = [

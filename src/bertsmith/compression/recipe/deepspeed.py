@@ -1,4 +1,4 @@
-"""Translates a DeepSpeed config into a recipe. docs/migrating.md has the table."""
+"""Translates a DeepSpeed config into a recipe. docs/recipes.md lists the differences."""
 
 import logging
 from collections.abc import Callable, Iterator

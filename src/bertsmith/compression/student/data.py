@@ -20,7 +20,6 @@ from bertsmith.data.tokens import Tokens, counting
 from bertsmith.inference.cores import usable_cores
 from bertsmith.inference.predictor import Runnable, run
 from bertsmith.report.terminal import progress
-from bertsmith.tasks.base import Dataset
 
 log = logging.getLogger(__name__)
 
@@ -36,9 +35,10 @@ class StudentData:
         """`labeller` runs the first teacher; on a CPU, on one thread, and safely on several at once."""
         self._teachers, self._labeller, self._seed, self._on_cpu = teachers, labeller, seed, on_cpu
         self.real = teachers[0].texts.tokens  # labelled rows first
-        self.labelled: Dataset | None = teachers[0].datasets.training
-        if self.labelled and self.labelled.targets is None:
-            self.labelled = None
+        datasets = teachers[0].datasets
+        # A tuned threshold lies in the teacher's logits, and the labels would pull it back out.
+        unusable = datasets.training.targets is None or datasets.task.has_threshold
+        self.labelled = None if unusable else datasets.training
         self.vectors = TokenVectorSource(teachers[0].model.weights["encoder.embeddings.words.weight"], self.real.ids)
         self._edits: list[Tokens] = []
         self._edit_logits: list[np.ndarray] = []

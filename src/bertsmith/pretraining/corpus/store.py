@@ -1,4 +1,4 @@
-"""A tokenized corpus on disk: its format, and reading it. docs/corpus.md describes the format."""
+"""A tokenized corpus on disk: its format, and reading it. Each array is a raw little-endian NAME.bin."""
 
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
