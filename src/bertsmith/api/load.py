@@ -7,15 +7,12 @@ from pathlib import Path
 
 from bertsmith.data.segmentation import Segmentation
 from bertsmith.data.tokenizer_versions import require_version_0
-from bertsmith.data.tokens import limit_length
 from bertsmith.errors import InputError
 from bertsmith.global_state import preserve_global_state
-from bertsmith.inference.cores import usable_cores
 from bertsmith.inference.files import read_tokenizer
 from bertsmith.inference.hub import ONNX_FILE, fetch_onnx, locate
 from bertsmith.inference.manifest import MANIFEST, owns_graph, read_manifest
-from bertsmith.inference.predictor import LoadedModel, Predictor, Runnable
-from bertsmith.inference.session import BATCH_TOKENS, Session
+from bertsmith.inference.predictor import LoadedModel, Predictor, Runnable, assemble_model
 from bertsmith.options import Backend, Location
 
 log = logging.getLogger(__name__)
@@ -26,7 +23,7 @@ ATTEMPTS = 30  # a swap has fewer steps
 def load(
     model: Location, *, backend: Backend | None = None, device: str = "auto", max_length: int | None = None
 ) -> Predictor:
-    """A model from a folder or a Hub name. It runs model.onnx if there is one, and then never imports torch."""
+    """Load a model from a folder or a Hub name. It runs model.onnx if there is one, and then never imports torch."""
     with preserve_global_state():
         return Predictor(load_model(model, backend, device, max_length))
 
@@ -34,23 +31,23 @@ def load(
 def load_model(
     model: Location, backend: Backend | None, device: str, max_length: int | None, *, bulk: bool = False
 ) -> LoadedModel:
-    """In `bulk` work each core runs batches of its own, for throughput. Otherwise all share one, for latency."""
-    # A run may replace the model meanwhile, and parts of two must never answer together.
+    """Read a model for prediction. `bulk` says that many rows will come, so no memory is spent on latency."""
+    # A run may replace the model meanwhile, and files of two models must never be mixed.
     for _ in range(ATTEMPTS):
         before = _file_identities(Path(model))
         try:
-            parts = _read_parts(model, backend, device, max_length, bulk=bulk)
+            loaded = _read_model(model, backend, device, max_length, bulk=bulk)
         except (InputError, OSError):
             if _file_identities(Path(model)) == before:
                 raise
         else:
             if _file_identities(Path(model)) == before:
-                return parts
+                return loaded
     raise InputError(f"The files of {model} keep changing while they are read. Wait for whatever writes them.")
 
 
 def _file_identities(folder: Path) -> list[tuple[int, int]]:
-    """Tells apart the states of a model's files, and of the links that stand for them during a swap."""
+    """Return the times and sizes of a model's files, and of the links that stand for them during a swap."""
     identities = []
     for name in ("config.json", MANIFEST, "tokenizer.json", "tokenizer_config.json", "model.safetensors", ONNX_FILE):
         with suppress(OSError, ValueError):
@@ -60,7 +57,7 @@ def _file_identities(folder: Path) -> list[tuple[int, int]]:
     return identities
 
 
-def _read_parts(
+def _read_model(
     model: Location, backend: Backend | None, device: str, max_length: int | None, *, bulk: bool
 ) -> LoadedModel:
     if backend not in (None, "onnx", "torch"):
@@ -72,14 +69,11 @@ def _read_parts(
     if graph and not owns_graph(folder, graph):
         log.warning(f"{graph} is not used: this model was saved without one, so it is another's. Remove it.")
         graph = None
-    network: Runnable
+    network: Runnable | Path
     if graph and manifest:
         if device not in ("auto", "cpu"):
             raise InputError(f"--device {device}: model.onnx runs on the CPU. Add --backend torch.")
-        # Attention over a long row takes so much memory that only one may run at a time.
-        apart, cores = bulk and (max_length or manifest.max_length) <= BATCH_TOKENS, usable_cores()
-        network = Session(graph, threads=1, lanes=cores) if apart else Session(graph, threads=cores)
-        tokenizer = read_tokenizer(folder)
+        network, tokenizer = graph, read_tokenizer(folder)
     elif backend == "onnx":
         raise InputError(f"{model} has no model.onnx from bertsmith. Write one: bertsmith export {model} --out DIR")
     else:
@@ -93,5 +87,4 @@ def _read_parts(
     manifest = manifest.with_length(max_length)
     if max_length and not manifest.segmentation:  # the caller knows what the tagger was trained on
         manifest = replace(manifest, segmentation=Segmentation(window=max_length, by_sentence=False))
-    limit_length(tokenizer, manifest.max_length, pair=manifest.takes_pairs)
-    return LoadedModel(network, tokenizer, manifest)
+    return assemble_model(network, tokenizer, manifest, "throughput" if bulk else "both")

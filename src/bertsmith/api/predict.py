@@ -12,7 +12,7 @@ from bertsmith.data.examples import TextRow, Words, stream_rows
 from bertsmith.data.formats.files import on_disk
 from bertsmith.errors import InputError
 from bertsmith.inference.files import atomic
-from bertsmith.inference.predictor import Chunk, answer
+from bertsmith.inference.predictor import Chunk, predict_chunks
 from bertsmith.inference.writers import WRITERS, checked_out
 from bertsmith.options import PredictOptions
 from bertsmith.results import Answer
@@ -26,7 +26,7 @@ def predict(options: PredictOptions) -> list[Any]:
 
 
 def stream(options: PredictOptions) -> Iterator[list[Answer]]:
-    """In input order, a chunk at a time. The file at --out appears once all of it is written."""
+    """Yield the predictions in input order, a chunk at a time. The file at --out appears once it is complete."""
     out = None if options.out is None else checked_out(options.out, options, WRITERS)
     bulk = str(options.data) != "-"
     if bulk and not os.path.exists(on_disk(options.data)):  # noqa: PTH110 (Path raises on a long sentence)
@@ -35,7 +35,8 @@ def stream(options: PredictOptions) -> Iterator[list[Answer]]:
         )
     model = load_model(options.model, options.backend, options.device, options.max_length, bulk=bulk)
     rows = stream_rows(options.data, options, model.manifest.schema)
-    chunks = answer(model, map(_chunk, in_chunks(rows) if bulk else as_they_arrive(rows)), ahead=bulk)
+    texts = map(_to_chunk, in_chunks(rows) if bulk else as_they_arrive(rows))
+    chunks = predict_chunks(model, model.manifest.make_task(), texts, prefetch=bulk)
     if out is None:
         yield from chunks
         return
@@ -49,6 +50,6 @@ def stream(options: PredictOptions) -> Iterator[list[Answer]]:
     log.info(f"Wrote {count:,} predictions to {out}")
 
 
-def _chunk(rows: list[TextRow]) -> Chunk:
+def _to_chunk(rows: list[TextRow]) -> Chunk:
     texts = [text[0] if len(text) == 1 and not isinstance(text, Words) else text for text, _, _ in rows]
     return Chunk(texts, lambda index: rows[index].place)

@@ -18,6 +18,7 @@ Input = str | tuple[str, ...]  # a text or a pair
 
 
 def open_tokenizer(path: Path) -> Tokenizer:
+    """Read a tokenizer.json, and return a tokenizer with the interface of 0.x."""
     tokenizer = Tokenizer.from_file(str(path))
     if IS_VERSION_0:
         return tokenizer
@@ -27,7 +28,7 @@ def open_tokenizer(path: Path) -> Tokenizer:
 
 
 def require_version_0(needed_by: str) -> None:
-    """Refuses 1.x, which has no trainers, stops transformers from importing, and saves files that 0.x cannot read."""
+    """Refuse 1.x, which has no trainers, stops transformers from importing, and saves files that 0.x cannot read."""
     if not IS_VERSION_0:
         raise InputError(
             f"{needed_by} needs tokenizers 0.23, and {tokenizers.__version__} is installed, with which bertsmith can "
@@ -48,10 +49,12 @@ class TokenizerAdapter:
         self.token_to_id = self._compiled.token_to_id
         self.get_vocab = self._compiled.get_vocab
         self.get_vocab_size = self._compiled.get_vocab_size
+        self.get_added_tokens_decoder = self._compiled.get_added_tokens_decoder
+        self.normalizer, self.pre_tokenizer = tokenizer.normalizer, tokenizer.pre_tokenizer
 
     @cached_property
     def model(self) -> SimpleNamespace:
-        return SimpleNamespace(unk_token=_settings(self._editable.model).get("unk_token"))
+        return SimpleNamespace(unk_token=component_settings(self._editable.model).get("unk_token"))
 
     @property
     def truncation(self) -> dict[str, Any] | None:
@@ -69,7 +72,7 @@ class TokenizerAdapter:
         return self.full_length(("", "") if is_pair else "")
 
     def full_length(self, text: Input) -> int:
-        """Counts the tokens before truncation, since an encoding of 1.x does not say whether it was cut."""
+        """Count the tokens before truncation, since an encoding of 1.x does not say whether it was cut."""
         return len(self._compiled.encode(text, padding=None, truncation=None))
 
     def encode_batch_fast(self, texts: Sequence[Input], add_special_tokens: bool = True) -> list[Encoding]:
@@ -81,10 +84,11 @@ class TokenizerAdapter:
         (row,) = self.encode_batch_fast([text])
         processor = self._editable.post_processor  # 1.x reads every kind as a template
         mask: list[int] = []
-        for part in _settings(processor)["single"] if processor else [{}]:
+        for part in component_settings(processor)["single"] if processor else [{}]:
             mask += [1] * len(part["ids"]) if "ids" in part else [0] * (len(row) - self.full_length(""))
         return MaskedEncoding(row.ids, mask)
 
 
-def _settings(component: Any) -> dict[str, Any]:
-    return json.loads(component.__getstate__())
+def component_settings(component: Any) -> dict[str, Any]:
+    """Return a normalizer's, pre-tokenizer's or other component's entry in tokenizer.json, or {} for None."""
+    return {} if component is None else json.loads(component.__getstate__())

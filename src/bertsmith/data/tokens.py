@@ -9,11 +9,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from functools import cached_property
 from itertools import chain
+from typing import cast
 
 import numpy as np
 from tokenizers import Encoding, Tokenizer
 
 from bertsmith.data.tokenizer_versions import IS_VERSION_0, TokenizerAdapter
+from bertsmith.data.word_cache import CachingTokenizer
 from bertsmith.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -26,6 +28,8 @@ CODE = r"[^\s,(){}\[\]]+|\[[A-Z]+\]"  # a note may be written as a list; the bra
 
 @dataclass(frozen=True)
 class Tokens:
+    """Rows of token ids, end to end."""
+
     ids: np.ndarray  # [tokens]
     segments: np.ndarray  # [tokens]; 1 in the second text of a pair
     lengths: np.ndarray  # [rows]
@@ -44,7 +48,7 @@ class Tokens:
 
     @cached_property
     def answers(self) -> np.ndarray:
-        """[rows]: how many rows of logits each gives. That is one, or in tagging one for each mark."""
+        """How many rows of logits each row gives [rows]: one, or in tagging one for each word."""
         if self.word_starts is None:
             return np.ones_like(self.lengths)
         return np.add.reduceat(self.word_starts, self.starts, dtype=np.int64)
@@ -54,10 +58,12 @@ class Tokens:
         return np.cumsum(self.answers) - self.answers
 
     def answers_of(self, rows: np.ndarray) -> np.ndarray:
-        return _ranges(self._first_answers[rows], self.answers[rows])
+        """Return the indices of these rows' answers among those of all rows."""
+        return rows if self.word_starts is None else ranges(self._first_answers[rows], self.answers[rows])
 
     def places_of(self, rows: np.ndarray) -> np.ndarray:
-        return _ranges(self.starts[rows], self.lengths[rows])
+        """Return the indices of these rows' tokens."""
+        return ranges(self.starts[rows], self.lengths[rows])
 
     def take(self, rows: np.ndarray) -> "Tokens":
         chosen = self.places_of(rows)
@@ -69,7 +75,7 @@ class Tokens:
         return Tokens(*(np.concatenate(pair) for pair in arrays if pair[0] is not None))
 
     def padded(self) -> dict[str, np.ndarray]:
-        """The [rows, longest] inputs that transformers and model.onnx take."""
+        """Return the [rows, longest] inputs that transformers and model.onnx take."""
         real = np.arange(self.lengths.max()) < self.lengths[:, None]
         ids, segments = np.zeros((2, *real.shape), np.int64)
         ids[real], segments[real] = self.ids, self.segments
@@ -77,16 +83,17 @@ class Tokens:
 
 
 def counting(lengths: np.ndarray) -> np.ndarray:
-    """0 to n - 1 for each length n, end to end."""
-    return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+    """Return 0 to n - 1 for each length n, end to end."""
+    return ranges(np.zeros_like(lengths), lengths)
 
 
-def _ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    return np.repeat(starts, lengths) + counting(lengths)
+def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Return start to start + length - 1 for each start and length, end to end."""
+    return np.arange(lengths.sum()) + np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
 
 
 def limit_length(tokenizer: Tokenizer, max_length: int, *, pair: bool) -> None:
-    """Makes the tokenizer cut rows to `max_length`, at the end that it cuts already."""
+    """Make the tokenizer truncate rows to `max_length`, on the side that it truncates already."""
     special = tokenizer.num_special_tokens_to_add(pair)
     if max_length < special + 1 + pair:
         raise InputError(f"--max-length {max_length} leaves no room beside the {special} special tokens. Raise it.")
@@ -99,7 +106,7 @@ def _truncation_side(tokenizer: Tokenizer) -> str:
 
 
 def tokenize(tokenizer: Tokenizer, texts: Sequence[tuple[str, ...]], source: str | None = None) -> Tokens:
-    """Rows that are cut are reported if their `source` is named."""
+    """Tokenize texts or pairs. If their `source` is named, warn of rows that are truncated."""
     tokens, cut = tokenize_counting_cuts(tokenizer, texts)
     if source and tokenizer.truncation:
         report_cut(source, cut, len(texts), tokenizer.truncation["max_length"])
@@ -107,40 +114,60 @@ def tokenize(tokenizer: Tokenizer, texts: Sequence[tuple[str, ...]], source: str
 
 
 def tokenize_counting_cuts(tokenizer: Tokenizer, texts: Sequence[tuple[str, ...]]) -> tuple[Tokens, int]:
+    """Tokenize texts or pairs, and count the rows that were truncated."""
+    chunks = []
+    for first, chunk in _chunks(texts):
+        with finding_unknown_words(tokenizer, chunk, first):
+            chunks.append(_tokenize_chunk(tokenizer, chunk))
+    *arrays, truncated = zip(*chunks, strict=True)
+    return Tokens(*map(np.concatenate, arrays)), sum(truncated)
+
+
+def with_word_cache(tokenizer: Tokenizer) -> CachingTokenizer:
+    """Wrap a tokenizer that will not change any more, so that `tokenize` encodes each word only once where it can."""
+    if isinstance(tokenizer, CachingTokenizer):
+        return tokenizer
+    return CachingTokenizer(tokenizer, encodable(tokenizer, "a"))
+
+
+def _tokenize_chunk(
+    tokenizer: Tokenizer, texts: Sequence[tuple[str, ...]]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
+    """Return the ids, the token type ids, the rows' lengths, and the number of truncated rows."""
+    if isinstance(tokenizer, CachingTokenizer) and tokenizer.splits_at_spaces and max(map(len, texts)) == 1:
+        ids, lengths, truncated = tokenizer.encode_texts([text for (text,) in texts])
+        return ids, np.zeros(len(ids), np.int8), lengths, truncated
     limit = tokenizer.truncation["max_length"] if tokenizer.truncation else sys.maxsize
-    ids, segments, lengths, cut, done = [], [], [], 0, 0
-    for chunk in _chunks(texts):
-        with finding_unknown_words(tokenizer, chunk, done):
-            rows = _encode(tokenizer, chunk, limit)
-        done += len(chunk)
-        ids.append(np.fromiter(chain.from_iterable(row.ids for row in rows), np.int32))
-        segments.append(np.fromiter(chain.from_iterable(row.type_ids for row in rows), np.int8))
-        lengths.append(np.fromiter(map(len, rows), np.int64))
-        cut += sum(_was_cut(tokenizer, text, row) for text, row in zip(chunk, rows, strict=True) if len(row) == limit)
-    return Tokens(np.concatenate(ids), np.concatenate(segments), np.concatenate(lengths)), cut
+    rows = _encode(tokenizer, texts, limit)
+    return (
+        np.fromiter(chain.from_iterable(row.ids for row in rows), np.int32),
+        np.fromiter(chain.from_iterable(row.type_ids for row in rows), np.int8),
+        np.fromiter(map(len, rows), np.int64),
+        sum(_was_truncated(tokenizer, text, row) for text, row in zip(texts, rows, strict=True) if len(row) == limit),
+    )
 
 
-def _was_cut(tokenizer: Tokenizer | TokenizerAdapter, text: tuple[str, ...], row: Encoding) -> bool:
-    if isinstance(tokenizer, TokenizerAdapter):
-        return tokenizer.full_length(_as_input(text)) > len(row)
-    return bool(row.overflowing)
+def _was_truncated(tokenizer: Tokenizer, text: tuple[str, ...], row: Encoding) -> bool:
+    if IS_VERSION_0:
+        return bool(row.overflowing)
+    return cast(TokenizerAdapter, tokenizer).full_length(_as_input(text)) > len(row)
 
 
 def unknown_word(tokenizer: Tokenizer, text: str) -> str | None:
-    """Finds the first word that stops a tokenizer which has no unknown token. No word stops any other."""
+    """Find the first word that a tokenizer without an unknown token cannot encode, or return None."""
 
-    def stops(part: str) -> bool:
+    def fails(part: str) -> bool:
         try:
             tokenizer.encode_batch_fast([part])
         except Exception as error:  # the tokenizers library raises plain Exception
             return "Missing [UNK] token" in str(error)
         return False
 
-    return next(filter(stops, re.findall(CODE, text)), text) if stops(text) else None
+    return next(filter(fails, re.findall(CODE, text)), text) if fails(text) else None
 
 
 class UnknownWordError(InputError):
-    """Only the caller knows where a row is in its file, and says so through `naming_rows`."""
+    """A word that cannot be encoded. Only the caller knows its line, and adds it through `naming_rows`."""
 
     row: int
     problem: str
@@ -148,7 +175,7 @@ class UnknownWordError(InputError):
 
 @contextmanager
 def finding_unknown_words(tokenizer: Tokenizer, rows: Sequence[Sequence[str]], first: int) -> Iterator[None]:
-    """Around the encoding of `rows`, which are counted from `first`. The library's error names no word."""
+    """Name the word and the row if encoding `rows`, counted from `first`, fails. The library's error does not."""
     try:
         yield
     except Exception:  # the tokenizers library raises plain Exception
@@ -162,6 +189,7 @@ def finding_unknown_words(tokenizer: Tokenizer, rows: Sequence[Sequence[str]], f
 
 
 def not_a_code(tokenizer: Tokenizer, word: str) -> str:
+    """Return the message for a word that a tokenizer of codes or whole words lacks."""
     codes = [int(token) for token in tokenizer.get_vocab() if token.isdecimal()]
     known = f"codes, which go from {min(codes)} to {max(codes)}" if codes else "words"
     return (
@@ -172,6 +200,7 @@ def not_a_code(tokenizer: Tokenizer, word: str) -> str:
 
 @contextmanager
 def naming_rows(place: Callable[[int], str]) -> Iterator[None]:
+    """Turn an `UnknownWordError` into an error that names the row's `place`."""
     try:
         yield
     except UnknownWordError as error:
@@ -179,7 +208,7 @@ def naming_rows(place: Callable[[int], str]) -> Iterator[None]:
 
 
 def encodable(tokenizer: Tokenizer, sample: str) -> str:
-    """A text whose meaning does not matter; or, for a tokenizer of codes, as many of its own tokens."""
+    """Return `sample` if the tokenizer can encode it, and else as many of its own tokens."""
     if unknown_word(tokenizer, sample) is None:
         return sample
     tokens = sorted(tokenizer.get_vocab())
@@ -191,23 +220,27 @@ def report_cut(source: str, cut: int, rows: int, limit: int) -> None:
         log.warning(f"{source}: {cut:,} of {rows:,} rows are longer than {limit} tokens, and are cut there.")
 
 
-def _chunks(texts: Sequence[tuple[str, ...]]) -> Iterator[Sequence[tuple[str, ...]]]:
+def _chunks(texts: Sequence[tuple[str, ...]]) -> Iterator[tuple[int, Sequence[tuple[str, ...]]]]:
+    """Yield runs of rows that are small enough to encode at once, each with the index of its first row."""
     start = characters = 0
     for end, text in enumerate(texts, start=1):
-        characters += sum(map(len, text))
+        characters += len(text[0]) if len(text) == 1 else sum(map(len, text))
         if end - start == CHUNK_ROWS or characters >= CHUNK_CHARACTERS or end == len(texts):
-            yield texts[start:end]
+            yield start, texts[start:end]
             start, characters = end, 0
 
 
 def _encode(tokenizer: Tokenizer, texts: Sequence[tuple[str, ...]], limit: int) -> list[Encoding]:
-    """tokenizers 0.x keeps what it cuts off, in windows, and for a pair joins each window of one side with each of the
-    other. Long pairs would take quadratic memory, so their sides are cut first."""
+    """Encode texts or pairs with the library.
+
+    tokenizers 0.x keeps what it truncates, in windows, and for a pair joins each window of one side with each of the
+    other. Long pairs would take quadratic memory, so their sides are truncated first.
+    """
     long = [IS_VERSION_0 and len(text) == 2 and max(map(len, text)) > 4 * limit for text in texts]
     short = [_as_input(text) for text, is_long in zip(texts, long, strict=True) if not is_long]
     encoded = iter(tokenizer.encode_batch_fast(short))
     return [
-        _long_pair(tokenizer, text, limit) if is_long else next(encoded)
+        _encode_long_pair(tokenizer, text, limit) if is_long else next(encoded)
         for text, is_long in zip(texts, long, strict=True)
     ]
 
@@ -216,7 +249,7 @@ def _as_input(text: tuple[str, ...]) -> str | tuple[str, ...]:
     return text[0] if len(text) == 1 else text
 
 
-def _long_pair(tokenizer: Tokenizer, pair: tuple[str, ...], limit: int) -> Encoding:
+def _encode_long_pair(tokenizer: Tokenizer, pair: tuple[str, ...], limit: int) -> Encoding:
     sides = tokenizer.encode_batch_fast(pair, add_special_tokens=False)
     lengths = [len(side) + sum(map(len, side.overflowing)) for side in sides]
     for side, length in zip(sides, lengths, strict=True):

@@ -1,4 +1,4 @@
-"""From texts of words to rows of tokens that fit the model, with one token marked to answer for each word."""
+"""Splits texts of words into rows of tokens that fit the model, and marks the first token of each word."""
 
 import sys
 import unicodedata
@@ -9,7 +9,8 @@ from itertools import chain, pairwise
 import numpy as np
 from tokenizers import Tokenizer
 
-from bertsmith.data.tokens import CHUNK_ROWS, Tokens, counting, encodable, finding_unknown_words
+from bertsmith.data.tokens import Tokens, finding_unknown_words, ranges, with_word_cache
+from bertsmith.data.word_cache import CachingTokenizer, pack_ids, unpack_ids
 from bertsmith.errors import InputError
 
 CHUNK_SENTENCES = 16_384  # bounds the index arrays, which are many times the size of the ids
@@ -21,7 +22,7 @@ def tokenize_words(
     breaks: Sequence[Iterable[int]] = (),
     window: int = sys.maxsize,
 ) -> tuple[Tokens, np.ndarray]:
-    """Windows that cover the texts, with each word's first piece marked once; and the text of each window.
+    """Return windows that cover the texts, with each word's first token marked once, and each window's text.
 
     A text's `breaks` index the words that start a sentence, and no window holds parts of two sentences. One of more
     than `window` words is likely several short ones run together, and gets windows of as many tokens.
@@ -38,44 +39,47 @@ def tokenize_words(
 def _tokenize(
     tokenizer: Tokenizer, texts: Sequence[Sequence[str]], first: int, breaks: Sequence[Iterable[int]], window: int
 ) -> tuple[np.ndarray, ...]:
-    before, after = _special_tokens(tokenizer)
+    caching = with_word_cache(tokenizer)
+    before, after = caching.special_ids
     special = len(before) + len(after)
     room = (tokenizer.truncation["max_length"] if tokenizer.truncation else sys.maxsize) - special
     with finding_unknown_words(tokenizer, texts, first):
-        ids, sizes = _pieces(tokenizer, list(chain.from_iterable(texts)), room)
+        ids, sizes = _encode_words(caching, list(chain.from_iterable(texts)), room)
     offsets = np.concatenate([[0], np.cumsum(sizes)])  # [words + 1], into ids
     bounds = np.cumsum([0, *map(len, texts)]).tolist()
     places = offsets.tolist()
-    windows = [
-        (owner, *each)
-        for owner, (start, end) in enumerate(pairwise(bounds), first)
-        for sentence in pairwise([start, *(start + at for at in sorted(breaks[owner])), end])
-        for each in _windows(places, *sentence, min(room, _room_for(window, places, *sentence)))
-    ]
-    example_ids, starts, ends, marked = np.array(windows, np.int64).reshape(-1, 4).T  # [rows] each
+    windows = []
+    for example, (start, end) in enumerate(pairwise(bounds), first):
+        if not breaks[example] and end - start <= window and places[end] - places[start] <= room:  # most texts
+            windows.append((example, start, end, end - start))
+            continue
+        for sentence in pairwise([start, *(start + at for at in sorted(breaks[example])), end]):
+            size = min(room, _window_tokens(window, places, *sentence))
+            windows += [(example, *each) for each in _split_into_windows(places, *sentence, size)]
+    example_ids, starts, ends, word_counts = np.array(windows, np.int64).reshape(-1, 4).T  # [rows] each
 
     inner = offsets[ends] - offsets[starts]
     lengths = inner + special
     row_starts = np.cumsum(lengths) - lengths
     shifts = row_starts + len(before) - offsets[starts]  # [rows], from a place in ids to the place in the result
-    taken = np.repeat(offsets[starts], inner) + counting(inner)
+    taken = ranges(offsets[starts], inner)
     result, word_starts = np.empty(lengths.sum(), np.int32), np.zeros(lengths.sum(), bool)
     result[taken + np.repeat(shifts, inner)] = ids[taken]
     result[row_starts[:, None] + np.arange(len(before))] = before
     result[(row_starts + lengths)[:, None] + np.arange(-len(after), 0)] = after
-    word_starts[offsets[:-1] + np.repeat(shifts, marked)] = True
+    word_starts[offsets[:-1] + np.repeat(shifts, word_counts)] = True
     return result, lengths, word_starts, example_ids
 
 
-def _room_for(window: int, offsets: list[int], start: int, stop: int) -> int:
-    """The tokens in each window of the words from `start` to `stop`. The longest word always fits."""
+def _window_tokens(window: int, offsets: list[int], start: int, stop: int) -> int:
+    """Return the most tokens in a window of the words from `start` to `stop`. The longest word always fits."""
     if stop - start <= window:
         return sys.maxsize
     return max(window, *(offsets[word + 1] - offsets[word] for word in range(start, stop)))
 
 
-def _windows(offsets: list[int], start: int, stop: int, room: int) -> Iterator[tuple[int, int, int]]:
-    """For the words from `start` to `stop`: each window's first word, its end, and how many words it answers for."""
+def _split_into_windows(offsets: list[int], start: int, stop: int, room: int) -> Iterator[tuple[int, int, int]]:
+    """Cover the words from `start` to `stop`. Yield each window's first word, its end, and how many words it tags."""
     answered = start
     while offsets[stop] - offsets[start] > room:
         end = bisect_right(offsets, offsets[start] + room, start, stop) - 1
@@ -90,31 +94,22 @@ def _windows(offsets: list[int], start: int, stop: int, room: int) -> Iterator[t
     yield start, stop, stop - answered
 
 
-def _pieces(tokenizer: Tokenizer, words: list[str], most: int) -> tuple[np.ndarray, np.ndarray]:
-    """The ids of all words end to end, and how many each word has: from 1 to `most`."""
-    numbers = {word: number for number, word in enumerate(dict.fromkeys(words))}
-    # A byte-level tokenizer knows the start of a word by the space before it. The others take no notice of it.
-    # Vocabularies have accented letters in their composed form.
-    texts = [" " + unicodedata.normalize("NFC", word).removeprefix(" ") if word else "" for word in numbers]
-    pieces = [
-        encoding.ids[:most] or [_unknown(tokenizer)]
-        for first in range(0, len(texts), CHUNK_ROWS)
-        for encoding in tokenizer.encode_batch_fast(texts[first : first + CHUNK_ROWS], add_special_tokens=False)
-    ]
-    ids, sizes = np.fromiter(chain.from_iterable(pieces), np.int32), np.fromiter(map(len, pieces), np.int64)
-    chosen = np.fromiter(map(numbers.__getitem__, words), np.int64)
-    starts = np.cumsum(sizes) - sizes
-    return ids[np.repeat(starts[chosen], sizes[chosen]) + counting(sizes[chosen])], sizes[chosen]
+def _encode_words(tokenizer: CachingTokenizer, words: list[str], limit: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the ids of all words end to end, and how many each word has: from 1 to `limit`."""
+    if not "".join(words).isascii():  # vocabularies have accented letters in their composed form
+        words = [unicodedata.normalize("NFC", word) for word in words]
+    packed = tokenizer.encode_words(words)
+    if not all(packed):
+        unknown = pack_ids([_unknown_id(tokenizer)])
+        packed = [each or unknown for each in packed]
+    ids, sizes = unpack_ids(packed)
+    if sizes.max(initial=0) <= limit:
+        return ids, sizes
+    kept = np.minimum(sizes, limit)
+    return ids[ranges(np.cumsum(sizes) - sizes, kept)], kept
 
 
-def _special_tokens(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
-    """The ids that go before a text, and after it."""
-    probe = tokenizer.encode(encodable(tokenizer, "a"))
-    inside = [index for index, added in enumerate(probe.special_tokens_mask) if not added]
-    return probe.ids[: inside[0]], probe.ids[inside[-1] + 1 :]
-
-
-def _unknown(tokenizer: Tokenizer) -> int:
+def _unknown_id(tokenizer: CachingTokenizer) -> int:
     # Byte-level and Unigram models have such a token in their vocabulary, but no attribute that names it.
     for token in getattr(tokenizer.model, "unk_token", None), "[UNK]", "<unk>":
         if token and (number := tokenizer.token_to_id(token)) is not None:

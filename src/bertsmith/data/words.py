@@ -1,4 +1,4 @@
-"""From raw text to words, split as in a training file: a tagger has learnt to label only the first piece of a word."""
+"""Splits raw text into words as a training file does, since a tagger learns to label only a word's first token."""
 
 import re
 import unicodedata
@@ -23,9 +23,9 @@ CLITIC = r"(?i:n't|'(?:s|re|ve|ll|d|m))(?!\w)"
 ELISION = r"(?i:[cdjlmnst]|qu|un|dell|all|nell|dall|sull)"
 LETTER = r"[^\W\d]"
 
-LEAST_EVIDENCE = 3
+MIN_OCCURRENCES = 3
 # Low, since a mark also stands alone where the text had spaces around it, as a dash does.
-LEAST_SHARE = 0.2
+MIN_WHOLE_SHARE = 0.2
 
 
 class Form(NamedTuple):
@@ -55,41 +55,49 @@ USUAL_FORMS = tuple(name for name in FORMS if name not in ("a/a", "l'", "a,"))  
 
 
 def split_words(text: str, *, by_character: bool, forms: tuple[str, ...] = USUAL_FORMS) -> list[tuple[int, int]]:
-    """The offset of each word's first character, and of the one after its last. `forms` are kept whole."""
-    plain, offsets = _simplified(text)
+    """Return the start and end offset of each word. `forms` are kept whole."""
+    plain, offsets = _simplify(text)
     pattern = re.compile(r"\S") if by_character else _word_pattern(forms)
-    return [(offsets[match.start()], offsets[match.end()]) for match in pattern.finditer(plain)]
+    spans = list(map(re.Match.span, pattern.finditer(plain)))
+    return spans if len(plain) == len(text) else [(offsets[start], offsets[end]) for start, end in spans]
+
+
+def find_words(text: str, *, by_character: bool, forms: tuple[str, ...]) -> list[str]:
+    """Return the words whose offsets `split_words` gives."""
+    if text.isascii() and not by_character:
+        return _word_pattern(forms).findall(text)
+    return [text[start:end] for start, end in split_words(text, by_character=by_character, forms=forms)]
 
 
 def split_ideographs(word: str) -> list[tuple[int, int]]:
-    """The offsets of a word's parts, where each Han or kana character is one, as it is in raw text."""
-    plain, offsets = _simplified(word)
+    """Return the offsets of a word's parts, where each Han or kana character is one, as it is in raw text."""
+    plain, offsets = _simplify(word)
     if ALONE not in plain:
         return [(0, len(word))]
     return [(offsets[match.start()], offsets[match.end()]) for match in re.finditer(f"{ALONE}|[^{ALONE} ]+", plain)]
 
 
 def learn_forms(sentences: Iterable[Sequence[str]]) -> tuple[str, ...]:
-    """The forms that these sentences keep whole. Where they have too few of a form, it is treated as usual."""
-    text, _ = _simplified("\n".join(f" {' '.join(words)} " for words in sentences))
+    """Return the forms that these sentences keep whole. A form that is too rare in them is treated as usual."""
+    text, _ = _simplify("\n".join(f" {' '.join(words)} " for words in sentences))
 
     def is_whole(name: str) -> bool:
         whole, split = (len(re.findall(pattern, text)) for pattern in FORMS[name])
-        return name in USUAL_FORMS if whole + split < LEAST_EVIDENCE else whole >= LEAST_SHARE * (whole + split)
+        return name in USUAL_FORMS if whole + split < MIN_OCCURRENCES else whole >= MIN_WHOLE_SHARE * (whole + split)
 
     return tuple(filter(is_whole, FORMS))
 
 
 def are_characters(sentences: Iterable[Sequence[str]]) -> bool:
-    """Whether the words are single characters, but for a stray one. Han and kana say nothing, being split anyway."""
-    words = (_simplified(word)[0] for word in chain.from_iterable(sentences))
+    """Tell whether nearly all words are single characters. Han and kana do not count, as they are split anyway."""
+    words = (_simplify(word)[0] for word in chain.from_iterable(sentences))
     longer = [len(word) > 1 for word in words if word != ALONE]
     return sum(longer) <= 0.01 * len(longer)
 
 
 @lru_cache(maxsize=65536)
 def word_shape(word: str) -> str:
-    """Aa for London, A.A. for U.S., and 00:00 for 10:30."""
+    """Return a word's shape: Aa for London, A.A. for U.S., and 00:00 for 10:30."""
     word = unicodedata.normalize("NFC", word)
     kinds = ("0" if each.isdigit() else "A" if each.isupper() else "a" if each.isalpha() else each for each in word)
     return re.sub(r"([^0])\1+", r"\1", "".join(kinds))[:12]
@@ -97,35 +105,36 @@ def word_shape(word: str) -> str:
 
 @lru_cache(maxsize=16)
 def _word_pattern(forms: tuple[str, ...]) -> re.Pattern[str]:
-    def given(name: str, pattern: str) -> str:
+    def if_kept(name: str, pattern: str) -> str:
         return pattern if name in forms else "(?!)"
 
-    clitic = given("'s", CLITIC)
+    clitic = if_kept("'s", CLITIC)
     initial = "" if "Mr." in forms else r"|(?<=\b[A-Z])"
     inner = [
         r"\w",
-        *(given(f"a{mark}a", rf"(?!(?<=\d).\d){re.escape(mark)}\w") for mark in "-'&@+/"),
-        *(given(f"0{mark}0", rf"(?<=\d){re.escape(mark)}\d") for mark in "-.,:/"),
-        given("a-a", r"\.-\w"),
-        given("a@a", r"\.(?=[\w.]{1,64}@\w)"),
+        *(if_kept(f"a{mark}a", rf"(?!(?<=\d).\d){re.escape(mark)}\w") for mark in "-'&@+/"),
+        *(if_kept(f"0{mark}0", rf"(?<=\d){re.escape(mark)}\d") for mark in "-.,:/"),
+        if_kept("a-a", r"\.-\w"),
+        if_kept("a@a", r"\.(?=[\w.]{1,64}@\w)"),
         # A capital that starts a word after the stop starts a sentence: Smith.Then, but ASP.NET and example.org.
-        given("a.a", rf"(?!(?<=\d).\d|(?<![A-Z]).[A-Z]{initial})\.(?![A-Z][a-z])\w"),
+        if_kept("a.a", rf"(?!(?<=\d).\d|(?<![A-Z]).[A-Z]{initial})\.(?![A-Z][a-z])\w"),
     ]
-    start = given("@a", r"(?<!\w)[@#]") + "|" + given("a,", r"""(?<!\S)[("\[]{1,3}""")
-    end = given("a,", r"""[.,;:!?)"\]]+""")
+    start = if_kept("@a", r"(?<!\w)[@#]") + "|" + if_kept("a,", r"""(?<!\S)[("\[]{1,3}""")
+    end = if_kept("a,", r"""[.,;:!?)"\]]+""")
     words = [
-        given("http://", rf"""(?:https?://|www\.)[^\s<>"{ALONE}]*[\w/]"""),
-        given("Mr.", rf"(?:{ABBREVIATION.pattern})(?:(?![\w.-])|(?=[A-Z][a-z])(?![\w.]{{1,64}}@))"),
+        r"(?:\w++|\S)(?!\S)",  # most words; the patterns below would match the same, but slowly
+        if_kept("http://", rf"""(?:https?://|www\.)[^\s<>"{ALONE}]*[\w/]"""),
+        if_kept("Mr.", rf"(?:{ABBREVIATION.pattern})(?:(?![\w.-])|(?=[A-Z][a-z])(?![\w.]{{1,64}}@))"),
         clitic,
-        given("l'", rf"{ELISION}'(?=\w)"),
+        if_kept("l'", rf"{ELISION}'(?=\w)"),
         rf"(?:{start})?\w(?:(?!{clitic})(?:{'|'.join(inner)}))*+(?:{end})?",
         r"\.{2,}|-{2,}|\S",
     ]
-    return re.compile("|".join(words))
+    return re.compile(rf"(?=\S)(?:{'|'.join(words)})")
 
 
-def _simplified(text: str) -> tuple[str, Sequence[int]]:
-    """The stand-ins of the text, less the marks that have a character to belong to; and their offsets and its end."""
+def _simplify(text: str) -> tuple[str, Sequence[int]]:
+    """Replace characters by their stand-ins and drop combining marks. Also return the original offsets."""
     if text.isascii():
         return text, range(len(text) + 1)
     plain = "".join(map(_stand_in, text))

@@ -1,8 +1,11 @@
-"""From texts to answers, through either backend."""
+"""Turns texts into predictions, through either backend."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple, Protocol
+from contextlib import AbstractContextManager, nullcontext
+from copy import deepcopy
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -10,50 +13,52 @@ from tokenizers import Tokenizer
 from bertsmith.data.batching import CHUNK_ROWS, by_length, one_ahead
 from bertsmith.data.examples import Text, Words
 from bertsmith.data.formats.json_records import SURROGATE
-from bertsmith.data.tokens import Tokens, naming_rows
+from bertsmith.data.tokens import Tokens, limit_length, naming_rows, with_word_cache
 from bertsmith.errors import InputError
 from bertsmith.global_state import preserve_global_state
 from bertsmith.inference.manifest import Manifest
-from bertsmith.inference.session import Session
+from bertsmith.inference.session import BatchMap, Goal, Session
 from bertsmith.results import Answer
 from bertsmith.tasks.base import Task
 
-Spread = Callable[..., Iterable[np.ndarray]]  # as `map`
+Transform = Callable[[np.ndarray], np.ndarray]
 
 
 class Runnable(Protocol):
+    """A network of either backend."""
+
     def logits(self, tokens: Tokens) -> np.ndarray:
-        """[answers, classes] for one batch."""
+        """Return the logits [answers, classes] of one batch."""
 
 
-def run(
-    network: Runnable,
-    tokens: Tokens,
-    keep: Callable[[np.ndarray], np.ndarray] = np.asarray,
-    spread: Spread = map,
-) -> np.ndarray:
-    """Runs rows of like length together, and answers in the rows' own order, with the logits or what `keep` makes
-    of them: with many classes, all the logits of a large file would not fit into memory.
+def run(network: Runnable, tokens: Tokens, keep: Transform = np.asarray, spread: BatchMap = map) -> np.ndarray:
+    """Run rows of like length together, and return their logits in the rows' own order.
 
-    `spread` can deal the batches out to threads or processes. They stay the same batches, so the answers do too.
+    `keep` reduces each batch's logits: with many classes, those of a large file would not fit into memory. `spread` can
+    deal the batches out to threads or processes. They stay the same batches, so the results do too.
     """
-    return _start(network, tokens, keep, spread)()
+    return _submit(network, tokens, keep, spread)()
 
 
-def _start(
-    network: Runnable, tokens: Tokens, keep: Callable[[np.ndarray], np.ndarray], spread: Spread
-) -> Callable[[], np.ndarray]:
-    """Hands out the batches. The function that it returns waits for them."""
+def _submit(network: Runnable, tokens: Tokens, keep: Transform, batch_map: BatchMap) -> Callable[[], np.ndarray]:
+    """Start the batches, and return a function that waits for their results."""
+    if len(tokens) == 1:  # sorting would take longer than a small model does
+        return lambda: np.concatenate(list(batch_map(lambda _: keep(network.logits(tokens)), [np.arange(1)])))
     batches = (network.batches if isinstance(network, Session) else by_length)(tokens.lengths)
-    kept = spread(lambda rows: keep(network.logits(tokens.take(rows))), batches)
-    return lambda: np.concatenate(list(kept))[np.argsort(tokens.answers_of(np.concatenate(batches)))]
+    results = batch_map(lambda rows: keep(network.logits(tokens.take(rows))), batches)
+
+    def wait() -> np.ndarray:
+        batched = np.concatenate(list(results))
+        ordered = np.empty_like(batched)
+        ordered[tokens.answers_of(np.concatenate(batches))] = batched
+        return ordered
+
+    return wait
 
 
-@contextmanager
-def spreading(network: Runnable) -> Iterator[Spread]:
-    """Over a session's lanes. PyTorch stays in the caller's thread, whose settings and device it has."""
-    with network.lanes() if isinstance(network, Session) else nullcontext() as lanes:
-        yield lanes.map if lanes else map
+def spreading(network: Runnable) -> AbstractContextManager[BatchMap]:
+    """Open the `map` that runs a network's batches. PyTorch stays in the caller's thread, whose settings it has."""
+    return network.parallel_map() if isinstance(network, Session) else nullcontext(map)
 
 
 class LoadedModel(NamedTuple):
@@ -62,83 +67,109 @@ class LoadedModel(NamedTuple):
     manifest: Manifest
 
 
+def assemble_model(
+    network: Runnable | Path | bytes, tokenizer: Tokenizer, manifest: Manifest, goal: Goal = "both"
+) -> LoadedModel:
+    """Make a network or an ONNX graph ready to predict. The tokenizer becomes the model's, and is set to its length."""
+    limit_length(tokenizer, manifest.max_length, pair=manifest.takes_pairs)
+    if isinstance(network, Path | bytes):
+        network = Session(network, goal=goal, max_length=manifest.max_length)
+    return LoadedModel(network, cast(Tokenizer, with_word_cache(tokenizer)), manifest)
+
+
+def make_predictor(graph: Path | bytes, tokenizer: Tokenizer, manifest: Manifest) -> "Predictor":
+    """Return the predictor that `load` would give for a folder with these contents. `tokenizer` is left unchanged.
+
+    A predictor remembers the words that it has tokenized, so time it on texts that it has not seen.
+    """
+    return Predictor(assemble_model(graph, deepcopy(tokenizer), manifest))
+
+
 class Chunk(NamedTuple):
+    """Rows that are tokenized and sorted into batches together."""
+
     texts: Sequence[object]  # as `Predictor.predict` takes them
-    place: Callable[[int], str]  # of each, for messages
+    place: Callable[[int], str]  # names a row in messages
 
 
-def answer(parts: LoadedModel, chunks: Iterable[Chunk], *, ahead: bool) -> Iterator[list[Answer]]:
-    """With `ahead`, the next chunk is read and tokenized while the model runs, so answers wait for it to arrive."""
-    network, tokenizer, manifest = parts
-    task = manifest.make_task()
+def predict_chunks(model: LoadedModel, task: Task, chunks: Iterable[Chunk], *, prefetch: bool) -> Iterator[list[Answer]]:
+    """Yield each chunk's predictions.
 
-    def start(chunk: Chunk, spread: Spread) -> Callable[[], list[Answer]]:
-        rows = _rows(chunk, task, manifest)
+    With `prefetch`, the next chunk is read and tokenized while the model runs, so predictions wait for it to arrive.
+    """
+    network, tokenizer, manifest = model
+
+    def submit(chunk: Chunk, batch_map: BatchMap) -> Callable[[], list[Answer]]:
+        rows = _parse_rows(chunk, task, manifest)
         with naming_rows(chunk.place):
             data = task.unlabelled(tokenizer, rows)
-        logits = _start(network, data.tokens, checked, spread)
+        logits = _submit(network, data.tokens, check_classes, batch_map)
         return lambda: list(task.decode(logits(), data, rows))
 
-    def checked(logits: np.ndarray) -> np.ndarray:
+    def check_classes(logits: np.ndarray) -> np.ndarray:
         if logits.shape[1] != len(manifest.labels):
             raise InputError(
                 f"The model has {logits.shape[1]} classes. Name each of them in its config.json's id2label."
             )
         return logits
 
-    with spreading(network) if ahead else nullcontext(map) as spread:
-        started = (start(chunk, spread) for chunk in chunks)
-        for finish in one_ahead(started) if ahead else started:
-            yield finish()
+    with spreading(network) as batch_map:
+        submitted = (submit(chunk, batch_map) for chunk in chunks)
+        for wait in one_ahead(submitted) if prefetch else submitted:
+            yield wait()
 
 
-def _rows(chunk: Chunk, task: Task, manifest: Manifest) -> list[Text]:
+def _parse_rows(chunk: Chunk, task: Task, manifest: Manifest) -> list[Text]:
+    """Check that the model takes each row, and return them as a file's rows are read."""
     sizes = [len(manifest.columns.text)] if manifest.columns else [1, 2]
-    wanted = " or ".join(("a string", "a pair of strings")[size - 1] for size in sizes)
+    if (task.per_token or 1 in sizes) and set(map(type, chunk.texts)) == {str}:
+        texts = cast(Sequence[str], chunk.texts)
+        if not any(SURROGATE.search(text) for text in texts if not text.isascii()):
+            return list(zip(texts if task.per_token else map(str.strip, texts)))
 
-    def row(index: int, text: object) -> Text:
-        parts = tuple(text) if isinstance(text, list | tuple) else (text,)
-        if not (task.per_token or len(parts) in sizes) or not all(isinstance(part, str) for part in parts):
-            takes = "a string or a list of words" if task.per_token else wanted
-            raise InputError(f"This model takes {takes} for each row, not {text!r:.80}.")
-        if found := SURROGATE.search("".join(parts)):
+    def parse(index: int, text: object) -> Text:
+        strings = tuple(text) if isinstance(text, list | tuple) else (text,)
+        if not (task.per_token or len(strings) in sizes) or not all(isinstance(each, str) for each in strings):
+            kinds = " or ".join(("a string", "a pair of strings")[size - 1] for size in sizes)
+            expected = "a string or a list of words" if task.per_token else kinds
+            raise InputError(f"This model takes {expected} for each row, not {text!r:.80}.")
+        if surrogate := SURROGATE.search("".join(strings)):
             raise InputError(
-                f"{chunk.place(index)} holds {found[0]!a}, which is half of a surrogate pair and no character. "
+                f"{chunk.place(index)} holds {surrogate[0]!a}, which is half of a surrogate pair and no character. "
                 "Remove it, or read the text again in the encoding that it was saved in."
             )
         if task.per_token:
-            return parts if isinstance(text, str) else Words(parts)
-        return tuple(map(str.strip, parts))  # as files are read
+            return strings if isinstance(text, str) else Words(strings)
+        return tuple(map(str.strip, strings))
 
-    return [row(index, text) for index, text in enumerate(chunk.texts)]
+    return [parse(index, text) for index, text in enumerate(chunk.texts)]
 
 
 class Predictor:
     """A loaded model."""
 
-    def __init__(self, parts: LoadedModel) -> None:
-        self._parts, self._has_run = parts, False
+    def __init__(self, model: LoadedModel) -> None:
+        self._model, self._task, self._has_run = model, model.manifest.make_task(), False
 
     @property
     def labels(self) -> list[str]:
-        return list(self._parts.manifest.labels)
+        return list(self._model.manifest.labels)
 
     @property
     def task(self) -> str:
-        return self._parts.manifest.task
+        return self._model.manifest.task
 
     def predict(self, texts: Iterable[str | Sequence[str]]) -> list[Any]:
-        """One answer, of the task's kind, for each text, each (first, second) pair, or each list of words to tag."""
+        """Return a prediction for each text, each (first, second) pair, or each list of words to tag."""
         if hasattr(texts, "columns") or isinstance(texts, Mapping):  # these iterate over their columns' names
             raise InputError('predict takes the texts themselves. Give it one column, such as table["text"].')
-        given = [texts] if isinstance(texts, str) else list(texts)
+        rows = [texts] if isinstance(texts, str) else list(texts)
 
         def chunk(first: int) -> Chunk:
-            return Chunk(given[first : first + CHUNK_ROWS], lambda index: f"Text {first + index + 1}")
+            return Chunk(rows[first : first + CHUNK_ROWS], lambda index: f"Text {first + index + 1}")
 
-        chunks = map(chunk, range(0, len(given), CHUNK_ROWS))
-        with (
-            nullcontext() if self._has_run else preserve_global_state()
-        ):  # tokenizers reads its number of threads at first use
-            self._has_run |= bool(given)
-            return [each for answers in answer(self._parts, chunks, ahead=len(given) > CHUNK_ROWS) for each in answers]
+        chunks = map(chunk, range(0, len(rows), CHUNK_ROWS))
+        # tokenizers reads its number of threads at first use.
+        with nullcontext() if self._has_run else preserve_global_state():
+            self._has_run |= bool(rows)
+            return list(chain.from_iterable(predict_chunks(self._model, self._task, chunks, prefetch=True)))

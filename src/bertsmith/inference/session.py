@@ -1,11 +1,13 @@
-"""model.onnx in ONNX Runtime."""
+"""Runs model.onnx in ONNX Runtime, on all cores."""
 
 import os
-from collections.abc import Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
+from typing import Any, Literal
 
 import numpy as np
 
@@ -15,10 +17,17 @@ from bertsmith.errors import InputError
 from bertsmith.inference.cores import usable_cores
 
 BATCH_TOKENS = 1024  # fewer leave the cost of each operator's call unshared, and more fall out of the cache
+BATCH_TOKENS_KEY = "batch_tokens"  # in the metadata of a graph whose tokens are cheap, however long the row
+SMALL_GRAPH_BYTES = 50_000_000  # up to here, a second copy of the weights is worth its memory
+
+Goal = Literal["latency", "throughput", "both"]
+BatchMap = Callable[[Callable[[np.ndarray], np.ndarray], Sequence[np.ndarray]], Iterable[np.ndarray]]  # as `map`
+
+_thread = threading.local()
 
 
 def import_onnxruntime() -> ModuleType:
-    """Imports it from whichever distribution has it, such as onnxruntime-gpu."""
+    """Import onnxruntime with its telemetry off, from whichever distribution has it, such as onnxruntime-gpu."""
     # Official builds report to Microsoft unless this is set before the library starts.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
@@ -27,37 +36,71 @@ def import_onnxruntime() -> ModuleType:
 
 
 class Session:
-    def __init__(self, graph: Path | bytes, *, threads: int = 0, lanes: int = 1) -> None:
-        """`lanes` batches run at once, each on `threads` threads. With 0, on all the usable cores."""
-        onnxruntime = import_onnxruntime()
-        settings = onnxruntime.SessionOptions()
-        settings.intra_op_num_threads, self._lanes = threads or usable_cores(), lanes
-        # A pattern is kept for each shape of the inputs, which does not even fix the number of packed tokens.
-        settings.enable_mem_pattern = False
-        # Threads that spin after a run take the cores from the tokenizer, or from a session timed beside this one.
-        settings.add_session_config_entry("session.force_spinning_stop", "1")
-        try:
-            self._session = onnxruntime.InferenceSession(graph, settings, providers=["CPUExecutionProvider"])
-        except Exception as error:  # its exceptions share no base class
-            if isinstance(graph, bytes):
-                raise
-            raise InputError(f"{graph} cannot be loaded ({error}). Export the model again.") from error
-        self._inputs = [given.name for given in self._session.get_inputs()]
+    """A loaded graph.
 
-    @staticmethod
-    def batches(lengths: np.ndarray) -> list[np.ndarray]:
-        return by_length(lengths, most_rows=BATCH_TOKENS, most_tokens=BATCH_TOKENS)
+    One batch is answered soonest when all cores share it, and many when each core runs batches of its own. ONNX Runtime
+    fixes a session's threads, so having both takes two sessions, each with its own copy of the weights.
+    """
+
+    def __init__(self, graph: Path | bytes, *, goal: Goal = "latency", max_length: int = 0) -> None:
+        """`max_length` is that of the longest row. With the goal "both", a large graph gets what suits it best."""
+        cores = usable_cores()
+        # Attention over a long row takes so much memory that only one may run at a time.
+        short_rows = max_length <= BATCH_TOKENS
+        threads = 1 if goal == "throughput" and short_rows else cores
+        self._session = self._worker_session = _open(graph, threads)
+        self._inputs = [each.name for each in self._session.get_inputs()]
+        stated = self._session.get_modelmeta().custom_metadata_map.get(BATCH_TOKENS_KEY)
+        self._batch_tokens = int(stated or BATCH_TOKENS)
+        if threads > 1 and goal != "latency":
+            size = len(graph) if isinstance(graph, bytes) else graph.stat().st_size
+            if goal == "both" and size <= SMALL_GRAPH_BYTES and (stated or short_rows):
+                self._worker_session, threads = _open(graph, 1), 1
+            elif stated:  # its operators are too small to share between cores
+                del self._session, self._worker_session
+                self._session = self._worker_session = _open(graph, threads := 1)
+        self._workers = cores // threads
+
+    def batches(self, lengths: np.ndarray) -> list[np.ndarray]:
+        """Group rows of like length. Large batches are made smaller where there would be under two for each worker."""
+        size = min(self._batch_tokens, max(BATCH_TOKENS, int(lengths.sum()) // (2 * self._workers)))
+        return by_length(lengths, most_rows=size, most_tokens=size)
 
     @contextmanager
-    def lanes(self) -> Iterator[Executor]:
-        """A run releases the interpreter's lock, so the caller can tokenize meanwhile."""
-        pool = ThreadPoolExecutor(self._lanes)
+    def parallel_map(self) -> Iterator[BatchMap]:
+        """Yield a `map` that starts batches on worker threads, unless they are too few to keep the cores busy.
+
+        A run releases the interpreter's lock, so the caller can tokenize meanwhile.
+        """
+        few = 1 if self._worker_session is self._session else max(2, self._workers // 2)
+        pool = ThreadPoolExecutor(self._workers, initializer=lambda: setattr(_thread, "is_worker", True))
         try:
-            yield pool
+            yield lambda function, batches: (pool.map if len(batches) > few else map)(function, batches)
         finally:
             pool.shutdown(cancel_futures=True)
 
     def logits(self, tokens: Tokens) -> np.ndarray:
+        """Return the logits [answers, classes] of one batch."""
+        session = self._worker_session if hasattr(_thread, "is_worker") else self._session
         padded = tokens.padded()
-        (logits,) = self._session.run(["logits"], {name: padded[name] for name in self._inputs})
-        return logits if tokens.word_starts is None else logits[padded["attention_mask"] == 1][tokens.word_starts]
+        (logits,) = session.run(["logits"], {name: padded[name] for name in self._inputs})
+        if tokens.word_starts is None:
+            return logits
+        places = np.flatnonzero(padded["attention_mask"])[tokens.word_starts]
+        return logits.reshape(-1, logits.shape[-1]).take(places, axis=0)  # from [rows, longest, classes]
+
+
+def _open(graph: Path | bytes, threads: int) -> Any:
+    onnxruntime = import_onnxruntime()
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = threads
+    # A pattern is kept for each shape of the inputs, which does not even fix the number of packed tokens.
+    settings.enable_mem_pattern = False
+    # Threads that spin after a run take the cores from the tokenizer, or from a session timed beside this one.
+    settings.add_session_config_entry("session.force_spinning_stop", "1")
+    try:
+        return onnxruntime.InferenceSession(graph, settings, providers=["CPUExecutionProvider"])
+    except Exception as error:  # its exceptions share no base class
+        if isinstance(graph, bytes):
+            raise
+        raise InputError(f"{graph} cannot be loaded ({error}). Export the model again.") from error

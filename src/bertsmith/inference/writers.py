@@ -6,10 +6,9 @@ import os
 import re
 import sys
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from bertsmith.errors import InputError
 from bertsmith.options import EmbedOptions, Location, PredictOptions, TaskName
@@ -24,11 +23,23 @@ FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 NUMBER = re.compile(r"[+-][\d.]+([eE][+-]?\d+)?")
 
 
+def _fields(answer: Any) -> dict[str, Any]:
+    """Return a dataclass's fields. `asdict` copies them, which takes longer than a small model's prediction."""
+    return {name: getattr(answer, name) for name in answer.__slots__}
+
+
+_to_ascii_json = json.JSONEncoder(default=_fields).encode
+_to_json = json.JSONEncoder(default=_fields, ensure_ascii=False).encode
+
+
 def json_lines(file: TextIO, _: TaskName | None = None) -> Writer:
-    return lambda answers: file.writelines(json.dumps(asdict(each)) + "\n" for each in answers)
+    """Return a writer of one JSON object a line."""
+    return lambda answers: file.writelines([_to_ascii_json(_fields(each)) + "\n" for each in answers])
 
 
 def plain_lines(file: TextIO) -> Writer:
+    """Return a writer of tab-separated lines for a terminal."""
+
     def line(answer: Answer) -> str:
         if isinstance(answer, EntitiesPrediction):
             cells = [f"{each.label} {each.start}:{each.end} {each.text}" for each in answer.entities]
@@ -54,11 +65,11 @@ def _cells(answer: Answer, digits: int) -> list[str]:
         case LabelsPrediction(labels, scores):
             return ["|".join(labels), "|".join(f"{score:.{digits}f}" for score in scores)]
         case EntitiesPrediction(entities):
-            return [json.dumps(list(map(asdict, entities)), ensure_ascii=False)]
+            return [_to_json(entities)]
 
 
 def as_text(cell: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula, unless an apostrophe comes first."""
+    """Put an apostrophe before a cell that a spreadsheet would run as a formula."""
     return f"'{cell}" if FORMULA.match(cell) and not NUMBER.fullmatch(cell) else cell
 
 
@@ -70,6 +81,7 @@ WRITERS: dict[str, Callable[[TextIO, TaskName], Writer]] = {
 
 
 def checked_out(given: Location, options: PredictOptions | EmbedOptions, suffixes: Collection[str]) -> Path:
+    """Return the path of --out, after checking that it has one of the `suffixes` and can be written."""
     out = Path(given)
     if out.suffix.lower() not in suffixes or out.is_dir():
         raise InputError(f"--out {out} must be a file whose name ends in {' or '.join(suffixes)}.")
@@ -82,6 +94,7 @@ def checked_out(given: Location, options: PredictOptions | EmbedOptions, suffixe
 
 
 def check_free(path: Path, subject: str, options: PredictOptions | EmbedOptions) -> None:
+    """Refuse a path that is a folder or the input, or that exists without --overwrite."""
     if path.is_dir():
         raise InputError(f"{subject} is a folder. Choose another name.")
     if _is_input(path, options.data):

@@ -40,11 +40,13 @@ class Dataset:
         return self.targets
 
     @cached_property
-    def _ends(self) -> list[int]:
-        return np.cumsum(self.tokens.answers)[np.diff(self.example_ids, append=-1) != 0].tolist()
+    def example_ends(self) -> np.ndarray:
+        """The index after each example's last answer [examples]."""
+        return np.cumsum(self.tokens.answers)[np.diff(self.example_ids, append=-1) != 0]
 
     def by_example(self, answers: np.ndarray) -> list[np.ndarray]:
-        return np.split(answers, self._ends[:-1])
+        """Split an array [answers, ...] into one for each example."""
+        return np.split(answers, self.example_ends[:-1])
 
 
 @dataclass(frozen=True)
@@ -204,7 +206,7 @@ class OneOfMany(Task):
         return logits.argmax(1)
 
     def condense(self, logits: np.ndarray) -> np.ndarray:
-        return np.stack([self.decide(logits), probabilities(logits).max(1)], 1)  # [answers, 2]
+        return np.stack([self.decide(logits), top_probability(logits)], 1)  # [answers, 2]
 
     def decisions(self, predictions: np.ndarray) -> np.ndarray:
         return predictions[:, 0].astype(int)
@@ -247,3 +249,8 @@ def f1(totals: np.ndarray) -> np.ndarray:
 def probabilities(logits: np.ndarray) -> np.ndarray:
     weights = np.exp(logits - logits.max(1, keepdims=True))
     return weights / weights.sum(1, keepdims=True)
+
+
+def top_probability(logits: np.ndarray) -> np.ndarray:
+    """Return the softmax probability of each row's likeliest class."""
+    return 1 / np.exp(logits - logits.max(1, keepdims=True)).sum(1)

@@ -10,7 +10,7 @@ from bertsmith.data.schema.labels import label_ids
 from bertsmith.data.splits import class_weights
 from bertsmith.report.scores.findings import Choices, Confusion, Mistake
 from bertsmith.results import Metrics, Prediction
-from bertsmith.tasks.base import Dataset, OneOfMany, all_names, counts_by_name, f1, probabilities, ratio, worst
+from bertsmith.tasks.base import Dataset, OneOfMany, all_names, counts_by_name, f1, probabilities, ratio, top_probability, worst
 
 POSITIVE_NAMES = {"1", "1.0", "+1", "true", "yes", "label_1"}
 BIASES = np.arange(0, 8, 0.125)
@@ -41,8 +41,8 @@ class Classification(OneOfMany):
         return self.labels[int(second <= first)]
 
     def decode(self, logits: np.ndarray, data: Dataset, texts: Sequence[Text]) -> list[Prediction]:
-        best = zip(self.decide(logits).tolist(), probabilities(logits).max(1).tolist(), strict=True)
-        return [Prediction(self.labels[index], score) for index, score in best]
+        labels = map(self.labels.__getitem__, self.decide(logits).tolist())
+        return list(map(Prediction, labels, top_probability(logits).tolist()))
 
     def all_metrics(self, decisions: np.ndarray, data: Dataset) -> Metrics:
         """From counts per class: scikit-learn's confusion matrix grows with the square of their number."""

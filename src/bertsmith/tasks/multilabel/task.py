@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from itertools import product, starmap
+from itertools import pairwise, product, starmap
 
 import numpy as np
 
@@ -41,11 +41,11 @@ class Multilabel(Task):
         return logits > 0
 
     def decode(self, logits: np.ndarray, data: Dataset, texts: Sequence[Text]) -> list[LabelsPrediction]:
-        def answer(row: np.ndarray) -> LabelsPrediction:
-            chosen = sorted(np.flatnonzero(self.decide(row)).tolist(), key=lambda index: -row[index])
-            return LabelsPrediction([self.labels[index] for index in chosen], _sigmoid(row[chosen]).tolist())
-
-        return list(map(answer, logits))
+        rows, classes = self.decide(logits).nonzero()
+        classes = classes[np.lexsort((-logits[rows, classes], rows))]  # within each row, the likeliest first
+        labels, scores = [self.labels[index] for index in classes.tolist()], _sigmoid(logits[rows, classes]).tolist()
+        bounds = rows.searchsorted(np.arange(len(logits) + 1)).tolist()
+        return [LabelsPrediction(labels[start:end], scores[start:end]) for start, end in pairwise(bounds)]
 
     def all_metrics(self, decisions: np.ndarray, data: Dataset) -> Metrics:
         right, found, wanted = tallies = self.tallies(decisions, data)

@@ -3,8 +3,36 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from bertsmith.data.schema.tags import Span
+import numpy as np
+
+from bertsmith.data.schema.tags import Span, parsed
 from bertsmith.report.scores.findings import Confusion, Counts
+
+
+def find_entities(tag_ids: np.ndarray, tags: Sequence[str], ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the first word of each entity and the one after its last, as `tags.spans` would for each sentence.
+
+    `tag_ids` [words] index `tags`, and hold all sentences end to end. `ends` [sentences] says where each one ends.
+    """
+    prefixes, kinds = zip(*map(parsed, tags), strict=True)
+    numbers = {kind: number for number, kind in enumerate(kinds)}
+    kind = np.array([numbers[each] for each in kinds])[tag_ids]
+    inside, may_continue, unfinished = (
+        np.array([prefix in group for prefix in prefixes])[tag_ids] for group in ("BIES", "IE", "BI")
+    )
+    continues = np.zeros(len(tag_ids) + 1, bool)  # whether a word is in the entity of the one before it
+    continues[1:-1] = may_continue[1:] & unfinished[:-1] & (kind[1:] == kind[:-1])
+    continues[ends] = False
+    return np.flatnonzero(inside & ~continues[:-1]), np.flatnonzero(inside & ~continues[1:]) + 1
+
+
+def mean_scores(scores: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """Return the mean of the words' `scores` in each entity."""
+    means, lengths = np.empty(len(starts), scores.dtype), ends - starts
+    for length in set(lengths.tolist()):
+        chosen = lengths == length
+        means[chosen] = scores[starts[chosen, None] + np.arange(length)].mean(1)
+    return means
 
 
 def entity_counts(gold: Sequence[Sequence[Span]], found: Sequence[Sequence[Span]]) -> dict[str, Counts]:

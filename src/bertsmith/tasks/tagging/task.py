@@ -5,7 +5,7 @@ import sys
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import accumulate, chain
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -16,12 +16,12 @@ from bertsmith.data.schema.labels import class_names, fits, integers, label_ids,
 from bertsmith.data.schema.tags import Span, parsed, spans, tags_of
 from bertsmith.data.segmentation import Segmentation
 from bertsmith.data.windows import tokenize_words
-from bertsmith.data.words import USUAL_FORMS, are_characters, split_words
+from bertsmith.data.words import USUAL_FORMS, are_characters, find_words, split_words
 from bertsmith.errors import InputError
 from bertsmith.report.scores.findings import Choices, Mistake
 from bertsmith.results import EntitiesPrediction, Entity, Metrics
-from bertsmith.tasks.base import Dataset, OneOfMany, f1, probabilities, where, worst
-from bertsmith.tasks.tagging.entities import confusions, entity_counts, entity_metrics
+from bertsmith.tasks.base import Dataset, OneOfMany, f1, top_probability, where, worst
+from bertsmith.tasks.tagging.entities import confusions, entity_counts, entity_metrics, find_entities, mean_scores
 
 BLANK_LINE = re.compile(r"\n[^\S\n]*\n|\u2029")
 
@@ -71,12 +71,14 @@ class Tagging(OneOfMany):
         if isinstance(text, Words):
             words = [word[start:end] for word in text for start, end in self._parts(word)]
             return words, rules.sentence_starts(words) if rules and len(words) > rules.window else ()
-        whole, places = self._located(text)
-        words = [whole[start:end] for start, end in places]
+        words = find_words(text[0], by_character=self.by_character, forms=self._forms)
         if not rules or not rules.by_sentence:
             return words, ()
-        paragraphs = {bisect_left(places, blank.span()) for blank in BLANK_LINE.finditer(whole)}
-        return words, rules.sentence_starts(words) | (paragraphs - {0, len(words)})
+        starts = rules.sentence_starts(words)
+        if ("\n" in text[0] or "\u2029" in text[0]) and (blanks := list(BLANK_LINE.finditer(text[0]))):
+            _, places = self._located(text)
+            starts |= {bisect_left(places, blank.span()) for blank in blanks} - {0, len(words)}
+        return words, starts
 
     def _parts(self, word: str) -> list[tuple[int, int]]:
         return self.segmentation.parts(word) if self.segmentation else [(0, len(word))]
@@ -115,18 +117,21 @@ class Tagging(OneOfMany):
         return np.array(targets), names
 
     def decode(self, logits: np.ndarray, data: Dataset, texts: Sequence[Text]) -> list[EntitiesPrediction]:
-        def answer(text: Text, found: Sequence[Span], scores: np.ndarray) -> EntitiesPrediction:
-            whole, places = self._located(text) if found else ("", ())
+        tag_ids = self.decide(logits)
+        bounds = find_entities(tag_ids, self.labels, data.example_ends)
+        scores = iter(mean_scores(top_probability(logits), *bounds).tolist())
+        has_punctuation = "a," in self._forms
+        predictions = []
+        for text, predicted in zip(texts, _group_entities(*bounds, tag_ids, self.labels, data), strict=True):
+            whole, places = self._located(text) if predicted else ("", ())
             entities = []
-            for kind, first, after in found:
+            for kind, first, after in predicted:
                 start, end = places[first][0], places[after - 1][1]
-                if "a," in self._forms and not isinstance(text, Words):
+                if has_punctuation and not isinstance(text, Words):
                     start, end = _without_punctuation(whole, start, end)
-                entities.append(Entity(kind, start, end, whole[start:end], float(scores[first:after].mean())))
-            return EntitiesPrediction(entities)
-
-        scores = data.by_example(probabilities(logits).max(1))
-        return list(map(answer, texts, _entities(self.decide(logits), self.labels, data), scores))
+                entities.append(Entity(kind, start, end, whole[start:end], next(scores)))
+            predictions.append(EntitiesPrediction(entities))
+        return predictions
 
     def all_metrics(self, decisions: np.ndarray, data: Dataset) -> Metrics:
         return entity_metrics(*self._both(decisions, data))
@@ -171,8 +176,21 @@ class Tagging(OneOfMany):
     score = staticmethod(f1)
 
 
-def _entities(indices: np.ndarray, names: Sequence[str], data: Dataset) -> list[list[Span]]:
-    return [spans([names[index] for index in sentence.tolist()]) for sentence in data.by_example(indices)]
+def _entities(tag_ids: np.ndarray, tags: Sequence[str], data: Dataset) -> list[list[Span]]:
+    """Return each example's entities."""
+    return _group_entities(*find_entities(tag_ids, tags, data.example_ends), tag_ids, tags, data)
+
+
+def _group_entities(
+    starts: np.ndarray, ends: np.ndarray, tag_ids: np.ndarray, tags: Sequence[str], data: Dataset
+) -> list[list[Span]]:
+    """Sort the entities that `find_entities` found by example, and count their words from that example's first."""
+    firsts = np.append(0, data.example_ends)  # [examples + 1]
+    bounds = starts.searchsorted(firsts)
+    shifts = np.repeat(firsts[:-1], np.diff(bounds))
+    kinds = [parsed(tags[index])[1] for index in tag_ids[starts].tolist()]
+    entities = list(zip(kinds, (starts - shifts).tolist(), (ends - shifts).tolist(), strict=True))
+    return [entities[first:after] for first, after in pairwise(bounds.tolist())]
 
 
 def _without_punctuation(text: str, start: int, end: int) -> tuple[int, int]:
