@@ -36,7 +36,7 @@ def test_batches_run_side_by_side_within_their_tokens(exported, large, monkeypat
 
     def watched(session, tokens):
         sizes.append(len(tokens) * tokens.lengths.max())
-        if together.setup >= len(sizes):
+        if together.parties >= len(sizes):
             together.wait()
         return logits(session, tokens)
 
@@ -46,12 +46,12 @@ def test_batches_run_side_by_side_within_their_tokens(exported, large, monkeypat
 
 
 def test_a_file_is_read_one_chunk_ahead_and_no_thread_outlives_its_reader(exported, large, monkeypatch):
-    logits, rows, before = Session.logits, [], set(threading.enumerate())
-    monkeypatch.setattr(Session, "logits", lambda self, tokens: rows.append(len(tokens)) or logits(self, tokens))
+    prepare, rows, before = Session.prepare, [], set(threading.enumerate())
+    monkeypatch.setattr(Session, "prepare", lambda self, tokens: rows.append(len(tokens)) or prepare(self, tokens))
     answers = stream(PredictOptions(exported, large))
     assert len(next(answers)) == 16
     answers.close()
-    assert sum(rows) <= 16 + 64
+    assert sum(rows) == 16 + 64
     assert set(threading.enumerate()) <= before
 
 
@@ -59,7 +59,7 @@ def test_a_failure_in_a_lane_reaches_the_caller_and_leaves_no_file(exported, lar
     def failing(*_):
         raise MemoryError
 
-    monkeypatch.setattr(Session, "logits", failing)
+    monkeypatch.setattr("onnxruntime.InferenceSession.run", failing)
     with pytest.raises(MemoryError):
         bertsmith.predict(exported, large, out=tmp_path / "answers.csv")
     assert not list(tmp_path.iterdir())

@@ -1,4 +1,4 @@
-"""Which rows go together: in training a pure function of (seed, step), in inference chunks sorted by length."""
+"""Groups rows into batches: in training as a pure function of (seed, step), in inference by length."""
 
 import math
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ PASS_ROWS = 32
 
 @dataclass(frozen=True)
 class Shuffle:
-    """Each epoch visits every row once, in an order of its own; its last batch may be short."""
+    """The order of training rows. Each epoch visits every row once, and its last batch may be short."""
 
     rows: int
     batch_size: int
@@ -42,7 +42,7 @@ def _permutation(rows: int, seed: int, epoch: int) -> np.ndarray:
 
 
 def dealt(rows: np.ndarray, lengths: np.ndarray, rank: int, size: int) -> np.ndarray:
-    """One process's part of a batch. Dealt by length, there and back, so that all have about as many tokens."""
+    """Return one rank's share of a batch. Rows are dealt by length, back and forth, to balance the tokens."""
     if size == 1:
         return rows
     turn = np.arange(len(rows)) % (2 * size)
@@ -50,12 +50,12 @@ def dealt(rows: np.ndarray, lengths: np.ndarray, rank: int, size: int) -> np.nda
 
 
 def affordable(rows: np.ndarray, lengths: np.ndarray, tokens: int, *, least_rows: int) -> np.ndarray:
-    """The first of `rows` that together stay within `tokens`, or `least_rows` of them if that is more."""
+    """Return the first of `rows` that together stay within `tokens`, or `least_rows` of them if that is more."""
     return rows[: max(least_rows, np.count_nonzero(np.cumsum(lengths[rows]) <= tokens))]
 
 
 def by_length(lengths: np.ndarray, most_rows: int = PASS_ROWS, most_tokens: int = PASS_TOKENS) -> list[np.ndarray]:
-    """All rows, longest first, in batches."""
+    """Split all rows into batches, longest first. Padding counts towards `most_tokens`."""
     order = np.argsort(-lengths, kind="stable")
     batches, start = [], 0
     while start < len(order):
@@ -71,7 +71,7 @@ CHUNK_ROWS = 1024
 
 
 def in_chunks(rows: Iterator[Row]) -> Iterator[list[Row]]:
-    """They start small, so that the first answers come at once."""
+    """Group rows into chunks, which start small so that the first answers come at once."""
     size = 16
     while chunk := list(islice(rows, size)):
         yield chunk
@@ -79,7 +79,7 @@ def in_chunks(rows: Iterator[Row]) -> Iterator[list[Row]]:
 
 
 def one_ahead(items: Iterator[Row]) -> Iterator[Row]:
-    """Each item is given only once the next has been made."""
+    """Yield each item only once the next has been made."""
     held = list(islice(items, 1))
     while held:
         item, held = held[0], list(islice(items, 1))
@@ -87,7 +87,7 @@ def one_ahead(items: Iterator[Row]) -> Iterator[Row]:
 
 
 def as_they_arrive(rows: Iterator[Row]) -> Iterator[list[Row]]:
-    """Never waits to fill a chunk: whoever writes to a pipe may be waiting for the answer."""
+    """Group rows into chunks without waiting for more: whoever writes to a pipe may be waiting for the answer."""
     queue: Queue[Row | Exception] = Queue(CHUNK_ROWS)
 
     def read() -> None:

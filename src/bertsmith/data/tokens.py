@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from typing import cast
 
@@ -127,7 +127,7 @@ def with_word_cache(tokenizer: Tokenizer) -> CachingTokenizer:
     """Wrap a tokenizer that will not change any more, so that `tokenize` encodes each word only once where it can."""
     if isinstance(tokenizer, CachingTokenizer):
         return tokenizer
-    return CachingTokenizer(tokenizer, encodable(tokenizer, "a"))
+    return CachingTokenizer(tokenizer, partial(encodable, tokenizer, "a"))
 
 
 def _tokenize_chunk(

@@ -14,8 +14,8 @@ import yaml
 from bertsmith.errors import InputError
 
 SUFFIXES = (".toml", ".yaml", ".yml", ".json")
-MOST_BYTES = 1_000_000
-MOST_VALUES = 50_000  # aliases let a short YAML file stand for billions
+MAX_BYTES = 1_000_000
+MAX_VALUES = 50_000  # aliases let a short YAML file stand for billions
 
 
 class _Pairs(list[tuple[Any, Any]]):
@@ -33,16 +33,16 @@ class _Loader(yaml.BaseLoader):
 
 
 def read_config_file(path: Path, subject: str) -> dict[str, Any] | None:
-    """Returns a file's mapping without the keys that have no value, or None if it is empty. `subject` starts errors."""
+    """Return a file's mapping without the keys that have no value, or None if it is empty. `subject` starts errors."""
     try:
         with path.open("rb") as file:
-            content = file.read(MOST_BYTES + 1)
-        if len(content) > MOST_BYTES:
-            raise InputError(f"is larger than the {MOST_BYTES:,} bytes that settings may have. Is it the right file?")
+            content = file.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise InputError(f"is larger than the {MAX_BYTES:,} bytes that settings may have. Is it the right file?")
         parsed = _parse(content, path.suffix.lower() if content.strip() else "")
         if not isinstance(parsed, _Pairs | dict | None):
             raise InputError("must map option names to values. Write an option a line, as name: value.")
-        return _plain(parsed, "", count(1))
+        return _to_plain(parsed, "", count(1))
     except OSError as error:
         raise InputError(f"{subject} cannot be read ({error.strerror}). Check the path.") from error
     except RecursionError:
@@ -52,11 +52,12 @@ def read_config_file(path: Path, subject: str) -> dict[str, Any] | None:
 
 
 def normal(key: str) -> str:
-    """Spells a key or a choice as Python does, so --Batch-Size is batch_size."""
+    """Spell a key or a choice as Python does, so --Batch-Size is batch_size."""
     return key.strip().lower().lstrip("-").replace("-", "_")
 
 
 def suggestion(name: str, known: Collection[str]) -> str:
+    """Return a sentence that suggests the nearest known name, or "" if none is near."""
     return "".join(f" Did you mean {match}?" for match in get_close_matches(name, known, n=1))
 
 
@@ -71,9 +72,9 @@ def _parse(content: bytes, suffix: str) -> Any:
         word = re.match(r"[A-Za-z_]\w{0,79}", error.doc[error.pos :]) if error.msg == "Expecting value" else None
         if word and "_" in word[0] and not word[0].islower():
             raise InputError(f"is a template. Fill in {word[0]} on line {error.lineno}, and any after it.") from None
-        found = f"is not valid JSON at line {error.lineno}, column {error.colno} ({error.msg})"
+        problem = f"is not valid JSON at line {error.lineno}, column {error.colno} ({error.msg})"
         rules = "double quotes, doubled backslashes, true and false in lower case, no comments and no trailing commas"
-        raise InputError(f"{found}. JSON has {rules}.") from None
+        raise InputError(f"{problem}. JSON has {rules}.") from None
     except yaml.MarkedYAMLError as error:
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
         remedy = "Write name: value, indent with spaces, and put paths and patterns in single quotes."
@@ -82,12 +83,13 @@ def _parse(content: bytes, suffix: str) -> Any:
         raise InputError(f"cannot be read ({str(error).splitlines()[0]}). Save it as text, in UTF-8.") from None
 
 
-def _plain(value: Any, place: str, counter: Iterator[int]) -> Any:
-    if next(counter) > MOST_VALUES:
-        raise InputError(f"holds more than {MOST_VALUES:,} values, with its aliases written out. Shorten it.")
+def _to_plain(value: Any, place: str, counter: Iterator[int]) -> Any:
+    """Convert parsed values to dicts, lists and scalars, applying YAML merges and refusing repeated keys."""
+    if next(counter) > MAX_VALUES:
+        raise InputError(f"holds more than {MAX_VALUES:,} values, with its aliases written out. Shorten it.")
     if not isinstance(value, _Pairs | dict):
         if isinstance(value, list):
-            return [_plain(item, f"{place}[{position}]", counter) for position, item in enumerate(value)]
+            return [_to_plain(item, f"{place}[{position}]", counter) for position, item in enumerate(value)]
         return json.dumps(value) if isinstance(value, bool) else value  # as text, true cannot pass for the number 1
     own: dict[str, Any] = {}
     where = place or "its top level"
@@ -97,7 +99,7 @@ def _plain(value: Any, place: str, counter: Iterator[int]) -> Any:
         name = f"{place}.{key:.60}".removeprefix(".")
         if key in own:
             raise InputError(f"gives {name} twice. Keep one.")
-        own[key] = _plain(item, name, counter)
+        own[key] = _to_plain(item, name, counter)
     merged = own.pop("<<", [])
     for inherited in merged if isinstance(merged, list) else [merged]:
         if not isinstance(inherited, dict):

@@ -1,4 +1,4 @@
-"""The files of a model folder. They appear by write-then-rename, so a reader never sees half of one."""
+"""Reads and writes a model folder's files. They appear by write-then-rename, so a reader never sees half of one."""
 
 import errno
 import json
@@ -23,7 +23,7 @@ NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yields a path to write to, which becomes `path` only if the block ends without an error."""
+    """Yield a path to write to, which becomes `path` only if the block ends without an error."""
     with scratch_for(path) as folder, explaining_full_disk(path):
         partial = folder / path.name
         partial.touch()
@@ -37,7 +37,7 @@ def atomic(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def scratch_for(path: Path) -> Iterator[Path]:
-    """A hidden folder beside `path`. Unlike a file, it also catches the temporary files that safetensors makes."""
+    """Yield a hidden temporary folder beside `path`, which also catches safetensors' own temporary files."""
     with explaining_full_disk(path):
         scratch = TemporaryDirectory(PARTIAL, f".{path.name}.", path.parent)
     with scratch as folder:
@@ -45,7 +45,7 @@ def scratch_for(path: Path) -> Iterator[Path]:
 
 
 def remove_partials(folder: Path, name: str) -> None:
-    """Removes what killed processes left of the files that match `name`."""
+    """Remove what killed processes left of the files that match `name`."""
     for partial in folder.glob(f".{name}.*{PARTIAL}"):
         if partial.is_dir():
             shutil.rmtree(partial)
@@ -54,12 +54,12 @@ def remove_partials(folder: Path, name: str) -> None:
 
 
 def lies_in(path: str | Path, folder: str | Path) -> bool:
-    """Through links. `Path.resolve` would raise a RuntimeError on a loop of them."""
+    """Tell whether `path` is in `folder`, following links. `Path.resolve` would raise on a loop of them."""
     return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder))
 
 
 def sync(path: Path) -> None:
-    """Makes a file's contents, or a folder's names, outlast a power cut."""
+    """Make a file's contents, or a folder's names, outlast a power cut."""
     if os.name == "nt" and path.is_dir():  # Windows cannot open a folder
         return
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
@@ -71,6 +71,7 @@ def sync(path: Path) -> None:
 
 @contextmanager
 def explaining_full_disk(path: Path) -> Iterator[None]:
+    """Turn a full disk or quota while writing `path` into an error that names the folder and the remedy."""
     try:
         yield
     except (OSError, SafetensorError) as error:
@@ -97,7 +98,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def refuse_newer(path: Path, version: object, newest: int) -> None:
-    """Comes before anything else is read, since a later format may differ in all the rest."""
+    """Refuse a later format version. Call it before reading anything else, all of which may have changed."""
     if isinstance(version, int) and version > newest:
         raise InputError(f"{path} has format version {version}; this release reads {newest}. Upgrade bertsmith.")
 

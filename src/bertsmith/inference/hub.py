@@ -1,4 +1,4 @@
-"""From a folder or a Hub name to a folder on disk. Only the files that are needed are downloaded."""
+"""Resolves a path or a Hub name to a folder on disk, downloading only the files that are needed."""
 
 import logging
 import re
@@ -38,11 +38,12 @@ def pinned_commits(known: Mapping[str, str]) -> Iterator[None]:
 
 
 def used_commits() -> dict[str, str]:
+    """Return the commit of each Hub name that was used within `pinned_commits`."""
     return dict(_COMMITS.get())
 
 
 def locate(location: Location) -> Path:
-    """The model's folder. Of a Hub model it holds the small files until `fetch_weights` or `fetch_onnx`."""
+    """Return a model's folder. A Hub model's has only the small files until `fetch_weights` or `fetch_onnx`."""
     if Path(location).is_file():
         raise InputError(f"{location} is a file. A model is a folder with a config.json, or a Hub name.")
     folder = find_folder(location)
@@ -53,7 +54,7 @@ def locate(location: Location) -> Path:
 
 
 def find_folder(location: Location) -> Path:
-    """Whatever it holds."""
+    """Return the folder of a path or a Hub name, whether or not it holds a model."""
     if Path(location).is_dir():
         return Path(location)
     if not _may_be_hub_name(location):
@@ -65,13 +66,17 @@ def find_folder(location: Location) -> Path:
 
 
 def _may_be_hub_name(location: Location) -> bool:
-    """A mistyped runs/a stays on this machine. A model folder here may well share its name with an owner there."""
+    """Tell whether to ask the Hub, which must not hear of a mistyped path such as runs/a.
+
+    A local model folder does not make a name a path, since it may well be named after an owner on the Hub.
+    """
     owner = Path(location).parent
     in_local_folder = owner != Path() and owner.is_dir() and not (owner / "config.json").exists()
     return isinstance(location, str) and not in_local_folder and bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", location))
 
 
 def fetch_weights(location: Location, folder: Path) -> None:
+    """Download a Hub model's weights into its folder, as safetensors if it has them."""
     for file in WEIGHT_FILES:
         stem, suffix = file.split(".")
         if not Path(location).is_dir():  # even if `file` is there: a download may have been cut after it
@@ -81,19 +86,20 @@ def fetch_weights(location: Location, folder: Path) -> None:
 
 
 def fetch_files(location: Location, folder: Path, patterns: Sequence[str]) -> None:
-    """Adds to a Hub model's folder those of its files that match."""
+    """Download a Hub model's files that match the patterns into its folder."""
     if not Path(location).is_dir():
         _download(str(location), folder.name, patterns, quiet=True)
 
 
 def fetch_onnx(location: Location, folder: Path) -> Path | None:
+    """Return the path of model.onnx, downloaded if need be, or None if the model has none."""
     if not Path(location).is_dir() and not (folder / ONNX_FILE).exists():
         _download(str(location), folder.name, [ONNX_FILE])
     return folder / ONNX_FILE if (folder / ONNX_FILE).exists() else None
 
 
 def _download(name: str, commit: str | None, patterns: Sequence[str], *, quiet: bool = False) -> Path:
-    """Downloads the files of that commit, or of the latest. What the cache has of a commit needs no connection."""
+    """Download the files of that commit, or of the latest. What the cache has of a commit needs no connection."""
     from huggingface_hub import snapshot_download  # half a second, which a local folder need not pay
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -110,6 +116,7 @@ def _download(name: str, commit: str | None, patterns: Sequence[str], *, quiet: 
 
 
 def _explain(error: Exception, name: str, commit: str | None) -> Exception:
+    """Turn a failed download into an error with its cause and the remedy."""
     from huggingface_hub import constants, errors
 
     log_in = "log in with `hf auth login` or set HF_TOKEN"

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
-from itertools import chain
+from itertools import chain, pairwise
+from operator import call
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, cast
 
@@ -21,7 +22,7 @@ from bertsmith.inference.session import BatchMap, Goal, Session
 from bertsmith.results import Answer
 from bertsmith.tasks.base import Task
 
-Transform = Callable[[np.ndarray], np.ndarray]
+FIRST_CHUNK_ROWS = 256  # the other cores are idle until it is tokenized
 
 
 class Runnable(Protocol):
@@ -31,29 +32,36 @@ class Runnable(Protocol):
         """Return the logits [answers, classes] of one batch."""
 
 
-def run(network: Runnable, tokens: Tokens, keep: Transform = np.asarray, spread: BatchMap = map) -> np.ndarray:
+def run(
+    network: Runnable, tokens: Tokens, keep: Callable[[np.ndarray], np.ndarray] = np.asarray, spread: BatchMap = map
+) -> np.ndarray:
     """Run rows of like length together, and return their logits in the rows' own order.
 
     `keep` reduces each batch's logits: with many classes, those of a large file would not fit into memory. `spread` can
     deal the batches out to threads or processes. They stay the same batches, so the results do too.
     """
-    return _submit(network, tokens, keep, spread)()
-
-
-def _submit(network: Runnable, tokens: Tokens, keep: Transform, batch_map: BatchMap) -> Callable[[], np.ndarray]:
-    """Start the batches, and return a function that waits for their results."""
-    if len(tokens) == 1:  # sorting would take longer than a small model does
-        return lambda: np.concatenate(list(batch_map(lambda _: keep(network.logits(tokens)), [np.arange(1)])))
     batches = (network.batches if isinstance(network, Session) else by_length)(tokens.lengths)
-    results = batch_map(lambda rows: keep(network.logits(tokens.take(rows))), batches)
+    return _restore_order(spread(lambda rows: keep(network.logits(tokens.take(rows))), batches), batches, tokens)
 
-    def wait() -> np.ndarray:
-        batched = np.concatenate(list(results))
-        ordered = np.empty_like(batched)
-        ordered[tokens.answers_of(np.concatenate(batches))] = batched
-        return ordered
 
-    return wait
+def _submit(network: Runnable, tokens: Tokens, batch_map: BatchMap) -> Callable[[], np.ndarray]:
+    """Start to run a chunk of rows, and return a function that waits for their logits."""
+    if not isinstance(network, Session):
+        return lambda: run(network, tokens)
+    if len(tokens) == 1:  # sorting would take longer than a small graph does
+        return network.prepare(tokens)
+    batches = network.batches(tokens.lengths)
+    # Padded here: a worker would wait for the interpreter's lock after each numpy call, while the caller tokenizes.
+    results = batch_map(call, [network.prepare(tokens.take(rows)) for rows in batches])
+    return lambda: _restore_order(results, batches, tokens)
+
+
+def _restore_order(results: Iterable[np.ndarray], batches: Sequence[np.ndarray], tokens: Tokens) -> np.ndarray:
+    """Join the results of the batches in the order of the rows."""
+    batched = np.concatenate(list(results))
+    ordered = np.empty_like(batched)
+    ordered[tokens.answers_of(np.concatenate(batches))] = batched
+    return ordered
 
 
 def spreading(network: Runnable) -> AbstractContextManager[BatchMap]:
@@ -92,7 +100,9 @@ class Chunk(NamedTuple):
     place: Callable[[int], str]  # names a row in messages
 
 
-def predict_chunks(model: LoadedModel, task: Task, chunks: Iterable[Chunk], *, prefetch: bool) -> Iterator[list[Answer]]:
+def predict_chunks(
+    model: LoadedModel, task: Task, chunks: Iterable[Chunk], *, prefetch: bool
+) -> Iterator[list[Answer]]:
     """Yield each chunk's predictions.
 
     With `prefetch`, the next chunk is read and tokenized while the model runs, so predictions wait for it to arrive.
@@ -103,8 +113,8 @@ def predict_chunks(model: LoadedModel, task: Task, chunks: Iterable[Chunk], *, p
         rows = _parse_rows(chunk, task, manifest)
         with naming_rows(chunk.place):
             data = task.unlabelled(tokenizer, rows)
-        logits = _submit(network, data.tokens, check_classes, batch_map)
-        return lambda: list(task.decode(logits(), data, rows))
+        logits = _submit(network, data.tokens, batch_map)
+        return lambda: list(task.decode(check_classes(logits()), data, rows))
 
     def check_classes(logits: np.ndarray) -> np.ndarray:
         if logits.shape[1] != len(manifest.labels):
@@ -165,10 +175,11 @@ class Predictor:
             raise InputError('predict takes the texts themselves. Give it one column, such as table["text"].')
         rows = [texts] if isinstance(texts, str) else list(texts)
 
-        def chunk(first: int) -> Chunk:
-            return Chunk(rows[first : first + CHUNK_ROWS], lambda index: f"Text {first + index + 1}")
+        def chunk(bounds: tuple[int, int]) -> Chunk:
+            return Chunk(rows[slice(*bounds)], lambda index: f"Text {bounds[0] + index + 1}")
 
-        chunks = map(chunk, range(0, len(rows), CHUNK_ROWS))
+        ends = [*range(FIRST_CHUNK_ROWS, len(rows) - FIRST_CHUNK_ROWS // 2, CHUNK_ROWS), len(rows)] if rows else []
+        chunks = map(chunk, pairwise([0, *ends]))
         # tokenizers reads its number of threads at first use.
         with nullcontext() if self._has_run else preserve_global_state():
             self._has_run |= bool(rows)

@@ -21,7 +21,7 @@ BATCH_TOKENS_KEY = "batch_tokens"  # in the metadata of a graph whose tokens are
 SMALL_GRAPH_BYTES = 50_000_000  # up to here, a second copy of the weights is worth its memory
 
 Goal = Literal["latency", "throughput", "both"]
-BatchMap = Callable[[Callable[[np.ndarray], np.ndarray], Sequence[np.ndarray]], Iterable[np.ndarray]]  # as `map`
+BatchMap = Callable[[Callable[[Any], np.ndarray], Sequence[Any]], Iterable[np.ndarray]]  # as `map`
 
 _thread = threading.local()
 
@@ -73,21 +73,37 @@ class Session:
         A run releases the interpreter's lock, so the caller can tokenize meanwhile.
         """
         few = 1 if self._worker_session is self._session else max(2, self._workers // 2)
-        pool = ThreadPoolExecutor(self._workers, initializer=lambda: setattr(_thread, "is_worker", True))
+        pool: ThreadPoolExecutor | None = None
+
+        def batch_map(function: Callable[[Any], np.ndarray], batches: Sequence[Any]) -> Iterable[np.ndarray]:
+            nonlocal pool
+            if len(batches) <= few:
+                return map(function, batches)
+            pool = pool or ThreadPoolExecutor(self._workers, initializer=lambda: setattr(_thread, "is_worker", True))
+            return pool.map(function, batches)
+
         try:
-            yield lambda function, batches: (pool.map if len(batches) > few else map)(function, batches)
+            yield batch_map
         finally:
-            pool.shutdown(cancel_futures=True)
+            if pool:
+                pool.shutdown(cancel_futures=True)
 
     def logits(self, tokens: Tokens) -> np.ndarray:
         """Return the logits [answers, classes] of one batch."""
-        session = self._worker_session if hasattr(_thread, "is_worker") else self._session
+        return self.prepare(tokens)()
+
+    def prepare(self, tokens: Tokens) -> Callable[[], np.ndarray]:
+        """Pad a batch, and return a function that computes its logits and hardly needs the interpreter's lock."""
         padded = tokens.padded()
-        (logits,) = session.run(["logits"], {name: padded[name] for name in self._inputs})
-        if tokens.word_starts is None:
-            return logits
-        places = np.flatnonzero(padded["attention_mask"])[tokens.word_starts]
-        return logits.reshape(-1, logits.shape[-1]).take(places, axis=0)  # from [rows, longest, classes]
+        inputs = {name: padded[name] for name in self._inputs}
+        words = None if tokens.word_starts is None else np.flatnonzero(padded["attention_mask"])[tokens.word_starts]
+
+        def run() -> np.ndarray:
+            session = self._worker_session if hasattr(_thread, "is_worker") else self._session
+            (logits,) = session.run(["logits"], inputs)  # in tagging, [rows, longest, classes]
+            return logits if words is None else logits.reshape(-1, logits.shape[-1]).take(words, axis=0)
+
+        return run
 
 
 def _open(graph: Path | bytes, threads: int) -> Any:

@@ -1,4 +1,4 @@
-"""The files of `embed`: vectors and the other cells of their rows, written a chunk at a time."""
+"""Writes the files of `embed` a chunk at a time: vectors, and the other cells of their rows."""
 
 import csv
 from collections.abc import Callable, Iterator, Sequence
@@ -23,7 +23,7 @@ Writer = Callable[[Path, OtherColumns, int], AbstractContextManager[Write]]
 def _npy(path: Path, _: OtherColumns, dimensions: int) -> Iterator[Write]:
     rows = 0
 
-    def header() -> None:
+    def write_header() -> None:
         np.lib.format.write_array_header_1_0(
             file, {"descr": "<f4", "fortran_order": False, "shape": (rows, dimensions)}
         )
@@ -34,16 +34,16 @@ def _npy(path: Path, _: OtherColumns, dimensions: int) -> Iterator[Write]:
         rows += len(vectors)
 
     with path.open("wb") as file:
-        header()
+        write_header()
         yield write
         file.seek(0)
-        header()  # as long as the first: numpy leaves room for the number of rows to grow
+        write_header()  # as long as the first: numpy leaves room for the number of rows to grow
 
 
 @contextmanager
 def rows_writer(path: Path, others: OtherColumns, _: int) -> Iterator[Write]:
-    """The cells alone, as CSV."""
-    with _text_file(path) as file:
+    """Write the rows' cells as CSV, without their vectors."""
+    with _open_text(path) as file:
         table = csv.writer(file)
         table.writerow(map(as_text, others.names))
         yield lambda rows, _: table.writerows([as_text(cell or "") for cell in others.of(row)] for row in rows)
@@ -56,12 +56,12 @@ def _json_lines(path: Path, others: OtherColumns, _: int) -> Iterator[Write]:
         numbers = Bare(f"[{', '.join(vector.astype(str).tolist())}]")
         return as_json({**dict(zip(others.names, others.of(row), strict=True)), EMBEDDING: numbers}) + "\n"
 
-    with _text_file(path) as file:
+    with _open_text(path) as file:
         yield lambda rows, vectors: file.writelines(map(line, rows, vectors))
 
 
-def _text_file(path: Path) -> TextIO:
-    """JSON may hold half of a surrogate pair, which UTF-8 cannot. It gets JSON's escape again."""
+def _open_text(path: Path) -> TextIO:
+    """Open a file to write as UTF-8. Half a surrogate pair, which JSON input may hold, is written as its escape."""
     return path.open("w", encoding="utf-8", errors="backslashreplace", newline="")
 
 

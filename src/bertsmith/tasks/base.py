@@ -1,4 +1,4 @@
-"""What differs between tasks on the way from examples to targets, and from logits to answers and metrics."""
+"""The interface of a task: from examples to targets, and from logits to predictions and metrics."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -51,7 +51,7 @@ class Dataset:
 
 @dataclass(frozen=True)
 class Task(ABC):
-    """An instance belongs to a model; the class methods look at a file before there is one."""
+    """A kind of prediction. An instance belongs to a model; the class methods look at a file before there is one."""
 
     name: ClassVar[TaskName]
     metric: ClassVar[str]  # the one that `score` gives, and in which a drop is measured
@@ -71,16 +71,17 @@ class Task(ABC):
 
     @classmethod
     def classes_in(cls, label: Any) -> Iterable[str]:
-        """The classes that one example's label names."""
+        """Return the classes that one example's label names."""
         return label
 
     @classmethod
     def classes(cls, examples: Examples) -> list[str]:
+        """Return the classes of all examples, with repeats."""
         return [name for label in examples.labels or () for name in cls.classes_in(label)]
 
     @classmethod
     def new_labels(cls, examples: Examples) -> list[str]:
-        """The outputs of a new head. Labels that cannot be trained on are refused."""
+        """Name the outputs of a new head, and refuse labels that cannot be trained on."""
         return class_names(cls.classes(examples), where(examples), order=examples.class_order)
 
     @classmethod
@@ -90,7 +91,7 @@ class Task(ABC):
 
     @classmethod
     def strata(cls, examples: Examples) -> list[str]:
-        """What held-out rows should have in proportion: each example's rarest class."""
+        """Return each example's stratum for the validation split: its rarest class."""
         counts = Counter(cls.classes(examples))
         return [min(cls.classes_in(label), key=counts.__getitem__, default="") for label in examples.labels or ()]
 
@@ -99,16 +100,20 @@ class Task(ABC):
         return None
 
     def fits(self, examples: Examples) -> bool:
+        """Tell whether the model's head can go on training on these examples."""
         return fits(self.classes(examples), self.labels)
 
     def matches(self, examples: Examples) -> bool:
+        """Tell whether any of the examples' classes is one of the model's."""
         return matches(self.classes(examples), self.labels)
 
     def unlabelled(self, tokenizer: Tokenizer, texts: Sequence[Text], source: str | None = None) -> Dataset:
+        """Tokenize texts. If their `source` is named, warn of rows that are truncated."""
         texts = [next(cuts(text)) for text in texts] if self.split_text else texts
         return Dataset(tokenize(tokenizer, texts, source), np.arange(len(texts)), None)
 
     def encode(self, tokenizer: Tokenizer, examples: Examples) -> Dataset:
+        """Tokenize examples, and turn their labels, if they have any, into targets."""
         with naming_rows(examples.place):
             data = self.unlabelled(tokenizer, examples.texts, examples.source)
         if examples.labels is None:
@@ -117,8 +122,9 @@ class Task(ABC):
         return replace(data, targets=targets, names=names)
 
     def metrics(self, decisions: np.ndarray, data: Dataset) -> Metrics:
-        found = self.all_metrics(decisions, data)
-        return {name: float(found[name]) for name in (*self.first_metrics, *found) if name in found}
+        """Compute all metrics, with those of the layout first."""
+        scores = self.all_metrics(decisions, data)
+        return {name: float(scores[name]) for name in (*self.first_metrics, *scores) if name in scores}
 
     def selection_tallies(self, decisions: np.ndarray, data: Dataset) -> np.ndarray:
         """Return the tallies of the score by which models are chosen, where `metric` alone could hide a bad model."""
@@ -154,53 +160,57 @@ class Task(ABC):
         return np.zeros(logits.shape[1], np.float32)
 
     def agreement(self, before: np.ndarray, after: np.ndarray, data: Dataset) -> float:
-        """The share of the examples with the same decisions."""
+        """Return the share of the examples on which two models decide the same."""
         return float(np.mean([same.all() for same in data.by_example(before == after)]))
 
     def as_written(self, text: Text) -> Text:
-        """An example's text, or the two of a pair, for people to read."""
+        """Return an example's text, or the two of a pair, for people to read."""
         return text
 
     def condense(self, logits: np.ndarray) -> np.ndarray:
-        """All that metrics and a report need of the logits."""
+        """Reduce logits to what metrics and a report need of them."""
         return logits
 
     def decisions(self, predictions: np.ndarray) -> np.ndarray:
+        """Return what `decide` would, from the result of `condense`."""
         return self.decide(predictions)
 
     @abstractmethod
     def targets(self, examples: Examples) -> tuple[np.ndarray, Sequence[str]]:
-        """The `targets` and `names` of Labelled."""
+        """Return the `targets` and `names` of a `Dataset`."""
 
     @abstractmethod
-    def decide(self, logits: np.ndarray) -> np.ndarray: ...
+    def decide(self, logits: np.ndarray) -> np.ndarray:
+        """Turn logits into the decisions that are scored: classes, sets of them, or values."""
 
     @abstractmethod
-    def decode(self, logits: np.ndarray, data: Dataset, texts: Sequence[Text]) -> Sequence[Answer]: ...
+    def decode(self, logits: np.ndarray, data: Dataset, texts: Sequence[Text]) -> Sequence[Answer]:
+        """Turn logits into a prediction for each text."""
 
     @abstractmethod
-    def all_metrics(self, decisions: np.ndarray, data: Dataset) -> Metrics: ...
+    def all_metrics(self, decisions: np.ndarray, data: Dataset) -> Metrics:
+        """Compute the task's metrics."""
 
     @abstractmethod
     def breakdown(self, predictions: np.ndarray, data: Dataset) -> Choices | Values:
-        """Where the answers are right and wrong, for a report."""
+        """Count where the predictions are right and wrong, for a report."""
 
     @abstractmethod
     def mistakes(self, predictions: np.ndarray, data: Dataset, texts: Mapping[int, Text]) -> list[Mistake]:
-        """The worst, and the very worst first. `texts` are by `data.example_ids`."""
+        """Return the worst mistakes, the very worst first. `texts` are keyed by `data.example_ids`."""
 
     @abstractmethod
     def tallies(self, decisions: np.ndarray, data: Dataset) -> np.ndarray:
-        """[k, examples]: numbers whose sums over any examples give `metric` on them."""
+        """Return statistics [k, examples] whose sums over any examples give `metric` on them."""
 
     @staticmethod
     @abstractmethod
     def score(totals: np.ndarray) -> np.ndarray:
-        """`metric`, from sums of tallies [k, ...]."""
+        """Compute `metric` from sums of tallies [k, ...]."""
 
 
 class OneOfMany(Task):
-    """Each answer is one class. Of its logits only that class and its probability are kept, however many there are."""
+    """A task whose answers are one class each. `condense` keeps only that class and its probability."""
 
     def decide(self, logits: np.ndarray) -> np.ndarray:
         return logits.argmax(1)
@@ -213,40 +223,44 @@ class OneOfMany(Task):
 
 
 def task_class(name: TaskName) -> type[Task]:
+    """Import a task by its name."""
     return import_module(f"bertsmith.tasks.{name}.task").TASK
 
 
 def all_names(labels: Sequence[str], ids: Mapping[str, int]) -> list[str]:
-    """The `names` of Labelled, from `label_ids`."""
+    """Return the `names` of a `Dataset`: the model's labels, then those in `ids` that it lacks."""
     return [*labels, *(name for name, index in ids.items() if index >= len(labels))]
 
 
 def counts_by_name(names: Sequence[str], *indices: np.ndarray) -> dict[str, Counts]:
-    """From the classes of the answers that are right, of those that were found and of those that were wanted."""
+    """Count each class among the correct answers, the predicted ones and the targets, given in that order."""
     counts = zip(*(np.bincount(each, minlength=len(names)).tolist() for each in indices), strict=True)
     return {name: Counts(*each) for name, each in zip(names, counts, strict=True) if any(each)}
 
 
 def worst(badness: np.ndarray) -> list[int]:
-    """The places of the highest values above 0."""
+    """Return the indices of the highest values above 0."""
     return [at for at in np.argsort(-badness, kind="stable")[:MOST_MISTAKES].tolist() if badness[at] > 0]
 
 
 def where(examples: Examples) -> str:
+    """Name the examples' file and label column, for messages."""
     return f"{examples.source}, column {examples.columns.label!r}"
 
 
 def ratio(part: Any, whole: Any) -> np.ndarray:
-    """0 where there is no whole."""
+    """Divide, giving 0 where `whole` is not positive."""
     return np.divide(part, whole, out=np.zeros(np.shape(whole)), where=np.asarray(whole) > 0)
 
 
 def f1(totals: np.ndarray) -> np.ndarray:
-    right, found, wanted = totals
-    return ratio(2 * right, found + wanted)
+    """Compute f1 from the numbers of correct, predicted and target answers."""
+    correct, predicted, target = totals
+    return ratio(2 * correct, predicted + target)
 
 
 def probabilities(logits: np.ndarray) -> np.ndarray:
+    """Return the softmax of each row."""
     weights = np.exp(logits - logits.max(1, keepdims=True))
     return weights / weights.sum(1, keepdims=True)
 

@@ -1,4 +1,4 @@
-"""How sure a score is, and how much worse a compressed model is than its original on the same examples."""
+"""Estimates a score's uncertainty, and a compressed model's drop from its original on the same examples."""
 
 from collections.abc import Callable
 
@@ -11,7 +11,7 @@ DIGITS = 3
 
 
 def contributions(tallies: np.ndarray, score: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-    """Return a number for each example, whose mean is the score and whose spread gives its standard error.
+    """Return a number for each example, whose mean is the score and whose std gives its standard error.
 
     These are the jackknife's pseudo-values. For accuracy they are simply 1 for a right answer and 0 for a wrong one.
     """
@@ -26,10 +26,13 @@ def losses(task: Task, before: np.ndarray, after: np.ndarray, data: Dataset, *, 
     return contributions(tallies(before, data), score) - contributions(tallies(after, data), score)
 
 
-def drop_interval(lost: np.ndarray, seed: int) -> tuple[float, float]:
-    """A paired bootstrap's 95% interval. A made-up row each way keeps a few rows without change from proving 0."""
-    rounded = np.round(lost, DIGITS)  # equal values are drawn together, so the work does not grow with the rows
+def drop_interval(drops: np.ndarray, seed: int) -> tuple[float, float]:
+    """Return the 95% interval of the mean drop, from a paired bootstrap.
+
+    One made-up row is added in each direction, so that a few rows without change do not prove a drop of 0.
+    """
+    rounded = np.round(drops, DIGITS)  # equal values are drawn together, so the work does not grow with the rows
     values, counts = np.unique(np.append(rounded, [-1, 1]), return_counts=True)
-    means = np.random.default_rng(seed).multinomial(len(lost), counts / counts.sum(), RESAMPLES) @ values / len(lost)
-    low, high = np.quantile(means, [0.025, 0.975]) + lost.mean() - rounded.mean()
+    means = np.random.default_rng(seed).multinomial(len(drops), counts / counts.sum(), RESAMPLES) @ values / len(drops)
+    low, high = np.quantile(means, [0.025, 0.975]) + drops.mean() - rounded.mean()
     return float(low), float(high)

@@ -10,11 +10,21 @@ from bertsmith.data.schema.labels import label_ids
 from bertsmith.data.splits import class_weights
 from bertsmith.report.scores.findings import Choices, Confusion, Mistake
 from bertsmith.results import Metrics, Prediction
-from bertsmith.tasks.base import Dataset, OneOfMany, all_names, counts_by_name, f1, probabilities, ratio, top_probability, worst
+from bertsmith.tasks.base import (
+    Dataset,
+    OneOfMany,
+    all_names,
+    counts_by_name,
+    f1,
+    probabilities,
+    ratio,
+    top_probability,
+    worst,
+)
 
 POSITIVE_NAMES = {"1", "1.0", "+1", "true", "yes", "label_1"}
 BIASES = np.arange(0, 8, 0.125)
-SOFTNESS = 0.4
+TEMPERATURE = 0.4
 
 
 class Classification(OneOfMany):
@@ -45,31 +55,37 @@ class Classification(OneOfMany):
         return list(map(Prediction, labels, top_probability(logits).tolist()))
 
     def all_metrics(self, decisions: np.ndarray, data: Dataset) -> Metrics:
-        """From counts per class: scikit-learn's confusion matrix grows with the square of their number."""
+        """Compute the metrics from counts per class: scikit-learn's confusion matrix is quadratic in the classes."""
         classes, rows = max(len(self.labels), data.truth.max() + 1), float(len(decisions))
         chosen = (decisions[decisions == data.truth], decisions, data.truth)
-        right, found, wanted = counts = np.stack([np.bincount(each, minlength=classes) for each in chosen], dtype=float)
-        spread = np.sqrt((rows**2 - found @ found) * (rows**2 - wanted @ wanted))
+        correct, predicted, target = counts = np.stack(
+            [np.bincount(each, minlength=classes) for each in chosen], dtype=float
+        )
+        denominator = np.sqrt((rows**2 - predicted @ predicted) * (rows**2 - target @ target))
         positive, by_class = self.positive_class(data), f1(counts)
         return {
-            "accuracy": right.sum() / rows,
-            "f1": by_class[found + wanted > 0].mean() if positive is None else by_class[self.labels.index(positive)],
-            "mcc": float(ratio(right.sum() * rows - found @ wanted, spread)),
+            "accuracy": correct.sum() / rows,
+            "f1": by_class[predicted + target > 0].mean()
+            if positive is None
+            else by_class[self.labels.index(positive)],
+            "mcc": float(ratio(correct.sum() * rows - predicted @ target, denominator)),
         }
 
     def breakdown(self, predictions: np.ndarray, data: Dataset) -> Choices:
-        found, wanted, names = self.decisions(predictions), data.truth, data.names
-        right = found == wanted
-        pairs = zip(wanted[~right].tolist(), found[~right].tolist(), strict=True)
+        predicted, target, names = self.decisions(predictions), data.truth, data.names
+        correct = predicted == target
+        pairs = zip(target[~correct].tolist(), predicted[~correct].tolist(), strict=True)
         confusions = Counter(Confusion(names[one], names[other]) for one, other in pairs)
-        return Choices(counts_by_name(names, found[right], found, wanted), confusions, predictions[:, 1], right)
+        return Choices(
+            counts_by_name(names, predicted[correct], predicted, target), confusions, predictions[:, 1], correct
+        )
 
     def mistakes(self, predictions: np.ndarray, data: Dataset, texts: Mapping[int, Text]) -> list[Mistake]:
-        """Those of which the model was surest."""
-        found, scores, names = self.decisions(predictions), predictions[:, 1], data.names
+        """Return the mistakes of which the model was surest."""
+        predicted, scores, names = self.decisions(predictions), predictions[:, 1], data.names
         return [
-            Mistake(int(data.example_ids[at]), [names[data.truth[at]]], [names[found[at]]], float(scores[at]))
-            for at in worst(scores * (found != data.truth))
+            Mistake(int(data.example_ids[at]), [names[data.truth[at]]], [names[predicted[at]]], float(scores[at]))
+            for at in worst(scores * (predicted != data.truth))
         ]
 
     def tallies(self, decisions: np.ndarray, data: Dataset) -> np.ndarray:
@@ -94,8 +110,8 @@ class Classification(OneOfMany):
     def tune_bias(self, logits: np.ndarray, data: Dataset) -> np.ndarray:
         """Raise the logits of all rare classes by the one amount that scores best.
 
-        A model learns a class's few rows by heart, and gives new rows of that class a logit that is high for a
-        stranger but still too low to win.
+        A model learns a class's few rows by heart, and gives new rows of that class a logit that is higher than other
+        rows get, but still too low to win.
         """
         rare = np.isin(self.labels, self.rare_labels)
         if not self.has_threshold:
@@ -106,17 +122,17 @@ class Classification(OneOfMany):
         )
         margins = if_rare.max(1) - if_common.max(1)
         # A soft decision puts the boundary in the middle of a gap between the classes, and not at a row.
-        scores = [gains @ np.tanh((margins + bias) / SOFTNESS) for bias in BIASES]
+        scores = [gains @ np.tanh((margins + bias) / TEMPERATURE) for bias in BIASES]
         return np.asarray(rare * BIASES[np.argmax(scores)], np.float32)
 
     def expected_drop(self, before: np.ndarray, after: np.ndarray) -> float:
-        """The accuracy lost if the original's probabilities are true: agreement, weighted by how sure it was.
+        """Estimate the accuracy lost, taking the original's probabilities as true.
 
         It is far less noisy than a count of new mistakes.
         """
-        belief = probabilities(before)
-        lost = belief.max(1) - belief[np.arange(len(belief)), self.decide(after)]
-        return float(np.average(lost, weights=_row_weights(self.decide(before))))
+        original = probabilities(before)
+        drops = original.max(1) - original[np.arange(len(original)), self.decide(after)]
+        return float(np.average(drops, weights=_row_weights(self.decide(before))))
 
 
 def _row_weights(classes: np.ndarray) -> np.ndarray:

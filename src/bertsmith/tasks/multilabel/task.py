@@ -1,4 +1,4 @@
-"""Any number of classes for each text or pair. A target is their indices, filled up with -1."""
+"""Any number of classes for each text or pair. A target is their indices, padded with -1."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -14,8 +14,8 @@ from bertsmith.report.scores.findings import Choices, Confusion, Mistake
 from bertsmith.results import LabelsPrediction, Metrics
 from bertsmith.tasks.base import Dataset, Task, all_names, counts_by_name, f1, ratio, worst
 
-MOST_LABELS_IN_A_ROW = 1000
-MOST_PAIRS_IN_A_ROW = 100  # a row with more tells of no particular confusion
+MAX_LABELS_PER_ROW = 1000
+MAX_CONFUSIONS_PER_ROW = 100  # a row with more tells of no particular confusion
 BIASES = np.arange(-3, 8.01, 0.25)  # thresholds from 95% down to 0.03%
 
 
@@ -25,10 +25,10 @@ class Multilabel(Task):
 
     def targets(self, examples: Examples) -> tuple[np.ndarray, Sequence[str]]:
         classes, counts = self.classes(examples), np.array(list(map(len, examples.labels or ())))
-        if counts.max() > MOST_LABELS_IN_A_ROW:
+        if counts.max() > MAX_LABELS_PER_ROW:
             raise InputError(
                 f"{examples.source}, {examples.places.of(int(counts.argmax()))}: {counts.max():,} labels, and the "
-                f"limit for a row is {MOST_LABELS_IN_A_ROW:,}. Check --label and --separator."
+                f"limit for a row is {MAX_LABELS_PER_ROW:,}. Check --label and --separator."
             )
         ids = label_ids(classes, self.labels, examples.source)
         targets = np.full((len(counts), max(1, counts.max())), -1, np.int32)
@@ -48,54 +48,57 @@ class Multilabel(Task):
         return [LabelsPrediction(labels[start:end], scores[start:end]) for start, end in pairwise(bounds)]
 
     def all_metrics(self, decisions: np.ndarray, data: Dataset) -> Metrics:
-        right, found, wanted = tallies = self.tallies(decisions, data)
+        correct, predicted, target = tallies = self.tallies(decisions, data)
         return {
             "f1": float(f1(tallies.sum(1))),
-            "precision": float(ratio(right.sum(), found.sum())),
-            "recall": float(ratio(right.sum(), wanted.sum())),
-            "accuracy": np.mean((right == found) & (right == wanted)),
+            "precision": float(ratio(correct.sum(), predicted.sum())),
+            "recall": float(ratio(correct.sum(), target.sum())),
+            "accuracy": np.mean((correct == predicted) & (correct == target)),
         }
 
     def breakdown(self, predictions: np.ndarray, data: Dataset) -> Choices:
-        """A label that a row lacks counts as confused with each that it has too many."""
-        found, wanted = self._matrices(predictions, data)
+        """Count by class. Each label that a row misses counts as confused with each that it has too many."""
+        predicted, target = self._multi_hot(predictions, data)
         confusions: Counter[Confusion] = Counter()
-        for row in np.flatnonzero((found & ~wanted).any(1)):
-            missed, extra = _named(wanted[row] & ~found[row], data), _named(found[row] & ~wanted[row], data)
-            if len(missed) * len(extra) <= MOST_PAIRS_IN_A_ROW:
+        for row in np.flatnonzero((predicted & ~target).any(1)):
+            missed, extra = (
+                _class_names(target[row] & ~predicted[row], data),
+                _class_names(predicted[row] & ~target[row], data),
+            )
+            if len(missed) * len(extra) <= MAX_CONFUSIONS_PER_ROW:
                 confusions.update(starmap(Confusion, product(missed, extra)))
-        classes = counts_by_name(data.names, *(each.nonzero()[1] for each in (found & wanted, found, wanted)))
-        return Choices(classes, confusions, _sigmoid(predictions[self.decide(predictions)]), wanted[found])
+        classes = counts_by_name(data.names, *(each.nonzero()[1] for each in (predicted & target, predicted, target)))
+        return Choices(classes, confusions, _sigmoid(predictions[self.decide(predictions)]), target[predicted])
 
     def mistakes(self, predictions: np.ndarray, data: Dataset, texts: Mapping[int, Text]) -> list[Mistake]:
-        """By how far the logits of a row's wrong labels are on the wrong side, in all."""
-        found, wanted = self._matrices(predictions, data)
-        wrong = found != wanted
+        """Rank rows by how far, in total, the logits of their wrong labels are on the wrong side."""
+        predicted, target = self._multi_hot(predictions, data)
+        wrong = predicted != target
         badness = wrong.any(1) + np.abs(predictions).sum(1, where=wrong[:, : len(self.labels)])
         return [
-            Mistake(int(data.example_ids[at]), _named(wanted[at], data), _named(found[at], data))
+            Mistake(int(data.example_ids[at]), _class_names(target[at], data), _class_names(predicted[at], data))
             for at in worst(badness)
         ]
 
-    def _matrices(self, logits: np.ndarray, data: Dataset) -> tuple[np.ndarray, np.ndarray]:
-        """What was found and what was wanted, both [rows, names]."""
-        found, wanted = np.zeros((2, len(logits), len(data.names)), bool)
-        found[:, : len(self.labels)] = self.decide(logits)
-        wanted[(data.truth >= 0).nonzero()[0], data.truth[data.truth >= 0]] = True
-        return found, wanted
+    def _multi_hot(self, logits: np.ndarray, data: Dataset) -> tuple[np.ndarray, np.ndarray]:
+        """Return the predicted labels and the targets, both as booleans [rows, names]."""
+        predicted, target = np.zeros((2, len(logits), len(data.names)), bool)
+        predicted[:, : len(self.labels)] = self.decide(logits)
+        target[(data.truth >= 0).nonzero()[0], data.truth[data.truth >= 0]] = True
+        return predicted, target
 
     def tallies(self, decisions: np.ndarray, data: Dataset) -> np.ndarray:
         known = (data.truth >= 0) & (data.truth < len(self.labels))
-        right = np.take_along_axis(decisions, data.truth * known, 1) & known
-        return np.stack([right.sum(1), decisions.sum(1), (data.truth >= 0).sum(1)])
+        correct = np.take_along_axis(decisions, data.truth * known, 1) & known
+        return np.stack([correct.sum(1), decisions.sum(1), (data.truth >= 0).sum(1)])
 
     score = staticmethod(f1)
 
     def constant_score(self, data: Dataset) -> float:
         """Return the f1 of giving every row the commonest labels, as many as is best."""
         counts = np.sort(np.bincount(data.truth[data.truth >= 0], minlength=1))[::-1]
-        given = len(data.truth) * np.arange(1, len(counts) + 1)
-        return float((2 * counts.cumsum() / (given + counts.sum())).max())
+        predicted = len(data.truth) * np.arange(1, len(counts) + 1)
+        return float((2 * counts.cumsum() / (predicted + counts.sum())).max())
 
     @property
     def has_threshold(self) -> bool:
@@ -113,7 +116,7 @@ def _sigmoid(logits: np.ndarray) -> np.ndarray:
     return 1 / (1 + np.exp(-logits))
 
 
-def _named(chosen: np.ndarray, data: Dataset) -> list[str]:
+def _class_names(chosen: np.ndarray, data: Dataset) -> list[str]:
     return [data.names[index] for index in np.flatnonzero(chosen).tolist()]
 
 

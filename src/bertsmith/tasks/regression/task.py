@@ -14,7 +14,7 @@ from bertsmith.tasks.base import Dataset, Task, ratio, where, worst
 log = logging.getLogger(__name__)
 
 STRATA = 10
-OUTLYING = 15
+OUTLIER_RATIO = 15
 
 
 class Regression(Task):
@@ -32,7 +32,7 @@ class Regression(Task):
             raise InputError(f"{where(examples)} has the same value in every row. Add others, or check --label.")
         distances = np.abs(np.array(examples.labels) - np.median(examples.labels or ()))
         usual = np.quantile(distances[distances > 0], 0.98, method="lower")
-        if len(far := np.flatnonzero(distances > OUTLYING * usual)):
+        if len(far := np.flatnonzero(distances > OUTLIER_RATIO * usual)):
             log.warning(
                 f"{where(examples)}: far from all other values in {examples.places.of(*far.tolist())}. "
                 "A total or a slip there would outweigh the rest."
@@ -69,10 +69,10 @@ class Regression(Task):
         return Values(data.truth, self.decide(predictions))
 
     def mistakes(self, predictions: np.ndarray, data: Dataset, texts: Mapping[int, Text]) -> list[Mistake]:
-        found = self.decide(predictions)
+        predicted = self.decide(predictions)
         return [
-            Mistake(int(data.example_ids[at]), [f"{data.truth[at]:.6g}"], [f"{found[at]:.6g}"])
-            for at in worst(np.abs(found - data.truth))
+            Mistake(int(data.example_ids[at]), [f"{data.truth[at]:.6g}"], [f"{predicted[at]:.6g}"])
+            for at in worst(np.abs(predicted - data.truth))
         ]
 
     def tallies(self, decisions: np.ndarray, data: Dataset) -> np.ndarray:
@@ -80,7 +80,7 @@ class Regression(Task):
 
     @staticmethod
     def score(totals: np.ndarray) -> np.ndarray:
-        """0 where either side is constant."""
+        """Compute Pearson's r, which is taken as 0 where either side is constant."""
         n, x, y, xx, yy, xy = totals
         return ratio(n * xy - x * y, np.sqrt(np.maximum((n * xx - x * x) * (n * yy - y * y), 0))).clip(-1, 1)
 

@@ -1,4 +1,4 @@
-"""Entity-level scores: an entity is right only if its type and both of its ends are."""
+"""Finds entities in tags and scores them. An entity is right only if its type and both of its ends are."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -35,16 +35,17 @@ def mean_scores(scores: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.
     return means
 
 
-def entity_counts(gold: Sequence[Sequence[Span]], found: Sequence[Sequence[Span]]) -> dict[str, Counts]:
-    wanted = Counter(kind for spans in gold for kind, _, _ in spans)
-    given = Counter(kind for spans in found for kind, _, _ in spans)
-    right = Counter(kind for one, other in zip(gold, found, strict=True) for kind, _, _ in set(one) & set(other))
-    return {kind: Counts(right[kind], given[kind], wanted[kind]) for kind in sorted(wanted | given)}
+def entity_counts(gold: Sequence[Sequence[Span]], predicted: Sequence[Sequence[Span]]) -> dict[str, Counts]:
+    """Count the correct, predicted and gold entities of each type."""
+    in_gold = Counter(kind for spans in gold for kind, _, _ in spans)
+    in_predicted = Counter(kind for spans in predicted for kind, _, _ in spans)
+    correct = Counter(kind for one, other in zip(gold, predicted, strict=True) for kind, _, _ in set(one) & set(other))
+    return {kind: Counts(correct[kind], in_predicted[kind], in_gold[kind]) for kind in sorted(in_gold | in_predicted)}
 
 
-def entity_metrics(gold: Sequence[Sequence[Span]], found: Sequence[Sequence[Span]]) -> dict[str, float]:
-    """Micro averages over all sentences, and then the scores of each type."""
-    by_type = entity_counts(gold, found)
+def entity_metrics(gold: Sequence[Sequence[Span]], predicted: Sequence[Sequence[Span]]) -> dict[str, float]:
+    """Return the micro averages over all sentences, and then the scores of each type."""
+    by_type = entity_counts(gold, predicted)
     metrics = _scores(Counts(*map(sum, zip((0, 0, 0), *by_type.values(), strict=True))))
     for kind, counts in by_type.items():
         metrics |= {f"{name}/{kind}": score for name, score in _scores(counts).items()}
@@ -55,15 +56,15 @@ def _scores(counts: Counts) -> dict[str, float]:
     return {"f1": counts.f1, "precision": counts.precision, "recall": counts.recall}
 
 
-def confusions(gold: Sequence[Span], found: Sequence[Span]) -> Iterator[Confusion]:
-    """In one sentence: each missed entity with the one found that covers most of it, then those found in no entity."""
-    wanted, given = (
-        {word: span for span in spans for word in range(span[1], span[2])} for spans in (gold, found)
-    )  # by their words
+def confusions(gold: Sequence[Span], predicted: Sequence[Span]) -> Iterator[Confusion]:
+    """Pair each missed entity of a sentence with the prediction that covers most of it; then yield spurious ones."""
+    gold_by_word, predicted_by_word = (
+        {word: span for span in spans for word in range(span[1], span[2])} for spans in (gold, predicted)
+    )
     for span in gold:
-        if given.get(span[1]) != span:
-            covering = Counter(given[word] for word in range(span[1], span[2]) if word in given)
+        if predicted_by_word.get(span[1]) != span:
+            covering = Counter(predicted_by_word[word] for word in range(*span[1:]) if word in predicted_by_word)
             yield Confusion(span[0], covering.most_common(1)[0][0][0] if covering else None)
-    for kind, first, after in found:
-        if wanted.keys().isdisjoint(range(first, after)):
+    for kind, first, after in predicted:
+        if gold_by_word.keys().isdisjoint(range(first, after)):
             yield Confusion(None, kind)

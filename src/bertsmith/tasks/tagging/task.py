@@ -38,9 +38,9 @@ class Tagging(OneOfMany):
     @classmethod
     def new_labels(cls, examples: Examples) -> list[str]:
         _refuse_numbers(examples)
-        if not (found := cls.classes(examples)):
+        if not (kinds := cls.classes(examples)):
             raise InputError(f"{where(examples)} has no entities. Add some, or check --label.")
-        return ["O", *(f"{prefix}-{kind}" for kind in class_names(found, where(examples), least=1) for prefix in "BI")]
+        return ["O", *(f"{prefix}-{kind}" for kind in class_names(kinds, where(examples), least=1) for prefix in "BI")]
 
     @classmethod
     def learn_settings(cls, examples: Examples) -> dict[str, Any]:
@@ -51,22 +51,22 @@ class Tagging(OneOfMany):
         return sorted({kind for prefix, kind in map(parsed, self.labels) if prefix != "O"})
 
     def fits(self, examples: Examples) -> bool:
-        """A model that never learnt to begin some type with B is no start for targets that do."""
+        """Tell whether the head has a B and an I tag for each of its types, and those types fit the examples."""
         tags = set(map(parsed, self.labels))
         complete = parsed("O") in tags and all((prefix, kind) in tags for kind in self._types for prefix in "BI")
-        return complete and not _numbered(examples) and fits(self.classes(examples), self._types)
+        return complete and not _has_numbered_tags(examples) and fits(self.classes(examples), self._types)
 
     def matches(self, examples: Examples) -> bool:
-        return _numbered(examples) or matches(self.classes(examples), self._types)
+        return _has_numbered_tags(examples) or matches(self.classes(examples), self._types)
 
     def unlabelled(self, tokenizer: Tokenizer, texts: Sequence[Text], source: str | None = None) -> Dataset:
-        divided = list(map(self._divided, texts))
-        words, breaks = [words for words, _ in divided], [breaks for _, breaks in divided]
+        split = list(map(self._split_text, texts))
+        words, breaks = [words for words, _ in split], [breaks for _, breaks in split]
         window = self.segmentation.window if self.segmentation else sys.maxsize
         return Dataset(*tokenize_words(tokenizer, words, breaks, window), None)
 
-    def _divided(self, text: Text) -> tuple[Sequence[str], Iterable[int]]:
-        """The words, and the indices of those that start a new sentence. A short list of words is one sentence."""
+    def _split_text(self, text: Text) -> tuple[Sequence[str], Iterable[int]]:
+        """Return a text's words, and the indices of those that start a new sentence. A short word list is one."""
         rules = self.segmentation
         if isinstance(text, Words):
             words = [word[start:end] for word in text for start, end in self._parts(word)]
@@ -76,7 +76,7 @@ class Tagging(OneOfMany):
             return words, ()
         starts = rules.sentence_starts(words)
         if ("\n" in text[0] or "\u2029" in text[0]) and (blanks := list(BLANK_LINE.finditer(text[0]))):
-            _, places = self._located(text)
+            _, places = self._locate_words(text)
             starts |= {bisect_left(places, blank.span()) for blank in blanks} - {0, len(words)}
         return words, starts
 
@@ -87,8 +87,8 @@ class Tagging(OneOfMany):
     def _forms(self) -> tuple[str, ...]:
         return self.segmentation.forms if self.segmentation else USUAL_FORMS
 
-    def _located(self, text: Text) -> tuple[str, Sequence[tuple[int, int]]]:
-        """The sentence as one string, and where its words lie in it."""
+    def _locate_words(self, text: Text) -> tuple[str, Sequence[tuple[int, int]]]:
+        """Return the text as one string, and the offsets of its words in it."""
         if not isinstance(text, Words):
             return text[0], split_words(text[0], by_character=self.by_character, forms=self._forms)
         gap = "" if self.by_character else " "
@@ -97,20 +97,18 @@ class Tagging(OneOfMany):
         return gap.join(text), [(at + start, at + end) for at, word in words for start, end in self._parts(word)]
 
     def targets(self, examples: Examples) -> tuple[np.ndarray, Sequence[str]]:
-        """The file's entities, whatever its scheme, written again in the model's."""
+        """Write the file's entities, whatever its tagging scheme, as tags of the model's."""
         _refuse_numbers(examples)
         entities, types = list(map(spans, examples.labels or [])), self._types
-        ids = label_ids([kind for found in entities for kind, _, _ in found], types, examples.source)
+        ids = label_ids([kind for gold in entities for kind, _, _ in gold], types, examples.source)
         kinds = {kind: types[index] if index < len(types) else kind for kind, index in ids.items()}
 
         names, indices = list(self.labels), {parsed(tag): index for index, tag in enumerate(self.labels)}
         has_ends = all((prefix, kind) in indices for kind in types for prefix in "ES")
         targets = []
-        for found, words in zip(entities, examples.texts, strict=True):
+        for gold, words in zip(entities, examples.texts, strict=True):
             at = list(accumulate((len(self._parts(word)) for word in words), initial=0))
-            for tag in tags_of(
-                [(kinds[kind], at[start], at[end]) for kind, start, end in found], at[-1], ends=has_ends
-            ):
+            for tag in tags_of([(kinds[kind], at[start], at[end]) for kind, start, end in gold], at[-1], ends=has_ends):
                 targets.append(indices.setdefault(parsed(tag), len(names)))
                 if targets[-1] == len(names):
                     names.append(tag)
@@ -123,55 +121,55 @@ class Tagging(OneOfMany):
         has_punctuation = "a," in self._forms
         predictions = []
         for text, predicted in zip(texts, _group_entities(*bounds, tag_ids, self.labels, data), strict=True):
-            whole, places = self._located(text) if predicted else ("", ())
+            whole, places = self._locate_words(text) if predicted else ("", ())
             entities = []
             for kind, first, after in predicted:
                 start, end = places[first][0], places[after - 1][1]
                 if has_punctuation and not isinstance(text, Words):
-                    start, end = _without_punctuation(whole, start, end)
+                    start, end = _trim_punctuation(whole, start, end)
                 entities.append(Entity(kind, start, end, whole[start:end], next(scores)))
             predictions.append(EntitiesPrediction(entities))
         return predictions
 
     def all_metrics(self, decisions: np.ndarray, data: Dataset) -> Metrics:
-        return entity_metrics(*self._both(decisions, data))
+        return entity_metrics(*self._gold_and_predicted(decisions, data))
 
     def breakdown(self, predictions: np.ndarray, data: Dataset) -> Choices:
-        wanted, found = self._both(self.decisions(predictions), data)
+        all_gold, all_predicted = self._gold_and_predicted(self.decisions(predictions), data)
         scores: list[float] = []
-        right: list[bool] = []
-        for gold, given, words in zip(wanted, found, data.by_example(predictions[:, 1]), strict=True):
-            scores += [words[first:after].mean() for _, first, after in given]
-            right += map(set(gold).__contains__, given)
-        confused = Counter(chain.from_iterable(map(confusions, wanted, found)))
-        return Choices(entity_counts(wanted, found), confused, np.array(scores), np.array(right, bool))
+        correct: list[bool] = []
+        for gold, predicted, words in zip(all_gold, all_predicted, data.by_example(predictions[:, 1]), strict=True):
+            scores += [words[first:after].mean() for _, first, after in predicted]
+            correct += map(set(gold).__contains__, predicted)
+        confused = Counter(chain.from_iterable(map(confusions, all_gold, all_predicted)))
+        return Choices(entity_counts(all_gold, all_predicted), confused, np.array(scores), np.array(correct, bool))
 
     def mistakes(self, predictions: np.ndarray, data: Dataset, texts: Mapping[int, Text]) -> list[Mistake]:
-        """The sentences with the most entities that were missed or are wrong. Only those entities are named."""
-        both = zip(*self._both(self.decisions(predictions), data), strict=True)
-        wrong = [({*wanted} - {*found}, {*found} - {*wanted}) for wanted, found in both]
+        """Return the sentences with the most missed or wrong entities, naming only those entities."""
+        both = zip(*self._gold_and_predicted(self.decisions(predictions), data), strict=True)
+        wrong = [({*gold} - {*predicted}, {*predicted} - {*gold}) for gold, predicted in both]
         example_ids = list(dict.fromkeys(data.example_ids.tolist()))
 
-        def named(entities: Iterable[Span], example: int) -> list[str]:
-            whole, places = self._located(texts[example])
+        def describe(entities: Iterable[Span], example: int) -> list[str]:
+            whole, places = self._locate_words(texts[example])
             ordered = sorted(entities, key=lambda span: span[1])
             return [f"{whole[places[first][0] : places[after - 1][1]]} ({kind})" for kind, first, after in ordered]
 
         return [
-            Mistake(example_ids[at], named(wrong[at][0], example_ids[at]), named(wrong[at][1], example_ids[at]))
+            Mistake(example_ids[at], describe(wrong[at][0], example_ids[at]), describe(wrong[at][1], example_ids[at]))
             for at in worst(np.array([len(missed) + len(extra) for missed, extra in wrong]))
         ]
 
     def as_written(self, text: Text) -> Text:
-        return (self._located(text)[0],)
+        return (self._locate_words(text)[0],)
 
-    def _both(self, decisions: np.ndarray, data: Dataset) -> tuple[list[list[Span]], list[list[Span]]]:
-        """Each sentence's entities: those that were wanted, and those that were found."""
+    def _gold_and_predicted(self, decisions: np.ndarray, data: Dataset) -> tuple[list[list[Span]], list[list[Span]]]:
+        """Return each sentence's gold entities, and its predicted ones."""
         return _entities(data.truth, data.names, data), _entities(decisions, self.labels, data)
 
     def tallies(self, decisions: np.ndarray, data: Dataset) -> np.ndarray:
-        both = zip(*self._both(decisions, data), strict=True)
-        return np.array([(len({*found} & {*wanted}), len(found), len(wanted)) for wanted, found in both]).T
+        both = zip(*self._gold_and_predicted(decisions, data), strict=True)
+        return np.array([(len({*predicted} & {*gold}), len(predicted), len(gold)) for gold, predicted in both]).T
 
     score = staticmethod(f1)
 
@@ -193,23 +191,23 @@ def _group_entities(
     return [entities[first:after] for first, after in pairwise(bounds.tolist())]
 
 
-def _without_punctuation(text: str, start: int, end: int) -> tuple[int, int]:
-    """Narrows a span whose outer words have commas, stops or brackets attached."""
+def _trim_punctuation(text: str, start: int, end: int) -> tuple[int, int]:
+    """Narrow a span whose outer words have commas, stops or brackets attached."""
     span = text[start:end]
     words = [(at, to) for at, to in split_words(span, by_character=False) if any(map(str.isalnum, span[at:to]))]
     return (start + words[0][0], start + words[-1][1]) if words else (start, end)
 
 
 def _refuse_numbers(examples: Examples) -> None:
-    """Data sets and models number the same tags in different orders."""
-    if _numbered(examples):
+    """Refuse tags that are numbers: data sets and models number the same tags in different orders."""
+    if _has_numbered_tags(examples):
         raise InputError(
             f"{where(examples)} has numbers for tags, and does not say which tag each stands for. "
             "Give --classes FILE, with a tag a line in the order of their ids, such as O, B-PER and I-PER."
         )
 
 
-def _numbered(examples: Examples) -> bool:
+def _has_numbered_tags(examples: Examples) -> bool:
     return integers(list(set(chain.from_iterable(examples.labels or ()))))
 
 
