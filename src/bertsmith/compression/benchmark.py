@@ -12,7 +12,7 @@ from bertsmith.data.batching import affordable, by_length
 from bertsmith.data.examples import Text, Words
 from bertsmith.data.tokens import Tokens
 from bertsmith.inference.hub import ONNX_FILE
-from bertsmith.inference.predictor import LoadedModel, Predictor, Runnable, run
+from bertsmith.inference.predictor import Runnable, make_predictor, run
 from bertsmith.inference.session import BATCH_TOKENS, Session
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.io.folder import Model
@@ -63,7 +63,7 @@ def texts_per_second(export: "OnnxModel", model: Model, texts: Sequence[Text], e
     """Time `load(folder).predict` on as many new texts as take about a second at the `expected` rate."""
     order = np.random.default_rng(0).permutation(len(texts))[: max(2, round(expected))].tolist()
     given = [text if isinstance(text, Words) or len(text) > 1 else text[0] for text in map(texts.__getitem__, order)]
-    predictor = Predictor(LoadedModel(export.session, model.tokenizer, model.manifest))
+    predictor = make_predictor(export.graph, model.tokenizer, model.manifest)
     predictor.predict(given[:2])
     started = time.perf_counter()
     predictor.predict(given)

@@ -11,6 +11,7 @@ from onnx import TensorProto
 from torch import Tensor, nn
 
 from bertsmith.data.tokens import Tokens
+from bertsmith.inference.session import BATCH_TOKENS_KEY
 from bertsmith.model.packed import Packed
 from bertsmith.model.student import LARGEST_ACTIVATION, LARGEST_GATE, WINDOW, Cascade, Student
 from bertsmith.onnx_export.encoder import add_classifier
@@ -127,13 +128,13 @@ def _logits(student: Student, graph: Graph, slots: _Slots, outputs: str) -> str:
 
 
 def add_student(student: Student, graph: Graph, inputs: Inputs) -> str:
-    graph.annotate(batch_tokens=str(BATCH_TOKENS))
+    graph.annotate(**{BATCH_TOKENS_KEY: str(BATCH_TOKENS)})
     slots = _slots(graph, inputs)
     return _logits(student, graph, slots, _raw_outputs(student, graph, slots))
 
 
 def add_cascade(cascade: Cascade, graph: Graph, inputs: Inputs) -> str:
-    graph.annotate(batch_tokens=str(BATCH_TOKENS))
+    graph.annotate(**{BATCH_TOKENS_KEY: str(BATCH_TOKENS)})
     node, student, slots = graph.node, cascade.student, _slots(graph, inputs)
     outputs = _raw_outputs(student, graph, slots)
     logits, doubts = _logits(student, graph, slots, outputs), head_class(student.task).write_doubt(graph, outputs)

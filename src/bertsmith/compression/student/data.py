@@ -6,8 +6,7 @@ how it weighs words, also those that the text lacks.
 
 import logging
 import math
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, reduce
 
@@ -17,8 +16,7 @@ from bertsmith.compression.setup import ModelInputs
 from bertsmith.compression.student.vectors import NEIGHBOURS, TokenVectorSource
 from bertsmith.data.batching import affordable
 from bertsmith.data.tokens import Tokens, counting
-from bertsmith.inference.cores import usable_cores
-from bertsmith.inference.predictor import Runnable, run
+from bertsmith.inference.predictor import Runnable, run, spreading
 from bertsmith.report.terminal import progress
 
 log = logging.getLogger(__name__)
@@ -31,9 +29,9 @@ SHORTEST_EXCERPT, LONGEST_EXCERPT = 8, 40
 
 
 class StudentData:
-    def __init__(self, teachers: Sequence[ModelInputs], labeller: Runnable, seed: int, *, on_cpu: bool) -> None:
-        """`labeller` runs the first teacher; on a CPU, on one thread, and safely on several at once."""
-        self._teachers, self._labeller, self._seed, self._on_cpu = teachers, labeller, seed, on_cpu
+    def __init__(self, teachers: Sequence[ModelInputs], labeller: Runnable, seed: int) -> None:
+        """`labeller` runs the first teacher."""
+        self._teachers, self._labeller, self._seed = teachers, labeller, seed
         self.real = teachers[0].texts.tokens  # labelled rows first
         datasets = teachers[0].datasets
         # A tuned threshold lies in the teacher's logits, and the labels would pull it back out.
@@ -83,10 +81,9 @@ class StudentData:
     def _label(self, what: str, blocks: Sequence[Tokens]) -> list[np.ndarray]:
         log.info(f"The teacher labels {sum(map(len, blocks)):,} {what}")
         logits = []
-        with ThreadPoolExecutor(usable_cores()) as pool, progress("Labelling", len(blocks)) as show:
-            spread: Callable[..., object] = pool.map if self._on_cpu else map
+        with spreading(self._labeller) as batch_map, progress("Labelling", len(blocks)) as show:
             for block in blocks:
-                logits.append(run(self._labeller, block, np.asarray, spread))  # type: ignore[arg-type]
+                logits.append(run(self._labeller, block, np.asarray, batch_map))
                 show(len(logits), "")
         return logits
 

@@ -44,6 +44,7 @@ SPEED_ATTEMPTS = 3
 ENCODER_TIME_FOR_LARGER_STUDENT = 0.75
 # From these deferred shares on, pruning the encoder once is worth a try, and then a whole search of its sizes.
 SHARE_FOR_PRUNING, SHARE_FOR_PRUNING_SEARCH = 0.3, 0.6
+LABELLER_DROP = 0.02  # the int8 teacher labels the rows, unless it loses more than this
 NEGLIGIBLE_DROP = 0.005  # under --speedup
 TIME_SHARES = 0.2, 0.45  # under --minutes, of what is left, for each student; pruning gets the rest
 CURVE_SHARES = 0.0, 0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.6, 0.8
@@ -176,15 +177,14 @@ class StudentSearch:
 
     def _student_data(self) -> StudentData:
         device, teacher = choose_device(self._options.device), self._original.model
-        labeller: Runnable
-        if device.type == "cpu":
-            int8 = self._encoders[1]
-            labeller = Session(
-                (int8 if int8.drop <= NEGLIGIBLE_DROP * 4 else self._encoders[0]).export.graph, threads=1
-            )
-        else:
-            labeller = teacher.classifier().to(device)
-        return StudentData(self._setup.teachers, labeller, self._options.seed, on_cpu=device.type == "cpu")
+        fp32, int8 = self._encoders[:2]
+        graph = (int8 if int8.drop <= LABELLER_DROP else fp32).export.graph
+        labeller: Runnable = (
+            Session(graph, goal="throughput", max_length=teacher.manifest.max_length)
+            if device.type == "cpu"
+            else teacher.classifier().to(device)
+        )
+        return StudentData(self._setup.teachers, labeller, self._options.seed)
 
     def _next_student(self, data: StudentData) -> StudentRecipe | None:
         options, done, replayed = self._options, len(self._students), self._setup.recipe.student
