@@ -218,7 +218,13 @@ class StudentSearch:
             return True
         if self._setup.method == "student":
             return not self._meets_drop(best) and self._data.targets is not None
+        if not self._can_compare():
+            return False
         return not best.student or 1 - best.speedup / best.student.speedup >= ENCODER_TIME_FOR_LARGER_STUDENT
+
+    def _can_compare(self) -> bool:
+        """Tell whether one validation row is less than --max-drop. If not, luck would choose among further candidates."""
+        return len(self._data.tokens) * max_drop(self._options) >= 1
 
     def _pruning(self) -> str:
         if self._options.recipe:
@@ -228,6 +234,8 @@ class StudentSearch:
             return "none"
         if self._options.speedup:
             return "once" if best.drop > 2 * NEGLIGIBLE_DROP else "none"
+        if not self._can_compare():
+            return "none"
         if best.share >= SHARE_FOR_PRUNING_SEARCH and self._data.targets is not None:
             return "search"
         return "once" if best.share >= SHARE_FOR_PRUNING else "none"
