@@ -6,9 +6,9 @@ from pprint import pformat
 Metrics = dict[str, float]
 
 
-class Shown:
+class _Result:
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
-        """In a notebook, a field a line."""
+        """Show one field a line in a notebook."""
         return {"text/plain": pformat(self, width=100, sort_dicts=False)}
 
 
@@ -47,7 +47,7 @@ Answer = Prediction | ValuePrediction | LabelsPrediction | EntitiesPrediction
 
 
 @dataclass(frozen=True, kw_only=True)
-class CheckResult(Shown):
+class CheckResult(_Result):
     examples: int
     task: str | None  # None for a file without labels
     text_columns: list[str]
@@ -64,7 +64,7 @@ class CheckResult(Shown):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluateResult(Shown):
+class EvaluateResult(_Result):
     examples: int
     metrics: Metrics
     backend: str
@@ -75,7 +75,9 @@ class EvaluateResult(Shown):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scores(Shown):
+class Scores(_Result):
+    """A model's metrics on the evaluation and test files."""
+
     metrics: Metrics  # on the first --eval, or on the held-out rows; empty if they have no labels
     metrics_by_file: dict[str, Metrics] | None = None  # with several --eval files
     test_metrics: Metrics | None = None
@@ -102,7 +104,7 @@ class PretrainResult(FinetuneResult):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EmbedResult(Shown):
+class EmbedResult(_Result):
     examples: int
     dimensions: int
     pooling: str
@@ -110,7 +112,7 @@ class EmbedResult(Shown):
 
 @dataclass(frozen=True, kw_only=True)
 class Measurement(Scores):
-    """Of one ONNX file, as reloaded."""
+    """The scores, size and speed of one ONNX file, as reloaded."""
 
     bytes: int
     examples_per_second: float  # of the graph alone
@@ -145,10 +147,13 @@ class LinearBaseline:
     score: float  # on the evaluation rows, as a candidate's
     test_score: float | None
     texts_per_second: float
+    training_share: float = 1.0  # of the training rows; less where a large file was sampled
 
 
 @dataclass(frozen=True, kw_only=True)
 class Shape:
+    """An encoder's dimensions, and how its weights are stored."""
+
     heads: tuple[int, ...]  # per layer
     widths: tuple[int, ...]
     hidden_size: int
@@ -159,7 +164,7 @@ class Shape:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CompressResult(Shown):
+class CompressResult(_Result):
     before: Measurement  # the fp32 export
     after: Measurement
     speedup: float  # of the graph alone
@@ -194,10 +199,10 @@ class BuildResult(CompressResult):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportResult(Shown):
+class ExportResult(_Result):
     format: str
     bytes: int  # of model.onnx, or of model.safetensors
-    relative_error: float | None  # of the graph's logits, beside PyTorch's
+    relative_error: float | None  # of the graph's logits, relative to PyTorch's
 
 
 NO_EXCHANGE = "none"
@@ -205,7 +210,7 @@ NO_EXCHANGE = "none"
 
 @dataclass(frozen=True, kw_only=True)
 class Breakdown:
-    """With overlap, these can add up to more than the step."""
+    """The time of each phase of a step. With overlap, they can add up to more than the step."""
 
     forward_ms: float
     backward_ms: float
@@ -236,7 +241,7 @@ class Forecast:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ProfileResult(Shown):
+class ProfileResult(_Result):
     model: str
     processes: int
     device: str
