@@ -3,7 +3,7 @@
 import math
 import random
 
-from bertsmith.results import Candidate, CompressResult, Measurement, Shape
+from bertsmith.results import Candidate, CascadePoint, CompressResult, LinearBaseline, Measurement, Shape
 
 
 def shape(heads, widths, **changes):
@@ -76,3 +76,45 @@ def training_log(rounds=(300, 300, 600), every=10, metric="accuracy"):
                 lines[-1] |= {metric: 0.912 - 0.01 * damage, f"teacher_{metric}": 0.9106}
         start += length
     return lines
+
+
+def cascade(**changes):
+    """About what Banking77 gives, with a test file. A text takes 0.03 ms outside the graph."""
+
+    def side(validation, test, size, graph, latency):
+        return Measurement(
+            metrics={"accuracy": validation},
+            test_metrics={"accuracy": test},
+            bytes=size,
+            examples_per_second=graph,
+            texts_per_second=1 / (1 / graph + 3e-5),
+            latency_ms=latency,
+        )
+
+    def speedup(deferred):
+        return 1 / (1 / 100 + deferred / 2)
+
+    scores = {0: 0.914, 0.02: 0.921, 0.05: 0.927, 0.08: 0.931, 0.15: 0.935, 0.3: 0.934, 0.5: 0.933, 1: 0.932}
+    tried = [("int8 encoder", 2, 0.932, 0, True), ("student", 100, 0.914, 2500, False)]
+    values = {
+        "before": side(0.933, 0.929, 90_900_000, 300, 5.1),
+        "after": side(0.931, 0.927, 27_400_000, 6000, 0.11),
+        "speedup": 20,
+        "method": "cascade",
+        "deferred": 0.08,
+        "all_deferred_per_second": 588,
+        "cascade_curve": tuple(CascadePoint(deferred=d, speedup=speedup(d), score=each) for d, each in scores.items()),
+        "baseline": LinearBaseline(score=0.902, test_score=0.909, texts_per_second=10_200),
+        "test_drop_interval": (-0.003, 0.007),
+        "candidates": tuple(
+            Candidate(name=name, speedup=gain, score=score, steps=steps, accepted=accepted)
+            for name, gain, score, steps, accepted in [*tried, ("student, 8% deferred", 20, 0.931, 2500, True)]
+        ),
+        "steps": 2500,
+        "train_seconds": 41.0,
+    }
+    return compression(**values | changes)
+
+
+def student(**changes):
+    return cascade(**{"method": "student", "deferred": 0, "all_deferred_per_second": None} | changes)

@@ -8,7 +8,7 @@ import pytest
 from rich.console import Console
 
 from bertsmith.report.profile.page import profile_page
-from bertsmith.report.profile.text import best, profile_tables, rate
+from bertsmith.report.profile.text import fastest_exchange, format_bandwidth, profile_tables
 from bertsmith.results import Forecast
 from tests.profiles import one_process, profile
 from tests.report.reading import plot_texts
@@ -72,8 +72,8 @@ def test_the_tables_fit_80_columns_with_a_line_for_each_timing():
 
 def test_the_best_exchange_keeps_the_optimizer():
     steps = {"none": 1.0, "local:16": 2.0, "signsgd": 3.0, "allreduce": 9.0, "fp16": 5.0}
-    assert best(Forecast(processes=2, bandwidth_mbit=10, step_ms=steps)) == "fp16"
+    assert fastest_exchange(Forecast(processes=2, bandwidth_mbit=10, step_ms=steps)) == "fp16"
 
 
 def test_rates():
-    assert [rate(mbit) for mbit in (95.62, 999.9, 21_544)] == ["95.6 Mbit/s", "1 Gbit/s", "21.5 Gbit/s"]
+    assert [format_bandwidth(mbit) for mbit in (95.62, 999.9, 21_544)] == ["95.6 Mbit/s", "1 Gbit/s", "21.5 Gbit/s"]

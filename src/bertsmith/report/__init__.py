@@ -1,1 +1,1 @@
-"""What people read: the terminal's lines and tables, and report.html."""
+"""What people read: the terminal's lines and tables, report.html and the model card."""

@@ -39,19 +39,21 @@ LINE_COLORS = (
 )
 
 
-def score_axis(axes: Axes, title: str, ticks: int = 6) -> None:
+def format_score_axis(axes: Axes, title: str, ticks: int = 6) -> None:
+    """Label the y axis in percent, with no label above 100%."""
     axes.set_ylabel(title)
     axes.yaxis.set_major_locator(MaxNLocator(ticks, steps=(1, 2, 5, 10)))
     axes.yaxis.set_major_formatter(lambda value, _: f"{100 * value:.4g}%" if value < 1.0001 else "")
 
 
-def finish(axes: Axes, **legend: Any) -> None:
+def add_grid_and_legend(axes: Axes, **legend: Any) -> None:
     axes.grid()
     if axes.get_legend_handles_labels()[0]:
         axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1), **legend)
 
 
 def svg(figure: Figure) -> str:
+    """Render the figure as an element to put in a page."""
     file = io.StringIO()
     figure.savefig(file, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     document = file.getvalue()

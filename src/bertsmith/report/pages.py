@@ -5,19 +5,19 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescap
 from bertsmith.report.terminal import printable
 
 
-def _shown(value: object) -> object:
-    """Escaping, which follows, knows only HTML's own characters. What a macro returns has been through both."""
+def _escape_controls(value: object) -> object:
+    """Escape control characters, which HTML escaping leaves. A macro's markup has been through both already."""
     return printable(value) if type(value) is str else value
 
 
 _TEMPLATES = Environment(
     loader=PackageLoader("bertsmith.report"),
     autoescape=select_autoescape(disabled_extensions=["md.jinja"], default=True),
-    finalize=_shown,
+    finalize=_escape_controls,
     undefined=StrictUndefined,
     trim_blocks=True,
 )
 
 
-def fill(template: str, /, **values: object) -> str:
+def render(template: str, /, **values: object) -> str:
     return _TEMPLATES.get_template(f"{template}.jinja").render(values)

@@ -3,9 +3,10 @@
 from rich.console import Console
 from rich.table import Table
 
+from bertsmith.registry import TASKS, LabelKind
 from bertsmith.report.compression.text import compress_summary
 from bertsmith.report.profile.text import profile_tables
-from bertsmith.report.quantities import by_data, metric_title, overall, score, size
+from bertsmith.report.quantities import by_data, format_score, format_size, metric_title, overall
 from bertsmith.report.terminal import figures_table, one_line, printable
 from bertsmith.report.wording import NO_BETTER_THAN_CONSTANT
 from bertsmith.results import (
@@ -21,11 +22,12 @@ from bertsmith.results import (
     Scores,
 )
 
-MOST_LABELS_SHOWN = 20
+MAX_LABELS_SHOWN = 20
 
 
 def describe(metrics: Metrics, most: int | None = None) -> str:
-    return ", ".join(f"{name} {score(name, value)}" for name, value in list(overall(metrics).items())[:most])
+    """Format the first `most` overall metrics for a log line."""
+    return ", ".join(f"{name} {format_score(name, value)}" for name, value in list(overall(metrics).items())[:most])
 
 
 def print_summary(result: object) -> None:
@@ -39,9 +41,9 @@ def print_summary(result: object) -> None:
         case ProfileResult():
             out.print(*profile_tables(result), sep="\n")
         case CheckResult():
-            out.print(_findings(result))
+            out.print(_check_table(result))
             if result.labels:
-                out.print(_label_counts(result.labels))
+                out.print(_labels_table(result.labels))
         case PretrainResult():
             out.print(_losses_table(result))
             out.print(
@@ -64,10 +66,10 @@ def print_summary(result: object) -> None:
                 rows["those not trained on"] = result.unseen_metrics
             out.print(_metrics_table(rows, result.positive_label))
         case ExportResult(relative_error=None):
-            out.print(f"Wrote model.safetensors, {size(result.bytes)}.")
+            out.print(f"Wrote model.safetensors, {format_size(result.bytes)}.")
         case ExportResult():
             out.print(
-                f"Wrote model.onnx, {size(result.bytes)}. "
+                f"Wrote model.onnx, {format_size(result.bytes)}. "
                 f"The relative error of its logits beside PyTorch's is {result.relative_error:.2g}."
             )
 
@@ -76,9 +78,9 @@ def _metrics_table(rows: dict[str, Metrics], positive_label: str | None) -> Tabl
     names = list(overall(next(iter(rows.values()))))
     table = figures_table(*(one_line(metric_title(name, positive_label)) for name in names))
     for data, metrics in rows.items():
-        table.add_row(one_line(data), *(score(name, metrics[name]) for name in names))
+        table.add_row(one_line(data), *(format_score(name, metrics[name]) for name in names))
         for kind in dict.fromkeys(name.partition("/")[2] for name in metrics if "/" in name):
-            table.add_row(f"  {one_line(kind)}", *(score(name, metrics[f"{name}/{kind}"]) for name in names))
+            table.add_row(f"  {one_line(kind)}", *(format_score(name, metrics[f"{name}/{kind}"]) for name in names))
     return table
 
 
@@ -86,11 +88,11 @@ def _losses_table(result: PretrainResult) -> Table:
     losses = by_data(result)
     table = figures_table(*(f"{one_line(data)} loss" for data in losses), "tokens")
     for name, tokens in result.tokens_by_objective.items():
-        table.add_row(name, *(score("_loss", each[f"{name}_loss"]) for each in losses.values()), f"{tokens:,}")
+        table.add_row(name, *(format_score("_loss", each[f"{name}_loss"]) for each in losses.values()), f"{tokens:,}")
     return table
 
 
-def _findings(result: CheckResult) -> Table:
+def _check_table(result: CheckResult) -> Table:
     lines = {
         "examples": f"{result.examples:,}",
         "rows left out": f"{result.left_out:,}",
@@ -102,7 +104,7 @@ def _findings(result: CheckResult) -> Table:
         lines["values"] = ", ".join(f"{name} {value:.6g}" for name, value in result.values.items())
     if result.tokens:
         lines["tokens"] = "median {median:,}, 95% up to {p95:,}, longest {longest:,}".format(**result.tokens)
-        fate = "covered by windows" if result.task == "tagging" else "cut"
+        fate = "covered by windows" if (result.task, LabelKind.TAGS) in TASKS.items() else "cut"
         lines["too long"] = f"{result.share_too_long:.1%} would be {fate} at {result.tokens['limit']:,} tokens"
     lines["duplicates"] = f"{result.duplicates:,}"
     lines["conflicting labels"] = f"{result.conflicts:,}"
@@ -115,12 +117,12 @@ def _findings(result: CheckResult) -> Table:
     return table
 
 
-def _label_counts(counts: dict[str, int]) -> Table:
-    """Of many labels, the commonest and the rarest: those are the ones to look at."""
-    table, total, half = figures_table("count", "share"), sum(counts.values()), MOST_LABELS_SHOWN // 2
+def _labels_table(counts: dict[str, int]) -> Table:
+    """Tabulate the labels' counts. Of many, show the commonest and the rarest: those are the ones to look at."""
+    table, total, half = figures_table("count", "share"), sum(counts.values()), MAX_LABELS_SHOWN // 2
     ranked = sorted(counts, key=lambda name: -counts[name])
     rows = [(one_line(name[:60]), f"{counts[name]:,}", f"{counts[name] / total:.1%}") for name in ranked]
-    if len(rows) > MOST_LABELS_SHOWN + 1:
+    if len(rows) > MAX_LABELS_SHOWN + 1:
         rows[half:-half] = [(f"... {len(rows) - 2 * half:,} more", "", "")]
     for row in rows:
         table.add_row(*row)

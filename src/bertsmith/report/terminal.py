@@ -22,20 +22,22 @@ UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u206
 
 
 def printable(text: str) -> str:
-    """Spells out the characters with which a label or a file name could command a terminal, or break a file."""
-    return UNPRINTABLE.sub(lambda found: _spelled_out(ord(found[0])), text)
+    """Escape the characters with which a label or a file name could command a terminal, or break a file."""
+    return UNPRINTABLE.sub(lambda match: _escape(ord(match[0])), text)
 
 
 def one_line(text: str) -> str:
-    """For a name that stands among others, where a line of its own could pass for ours."""
+    """Escape newlines and tabs too, so that a name among others cannot pass for a line of ours."""
     return printable(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
-def _spelled_out(code: int) -> str:
+def _escape(code: int) -> str:
     return f"\\x{code:02x}" if code < 0x100 else f"\\u{code:04x}"
 
 
 class TerminalHandler(logging.Handler):
+    """Prints log records to standard error, with warnings and errors in colour."""
+
     def emit(self, record: logging.LogRecord) -> None:
         text = printable(record.getMessage())
         if record.levelno >= logging.WARNING:
@@ -62,12 +64,13 @@ def logging_to_terminal(level: int) -> AbstractContextManager[None]:
 
 
 def only_errors() -> AbstractContextManager[None]:
+    """Silence the package's messages and warnings within the block."""
     return _logging(logging.ERROR)
 
 
 @contextmanager
 def collected_warnings() -> Iterator[list[str]]:
-    """All of the package's, whatever level its logger was given."""
+    """Collect the package's warnings, whatever level its logger was given."""
     messages: list[str] = []
 
     class Collector(logging.Handler):
@@ -80,7 +83,7 @@ def collected_warnings() -> Iterator[list[str]]:
 
 @contextmanager
 def progress(title: str, total: int) -> Iterator[Callable[[int, str], None]]:
-    """Yields a function that takes the amount done so far and a note."""
+    """Show progress. Yield a function that takes the amount done so far and a note."""
     if console.is_terminal and log.getEffectiveLevel() < logging.ERROR:
         from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
@@ -92,17 +95,17 @@ def progress(title: str, total: int) -> Iterator[Callable[[int, str], None]]:
 
     started = shown = time.monotonic()
 
-    def line(done: int, note: str) -> None:
+    def log_progress(done: int, note: str) -> None:
         nonlocal shown
         if (now := time.monotonic()) - shown >= SECONDS_BETWEEN_LINES:
             shown = now
             log.info(f"{title} {done:,}/{total:,}  {(now - started) * (total - done) / done:,.0f} s left  {note}")
 
-    yield line
+    yield log_progress
 
 
 def figures_table(*headings: str) -> Table:
-    """A column of names, then a column of figures for each heading."""
+    """Make a table with a column of names, then a column of figures for each heading."""
     table = Table("", *headings, box=box.SIMPLE_HEAD, pad_edge=False)
     for column in table.columns[1:]:
         column.justify = "right"

@@ -1,7 +1,7 @@
 """report.html of `finetune` and `pretrain`. They hold no timings, so the same run gives the same file."""
 
 from bertsmith.report import quantities
-from bertsmith.report.pages import fill
+from bertsmith.report.pages import render
 from bertsmith.report.quantities import Log
 from bertsmith.report.scores.findings import Findings
 from bertsmith.report.scores.sections import score_sections
@@ -10,13 +10,15 @@ from bertsmith.results import FinetuneResult, PretrainResult
 
 
 def finetune_page(result: FinetuneResult, log: Log, findings: Findings | None) -> str:
-    return fill(
+    """Render the page of `finetune`. `findings` are of the test rows, if they have labels."""
+    return render(
         "training.html",
         kind="Fine-tuning",
         failure=NO_BETTER_THAN_CONSTANT,
         result=result,
+        findings=findings,
         quantities=quantities,
-        plot=tuning_plot(result, log),
+        plot=finetuning_plot(result, log),
         sections=score_sections(findings),
     )
 
@@ -25,10 +27,13 @@ def pretrain_page(result: PretrainResult, log: Log) -> str:
     from bertsmith.report.curves import curves_plot  # matplotlib is slow to import
 
     plot = curves_plot(log, list(result.metrics), "held-out loss", kept=result.best_step) if log else None
-    return fill("pretrain.html", kind="Pretraining", result=result, quantities=quantities, plot=plot, sections="")
+    return render(
+        "pretrain.html", kind="Pretraining", result=result, findings=None, quantities=quantities, plot=plot, sections=""
+    )
 
 
-def tuning_plot(result: FinetuneResult, log: Log) -> str | None:
+def finetuning_plot(result: FinetuneResult, log: Log) -> str | None:
+    """Plot fine-tuning's losses and its main metric."""
     from bertsmith.report.curves import curves_plot
 
     metric = next(iter(result.metrics))

@@ -1,8 +1,6 @@
-"""What the page, the model card and prediction files say of each task."""
+"""The words that the page, the model card and prediction files use for a task. Each task's folder has its own."""
 
 from dataclasses import dataclass
-
-from bertsmith.options import TaskName
 
 NO_BETTER_THAN_CONSTANT = (
     "Failed: the model is no better than giving every row the same answer. "
@@ -17,7 +15,11 @@ class Wording:
     pipeline: str = "text-classification"  # the task's name on the Hub and in transformers
     pipeline_keywords: str = "truncation=True"
     headings: tuple[str, ...] = ()  # of a table of predictions
+    examples: str = "rows"
     answers: str = "answers"  # what has a score
+    label: str = "class"
+    long_texts: str = "cut"  # what happens to a text over the length limit
+    confusions: str = ""  # what counts as one, where that is not obvious
     worst: str = ""  # which mistakes a page quotes
 
 
@@ -26,35 +28,3 @@ ENCODER = Wording(
     purpose="It has no head for a task: fine-tune it, or take its vectors.",
     pipeline="feature-extraction",
 )
-WORDINGS: dict[TaskName, Wording] = {
-    "classification": Wording(
-        title="Text classifier",
-        purpose="It gives each {text} one of its labels.",
-        headings=("label", "score"),
-        worst="Those of which the model was surest. Often it is the label that is wrong.",
-    ),
-    "regression": Wording(
-        title="Text regressor",
-        purpose="It gives each {text} a number.",
-        pipeline_keywords='truncation=True, function_to_apply="none"',
-        headings=("value",),
-        worst="The largest errors.",
-    ),
-    "multilabel": Wording(
-        title="Multi-label text classifier",
-        purpose="It gives each {text} any number of its labels.",
-        pipeline_keywords="truncation=True, top_k=None",
-        headings=("labels", "scores"),
-        answers="labels",
-        worst="Those of which the model was surest.",
-    ),
-    "tagging": Wording(
-        title="Entity tagger",
-        purpose="It finds entities in a sentence.",
-        pipeline="token-classification",
-        pipeline_keywords='aggregation_strategy="first"',
-        headings=("entities",),
-        answers="entities",
-        worst="The sentences with the most; entities that are right are not listed.",
-    ),
-}

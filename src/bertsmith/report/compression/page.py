@@ -1,13 +1,14 @@
-"""Writes report.html of `compress` and `build`."""
+"""Renders report.html of `compress` and `build`."""
 
 from dataclasses import dataclass
 
 from bertsmith.report.compression import text
-from bertsmith.report.pages import fill
+from bertsmith.report.compression.speed import tradeoff
+from bertsmith.report.pages import render
 from bertsmith.report.quantities import Log
 from bertsmith.report.scores.findings import Findings
 from bertsmith.report.scores.sections import score_sections
-from bertsmith.report.training_pages import tuning_plot
+from bertsmith.report.training_pages import finetuning_plot
 from bertsmith.results import CompressResult, FinetuneResult
 
 
@@ -16,11 +17,13 @@ class Units:
     """The heads or the neurons of one layer."""
 
     left: int
-    had: int | None  # None where no layer of the original lies behind it
+    original: int | None  # None where no layer of the original lies behind it
 
 
 @dataclass(frozen=True)
 class LayerRow:
+    """What is left of one layer."""
+
     source: int | None  # its number in the original
     number: int | None  # None for a layer that was removed
     heads: Units
@@ -30,18 +33,20 @@ class LayerRow:
 
 
 def layer_rows(result: CompressResult) -> list[LayerRow]:
-    """In the original's order, removed layers included. A recipe may take a layer twice, or out of order."""
+    """List the layers in the original's order, removed ones too. A recipe may take a layer twice or out of order."""
     original, inputs = result.original, result.layers
     if original is None or inputs is None:
-        return [_kept(result, number) for number in range(len(result.heads))]
+        return [_kept_layer(result, number) for number in range(len(result.heads))]
     rows = []
     for source, (heads, width) in enumerate(zip(original.heads, original.widths, strict=True)):
-        copies = [_kept(result, number, source, heads, width) for number, each in enumerate(inputs) if each == source]
+        copies = [
+            _kept_layer(result, number, source, heads, width) for number, each in enumerate(inputs) if each == source
+        ]
         rows += copies or [LayerRow(source, None, Units(0, heads), Units(0, width))]
     return rows
 
 
-def _kept(
+def _kept_layer(
     result: CompressResult, number: int, source: int | None = None, heads: int | None = None, width: int | None = None
 ) -> LayerRow:
     units, shape = (Units(result.heads[number], heads), Units(result.widths[number], width)), result.compressed
@@ -57,20 +62,33 @@ def compress_page(
     after: Findings | None = None,
     tuning: FinetuneResult | None = None,
 ) -> str:
-    """In `build`, `log` begins with the lines of `tuning`, which belong to no round."""
-    from bertsmith.report.compression.plots import candidates_plot, training_plot  # matplotlib is slow to import
+    """Render the page. The findings are of the test rows if those have labels; `tuning` is `build`'s fine-tuning."""
+    from bertsmith.report.compression.plots import tradeoff_plot, training_plot  # matplotlib is slow to import
 
-    of_tuning = [line for line in log if "round" not in line]
-    start = of_tuning[-1]["step"] if of_tuning else 0
-    of_rounds = [{**line, "step": line["step"] - start} for line in log if "round" in line]
-    return fill(
+    models, logs = tradeoff(result), _split_log(log)
+    titles = {"student": "The student", "round": "The encoder"}
+    return render(
         "compress.html",
         result=result,
         text=text,
+        findings=after,
+        models=models,
+        tradeoff_plot=tradeoff_plot(models, text.score_name(result)),
         layers=layer_rows(result),
         sections=score_sections(after, before),
-        candidates_plot=candidates_plot(result) if result.candidates else None,
-        training_plot=training_plot(result, of_rounds) if of_rounds else None,
+        training_plots={title: training_plot(result, logs[kind]) for kind, title in titles.items() if logs[kind]},
+        has_soft_loss=any("loss/soft" in line for line in log),
         tuning=tuning,
-        tuning_plot=tuning and tuning_plot(tuning, of_tuning),
+        tuning_plot=tuning and finetuning_plot(tuning, logs["finetuning"]),
     )
+
+
+def _split_log(log: Log) -> dict[str, list[dict[str, float]]]:
+    """Separate the lines of students, of the encoder's rounds and of fine-tuning. Each part counts its own steps."""
+    logs: dict[str, list[dict[str, float]]] = {"student": [], "round": [], "finetuning": []}
+    previous = 0.0
+    for line in log:
+        own = logs[next((kind for kind in logs if kind in line), "finetuning")]
+        own.append({**line, "step": (own[-1]["step"] if own else 0) + line["step"] - previous})
+        previous = line["step"]
+    return logs

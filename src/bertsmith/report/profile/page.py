@@ -2,7 +2,7 @@
 
 import math
 
-from bertsmith.report.pages import fill
+from bertsmith.report.pages import render
 from bertsmith.report.profile import text
 from bertsmith.results import Forecast, ProfileResult
 
@@ -13,7 +13,7 @@ def profile_page(result: ProfileResult) -> str:
     from bertsmith.report.profile.plots import bandwidth_plot, breakdown_plot  # matplotlib is slow to import
 
     forecasts = text.forecasts_by_processes(result)
-    return fill(
+    return render(
         "profile.html",
         result=result,
         text=text,

@@ -22,6 +22,7 @@ MUCH_SLOWER = 3  # than the fastest step: on one scale with those, the others' p
 
 @matplotlib.rc_context(STYLE)
 def breakdown_plot(result: ProfileResult) -> str:
+    """Plot the phases of each exchange's step as stacked bars."""
     limit = MUCH_SLOWER * min(timing.step_ms for timing in result.exchanges)
     fast = [timing for timing in result.exchanges if timing.step_ms <= limit]
     slow = [timing for timing in result.exchanges if timing.step_ms > limit]
@@ -30,7 +31,7 @@ def breakdown_plot(result: ProfileResult) -> str:
     figure.set_layout_engine("constrained", hspace=0.06)  # or the upper scale's name could be either panel's
     panels = figure.subplots(len(groups), squeeze=False, height_ratios=[len(group) for group in groups.values()])[:, 0]
     for axes, (scale, timings) in zip(panels, groups.items(), strict=True):
-        _stacked_bars(axes, timings)
+        _plot_bars(axes, timings)
         axes.set_xlabel(scale)
         for label, timing in zip(axes.get_yticklabels(), timings, strict=True):
             label.set_fontweight("bold" if text.is_recommended(timing, result) else "normal")
@@ -40,48 +41,50 @@ def breakdown_plot(result: ProfileResult) -> str:
 
 @matplotlib.rc_context(STYLE)
 def bandwidth_plot(result: ProfileResult, forecasts: list[Forecast]) -> str:
-    """`forecasts` are those of one process count, slowest link first."""
+    """Plot step time against bandwidth. `forecasts` are those of one process count, slowest link first."""
     paying = [timing for timing in result.exchanges if timing.break_even_mbit]
     # The lines cross where they lie closest together, so the break-even points have rows of their own below.
     heights = [3.8, ROW_HEIGHT * len({timing.name for timing in paying})] if paying else [3.8]
     figure = Figure(figsize=(WIDTH, 0.9 + sum(heights)), layout="constrained")
     panels = figure.subplots(len(heights), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
-    colors = _curves(panels[0], forecasts, result.recommended)
+    colors = _plot_curves(panels[0], forecasts, result.recommended)
     if paying:
-        _break_even_points(panels[1], paying, colors, forecasts[0].bandwidth_mbit)
+        _plot_break_even(panels[1], paying, colors, forecasts[0].bandwidth_mbit)
     if link := result.bandwidth_mbit:
         for axes in panels:
             axes.axvline(link, color=INK, linewidth=0.8, linestyle="-.")
         above = panels[0].get_xaxis_transform()
-        panels[0].text(link, 1.01, f"measured link, {text.rate(link)}", transform=above, ha="center")
+        panels[0].text(link, 1.01, f"measured link, {text.format_bandwidth(link)}", transform=above, ha="center")
     panels[-1].set_xlabel("bandwidth")
-    panels[-1].xaxis.set_major_formatter(lambda mbit, _: text.rate(mbit))
+    panels[-1].xaxis.set_major_formatter(lambda mbit, _: text.format_bandwidth(mbit))
     return svg(figure)
 
 
-def _stacked_bars(axes: Axes, timings: list[ExchangeTiming]) -> None:
+def _plot_bars(axes: Axes, timings: list[ExchangeTiming]) -> None:
     parts = np.array([astuple(timing.breakdown) for timing in timings])  # [timings, phases]
     rows, steps, ends = range(len(timings)), [timing.step_ms for timing in timings], parts.cumsum(axis=1)
     for phase, width, end, color in zip(fields(Breakdown), parts.T, ends.T, PHASE_COLORS, strict=True):
         axes.barh(rows, width, 0.7, left=end - width, color=color, label=phase.name.removesuffix("_ms"))
     axes.plot(steps, rows, "D", color=INK, markeredgecolor="white", markersize=6, label="measured step")
     right_ends = np.maximum(steps, ends[:, -1])
-    for row, step, reach in zip(rows, steps, right_ends, strict=True):
-        axes.annotate(text.duration(step), (reach, row), (7, 0), textcoords="offset points", va="center")
+    for row, step, right_end in zip(rows, steps, right_ends, strict=True):
+        axes.annotate(text.format_duration(step), (right_end, row), (7, 0), textcoords="offset points", va="center")
     axes.set_xlim(0, 1.12 * right_ends.max())
     axes.xaxis.set_major_formatter("{x:,g}")
     _name_rows(axes, [f"{text.exchange_name(each.name)}, {text.mode(each)}".rstrip(", ") for each in timings])
 
 
-def _curves(axes: Axes, forecasts: list[Forecast], recommended: str) -> dict[str, str]:
-    """Returns each exchange's colour."""
-    rates, first = [forecast.bandwidth_mbit for forecast in forecasts], forecasts[0].step_ms
+def _plot_curves(axes: Axes, forecasts: list[Forecast], recommended: str) -> dict[str, str]:
+    """Plot a line for each exchange, and return their colours."""
+    bandwidths, first = [forecast.bandwidth_mbit for forecast in forecasts], forecasts[0].step_ms
     styles, colors = cycle(zip(LINE_COLORS, cycle(("-", "--")))), {}
     for name in sorted(first, key=lambda name: -first[name]):  # so that the legend reads like the plot's left edge
         colors[name], dashes = REFERENCE_LINES.get(name) or next(styles)
         steps, width = [forecast.step_ms[name] for forecast in forecasts], 2.6 if name == recommended else 1.4
         layer = 2 if dashes == "-" else 3  # dashes go on top, so that two lines that coincide both show
-        axes.loglog(rates, steps, dashes, color=colors[name], lw=width, zorder=layer, label=text.exchange_name(name))
+        axes.loglog(
+            bandwidths, steps, dashes, color=colors[name], lw=width, zorder=layer, label=text.exchange_name(name)
+        )
     axes.set_ylabel(f"predicted milliseconds per step, {forecasts[0].processes} processes")
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.yaxis.set_major_formatter("{x:,g}")
@@ -92,7 +95,7 @@ def _curves(axes: Axes, forecasts: list[Forecast], recommended: str) -> dict[str
     return colors
 
 
-def _break_even_points(axes: Axes, timings: list[ExchangeTiming], colors: dict[str, str], slowest: float) -> None:
+def _plot_break_even(axes: Axes, timings: list[ExchangeTiming], colors: dict[str, str], slowest: float) -> None:
     names = list(dict.fromkeys(timing.name for timing in timings))
     for timing in timings:
         row, color, mbit = names.index(timing.name), colors[timing.name], timing.break_even_mbit

@@ -1,4 +1,4 @@
-"""What a page shows of one model's answers on the evaluation rows. It is stored nowhere else."""
+"""What a page shows of one model's answers on the test or evaluation rows. It is stored nowhere else."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -7,43 +7,45 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bertsmith.options import TaskName
+from bertsmith.report.wording import Wording
 
 MOST_MISTAKES = 25
 
 
 class Counts(NamedTuple):
-    """Of one class, or one type of entity."""
+    """How often one class or entity type was predicted rightly, was predicted at all, and was the target."""
 
     right: int
-    found: int
-    wanted: int
+    predicted: int
+    target: int
 
     @property
     def precision(self) -> float:
-        return self.right / max(self.found, 1)
+        return self.right / max(self.predicted, 1)
 
     @property
     def recall(self) -> float:
-        return self.right / max(self.wanted, 1)
+        return self.right / max(self.target, 1)
 
     @property
     def f1(self) -> float:
-        return 2 * self.right / max(self.found + self.wanted, 1)
+        return 2 * self.right / max(self.predicted + self.target, 1)
 
 
 class Confusion(NamedTuple):
-    """None stands for no entity. The same type twice is an entity with other ends."""
+    """One class taken for another. None stands for no entity, and the same type twice for one with other ends."""
 
-    wanted: str | None
-    found: str | None
+    target: str | None
+    predicted: str | None
 
 
 class Mistake(NamedTuple):
-    example: int  # its number in the file, as in Labelled.owners
-    wanted: Sequence[str]
-    found: Sequence[str]
-    score: float | None = None  # the probability of what was found
+    """A wrong answer on one example."""
+
+    example: int  # its number in the file, as in Dataset.example_ids
+    target: Sequence[str]
+    predicted: Sequence[str]
+    score: float | None = None  # the probability of the prediction
 
 
 class Quote(NamedTuple):
@@ -56,7 +58,7 @@ class Quote(NamedTuple):
 
 @dataclass(frozen=True)
 class Choices:
-    """Of a model that answers with classes."""
+    """The answers of a model that predicts classes."""
 
     classes: Mapping[str, Counts]
     confusions: Counter[Confusion]
@@ -66,15 +68,27 @@ class Choices:
 
 @dataclass(frozen=True)
 class Values:
-    """Of a regressor."""
+    """The answers of a regressor."""
 
-    wanted: np.ndarray
-    found: np.ndarray
+    target: np.ndarray
+    predicted: np.ndarray
 
 
 @dataclass(frozen=True)
 class Findings:
-    task: TaskName
+    """Where one model is right and wrong."""
+
+    wording: Wording
     examples: int
     answers: Choices | Values
-    quotes: Sequence[Quote] = ()  # the worst mistakes; only with --report-examples
+    metric: str
+    interval: tuple[float, float]  # the metric's, at 95%
+    quotes: Sequence[Quote] = ()  # the worst mistakes on the evaluation rows; only with --report-examples
+    on_test: bool = False  # all but the quotes are of --test
+
+    def describe_rows(self) -> str:
+        return f"the {self.examples:,} {'test' if self.on_test else 'evaluation'} {self.wording.examples}"
+
+    def describe_interval(self) -> str:
+        low, high = self.interval
+        return f"On {self.describe_rows()}, its {self.metric} is between {low:.1%} and {high:.1%} (95% interval)."

@@ -9,23 +9,24 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from bertsmith.report.figures import GREY, LINE_COLORS, STYLE, WIDTH, svg
-from bertsmith.report.scores.breakdown import MOST_POINTS, bins
+from bertsmith.report.scores.breakdown import MAX_POINTS, bins
 from bertsmith.report.scores.findings import Choices, Values
 
-LEAST_JOINED = 10  # answers in a bin: a line through smaller ones would draw the eye to chance
+MIN_JOINED = 10  # answers in a bin: a line through smaller ones would draw the eye to chance
 SQUARE: dict[str, Any] = {"left": 0.17, "right": 0.96, "top": 0.97, "bottom": 0.13}
 COLORS = LINE_COLORS[1::-1]  # the last model's is blue, whether or not one comes before it
 
 
 @matplotlib.rc_context(STYLE)
 def calibration_plot(models: Mapping[str, Choices]) -> str:
+    """Plot the share of right answers against their score."""
     figure = Figure(figsize=(WIDTH / 2, 3.6))
     axes = figure.subplots(gridspec_kw=SQUARE)
     axes.plot((0, 1), (0, 1), ":", color=GREY, linewidth=1)
     for (name, answers), color in zip(models.items(), COLORS[-len(models) :], strict=True):
-        if found := bins(answers):
-            rows, scores, right = np.transpose(found)
-            axes.plot(scores[rows >= LEAST_JOINED], right[rows >= LEAST_JOINED], color=color, linewidth=1, label=name)
+        if filled := bins(answers):
+            rows, scores, right = np.transpose(filled)
+            axes.plot(scores[rows >= MIN_JOINED], right[rows >= MIN_JOINED], color=color, linewidth=1, label=name)
             axes.scatter(scores, right, 8 + 250 * rows / rows.sum(), color=color, linewidths=0, clip_on=False)
     ticks = np.linspace(0, 1, 5)
     axes.set(xlabel="score", ylabel="share that is right", xticks=ticks, yticks=ticks, xlim=(0, 1), ylim=(0, 1))
@@ -38,12 +39,13 @@ def calibration_plot(models: Mapping[str, Choices]) -> str:
 
 @matplotlib.rc_context(STYLE)
 def values_plot(models: Mapping[str, Values]) -> str:
+    """Plot predicted against true values."""
     figure = Figure(figsize=(WIDTH / 2, 3.6))
     axes = figure.subplots(gridspec_kw=SQUARE)
     for (name, answers), color in zip(models.items(), COLORS[-len(models) :], strict=True):
-        rows = np.random.default_rng(0).permutation(len(answers.wanted))[:MOST_POINTS]
-        axes.plot(answers.wanted[rows], answers.found[rows], ".", color=color, alpha=0.5, mew=0, label=name)
-        ends = answers.wanted.min(), answers.wanted.max()
+        rows = np.random.default_rng(0).permutation(len(answers.target))[:MAX_POINTS]
+        axes.plot(answers.target[rows], answers.predicted[rows], ".", color=color, alpha=0.5, mew=0, label=name)
+        ends = answers.target.min(), answers.target.max()
     axes.plot(ends, ends, ":", color=GREY, linewidth=1)
     axes.set(xlabel="true value", ylabel="predicted")
     for axis in (axes.xaxis, axes.yaxis):

@@ -1,15 +1,14 @@
 """The sections of a page that tell where a model is right and wrong."""
 
-from bertsmith.report.pages import fill
+from bertsmith.report.pages import render
 from bertsmith.report.scores import breakdown
 from bertsmith.report.scores.findings import Choices, Findings, Values
-from bertsmith.report.wording import WORDINGS
 
 LONGEST_QUOTE = 600  # characters
 
 
 def score_sections(findings: Findings | None, before: Findings | None = None) -> str:
-    """As HTML. `before` is of the original, on the same rows."""
+    """Render the findings as HTML. `before` holds the original's, on the same rows."""
     if findings is None:
         return ""
     from bertsmith.report.scores.plots import calibration_plot, values_plot  # matplotlib is slow to import
@@ -18,10 +17,11 @@ def score_sections(findings: Findings | None, before: Findings | None = None) ->
     choices = {name: each for name, each in models.items() if isinstance(each, Choices)}
     values = {name: each for name, each in models.items() if isinstance(each, Values)}
     plot = values_plot(values) if values else calibration_plot(choices) if len(choices["after"].scores) else None
-    return fill(
+    return render(
         "scores.html",
         findings=findings,
-        wording=WORDINGS[findings.task],
+        wording=findings.wording,
+        has_values=bool(values),
         answers=findings.answers,
         before=before and before.answers,
         plot=plot,
