@@ -1,4 +1,4 @@
-"""The tasks by name. A task is an entry here and a folder of that name in `tasks`, with a task.py and a head.py."""
+"""The tasks by name. A task is an entry here and a folder in `tasks`, with a task.py, a head.py and a wording.py."""
 
 from enum import Enum, auto
 from typing import Literal

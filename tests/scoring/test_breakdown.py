@@ -32,7 +32,7 @@ def examined(name, outputs, labels, logits, texts=None):
 
 
 def per_class(answers, names):
-    return np.transpose([(c.precision, c.recall, c.f1, c.wanted) for c in map(answers.classes.get, names)])
+    return np.transpose([(c.precision, c.recall, c.f1, c.target) for c in map(answers.classes.get, names)])
 
 
 def test_classes_with_one_that_the_model_lacks():
@@ -85,8 +85,8 @@ def test_entity_types():
     report = classification_report(list(map(list, wanted)), found, output_dict=True)
     np.testing.assert_allclose(per_class(answers, "xy").T, [list(report[kind].values()) for kind in "xy"])
     assert answers.right.mean() == pytest.approx(report["micro avg"]["precision"])
-    missed = sum(count for pair, count in answers.confusions.items() if pair.wanted)
-    assert missed == sum(each.wanted - each.right for each in answers.classes.values())
+    missed = sum(count for pair, count in answers.confusions.items() if pair.target)
+    assert missed == sum(each.target - each.right for each in answers.classes.values())
 
 
 def test_a_taggers_mistakes_name_the_words_and_skip_what_is_right():

@@ -68,7 +68,7 @@ class MeasuredModel:
         return self.datasets.task.condense(self.export.logits)
 
     def findings(self, *, quoting: bool) -> Findings | None:
-        return self.datasets.findings(self.predictions, quoting=quoting)
+        return self.datasets.findings(self.predictions, self.test_predictions, quoting=quoting)
 
     def measurement(self, examples_per_second: float, latency_ms: float) -> Measurement:
         texts = list(self.datasets.texts.values())
@@ -169,7 +169,7 @@ class CompressedModel:
             drop_interval=_drop_interval(task, decisions, data, options.seed),
             test_drop_interval=_drop_interval(task, on_test, after.datasets.test, options.seed),
             drop_metric=task.metric,
-            rare_classes=_rare_classes(*(side.findings(quoting=False) for side in sides)),
+            rare_classes=_rare_classes(*(side.datasets.findings(side.predictions, quoting=False) for side in sides)),
             int8=chosen.student.spec.int8 if chosen.student and not deferred else chosen.recipe.exports_int8,
             heads=spec.heads,
             widths=spec.widths,
@@ -211,9 +211,9 @@ def _rare_classes(before: Findings | None, after: Findings | None) -> dict[str, 
     if not (before and after and isinstance(before.answers, Choices) and isinstance(after.answers, Choices)):
         return {}
     old, new = before.answers.classes, after.answers.classes
-    rare = rare_classes({name: counts.wanted for name, counts in old.items()})
+    rare = rare_classes({name: counts.target for name, counts in old.items()})
     ranked = sorted(rare, key=lambda name: new[name].recall - old[name].recall)
-    return {name: (old[name].wanted, old[name].recall, new[name].recall) for name in ranked}
+    return {name: (old[name].target, old[name].recall, new[name].recall) for name in ranked}
 
 
 def _shape(model: Model) -> Shape:

@@ -33,7 +33,8 @@ from bertsmith.model.io.folder import Model
 from bertsmith.options import CheckOptions, CompressOptions, FinetuneOptions, LayoutName, listed
 from bertsmith.report.scores.findings import Findings, Quote
 from bertsmith.results import Metrics
-from bertsmith.tasks.base import Dataset, Task, task_class
+from bertsmith.tasks.base import Dataset, Task, task_class, task_wording
+from bertsmith.tasks.comparison import score_interval
 
 log = logging.getLogger(__name__)
 
@@ -191,6 +192,12 @@ class Datasets:
     def validation(self) -> Dataset:
         return next(iter(self.evaluations.values()))
 
+    def predict_test(self, network: Runnable, world: World = ALONE) -> np.ndarray | None:
+        """Return the network's answers on `test`, for `scores` and `findings`, if it has labels."""
+        if self.test is None or self.test.targets is None:
+            return None
+        return run(network, self.test.tokens, self.task.condense, world.map)
+
     def scores(
         self,
         network: Runnable,
@@ -224,14 +231,20 @@ class Datasets:
             "positive_label": task.positive_class(self.validation) if metrics else None,
         }
 
-    def findings(self, predictions: np.ndarray, *, quoting: bool) -> Findings | None:
-        """Analyse the errors on `validation`, if it has labels. Texts are included only with `quoting`."""
+    def findings(
+        self, predictions: np.ndarray, test_predictions: np.ndarray | None = None, *, quoting: bool
+    ) -> Findings | None:
+        """Analyse the errors on `test` if its predictions are given, or else on `validation`, which alone is quoted."""
         task, data = self.task, self.validation
+        mistakes = task.mistakes(predictions, data, self.texts) if quoting and data.targets is not None else []
+        quotes = [Quote(self.places.of(m.example), task.as_written(self.texts[m.example]), m) for m in mistakes]
+        if self.test and self.test.targets is not None and test_predictions is not None:
+            predictions, data = test_predictions, self.test
         if data.targets is None:
             return None
-        mistakes = task.mistakes(predictions, data, self.texts) if quoting else []
-        quotes = [Quote(self.places.of(m.example), task.as_written(self.texts[m.example]), m) for m in mistakes]
-        return Findings(task.name, len(self.texts), task.breakdown(predictions, data), quotes)
+        examples, interval = len(np.unique(data.example_ids)), score_interval(task, task.decisions(predictions), data)
+        answers = task.breakdown(predictions, data)
+        return Findings(task_wording(task.name), examples, answers, task.metric, interval, quotes, data is self.test)
 
 
 def _class_counts(data: Examples, training: Dataset) -> Counter[str]:

@@ -51,6 +51,7 @@ class FinetunedModel:
     datasets: Datasets
     predictions: np.ndarray  # on the validation rows
     options: FinetuneOptions
+    test_predictions: np.ndarray | None
 
     @property
     def base(self) -> Location | None:
@@ -68,7 +69,8 @@ class FinetunedModel:
         return self.result
 
     def _page(self, folder: Path) -> str:
-        findings = self.datasets.findings(self.predictions, quoting=self.options.report_examples)
+        quoting = self.options.report_examples
+        findings = self.datasets.findings(self.predictions, self.test_predictions, quoting=quoting)
         return finetune_page(self.result, logged(folder), findings)
 
 
@@ -202,8 +204,9 @@ def finetune(model: Model, datasets: Datasets, options: FinetuneOptions, run: Ru
     )
     run.note(exchange=outcome.exchange, overlap=outcome.overlap, processes=run.world.size)
     run.note(precision=str(dtype).removeprefix("torch."))
-    scores = datasets.scores(network, predictions, run.world)
+    test_predictions = datasets.predict_test(network, run.world)
+    scores = datasets.scores(network, predictions, run.world, test_predictions)
     result = FinetuneResult(**outcome.figures(), processes=run.world.size, **scores)
     if not result.beats_constant:
         log.warning(NO_BETTER_THAN_CONSTANT)
-    return FinetunedModel(model.holding(network), result, datasets, predictions, options)
+    return FinetunedModel(model.holding(network), result, datasets, predictions, options, test_predictions)

@@ -13,8 +13,8 @@ from typing import Any, TextIO
 from bertsmith.errors import InputError
 from bertsmith.options import EmbedOptions, Location, PredictOptions, TaskName
 from bertsmith.report.terminal import printable
-from bertsmith.report.wording import WORDINGS
 from bertsmith.results import Answer, EntitiesPrediction, LabelsPrediction, Prediction, ValuePrediction
+from bertsmith.tasks.base import task_wording
 
 Writer = Callable[[Iterable[Answer]], None]
 
@@ -52,7 +52,7 @@ def plain_lines(file: TextIO) -> Writer:
 
 def _table(file: TextIO, task: TaskName, dialect: str) -> Writer:
     table = csv.writer(file, dialect)
-    table.writerow(WORDINGS[task].headings)
+    table.writerow(task_wording(task).headings)
     return lambda answers: table.writerows(map(as_text, _cells(each, digits=6)) for each in answers)
 
 

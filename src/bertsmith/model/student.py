@@ -105,7 +105,7 @@ class Student(Network):
 
     def _answers(self, outputs: Tensor, batch: Packed) -> Tensor:
         logits = outputs[:, : self.outputs]
-        return logits if batch.marked is None else logits.index_select(0, batch.marked)
+        return logits if batch.word_starts is None else logits.index_select(0, batch.word_starts)
 
 
 def _row_maxima(values: Tensor, batch: Packed) -> Tensor:

@@ -18,6 +18,7 @@ from bertsmith.data.segmentation import Segmentation
 from bertsmith.data.tokens import Tokens, naming_rows, tokenize
 from bertsmith.options import TaskName
 from bertsmith.report.scores.findings import MOST_MISTAKES, Choices, Counts, Mistake, Values
+from bertsmith.report.wording import Wording
 from bertsmith.results import Answer, Metrics
 
 
@@ -228,6 +229,10 @@ class OneOfMany(Task):
 def task_class(name: TaskName) -> type[Task]:
     """Import a task by its name."""
     return import_module(f"bertsmith.tasks.{name}.task").TASK
+
+
+def task_wording(name: TaskName) -> Wording:
+    return import_module(f"bertsmith.tasks.{name}.wording").WORDING
 
 
 def all_names(labels: Sequence[str], ids: Mapping[str, int]) -> list[str]:

@@ -36,3 +36,10 @@ def drop_interval(drops: np.ndarray, seed: int) -> tuple[float, float]:
     means = np.random.default_rng(seed).multinomial(len(drops), counts / counts.sum(), RESAMPLES) @ values / len(drops)
     low, high = np.quantile(means, [0.025, 0.975]) + drops.mean() - rounded.mean()
     return float(low), float(high)
+
+
+def score_interval(task: Task, decisions: np.ndarray, data: Dataset) -> tuple[float, float]:
+    """Return a bootstrap's 95% interval of the task's metric."""
+    # On this scale, the made-up rows are one wrong answer and one right one.
+    low, high = drop_interval(2 * contributions(task.tallies(decisions, data), task.score) - 1, seed=0)
+    return (low + 1) / 2, min(1, (high + 1) / 2)
