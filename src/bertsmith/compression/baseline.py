@@ -3,13 +3,14 @@
 import timeit
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from bertsmith.data.examples import Examples, Text
+from bertsmith.finetuning.datasets import DataFiles, Datasets
 from bertsmith.report.terminal import only_errors
 from bertsmith.results import LinearBaseline
 from bertsmith.tasks.base import Dataset, Task
@@ -38,6 +39,15 @@ class _LinearModel:
         features = _features(self.vectorizer.transform(_sides(texts)), len(texts))
         logits = features @ self.weights
         return (logits.toarray() if sparse.issparse(logits) else logits) + self.bias
+
+
+def measure_baseline(files: DataFiles, datasets: Datasets) -> LinearBaseline | None:
+    """Fit the baseline on the rows that the model trains on, and score it on the model's evaluation and test rows."""
+    data, rows = files.data, np.unique(datasets.training.example_ids).tolist()
+    labels = data.labels and [data.labels[row] for row in rows]
+    training = replace(data, texts=[data.texts[row] for row in rows], labels=labels)
+    test = (files.test.texts, datasets.test) if files.test and datasets.test else None
+    return fit_baseline(datasets.task, training, (list(datasets.texts.values()), datasets.validation), test)
 
 
 def fit_baseline(

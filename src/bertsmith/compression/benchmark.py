@@ -63,11 +63,14 @@ def texts_per_second(export: "OnnxModel", model: Model, texts: Sequence[Text], e
     """Time `load(folder).predict` on as many new texts as take about a second at the `expected` rate."""
     order = np.random.default_rng(0).permutation(len(texts))[: max(2, round(expected))].tolist()
     given = [text if isinstance(text, Words) or len(text) > 1 else text[0] for text in map(texts.__getitem__, order)]
-    predictor = make_predictor(export.graph, model.tokenizer, model.manifest)
-    predictor.predict(given[:2])
-    started = time.perf_counter()
-    predictor.predict(given)
-    return len(given) / (time.perf_counter() - started)
+    seconds: list[float] = []
+    while len(seconds) < LEAST_ROUNDS and sum(seconds) < LEAST_SECONDS / 2:
+        predictor = make_predictor(export.graph, model.tokenizer, model.manifest)  # anew, since it caches words
+        predictor.predict(given[:2])
+        started = time.perf_counter()
+        predictor.predict(given)
+        seconds.append(time.perf_counter() - started)
+    return len(given) / float(np.median(seconds))
 
 
 def pass_seconds(networks: Sequence[Runnable], tokens: Tokens) -> list[float]:

@@ -23,7 +23,7 @@ from bertsmith.model.student import Cascade
 from bertsmith.options import CompressOptions, Processor, spelled
 from bertsmith.report.compression.page import compress_page
 from bertsmith.report.scores.findings import Choices, Findings
-from bertsmith.results import BuildResult, CompressResult, Measurement, Shape
+from bertsmith.results import BuildResult, CompressResult, LinearBaseline, Measurement, Shape
 from bertsmith.runs.cards import write_card
 from bertsmith.runs.folder import DOCUMENTS, REPORT_FILE, RunFolder
 from bertsmith.tasks.base import Dataset, Task
@@ -87,6 +87,7 @@ class CompressedModel:
     options: CompressOptions
     before: MeasuredModel
     chosen: SearchResult
+    baseline: LinearBaseline | None
     lines: MetricsLog
     teacher: FinetunedModel | None = None  # in `build`
 
@@ -165,6 +166,7 @@ class CompressedModel:
             deferred=deferred,
             all_deferred_per_second=chosen.all_deferred_speedup and chosen.all_deferred_speedup * rates[0],
             cascade_curve=chosen.curve,
+            baseline=self.baseline,
             agreement=task.agreement(decisions[0], decisions[1], data),
             drop_interval=_drop_interval(task, decisions, data, options.seed),
             test_drop_interval=_drop_interval(task, on_test, after.datasets.test, options.seed),

@@ -4,6 +4,7 @@ import logging
 from dataclasses import replace
 from typing import Any
 
+from bertsmith.compression.baseline import measure_baseline
 from bertsmith.compression.budget import Budget
 from bertsmith.compression.output import CompressedModel, MeasuredModel
 from bertsmith.compression.progress import SearchResult
@@ -27,7 +28,8 @@ def compress(setup: CompressionSetup, options: CompressOptions, run: RunFolder[A
     world, budget = run.world, Budget(setup.steps, options.minutes)
     with world.together(patient=True):
         original = MeasuredModel.of(setup.teachers[0], int8=False) if world.first else None
-    budget.reserve_as_much_again()
+        budget.reserve_as_much_again()
+        baseline = measure_baseline(setup.files, original.datasets) if original else None
 
     search, pruning, lines = None, "search", MetricsLog(run.path, ALONE)
     if run.verb == "build" and world.first:
@@ -50,7 +52,7 @@ def compress(setup: CompressionSetup, options: CompressOptions, run: RunFolder[A
     if not search:
         result = _check_pruned(result, setup, options)
     run.note(compress_steps=result.steps, processes=world.size)
-    return CompressedModel(setup, options, original, result, lines)
+    return CompressedModel(setup, options, original, result, baseline, lines)
 
 
 def _check_pruned(result: SearchResult, setup: CompressionSetup, options: CompressOptions) -> SearchResult:

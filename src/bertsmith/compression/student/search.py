@@ -223,7 +223,7 @@ class StudentSearch:
         return not best.student or 1 - best.speedup / best.student.speedup >= ENCODER_TIME_FOR_LARGER_STUDENT
 
     def _can_compare(self) -> bool:
-        """Tell whether one validation row is less than --max-drop. If not, luck would choose among further candidates."""
+        """Tell whether one validation row is less than --max-drop. If not, luck would choose among candidates."""
         return len(self._data.tokens) * max_drop(self._options) >= 1
 
     def _pruning(self) -> str:
