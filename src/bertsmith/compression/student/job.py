@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from torch.nn.functional import cross_entropy
 
 from bertsmith.compression.recipe.schema import StudentRecipe
 from bertsmith.compression.student.data import StudentData
+from bertsmith.compression.student.vectors import ProjectedVectors
 from bertsmith.data.batching import Shuffle, affordable
 from bertsmith.data.tokens import Tokens
 from bertsmith.distributed.world import ALONE
@@ -74,6 +76,7 @@ def train_student(
         save_every=options.save_every,
     )
     state = train(TrainingSetup(job.job(), settings, ALONE, options.seed), out, peak_lr=LR, stage=stage)
+    student.encoder.embeddings = cast(ProjectedVectors, student.encoder.embeddings).fold()
     for weight in student.cpu().head.parameters():
         weight.detach().mul_(task_head.unit)
     order = np.random.default_rng(options.seed).permutation(len(data.real))
@@ -88,7 +91,7 @@ def _new_student(teacher: Classifier, data: StudentData, recipe: StudentRecipe, 
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(seed)
         student = Student(spec, teacher.task, teacher.outputs, takes_token_types=teacher.takes_token_types)
-    student.encoder.embeddings.load_state_dict({"words.weight": table, "row_of_id": row_of_id})
+    student.encoder.embeddings = ProjectedVectors(spec, data.vectors)
     return student
 
 

@@ -4,13 +4,17 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import normalize
+
+from bertsmith.inference.manifest import StudentSpec
+from bertsmith.model.student import TokenVectors
 
 WIDTH = 128
 MOST_ROWS = 36_000  # 4.6 MB in int8
 MOST_STAND_INS = 8192
 NEIGHBOURS = 8
+PROJECTION_SCALE = 0.3  # every step changes the projection, so it learns more slowly than a row of the table
 BLOCK = 1024  # tokens whose similarities are held at once
 
 
@@ -35,6 +39,12 @@ class TokenVectorSource:
     def table(self) -> Tensor:
         return self._components[self._kept]
 
+    @property
+    def features(self) -> Tensor:
+        """Return all of the teacher's embedding for each row of `table`, standardized."""
+        kept = self._embeddings[self._kept]
+        return (kept - kept.mean(0)) / kept.std().clamp(min=1e-12)
+
     @cached_property
     def row_of_id(self) -> Tensor:
         """Map each id to its row of `table`. One without a row takes that of the most similar common token."""
@@ -51,6 +61,30 @@ class TokenVectorSource:
             centred = self._embeddings - self._embeddings.mean(0)
             table[words] = _nearest(centred, words, candidates, NEIGHBOURS + 1)[:, 1:]
         return table
+
+
+class ProjectedVectors(TokenVectors):
+    """Token vectors in training: a table, plus a learned projection of the teacher's embeddings.
+
+    PCA keeps what varies most, not what the task needs. The projection recovers that, for tokens that training never
+    sees too, and costs nothing once it is folded into the table.
+    """
+
+    def __init__(self, spec: StudentSpec, source: TokenVectorSource) -> None:
+        super().__init__(spec)
+        self.load_state_dict({"words.weight": source.table, "row_of_id": source.row_of_id})
+        self.features = nn.Parameter(PROJECTION_SCALE * source.features, requires_grad=False)
+        self.projection = nn.Parameter(torch.zeros(self.features.shape[1], spec.width))
+        self._spec = spec
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return super().forward(ids) + self.features[self.row_of_id[ids]] @ self.projection
+
+    @torch.no_grad()
+    def fold(self) -> TokenVectors:
+        table, plain = self.words.get_parameter("weight") + self.features @ self.projection, TokenVectors(self._spec)
+        plain.load_state_dict({"words.weight": table, "row_of_id": self.row_of_id})
+        return plain
 
 
 def _nearest(vectors: Tensor, ids: np.ndarray, candidates: np.ndarray, count: int) -> np.ndarray:
