@@ -9,11 +9,9 @@ os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "ORT_
 import pytest
 import torch
 import transformers
+from matplotlib.figure import Figure
 
 import bertsmith
-from bertsmith.compression import benchmark as benchmark
-from bertsmith.compression.prune import latency
-from bertsmith.runs.folder import REPORT_FILE, RunFolder
 from tests import quick, tiny  # noqa: F401
 
 # The package imports most modules on first use. One that was first imported while a test had patched a name would keep
@@ -43,15 +41,10 @@ def private_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def blank_pages(request, monkeypatch):
-    """Drawing a page takes longer than most tiny runs."""
-    document = RunFolder.document
-
-    def undrawn(run, name, compose):
-        document(run, name, str if name == REPORT_FILE else compose)
-
+def quick_plots(request, monkeypatch):
+    """Skip matplotlib's rendering, which takes longer than most tiny runs. Plots are still built, and pages filled."""
     if not request.node.get_closest_marker("pages"):
-        monkeypatch.setattr(RunFolder, "document", undrawn)
+        monkeypatch.setattr(Figure, "savefig", lambda _, file, **__: file.write("<svg></svg>"))
 
 
 @pytest.fixture(scope="session", params=tiny.FAMILIES)
@@ -93,18 +86,3 @@ def exported(tuned, tmp_path_factory):
     out = tmp_path_factory.mktemp("exported")
     bertsmith.export(tuned, out=out)
     return out
-
-
-@pytest.fixture
-def speed_by_size(monkeypatch):
-    """A tiny model's time is all overhead, so its file's size stands in for it."""
-
-    class Sized(benchmark.Session):
-        def __init__(self, graph):
-            super().__init__(graph)
-            self.size = len(graph if isinstance(graph, bytes) else graph.read_bytes())
-
-    for module in (benchmark, latency):
-        monkeypatch.setattr(module, "Session", Sized)
-    monkeypatch.setattr(benchmark, "throughputs", lambda sessions, _: [1e9 / each.size for each in sessions])
-    monkeypatch.setattr(latency, "pass_seconds", lambda sessions, _: [each.size / 1e9 for each in sessions])

@@ -16,7 +16,7 @@ import torch
 from bertsmith.cli import main
 from tests.distributed.processes import started
 
-STEP = "bertsmith.training.stepper.Stepper.step"
+STEP = "bertsmith.training.stepper.StepRunner.step"
 SAVE = "bertsmith.training.checkpoint_file.save_file"
 
 

@@ -1,7 +1,20 @@
-"""Importing this shortens what compression measures and trains by default, in the tests' other processes too."""
+"""Settings for every process of the tests: short benchmarks and training, and no failed card or page goes unseen."""
 
-from bertsmith.compression import benchmark as timing
-from bertsmith.compression import budget
+import logging
+import re
 
-timing.LEAST_SECONDS, timing.LEAST_ROUNDS, timing.SAMPLE_TOKENS = 0.0, 1, 400
+from bertsmith.compression import benchmark, budget
+
+benchmark.LEAST_SECONDS, benchmark.LEAST_ROUNDS, benchmark.SAMPLE_TOKENS = 0.0, 1, 400
 budget.MOST_DEFAULT_STEPS = 8
+
+
+def _fail_on_lost_documents(*arguments, **keywords):
+    """Make a log record, but raise where a run would only warn that its card or page failed."""
+    record = logging.LogRecord(*arguments, **keywords)
+    if re.match(r"(README\.md|report\.html) could not be written", str(record.msg)):
+        raise AssertionError(record.msg)
+    return record
+
+
+logging.setLogRecordFactory(_fail_on_lost_documents)

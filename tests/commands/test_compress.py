@@ -120,7 +120,7 @@ def test_every_match_trains_through_its_projection(tuned, narrow, table, tmp_pat
 
 
 @pytest.mark.pages
-def test_the_search_saves_a_recipe_that_gives_the_same_model(tuned, table, tmp_path, speed_by_size):
+def test_the_search_saves_a_recipe_that_gives_the_same_model(tuned, table, tmp_path):
     result = bertsmith.compress(tuned, table, out=tmp_path / "a", speedup=9, steps=30, lr=1e-3, seed=3, temperature=3)
     assert result.target_met and [each.steps for each in result.candidates] == [10, 30]
     assert [(line["round"], line["step"]) for line in lines(tmp_path / "a")] == [(1, 10), (2, 20), (2, 30)]
@@ -133,7 +133,7 @@ def test_the_search_saves_a_recipe_that_gives_the_same_model(tuned, table, tmp_p
 
 def test_refused_rounds_are_left_out_of_the_recipe(tuned, table, tmp_path, monkeypatch):
     verdicts = iter([True, False, True, False])
-    monkeypatch.setattr("bertsmith.compression.constraint.DropJudge.accepts", lambda *_: next(verdicts))
+    monkeypatch.setattr("bertsmith.compression.constraint.AccuracyConstraint.accepts", lambda *_: next(verdicts))
     result = bertsmith.compress(tuned, table, out=tmp_path / "a", steps=12)
     assert [(each.accepted, each.steps) for each in result.candidates] == [(True, 3), (False, 6), (True, 6), (False, 9)]
     bertsmith.compress(tuned, table, out=tmp_path / "b", recipe=tmp_path / "a/recipe.yaml")

@@ -2,7 +2,9 @@
 
 import csv
 import json
+import logging
 import re
+from functools import partial
 
 import pytest
 from huggingface_hub import ModelCard
@@ -102,7 +104,7 @@ def test_pretraining(table, out, tmp_path, monkeypatch):
     assert {"held-out loss", "mlm"} <= plot_texts(page(out))[0]
     assert card_scores(out) == pytest.approx(result.metrics, abs=1e-6)
     tiny.write_table(out / "train.csv", tiny.rows(30))
-    monkeypatch.setattr("bertsmith.api.finetune.default_epochs", lambda *_: 1)
+    monkeypatch.setattr("bertsmith.finetuning.pipeline.default_epochs", lambda *_: 1)
     assert re.fullmatch(r"torch.Size\(\[1, \d+, 32]\)\n", run_snippets(out)[1])
     assert f"`{encoder.name}`" in (tmp_path / "tuned/README.md").read_text()  # handed on
 
@@ -146,9 +148,13 @@ def test_a_model_from_the_hub_is_the_base_and_random_weights_have_none(run, out,
 
 @pytest.mark.parametrize(
     ("target", "name"),
-    [("report.curves.svg", "report.html"), ("commands.cards.card_text", "README.md")],
+    [("report.curves.svg", "report.html"), ("runs.cards.card_text", "README.md")],
 )
-def test_a_document_that_fails_loses_no_model(run, out, tmp_path, target, name, caplog):
+def test_a_document_that_fails_loses_no_model(run, out, tmp_path, target, name, caplog, request):
+    with faults.before(f"bertsmith.{target}", 1, faults.crash), pytest.raises(AssertionError, match=name):
+        run(out=tmp_path / "strict")  # what any other test would see
+    request.addfinalizer(partial(logging.setLogRecordFactory, logging.getLogRecordFactory()))
+    logging.setLogRecordFactory(logging.LogRecord)
     with faults.before(f"bertsmith.{target}", 1, faults.crash):
         first = run(upload=str(tmp_path / "copy"))
     assert f"{name} could not be written" in caplog.text

@@ -59,7 +59,7 @@ def test_training_ends_as_from_files_and_resumes_from_another_form(encoder, tabl
     assert json.loads((tmp_path / "rows/run.json").read_text())["options"]["data"] == "data (in memory)"
 
 
-def test_check_embed_and_compress(tuned, unseen_table, tmp_path, speed_by_size):
+def test_check_embed_and_compress(tuned, unseen_table, tmp_path):
     frame = pd.read_csv(unseen_table)
     ours, theirs = (vars(bertsmith.check(data, model=tuned)) | {"warnings": []} for data in (frame, unseen_table))
     assert ours == theirs

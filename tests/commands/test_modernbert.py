@@ -69,7 +69,7 @@ def test_it_trains_in_bf16_and_the_final_norm_has_the_rate_of_the_head(masked_lm
     assert moved == {"model.final_norm.weight", "head.dense.weight", "head.norm.weight"}
 
 
-def test_a_compressed_folder_reloads_and_goes_back_to_transformers(classifier, table, tmp_path, speed_by_size):
+def test_a_compressed_folder_reloads_and_goes_back_to_transformers(classifier, table, tmp_path):
     result = bertsmith.compress(classifier, table, out=tmp_path / "small", speedup=2.5, steps=6, distill="full")
     assert sum(result.widths) < 3 * 64 and result.compressed.hidden_size == 32
     assert result.int8 and result.after.metrics["accuracy"] > 0.85

@@ -36,7 +36,7 @@ def test_batches_run_side_by_side_within_their_tokens(exported, large, monkeypat
 
     def watched(session, tokens):
         sizes.append(len(tokens) * tokens.lengths.max())
-        if together.setup >= len(sizes):
+        if together.parties >= len(sizes):
             together.wait()
         return logits(session, tokens)
 

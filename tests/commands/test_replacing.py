@@ -123,7 +123,7 @@ def test_the_old_model_answers_until_an_interrupted_run_has_resumed(verb, out, o
 
 def test_a_build_keeps_the_old_graph_while_it_compresses(out, other, table):
     before = contents(out)
-    with faults.before("bertsmith.api.build.shrink", 1, faults.crash), pytest.raises(SystemError):
+    with faults.before("bertsmith.api.build.compress", 1, faults.crash), pytest.raises(SystemError):
         bertsmith.build(table, out=out, model=other, overwrite=True, **QUICK_BUILD)
     assert contents(out) == before
 

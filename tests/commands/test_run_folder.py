@@ -55,7 +55,7 @@ def test_an_interrupted_run_starts_again(run, out, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("bertsmith.api.finetune.train", interrupt)
+        patch.setattr("bertsmith.finetuning.pipeline.train", interrupt)
         run()
     with pytest.raises(InputError, match="has not finished"):
         bertsmith.load(out)
@@ -145,7 +145,7 @@ def test_a_run_killed_just_after_its_result_is_tidied_up(run, out):
     with faults.before("bertsmith.runs.folder.remove_checkpoints", 2, faults.crash), pytest.raises(SystemError):
         run()
     assert (out / "checkpoints").exists()
-    with faults.before("bertsmith.api.finetune.train", 1, faults.forbid):
+    with faults.before("bertsmith.finetuning.pipeline.train", 1, faults.forbid):
         assert run().steps == 2
     assert set(contents(out)) == {"run.json", *json.loads((out / "run.json").read_text())["files"]}
 

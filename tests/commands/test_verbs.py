@@ -92,7 +92,7 @@ def test_build_tokenizes_its_data_once(encoder, table, tmp_path):
     assert encode.call_count == 1
 
 
-def test_build_reports_what_plain_onnxruntime_gets_from_the_file(encoder, table, unseen_table, tmp_path, speed_by_size):
+def test_build_reports_what_plain_onnxruntime_gets_from_the_file(encoder, table, unseen_table, tmp_path):
     result = bertsmith.build(table, out=tmp_path, model=encoder, test=unseen_table, steps=120, lr=2e-3)
     assert names(tmp_path) == FOLDER | {"metrics.jsonl", "model.onnx", "recipe.yaml"}
     logged = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
@@ -114,7 +114,7 @@ def test_build_reports_what_plain_onnxruntime_gets_from_the_file(encoder, table,
     assert result.after.test_metrics["accuracy"] == np.mean(right) > 0.9
 
 
-def test_speedup_needs_no_labels_and_its_result_can_be_used_again(tuned, table, unseen_table, tmp_path, speed_by_size):
+def test_speedup_needs_no_labels_and_its_result_can_be_used_again(tuned, table, unseen_table, tmp_path):
     texts = tmp_path / "texts.txt"
     texts.write_text("".join(f"{text}\n" for text, _ in tiny.rows(300)))
     small = tmp_path / "small"
@@ -136,7 +136,7 @@ def test_speedup_needs_no_labels_and_its_result_can_be_used_again(tuned, table, 
     )
 
 
-def test_a_target_out_of_reach_is_said_so(tuned, table, tmp_path, caplog, speed_by_size):
+def test_a_target_out_of_reach_is_said_so(tuned, table, tmp_path, caplog):
     result = bertsmith.compress(tuned, table, out=tmp_path, speedup=1000)
     assert not result.target_met
     assert "cannot be met" in caplog.text
@@ -167,7 +167,7 @@ def test_no_file_of_the_folder_holds_the_users_texts(tuned):
     assert not [text for text, _ in tiny.rows(600) if text.encode() in written]
 
 
-def test_compress_remembers_the_columns_and_passes_over_unrelated_labels(bert, tmp_path, speed_by_size):
+def test_compress_remembers_the_columns_and_passes_over_unrelated_labels(bert, tmp_path):
     rows = [(*pair, "xy"[n % 2]) for n, pair in enumerate(tiny.pairs(40))]
     data = tiny.write_table(tmp_path / "pairs.csv", rows, ("question", "answer", "topic"))
     result = bertsmith.compress(bert, data, out=tmp_path / "out", text=["question", "answer"], speedup=1)
@@ -199,7 +199,7 @@ def test_an_interrupted_compression_leaves_the_tuned_model(encoder, table, tmp_p
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("bertsmith.api.build.shrink", interrupt)
+    monkeypatch.setattr("bertsmith.api.build.compress", interrupt)
     with pytest.raises(KeyboardInterrupt):
         bertsmith.build(table, out=tmp_path, model=encoder, steps=0)
     assert bertsmith.evaluate(tmp_path, table).metrics["accuracy"] > 0.75

@@ -27,7 +27,7 @@ def test_a_row_gets_the_same_in_any_batch_and_any_vocabulary():
     assert (NOISE.applied(replace(TOKENS, ids=TOKENS.ids + 100), ROWS, 5).ids == whole.ids + 100).all()
 
 
-def test_it_is_the_default_and_a_recipe_can_ask_for_it(tuned, table, tmp_path, speed_by_size):
+def test_it_is_the_default_and_a_recipe_can_ask_for_it(tuned, table, tmp_path):
     bertsmith.compress(tuned, table, out=tmp_path / "default", speedup=1.2, steps=2)
     assert yaml.safe_load((tmp_path / "default/recipe.yaml").read_text())["distillation"]["noise"] == 0.1
     losses = []

@@ -106,7 +106,7 @@ def test_selection_is_the_best_of_all_sizes_within_the_time(share):
     assert kept(chosen) >= max(kept(sizes) for sizes in within if table.total(sizes) <= max(5, budget - 0.05))
 
 
-def test_the_latency_table_is_of_sublayers_alone(network, speed_by_size):
+def test_the_latency_table_is_of_sublayers_alone(network):
     table = LatencyTable.measure(network.spec, TOKENS)
     assert [sizes for sizes, _ in table.curves] == [[0, 1, 4], [0, 16, 64]] * 2
     bytes_per_neuron = 1e9 * np.diff(table.seconds(1, 6, np.array([16, 64])))[0] / 48

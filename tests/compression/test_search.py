@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from bertsmith.compression import search
-from bertsmith.compression.benchmark import Export
+from bertsmith.compression.benchmark import OnnxModel
 from bertsmith.compression.constraint import AccuracyConstraint
 from bertsmith.compression.progress import Progress
 from bertsmith.data.tokens import Tokens
@@ -58,7 +58,7 @@ def test_the_judge_errs_on_the_safe_side(mistakes, accepted):
     evaluation = Dataset(labelled, np.arange(1000), np.zeros(1000, int))
 
     def export(session):
-        return Export(session, 0, session.logits(labelled))
+        return OnnxModel(session, 0, session.logits(labelled))
 
     judge = AccuracyConstraint(Classification("ab"), export(wrong_on([])), evaluation, unlabelled, largest=0.01)
     assert judge.accepts(export(wrong_on(list(mistakes)))) == accepted

@@ -19,8 +19,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bertsmith.data.formats import json_array
-from bertsmith.data.formats import table as limits
+from bertsmith.data.formats import json_array, limits
 from bertsmith.data.formats.readers import open_table
 from bertsmith.data.formats.table import Listed, Request, Unusable
 from bertsmith.data.formats.text_tables import read_headerless, read_trec

@@ -100,12 +100,12 @@ def test_a_score_with_a_stray_word_is_not_taken_for_classes(read):
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=50)
 @given(
-    datasets=st.lists(st.datasets(st.sampled_from(["joy", "NA", "007", "é", "two words"]), min_size=1), min_size=1),
+    sets=st.lists(st.sets(st.sampled_from(["joy", "NA", "007", "é", "two words"]), min_size=1), min_size=1),
     separator=st.sampled_from([",", ", ", ";", " | "]),
 )
-def test_label_sets_round_trip(tmp_path_factory, datasets, separator):
-    path = tiny.write_table(tmp_path_factory.mktemp("sets") / "a.csv", [("x", separator.join(row)) for row in datasets])
-    assert list(map(set, read_examples(path, DataOptions(task="multilabel")).labels)) == datasets
+def test_label_sets_round_trip(tmp_path_factory, sets, separator):
+    path = tiny.write_table(tmp_path_factory.mktemp("sets") / "a.csv", [("x", separator.join(row)) for row in sets])
+    assert list(map(set, read_examples(path, DataOptions(task="multilabel")).labels)) == sets
 
 
 def test_json_lists_are_label_sets_and_may_be_empty(read_json):

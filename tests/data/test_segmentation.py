@@ -53,7 +53,7 @@ def test_a_dash_among_hyphens_changes_nothing():
 
 
 @quick
-@given(st.text("aAn'ts.-@1,( \u0301\u200b中"), st.datasets(st.sampled_from(list(FORMS))))
+@given(st.text("aAn'ts.-@1,( \u0301\u200b中"), st.sets(st.sampled_from(list(FORMS))))
 def test_any_forms_keep_every_character_but_spaces_once(text, forms):
     found = words(text, forms=tuple(sorted(forms)))
     assert all(found) and "".join(found) == text.replace(" ", "")

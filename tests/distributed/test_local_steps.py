@@ -94,7 +94,7 @@ def meet(saved):
     return model.state_dict()
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", word_starts=pytest.mark.cuda)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_changes_count_from_the_anchor_and_travel_in_one_collective(device):
     parameters, wire = {name: nn.Parameter(torch.zeros(2, device=device)) for name in "ab"}, DryWire(2)
     parameters["a"].detach().fill_(10)

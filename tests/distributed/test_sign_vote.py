@@ -118,7 +118,7 @@ def test_resumes_bit_for_bit(group):
         assert_same([run["weights"], run["state"]], [whole["weights"], whole["state"]])
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", word_starts=pytest.mark.cuda)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_a_dry_wire_votes_as_one_process_would(device):
     steps = script(3, 1)
     assert_same(play(steps, wire=DryWire(4), device=device)["weights"], plainly(steps))

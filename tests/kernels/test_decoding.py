@@ -5,7 +5,7 @@ from torch.nn.functional import cross_entropy, linear
 from bertsmith.kernels import decoding
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", word_starts=pytest.mark.cuda)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize(("rows", "low"), [(0, False), (1, False), (23, False), (23, True)])
 def test_loss_and_gradients_equal_plain_pytorch(monkeypatch, rows, low, device):
     monkeypatch.setattr(decoding, "CPU_CHUNK_LOGITS", 5 * 70)

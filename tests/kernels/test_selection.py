@@ -21,7 +21,7 @@ INPUTS = {
     "ascending": lambda size: torch.arange(size).float(),
     "huge": lambda size: torch.rand(size) * 1e38,
 }
-each_way = pytest.mark.parametrize("way", ["cpu", "torch", pytest.param("cuda", word_starts=pytest.mark.cuda)])
+each_way = pytest.mark.parametrize("way", ["cpu", "torch", pytest.param("cuda", marks=pytest.mark.cuda)])
 each_method = pytest.mark.parametrize("bisect", [False, True])
 
 

@@ -70,7 +70,7 @@ def test_descends_only_where_it_is_told(step, size):
     assert torch.equal(weight, expected)
 
 
-@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", word_starts=pytest.mark.cuda)])
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_other_devices_keep_their_tensors(device):
     x = with_zeros(100).to(device)
     signs = pack_signs(x)

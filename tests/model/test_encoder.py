@@ -5,8 +5,8 @@ from torch.nn.functional import cross_entropy
 
 from bertsmith.data.tokens import tokenize
 from bertsmith.kernels.attention import attention
+from bertsmith.model.io.families import joined
 from bertsmith.model.io.folder import open_model
-from bertsmith.model.io.weights import joined
 from bertsmith.model.packed import Packed
 from tests import tiny
 

@@ -13,8 +13,8 @@ from torch.nn.functional import cross_entropy
 
 from bertsmith import InputError
 from bertsmith.inference.session import Session
+from bertsmith.model.io.families import joined
 from bertsmith.model.io.folder import open_model
-from bertsmith.model.io.weights import joined
 from bertsmith.model.packed import Packed
 from bertsmith.onnx_export.export import build_graph
 from tests import tiny

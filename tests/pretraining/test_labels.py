@@ -79,7 +79,7 @@ def test_windows_cover_each_token_once_and_cut_only_what_cannot_fit(tmp_path, le
 
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(
-    edits=st.datasets(st.sampled_from(["mlm", "tc", "tgs"])),
+    edits=st.sets(st.sampled_from(["mlm", "tc", "tgs"])),
     shape=st.sampled_from([[], ["nsp"], ["psp"], ["sd"], ["so"], ["sc"], ["rg"], ["fs", "so"], ["rg", "sc"]]),
     unit=st.sampled_from(["token", "word", "span"]),
     seed=st.integers(0, 2**32),

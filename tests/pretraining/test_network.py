@@ -6,8 +6,8 @@ import torch
 import transformers
 from torch.nn.functional import cosine_similarity, cross_entropy
 
+from bertsmith.model.io.families import joined
 from bertsmith.model.io.folder import open_model
-from bertsmith.model.io.weights import joined
 from bertsmith.pretraining import memory
 from bertsmith.training.job import TrainingState
 from tests import tiny

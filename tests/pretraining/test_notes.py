@@ -79,7 +79,7 @@ def test_vectors_of_another_width_give_a_stock_model(given, tmp_path):
     assert not report["missing_keys"] and (oracle.get_input_embeddings().weight[4:].detach().numpy() == VECTORS).all()
 
 
-def test_it_can_be_fine_tuned_and_compressed(notes, tmp_path, speed_by_size):
+def test_it_can_be_fine_tuned_and_compressed(notes, tmp_path):
     rows = [(row, note(row), "ab"[row % 2]) for row in range(120)]
     table = tiny.write_table(tmp_path / "labelled.csv", rows, ("pid", "NOTE_TEXT", "label"))
     bertsmith.finetune(table, out=tmp_path / "tuned", model=notes, steps=3)

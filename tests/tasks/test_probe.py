@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -6,7 +8,6 @@ from sklearn.linear_model import LogisticRegression
 
 import bertsmith
 from bertsmith.finetuning.probe import _fit
-from bertsmith.tasks.head import LOSSES
 from tests import tiny
 
 
@@ -14,9 +15,8 @@ def test_the_fit_equals_scikit_learn():
     torch.manual_seed(0)
     features = torch.randn(200, 6)
     targets = (features[:, :3] + torch.randn(200, 3)).argmax(1)
-    weight, bias = _fit(
-        features, lambda x: LOSSES["classification"].hard(x, targets, 0), torch.zeros(3, 6), torch.zeros(3), 0.05
-    )
+    loss = partial(torch.nn.functional.cross_entropy, target=targets, reduction="sum")
+    weight, bias = _fit(features, loss, torch.zeros(3, 6), torch.zeros(3), 0.05)
     expected = LogisticRegression(C=1 / (0.05 * 200), tol=1e-8).fit(features, targets)
     np.testing.assert_allclose(weight, expected.coef_, atol=2e-3)
     np.testing.assert_allclose(bias, expected.intercept_, atol=2e-3)

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import bertsmith
 from bertsmith import InputError
-from bertsmith.api import finetune as finetune_module
+from bertsmith.finetuning import pipeline
 from bertsmith.options import spelled
 from bertsmith.training import checkpoints
 from bertsmith.training.checkpoint_file import DamagedError, read_checkpoint, write_checkpoint
@@ -79,8 +79,8 @@ def run(inputs, tmp_path, caplog):
 
 
 def job_with(**changes):
-    make = finetune_module.supervised_job
-    return mock.patch.object(finetune_module, "supervised_job", lambda *given: replace(make(*given), **changes))
+    make = pipeline.supervised_job
+    return mock.patch.object(pipeline, "supervised_job", lambda *given: replace(make(*given), **changes))
 
 
 @pytest.fixture
@@ -123,7 +123,7 @@ def test_sigterm_finishes_the_step_saves_and_says_how_to_go_on(run, assert_resum
 
 
 def test_sigterm_outside_the_loop_ends_the_command_too(run):
-    status, errors = run.in_a_process("bertsmith.api.finetune.train", 1, faults.terminate)
+    status, errors = run.in_a_process("bertsmith.finetuning.pipeline.train", 1, faults.terminate)
     assert (status, errors.splitlines()[-1]) == (130, "error: Interrupted.")
     assert list(run.files()) == ["run.json"]
 
@@ -256,7 +256,7 @@ def test_a_full_disk_is_one_message_and_status_1(run, capsys):
 def test_build_never_trains_twice(run, whole):
     run.options |= {"max_drop": 100, "compress_steps": 0}
     assert (
-        run.in_a_process("bertsmith.compression.output.Shipment._compare", 1, faults.kill, verb="build")[0]
+        run.in_a_process("bertsmith.compression.output.CompressedModel.write", 1, faults.kill, verb="build")[0]
         == -signal.SIGKILL
     )
     assert (run.out / "model.safetensors").read_bytes() == whole[1]["model.safetensors"]

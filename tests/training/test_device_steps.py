@@ -12,7 +12,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import bertsmith
-from bertsmith.api.finetune import prepare
 from bertsmith.compression.distill import trainer
 from bertsmith.compression.distill.matches import MATCH_LOSSES
 from bertsmith.distributed.exchanges import registry as exchanges
@@ -23,6 +22,7 @@ from bertsmith.distributed.joining import joined
 from bertsmith.distributed.world import ALONE
 from bertsmith.finetuning.datasets import DataFiles
 from bertsmith.finetuning.job import Evaluator, supervised_job
+from bertsmith.finetuning.pipeline import prepare
 from bertsmith.finetuning.start import starting_network
 from bertsmith.kernels import varlen
 from bertsmith.options import FinetuneOptions
@@ -36,7 +36,7 @@ from tests.commands.test_compress import EVERY_RULE, recipe
 from tests.pretraining import corpora
 
 NEED_EQUAL_HEADS = {"attention_mse", "attention_ce"}
-each_device = pytest.mark.parametrize("device", ["meta", pytest.param("cuda", word_starts=pytest.mark.cuda)])
+each_device = pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.cuda)])
 
 
 @pytest.fixture(autouse=True)
