@@ -64,6 +64,7 @@ def test_bad_input_gets_status_2_and_one_message(command, encoder, tmp_path, con
 
 def test_json_has_the_promised_keys_and_people_get_a_table(command, encoder, table, tmp_path):
     arguments = ("build", table, "--out", tmp_path, "--model", encoder, "--steps", 5, "--test", table, "--max-drop", 5)
+    arguments += ("--method", "prune")
     result = json.loads(command(*arguments, "--json")[1])
     for side in ("before", "after"):
         assert result[side].keys() >= {"metrics", "test_metrics", "bytes", "examples_per_second", "latency_ms"}

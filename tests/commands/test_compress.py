@@ -121,11 +121,14 @@ def test_every_match_trains_through_its_projection(tuned, narrow, table, tmp_pat
 
 @pytest.mark.pages
 def test_the_search_saves_a_recipe_that_gives_the_same_model(tuned, table, tmp_path):
-    result = bertsmith.compress(tuned, table, out=tmp_path / "a", speedup=9, steps=30, lr=1e-3, seed=3, temperature=3)
-    assert result.target_met and [each.steps for each in result.candidates] == [10, 30]
-    assert [(line["round"], line["step"]) for line in lines(tmp_path / "a")] == [(1, 10), (2, 20), (2, 30)]
+    result = bertsmith.compress(
+        tuned, table, out=tmp_path / "a", method="prune", speedup=1000, steps=27, lr=1e-3, seed=3, temperature=3
+    )
+    # No clock gives such a speedup, so the rounds are the same on any machine.
+    assert [each.steps for each in result.candidates] == [9, 15, 27]
+    assert {line["round"]: line["step"] for line in lines(tmp_path / "a")} == {1: 9, 2: 15, 3: 27}
     assert result.candidates[-1].score == result.after.metrics["accuracy"]
-    assert "round 2" in (tmp_path / "a/report.html").read_text()
+    assert "round 3" in (tmp_path / "a/report.html").read_text()
     bertsmith.compress(tuned, table, out=tmp_path / "b", recipe=tmp_path / "a/recipe.yaml")
     for name in ("model.onnx", "model.safetensors", "recipe.yaml"):
         assert (tmp_path / "a" / name).read_bytes() == (tmp_path / "b" / name).read_bytes()
@@ -134,7 +137,7 @@ def test_the_search_saves_a_recipe_that_gives_the_same_model(tuned, table, tmp_p
 def test_refused_rounds_are_left_out_of_the_recipe(tuned, table, tmp_path, monkeypatch):
     verdicts = iter([True, False, True, False])
     monkeypatch.setattr("bertsmith.compression.constraint.AccuracyConstraint.accepts", lambda *_: next(verdicts))
-    result = bertsmith.compress(tuned, table, out=tmp_path / "a", steps=12)
+    result = bertsmith.compress(tuned, table, out=tmp_path / "a", method="prune", steps=12)
     assert [(each.accepted, each.steps) for each in result.candidates] == [(True, 3), (False, 6), (True, 6), (False, 9)]
     bertsmith.compress(tuned, table, out=tmp_path / "b", recipe=tmp_path / "a/recipe.yaml")
     assert (tmp_path / "a/model.onnx").read_bytes() == (tmp_path / "b/model.onnx").read_bytes()
@@ -254,7 +257,7 @@ def options(tuned, few, unseen_table, tmp_path_factory):
     settings = {"mode": "full", "hard_weight": [0, 1]}
     given = recipe(tmp_path_factory.mktemp("recipe"), rounds=ROUNDS, distillation=settings, **EVERY_RULE)
     inputs = {"model": tuned, "data": few, "eval": unseen_table, "recipe": given, "teacher": tuned}
-    return inputs | {"batch_size": 8, "lr": 1e-3, "save_every": 2, "device": "cpu"}
+    return inputs | {"method": "prune", "batch_size": 8, "lr": 1e-3, "save_every": 2, "device": "cpu"}
 
 
 @pytest.fixture(scope="module")
@@ -278,7 +281,7 @@ def assert_same_files(out, expected):
     ("target", "call", "steps_left"),
     [
         (faults.STEP, 4, 10),
-        ("bertsmith.compression.rounds.Rounds._examine", 1, 7),
+        ("bertsmith.compression.benchmark.throughputs", 1, 7),
         (faults.STEP, 11, 3),
         ("bertsmith.compression.output.write_recipe", 1, 0),
     ],
@@ -291,12 +294,12 @@ def test_a_killed_run_resumes_to_the_same_bits(options, whole, tmp_path, target,
 
 
 def test_a_resumed_search_keeps_what_the_clock_decided(tuned, few, tmp_path, caplog):
-    options = {"out": tmp_path, "max_drop": 100, "steps": 12, "save_every": 1}
+    options = {"out": tmp_path, "method": "prune", "max_drop": 100, "steps": 12, "save_every": 1}
     with faults.before(faults.STEP, 8, faults.interrupt), pytest.raises(KeyboardInterrupt) as raised:
         bertsmith.compress(tuned, few, **options)
     assert raised.value.__notes__ == ["The work so far is saved. To resume, run the same command again."]
     with (
-        faults.before("bertsmith.compression.prune.latency._session", 1, faults.forbid),
+        faults.before("bertsmith.compression.prune.latency.pass_seconds", 1, faults.forbid),
         faults.before(faults.STEP, 5, faults.forbid),
     ):
         assert [each.steps for each in bertsmith.compress(tuned, few, **options).candidates] == [3, 6, 9, 12]
@@ -304,7 +307,7 @@ def test_a_resumed_search_keeps_what_the_clock_decided(tuned, few, tmp_path, cap
 
 
 def test_a_round_is_planned_anew_if_its_plan_is_damaged(tuned, few, tmp_path, monkeypatch):
-    options = {"out": tmp_path, "max_drop": 100, "steps": 8, "save_every": 1}
+    options = {"out": tmp_path, "method": "prune", "max_drop": 100, "steps": 8, "save_every": 1}
     with faults.before(faults.STEP, 1, faults.interrupt), pytest.raises(KeyboardInterrupt):
         bertsmith.compress(tuned, few, **options)
     (plan,) = (tmp_path / "checkpoints").glob("search-*")

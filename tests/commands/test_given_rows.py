@@ -63,9 +63,10 @@ def test_check_embed_and_compress(tuned, unseen_table, tmp_path):
     frame = pd.read_csv(unseen_table)
     ours, theirs = (vars(bertsmith.check(data, model=tuned)) | {"warnings": []} for data in (frame, unseen_table))
     assert ours == theirs
+    (recipe := tmp_path / "recipe.yaml").write_text("rounds: [{heads: [2, 2, 2], steps: 2}]")
     for name, data in (("rows", frame), ("file", unseen_table)):
         bertsmith.embed(tuned, data, out=tmp_path / f"{name}.jsonl")
-        bertsmith.compress(tuned, data, out=tmp_path / name, unlabelled=data, speedup=1.5, steps=2)
+        bertsmith.compress(tuned, data, out=tmp_path / name, unlabelled=data, recipe=recipe)
     assert (tmp_path / "rows.jsonl").read_text() == (tmp_path / "file.jsonl").read_text()
     assert weights(tmp_path / "rows") == weights(tmp_path / "file")
 

@@ -68,7 +68,7 @@ def test_a_model_that_is_no_better_than_a_constant_is_a_failure_first_of_all(enc
     # The tokenizer knows every word, and all are in every row, so a bag of them says nothing of the label.
     rows = [(text, "fraud" if number < 10 else "other") for number, text in enumerate(texts(400))]
     table, out = tiny.write_table(tmp_path / "train.csv", rows), tmp_path / "out"
-    main(f"build {table} --model {encoder} --out {out} --steps 0 --compress-steps 0 --speedup 1".split())
+    main(f"build {table} --model {encoder} --out {out} --steps 0 --method prune --compress-steps 0 --speedup 1".split())
     assert capsys.readouterr().out.startswith("Failed: the model is no better than")
     result = json.loads((out / "run.json").read_text())["result"]
     assert not (result["target_met"] or result["after"]["beats_constant"] or result["finetune"]["beats_constant"])
@@ -77,7 +77,7 @@ def test_a_model_that_is_no_better_than_a_constant_is_a_failure_first_of_all(enc
 
 def test_compression_keeps_the_recall_of_a_rare_class(tune, tmp_path):
     _, model, table = tune(fraud_rows(990, 10), steps=60, lr=2e-3, head_init="random")
-    result = bertsmith.compress(model, table, out=tmp_path / "small", max_drop=1, steps=0)
+    result = bertsmith.compress(model, table, out=tmp_path / "small", method="prune", max_drop=1, steps=0)
     assert result.rare_classes == {"fraud": (3, 1, 1)}
     # With as many other words as those that mark it, a row is near the decision boundary.
     doubtful = [f"cat dog fox cat dog fox {text}" for text in texts(200, seed=9)]

@@ -70,8 +70,10 @@ def test_it_trains_in_bf16_and_the_final_norm_has_the_rate_of_the_head(masked_lm
 
 
 def test_a_compressed_folder_reloads_and_goes_back_to_transformers(classifier, table, tmp_path):
-    result = bertsmith.compress(classifier, table, out=tmp_path / "small", speedup=2.5, steps=6, distill="full")
-    assert sum(result.widths) < 3 * 64 and result.compressed.hidden_size == 32
+    result = bertsmith.compress(
+        classifier, table, out=tmp_path / "small", method="prune", max_drop=10, steps=8, distill="full"
+    )
+    assert sum(result.heads) + sum(result.widths) < 3 * (4 + 64) and result.compressed.hidden_size == 32
     assert result.int8 and result.after.metrics["accuracy"] > 0.85
     assert json.loads((tmp_path / "small/config.json").read_text())["model_type"] == "bertsmith"
     bertsmith.export(tmp_path / "small", out=tmp_path / "stock", format="transformers")

@@ -194,17 +194,11 @@ def test_a_silent_process_ends_the_others_within_the_timeout(options, tmp_path):
 
 
 def test_build_compresses_once_and_all_get_its_result(options, two, tmp_path):
-    first, second = two.run(
-        on_host, "build", tmp_path, options | {"exchange": "powersgd:2", "max_drop": 50, "compress_steps": 4}
-    )
+    given = options | {"exchange": "powersgd:2", "method": "prune", "max_drop": 50, "compress_steps": 4}
+    first, second = two.run(on_host, "build", tmp_path, given)
     assert first == second
     assert first.after.bytes == (tmp_path / "0/out/model.onnx").stat().st_size
-    assert (
-        two.run(on_host, "build", tmp_path, options | {"exchange": "powersgd:2", "max_drop": 50, "compress_steps": 4})[
-            1
-        ]
-        == first
-    )
+    assert two.run(on_host, "build", tmp_path, given)[1] == first
     pruned = options | {"model": tmp_path / "0/out", "exchange": "topk"}
     assert two.run(on_host, "finetune", tmp_path / "again", pruned)[0].steps == 11
 

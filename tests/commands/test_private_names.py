@@ -42,7 +42,7 @@ def test_no_file_names_an_input_and_the_result_still_does(verb, home):
         "config": home / "clinic_options.yaml",
     }
     options |= {
-        "build": scored | {"max_drop": 100, "compress_steps": 0, "report_examples": True},
+        "build": scored | {"method": "prune", "max_drop": 100, "compress_steps": 0, "report_examples": True},
         "pretrain": scored | {"max_length": 16, "text": "text", "store": home / "store"},
         "profile": {"steps": 2, "rounds": 1, "exchanges": "allreduce"},
     }[verb]

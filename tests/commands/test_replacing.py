@@ -19,7 +19,7 @@ from tests.distributed.processes import Processes
 from tests.pretraining import corpora
 
 TEXTS = ["cat dog", "red blue", "apple pear"]
-QUICK_BUILD = {"steps": 2, "max_drop": 100, "compress_steps": 0}
+QUICK_BUILD = {"method": "prune", "steps": 2, "max_drop": 100, "compress_steps": 0}
 
 
 def answers(folder):

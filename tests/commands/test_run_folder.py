@@ -50,12 +50,8 @@ def test_a_model_trained_anew_under_the_same_name_is_another_input(run, out, tmp
         bertsmith.export(out, out=tmp_path / "onnx")
 
 
-def test_an_interrupted_run_starts_again(run, out, monkeypatch):
-    def interrupt(*_, **__):
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("bertsmith.finetuning.pipeline.train", interrupt)
+def test_an_interrupted_run_starts_again(run, out):
+    with faults.before(faults.STEP, 1, faults.crash), pytest.raises(SystemError):
         run()
     with pytest.raises(InputError, match="has not finished"):
         bertsmith.load(out)
@@ -145,7 +141,7 @@ def test_a_run_killed_just_after_its_result_is_tidied_up(run, out):
     with faults.before("bertsmith.runs.folder.remove_checkpoints", 2, faults.crash), pytest.raises(SystemError):
         run()
     assert (out / "checkpoints").exists()
-    with faults.before("bertsmith.finetuning.pipeline.train", 1, faults.forbid):
+    with faults.before(faults.STEP, 1, faults.forbid):
         assert run().steps == 2
     assert set(contents(out)) == {"run.json", *json.loads((out / "run.json").read_text())["files"]}
 

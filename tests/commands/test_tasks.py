@@ -93,9 +93,9 @@ def test_each_task_is_inferred_learnt_exported_and_pruned(trained, task, tmp_pat
     bertsmith.export(folder, out=tmp_path / "onnx")
     assert bertsmith.evaluate(tmp_path / "onnx", test).metrics == pytest.approx(result.test_metrics, rel=1e-3)
 
-    small = bertsmith.compress(folder, data, out=tmp_path / "small", test=test, max_drop=5)
+    small = bertsmith.compress(folder, data, out=tmp_path / "small", method="prune", test=test, max_drop=5)
     metric = small.drop_metric
-    assert sum(small.widths) < 3 * 64
+    assert sum(small.heads) + sum(small.widths) < 3 * (4 + 64)
     assert small.drop_interval[0] < small.before.metrics[metric] - small.after.metrics[metric] < 0.05
     assert bertsmith.evaluate(tmp_path / "small", test).metrics == small.after.test_metrics
 
@@ -109,7 +109,23 @@ def test_each_task_is_inferred_learnt_exported_and_pruned(trained, task, tmp_pat
 @pytest.mark.parametrize("task", TASKS)
 def test_build_and_the_files_that_predict_writes(trained, encoder, task, tmp_path, capsys):
     _, data, test, _ = trained[task]
-    assert main(["build", str(data), "--out", str(tmp_path / "m"), "--model", str(encoder), "--steps", "3"]) == 0
+    assert (
+        main(
+            [
+                "build",
+                str(data),
+                "--out",
+                str(tmp_path / "m"),
+                "--model",
+                str(encoder),
+                "--steps",
+                "3",
+                "--method",
+                "prune",
+            ]
+        )
+        == 0
+    )
     assert f"The drop in {'pearson' if task == 'regression' else 'f1'}" in capsys.readouterr().out
     key = {"regression": "value", "multilabel": "labels", "tagging": "entities"}[task]
     assert main(["predict", str(tmp_path / "m"), str(test), "--json", "--out", str(tmp_path / "a.csv")]) == 0
@@ -240,7 +256,7 @@ def test_a_model_of_one_task_starts_another_and_scores_no_other(trained, table, 
 @pytest.mark.parametrize("task", TASKS)
 def test_speedup_takes_raw_texts(trained, task, tmp_path):
     (tmp_path / "a.txt").write_text("".join(" ".join(row) + "\n" for row in sentences(60)))
-    result = bertsmith.compress(trained[task][0], tmp_path / "a.txt", out=tmp_path / "out", speedup=1)
+    result = bertsmith.compress(trained[task][0], tmp_path / "a.txt", out=tmp_path / "out", method="prune", speedup=1)
     assert (result.after.metrics, result.drop_interval) == ({}, None)
 
 
@@ -322,5 +338,7 @@ def test_random_weights_from_a_config(family, table, tmp_path):
 @pytest.mark.parametrize("task", TASKS)
 def test_each_task_builds_on_a_gpu(task, encoder, tmp_path):
     data = write(tmp_path / "a.jsonl", task, sentences(900))
-    result = bertsmith.build(data, out=tmp_path / "out", model=encoder, steps=200, lr=3e-3, device="cuda")
+    result = bertsmith.build(
+        data, out=tmp_path / "out", method="prune", model=encoder, steps=200, lr=3e-3, device="cuda"
+    )
     assert result.after.metrics[result.drop_metric] > 0.85

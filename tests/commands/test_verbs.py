@@ -9,10 +9,10 @@ import pytest
 from tokenizers import Tokenizer
 
 import bertsmith
-from bertsmith.compression import constraint as judge
+from bertsmith.compression.constraint import AccuracyConstraint
 from bertsmith.finetuning.datasets import Datasets
 from bertsmith.tasks.base import probabilities
-from tests import tiny
+from tests import faults, tiny
 
 UNSEEN = tiny.rows(150, seed=7)
 FOLDER = {"config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json", "bertsmith.json", "run.json"}
@@ -93,7 +93,7 @@ def test_build_tokenizes_its_data_once(encoder, table, tmp_path):
 
 
 def test_build_reports_what_plain_onnxruntime_gets_from_the_file(encoder, table, unseen_table, tmp_path):
-    result = bertsmith.build(table, out=tmp_path, model=encoder, test=unseen_table, steps=120, lr=2e-3)
+    result = bertsmith.build(table, out=tmp_path, method="prune", model=encoder, test=unseen_table, steps=120, lr=2e-3)
     assert names(tmp_path) == FOLDER | {"metrics.jsonl", "model.onnx", "recipe.yaml"}
     logged = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
     tuning = sum("round" not in line for line in logged)
@@ -102,7 +102,7 @@ def test_build_reports_what_plain_onnxruntime_gets_from_the_file(encoder, table,
     assert result.after.bytes == (tmp_path / "model.onnx").stat().st_size < result.before.bytes / 2
     assert result.before.test_metrics == result.finetune.test_metrics
     assert result.before.metrics["accuracy"] - result.after.metrics["accuracy"] <= 0.01
-    assert sum(result.widths) < 3 * 64
+    assert sum(result.heads) + sum(result.widths) < 3 * (4 + 64)
 
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     tokenizer, right = Tokenizer.from_file(str(tmp_path / "tokenizer.json")), []
@@ -114,18 +114,18 @@ def test_build_reports_what_plain_onnxruntime_gets_from_the_file(encoder, table,
     assert result.after.test_metrics["accuracy"] == np.mean(right) > 0.9
 
 
-def test_speedup_needs_no_labels_and_its_result_can_be_used_again(tuned, table, unseen_table, tmp_path):
+def test_pruning_needs_no_labels_and_its_result_can_be_used_again(tuned, table, unseen_table, tmp_path):
     texts = tmp_path / "texts.txt"
     texts.write_text("".join(f"{text}\n" for text, _ in tiny.rows(300)))
     small = tmp_path / "small"
-    result = bertsmith.compress(tuned, texts, out=small, speedup=3, steps=0)
-    assert result.target_met
-    assert 3 <= result.speedup < 3.6
+    (recipe := tmp_path / "recipe.yaml").write_text("rounds: [{heads: [3, 2, 2], widths: [32, 32, 16], steps: 0}]")
+    result = bertsmith.compress(tuned, texts, out=small, recipe=recipe)
+    assert result.speedup == result.after.examples_per_second / result.before.examples_per_second
     assert (result.after.metrics, result.drop_interval) == ({}, None)
     assert result.agreement > 0.9
     assert bertsmith.evaluate(small, unseen_table).metrics["accuracy"] > 0.9
 
-    again = bertsmith.compress(small, table, out=tmp_path / "smaller", max_drop=100)
+    again = bertsmith.compress(small, table, out=tmp_path / "smaller", method="prune", max_drop=100)
     assert sum(again.widths) + sum(again.heads) < sum(result.widths) + sum(result.heads)
     assert bertsmith.finetune(table, out=tmp_path / "tuned", model=tmp_path / "smaller", steps=3).steps == 3
 
@@ -137,28 +137,30 @@ def test_speedup_needs_no_labels_and_its_result_can_be_used_again(tuned, table, 
 
 
 def test_a_target_out_of_reach_is_said_so(tuned, table, tmp_path, caplog):
-    result = bertsmith.compress(tuned, table, out=tmp_path, speedup=1000)
+    result = bertsmith.compress(tuned, table, out=tmp_path, method="prune", speedup=1000, steps=0)
     assert not result.target_met
     assert "cannot be met" in caplog.text
     assert bertsmith.evaluate(tmp_path, table).backend == "onnx"
 
 
 def test_the_model_stays_whole_where_even_int8_loses_too_much(tuned, table, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(judge.AccuracyConstraint, "accepts", lambda *_: False)
-    result = bertsmith.compress(tuned, table, out=tmp_path, max_drop=0)
+    monkeypatch.setattr(AccuracyConstraint, "accepts", lambda *_: False)
+    result = bertsmith.compress(tuned, table, out=tmp_path, method="prune", max_drop=0)
     assert (result.int8, result.agreement, result.after.bytes) == (False, 1, result.before.bytes)
     assert "stays whole" in caplog.text
 
 
 def test_compress_holds_out_unseen_rows_or_warns(tuned, bert, table, unseen_table, tmp_path, caplog):
+    (recipe := tmp_path / "recipe.yaml").write_text("rounds: [{steps: 1}]")
+
     def held_out(folder):
         return json.loads((folder / "bertsmith.json").read_text())["held_out"]["rows"]
 
-    bertsmith.compress(tuned, table, out=tmp_path / "same", seed=5, speedup=1, steps=1)
+    bertsmith.compress(tuned, table, out=tmp_path / "same", seed=5, recipe=recipe)
     assert held_out(tmp_path / "same") == held_out(tuned)
-    bertsmith.compress(tuned, unseen_table, out=tmp_path / "other", speedup=1, steps=1)
+    bertsmith.compress(tuned, unseen_table, out=tmp_path / "other", recipe=recipe)
     assert "may have been trained" not in caplog.text
-    bertsmith.compress(bert, table, out=tmp_path / "unknown", speedup=1, steps=1)
+    bertsmith.compress(bert, table, out=tmp_path / "unknown", recipe=recipe)
     assert "may have been trained" in caplog.text
 
 
@@ -170,7 +172,9 @@ def test_no_file_of_the_folder_holds_the_users_texts(tuned):
 def test_compress_remembers_the_columns_and_passes_over_unrelated_labels(bert, tmp_path):
     rows = [(*pair, "xy"[n % 2]) for n, pair in enumerate(tiny.pairs(40))]
     data = tiny.write_table(tmp_path / "pairs.csv", rows, ("question", "answer", "topic"))
-    result = bertsmith.compress(bert, data, out=tmp_path / "out", text=["question", "answer"], speedup=1)
+    result = bertsmith.compress(
+        bert, data, out=tmp_path / "out", method="prune", text=["question", "answer"], speedup=1
+    )
     assert result.after.metrics == {}
     expected = [each.score for each in bertsmith.load(tmp_path / "out").predict(tiny.pairs(40))]
     assert [each.score for each in bertsmith.predict(tmp_path / "out", data)] == pytest.approx(expected, abs=1e-3)
@@ -195,11 +199,7 @@ def test_the_home_folder_is_expanded(tuned, tmp_path, monkeypatch):
     assert (tmp_path / "served/model.onnx").exists()
 
 
-def test_an_interrupted_compression_leaves_the_tuned_model(encoder, table, tmp_path, monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr("bertsmith.api.build.compress", interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        bertsmith.build(table, out=tmp_path, model=encoder, steps=0)
+def test_an_interrupted_compression_leaves_the_tuned_model(encoder, table, tmp_path):
+    with faults.before(faults.STEP, 1, faults.interrupt), pytest.raises(KeyboardInterrupt):
+        bertsmith.build(table, out=tmp_path, method="prune", model=encoder, steps=0, compress_steps=8)
     assert bertsmith.evaluate(tmp_path, table).metrics["accuracy"] > 0.75

@@ -28,7 +28,7 @@ def test_a_row_gets_the_same_in_any_batch_and_any_vocabulary():
 
 
 def test_it_is_the_default_and_a_recipe_can_ask_for_it(tuned, table, tmp_path):
-    bertsmith.compress(tuned, table, out=tmp_path / "default", speedup=1.2, steps=2)
+    bertsmith.compress(tuned, table, out=tmp_path / "default", method="prune", max_drop=100, steps=2)
     assert yaml.safe_load((tmp_path / "default/recipe.yaml").read_text())["distillation"]["noise"] == 0.1
     losses = []
     for share in (0, 0.5):

@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 import torch
 
-from bertsmith.compression.prune import importance
+from bertsmith.compression.prune import importance, latency
 from bertsmith.compression.prune.calibration import calibration_batches, divide
 from bertsmith.compression.prune.importance import select, unit_scores
 from bertsmith.compression.prune.latency import LatencyTable
 from bertsmith.compression.prune.pruning import padded, refit, sliced
 from bertsmith.model.io.folder import open_model
 from bertsmith.model.packed import Packed
+from bertsmith.tasks.head import head_class
 from tests import tiny
 
 CPU = torch.device("cpu")
@@ -66,7 +67,7 @@ def test_scores_equal_squared_derivatives_of_gates_row_by_row(network, monkeypat
     monkeypatch.setattr(importance, "_direction", lambda _, logits, __: direction.expand_as(logits))
     batch = Packed.of(TOKENS, CPU)
     found, means = (
-        unit_scores(network, "classification", [batch], seed=0),
+        unit_scores(network, [batch], seed=0),
         importance._mean_activations(network, [batch]),
     )
 
@@ -83,11 +84,11 @@ def test_scores_equal_squared_derivatives_of_gates_row_by_row(network, monkeypat
 
 @pytest.mark.parametrize("task", ["classification", "tagging", "multilabel", "regression"])
 def test_random_directions_have_the_fisher_matrix_as_their_covariance(task):
-    logits = torch.tensor([4.0, 0.0, -2.0])
-    draws = importance._direction(task, logits.expand(200_000, 3), torch.Generator().manual_seed(0))
-    p, each = (logits / importance.TEMPERATURE).softmax(0), (logits / importance.TEMPERATURE).sigmoid()
+    logits, signs = torch.tensor([1.0, 0.0, -0.5]), torch.tensor(list(product([-1.0, 1.0], repeat=3)))
+    draws = head_class(task).fisher_noise(logits.expand_as(signs), signs)
+    p, each = logits.softmax(0), logits.sigmoid()
     fisher = {"multilabel": (each * (1 - each)).diag(), "regression": torch.eye(3)}.get(task, p.diag() - p.outer(p))
-    torch.testing.assert_close(draws.T.cov(), fisher, atol=0.007, rtol=0)
+    torch.testing.assert_close(draws.T.cov(correction=0), fisher)
 
 
 @pytest.mark.parametrize("share", [0, 0.1, 0.35, 0.8, 1])
@@ -106,11 +107,14 @@ def test_selection_is_the_best_of_all_sizes_within_the_time(share):
     assert kept(chosen) >= max(kept(sizes) for sizes in within if table.total(sizes) <= max(5, budget - 0.05))
 
 
-def test_the_latency_table_is_of_sublayers_alone(network):
-    table = LatencyTable.measure(network.spec, TOKENS)
-    assert [sizes for sizes, _ in table.curves] == [[0, 1, 4], [0, 16, 64]] * 2
-    bytes_per_neuron = 1e9 * np.diff(table.seconds(1, 6, np.array([16, 64])))[0] / 48
-    assert 2 * 32 + 8 <= bytes_per_neuron < 2 * 32 + 16  # two int8 vectors, a bias and a scale
+def test_the_latency_table_is_of_sublayers_alone_and_never_falls(network, monkeypatch):
+    # The emptied model, then one head and all, 16 neurons and all, twice over. Noise has spoilt the second half.
+    timings = [10, 11, 14, 12, 18, 9, 12, 13, 11]
+    monkeypatch.setattr(latency, "pass_seconds", lambda *_: timings)
+    sizes, seconds = zip(*LatencyTable.measure(network.spec, TOKENS).curves, strict=True)
+    assert sizes == ([0, 1, 4], [0, 16, 64]) * 2
+    np.testing.assert_allclose(seconds, [[0, 1, 4], [0, 2, 8], [0, 0, 2], [0, 3, 3]], atol=0.21)
+    assert (np.diff(seconds) > 0).all()
 
 
 def test_rows_for_comparison_are_not_calibrated_on():

@@ -84,7 +84,7 @@ def test_it_can_be_fine_tuned_and_compressed(notes, tmp_path):
     table = tiny.write_table(tmp_path / "labelled.csv", rows, ("pid", "NOTE_TEXT", "label"))
     bertsmith.finetune(table, out=tmp_path / "tuned", model=notes, steps=3)
     assert (words(tmp_path / "tuned") == words(notes)).all()
-    small = bertsmith.compress(tmp_path / "tuned", table, out=tmp_path / "small", speedup=1.5, steps=2)
+    small = bertsmith.compress(tmp_path / "tuned", table, out=tmp_path / "small", method="prune", max_drop=20, steps=2)
     assert small.after.bytes < small.before.bytes and small.after.metrics["accuracy"] > 0.7
 
 

@@ -245,7 +245,7 @@ def test_a_full_disk_is_explained_and_loses_no_checkpoint(run, assert_resumes, t
 def test_a_full_disk_is_one_message_and_status_1(run, capsys):
     flags = [str(word) for name, value in run.options.items() for word in (spelled(name), value)]
     with faults.small_disk() as fill, before("bertsmith.compression.benchmark.write_onnx", 6, fill):
-        status = faults.main(["build", str(run.data), *flags, "--max-drop", "100"])
+        status = faults.main(["build", str(run.data), *flags, "--method", "prune", "--max-drop", "100"])
     assert status == 1
     assert capsys.readouterr().err.splitlines()[-1] == (
         f"error: There is no room for model.onnx in {run.out} (File too large). Free some space there, or raise the "
@@ -254,7 +254,7 @@ def test_a_full_disk_is_one_message_and_status_1(run, capsys):
 
 
 def test_build_never_trains_twice(run, whole):
-    run.options |= {"max_drop": 100, "compress_steps": 0}
+    run.options |= {"method": "prune", "max_drop": 100, "compress_steps": 0}
     assert (
         run.in_a_process("bertsmith.compression.output.CompressedModel.write", 1, faults.kill, verb="build")[0]
         == -signal.SIGKILL

@@ -183,6 +183,13 @@ def test_a_gpu_equals_the_cpu(run):
 def test_build_on_a_gpu(table, tmp_path, family, precision):
     encoder = tiny.save(tmp_path / "encoder", family, kind=transformers.AutoModel)
     result = bertsmith.build(
-        table, out=tmp_path / "out", model=encoder, steps=120, lr=2e-3, device="cuda", precision=precision
+        table,
+        out=tmp_path / "out",
+        method="prune",
+        model=encoder,
+        steps=120,
+        lr=2e-3,
+        device="cuda",
+        precision=precision,
     )
     assert result.after.metrics["accuracy"] > 0.9
