@@ -4,6 +4,7 @@ import csv
 import json
 import logging
 import re
+import shutil
 from functools import partial
 
 import pytest
@@ -15,8 +16,6 @@ from bertsmith.pretraining.job import Pretraining
 from tests import faults, tiny
 from tests.pretraining import corpora
 from tests.report.reading import plot_texts, run_snippets, sections, table_rows
-
-pytestmark = pytest.mark.pages
 
 
 @pytest.fixture
@@ -91,10 +90,12 @@ def test_a_best_step_from_before_a_resumption_is(run, out, unseen_table, monkeyp
     assert result.metrics == bertsmith.evaluate(out, unseen_table).metrics
 
 
-def test_pretraining(table, out, tmp_path, monkeypatch):
+@pytest.mark.pages
+def test_pretraining(out, tmp_path, monkeypatch):
     encoder = corpora.save_model(tmp_path / "start", num_hidden_layers=1)
+    corpus = corpora.write(tmp_path / "corpus.txt", corpora.random_documents(0, count=40))
     scorings = calls(monkeypatch, Pretraining, "losses_on")
-    result = bertsmith.pretrain(table, out=out, model=encoder, steps=2, max_length=16, text="text")
+    result = bertsmith.pretrain(corpus, out=out, model=encoder, steps=2, max_length=16, sentences="lines")
     (pretraining, validation), *_ = scorings
     assert len(scorings) == 3  # the start, the last step, and the test part
     assert result.metrics == pretraining.losses_on(validation)
@@ -103,12 +104,12 @@ def test_pretraining(table, out, tmp_path, monkeypatch):
     )
     assert {"held-out loss", "mlm"} <= plot_texts(page(out))[0]
     assert card_scores(out) == pytest.approx(result.metrics, abs=1e-6)
-    tiny.write_table(out / "train.csv", tiny.rows(30))
-    monkeypatch.setattr("bertsmith.finetuning.pipeline.default_epochs", lambda *_: 1)
+    tiny.write_table(out / "train.csv", [(f"{topic} {n}", topic) for topic in corpora.TOPICS for n in corpora.COUNT])
     assert re.fullmatch(r"torch.Size\(\[1, \d+, 32]\)\n", run_snippets(out)[1])
     assert f"`{encoder.name}`" in (tmp_path / "tuned/README.md").read_text()  # handed on
 
 
+@pytest.mark.pages
 def test_compression_and_its_export(tuned, table, out, tmp_path):
     (tmp_path / "recipe.yaml").write_text("rounds: [{heads: [1, 0, 0], widths: [1, 0, 0], steps: 0}]")
     result = bertsmith.compress(tuned, table, out=out, recipe=tmp_path / "recipe.yaml", report_examples=True)
@@ -138,8 +139,12 @@ def test_the_base_is_handed_on_past_a_readme_of_the_user(run, out, encoder, tmp_
     assert f"a local folder, `{encoder.name}`" in (tmp_path / "next/README.md").read_text()
 
 
-def test_a_model_from_the_hub_is_the_base_and_random_weights_have_none(run, out, encoder, monkeypatch):
-    monkeypatch.setattr("bertsmith.inference.hub._download", lambda *_, **__: encoder)
+def test_a_model_from_the_hub_is_the_base_and_random_weights_have_none(run, out, encoder, tmp_path, monkeypatch):
+    cached, commit = tmp_path / "models--owner--name", "a" * 40
+    shutil.copytree(encoder, cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     run(model="owner/name")
     assert ModelCard.load(out / "README.md").data.base_model == "owner/name"
     run(model="owner/name", from_scratch=True, overwrite=True)

@@ -73,13 +73,17 @@ def test_check_embed_and_compress(tuned, unseen_table, tmp_path):
 
 def test_texts_are_a_corpus_and_resume(tmp_path):
     texts = [text for text, _ in tiny.rows(200, longest=20)]
-    file = tiny.write_table(tmp_path / "corpus.csv", zip(texts), header=["text"])
+    texts, others = texts[:160], texts[160:]
+    file, held_out = (
+        tiny.write_table(tmp_path / name, zip(rows), header=["text"])
+        for name, rows in (("corpus.csv", texts), ("eval.csv", others))
+    )
     options = {"size": "tiny", "steps": 3, "max_length": 16, "batch_size": 4, "out": tmp_path / "rows"}
-    bertsmith.pretrain(file, eval=file, **options | {"out": tmp_path / "file"})
+    bertsmith.pretrain(file, eval=held_out, **options | {"out": tmp_path / "file"})
     with faults.before(faults.STEP, 2, faults.interrupt), pytest.raises(KeyboardInterrupt):
-        bertsmith.pretrain(texts, eval=texts, **options)
+        bertsmith.pretrain(texts, eval=others, **options)
     with faults.before(faults.STEP, 2, faults.forbid):
-        bertsmith.pretrain(pd.Series(texts), eval=np.array(texts), **options)
+        bertsmith.pretrain(pd.Series(texts), eval=np.array(others), **options)
     assert weights(tmp_path / "rows") == weights(tmp_path / "file")
 
 

@@ -17,8 +17,8 @@ from bertsmith.compression.prune.pruning import refit, sliced
 from bertsmith.compression.recipe.schema import Match
 from bertsmith.data.tokens import tokenize
 from bertsmith.model.io.folder import open_model
-from bertsmith.model.network import Network
 from bertsmith.model.packed import Packed
+from bertsmith.pretraining.network import PretrainingNetwork
 from tests import tiny
 from tests.commands.test_compress import recipe
 from tests.commands.test_tasks import TASKS, sentences, write
@@ -130,12 +130,12 @@ def test_matched_scores_are_those_of_transformers(classifier):
 def test_pretraining_keeps_its_pooler_apart_from_the_language_head_and_folds_in_task_vectors(tmp_path):
     model = open_model(corpora.save_model(tmp_path / "start", "modernbert"))
     torch.manual_seed(0)
-    network, batch = Network(model, ["mlm", "rg"], tasks=1), Packed.of(tiny.random_tokens([9]), CPU)
+    network, batch = PretrainingNetwork(model, ["mlm", "rg"], tasks=1), Packed.of(tiny.random_tokens([9]), CPU)
     batch.ids.clamp_(max=len(corpora.WORDS) - 1)
     for weight in network.parameters():
         weight.detach().add_(0.1 * torch.randn_like(weight))
     network.into(model).save(tmp_path)
-    reloaded = Network(open_model(tmp_path), ["mlm", "rg"])
+    reloaded = PretrainingNetwork(open_model(tmp_path), ["mlm", "rg"])
     assert not reloaded.new
 
     hidden = network.encoder.embeddings(batch, network.task_vectors[0])

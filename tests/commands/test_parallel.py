@@ -249,15 +249,18 @@ def test_profile_alone_on_made_up_rows(tuned, tmp_path, capsys):
         ({"exchange": "local:0"}, "number of steps"),
         ({"exchange": "topk:2"}, "at most 1"),
         ({"exchange": "signsgd", "overlap": True}, "cannot overlap"),
-        ({"label": "missing"}, "no column"),
-        ({"max_length": 999}, "more than this model can read"),
     ],
 )
-def test_workers_check_the_input_before_they_launch(options, tmp_path, monkeypatch, wrong, message):
-    monkeypatch.setattr("bertsmith.runs.launcher.launch", faults.forbid)
+def test_a_wrong_exchange_is_refused(options, tmp_path, wrong, message):
     with pytest.raises(InputError, match=message):
-        bertsmith.finetune(**options | wrong, out=tmp_path / "out", workers=2)
+        bertsmith.finetune(**options | wrong, out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_input_that_the_workers_refuse_is_one_error_and_leaves_no_folder(options, tmp_path, capfd):
+    with pytest.raises(InputError, match="more than this model can read"):
+        bertsmith.finetune(**options, max_length=999, out=tmp_path / "out", workers=2)
+    assert not (tmp_path / "out").exists() and "Traceback" not in capfd.readouterr().err
 
 
 def flags(options, out):

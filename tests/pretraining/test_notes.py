@@ -9,6 +9,7 @@ import torch
 import transformers
 
 import bertsmith
+from bertsmith.model.encoder import Encoder
 from bertsmith.model.io.folder import open_model
 from bertsmith.training.weights import WORDS
 from tests import tiny
@@ -125,7 +126,8 @@ def test_a_projection_that_was_trained_jointly_is_saved(notes, given, tmp_path):
 @pytest.mark.parametrize("pooling", ["mean", "first"])
 def test_the_call_equals_transformers_on_the_same_masks(masked_lm, pooling):
     encoder, seen = bertsmith.TextEncoder(masked_lm, pooling=pooling, mask_share=1).eval(), []
-    encoder._network.encoder.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].ids))
+    (inner,) = (module for module in encoder.modules() if isinstance(module, Encoder))
+    inner.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].ids))
     loss, embeddings = encoder(["the cat one two three ."])
     labels = transformers.AutoTokenizer.from_pretrained(masked_lm)(
         "the cat one two three .", return_tensors="pt"

@@ -102,7 +102,7 @@ def test_a_resumed_run_sends_its_whole_log_to_each_tracker_and_nothing_private(
 
 def test_build_is_one_curve_and_overwrite_removes_it(encoder, table, tmp_path):
     out, options = tmp_path / "out", {"model": encoder, "steps": 12, "lr": 2e-3}
-    bertsmith.build(table, out=out, **options, max_drop=100, compress_steps=6, track="tensorboard")
+    bertsmith.build(table, out=out, **options, method="prune", max_drop=100, compress_steps=6, track="tensorboard")
     assert any(name == "round" for name, _ in logged(out))
     check_curves(events(out), out)
     (out / "tensorboard/notes.txt").touch()

@@ -277,7 +277,7 @@ def test_build_never_trains_twice(run, whole):
 
 def test_minutes_are_turned_into_steps_once(run):
     timed = {"steps": None, "minutes": 1, "save_every": None}
-    with mock.patch("bertsmith.training.plan._length", side_effect=[9, 5]):
+    with mock.patch("bertsmith.training.plan.step_seconds", side_effect=[60 / 9, 60 / 5]):
         run.crashing(3, **timed)
         assert run(**timed).steps == 9
 

@@ -18,7 +18,7 @@ def test_loss_scaling_changes_nothing_and_an_overflow_skips_its_step():
             optimizer.backward(factor * network(x).square().mean())
             optimizer.step(0.1)
     torch.testing.assert_close(scaled.state_dict(), plain.state_dict())
-    assert optimizer._scale == 2**15
+    assert optimizer.scale == 2**15
 
 
 @pytest.mark.parametrize(("ours", "theirs"), [("linear",) * 2, ("cosine",) * 2, ("constant", "constant_with_warmup")])
@@ -60,4 +60,4 @@ def test_the_loss_scale_is_restored_only_where_the_loss_is_scaled():
     for optimizer in (scaled, plain):
         optimizer.load_state_dict(first.state_dict())
     torch.testing.assert_close(scaled.state_dict(), first.state_dict(), atol=0, rtol=0)
-    assert (scaled._scale, plain._scale) == (2**15, 1)
+    assert (scaled.scale, plain.scale) == (2**15, 1)
