@@ -104,7 +104,7 @@ def test_pretraining(out, tmp_path, monkeypatch):
     )
     assert {"held-out loss", "mlm"} <= plot_texts(page(out))[0]
     assert card_scores(out) == pytest.approx(result.metrics, abs=1e-6)
-    tiny.write_table(out / "train.csv", [(f"{topic} {n}", topic) for topic in corpora.TOPICS for n in corpora.COUNT])
+    tiny.write_table(out / "train.csv", corpora.rows(24))
     assert re.fullmatch(r"torch.Size\(\[1, \d+, 32]\)\n", run_snippets(out)[1])
     assert f"`{encoder.name}`" in (tmp_path / "tuned/README.md").read_text()  # handed on
 

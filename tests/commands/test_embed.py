@@ -15,9 +15,7 @@ import torch
 import transformers
 
 import bertsmith
-from bertsmith import InputError
-from bertsmith.api import embed as command
-from bertsmith.api.embed import embed
+from bertsmith import InputError, embed
 from tests import tiny
 
 TEXTS = [text for text, _ in tiny.rows(100, longest=30)] + ["", "cat"]
@@ -86,7 +84,7 @@ def test_a_tagger_embeds_lists_of_words(tmp_path):
 
 def test_standard_input_with_progress_and_one_warning_of_cuts(encoder, tmp_path, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "bertsmith")
-    monkeypatch.setattr(command, "SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr("bertsmith.api.embed.SECONDS_BETWEEN_LINES", 0)
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"cat dog fox\ncat dog\n" * 20)))
     embed(encoder, "-", out=tmp_path / "a.npy", max_length=4)
     assert np.load(tmp_path / "a.npy") == expected(encoder, [("cat dog",)] * 40)

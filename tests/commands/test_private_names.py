@@ -17,7 +17,7 @@ def home(tmp_path):
     home = tmp_path / "annabel"
     home.mkdir()
     for seed, name in enumerate(("patients", "clinic_one", "clinic_two", "clinic_three")):
-        tiny.write_table(home / f"{name}.csv", tiny.rows(60, seed))
+        tiny.write_table(home / f"{name}.csv", corpora.rows(60, seed))
     return home
 
 

@@ -100,11 +100,12 @@ def test_the_old_model_answers_until_an_interrupted_run_has_resumed(verb, out, o
     caplog.set_level(logging.INFO, "bertsmith")
     (tmp_path / "recipe.yaml").write_text("rounds: [{heads: [2, 2, 2], steps: 3}]")
     start = corpora.save_model(tmp_path / "start", num_hidden_layers=1) if verb == "pretrain" else other
+    corpus = corpora.write(tmp_path / "corpus.txt", corpora.random_documents(0, count=40))
     arguments, options = {
         "finetune": ([table], {"model": start, "steps": 3}),
         "build": ([table], QUICK_BUILD | {"model": start, "steps": 3}),
         "compress": ([tuned, table], {"recipe": tmp_path / "recipe.yaml"}),
-        "pretrain": ([table], {"model": start, "steps": 3, "max_length": 16, "text": "text"}),
+        "pretrain": ([corpus], {"model": start, "steps": 3, "max_length": 16, "sentences": "lines"}),
     }[verb]
     run, before = getattr(bertsmith, verb), contents(out)
     with faults.before(faults.STEP, 2, faults.interrupt), pytest.raises(KeyboardInterrupt, match="without --overwrite"):

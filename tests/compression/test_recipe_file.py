@@ -24,7 +24,6 @@ from bertsmith.compression.recipe.schema import (
     UnitPruning,
     WeightQuantization,
 )
-from bertsmith.inference.hub import RECIPE_FILE
 
 quick = settings(
     max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -126,8 +125,8 @@ training: {lr: 0.0001, steps: 10}
 
 
 def test_a_recipe_is_written_without_its_defaults(tmp_path):
-    write_recipe(tmp_path / RECIPE_FILE, WHOLE)
-    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [(RECIPE_FILE, WHOLE_TEXT)]
+    write_recipe(tmp_path / "recipe.yaml", WHOLE)
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("recipe.yaml", WHOLE_TEXT)]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -143,9 +142,9 @@ def test_a_recipe_may_be_toml(read):
 
 
 def test_a_stored_recipe_is_written_as_it_was(tmp_path):
-    stored = Path(__file__).parents[1] / "stored/0.1.0/packed" / RECIPE_FILE
-    write_recipe(tmp_path / RECIPE_FILE, read_recipe(stored))
-    assert (tmp_path / RECIPE_FILE).read_text() == stored.read_text()
+    stored = Path(__file__).parents[1] / "stored/0.1.0/packed" / "recipe.yaml"
+    write_recipe(tmp_path / "recipe.yaml", read_recipe(stored))
+    assert (tmp_path / "recipe.yaml").read_text() == stored.read_text()
 
 
 def test_what_people_type(read):
@@ -410,8 +409,8 @@ recipes = st.builds(
 @quick
 @given(recipe=recipes)
 def test_what_is_written_reads_back(tmp_path, recipe):
-    write_recipe(tmp_path / RECIPE_FILE, recipe)
-    assert read_recipe(tmp_path / RECIPE_FILE) == recipe
+    write_recipe(tmp_path / "recipe.yaml", recipe)
+    assert read_recipe(tmp_path / "recipe.yaml") == recipe
 
 
 def slots(value):
@@ -461,8 +460,8 @@ def test_published_configs(tmp_path, name, layers, bits_and_groups, activations,
     assert [rule.bits for rule in recipe.activation_quantization] == [8] * activations
     assert recipe.sparse_pruning == recipe.row_pruning == recipe.head_pruning == ()
     assert recipe.training == {"batch_size": 32, "clip": 1.0, "precision": precision}
-    write_recipe(tmp_path / RECIPE_FILE, recipe)
-    assert read_recipe(tmp_path / RECIPE_FILE) == recipe
+    write_recipe(tmp_path / "recipe.yaml", recipe)
+    assert read_recipe(tmp_path / "recipe.yaml") == recipe
 
 
 @needs_data

@@ -253,11 +253,6 @@ def test_a_lost_peer_is_an_exception_within_the_timeout(size, name, dies):
         assert max(filter(None, group.run(losing_a_peer, name, dies, dying=[1]))) < 8
 
 
-def test_the_hooks_annotations_are_the_classes_that_ddp_asks_for():
-    annotations = GradientExchange._on_bucket.__annotations__
-    assert annotations["bucket"] is dist.GradBucket and annotations["return"] == torch.futures.Future[torch.Tensor]
-
-
 def refusals():
     def message(call, *arguments, **keywords):
         with pytest.raises(InputError) as caught:

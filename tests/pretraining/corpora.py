@@ -67,6 +67,12 @@ def random_documents(seed, count=12, most_sentences=9, longest=12):
     ]
 
 
+def rows(count, seed=0):
+    """Labelled rows that this tokenizer can read."""
+    rng, labels = np.random.default_rng(seed), [TOPICS[n % len(TOPICS)] for n in range(count)]
+    return [(" ".join([label, *rng.choice(COUNT, 4)]), label) for label in labels]
+
+
 def sampler(folder, documents, length=24):
     options = CorpusOptions(sentences="lines")
     store = open_store(Corpus.of([write(folder / "corpus.txt", documents)], options), tokenizer(), folder / "stores")

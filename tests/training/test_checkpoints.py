@@ -1,6 +1,7 @@
 import errno
 import json
 import logging
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -19,8 +20,6 @@ from bertsmith.training import checkpoints
 from bertsmith.training.checkpoint_file import DamagedError, read_checkpoint, write_checkpoint
 from tests import faults, tiny
 from tests.faults import SAVE, STEP, before, crash, forbid
-
-pytestmark = pytest.mark.pages  # a resumed run must draw the same one
 
 # Checkpoints fall between the points of the log, and evaluations between the checkpoints.
 OPTIONS = {"steps": 24, "save_every": 4, "eval_every": 7, "dropout": 0.2, "lr": 1e-3, "batch_size": 8, "device": "cpu"}
@@ -48,8 +47,11 @@ class Run:
     def checkpoint(self, step):
         return checkpoints.saved_checkpoints(self.out)[step]
 
-    def files(self):
-        return {file.name: file.name == "run.json" or file.read_bytes() for file in self.out.iterdir()}
+    def files(self, plots=False):
+        files = {file.name: file.name == "run.json" or file.read_bytes() for file in self.out.iterdir()}
+        if "report.html" in files and not plots:
+            files["report.html"] = re.sub(b"(?s)<svg.*?</svg>", b"", files["report.html"])
+        return files
 
 
 def untimed(result):
@@ -138,6 +140,14 @@ def test_ctrl_c_saves_unless_it_comes_twice(run, assert_resumes, step, signals, 
         run(overwrite=True)
     assert handlers == [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
     assert_resumes(saved)
+
+
+@pytest.mark.pages
+def test_a_resumed_run_draws_the_same_plots(run, inputs, tmp_path):
+    (whole := Run(*inputs, tmp_path / "whole"))()
+    run.crashing(10)
+    run()
+    assert run.files(plots=True) == whole.files(plots=True) != whole.files()
 
 
 def test_a_thread_can_train(run, whole):
