@@ -111,10 +111,12 @@ def test_any_student_learns_from_text_alone(tuned, narrow, unseen_table, tmp_pat
     assert (out / "recipe.yaml").read_text().startswith("# Give the same --student with it.")
 
 
-def test_every_match_trains_through_its_projection(tuned, narrow, table, tmp_path):
+def test_every_match_trains_through_its_projection(tuned, narrow, few, tmp_path):
+    """Each step has all rows: a cross-entropy's floor would change with the rows' lengths."""
     names = ["hidden_mse", "cosine", "pkd", "fsp", "nst", "attention_mse_pooled", "attention_ce_pooled"]
     given = recipe(tmp_path, distillation={"matches": [{"teacher": 3, "student": 2, "loss": name} for name in names]})
-    bertsmith.compress(tuned, table, out=tmp_path / "out", student=narrow[0], recipe=given, steps=40, lr=4e-3)
+    options = {"student": narrow[0], "recipe": given, "eval": few, "batch_size": 1000, "steps": 40, "lr": 4e-3}
+    bertsmith.compress(tuned, few, out=tmp_path / "out", **options)
     first, *_, last = lines(tmp_path / "out")
     assert [name for name in names if not last[f"loss/{name}"] < first[f"loss/{name}"]] == []
 

@@ -178,6 +178,8 @@ def test_steps_in_several_passes_equal_a_plain_loop_on_transformers_own_loss(tas
         bertsmith.finetune(data, out=tmp_path / str(steps), model=encoder, steps=steps, **plain)
 
     model = TAGGER.from_pretrained(tmp_path / "0") if task == "tagging" else tiny.oracle(tmp_path / "0")
+    if task == "multilabel":  # a saved head's bias also holds the tuned threshold, which is one for all labels
+        model.classifier.bias.data.zero_()
     inputs, ids = tiny.oracle_inputs(encoder, [(" ".join(row),) for row in rows]), model.config.label2id
     width = inputs["input_ids"].shape[1]
     targets = {
@@ -191,7 +193,10 @@ def test_steps_in_several_passes_equal_a_plain_loop_on_transformers_own_loss(tas
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
         optimizer.zero_grad()
-    for name, weight in load_file(tmp_path / "6/model.safetensors").items():
+    weights = load_file(tmp_path / "6/model.safetensors")
+    if task == "multilabel":
+        weights["classifier.bias"] -= (weights["classifier.bias"] - model.classifier.bias.data).mean()
+    for name, weight in weights.items():
         if "key.bias" not in name:  # its gradient is rounding noise
             torch.testing.assert_close(weight, model.state_dict()[name], atol=5e-5, rtol=0)
 
@@ -236,10 +241,10 @@ def test_numbered_tags_are_refused_without_their_names(trained, encoder, tmp_pat
 
 
 def test_a_tagger_of_characters_reads_raw_text_by_character(encoder, tmp_path):
-    (tmp_path / "a.bio").write_text(
+    (data := tmp_path / "a.bio").write_text(
         "".join(f"a\tB-X\n{other}\tO\n\n" for other in "中国人民1234567890"), encoding="utf-8"
     )
-    bertsmith.finetune(tmp_path / "a.bio", out=tmp_path / "out", model=encoder, steps=40, lr=3e-3)
+    bertsmith.finetune(data, out=tmp_path / "out", model=encoder, eval=data, steps=40, lr=3e-3)
     assert [(each.start, each.end) for each in bertsmith.load(tmp_path / "out").predict("a1")[0].entities] == [(0, 1)]
 
 
@@ -305,7 +310,7 @@ def test_a_byte_level_tagger_ships_the_tokens_that_it_was_trained_on(tmp_path):
     vocabulary = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", "a", "b", "Ġ"]
     start = tiny.save(tmp_path / "start", "roberta", transformers.AutoModel)
     transformers.RobertaTokenizer({token: n for n, token in enumerate(vocabulary)}, []).save_pretrained(start)
-    (tmp_path / "a.bio").write_text("".join(f"a\tB-X\n{'b' * n}\tO\n\n" for n in range(1, 12)))
+    (data := tmp_path / "a.bio").write_text("".join(f"a\tB-X\n{'b' * n}\tO\n\n" for n in range(1, 12)))
     bertsmith.finetune(tmp_path / "a.bio", out=tmp_path / "out", model=start, steps=0)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
     assert tokenizer(["a", "b"], is_split_into_words=True).tokens() == ["<s>", "Ġ", "a", "Ġ", "b", "</s>"]
