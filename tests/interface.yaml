@@ -1,22 +1,24 @@
 # What users may rely on. `python -m tests.interface` adds what is new; nothing that was released may go.
 # 1:name is the first positional argument, ! marks a required one, and = a choice.
 Breakdown: backward_ms communicate_ms decode_ms encode_ms forward_ms optimizer_ms
-BuildResult: after agreement before candidates compressed drop_interval drop_metric finetune heads int8
-  layers metrics_after_cleaning metrics_before_cleaning original speedup steps target_met train_seconds
-  widths
+BuildResult: after agreement all_deferred_per_second baseline before candidates cascade_curve compressed
+  deferred drop_interval drop_metric finetune heads int8 layers method metrics_after_cleaning metrics_before_cleaning
+  original rare_classes speedup steps target_met test_drop_interval train_seconds widths
 Candidate: accepted name score speedup steps
+CascadePoint: deferred score speedup
 CheckResult: conflicts duplicates examples label_column labels left_out overlap share_too_long task text_columns
   tokens values warnings
-CompressResult: after agreement before candidates compressed drop_interval drop_metric heads int8 layers
-  metrics_after_cleaning metrics_before_cleaning original speedup steps target_met train_seconds widths
+CompressResult: after agreement all_deferred_per_second baseline before candidates cascade_curve compressed
+  deferred drop_interval drop_metric heads int8 layers method metrics_after_cleaning metrics_before_cleaning
+  original rare_classes speedup steps target_met test_drop_interval train_seconds widths
 EmbedResult: dimensions examples pooling
 EntitiesPrediction: entities
 Entity: end label score start text
-EvaluateResult: backend examples metrics
+EvaluateResult: backend beats_constant examples metrics positive_label trained_on unseen_metrics
 ExchangeTiming: break_even_mbit breakdown bytes_per_step name overlap predicted_step_ms step_ms
 ExportResult: bytes format relative_error
-FinetuneResult: best_step examples_per_second exchange metrics metrics_by_file processes steps test_metrics
-  tokens_per_second train_seconds
+FinetuneResult: beats_constant best_step examples_per_second exchange metrics metrics_by_file positive_label
+  processes steps test_metrics tokens_per_second train_seconds
 Forecast: bandwidth_mbit processes step_ms
 GradientExchange: close last_step load_state_dict state_dict
 GradientExchange.__init__: 1:model! 2:name loss_scale overlap seed timeout
@@ -24,12 +26,14 @@ GradientExchange.close: ''
 GradientExchange.load_state_dict: 1:state!
 GradientExchange.state_dict: ''
 LabelsPrediction: labels scores
-Measurement: bytes examples_per_second latency_ms metrics metrics_by_file test_metrics
+LinearBaseline: score test_score texts_per_second
+Measurement: beats_constant bytes examples_per_second latency_ms metrics metrics_by_file positive_label
+  test_metrics texts_per_second
 Prediction: label score
 Predictor: labels predict task
 Predictor.predict: 1:texts!
-PretrainResult: best_step examples_per_second exchange metrics metrics_by_file processes steps test_metrics
-  tokens tokens_by_objective tokens_per_second train_seconds unigram_entropy
+PretrainResult: beats_constant best_step examples_per_second exchange metrics metrics_by_file positive_label
+  processes steps test_metrics tokens tokens_by_objective tokens_per_second train_seconds unigram_entropy
 ProfileResult: bandwidth_mbit batch_size device exchanges forecasts latency_ms model parameters processes
   reason recommended recommended_overlap tokens_per_step
 Shape: bits density heads hidden_size vocab_size weights_bytes widths
@@ -46,20 +50,20 @@ bertsmith: BuildResult CheckResult CompressResult EmbedResult EntitiesPrediction
 bertsmith build: --accumulate --batch-size --bucket-mb --classes --clip --compile --compress-minutes --compress-steps
   --config --device --distill --dropout --encoding --epochs --eval --eval-every --exchange --freeze --from-scratch
   --head-init --help --json --label --label-smoothing --layer-decay --layout --lr --max-drop --max-length
-  --minutes --model --new-head --no-bias-correction --no-header --no-overlap --out --overlap --overwrite
-  --patience --precision --processor --recipe --report-examples --save-every --schedule --seed --separator
-  --speedup --split-text --steps --student --task --teacher --temperature --test --text --timeout --track
-  --unlabelled --upload --vocab-size --warmup --weight-decay --workers -h 1:data
+  --method --minutes --model --new-head --no-bias-correction --no-header --no-overlap --out --overlap
+  --overwrite --patience --precision --processor --recipe --report-examples --save-every --schedule --seed
+  --separator --speedup --split-text --steps --student --task --teacher --temperature --test --text --timeout
+  --track --unlabelled --upload --vocab-size --warmup --weight-decay --workers -h 1:data
 bertsmith check: --classes --config --encoding --eval --help --json --label --layout --max-length --model
   --no-header --seed --separator --split-text --task --test --text -h 1:data
 bertsmith compress: --accumulate --batch-size --bucket-mb --classes --clip --compile --config --device
   --distill --dropout --encoding --epochs --eval --eval-every --exchange --help --json --label --layer-decay
-  --layout --lr --max-drop --max-length --minutes --no-bias-correction --no-header --no-overlap --out
-  --overlap --overwrite --patience --precision --processor --recipe --report-examples --save-every --schedule
-  --seed --separator --speedup --steps --student --task --teacher --temperature --test --text --timeout
-  --track --unlabelled --upload --vocab-size --warmup --weight-decay --workers -h 1:model 2:data
+  --layout --lr --max-drop --max-length --method --minutes --no-bias-correction --no-header --no-overlap
+  --out --overlap --overwrite --patience --precision --processor --recipe --report-examples --save-every
+  --schedule --seed --separator --speedup --steps --student --task --teacher --temperature --test --text
+  --timeout --track --unlabelled --upload --vocab-size --warmup --weight-decay --workers -h 1:model 2:data
 bertsmith embed: --config --device --encoding --help --json --max-length --no-header --out --overwrite
-  --pooling --text -h 1:model 2:data
+  --pooling --prompt --prompt-name --text -h 1:model 2:data
 bertsmith evaluate: --backend --classes --config --device --encoding --help --json --label --layout --max-length
   --no-header --separator --task --text -h 1:model 2:data
 bertsmith export: --config --format --help --int8 --json --out --overwrite --processor --upload -h 1:model
@@ -84,7 +88,7 @@ bertsmith profile: --accumulate --batch-size --bucket-mb --classes --config --de
   --overwrite --precision --rounds --separator --steps --task --text --timeout --upload --workers -h 1:data
 build: 1:data! accumulate batch_size bucket_mb classes clip compile compress_minutes compress_steps config
   device distill dropout encoding epochs eval eval_every exchange freeze from_scratch head_init label
-  label_smoothing layer_decay layout lr max_drop max_length minutes model new_head no_bias_correction
+  label_smoothing layer_decay layout lr max_drop max_length method minutes model new_head no_bias_correction
   no_header out! overlap overwrite patience precision processor recipe report_examples save_every schedule
   seed separator speedup split_text steps student task teacher temperature test text timeout track unlabelled
   upload vocab_size warmup weight_decay workers
@@ -94,18 +98,19 @@ choices: backend=onnx backend=torch distill=full distill=hidden distill=layerwis
   documents=auto documents=blocks documents=files documents=lines format=onnx format=transformers head_init=probe
   head_init=random layout=ag-news layout=ag-news-pair layout=cola layout=dbpedia layout=imdb layout=mnli
   layout=mrpc layout=qnli layout=qqp layout=rte layout=sogou layout=sst2 layout=stsb layout=trec layout=yahoo
-  layout=yelp mask_unit=span mask_unit=token mask_unit=word pooling=first pooling=mean pooling=projection
-  precision=auto precision=bf16 precision=fp16 precision=fp32 processor=any processor=vnni schedule=constant
-  schedule=cosine schedule=exponential schedule=linear schedule=wsd sentences=lines sentences=split size=base
-  size=medium size=mini size=notes size=small size=tiny task=classification task=multilabel task=regression
-  task=tagging task_schedule=alternating task_schedule=continual task_schedule=incremental task_schedule=sum
-  track=comet track=mlflow track=tensorboard
+  layout=yelp mask_unit=span mask_unit=token mask_unit=word method=auto method=cascade method=prune method=student
+  pooling=first pooling=mean pooling=projection precision=auto precision=bf16 precision=fp16 precision=fp32
+  processor=any processor=vnni schedule=constant schedule=cosine schedule=exponential schedule=linear
+  schedule=wsd sentences=lines sentences=split size=base size=medium size=mini size=notes size=small size=tiny
+  task=classification task=multilabel task=regression task=tagging task_schedule=alternating task_schedule=continual
+  task_schedule=incremental task_schedule=sum track=comet track=mlflow track=tensorboard
 compress: 1:model! 2:data! accumulate batch_size bucket_mb classes clip compile config device distill
-  dropout encoding epochs eval eval_every exchange label layer_decay layout lr max_drop max_length minutes
-  no_bias_correction no_header out! overlap overwrite patience precision processor recipe report_examples
+  dropout encoding epochs eval eval_every exchange label layer_decay layout lr max_drop max_length method
+  minutes no_bias_correction no_header out! overlap overwrite patience precision processor recipe report_examples
   save_every schedule seed separator speedup steps student task teacher temperature test text timeout
   track unlabelled upload vocab_size warmup weight_decay workers
-embed: 1:model! 2:data! config device encoding max_length no_header out! overwrite pooling text
+embed: 1:model! 2:data! config device encoding max_length no_header out! overwrite pooling prompt prompt_name
+  text
 evaluate: 1:model! 2:data! backend classes config device encoding label layout max_length no_header separator
   task text
 export: 1:model! config format int8 out! overwrite processor upload

@@ -21,7 +21,7 @@ def test_the_wheel_holds_every_file_of_the_package_and_the_command(tmp_path):
     build = "from setuptools import build_meta; build_meta.build_wheel('dist')"
     subprocess.run([sys.executable, "-c", build], cwd=tmp_path, check=True)
     expected = {path.relative_to(package.parent).as_posix() for path in package.rglob("[!.]*") if path.is_file()}
-    assert expected > {"bertsmith/py.typed", "bertsmith/report/page.html.jinja"}
+    assert expected > {"bertsmith/py.typed", "bertsmith/report/templates/page.html.jinja"}
     with zipfile.ZipFile(*tmp_path.glob("dist/*.whl")) as wheel:
         assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected
         (entry_points,) = (name for name in wheel.namelist() if name.endswith("entry_points.txt"))
