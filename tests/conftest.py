@@ -43,8 +43,8 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def quick_plots(request, monkeypatch):
     """Skip matplotlib's rendering, which takes longer than most tiny runs. Plots are still built, and pages filled."""
-    if not request.node.get_closest_marker("pages"):
-        monkeypatch.setattr(Figure, "savefig", lambda _, file, **__: file.write("<svg></svg>"))
+    if not request.node.get_closest_marker("pages") and request.path.parent.name != "report":
+        monkeypatch.setattr(Figure, "savefig", lambda _, file, **__: file.write("<svg></svg>\n"))
 
 
 @pytest.fixture(scope="session", params=tiny.FAMILIES)

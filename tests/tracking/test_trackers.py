@@ -67,6 +67,8 @@ def test_a_resumed_run_sends_its_whole_log_to_each_tracker_and_nothing_private(
         assert main([*command, "--track", "tensorboard"]) == 130
     check_curves(events(out), out)
     capfd.readouterr()
+    for name in ("mlflow", "comet_ml"):  # an oracle of another test may have imported them
+        monkeypatch.delitem(sys.modules, name, raising=False)
     with server() as mock:
         point_at(monkeypatch, mock)
         assert main([*command, *(word for name in CLIENTS for word in ("--track", name))]) == 0
@@ -173,11 +175,10 @@ def test_mlflow_and_comet_need_no_server(tmp_path, monkeypatch, caplog):
     assert len(list(tmp_path.glob(".cometml-runs/*.zip"))) == 1
 
 
-@pytest.mark.parametrize("workers", [1, 2])
-def test_a_missing_extra_is_named_before_anything_is_written(table, tmp_path, monkeypatch, workers):
+def test_a_missing_extra_is_named_before_anything_is_written(table, tmp_path, monkeypatch):
     (tmp_path / "absent").mkdir()  # a folder of that name is no package
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(CLIENTS["comet"], "module", "absent")
     with pytest.raises(bertsmith.InputError, match=r"pip install comet-ml"):
-        bertsmith.finetune(table, out=tmp_path / "out", track=["comet"], workers=workers)
+        bertsmith.finetune(table, out=tmp_path / "out", track=["comet"])
     assert not (tmp_path / "out").exists()

@@ -301,7 +301,7 @@ def test_a_length_without_end_takes_no_memory(run):
 def test_patience_counts_evaluations_without_a_better_score_across_a_resume(run, caplog):
     scores = iter([0.5, 0.4, 0.6, 0.6, 0.5, 0.6])
     options = {"patience": 3, "eval_every": 2, "head_init": "random"}
-    with job_with(evaluate=lambda: {"score": next(scores)}):
+    with job_with(evaluate=lambda: {"score": next(scores)}, score=lambda metrics: metrics["score"]):
         run.crashing(9, **options)
         result = run(**options)
     assert (result.steps, result.best_step) == (12, 12)

@@ -112,7 +112,7 @@ def test_the_best_weights_are_kept(run, monkeypatch):
     steady = {"schedule": "constant", "warmup": 0, "weight_decay": 0.5}
     _, after_four = run("four", steps=4, **steady)
     scores = iter([0.5, 0.9, 0.7, 0.8, 0.9])
-    monkeypatch.setattr(Classification, "metrics", lambda *_: {"accuracy": next(scores)})
+    monkeypatch.setattr(Classification, "validation_score", lambda *_: next(scores))
     result, kept = run("eight", steps=8, eval_every=2, **steady)
     assert (result.steps, result.best_step) == (8, 4)
     torch.testing.assert_close(kept, after_four, atol=0, rtol=0)
