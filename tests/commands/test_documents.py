@@ -74,7 +74,7 @@ def test_the_worst_mistakes_are_quoted_with_their_lines(run, out, table, unseen_
 
 
 def test_the_kept_weights_are_not_scored_again(run, out, unseen_table, monkeypatch):
-    scorings = calls(monkeypatch, Evaluator, "_answer")
+    scorings = calls(monkeypatch, Evaluator, "_predict")
     result = run(steps=6, eval_every=1, lr=0.05, warmup=1, head_init="random", eval=unseen_table)
     assert 0 < result.best_step < len(scorings) == 6
     assert result.metrics == bertsmith.evaluate(out, unseen_table).metrics
@@ -84,7 +84,7 @@ def test_a_best_step_from_before_a_resumption_is(run, out, unseen_table, monkeyp
     options = {"steps": 6, "eval_every": 1, "lr": 0.05, "warmup": 1, "head_init": "random", "eval": unseen_table}
     with faults.before(faults.STEP, 6, faults.crash), pytest.raises(SystemError):
         run(save_every=1, **options)
-    scorings = calls(monkeypatch, Evaluator, "_answer")
+    scorings = calls(monkeypatch, Evaluator, "_predict")
     result = run(**options)
     assert result.best_step < 6 and len(scorings) == 2
     assert result.metrics == bertsmith.evaluate(out, unseen_table).metrics
@@ -94,7 +94,7 @@ def test_a_best_step_from_before_a_resumption_is(run, out, unseen_table, monkeyp
 def test_pretraining(out, tmp_path, monkeypatch):
     encoder = corpora.save_model(tmp_path / "start", num_hidden_layers=1)
     corpus = corpora.write(tmp_path / "corpus.txt", corpora.random_documents(0, count=40))
-    scorings = calls(monkeypatch, Pretraining, "losses_on")
+    scorings = calls(monkeypatch, Pretraining, "evaluate_losses")
     result = bertsmith.pretrain(corpus, out=out, model=encoder, steps=2, max_length=16, sentences="lines")
     (pretraining, validation), *_ = scorings
     assert len(scorings) == 3  # the start, the last step, and the test part

@@ -11,7 +11,7 @@ from sklearn.ensemble import RandomForestClassifier
 
 from bertsmith.pretraining.corpus.passages import PAIRS
 from bertsmith.pretraining.corpus.store import WORD_START
-from bertsmith.pretraining.objectives.batches import labelled
+from bertsmith.pretraining.objectives.batches import label_examples
 from bertsmith.pretraining.objectives.edits import FOREIGN, ORDERS, Masking
 from tests.pretraining import corpora
 from tests.pretraining.corpora import WORDS
@@ -41,14 +41,14 @@ def documents_of(store, inputs):
 
 def segments_of(examples):
     """By row, the sources of each segment."""
-    parts = np.split(examples.text.inputs, examples.text.lengths.ravel().cumsum()[:-1])
+    parts = np.split(examples.text.sources, examples.text.lengths.ravel().cumsum()[:-1])
     width = examples.text.lengths.shape[1]
     return [parts[at : at + width] for at in range(0, len(parts), width)]
 
 
 def test_token_labels_equal_values_worked_out_by_hand(tmp_path):
     names = ["tf", "tf_idf", "wlen", "cap"]
-    rows = labelled(corpora.sampler(tmp_path, BY_HAND).examples(names, np.array([0]), 1, None), names)
+    rows = label_examples(corpora.sampler(tmp_path, BY_HAND).examples(names, np.array([0]), 1, None), names)
     assert " ".join(WORDS[each] for each in rows.tokens.ids) == "[CLS] play ##ing the cat the cat the [SEP]"
     scores = np.array([math.log(2), math.log(4), 0, 2 * math.log(4), 0, 2 * math.log(4), 0])
     expected = {
@@ -62,7 +62,7 @@ def test_token_labels_equal_values_worked_out_by_hand(tmp_path):
 
 
 def test_equal_counts_give_a_target_of_zero(tmp_path):
-    rows = labelled(corpora.sampler(tmp_path, BY_HAND).examples(["tf"], np.array([1]), 1, None), ["tf"])
+    rows = label_examples(corpora.sampler(tmp_path, BY_HAND).examples(["tf"], np.array([1]), 1, None), ["tf"])
     assert rows.labels["tf"][1:-1].tolist() == [0, 0]
 
 
@@ -88,13 +88,13 @@ def test_labels_stay_with_their_tokens_under_any_mix_of_edits(mixed, edits, shap
     tasks, store = ["tf", "wlen", "cap", *edits, *shape], mixed.passages.part.store
     sampler = replace(mixed, masking=Masking(unit=unit))
     examples = draw(sampler, tasks, 32, seed)
-    text, tokens, labels = examples.text, examples.tokens, labelled(examples, tasks).labels
+    text, tokens, labels = examples.text, examples.tokens, label_examples(examples, tasks).labels
     assert tokens.lengths.max() <= 24 and (tokens.ids[tokens.starts] == CLS).all()
-    special = np.delete(np.arange(len(tokens.ids)), examples.places)
-    assert set(tokens.ids[special]) == {CLS, SEP} and not {CLS, SEP} & set(tokens.ids[examples.places])
+    special = np.delete(np.arange(len(tokens.ids)), examples.positions)
+    assert set(tokens.ids[special]) == {CLS, SEP} and not {CLS, SEP} & set(tokens.ids[examples.positions])
     assert all(np.isnan(labels[name][special]).all() for name in ["tf", "wlen", "cap", *edits])
 
-    for place, source in zip(examples.places, text.inputs, strict=True):
+    for place, source in zip(examples.positions, text.sources, strict=True):
         masked = "mlm" in edits and not np.isnan(labels["mlm"][place])
         if source == FOREIGN:
             assert not masked and np.isnan(labels["wlen"][place]) and ("tc" not in edits or labels["tc"][place])
@@ -109,9 +109,9 @@ def test_labels_stay_with_their_tokens_under_any_mix_of_edits(mixed, edits, shap
 
     # Undoing the trigrams and leaving out the corrupted tokens gives the corpus's order back.
     for last in np.flatnonzero(~np.isnan(text.orders)):
-        three = text.inputs[last - 2 : last + 1].copy()
-        assert (three - three.min()).tolist() == ORDERS[int(labels["tgs"][examples.places[last]])].tolist()
-        text.inputs[last - 2 : last + 1] = np.sort(three)
+        three = text.sources[last - 2 : last + 1].copy()
+        assert (three - three.min()).tolist() == ORDERS[int(labels["tgs"][examples.positions[last]])].tolist()
+        text.sources[last - 2 : last + 1] = np.sort(three)
     intact = np.split(~text.corrupted, text.lengths.ravel().cumsum()[:-1])
     for inputs, kept in zip((each for row in segments_of(examples) for each in row), intact, strict=True):
         assert (np.diff(inputs[kept]) > 0).all() and (not kept.all() or (np.diff(inputs) == 1).all())
@@ -135,7 +135,9 @@ def test_masking_shares(long, unit, share):
     assert (seen == MASK).mean() == pytest.approx(0.8, abs=0.01)
     assert kept.mean() == pytest.approx(0.1 + 0.1 / (len(WORDS) - 5), abs=0.01)
     assert set(seen) == {MASK, *range(5, len(WORDS))}
-    continues = np.flatnonzero((long.passages.part.store.flags[text.inputs] & WORD_START == 0) & (text.places()[0] > 0))
+    continues = np.flatnonzero(
+        (long.passages.part.store.flags[text.sources] & WORD_START == 0) & (text.places()[0] > 0)
+    )
     assert (chosen[continues] == chosen[continues - 1]).all() == (unit != "token")
     runs = chosen.sum() / np.count_nonzero(np.diff(chosen.astype(int)) == 1)
     assert (runs > 3) == (unit == "span")
@@ -143,7 +145,7 @@ def test_masking_shares(long, unit, share):
 
 @pytest.mark.parametrize("unit", ["token", "word", "span"])
 def test_predictions_are_capped(long, unit):
-    text = draw(replace(long, masking=Masking(unit=unit, most=3)), ["mlm"], 500).text
+    text = draw(replace(long, masking=Masking(unit=unit, max_predictions=3)), ["mlm"], 500).text
     counts = np.bincount(text.rows, ~np.isnan(text.hidden_ids))
     assert (counts.min(), counts.max()) == (1, 3)
 
@@ -156,8 +158,8 @@ def test_shares_of_corruption_and_trigrams(long):
     full = (counts > 0) & (text.row_lengths > 30)
     assert np.abs(counts - 0.1 * text.row_lengths)[full].max() <= 1.5
     assert counts[(counts > 0) & (text.row_lengths > 1)].min() == 2
-    assert (labelled(examples, ["sc"]).labels["sc"][examples.tokens.starts] == (counts > 0)).all()
-    swapping = (np.bincount(text.rows, text.inputs == FOREIGN) == 0)[counts > 0]
+    assert (label_examples(examples, ["sc"]).labels["sc"][examples.tokens.starts] == (counts > 0)).all()
+    swapping = (np.bincount(text.rows, text.sources == FOREIGN) == 0)[counts > 0]
     assert swapping.mean() == pytest.approx(1 / 3, abs=0.04)
     orders = draw(long, ["tgs"], 2000).text.orders
     assert np.mean(~np.isnan(orders)) == pytest.approx(0.05 * 0.95**2, abs=0.003)
@@ -189,8 +191,8 @@ def test_partners_are_consecutive_passages(mixed, tasks):
     for earlier, later in zip(rows[0::2], rows[1::2], strict=True):
         assert len(set(documents_of(store, np.append(earlier, later)))) == 1 and earlier.max() < later.min()
         assert "so" in tasks or (later[0] == earlier[-1] + 1 and later[0] in store.sentences)
-    batch = labelled(examples, ["fs"]).batch(np.array([3, 1]), torch.device("cpu"))
-    token, sentence = batch.wanted[batch.reads["fs"]].T.numpy()
+    batch = label_examples(examples, ["fs"]).batch(np.array([3, 1]), torch.device("cpu"))
+    token, sentence = batch.positions[batch.reads["fs"]].T.numpy()
     starts = batch.inputs.first.numpy()
     assert (sentence == starts[(np.searchsorted(starts, token, "right") - 1) ^ 1]).all()
 
@@ -201,7 +203,7 @@ def test_a_label_cannot_be_read_off_lengths_or_segment_ids(request, corpus, task
     examples = draw(request.getfixturevalue(corpus), tasks, 6016)
     tokens = examples.tokens
     features = np.stack([tokens.lengths, np.add.reduceat(tokens.segments.astype(int), tokens.starts)], 1)
-    assert_says_nothing(features, labelled(examples, tasks[:1]).labels[tasks[0]][tokens.starts])
+    assert_says_nothing(features, label_examples(examples, tasks[:1]).labels[tasks[0]][tokens.starts])
 
 
 def assert_says_nothing(features, labels):
@@ -238,5 +240,5 @@ def test_short_rows_are_masked_no_more(tmp_path, unit):
 def test_unknown_tokens_have_no_labels(tmp_path):
     names, sampler = ["mlm", "wlen", "tf", "tc"], corpora.sampler(tmp_path, [["zebra the zebra"]])
     examples = replace(sampler, masking=Masking(1)).examples(names[:3], np.array([0]), 1, np.random.default_rng(0))
-    for labels in labelled(examples, names).labels.values():
+    for labels in label_examples(examples, names).labels.values():
         assert np.flatnonzero(~np.isnan(labels)).tolist() == [2]

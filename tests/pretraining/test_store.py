@@ -209,7 +209,7 @@ STALLING = """
 import pickle, sys
 from bertsmith.pretraining.corpus import store_writer as store_building
 from bertsmith.pretraining.corpus import store_writer
-store_writer.describe = lambda *_: (print(flush=True), sys.stdin.read())
+store_writer.write_sizes = lambda *_: (print(flush=True), sys.stdin.read())
 store_building.open_store(*pickle.load(sys.stdin.buffer))
 """
 

@@ -48,8 +48,8 @@ def test_a_trained_tokenizer_is_berts(corpus, tmp_path):
 @pytest.mark.parametrize("size", [200, 46])  # the second has room for only some of the equally rare characters
 def test_training_is_the_same_in_another_process(corpus, tmp_path, size):
     code = (
-        "import sys; from bertsmith.pretraining.vocab.wordpiece import learned_wordpiece; "
-        f"print(ascii(learned_wordpiece([sys.stdin.buffer.read().decode()], {size}).to_str()))"
+        "import sys; from bertsmith.pretraining.vocab.wordpiece import train_wordpiece; "
+        f"print(ascii(train_wordpiece([sys.stdin.buffer.read().decode()], {size}).to_str()))"
     )
     other = subprocess.check_output([sys.executable, "-c", code], input=corpus.files[0].path.read_bytes())
     assert other.decode().strip() == ascii(trained_tokenizer(corpus, size, tmp_path / "cache")[0].to_str())

@@ -163,7 +163,7 @@ def test_distillation(device, bert, few, tmp_path, monkeypatch):
     def train(setting, *_, **__):
         setting.job.prepare()
         setting.job.network.to(device)
-        setting.job.step.__self__.course.teachers[0].network.to(device)
+        setting.job.step.__self__.data.teachers[0].network.to(device)
         assert "projections.0.weight" in check_steps(setting, first=7)
         raise Checked
 
