@@ -310,7 +310,7 @@ def test_a_byte_level_tagger_ships_the_tokens_that_it_was_trained_on(tmp_path):
     vocabulary = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", "a", "b", "Ġ"]
     start = tiny.save(tmp_path / "start", "roberta", transformers.AutoModel)
     transformers.RobertaTokenizer({token: n for n, token in enumerate(vocabulary)}, []).save_pretrained(start)
-    (data := tmp_path / "a.bio").write_text("".join(f"a\tB-X\n{'b' * n}\tO\n\n" for n in range(1, 12)))
+    (tmp_path / "a.bio").write_text("".join(f"a\tB-X\n{'b' * n}\tO\n\n" for n in range(1, 12)))
     bertsmith.finetune(tmp_path / "a.bio", out=tmp_path / "out", model=start, steps=0)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
     assert tokenizer(["a", "b"], is_split_into_words=True).tokens() == ["<s>", "Ġ", "a", "Ġ", "b", "</s>"]
