@@ -23,7 +23,7 @@ from bertsmith.model.student import Cascade
 from bertsmith.options import CompressOptions, Processor, spelled
 from bertsmith.report.compression.page import compress_page
 from bertsmith.report.scores.findings import Choices, Findings
-from bertsmith.results import BuildResult, CompressResult, Measurement, Shape
+from bertsmith.results import BuildResult, CompressResult, LinearBaseline, Measurement, Shape
 from bertsmith.runs.cards import write_card
 from bertsmith.runs.folder import DOCUMENTS, REPORT_FILE, RunFolder
 from bertsmith.tasks.base import Dataset, Task
@@ -68,7 +68,7 @@ class MeasuredModel:
         return self.datasets.task.condense(self.export.logits)
 
     def findings(self, *, quoting: bool) -> Findings | None:
-        return self.datasets.findings(self.predictions, quoting=quoting)
+        return self.datasets.findings(self.predictions, self.test_predictions, quoting=quoting)
 
     def measurement(self, examples_per_second: float, latency_ms: float) -> Measurement:
         texts = list(self.datasets.texts.values())
@@ -87,6 +87,7 @@ class CompressedModel:
     options: CompressOptions
     before: MeasuredModel
     chosen: SearchResult
+    baseline: LinearBaseline | None
     lines: MetricsLog
     teacher: FinetunedModel | None = None  # in `build`
 
@@ -165,11 +166,12 @@ class CompressedModel:
             deferred=deferred,
             all_deferred_per_second=chosen.all_deferred_speedup and chosen.all_deferred_speedup * rates[0],
             cascade_curve=chosen.curve,
+            baseline=self.baseline,
             agreement=task.agreement(decisions[0], decisions[1], data),
             drop_interval=_drop_interval(task, decisions, data, options.seed),
             test_drop_interval=_drop_interval(task, on_test, after.datasets.test, options.seed),
             drop_metric=task.metric,
-            rare_classes=_rare_classes(*(side.findings(quoting=False) for side in sides)),
+            rare_classes=_rare_classes(*(side.datasets.findings(side.predictions, quoting=False) for side in sides)),
             int8=chosen.student.spec.int8 if chosen.student and not deferred else chosen.recipe.exports_int8,
             heads=spec.heads,
             widths=spec.widths,
@@ -211,9 +213,9 @@ def _rare_classes(before: Findings | None, after: Findings | None) -> dict[str, 
     if not (before and after and isinstance(before.answers, Choices) and isinstance(after.answers, Choices)):
         return {}
     old, new = before.answers.classes, after.answers.classes
-    rare = rare_classes({name: counts.wanted for name, counts in old.items()})
+    rare = rare_classes({name: counts.target for name, counts in old.items()})
     ranked = sorted(rare, key=lambda name: new[name].recall - old[name].recall)
-    return {name: (old[name].wanted, old[name].recall, new[name].recall) for name in ranked}
+    return {name: (old[name].target, old[name].recall, new[name].recall) for name in ranked}
 
 
 def _shape(model: Model) -> Shape:
