@@ -94,7 +94,7 @@ def test_a_best_step_from_before_a_resumption_is(run, out, unseen_table, monkeyp
 def test_pretraining(out, tmp_path, monkeypatch):
     encoder = corpora.save_model(tmp_path / "start", num_hidden_layers=1)
     corpus = corpora.write(tmp_path / "corpus.txt", corpora.random_documents(0, count=40))
-    scorings = calls(monkeypatch, Pretraining, "evaluate_losses")
+    scorings = calls(monkeypatch, Pretraining, Pretraining.losses_on.__name__)
     result = bertsmith.pretrain(corpus, out=out, model=encoder, steps=2, max_length=16, sentences="lines")
     (pretraining, validation), *_ = scorings
     assert len(scorings) == 3  # the start, the last step, and the test part
