@@ -5,7 +5,7 @@ import re
 
 from bertsmith.compression import benchmark, budget
 
-benchmark.LEAST_SECONDS, benchmark.LEAST_ROUNDS, benchmark.SAMPLE_TOKENS = 0.0, 1, 400
+benchmark.LEAST_SECONDS, benchmark.LEAST_ROUNDS, benchmark.SAMPLE_TOKENS = 1e-9, 1, 400
 budget.MOST_DEFAULT_STEPS = 8
 
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 import yaml
+from scipy.special import rel_entr
 
 import bertsmith
 from bertsmith import InputError
@@ -79,7 +80,8 @@ def test_the_terms_are_those_of_transformers_models(tuned, bert, few, tmp_path, 
     inputs = tiny.oracle_inputs(bert, texts)
     ours, theirs = (tiny.oracle(each)(**inputs, output_hidden_states=True) for each in (bert, tuned))
     wanted = (theirs.logits.detach().numpy() + np.roll(tiny.oracle_logits(second, texts), 1, 1)) / 2
-    soft = -9 * (probabilities(wanted / 3) * (ours.logits / 3).log_softmax(1).detach().numpy()).sum(1).mean()
+    divergences = rel_entr(probabilities(wanted / 3), (ours.logits / 3).softmax(1).detach().numpy())
+    soft = 9 * divergences.sum(1).mean()
     hard = torch.nn.functional.cross_entropy(ours.logits[:33], torch.arange(33) % 3)
     hidden = (ours.hidden_states[1] - theirs.hidden_states[3])[inputs["attention_mask"] == 1].square().mean()
     expected = {"loss/soft": soft, "loss/hard": 0.5 * hard.item(), "loss/hidden_mse": 2 * hidden.item()}

@@ -60,13 +60,16 @@ def test_pkd_by_hand():
     assert {"pkd", *TWINS} == MATCH_LOSSES.keys()
 
 
+# At a temperature of 2 the teacher says 3/4 and 1/4, and the student 1/2 and 1/2.
+DIVERGENCE = 3 / 4 * math.log(3 / 2) + 1 / 4 * math.log(1 / 2)
+
+
 @pytest.mark.parametrize(
     ("task", "kind", "expected"),
     [
-        # At a temperature of 2 the teacher says 3/4 and 1/4, and the student 1/2 and 1/2.
-        ("classification", "ce", 4 * math.log(2)),
-        ("tagging", "ce", 4 * math.log(2)),
-        ("multilabel", "ce", 4 * math.log(2)),
+        ("classification", "ce", 4 * DIVERGENCE),
+        ("tagging", "ce", 4 * DIVERGENCE),
+        ("multilabel", "ce", 4 * DIVERGENCE / 2),  # they agree on the second label
         ("classification", "mse", math.log(9) ** 2 / 2),
         ("regression", "ce", math.log(9) ** 2 / 2),
     ],

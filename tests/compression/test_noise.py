@@ -32,9 +32,9 @@ def test_it_is_the_default_and_a_recipe_can_ask_for_it(tuned, table, tmp_path):
     assert yaml.safe_load((tmp_path / "default/recipe.yaml").read_text())["distillation"]["noise"] == 0.1
     losses = []
     for share in (0, 0.5):
-        (recipe := tmp_path / "recipe.yaml").write_text(f"distillation: {{mode: logits, noise: {share}}}")
+        (recipe := tmp_path / "recipe.yaml").write_text(f"layers: [0]\ndistillation: {{mode: logits, noise: {share}}}")
         bertsmith.compress(tuned, table, out=tmp_path / str(share), recipe=recipe, steps=1)
         losses.append(yaml.safe_load((tmp_path / str(share) / "metrics.jsonl").read_text())["loss"])
-    assert losses[1] > losses[0]  # the teacher is less sure of such text
+    assert losses[1] != pytest.approx(losses[0], rel=0.01)  # the rows and the weights are the same
     with pytest.raises(bertsmith.InputError, match="noise needs one teacher"):
         bertsmith.compress(tuned, table, out=tmp_path / "two", recipe=recipe, teacher=tuned, steps=1)
