@@ -18,7 +18,6 @@ from bertsmith import options
 from bertsmith.distributed.environment import launched_processes
 from bertsmith.errors import InputError
 from bertsmith.global_state import preserve_global_state
-from bertsmith.inference.writers import json_lines, plain_lines
 from bertsmith.report.terminal import logging_to_terminal
 from bertsmith.training.interrupts import handling
 
@@ -74,6 +73,7 @@ def _run(verb: str, as_json: bool, given: dict[str, Any]) -> None:
     if verb == "predict":
         from bertsmith.api.predict import stream
         from bertsmith.api.verb import resolve
+        from bertsmith.inference.writers import json_lines, plain_lines
 
         resolved = resolve(options.PredictOptions, given)
         write = (json_lines if as_json else plain_lines)(sys.stdout)
