@@ -38,8 +38,11 @@ class CompressionInputs:
         return CompressionInputs(files, read_recipe(Path(options.recipe)) if options.recipe else None, texts)
 
     def fingerprints(self) -> dict[str, Any]:
+        recipe = asdict(self.recipe) if self.recipe else {}
+        if not recipe.get("student"):  # a run that 0.1.0 began has its fingerprint without this key
+            recipe.pop("student", None)
         return self.files.fingerprints() | {
-            "recipe": fingerprint([asdict(self.recipe)]) if self.recipe else None,
+            "recipe": fingerprint([recipe]) if recipe else None,
             "unlabelled": fingerprint(self.unlabelled) if self.unlabelled else None,
         }
 
