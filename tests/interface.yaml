@@ -26,7 +26,7 @@ GradientExchange.close: ''
 GradientExchange.load_state_dict: 1:state!
 GradientExchange.state_dict: ''
 LabelsPrediction: labels scores
-LinearBaseline: score test_score texts_per_second
+LinearBaseline: score test_score texts_per_second training_share
 Measurement: beats_constant bytes examples_per_second latency_ms metrics metrics_by_file positive_label
   test_metrics texts_per_second
 Prediction: label score
