@@ -17,9 +17,9 @@ from bertsmith.options import PretrainOptions
 from bertsmith.pretraining.corpus.parts import Part, divided
 from bertsmith.pretraining.inputs import PretrainingInputs, prepare
 from tests import faults, tiny
-from tests.commands.test_parallel import on_host
 from tests.distributed.processes import Processes
 from tests.pretraining import corpora
+from tests.runs.test_parallel import on_host
 
 QUICK = {"sentences": "lines", "device": "cpu", "max_length": 24}
 MIX = {"objectives": "mlm,rg,so,tf_idf", "task_schedule": "continual", "task_embeddings": True}

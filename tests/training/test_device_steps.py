@@ -32,7 +32,7 @@ from bertsmith.training.optimizer import trainable
 from bertsmith.training.stepper import StepRunner
 from bertsmith.training.updates import TrainingSetup, Update
 from tests import tiny
-from tests.commands.test_compress import EVERY_RULE, recipe
+from tests.compression.test_compress import EVERY_RULE, recipe
 from tests.pretraining import corpora
 
 NEED_EQUAL_HEADS = {"attention_mse", "attention_ce"}

@@ -18,8 +18,8 @@ from bertsmith.compression.distill import data as teachers
 from bertsmith.model.io.folder import open_model
 from bertsmith.tasks.base import probabilities
 from tests import faults, tiny
-from tests.commands.test_parallel import on_host, one_thread, weights  # noqa: F401
 from tests.distributed.processes import Processes
+from tests.runs.test_parallel import on_host, one_thread, weights  # noqa: F401
 
 ROUNDS = [
     {"heads": [3, 2, 2], "widths": [32, 32, 16], "steps": 5},

@@ -20,9 +20,9 @@ from bertsmith.model.io.folder import open_model
 from bertsmith.model.packed import Packed
 from bertsmith.pretraining.network import PretrainingNetwork
 from tests import tiny
-from tests.commands.test_compress import recipe
-from tests.commands.test_tasks import TASKS, sentences, write
+from tests.compression.test_compress import recipe
 from tests.pretraining import corpora
+from tests.tasks.test_tasks import TASKS, sentences, write
 
 CPU = torch.device("cpu")
 TOKENS = tiny.random_tokens([9, 40, 3, 17])

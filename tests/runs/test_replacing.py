@@ -14,9 +14,9 @@ import bertsmith
 from bertsmith import InputError
 from bertsmith.cli import main
 from tests import faults, tiny
-from tests.commands.test_parallel import on_host
 from tests.distributed.processes import Processes
 from tests.pretraining import corpora
+from tests.runs.test_parallel import on_host
 
 TEXTS = ["cat dog", "red blue", "apple pear"]
 QUICK_BUILD = {"method": "prune", "steps": 2, "max_drop": 100, "compress_steps": 0}

@@ -17,7 +17,7 @@ from bertsmith import InputError
 from bertsmith.api.verb import named_rows
 from bertsmith.data.formats.records import write_records
 from tests import faults, tiny
-from tests.commands.test_start_model import save_spelling_model
+from tests.finetuning.test_start_model import save_spelling_model
 
 CLASSES = datasets.ClassLabel(names=tiny.LABELS[::-1])
 
