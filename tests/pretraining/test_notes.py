@@ -9,6 +9,7 @@ import torch
 import transformers
 
 import bertsmith
+from bertsmith.model.encoder import Encoder
 from bertsmith.model.io.folder import open_model
 from bertsmith.training.weights import WORDS
 from tests import tiny
@@ -79,12 +80,12 @@ def test_vectors_of_another_width_give_a_stock_model(given, tmp_path):
     assert not report["missing_keys"] and (oracle.get_input_embeddings().weight[4:].detach().numpy() == VECTORS).all()
 
 
-def test_it_can_be_fine_tuned_and_compressed(notes, tmp_path, speed_by_size):
+def test_it_can_be_fine_tuned_and_compressed(notes, tmp_path):
     rows = [(row, note(row), "ab"[row % 2]) for row in range(120)]
     table = tiny.write_table(tmp_path / "labelled.csv", rows, ("pid", "NOTE_TEXT", "label"))
     bertsmith.finetune(table, out=tmp_path / "tuned", model=notes, steps=3)
     assert (words(tmp_path / "tuned") == words(notes)).all()
-    small = bertsmith.compress(tmp_path / "tuned", table, out=tmp_path / "small", speedup=1.5, steps=2)
+    small = bertsmith.compress(tmp_path / "tuned", table, out=tmp_path / "small", method="prune", max_drop=20, steps=2)
     assert small.after.bytes < small.before.bytes and small.after.metrics["accuracy"] > 0.7
 
 
@@ -125,7 +126,8 @@ def test_a_projection_that_was_trained_jointly_is_saved(notes, given, tmp_path):
 @pytest.mark.parametrize("pooling", ["mean", "first"])
 def test_the_call_equals_transformers_on_the_same_masks(masked_lm, pooling):
     encoder, seen = bertsmith.TextEncoder(masked_lm, pooling=pooling, mask_share=1).eval(), []
-    encoder._network.encoder.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].ids))
+    (inner,) = (module for module in encoder.modules() if isinstance(module, Encoder))
+    inner.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].ids))
     loss, embeddings = encoder(["the cat one two three ."])
     labels = transformers.AutoTokenizer.from_pretrained(masked_lm)(
         "the cat one two three .", return_tensors="pt"

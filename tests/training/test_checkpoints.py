@@ -1,6 +1,7 @@
 import errno
 import json
 import logging
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -13,14 +14,12 @@ from safetensors.torch import load_file, save_file
 
 import bertsmith
 from bertsmith import InputError
-from bertsmith.api import finetune as finetune_module
+from bertsmith.finetuning import pipeline
 from bertsmith.options import spelled
 from bertsmith.training import checkpoints
 from bertsmith.training.checkpoint_file import DamagedError, read_checkpoint, write_checkpoint
 from tests import faults, tiny
 from tests.faults import SAVE, STEP, before, crash, forbid
-
-pytestmark = pytest.mark.pages  # a resumed run must draw the same one
 
 # Checkpoints fall between the points of the log, and evaluations between the checkpoints.
 OPTIONS = {"steps": 24, "save_every": 4, "eval_every": 7, "dropout": 0.2, "lr": 1e-3, "batch_size": 8, "device": "cpu"}
@@ -48,8 +47,11 @@ class Run:
     def checkpoint(self, step):
         return checkpoints.saved_checkpoints(self.out)[step]
 
-    def files(self):
-        return {file.name: file.name == "run.json" or file.read_bytes() for file in self.out.iterdir()}
+    def files(self, plots=False):
+        files = {file.name: file.name == "run.json" or file.read_bytes() for file in self.out.iterdir()}
+        if "report.html" in files and not plots:
+            files["report.html"] = re.sub(b"(?s)<svg.*?</svg>", b"", files["report.html"])
+        return files
 
 
 def untimed(result):
@@ -79,8 +81,8 @@ def run(inputs, tmp_path, caplog):
 
 
 def job_with(**changes):
-    make = finetune_module.supervised_job
-    return mock.patch.object(finetune_module, "supervised_job", lambda *given: replace(make(*given), **changes))
+    make = pipeline.supervised_job
+    return mock.patch.object(pipeline, "supervised_job", lambda *given: replace(make(*given), **changes))
 
 
 @pytest.fixture
@@ -123,7 +125,7 @@ def test_sigterm_finishes_the_step_saves_and_says_how_to_go_on(run, assert_resum
 
 
 def test_sigterm_outside_the_loop_ends_the_command_too(run):
-    status, errors = run.in_a_process("bertsmith.api.finetune.train", 1, faults.terminate)
+    status, errors = run.in_a_process("bertsmith.finetuning.pipeline.train", 1, faults.terminate)
     assert (status, errors.splitlines()[-1]) == (130, "error: Interrupted.")
     assert list(run.files()) == ["run.json"]
 
@@ -138,6 +140,14 @@ def test_ctrl_c_saves_unless_it_comes_twice(run, assert_resumes, step, signals, 
         run(overwrite=True)
     assert handlers == [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
     assert_resumes(saved)
+
+
+@pytest.mark.pages
+def test_a_resumed_run_draws_the_same_plots(run, inputs, tmp_path):
+    (whole := Run(*inputs, tmp_path / "whole"))()
+    run.crashing(10)
+    run()
+    assert run.files(plots=True) == whole.files(plots=True) != whole.files()
 
 
 def test_a_thread_can_train(run, whole):
@@ -245,7 +255,7 @@ def test_a_full_disk_is_explained_and_loses_no_checkpoint(run, assert_resumes, t
 def test_a_full_disk_is_one_message_and_status_1(run, capsys):
     flags = [str(word) for name, value in run.options.items() for word in (spelled(name), value)]
     with faults.small_disk() as fill, before("bertsmith.compression.benchmark.write_onnx", 6, fill):
-        status = faults.main(["build", str(run.data), *flags, "--max-drop", "100"])
+        status = faults.main(["build", str(run.data), *flags, "--method", "prune", "--max-drop", "100"])
     assert status == 1
     assert capsys.readouterr().err.splitlines()[-1] == (
         f"error: There is no room for model.onnx in {run.out} (File too large). Free some space there, or raise the "
@@ -254,9 +264,9 @@ def test_a_full_disk_is_one_message_and_status_1(run, capsys):
 
 
 def test_build_never_trains_twice(run, whole):
-    run.options |= {"max_drop": 100, "compress_steps": 0}
+    run.options |= {"method": "prune", "max_drop": 100, "compress_steps": 0}
     assert (
-        run.in_a_process("bertsmith.compression.output.Shipment._compare", 1, faults.kill, verb="build")[0]
+        run.in_a_process("bertsmith.compression.output.CompressedModel.write", 1, faults.kill, verb="build")[0]
         == -signal.SIGKILL
     )
     assert (run.out / "model.safetensors").read_bytes() == whole[1]["model.safetensors"]
@@ -277,7 +287,7 @@ def test_build_never_trains_twice(run, whole):
 
 def test_minutes_are_turned_into_steps_once(run):
     timed = {"steps": None, "minutes": 1, "save_every": None}
-    with mock.patch("bertsmith.training.plan._length", side_effect=[9, 5]):
+    with mock.patch("bertsmith.training.plan.step_seconds", side_effect=[60 / 9, 60 / 5]):
         run.crashing(3, **timed)
         assert run(**timed).steps == 9
 
@@ -291,7 +301,7 @@ def test_a_length_without_end_takes_no_memory(run):
 def test_patience_counts_evaluations_without_a_better_score_across_a_resume(run, caplog):
     scores = iter([0.5, 0.4, 0.6, 0.6, 0.5, 0.6])
     options = {"patience": 3, "eval_every": 2, "head_init": "random"}
-    with job_with(evaluate=lambda: {"score": next(scores)}):
+    with job_with(evaluate=lambda: {"score": next(scores)}, score=lambda metrics: metrics["score"]):
         run.crashing(9, **options)
         result = run(**options)
     assert (result.steps, result.best_step) == (12, 12)

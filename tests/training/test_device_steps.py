@@ -12,7 +12,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import bertsmith
-from bertsmith.api.finetune import prepare
 from bertsmith.compression.distill import trainer
 from bertsmith.compression.distill.matches import MATCH_LOSSES
 from bertsmith.distributed.exchanges import registry as exchanges
@@ -23,6 +22,7 @@ from bertsmith.distributed.joining import joined
 from bertsmith.distributed.world import ALONE
 from bertsmith.finetuning.datasets import DataFiles
 from bertsmith.finetuning.job import Evaluator, supervised_job
+from bertsmith.finetuning.pipeline import prepare
 from bertsmith.finetuning.start import starting_network
 from bertsmith.kernels import varlen
 from bertsmith.options import FinetuneOptions
@@ -32,11 +32,11 @@ from bertsmith.training.optimizer import trainable
 from bertsmith.training.stepper import StepRunner
 from bertsmith.training.updates import TrainingSetup, Update
 from tests import tiny
-from tests.commands.test_compress import EVERY_RULE, recipe
+from tests.compression.test_compress import EVERY_RULE, recipe
 from tests.pretraining import corpora
 
 NEED_EQUAL_HEADS = {"attention_mse", "attention_ce"}
-each_device = pytest.mark.parametrize("device", ["meta", pytest.param("cuda", word_starts=pytest.mark.cuda)])
+each_device = pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.cuda)])
 
 
 @pytest.fixture(autouse=True)
@@ -163,7 +163,7 @@ def test_distillation(device, bert, few, tmp_path, monkeypatch):
     def train(setting, *_, **__):
         setting.job.prepare()
         setting.job.network.to(device)
-        setting.job.step.__self__.course.teachers[0].network.to(device)
+        setting.job.step.__self__.data.teachers[0].network.to(device)
         assert "projections.0.weight" in check_steps(setting, first=7)
         raise Checked
 

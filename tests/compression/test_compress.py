@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 import yaml
+from scipy.special import rel_entr
 
 import bertsmith
 from bertsmith import InputError
@@ -17,8 +18,8 @@ from bertsmith.compression.distill import data as teachers
 from bertsmith.model.io.folder import open_model
 from bertsmith.tasks.base import probabilities
 from tests import faults, tiny
-from tests.commands.test_parallel import on_host, one_thread, weights  # noqa: F401
 from tests.distributed.processes import Processes
+from tests.runs.test_parallel import on_host, one_thread, weights  # noqa: F401
 
 ROUNDS = [
     {"heads": [3, 2, 2], "widths": [32, 32, 16], "steps": 5},
@@ -79,7 +80,8 @@ def test_the_terms_are_those_of_transformers_models(tuned, bert, few, tmp_path, 
     inputs = tiny.oracle_inputs(bert, texts)
     ours, theirs = (tiny.oracle(each)(**inputs, output_hidden_states=True) for each in (bert, tuned))
     wanted = (theirs.logits.detach().numpy() + np.roll(tiny.oracle_logits(second, texts), 1, 1)) / 2
-    soft = -9 * (probabilities(wanted / 3) * (ours.logits / 3).log_softmax(1).detach().numpy()).sum(1).mean()
+    divergences = rel_entr(probabilities(wanted / 3), (ours.logits / 3).softmax(1).detach().numpy())
+    soft = 9 * divergences.sum(1).mean()
     hard = torch.nn.functional.cross_entropy(ours.logits[:33], torch.arange(33) % 3)
     hidden = (ours.hidden_states[1] - theirs.hidden_states[3])[inputs["attention_mask"] == 1].square().mean()
     expected = {"loss/soft": soft, "loss/hard": 0.5 * hard.item(), "loss/hidden_mse": 2 * hidden.item()}
@@ -111,21 +113,26 @@ def test_any_student_learns_from_text_alone(tuned, narrow, unseen_table, tmp_pat
     assert (out / "recipe.yaml").read_text().startswith("# Give the same --student with it.")
 
 
-def test_every_match_trains_through_its_projection(tuned, narrow, table, tmp_path):
+def test_every_match_trains_through_its_projection(tuned, narrow, few, tmp_path):
+    """Each step has all rows: a cross-entropy's floor would change with the rows' lengths."""
     names = ["hidden_mse", "cosine", "pkd", "fsp", "nst", "attention_mse_pooled", "attention_ce_pooled"]
     given = recipe(tmp_path, distillation={"matches": [{"teacher": 3, "student": 2, "loss": name} for name in names]})
-    bertsmith.compress(tuned, table, out=tmp_path / "out", student=narrow[0], recipe=given, steps=40, lr=4e-3)
+    options = {"student": narrow[0], "recipe": given, "eval": few, "batch_size": 1000, "steps": 40, "lr": 4e-3}
+    bertsmith.compress(tuned, few, out=tmp_path / "out", **options)
     first, *_, last = lines(tmp_path / "out")
     assert [name for name in names if not last[f"loss/{name}"] < first[f"loss/{name}"]] == []
 
 
 @pytest.mark.pages
-def test_the_search_saves_a_recipe_that_gives_the_same_model(tuned, table, tmp_path, speed_by_size):
-    result = bertsmith.compress(tuned, table, out=tmp_path / "a", speedup=9, steps=30, lr=1e-3, seed=3, temperature=3)
-    assert result.target_met and [each.steps for each in result.candidates] == [10, 30]
-    assert [(line["round"], line["step"]) for line in lines(tmp_path / "a")] == [(1, 10), (2, 20), (2, 30)]
+def test_the_search_saves_a_recipe_that_gives_the_same_model(tuned, table, tmp_path):
+    result = bertsmith.compress(
+        tuned, table, out=tmp_path / "a", method="prune", speedup=1000, steps=27, lr=1e-3, seed=3, temperature=3
+    )
+    # No clock gives such a speedup, so the rounds are the same on any machine.
+    assert [each.steps for each in result.candidates] == [9, 15, 27]
+    assert {line["round"]: line["step"] for line in lines(tmp_path / "a")} == {1: 9, 2: 15, 3: 27}
     assert result.candidates[-1].score == result.after.metrics["accuracy"]
-    assert "round 2" in (tmp_path / "a/report.html").read_text()
+    assert "round 3" in (tmp_path / "a/report.html").read_text()
     bertsmith.compress(tuned, table, out=tmp_path / "b", recipe=tmp_path / "a/recipe.yaml")
     for name in ("model.onnx", "model.safetensors", "recipe.yaml"):
         assert (tmp_path / "a" / name).read_bytes() == (tmp_path / "b" / name).read_bytes()
@@ -133,8 +140,8 @@ def test_the_search_saves_a_recipe_that_gives_the_same_model(tuned, table, tmp_p
 
 def test_refused_rounds_are_left_out_of_the_recipe(tuned, table, tmp_path, monkeypatch):
     verdicts = iter([True, False, True, False])
-    monkeypatch.setattr("bertsmith.compression.constraint.DropJudge.accepts", lambda *_: next(verdicts))
-    result = bertsmith.compress(tuned, table, out=tmp_path / "a", steps=12)
+    monkeypatch.setattr("bertsmith.compression.constraint.AccuracyConstraint.accepts", lambda *_: next(verdicts))
+    result = bertsmith.compress(tuned, table, out=tmp_path / "a", method="prune", steps=12)
     assert [(each.accepted, each.steps) for each in result.candidates] == [(True, 3), (False, 6), (True, 6), (False, 9)]
     bertsmith.compress(tuned, table, out=tmp_path / "b", recipe=tmp_path / "a/recipe.yaml")
     assert (tmp_path / "a/model.onnx").read_bytes() == (tmp_path / "b/model.onnx").read_bytes()
@@ -254,7 +261,7 @@ def options(tuned, few, unseen_table, tmp_path_factory):
     settings = {"mode": "full", "hard_weight": [0, 1]}
     given = recipe(tmp_path_factory.mktemp("recipe"), rounds=ROUNDS, distillation=settings, **EVERY_RULE)
     inputs = {"model": tuned, "data": few, "eval": unseen_table, "recipe": given, "teacher": tuned}
-    return inputs | {"batch_size": 8, "lr": 1e-3, "save_every": 2, "device": "cpu"}
+    return inputs | {"method": "prune", "batch_size": 8, "lr": 1e-3, "save_every": 2, "device": "cpu"}
 
 
 @pytest.fixture(scope="module")
@@ -278,7 +285,7 @@ def assert_same_files(out, expected):
     ("target", "call", "steps_left"),
     [
         (faults.STEP, 4, 10),
-        ("bertsmith.compression.rounds.Rounds._examine", 1, 7),
+        ("bertsmith.compression.benchmark.throughputs", 1, 7),
         (faults.STEP, 11, 3),
         ("bertsmith.compression.output.write_recipe", 1, 0),
     ],
@@ -291,12 +298,12 @@ def test_a_killed_run_resumes_to_the_same_bits(options, whole, tmp_path, target,
 
 
 def test_a_resumed_search_keeps_what_the_clock_decided(tuned, few, tmp_path, caplog):
-    options = {"out": tmp_path, "max_drop": 100, "steps": 12, "save_every": 1}
+    options = {"out": tmp_path, "method": "prune", "max_drop": 100, "steps": 12, "save_every": 1}
     with faults.before(faults.STEP, 8, faults.interrupt), pytest.raises(KeyboardInterrupt) as raised:
         bertsmith.compress(tuned, few, **options)
     assert raised.value.__notes__ == ["The work so far is saved. To resume, run the same command again."]
     with (
-        faults.before("bertsmith.compression.prune.latency._session", 1, faults.forbid),
+        faults.before("bertsmith.compression.prune.latency.pass_seconds", 1, faults.forbid),
         faults.before(faults.STEP, 5, faults.forbid),
     ):
         assert [each.steps for each in bertsmith.compress(tuned, few, **options).candidates] == [3, 6, 9, 12]
@@ -304,7 +311,7 @@ def test_a_resumed_search_keeps_what_the_clock_decided(tuned, few, tmp_path, cap
 
 
 def test_a_round_is_planned_anew_if_its_plan_is_damaged(tuned, few, tmp_path, monkeypatch):
-    options = {"out": tmp_path, "max_drop": 100, "steps": 8, "save_every": 1}
+    options = {"out": tmp_path, "method": "prune", "max_drop": 100, "steps": 8, "save_every": 1}
     with faults.before(faults.STEP, 1, faults.interrupt), pytest.raises(KeyboardInterrupt):
         bertsmith.compress(tuned, few, **options)
     (plan,) = (tmp_path / "checkpoints").glob("search-*")

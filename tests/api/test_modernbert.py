@@ -17,12 +17,12 @@ from bertsmith.compression.prune.pruning import refit, sliced
 from bertsmith.compression.recipe.schema import Match
 from bertsmith.data.tokens import tokenize
 from bertsmith.model.io.folder import open_model
-from bertsmith.model.network import Network
 from bertsmith.model.packed import Packed
+from bertsmith.pretraining.network import PretrainingNetwork
 from tests import tiny
-from tests.commands.test_compress import recipe
-from tests.commands.test_tasks import TASKS, sentences, write
+from tests.compression.test_compress import recipe
 from tests.pretraining import corpora
+from tests.tasks.test_tasks import TASKS, sentences, write
 
 CPU = torch.device("cpu")
 TOKENS = tiny.random_tokens([9, 40, 3, 17])
@@ -69,9 +69,11 @@ def test_it_trains_in_bf16_and_the_final_norm_has_the_rate_of_the_head(masked_lm
     assert moved == {"model.final_norm.weight", "head.dense.weight", "head.norm.weight"}
 
 
-def test_a_compressed_folder_reloads_and_goes_back_to_transformers(classifier, table, tmp_path, speed_by_size):
-    result = bertsmith.compress(classifier, table, out=tmp_path / "small", speedup=2.5, steps=6, distill="full")
-    assert sum(result.widths) < 3 * 64 and result.compressed.hidden_size == 32
+def test_a_compressed_folder_reloads_and_goes_back_to_transformers(classifier, table, tmp_path):
+    result = bertsmith.compress(
+        classifier, table, out=tmp_path / "small", method="prune", max_drop=10, steps=8, distill="full"
+    )
+    assert sum(result.heads) + sum(result.widths) < 3 * (4 + 64) and result.compressed.hidden_size == 32
     assert result.int8 and result.after.metrics["accuracy"] > 0.85
     assert json.loads((tmp_path / "small/config.json").read_text())["model_type"] == "bertsmith"
     bertsmith.export(tmp_path / "small", out=tmp_path / "stock", format="transformers")
@@ -128,12 +130,12 @@ def test_matched_scores_are_those_of_transformers(classifier):
 def test_pretraining_keeps_its_pooler_apart_from_the_language_head_and_folds_in_task_vectors(tmp_path):
     model = open_model(corpora.save_model(tmp_path / "start", "modernbert"))
     torch.manual_seed(0)
-    network, batch = Network(model, ["mlm", "rg"], tasks=1), Packed.of(tiny.random_tokens([9]), CPU)
+    network, batch = PretrainingNetwork(model, ["mlm", "rg"], tasks=1), Packed.of(tiny.random_tokens([9]), CPU)
     batch.ids.clamp_(max=len(corpora.WORDS) - 1)
     for weight in network.parameters():
         weight.detach().add_(0.1 * torch.randn_like(weight))
     network.into(model).save(tmp_path)
-    reloaded = Network(open_model(tmp_path), ["mlm", "rg"])
+    reloaded = PretrainingNetwork(open_model(tmp_path), ["mlm", "rg"])
     assert not reloaded.new
 
     hidden = network.encoder.embeddings(batch, network.task_vectors[0])

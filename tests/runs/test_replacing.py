@@ -14,12 +14,12 @@ import bertsmith
 from bertsmith import InputError
 from bertsmith.cli import main
 from tests import faults, tiny
-from tests.commands.test_parallel import on_host
 from tests.distributed.processes import Processes
 from tests.pretraining import corpora
+from tests.runs.test_parallel import on_host
 
 TEXTS = ["cat dog", "red blue", "apple pear"]
-QUICK_BUILD = {"steps": 2, "max_drop": 100, "compress_steps": 0}
+QUICK_BUILD = {"method": "prune", "steps": 2, "max_drop": 100, "compress_steps": 0}
 
 
 def answers(folder):
@@ -100,11 +100,12 @@ def test_the_old_model_answers_until_an_interrupted_run_has_resumed(verb, out, o
     caplog.set_level(logging.INFO, "bertsmith")
     (tmp_path / "recipe.yaml").write_text("rounds: [{heads: [2, 2, 2], steps: 3}]")
     start = corpora.save_model(tmp_path / "start", num_hidden_layers=1) if verb == "pretrain" else other
+    corpus = corpora.write(tmp_path / "corpus.txt", corpora.random_documents(0, count=40))
     arguments, options = {
         "finetune": ([table], {"model": start, "steps": 3}),
         "build": ([table], QUICK_BUILD | {"model": start, "steps": 3}),
         "compress": ([tuned, table], {"recipe": tmp_path / "recipe.yaml"}),
-        "pretrain": ([table], {"model": start, "steps": 3, "max_length": 16, "text": "text"}),
+        "pretrain": ([corpus], {"model": start, "steps": 3, "max_length": 16, "sentences": "lines"}),
     }[verb]
     run, before = getattr(bertsmith, verb), contents(out)
     with faults.before(faults.STEP, 2, faults.interrupt), pytest.raises(KeyboardInterrupt, match="without --overwrite"):
@@ -123,7 +124,7 @@ def test_the_old_model_answers_until_an_interrupted_run_has_resumed(verb, out, o
 
 def test_a_build_keeps_the_old_graph_while_it_compresses(out, other, table):
     before = contents(out)
-    with faults.before("bertsmith.api.build.shrink", 1, faults.crash), pytest.raises(SystemError):
+    with faults.before("bertsmith.api.build.compress", 1, faults.crash), pytest.raises(SystemError):
         bertsmith.build(table, out=out, model=other, overwrite=True, **QUICK_BUILD)
     assert contents(out) == before
 

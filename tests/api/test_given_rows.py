@@ -17,7 +17,7 @@ from bertsmith import InputError
 from bertsmith.api.verb import named_rows
 from bertsmith.data.formats.records import write_records
 from tests import faults, tiny
-from tests.commands.test_start_model import save_spelling_model
+from tests.finetuning.test_start_model import save_spelling_model
 
 CLASSES = datasets.ClassLabel(names=tiny.LABELS[::-1])
 
@@ -59,26 +59,31 @@ def test_training_ends_as_from_files_and_resumes_from_another_form(encoder, tabl
     assert json.loads((tmp_path / "rows/run.json").read_text())["options"]["data"] == "data (in memory)"
 
 
-def test_check_embed_and_compress(tuned, unseen_table, tmp_path, speed_by_size):
+def test_check_embed_and_compress(tuned, unseen_table, tmp_path):
     frame = pd.read_csv(unseen_table)
     ours, theirs = (vars(bertsmith.check(data, model=tuned)) | {"warnings": []} for data in (frame, unseen_table))
     assert ours == theirs
+    (recipe := tmp_path / "recipe.yaml").write_text("rounds: [{heads: [2, 2, 2], steps: 2}]")
     for name, data in (("rows", frame), ("file", unseen_table)):
         bertsmith.embed(tuned, data, out=tmp_path / f"{name}.jsonl")
-        bertsmith.compress(tuned, data, out=tmp_path / name, unlabelled=data, speedup=1.5, steps=2)
+        bertsmith.compress(tuned, data, out=tmp_path / name, unlabelled=data, recipe=recipe)
     assert (tmp_path / "rows.jsonl").read_text() == (tmp_path / "file.jsonl").read_text()
     assert weights(tmp_path / "rows") == weights(tmp_path / "file")
 
 
 def test_texts_are_a_corpus_and_resume(tmp_path):
     texts = [text for text, _ in tiny.rows(200, longest=20)]
-    file = tiny.write_table(tmp_path / "corpus.csv", zip(texts), header=["text"])
+    texts, others = texts[:160], texts[160:]
+    file, held_out = (
+        tiny.write_table(tmp_path / name, zip(rows), header=["text"])
+        for name, rows in (("corpus.csv", texts), ("eval.csv", others))
+    )
     options = {"size": "tiny", "steps": 3, "max_length": 16, "batch_size": 4, "out": tmp_path / "rows"}
-    bertsmith.pretrain(file, eval=file, **options | {"out": tmp_path / "file"})
+    bertsmith.pretrain(file, eval=held_out, **options | {"out": tmp_path / "file"})
     with faults.before(faults.STEP, 2, faults.interrupt), pytest.raises(KeyboardInterrupt):
-        bertsmith.pretrain(texts, eval=texts, **options)
+        bertsmith.pretrain(texts, eval=others, **options)
     with faults.before(faults.STEP, 2, faults.forbid):
-        bertsmith.pretrain(pd.Series(texts), eval=np.array(texts), **options)
+        bertsmith.pretrain(pd.Series(texts), eval=np.array(others), **options)
     assert weights(tmp_path / "rows") == weights(tmp_path / "file")
 
 

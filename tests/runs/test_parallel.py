@@ -194,17 +194,11 @@ def test_a_silent_process_ends_the_others_within_the_timeout(options, tmp_path):
 
 
 def test_build_compresses_once_and_all_get_its_result(options, two, tmp_path):
-    first, second = two.run(
-        on_host, "build", tmp_path, options | {"exchange": "powersgd:2", "max_drop": 50, "compress_steps": 4}
-    )
+    given = options | {"exchange": "powersgd:2", "method": "prune", "max_drop": 50, "compress_steps": 4}
+    first, second = two.run(on_host, "build", tmp_path, given)
     assert first == second
     assert first.after.bytes == (tmp_path / "0/out/model.onnx").stat().st_size
-    assert (
-        two.run(on_host, "build", tmp_path, options | {"exchange": "powersgd:2", "max_drop": 50, "compress_steps": 4})[
-            1
-        ]
-        == first
-    )
+    assert two.run(on_host, "build", tmp_path, given)[1] == first
     pruned = options | {"model": tmp_path / "0/out", "exchange": "topk"}
     assert two.run(on_host, "finetune", tmp_path / "again", pruned)[0].steps == 11
 
@@ -255,15 +249,18 @@ def test_profile_alone_on_made_up_rows(tuned, tmp_path, capsys):
         ({"exchange": "local:0"}, "number of steps"),
         ({"exchange": "topk:2"}, "at most 1"),
         ({"exchange": "signsgd", "overlap": True}, "cannot overlap"),
-        ({"label": "missing"}, "no column"),
-        ({"max_length": 999}, "more than this model can read"),
     ],
 )
-def test_workers_check_the_input_before_they_launch(options, tmp_path, monkeypatch, wrong, message):
-    monkeypatch.setattr("bertsmith.runs.launcher.launch", faults.forbid)
+def test_a_wrong_exchange_is_refused(options, tmp_path, wrong, message):
     with pytest.raises(InputError, match=message):
-        bertsmith.finetune(**options | wrong, out=tmp_path / "out", workers=2)
+        bertsmith.finetune(**options | wrong, out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_input_that_the_workers_refuse_is_one_error_and_leaves_no_folder(options, tmp_path, capfd):
+    with pytest.raises(InputError, match="more than this model can read"):
+        bertsmith.finetune(**options, max_length=999, out=tmp_path / "out", workers=2)
+    assert not (tmp_path / "out").exists() and "Traceback" not in capfd.readouterr().err
 
 
 def flags(options, out):

@@ -2,7 +2,10 @@
 
 import csv
 import json
+import logging
 import re
+import shutil
+from functools import partial
 
 import pytest
 from huggingface_hub import ModelCard
@@ -13,8 +16,6 @@ from bertsmith.pretraining.job import Pretraining
 from tests import faults, tiny
 from tests.pretraining import corpora
 from tests.report.reading import plot_texts, run_snippets, sections, table_rows
-
-pytestmark = pytest.mark.pages
 
 
 @pytest.fixture
@@ -73,7 +74,7 @@ def test_the_worst_mistakes_are_quoted_with_their_lines(run, out, table, unseen_
 
 
 def test_the_kept_weights_are_not_scored_again(run, out, unseen_table, monkeypatch):
-    scorings = calls(monkeypatch, Evaluator, "_answer")
+    scorings = calls(monkeypatch, Evaluator, "_predict")
     result = run(steps=6, eval_every=1, lr=0.05, warmup=1, head_init="random", eval=unseen_table)
     assert 0 < result.best_step < len(scorings) == 6
     assert result.metrics == bertsmith.evaluate(out, unseen_table).metrics
@@ -83,16 +84,18 @@ def test_a_best_step_from_before_a_resumption_is(run, out, unseen_table, monkeyp
     options = {"steps": 6, "eval_every": 1, "lr": 0.05, "warmup": 1, "head_init": "random", "eval": unseen_table}
     with faults.before(faults.STEP, 6, faults.crash), pytest.raises(SystemError):
         run(save_every=1, **options)
-    scorings = calls(monkeypatch, Evaluator, "_answer")
+    scorings = calls(monkeypatch, Evaluator, "_predict")
     result = run(**options)
     assert result.best_step < 6 and len(scorings) == 2
     assert result.metrics == bertsmith.evaluate(out, unseen_table).metrics
 
 
-def test_pretraining(table, out, tmp_path, monkeypatch):
+@pytest.mark.pages
+def test_pretraining(out, tmp_path, monkeypatch):
     encoder = corpora.save_model(tmp_path / "start", num_hidden_layers=1)
-    scorings = calls(monkeypatch, Pretraining, "losses_on")
-    result = bertsmith.pretrain(table, out=out, model=encoder, steps=2, max_length=16, text="text")
+    corpus = corpora.write(tmp_path / "corpus.txt", corpora.random_documents(0, count=40))
+    scorings = calls(monkeypatch, Pretraining, Pretraining.losses_on.__name__)
+    result = bertsmith.pretrain(corpus, out=out, model=encoder, steps=2, max_length=16, sentences="lines")
     (pretraining, validation), *_ = scorings
     assert len(scorings) == 3  # the start, the last step, and the test part
     assert result.metrics == pretraining.losses_on(validation)
@@ -101,12 +104,12 @@ def test_pretraining(table, out, tmp_path, monkeypatch):
     )
     assert {"held-out loss", "mlm"} <= plot_texts(page(out))[0]
     assert card_scores(out) == pytest.approx(result.metrics, abs=1e-6)
-    tiny.write_table(out / "train.csv", tiny.rows(30))
-    monkeypatch.setattr("bertsmith.api.finetune.default_epochs", lambda *_: 1)
+    tiny.write_table(out / "train.csv", corpora.rows(24))
     assert re.fullmatch(r"torch.Size\(\[1, \d+, 32]\)\n", run_snippets(out)[1])
     assert f"`{encoder.name}`" in (tmp_path / "tuned/README.md").read_text()  # handed on
 
 
+@pytest.mark.pages
 def test_compression_and_its_export(tuned, table, out, tmp_path):
     (tmp_path / "recipe.yaml").write_text("rounds: [{heads: [1, 0, 0], widths: [1, 0, 0], steps: 0}]")
     result = bertsmith.compress(tuned, table, out=out, recipe=tmp_path / "recipe.yaml", report_examples=True)
@@ -136,8 +139,12 @@ def test_the_base_is_handed_on_past_a_readme_of_the_user(run, out, encoder, tmp_
     assert f"a local folder, `{encoder.name}`" in (tmp_path / "next/README.md").read_text()
 
 
-def test_a_model_from_the_hub_is_the_base_and_random_weights_have_none(run, out, encoder, monkeypatch):
-    monkeypatch.setattr("bertsmith.inference.hub._download", lambda *_, **__: encoder)
+def test_a_model_from_the_hub_is_the_base_and_random_weights_have_none(run, out, encoder, tmp_path, monkeypatch):
+    cached, commit = tmp_path / "models--owner--name", "a" * 40
+    shutil.copytree(encoder, cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     run(model="owner/name")
     assert ModelCard.load(out / "README.md").data.base_model == "owner/name"
     run(model="owner/name", from_scratch=True, overwrite=True)
@@ -146,9 +153,13 @@ def test_a_model_from_the_hub_is_the_base_and_random_weights_have_none(run, out,
 
 @pytest.mark.parametrize(
     ("target", "name"),
-    [("report.curves.svg", "report.html"), ("commands.cards.card_text", "README.md")],
+    [("report.curves.svg", "report.html"), ("runs.cards.card_text", "README.md")],
 )
-def test_a_document_that_fails_loses_no_model(run, out, tmp_path, target, name, caplog):
+def test_a_document_that_fails_loses_no_model(run, out, tmp_path, target, name, caplog, request):
+    with faults.before(f"bertsmith.{target}", 1, faults.crash), pytest.raises(AssertionError, match=name):
+        run(out=tmp_path / "strict")  # what any other test would see
+    request.addfinalizer(partial(logging.setLogRecordFactory, logging.getLogRecordFactory()))
+    logging.setLogRecordFactory(logging.LogRecord)
     with faults.before(f"bertsmith.{target}", 1, faults.crash):
         first = run(upload=str(tmp_path / "copy"))
     assert f"{name} could not be written" in caplog.text
