@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from bertsmith.compression.benchmark import OnnxModel
-from bertsmith.data.examples import Examples
+from bertsmith.data.examples import Examples, Text
 from bertsmith.data.splits import rare_classes
 from bertsmith.data.tokens import Tokens
 from bertsmith.inference.predictor import run
@@ -85,7 +85,7 @@ def _recall(task: Task, export: OnnxModel, rare: Dataset) -> float:
 
 
 def rare_excerpts(data: Examples, seed: int) -> Examples | None:
-    """Make more rows of a classifier's rare classes, by leaving words out of those that there are.
+    """Make more rows of a classifier's rare classes: excerpts of those that there are, half of them among other words.
 
     A few validation rows cannot show that a rare class is being lost. Excerpts lie nearer to the decision boundary,
     as new rows do, so they show it early.
@@ -101,5 +101,9 @@ def rare_excerpts(data: Examples, seed: int) -> Examples | None:
     def excerpt(text: str) -> str:
         return " ".join(word for word in text.split() if rng.random() < EXCERPT_SHARE) or text
 
-    texts = [tuple(map(excerpt, data.texts[row])) for row in rows]
+    def edit(row: int) -> Text:
+        other = data.texts[rng.integers(len(data.texts))] if rng.random() < 0.5 else [""] * len(data.texts[row])
+        return tuple(f"{excerpt(own)} {excerpt(more)}".strip() for own, more in zip(data.texts[row], other, strict=True))
+
+    texts = list(map(edit, rows))
     return replace(data, texts=texts, labels=[data.labels[row] for row in rows])

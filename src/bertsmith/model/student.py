@@ -71,7 +71,7 @@ class Student(Network):
         super().__init__()
         self.spec, self.task, self.outputs, self.takes_token_types = spec, task, outputs, takes_token_types
         self.per_token = task_class(task).per_token
-        self.encoder = ConvEncoder(spec)
+        self.encoder, self.dropout = ConvEncoder(spec), DROPOUT
         self.gate = None if self.per_token else nn.Linear(2 * spec.width, 1)
         self.head = nn.Linear((2 if self.per_token else 4) * spec.width, outputs + head_class(task).extra_outputs)
         self.eval()
@@ -86,7 +86,7 @@ class Student(Network):
             weights = self.gate(states).clamp(-LARGEST_GATE, LARGEST_GATE).exp()  # [tokens, 1]
             means = batch.sums(weights * states) / batch.sums(weights)
             states = torch.cat([2 * means, _row_maxima(states, batch)], 1)  # the 2 evens out their sizes
-        return self.head(functional.dropout(states, DROPOUT, self.training))
+        return self.head(functional.dropout(states, self.dropout, self.training))
 
     @torch.no_grad()
     @limited_torch_threads()

@@ -131,6 +131,8 @@ class StudentRecipe(Block):
     edited_tokens: Annotated[int, Field(ge=1, le=100_000_000)] = 100_000  # and so many of edited rows
     steps: Positive = 1500
     temperature: Annotated[float, Field(gt=0)] = 1.0
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1  # before the head
+    token_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0  # a tagger has none
     int8: bool = True
     deferred: Annotated[float, Field(ge=0, lt=1)] = 0.0  # the share of the evaluation rows that the encoder answers
 

@@ -91,14 +91,21 @@ def _new_student(teacher: Classifier, data: StudentData, recipe: StudentRecipe, 
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(seed)
         student = Student(spec, teacher.task, teacher.outputs, takes_token_types=teacher.takes_token_types)
-    student.encoder.embeddings = ProjectedVectors(spec, data.vectors)
+    student.encoder.embeddings, student.dropout = ProjectedVectors(spec, data.vectors), recipe.dropout
     return student
+
+
+def _drop_tokens(tokens: Tokens, share: float, rng: np.random.Generator) -> Tokens:
+    kept = rng.random(len(tokens.ids)) >= share
+    kept[tokens.starts] = True  # so that no row is empty
+    return Tokens(tokens.ids[kept], tokens.segments[kept], np.add.reduceat(kept, tokens.starts, dtype=np.int64))
 
 
 @dataclass(frozen=True)
 class _Batch:
     real: np.ndarray  # sorted, so that the labelled rows come first
     edited: np.ndarray
+    step: int
 
 
 class StudentJob:
@@ -112,7 +119,7 @@ class StudentJob:
         seed: int,
     ) -> None:
         self._student, self._data, self._recipe, self._task_head = student, data, recipe, task_head
-        self._validation = validation
+        self._validation, self._seed = validation, seed
         self._edited, self._taught = data.edited(recipe.edited_tokens), data.taught_rows(recipe.taught_tokens)
         # A row with neither a label nor the teacher's logits has nothing to teach.
         self._real = np.union1d(self._taught, np.arange(len(data.labelled.tokens) if data.labelled else 0))
@@ -152,12 +159,14 @@ class StudentJob:
     def _step(self, so_far: TrainingState) -> Step[_Batch]:
         real, edited = np.sort(self._real[self._real_order.batch(so_far.steps)]), self._edited_order.batch(so_far.steps)
         tokens = self._data.real.lengths[real].sum() + self._edited.lengths[edited].sum()
-        return Step([_Batch(real, edited)], len(real) + len(edited), int(tokens))
+        return Step([_Batch(real, edited, so_far.steps)], len(real) + len(edited), int(tokens))
 
     def _loss(self, batch: _Batch) -> Tensor:
         """Return [terms], each as a mean over the step's answers."""
         student, data, task_head, device = self._student, self._data, self._task_head, self._student.device
         tokens = data.real.take(batch.real).followed_by(self._edited.take(batch.edited))
+        if self._recipe.token_dropout and not student.per_token:
+            tokens = _drop_tokens(tokens, self._recipe.token_dropout, np.random.default_rng([self._seed, batch.step]))
         outputs, count = student.raw_outputs(Packed.of(tokens, device)), max(1, int(tokens.answers.sum()))
         inner = torch.zeros((), device=device)
         if tokens.word_starts is not None:

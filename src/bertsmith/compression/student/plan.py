@@ -28,10 +28,15 @@ class Size:
     edited_range: tuple[int, int]
     epochs: float  # within:
     steps_range: tuple[int, int]
+    dropout: float = 0.1
+    token_dropout: float = 0.0
 
 
-# The first is quick to train and to run. The second is only for where the encoder would take most of the time.
-SIZES = Size(1, 1, (60_000, 200_000), 4, (600, 2500)), Size(2, 4, (300_000, 800_000), 4, (1500, 6000))
+# The first is quick, and its dropout suits tasks that words decide in any order. The second attends to their order.
+SIZES = (
+    Size(1, 1, (60_000, 200_000), 4, (600, 2500), dropout=0.3, token_dropout=0.1),
+    Size(2, 4, (300_000, 800_000), 4, (1500, 6000)),
+)
 
 
 @dataclass
@@ -74,11 +79,14 @@ def plan_student(
             tokens -= taught
         edited = min(most, factor * edited, int(tokens))
         steps = min(factor * steps, int(limit.seconds / 2 / limit.step_seconds))
+    is_tagger = real.word_starts is not None
     return StudentRecipe(
-        layers=size.layers + TAGGER_LAYERS * (real.word_starts is not None),
+        layers=size.layers + TAGGER_LAYERS * is_tagger,
         taught_tokens=max(1, taught),
         edited_tokens=max(1, edited),
         steps=given_steps(options, real) or max(1, steps),
+        dropout=0.1 if is_tagger else size.dropout,
+        token_dropout=0.0 if is_tagger else size.token_dropout,
         temperature=options.temperature or 1.0,
     )
 
