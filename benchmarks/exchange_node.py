@@ -14,16 +14,16 @@ from benchmarks import link
 from benchmarks.common import MINILM, data
 from benchmarks.ddp_peers import stock_stepper
 from benchmarks.exchange import SHOWN
-from bertsmith.distributed.joining import joined
+from bertsmith.distributed.joining import join_world
 from bertsmith.distributed.world import World
 from bertsmith.finetuning.pipeline import prepare, read_files
-from bertsmith.kernels.precision import reusing_memory
+from bertsmith.kernels.precision import keep_freed_memory
 from bertsmith.options import FinetuneOptions
-from bertsmith.profiling.pipeline import setting_for
+from bertsmith.profiling.pipeline import make_setup
 from bertsmith.profiling.steps import ENOUGH_SECONDS, time_steps
 from bertsmith.results import NO_EXCHANGE
 from bertsmith.training.forecast import Forecaster
-from bertsmith.training.plan import automatic
+from bertsmith.training.plan import choose_exchange
 from bertsmith.training.updates import TrainingSetup, can_overlap
 
 RUNS = 5
@@ -34,8 +34,8 @@ MODES = [(name, name != NO_EXCHANGE and can_overlap(name)) for name in SHOWN]
 
 def main(out: Path, links: list[str]) -> None:
     options = FinetuneOptions(data("banking77/train.csv"), out=out, model=MINILM)
-    with joined(torch.device("cpu"), torch.float32, None, options.timeout, exchanges=True) as world:
-        setting = setting_for(*prepare(read_files(options), options), options, world)
+    with join_world(torch.device("cpu"), torch.float32, None, options.timeout, exchanges=True) as world:
+        setting = make_setup(*prepare(read_files(options), options), options, world)
         peers = {hook: stock_stepper(hook) for hook in ("none", "powersgd") if PEERS_AT in links}
         for name in links:
             if name != "loopback":
@@ -46,14 +46,14 @@ def main(out: Path, links: list[str]) -> None:
 
 
 def _run(setting: TrainingSetup, number: int, peers: dict[str, Callable[[], None]]) -> dict[str, Any]:
-    with reusing_memory():
+    with keep_freed_memory():
         forecaster, ours = Forecaster.fit(setting), {}
         for mode in MODES:
             steps = time_steps(setting, mode, STEPS, first=number * (STEPS + 1))
             seconds, predicted = median(step["slowest"] for step in steps), forecaster.seconds(*mode, 2)
             ours[mode[0]] = {"seconds": seconds, "predicted": predicted, "bytes": steps[0]["bytes_sent"]}
     timed = {hook: _time_peer(step, setting.world) for hook, step in peers.items()}
-    return {"ours": ours, "auto": automatic(forecaster, 2)[0], "peers": timed}
+    return {"ours": ours, "auto": choose_exchange(forecaster, 2)[0], "peers": timed}
 
 
 def _time_peer(step: Callable[[], None], world: World) -> float:
@@ -62,7 +62,7 @@ def _time_peer(step: Callable[[], None], world: World) -> float:
         world.sum(0)
         started = time.perf_counter()
         step()
-        seconds.append(world.largest(time.perf_counter() - started))
+        seconds.append(world.max(time.perf_counter() - started))
     return median(seconds)
 
 

@@ -21,7 +21,7 @@ import transformers
 
 import bertsmith
 from benchmarks.common import spread, table
-from bertsmith.distributed.clock import Moment
+from bertsmith.distributed.clock import Timestamp
 from bertsmith.training.stepper import StepRunner
 
 SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
@@ -106,8 +106,8 @@ def ours(work: Work, scratch: Path, *, compile: bool) -> float:
 
     def marked(stepper: StepRunner, rate: float) -> None:
         step(stepper, rate)
-        if stepper.outcome.steps in (scale.epoch, 3 * scale.epoch):
-            epoch_ends.append((Moment(stepper.device), stepper.outcome.tokens))
+        if stepper.state.steps in (scale.epoch, 3 * scale.epoch):
+            epoch_ends.append((Timestamp(stepper.device), stepper.state.tokens))
 
     options: dict[str, Any] = {"model": work.model, "out": scratch / "ours", "overwrite": True, "compile": compile}
     options |= {"device": scale.device, "precision": scale.precision, "batch_size": work.batch_size}
@@ -157,7 +157,7 @@ def theirs(work: Work, scratch: Path, **settings: Any) -> float:
         **settings,
     )
     callback = transformers.TrainerCallback()
-    callback.on_epoch_end = lambda *_, **__: epoch_ends.append(Moment(arguments.device))
+    callback.on_epoch_end = lambda *_, **__: epoch_ends.append(Timestamp(arguments.device))
     with redirect_stdout(sys.stderr):
         transformers.Trainer(model, arguments, collator, rows, callbacks=[callback]).train()
     return 2 * work.lengths.sum() / (epoch_ends[2] - epoch_ends[0])
@@ -176,10 +176,10 @@ def peak(scale: Scale) -> float:
     dtype = torch.bfloat16 if scale.precision == "bf16" else torch.float32
     matrix, repeats = torch.randn(scale.square, scale.square, dtype=dtype, device=scale.device), 50
     for _ in range(2):  # the first warms up
-        started = Moment(matrix.device)
+        started = Timestamp(matrix.device)
         for _ in range(repeats):
             torch.mm(matrix, matrix)
-        seconds = Moment(matrix.device) - started
+        seconds = Timestamp(matrix.device) - started
     return repeats * 2 * scale.square**3 / seconds
 
 

@@ -16,7 +16,7 @@ from tokenizers import Tokenizer
 import bertsmith
 from benchmarks import common
 from benchmarks.common import BATCH_SIZE, SST2_MODEL, data, read, table
-from bertsmith.compression.prune.pruning import sliced
+from bertsmith.compression.prune.pruning import slice_units
 from bertsmith.inference.cores import usable_cores
 from bertsmith.model.io.folder import open_model
 
@@ -51,7 +51,7 @@ def _export(model: str | Path, out: Path) -> Path:
 def _pruned(scratch: Path) -> Path:
     model, folder = open_model(SST2_MODEL), scratch / "pruned"
     folder.mkdir()
-    model.holding(sliced(model.classifier(), [torch.arange(2), torch.arange(384)] * 6)).save(folder)
+    model.holding(slice_units(model.classifier(), [torch.arange(2), torch.arange(384)] * 6)).save(folder)
     return folder
 
 

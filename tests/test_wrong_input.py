@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from bertsmith.cli import VERBS, main
-from bertsmith.options import spelled
+from bertsmith.flags import flag_name
 
 SAMPLES = Path(__file__).parent / "stored/0.1.0"
 COMMANDS = {
@@ -62,7 +62,7 @@ def refusal(samples, monkeypatch, capsys):
         assert (status, out, err.count("error: ")) == (2, "", 1), err
         assert sorted(Path().rglob("*")) == before
         said = err.partition("error: ")[2]
-        takes = {spelled(field.name) for field in fields(VERBS[verb])} | set(re.findall(r"--[\w-]+", flags))
+        takes = {flag_name(field.name) for field in fields(VERBS[verb])} | set(re.findall(r"--[\w-]+", flags))
         assert set(re.findall(r"--[\w-]+", said.partition(": bertsmith ")[0])) <= takes, said
         return said
 
@@ -168,7 +168,7 @@ def test_wrong_options(refusal, verbs, flags, remedy):
     [
         ("config.json", b"[" * 5000, "Restore the file"),
         ("config.json", {"vocab_size": None}, "vocab_size"),
-        ("config.json", {"intermediate_size": -1}, "widths is negative"),
+        ("config.json", {"intermediate_size": -1}, "intermediate_sizes is negative"),
         ("config.json", {"layer_norm_eps": "small"}, "Restore the file"),
         ("config.json", {"architectures": [1]}, "Restore the file"),
         ("config.json", {"id2label": ["cat", "ox"]}, "map numbers to names"),

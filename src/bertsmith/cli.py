@@ -17,8 +17,9 @@ import bertsmith
 from bertsmith import options
 from bertsmith.distributed.environment import launched_processes
 from bertsmith.errors import InputError
+from bertsmith.flags import SECTIONS, as_list, flag_name
 from bertsmith.global_state import preserve_global_state
-from bertsmith.report.terminal import logging_to_terminal
+from bertsmith.report.terminal import log_to_terminal
 from bertsmith.training.interrupts import handling
 
 log = logging.getLogger("bertsmith")
@@ -43,7 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
         # As in the files that are written. Windows would give a pipe a code page that lacks most letters.
         sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
-    with logging_to_terminal(logging.INFO), handling([signal.SIGTERM], signal.default_int_handler):
+    with log_to_terminal(logging.INFO), handling([signal.SIGTERM], signal.default_int_handler):
         try:
             given = _parse(arguments)
             with preserve_global_state():
@@ -105,17 +106,15 @@ def _parse(arguments: Sequence[str] | None) -> dict[str, Any]:
         )
     for field in fields(VERBS[namespace.verb]):
         # An unset variable of the shell gives this, and as a path it would be the working directory, or be left out.
-        if field.name in options.PATH_OPTIONS and "" in options.listed(given.get(field.name)):
-            name = options.spelled(field.name) if field.kw_only else _flag_info(field).title
+        if field.name in options.PATH_OPTIONS and "" in as_list(given.get(field.name)):
+            name = flag_name(field.name) if field.kw_only else _flag_info(field).title
             raise InputError(f"{name} is empty. Give a path or a name.")
     return given
 
 
 def _hint(unknown: str, verb: str) -> str:
     """Name the verbs that have an unknown flag, or else this verb's closest flag."""
-    flags = {
-        name: [options.spelled(each.name) for each in fields(kind) if each.kw_only] for name, kind in VERBS.items()
-    }
+    flags = {name: [flag_name(each.name) for each in fields(kind) if each.kw_only] for name, kind in VERBS.items()}
     if others := [name for name in VERBS if unknown in flags[name]]:
         return f" It is an option of {', '.join(others)}."
     return "".join(f" Did you mean {match}?" for match in get_close_matches(unknown, flags[verb], n=1, cutoff=0.7))
@@ -142,13 +141,13 @@ def parser() -> argparse.ArgumentParser:
 def _usage(kind: type[options.Options]) -> str:
     positional = [_flag_info(field).title for field in fields(kind) if not field.kw_only]
     required = [field for field in fields(kind) if field.kw_only and field.default is MISSING]
-    flags = [f"{options.spelled(field.name)} {_flag_info(field).title}" for field in required]
+    flags = [f"{flag_name(field.name)} {_flag_info(field).title}" for field in required]
     return " ".join(["%(prog)s", *positional, *flags, "[options]"])
 
 
 def _add_options(command: argparse.ArgumentParser, kind: type[options.Options]) -> None:
     """Add a verb's options: the common ones first, and each other one in the section of the class that declares it."""
-    sections = {title: command.add_argument_group(title) for title in options.SECTIONS}  # argparse hides empty ones
+    sections = {title: command.add_argument_group(title) for title in SECTIONS}  # argparse hides empty ones
     remaining = {field.name: field for field in fields(kind)}
     for name in kind.common:
         _add_option(sections["common options"], remaining.pop(name))
@@ -181,4 +180,4 @@ def _add_option(section: argparse._ActionsContainer, field: Field[Any]) -> None:
         settings = {"action": argparse.BooleanOptionalAction}
     if several:
         settings["action"] = "append"
-    section.add_argument(options.spelled(field.name), default=argparse.SUPPRESS, help=text, **settings)
+    section.add_argument(flag_name(field.name), default=argparse.SUPPRESS, help=text, **settings)

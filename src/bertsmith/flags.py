@@ -9,18 +9,24 @@ from pydantic import BeforeValidator, ConfigDict, Field
 
 from bertsmith.errors import InputError
 
+# The headings in --help, in order.
+SECTIONS = (
+    "common options", "data", "evaluation", "model", "objectives", "embedding", "profiling", "training", "compression",
+    "distillation", "output", "hardware", "distributed training", "general",
+)  # fmt: skip
+
 
 def flag(metavar: str, description: str, **bounds: Any) -> Any:
     """Describe an option for --help, with pydantic's bounds on its value."""
     return Field(title=metavar, description=description, **bounds)
 
 
-def listed(value: Any) -> list[str]:
+def as_list(value: Any) -> list[str]:
     """Return the values of an option that takes one or several, as a list of strings."""
     return [str(item) for item in (value if isinstance(value, list | tuple) else [value])]
 
 
-def spelled(name: str) -> str:
+def flag_name(name: str) -> str:
     """Return an option's flag: --max-drop for max_drop."""
     return "--" + name.replace("_", "-")
 
@@ -42,10 +48,10 @@ class Flags:
     section: ClassVar[str]  # the heading in --help of the options that this class itself declares
     common: ClassVar[Sequence[str]] = ()  # the options that a verb's --help shows first
     # Each group names options of which at most one may be given.
-    rivals: ClassVar[tuple[tuple[str, ...], ...]] = ()
+    exclusive: ClassVar[tuple[tuple[str, ...], ...]] = ()
 
     def __post_init__(self) -> None:
-        for group in self.rivals:
-            given = [spelled(name) for name in group if getattr(self, name, None) is not None]
+        for group in self.exclusive:
+            given = [flag_name(name) for name in group if getattr(self, name, None) is not None]
             if len(given) > 1:
                 raise InputError(f"{' and '.join(given)} exclude each other. Give one of them.")

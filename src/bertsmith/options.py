@@ -2,49 +2,36 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
+from bertsmith.choices import (
+    DEFAULT_MODEL,
+    EXCHANGE_NAMES,
+    OBJECTIVE_NAMES,
+    Backend,
+    Column,
+    Distill,
+    LayoutName,
+    Location,
+    Method,
+    Pooling,
+    Precision,
+    Processor,
+    Schedule,
+    Size,
+    Source,
+    TaskSchedule,
+    Tracker,
+)
 from bertsmith.flags import Count, Flags, flag
-from bertsmith.flags import listed as listed
-from bertsmith.flags import spelled as spelled
-from bertsmith.registry import TaskName as TaskName
+from bertsmith.registry import TaskName
 
-DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-MULTILINGUAL_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
-EXCHANGE_NAMES = "allreduce, fp16, bf16, ps, powersgd, topk, topk-global, mstopk, randomk, signsgd, local"
-OBJECTIVE_NAMES = "mlm, sbo, tf, tf_idf, wlen, cap, tc, tgs, nsp, psp, sd, so, sc, rg, fs"
 INPUT_OPTIONS = (
     "data", "model", "eval", "test", "config", "recipe", "student", "teacher", "unlabelled",
     "corpus", "tokenizer", "vocab", "vectors", "classes",
 )  # fmt: skip
 PATH_OPTIONS = (*INPUT_OPTIONS, "out", "store")
-# The headings in --help, in order.
-SECTIONS = (
-    "common options", "data", "evaluation", "model", "objectives", "embedding", "profiling", "training", "compression",
-    "distillation", "output", "hardware", "distributed training", "general",
-)  # fmt: skip
 
-Location = str | Path
-if TYPE_CHECKING:
-    Source = Location | Any  # callers may give rows in memory, which have a name by the time that options are made
-else:
-    Source = Location
-Column = str | int
-Schedule = Literal["linear", "cosine", "constant", "exponential", "wsd"]
-Precision = Literal["auto", "fp32", "bf16", "fp16"]
-Distill = Literal["none", "logits", "hidden", "full", "layerwise"]
-Method = Literal["auto", "student", "cascade", "prune"]
-Backend = Literal["onnx", "torch"]
-Size = Literal["tiny", "mini", "small", "medium", "base", "notes"]
-TaskSchedule = Literal["sum", "incremental", "alternating", "continual"]
-Tracker = Literal["tensorboard", "comet", "mlflow"]
-Processor = Literal["any", "vnni"]
-Pooling = Literal["mean", "first", "projection"]
-LayoutName = Literal[
-    "cola", "sst2", "mrpc", "stsb", "qqp", "mnli", "qnli", "rte",
-    "ag-news", "ag-news-pair", "dbpedia", "sogou", "yelp", "imdb", "yahoo", "trec",
-]  # fmt: skip
 Model = Annotated[Location, flag("MODEL", "A bertsmith folder, a transformers folder or a Hugging Face Hub name.")]
 Data = Annotated[Source, flag("DATA", "A table (CSV, TSV, JSON, Parquet, xlsx) or a CoNLL file.")]
 Texts = Annotated[Source, flag("DATA", "A table, a .txt file with one text a line, or - for standard input.")]
@@ -65,7 +52,7 @@ class Options(Flags):
     """What all verbs share."""
 
     section = "general"
-    rivals = (
+    exclusive = (
         ("epochs", "steps", "minutes", "tokens"),
         ("model", "size"),
         ("tokenizer", "vocab"),
@@ -356,7 +343,7 @@ class CompressOptions(
     data: Data
 
     @property
-    def seeks_drop(self) -> bool:
+    def targets_max_drop(self) -> bool:
         """Tell whether the target is --max-drop: the default, except for a --student, which is only distilled."""
         return self.max_drop is not None or not (self.speedup or self.recipe or self.student)
 

@@ -12,7 +12,7 @@ import bertsmith
 from bertsmith import InputError
 from bertsmith.api.embed import embed
 from bertsmith.data import tokens
-from bertsmith.pretraining.vocab.word_tokenizers import code_tokenizer, settings_of
+from bertsmith.pretraining.vocab.word_tokenizers import code_tokenizer, word_tokenizer_config
 from tests import tiny
 
 NOTES = [(100 + n, f"{4 + n % 2} {6 + n % 20} 9 {10 + n // 20}", "ab"[n % 2]) for n in range(40)]
@@ -23,7 +23,7 @@ HEADER = ("pid", "NOTE_TEXT", "label")
 def start(tmp_path_factory):
     folder, tokenizer = tiny.save(tmp_path_factory.mktemp("start"), kind=transformers.AutoModel), code_tokenizer(30, 4)
     tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings_of(tokenizer)))
+    (folder / "tokenizer_config.json").write_text(json.dumps(word_tokenizer_config(tokenizer)))
     return folder
 
 

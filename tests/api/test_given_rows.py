@@ -14,7 +14,7 @@ import torch
 
 import bertsmith
 from bertsmith import InputError
-from bertsmith.api.verb import named_rows
+from bertsmith.api.verb import extract_rows
 from bertsmith.data.formats.records import write_records
 from tests import faults, tiny
 from tests.finetuning.test_start_model import save_spelling_model
@@ -103,7 +103,7 @@ def test_texts_are_a_corpus_and_resume(tmp_path):
 def test_a_list_of_strings_is_texts_unless_it_looks_like_paths(corpus, expected, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("my notes").mkdir()
-    assert named_rows({"corpus": corpus})[0] == {"corpus": expected}
+    assert extract_rows({"corpus": corpus})[0] == {"corpus": expected}
 
 
 def written(rows, folder):

@@ -10,10 +10,10 @@ from safetensors.torch import load_file
 
 import bertsmith
 from bertsmith import InputError
-from bertsmith.compression.distill.matches import Rows
-from bertsmith.compression.distill.tracing import Trace
+from bertsmith.compression.distill.matches import RowPadding
+from bertsmith.compression.distill.tracing import HiddenStates
 from bertsmith.compression.prune.calibration import calibration_batches
-from bertsmith.compression.prune.pruning import refit, sliced
+from bertsmith.compression.prune.pruning import refit, slice_units
 from bertsmith.compression.recipe.schema import Match
 from bertsmith.data.tokens import tokenize
 from bertsmith.model.io.folder import open_model
@@ -106,24 +106,24 @@ def test_refitting_recovers_removed_copies_of_units(classifier):
     for name, weight in network.state_dict().items():
         if name.split(".")[-2] in ("query", "key", "value", "input", "gate"):
             weight[len(weight) // 2 :] = weight[: len(weight) // 2]
-    expected, small = network.logits(TOKENS), sliced(network, [torch.arange(count) for count in (2, 32) * 3])
+    expected, small = network.logits(TOKENS), slice_units(network, [torch.arange(count) for count in (2, 32) * 3])
     unfitted = np.abs(small.logits(TOKENS) - expected).mean()
     refit(small, network, calibration_batches(tiny.random_tokens([12, 5, 20] * 150, seed=1), CPU))
     assert np.abs(small.logits(TOKENS) - expected).mean() < 0.05 * unfitted
 
 
 def test_every_weight_of_an_emptied_layer_gets_the_gradient_that_ddp_waits_for(classifier):
-    network = sliced(open_model(classifier).classifier(), [torch.arange(count) for count in (1, 8, 0, 0, 1, 8)])
+    network = slice_units(open_model(classifier).classifier(), [torch.arange(count) for count in (1, 8, 0, 0, 1, 8)])
     network(Packed.of(TOKENS, CPU)).sum().backward()
     assert not [name for name, weight in network.named_parameters() if weight.numel() and weight.grad is None]
 
 
 def test_matched_scores_are_those_of_transformers(classifier):
     tokens = tiny.random_tokens([5, 5])  # within the window
-    trace = Trace.of(open_model(classifier).classifier(), Packed.of(tokens, CPU))
+    trace = HiddenStates.of(open_model(classifier).classifier(), Packed.of(tokens, CPU))
     oracle = transformers.AutoModel.from_pretrained(classifier, attn_implementation="eager")
     expected = oracle(torch.from_numpy(tokens.padded()["input_ids"]), output_attentions=True).attentions
-    found = trace.read(Match(teacher=1, student=1, loss="attention_mse"), (1, 2, 3), Rows(tokens.lengths, CPU))
+    found = trace.read(Match(teacher=1, student=1, loss="attention_mse"), (1, 2, 3), RowPadding(tokens.lengths, CPU))
     torch.testing.assert_close([scores.softmax(-1) for scores in found], list(expected))
 
 
@@ -134,7 +134,7 @@ def test_pretraining_keeps_its_pooler_apart_from_the_language_head_and_folds_in_
     batch.ids.clamp_(max=len(corpora.WORDS) - 1)
     for weight in network.parameters():
         weight.detach().add_(0.1 * torch.randn_like(weight))
-    network.into(model).save(tmp_path)
+    network.to_model(model).save(tmp_path)
     reloaded = PretrainingNetwork(open_model(tmp_path), ["mlm", "rg"])
     assert not reloaded.new
 

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from bertsmith.compression.distill.matches import MATCH_LOSSES, Rows
+from bertsmith.compression.distill.matches import MATCH_LOSSES, RowPadding
 
 
 @pytest.mark.parametrize("name", [name for name, loss in MATCH_LOSSES.items() if loss.reads != "attention"])
 def test_a_loss_and_its_gradient_are_those_of_fp32(name):
-    generator, rows = torch.Generator().manual_seed(0), Rows(np.array([300, 100]), torch.device("cpu"))
+    generator, rows = torch.Generator().manual_seed(0), RowPadding(np.array([300, 100]), torch.device("cpu"))
     ours, theirs = 20 + torch.randn(2, 2, 400, 256, generator=generator)
     found = []
     for in_fp16 in (True, False):

@@ -8,11 +8,11 @@ import torch
 from torch.nn import functional
 
 from bertsmith import InputError
-from bertsmith.compression.distill.job import soft_total
-from bertsmith.compression.distill.matches import MATCH_LOSSES, Rows
-from bertsmith.compression.distill.pairing import matches_for, paired_states
-from bertsmith.compression.distill.tracing import Trace
-from bertsmith.compression.prune.pruning import sliced
+from bertsmith.compression.distill.job import soft_label_loss
+from bertsmith.compression.distill.matches import MATCH_LOSSES, RowPadding
+from bertsmith.compression.distill.pairing import pair_hidden_states, resolve_matches
+from bertsmith.compression.distill.tracing import HiddenStates
+from bertsmith.compression.prune.pruning import slice_units
 from bertsmith.compression.recipe.schema import Distillation, Match
 from bertsmith.model.io.folder import open_model
 from bertsmith.model.packed import Packed
@@ -50,12 +50,12 @@ def test_a_match_equals_its_twin_whatever_the_padding_holds(name):
         sides = [tuple(torch.randn(2, 16, 6)) for _ in range(2)]
         by_row = [torch.stack(side).split(LENGTHS.tolist(), 1) for side in sides]
     expected = torch.cat([TWINS[name](*row).flatten() for row in zip(*by_row, strict=True)]).mean()
-    torch.testing.assert_close(loss.total(*sides, Rows(LENGTHS, CPU)) / loss.count(LENGTHS), expected)
+    torch.testing.assert_close(loss.total(*sides, RowPadding(LENGTHS, CPU)) / loss.count(LENGTHS), expected)
 
 
 def test_pkd_by_hand():
     ours, theirs = torch.tensor([[3.0, 4], [0, 2]]), torch.tensor([[5.0, 0], [0, 7]])
-    total = MATCH_LOSSES["pkd"].total((ours,), (theirs,), Rows(np.ones(2, int), CPU))
+    total = MATCH_LOSSES["pkd"].total((ours,), (theirs,), RowPadding(np.ones(2, int), CPU))
     assert total == pytest.approx(0.4**2 + 0.8**2)
     assert {"pkd", *TWINS} == MATCH_LOSSES.keys()
 
@@ -76,7 +76,7 @@ DIVERGENCE = 3 / 4 * math.log(3 / 2) + 1 / 4 * math.log(1 / 2)
 )
 def test_soft_labels_by_hand(task, kind, expected):
     logits = torch.zeros(1, 2, requires_grad=True)
-    total = soft_total(logits, torch.tensor([[math.log(9), 0]]), task, Distillation(soft_loss=kind))
+    total = soft_label_loss(logits, torch.tensor([[math.log(9), 0]]), task, Distillation(soft_loss=kind))
     assert total.item() == pytest.approx(expected)
     if kind == "ce" and task != "regression":
         slopes = [-0.25, 0] if task == "multilabel" else [-0.5, 0.5]
@@ -88,27 +88,27 @@ def test_a_trace_has_the_states_and_attention_of_transformers(bert):
     oracle.set_attn_implementation("eager")
     inputs = {name: torch.from_numpy(each) for name, each in tokens.padded().items()}
     wanted, real = oracle(**inputs, output_hidden_states=True, output_attentions=True), inputs["attention_mask"] == 1
-    for whole_top in (False, True):
-        trace = Trace.of(network, Packed.of(tokens, CPU), whole_top=whole_top)
+    for full_last_layer in (False, True):
+        trace = HiddenStates.of(network, Packed.of(tokens, CPU), full_last_layer=full_last_layer)
         torch.testing.assert_close(trace.logits(), wanted.logits)
         torch.testing.assert_close(trace.first(3), wanted.hidden_states[3][:, 0])
     for found, expected in zip(trace.hidden, wanted.hidden_states, strict=True):
         torch.testing.assert_close(found, expected[real])
-    (scores,) = trace.read(Match(teacher=2, student=2, loss="attention_ce"), 2, Rows(LENGTHS, CPU))
+    (scores,) = trace.read(Match(teacher=2, student=2, loss="attention_ce"), 2, RowPadding(LENGTHS, CPU))
     torch.testing.assert_close(scores[3, :, :5, :5].softmax(-1), wanted.attentions[1][3, :, :5, :5])
 
 
 def test_default_pairs_follow_the_kept_layers_or_an_even_stride(bert):
     teacher = open_model(bert).config.spec
     student = open_model(bert).with_layers([0, 1]).config.spec
-    assert paired_states(student, teacher, [0, 1]) == [0, 1, 2]
-    assert paired_states(student, teacher, None) == [0, 2, 3]
+    assert pair_hidden_states(student, teacher, [0, 1]) == [0, 1, 2]
+    assert pair_hidden_states(student, teacher, None) == [0, 2, 3]
 
 
 def test_attention_is_pooled_where_heads_differ_and_left_out_where_there_are_none(bert):
     whole = open_model(bert).classifier()
-    pruned = sliced(whole, [torch.arange(count) for count in (4, 64, 2, 64, 0, 64)]).spec
-    found = matches_for(Distillation(mode="full"), pruned, whole.spec, range(4))
+    pruned = slice_units(whole, [torch.arange(count) for count in (4, 64, 2, 64, 0, 64)]).spec
+    found = resolve_matches(Distillation(mode="full"), pruned, whole.spec, range(4))
     assert [(each.loss, each.student, each.first_only) for each in found[2:]] == [
         ("hidden_mse", 2, False),
         ("hidden_mse", 3, True),
@@ -118,4 +118,4 @@ def test_attention_is_pooled_where_heads_differ_and_left_out_where_there_are_non
     for layer, cause in ((2, "attention_ce_pooled"), (3, "no heads left"), (4, "from 1 to 3")):
         settings = Distillation(matches=(Match(teacher=1, student=layer, loss="attention_ce"),))
         with pytest.raises(InputError, match=cause):
-            matches_for(settings, pruned, whole.spec, range(4))
+            resolve_matches(settings, pruned, whole.spec, range(4))

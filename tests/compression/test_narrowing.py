@@ -4,8 +4,13 @@ import torch
 
 import bertsmith
 from bertsmith.compression.prune.calibration import calibration_batches
-from bertsmith.compression.prune.narrowing import liveliest, narrowed, possible_widths, refit_narrowed
-from bertsmith.compression.prune.pruning import sliced
+from bertsmith.compression.prune.narrowing import (
+    highest_variance_dimensions,
+    narrow_network,
+    possible_widths,
+    refit_narrowed,
+)
+from bertsmith.compression.prune.pruning import slice_units
 from bertsmith.model.io.folder import open_model
 from tests import tiny
 
@@ -15,13 +20,13 @@ CALIBRATION = calibration_batches(tiny.random_tokens([12, 5, 20] * 150, seed=1),
 
 def test_refitting_recovers_dimensions_that_were_copies(bert):
     """Every second half repeats the first, so that even the norms can do without it."""
-    wide = sliced(open_model(bert).classifier().requires_grad_(False), [torch.arange(n) for n in (2, 64) * 3])
+    wide = slice_units(open_model(bert).classifier().requires_grad_(False), [torch.arange(n) for n in (2, 64) * 3])
     for name, weight in wide.state_dict().items():
         if name.startswith("encoder.embeddings"):
             weight[..., 16:] = weight[..., :16]
         elif any(part in name for part in ("output", "norm", "pooler")):
             weight[16:] = weight[:16]
-    expected, narrow = wide.logits(TOKENS), narrowed(wide, range(16)).requires_grad_(False)
+    expected, narrow = wide.logits(TOKENS), narrow_network(wide, range(16)).requires_grad_(False)
     unfitted = np.abs(narrow.logits(TOKENS) - expected).mean()
     refit_narrowed(narrow, wide, range(16), CALIBRATION)
     assert np.abs(narrow.logits(TOKENS) - expected).mean() < 0.05 * unfitted
@@ -33,16 +38,16 @@ def test_dimensions_that_never_vary_go_first(bert):
     for name, weight in network.state_dict().items():
         if name.endswith("norm.weight"):
             weight[1::2] = 0
-    assert liveliest(network, CALIBRATION, 16) == list(range(0, 32, 2))
+    assert highest_variance_dimensions(network, CALIBRATION, 16) == list(range(0, 32, 2))
 
 
 @pytest.mark.parametrize("family_folder", [each for each in tiny.FAMILIES if each != "modernbert"], indirect=True)
 def test_transformers_can_hold_a_narrowed_model(family_folder, tmp_path):
     model = open_model(family_folder)
     assert (16 in possible_widths(model.config.spec)) == (model.config.spec.embedding_size == 32)
-    smaller = sliced(model.classifier(), [torch.arange(n) for n in (3, 64, 1, 8, 0, 64)])
+    smaller = slice_units(model.classifier(), [torch.arange(n) for n in (3, 64, 1, 8, 0, 64)])
     (tmp_path / "narrow").mkdir()
-    model.holding(narrowed(smaller, range(4, 28))).save(tmp_path / "narrow")
+    model.holding(narrow_network(smaller, range(4, 28))).save(tmp_path / "narrow")
     bertsmith.export(tmp_path / "narrow", out=tmp_path / "stock", format="transformers")
     ours = bertsmith.load(tmp_path / "narrow").predict(tiny.pairs())
     theirs = torch.tensor(tiny.oracle_logits(tmp_path / "stock", tiny.pairs())).softmax(1).amax(1)

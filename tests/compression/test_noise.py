@@ -5,26 +5,26 @@ import pytest
 import yaml
 
 import bertsmith
-from bertsmith.compression.distill.data import Noise
+from bertsmith.compression.distill.data import TokenNoise
 from bertsmith.data.tokens import tokenize
 from tests import tiny
 
 TOKENS = tokenize(tiny.tokenizer("bert").backend_tokenizer, tiny.pairs(300))
 ROWS = np.arange(len(TOKENS))
-NOISE = Noise(TOKENS, 0.2, seed=0)
+NOISE = TokenNoise(TOKENS, 0.2, seed=0)
 
 
 def test_its_share_of_the_text_becomes_other_pieces_of_the_data():
-    found, special = NOISE.applied(TOKENS, ROWS, 0).ids, TOKENS.ids <= 2
+    found, special = NOISE.apply(TOKENS, ROWS, 0).ids, TOKENS.ids <= 2
     assert (found[special] == TOKENS.ids[special]).all() and set(found[~special]) == set(TOKENS.ids[~special])
     assert (found != TOKENS.ids)[~special].mean() == pytest.approx(0.2 * 19 / 20, abs=0.015)
-    assert (found != NOISE.applied(TOKENS, ROWS, 1).ids).any()
+    assert (found != NOISE.apply(TOKENS, ROWS, 1).ids).any()
 
 
 def test_a_row_gets_the_same_in_any_batch_and_any_vocabulary():
-    whole, some = NOISE.applied(TOKENS, ROWS, 5), np.array([7, 3])
-    assert (NOISE.applied(TOKENS, some, 5).ids == whole.take(some).ids).all()
-    assert (NOISE.applied(replace(TOKENS, ids=TOKENS.ids + 100), ROWS, 5).ids == whole.ids + 100).all()
+    whole, some = NOISE.apply(TOKENS, ROWS, 5), np.array([7, 3])
+    assert (NOISE.apply(TOKENS, some, 5).ids == whole.take(some).ids).all()
+    assert (NOISE.apply(replace(TOKENS, ids=TOKENS.ids + 100), ROWS, 5).ids == whole.ids + 100).all()
 
 
 def test_it_is_the_default_and_a_recipe_can_ask_for_it(tuned, table, tmp_path):

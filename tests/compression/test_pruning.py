@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from bertsmith.compression.prune import importance, latency
-from bertsmith.compression.prune.calibration import calibration_batches, divide
-from bertsmith.compression.prune.importance import select, unit_scores
+from bertsmith.compression.prune.calibration import calibration_batches, split_calibration
+from bertsmith.compression.prune.importance import score_units, select_sizes
 from bertsmith.compression.prune.latency import LatencyTable
-from bertsmith.compression.prune.pruning import padded, refit, sliced
+from bertsmith.compression.prune.pruning import pad_units, refit, slice_units
 from bertsmith.model.io.folder import open_model
 from bertsmith.model.packed import Packed
 from bertsmith.tasks.head import head_class
@@ -33,11 +33,13 @@ def test_a_sliced_model_equals_its_masked_twin(family_folder):
     for (sublayer, _), units in zip(masked.encoder.sublayers(), KEPT, strict=True):
         gate = torch.zeros(sublayer.units).index_fill(0, units, 1)
         sublayer.output.weight *= gate.repeat_interleave(sublayer.unit_size)
-    small = sliced(whole, KEPT)
-    assert (small.spec.heads, small.spec.widths) == ((2, 0, 3), (28, 2, 0))
+    small = slice_units(whole, KEPT)
+    assert (small.spec.heads, small.spec.intermediate_sizes) == ((2, 0, 3), (28, 2, 0))
     assert small.encoder.layers[0].attention.key.weight.shape == (16, 32)
     np.testing.assert_allclose(small.logits(TOKENS), masked.logits(TOKENS), atol=1e-5)
-    wide = padded(small, replace(small.spec, heads=whole.spec.heads, widths=whole.spec.widths))
+    wide = pad_units(
+        small, replace(small.spec, heads=whole.spec.heads, intermediate_sizes=whole.spec.intermediate_sizes)
+    )
     np.testing.assert_allclose(wide.logits(TOKENS), masked.logits(TOKENS), atol=1e-5)
 
 
@@ -47,7 +49,7 @@ def test_refitting_recovers_a_removed_copy_of_a_unit(network):
             for tensor in (linear.weight, linear.bias):
                 tensor[len(tensor) // 2 :] = tensor[: len(tensor) // 2]
     expected = network.logits(TOKENS)
-    small = sliced(network, [torch.arange(count) for count in (2, 32) * 3])
+    small = slice_units(network, [torch.arange(count) for count in (2, 32) * 3])
     unfitted = np.abs(small.logits(TOKENS) - expected).mean()
     refit(small, network, CALIBRATION)
     assert np.abs(small.logits(TOKENS) - expected).mean() < 0.05 * unfitted
@@ -55,7 +57,7 @@ def test_refitting_recovers_a_removed_copy_of_a_unit(network):
 
 
 def test_an_emptied_sublayer_keeps_its_mean_output_as_its_bias(network):
-    small = sliced(network, [torch.arange(count) for count in (0, 64, 4, 64, 4, 64)])
+    small = slice_units(network, [torch.arange(count) for count in (0, 64, 4, 64, 4, 64)])
     refit(small, network, CALIBRATION)
     first = network.encoder.layers[0].attention
     outputs = [first.output(first.expand(network.encoder.embeddings(each), each, False)[1]) for each in CALIBRATION]
@@ -67,7 +69,7 @@ def test_scores_equal_squared_derivatives_of_gates_row_by_row(network, monkeypat
     monkeypatch.setattr(importance, "_direction", lambda _, logits, __: direction.expand_as(logits))
     batch = Packed.of(TOKENS, CPU)
     found, means = (
-        unit_scores(network, [batch], seed=0),
+        score_units(network, [batch], seed=0),
         importance._mean_activations(network, [batch]),
     )
 
@@ -102,7 +104,7 @@ def test_selection_is_the_best_of_all_sizes_within_the_time(share):
 
     widths, budget = (0, 16, 32, 40), max(5, share * 20)  # the best head is in the first sublayer
     within = [sizes for sizes in product((1, 2, 3), widths, range(4), widths) if table.total(sizes) <= budget]
-    chosen = select(scores, table, share, most_heads=3)
+    chosen = select_sizes(scores, table, share, max_heads=3)
     assert chosen in within
     assert kept(chosen) >= max(kept(sizes) for sizes in within if table.total(sizes) <= max(5, budget - 0.05))
 
@@ -118,6 +120,6 @@ def test_the_latency_table_is_of_sublayers_alone_and_never_falls(network, monkey
 
 
 def test_rows_for_comparison_are_not_calibrated_on():
-    calibration, other = divide(tiny.random_tokens(list(range(1, 41))), seed=0)
+    calibration, other = split_calibration(tiny.random_tokens(list(range(1, 41))), seed=0)
     assert len(other) == 10
     assert sorted([*calibration.lengths, *other.lengths]) == list(range(1, 41))

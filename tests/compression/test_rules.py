@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 
 import bertsmith
 from bertsmith import InputError
-from bertsmith.compression.prune.pruning import sliced
-from bertsmith.compression.qat.apply import Rules
-from bertsmith.compression.qat.schedules import last_start
+from bertsmith.compression.prune.pruning import slice_units
+from bertsmith.compression.qat.apply import QatController
+from bertsmith.compression.qat.schedules import last_rule_step
 from bertsmith.compression.qat.targets import check_rules
 from bertsmith.compression.recipe.schema import (
     ActivationQuantization,
@@ -27,7 +27,7 @@ from bertsmith.inference.session import Session
 from bertsmith.model.io.folder import open_model
 from bertsmith.model.packed import Packed
 from bertsmith.onnx_export.export import build_graph, write_onnx
-from bertsmith.onnx_export.int8 import simulated
+from bertsmith.onnx_export.int8 import fake_quantize_network
 from bertsmith.training.weights import UsedRows
 from tests import tiny
 
@@ -83,7 +83,7 @@ def model(bert):
 
 def begin(model, blocks, **settings):
     network = model.classifier().assign({name: weight.clone() for name, weight in model.weights.items()})
-    return network, Rules(Recipe(**blocks), network, model.config.family, **settings)
+    return network, QatController(Recipe(**blocks), network, model.config.family, **settings)
 
 
 def forward(network, rules, batch=BATCH):
@@ -96,7 +96,7 @@ def trained(model, blocks):
     network, rules = begin(model, blocks)
     rules.calibrate([BATCH])
     network.train()
-    for step in range(last_start(Recipe(**blocks)) + 1):
+    for step in range(last_rule_step(Recipe(**blocks)) + 1):
         rules.at(step)
         forward(network, rules).square().mean().backward()
         rules.before_update(ALONE)
@@ -132,7 +132,7 @@ def test_the_reloaded_folder_is_as_asked_and_answers_as_before(model, tmp_path, 
     reloaded = open_model(tmp_path)
     network = reloaded.classifier()
 
-    assert (network.spec.heads, network.spec.widths) == ((head_count,) * 3, (width,) * 3)
+    assert (network.spec.heads, network.spec.intermediate_sizes) == ((head_count,) * 3, (width,) * 3)
     assert reloaded.layer_storage() == [(bits, kept)] * 3
     assert reloaded.weights_bytes() == pytest.approx((tmp_path / "model.safetensors").stat().st_size, abs=1500)
     assert json.loads((tmp_path / "config.json").read_text())["model_type"] == "bertsmith"
@@ -141,18 +141,18 @@ def test_the_reloaded_folder_is_as_asked_and_answers_as_before(model, tmp_path, 
     alone = np.concatenate([network.logits(TOKENS.take(np.array([row]))) for row in range(len(TOKENS))])
     assert_close_but_for_ties(alone, before)
 
-    for int8, twin in ((False, network), (True, simulated(network))):
+    for int8, twin in ((False, network), (True, fake_quantize_network(network))):
         write_onnx(network, tmp_path / "model.onnx", TOKENS, int8=int8)
         assert_close_but_for_ties(Session(tmp_path / "model.onnx").logits(TOKENS), twin.logits(TOKENS))
 
 
 def test_rules_work_on_a_pruned_model_of_each_family(family_folder):
     model = open_model(family_folder)
-    model = model.holding(sliced(model.classifier(), [torch.arange(count) for count in (0, 5, 3, 0, 1, 64)]))
+    model = model.holding(slice_units(model.classifier(), [torch.arange(count) for count in (0, 5, 3, 0, 1, 64)]))
     blocks = weights(2, (".",), groups=16) | activations(static=True) | sparse(0.5, (".",), block="2:4")
     blocks |= rows(("intermediate|lin1|Wi",), ()) | heads(("attention.out|attn.Wo",), num_heads=4, method="topk")
     cleaned, before = trained(model, blocks)
-    assert (cleaned.config.spec.heads, cleaned.config.spec.widths) == ((0, 2, 1), (2, 0, 20))
+    assert (cleaned.config.spec.heads, cleaned.config.spec.intermediate_sizes) == ((0, 2, 1), (2, 0, 20))
     assert_close_but_for_ties(cleaned.classifier().logits(TOKENS), before)
 
 
@@ -165,7 +165,7 @@ def test_training_simulates_the_int8_graph(tmp_path, blocks):
     (found := forward(network, rules)).sum().backward()
     assert all(weight.grad.any() for name, weight in network.named_parameters() if weight.ndim == 2)
     cleaned = rules.clean(model).classifier()
-    assert_close_but_for_ties(found.detach().numpy(), simulated(cleaned).logits(TOKENS))
+    assert_close_but_for_ties(found.detach().numpy(), fake_quantize_network(cleaned).logits(TOKENS))
     assert_close_but_for_ties(plain, cleaned.logits(TOKENS))
 
 
@@ -268,7 +268,7 @@ def test_a_damaged_config_is_refused(cleaned_folder, tmp_path, changes):
 def test_the_int8_graph_keeps_coarse_weights_exact_and_packed(model, tmp_path, monkeypatch, bits):
     monkeypatch.setattr("bertsmith.onnx_export.graph.LEAST_PACKED", 0)
     cleaned = begin(model, weights(bits, groups=2))[1].clean(model)
-    network, twin = cleaned.classifier(), simulated(cleaned.classifier())
+    network, twin = cleaned.classifier(), fake_quantize_network(cleaned.classifier())
     for name in cleaned.compact:
         torch.testing.assert_close(twin.get_parameter(name), cleaned.weights[name], atol=1e-7, rtol=1e-6)
 

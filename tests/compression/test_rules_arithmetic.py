@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from bertsmith.compression.qat.masks import SparsePruner, best
-from bertsmith.compression.qat.quantizers import Quantizer, RunningRange, advance
-from bertsmith.compression.qat.schedules import bits_at, float_share_at, has_rules, keep_at, last_start
+from bertsmith.compression.qat.masks import SparsePruner, top_mask
+from bertsmith.compression.qat.quantizers import RunningRange, WeightQuantizer, update_ranges
+from bertsmith.compression.qat.schedules import bits_at, float_share_at, has_rules, keep_at, last_rule_step
 from bertsmith.compression.recipe.schema import ActivationQuantization, Recipe, SparsePruning, WeightQuantization
 from bertsmith.distributed.world import ALONE, World
 from bertsmith.model.rounding import Rounding
@@ -13,7 +13,7 @@ ROW = [-4.0, -0.9, 0.0, 0.6, 2.5, 4.0]  # the mean magnitude is 2
 
 
 def quantized(matrix, step=0, training=False, **settings):
-    return Quantizer(WeightQuantization(**ALL, **settings), by_row=False)(matrix, step, training=training)
+    return WeightQuantizer(WeightQuantization(**ALL, **settings), by_row=False)(matrix, step, training=training)
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def test_stochastic_rounding_is_unbiased_and_only_for_training():
 def test_bits_fall_after_doubling_periods():
     rule = WeightQuantization(**ALL, bits=4, start_bits=7, period=2, start=10)
     assert [bits_at(rule, step) for step in range(10, 20)] == [7, 7, 6, 6, 5, 5, 5, 5, 4, 4]
-    assert last_start(Recipe(weight_quantization=(rule,))) == 18
+    assert last_rule_step(Recipe(weight_quantization=(rule,))) == 18
     matrix = torch.tensor([ROW])
     torch.testing.assert_close(quantized(matrix, bits=4, start_bits=32, period=1), matrix)
 
@@ -55,15 +55,15 @@ def test_bits_fall_after_doubling_periods():
 def test_the_float_weights_fade_out():
     rule = WeightQuantization(**ALL, bits=1, blend=0.4, start=1)
     assert [float_share_at(rule, step) for step in range(5)] == pytest.approx([1, 1, 0.6, 0.2, 0])
-    assert last_start(Recipe(weight_quantization=(rule,))) == 4
+    assert last_rule_step(Recipe(weight_quantization=(rule,))) == 4
     torch.testing.assert_close(quantized(torch.tensor([[1.0, -3]]), 1, bits=1, blend=0.5), torch.tensor([[1.5, -2.5]]))
 
 
 def test_sparsity_rises_in_strides():
     rule = SparsePruning(**ALL, keep=0.2, start=1, end=5, stride=2)
     assert [keep_at(rule, step) for step in range(7)] == pytest.approx([1, 1, 1, 0.3, 0.3, 0.2, 0.2])
-    assert (last_start(Recipe(sparse_pruning=(rule,))), has_rules(Recipe(sparse_pruning=(rule,)))) == (5, True)
-    assert (last_start(Recipe()), has_rules(Recipe())) == (0, False)
+    assert (last_rule_step(Recipe(sparse_pruning=(rule,))), has_rules(Recipe(sparse_pruning=(rule,)))) == (5, True)
+    assert (last_rule_step(Recipe()), has_rules(Recipe())) == (0, False)
 
 
 def test_activations_have_a_range_per_token_or_a_fixed_one():
@@ -84,7 +84,7 @@ def test_a_running_range_follows_the_extremes_of_each_step_in_all_processes():
     def step(*micro_batches, world=ALONE):
         for values in micro_batches:
             running.observe(torch.tensor([values]))
-        advance([running], world)
+        update_ranges([running], world)
         return running.reach.tolist()
 
     assert step([-1.0, 0.5], [0.5, 2.0]) == [1, 2]
@@ -95,8 +95,8 @@ def test_a_running_range_follows_the_extremes_of_each_step_in_all_processes():
 
 
 def test_the_kept_count_is_exact_among_ties():
-    assert best(torch.tensor([1.0, 0, 1, 2, 1]), 0.5).tolist() == [True, False, True, True, False]
-    assert best(torch.zeros(100), 0.07).sum() == 7
+    assert top_mask(torch.tensor([1.0, 0, 1, 2, 1]), 0.5).tolist() == [True, False, True, True, False]
+    assert top_mask(torch.zeros(100), 0.07).sum() == 7
 
 
 @pytest.mark.parametrize("method", ["l1", "topk", "snip_momentum"])

@@ -24,7 +24,7 @@ TABLE = LatencyTable([([0, 4], [0, 4]), ([0, 64], [0, 4])] * 2)  # a head, or 16
 
 
 def unit_seconds(network):
-    return sum(network.spec.heads) + sum(network.spec.widths) / 16
+    return sum(network.spec.heads) + sum(network.spec.intermediate_sizes) / 16
 
 
 def speedup_of(network):
@@ -53,7 +53,7 @@ def run_search(bert):
         original = network = open_model(bert).classifier().requires_grad_(False)
         progress, proposals = Progress(table=TABLE), []
         while not progress.last and (proposal := target.propose(pruner := Pruner(network, CALIBRATION, 0), progress)):
-            candidate = pruner.shaped(proposal.round)
+            candidate = pruner.slice_to_shape(proposal.round)
             if (accepted := accepts(unit_seconds(candidate) / unit_seconds(original))) is not False:
                 network, progress.kept[progress.number] = candidate, proposal.round
             progress.candidates.append(SimpleNamespace(speedup=speedup(candidate), accepted=accepted))
@@ -76,12 +76,12 @@ def test_a_speedup_is_reached_in_one_round_and_with_little_to_spare(run_search, 
 
 def test_nothing_is_pruned_where_int8_is_fast_enough(run_search):
     _, network = run_search(to_speedup(1.5))
-    assert (network.spec.heads, network.spec.widths) == ((4, 4, 4), (64, 64, 64))
+    assert (network.spec.heads, network.spec.intermediate_sizes) == ((4, 4, 4), (64, 64, 64))
 
 
 def test_a_speedup_out_of_reach_ends_with_one_head(run_search):
     (proposal,), network = run_search(to_speedup(1000))
-    assert proposal.last and (sum(network.spec.heads), sum(network.spec.widths)) == (1, 0)
+    assert proposal.last and (sum(network.spec.heads), sum(network.spec.intermediate_sizes)) == (1, 0)
 
 
 def test_with_training_a_large_cut_is_made_in_two_rounds(run_search):

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 
-from bertsmith.compression.prune.vocabulary import WORDS, with_vocabulary
+from bertsmith.compression.prune.vocabulary import WORDS, prune_vocabulary
 from bertsmith.data.tokens import tokenize
 from bertsmith.errors import InputError
 from bertsmith.model.io.folder import open_model
@@ -94,12 +94,12 @@ def holding(blank, token_model):
 
 def pruned(model, texts, beyond_least):
     ids = tokenize(model.tokenizer, texts).ids
-    return with_vocabulary(model, ids, least_size(model) + beyond_least)
+    return prune_vocabulary(model, ids, least_size(model) + beyond_least)
 
 
 def least_size(model):
     with pytest.raises(InputError, match="--vocab-size 0 is too small") as refusal:
-        with_vocabulary(model, np.zeros(0, np.int32), 0)
+        prune_vocabulary(model, np.zeros(0, np.int32), 0)
     return int(re.search(r"at least (\d+)\.$", str(refusal.value))[1])
 
 
@@ -205,7 +205,7 @@ def test_a_character_that_is_only_inside_longer_tokens_is_no_dead_end(blank):
     model = holding(blank, models.WordPiece(numbered(tokens)))
     small = pruned(model, [("ac",)], 0)
     assert pieces(small, ["abcé añ ñ"]) == ["a", "##b", "##cé", "añ", "[UNK]"]
-    small = with_vocabulary(model, np.array([tokens.index("##bc")]), least_size(model) + 1)
+    small = prune_vocabulary(model, np.array([tokens.index("##bc")]), least_size(model) + 1)
     assert pieces(small, ["abcé"]) == ["a", "##bc", "##é"]
     assert small.weights[WORDS][small.tokenizer.token_to_id("##é")] == tokens.index("##cé")
 
@@ -236,10 +236,10 @@ def test_ids_inside_a_sequence_of_post_processors_are_renumbered(blank):
 
 def test_a_size_that_holds_the_whole_vocabulary_changes_nothing(blank, caplog):
     with caplog.at_level(logging.INFO):
-        assert with_vocabulary(blank, np.array([4]), len(tiny.WORDS)) is blank
+        assert prune_vocabulary(blank, np.array([4]), len(tiny.WORDS)) is blank
     assert "keeps them all" in caplog.text
 
 
 def test_another_kind_of_tokenizer_is_refused(blank):
     with pytest.raises(InputError, match="has a WordLevel tokenizer, and --vocab-size works with"):
-        with_vocabulary(blank, np.array([4]), 10)
+        prune_vocabulary(blank, np.array([4]), 10)

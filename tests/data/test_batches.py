@@ -38,7 +38,7 @@ def test_epochs_and_seeds_have_their_own_orders():
 @quick
 @given(st.lists(st.integers(1, 300), min_size=1, max_size=80).map(np.array))
 def test_batches_by_length_cover_all_rows_within_the_limits(lengths):
-    batches = by_length(lengths, most_rows=8, most_tokens=256)
+    batches = by_length(lengths, max_rows=8, max_tokens=256)
     assert sorted(np.concatenate(batches)) == list(range(len(lengths)))
     assert all(len(rows) == 1 or (len(rows) <= 8 and lengths[rows].sum() <= 256) for rows in batches)
 

@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 
 from bertsmith.data.formats import json_array, limits
 from bertsmith.data.formats.readers import open_table
-from bertsmith.data.formats.table import Listed, Request, Unusable
+from bertsmith.data.formats.table import ListCell, Request, UnusableCell
 from bertsmith.data.formats.text_tables import read_headerless, read_trec
 from bertsmith.errors import InputError
 from bertsmith.options import DataOptions
@@ -139,13 +139,14 @@ def test_a_json_array_is_one_long_line_and_is_not_held(tmp_path):
 
 def kinds(cells):
     return [
-        cell.items if isinstance(cell, Listed) else type(cell) if isinstance(cell, Unusable) else cell for cell in cells
+        cell.items if isinstance(cell, ListCell) else type(cell) if isinstance(cell, UnusableCell) else cell
+        for cell in cells
     ]
 
 
 def test_json_lists(tmp_path):
     content = '[{"a": ["x y", 1.50, true, null], "b": [], "c": [["x"]], "d": [{}], "e": {}, "f": ["\\ud83d"]}]'
-    assert kinds(read(tmp_path, "a.json", content)[1]) == [("x y", "1.50", "true", ""), (), *[Unusable] * 4]
+    assert kinds(read(tmp_path, "a.json", content)[1]) == [("x y", "1.50", "true", ""), (), *[UnusableCell] * 4]
 
 
 def test_parquet_values(tmp_path):
@@ -163,10 +164,10 @@ def test_parquet_values(tmp_path):
         (pa.array([["a", None], None]), ("a", "")),
         (pa.array([[1, 2], None], pa.large_list(pa.int8())), ("1", "2")),
         (pa.array([[], None]), ()),
-        (pa.array([[[1]], None]), Unusable),
-        (pa.array([{"a": 1}, None]), Unusable),
-        (pa.array([b"\xff", None]), Unusable),
-        (pa.array([[b"\xff"], None]), Unusable),
+        (pa.array([[[1]], None]), UnusableCell),
+        (pa.array([{"a": 1}, None]), UnusableCell),
+        (pa.array([b"\xff", None]), UnusableCell),
+        (pa.array([[b"\xff"], None]), UnusableCell),
     ]
     _, first, second = read(tmp_path, "a.parquet", parquet({str(at): case[0] for at, case in enumerate(cases)}))
     assert kinds(first) == [expected for _, expected in cases]

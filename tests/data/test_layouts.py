@@ -2,11 +2,12 @@ from typing import get_args
 
 import pytest
 
-from bertsmith.data.cuts import cuts
+from bertsmith.choices import LayoutName
+from bertsmith.data.cuts import random_cuts
 from bertsmith.data.examples import read_examples, stream_texts
 from bertsmith.data.schema.layouts import LAYOUTS
 from bertsmith.errors import InputError
-from bertsmith.options import DataOptions, LayoutName
+from bertsmith.options import DataOptions
 
 ZHANG = '"3","A title","One\\ntwo, ""three"""\n'
 BODY = 'One\ntwo, "three"'
@@ -67,10 +68,12 @@ def test_a_layout_that_does_not_fit(tmp_path, options, message):
 
 def test_cuts_fall_between_words_and_repeat():
     text = ("one two  three four",)
-    assert set(cuts(text, 40, seed=0)) == {
+    assert set(random_cuts(text, 40, seed=0)) == {
         ("one", "two  three four"),
         ("one two", "three four"),
         ("one two  three", "four"),
     }
-    assert list(cuts(text, 9, seed=0)) == list(cuts(text, 9, seed=0)) != list(cuts(text, 9, seed=1))
-    assert list(cuts(("whole",), 2)) == [("whole",)] * 2
+    assert (
+        list(random_cuts(text, 9, seed=0)) == list(random_cuts(text, 9, seed=0)) != list(random_cuts(text, 9, seed=1))
+    )
+    assert list(random_cuts(("whole",), 2)) == [("whole",)] * 2

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from seqeval.metrics.sequence_labeling import get_entities
 
-from bertsmith.data.schema.tags import parsed, spans, tags_of
+from bertsmith.data.schema.tags import parse_tag, spans, spans_to_tags
 
 quick = settings(derandomize=True, deadline=None, database=None)
 TYPES = ["PER", "creative-work"]
@@ -44,13 +44,13 @@ def test_every_scheme_means_the_same_entities(scheme, sentence):
 @quick
 @given(sentences(), st.booleans())
 def test_written_tags_read_back(sentence, ends):
-    assert spans(tags_of(*sentence, ends=ends)) == sentence[0]
+    assert spans(spans_to_tags(*sentence, ends=ends)) == sentence[0]
 
 
 def test_written_tags():
     entities = [("A", 0, 3), ("A", 3, 4)]
-    assert tags_of(entities, 5) == ["B-A", "I-A", "I-A", "B-A", "O"]
-    assert tags_of(entities, 5, ends=True) == ["B-A", "I-A", "E-A", "S-A", "O"]
+    assert spans_to_tags(entities, 5) == ["B-A", "I-A", "I-A", "B-A", "O"]
+    assert spans_to_tags(entities, 5, ends=True) == ["B-A", "I-A", "E-A", "S-A", "O"]
 
 
 @pytest.mark.parametrize(
@@ -66,4 +66,4 @@ def test_written_tags():
     }.items(),
 )
 def test_spellings(tag, meaning):
-    assert parsed(tag) == meaning
+    assert parse_tag(tag) == meaning

@@ -28,7 +28,7 @@ def test_rows_are_cut_where_transformers_cuts_them(counts, limit, side):
     tokenizer.enable_truncation(512, direction=side)
     limit_length(tokenizer, limit, pair=True)
     found, expected = tokenize(tokenizer, [text]), oracle(*text, truncation=True, max_length=limit)
-    assert (found.ids.tolist(), found.segments.tolist()) == (expected["input_ids"], expected["token_type_ids"])
+    assert (found.ids.tolist(), found.token_type_ids.tolist()) == (expected["input_ids"], expected["token_type_ids"])
 
 
 @pytest.mark.parametrize("backend", ["onnx", "torch"])

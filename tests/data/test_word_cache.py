@@ -58,7 +58,7 @@ def assert_as_library(caching, tokenizer, texts):
         tokens.ids[start : start + length].tolist() for start, length in zip(tokens.starts, tokens.lengths, strict=True)
     ]
     assert rows == [each.ids for each in expected]
-    assert tokens.segments.tolist() == [kind for each in expected for kind in each.type_ids]
+    assert tokens.token_type_ids.tolist() == [kind for each in expected for kind in each.type_ids]
     assert truncated == sum(bool(each.overflowing) for each in expected) > 0
 
 

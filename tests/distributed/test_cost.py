@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from bertsmith.data.batching import dealt
+from bertsmith.data.batching import deal_rows
 from bertsmith.distributed.cost import Computation, Link, break_even, choose, step_seconds
 from bertsmith.distributed.exchanges.wire import Transfer
 from bertsmith.distributed.timing import BucketCost
@@ -54,6 +54,6 @@ def test_a_small_gain_is_not_worth_a_loss():
 
 def test_a_batch_is_dealt_whole_and_evenly():
     rows, lengths = np.arange(12)[::-1], np.arange(1, 13)
-    parts = [dealt(rows, lengths, rank, 3) for rank in range(3)]
+    parts = [deal_rows(rows, lengths, rank, 3) for rank in range(3)]
     assert sorted(np.concatenate(parts)) == sorted(rows)
     assert [lengths[part].sum() for part in parts] == [26] * 3

@@ -45,7 +45,7 @@ def test_one_local_step_of_sgd_is_synchronous_sgd(group):
     model = network()
     for step in range(6):
         descend(model, step, range(group.size))
-    assert_close(group.run(play, range(6), 1, outer_rate=1, momentum=0)[0][0], model.state_dict())
+    assert_close(group.run(play, range(6), 1, outer_lr=1, momentum=0)[0][0], model.state_dict())
 
 
 def test_the_outer_step_is_nesterov_on_the_mean_change(group):
@@ -98,14 +98,14 @@ def meet(saved):
 def test_changes_count_from_the_anchor_and_travel_in_one_collective(device):
     parameters, wire = {name: nn.Parameter(torch.zeros(2, device=device)) for name in "ab"}, DryWire(2)
     parameters["a"].detach().fill_(10)
-    local = LocalSteps(parameters, wire, outer_rate=0.5, momentum=0)
+    local = LocalSteps(parameters, wire, outer_lr=0.5, momentum=0)
     parameters["a"].detach()[0] = 12
     local.synchronize()
     assert [weight.tolist() for weight in parameters.values()] == [[11, 10], [0, 0]]
     assert len(wire.take_transfers()) == 1
 
 
-@pytest.mark.parametrize("options", [{"outer_rate": 0}, {"momentum": 1}])
+@pytest.mark.parametrize("options", [{"outer_lr": 0}, {"momentum": 1}])
 def test_refuses_options_that_cannot_train(options):
     with pytest.raises(ValueError, match="Expected an outer rate"):
         LocalSteps(dict(network().named_parameters()), DryWire(2), **options)

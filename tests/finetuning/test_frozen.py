@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from bertsmith.finetuning import frozen
-from bertsmith.finetuning.frozen import FrozenBelow
+from bertsmith.finetuning.frozen import FrozenLayerCache
 from bertsmith.model.io.folder import open_model
 from bertsmith.model.packed import Packed
 from tests import tiny
@@ -20,7 +20,7 @@ def network(tmp_path):
 @pytest.mark.parametrize("repeats", [False, True])
 @pytest.mark.parametrize("layers", [1, 3])
 def test_equals_the_whole_network(network, layers, repeats):
-    ours, theirs = FrozenBelow(network, layers, TOKENS).logits(BATCH, ROWS, repeats=repeats), network(BATCH)
+    ours, theirs = FrozenLayerCache(network, layers, TOKENS).logits(BATCH, ROWS, repeats=repeats), network(BATCH)
     torch.testing.assert_close(ours, theirs)
     trained = [*network.encoder.layers[layers:].parameters(), *network.head.parameters()]
     torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), trained) for each in (ours, theirs)))
@@ -29,7 +29,7 @@ def test_equals_the_whole_network(network, layers, repeats):
 @pytest.mark.parametrize(("most_bytes", "passes"), [(1 << 20, 1), (100, 3)])
 def test_frozen_layers_run_once_if_their_states_fit_and_never_with_dropout(network, monkeypatch, most_bytes, passes):
     monkeypatch.setattr(frozen, "MOST_BYTES", most_bytes)
-    below, calls, exact = FrozenBelow(network, 3, TOKENS), [], network(BATCH)
+    below, calls, exact = FrozenLayerCache(network, 3, TOKENS), [], network(BATCH)
     network.encoder.embeddings.register_forward_hook(lambda *_: calls.append(1))
     for _ in range(3):
         network.train()

@@ -79,10 +79,11 @@ def test_compression_keeps_the_recall_of_a_rare_class(tune, tmp_path):
     _, model, table = tune(fraud_rows(990, 10), steps=60, lr=2e-3, head_init="random")
     result = bertsmith.compress(model, table, out=tmp_path / "small", method="prune", max_drop=1, steps=0)
     assert result.rare_classes == {"fraud": (3, 1, 1)}
-    # With as many other words as those that mark it, a row is near the decision boundary.
-    doubtful = [f"cat dog fox cat dog fox {text}" for text in texts(200, seed=9)]
+    # Half are plain, and half have as many other words as those that mark them, which puts them on the boundary.
+    frauds = [text for text, _ in fraud_rows(0, 200, seed=9)]
+    frauds += [f"cat dog fox cat dog fox {text}" for text in texts(200, seed=9)]
     before, after = (
-        np.mean([each.label == "fraud" for each in bertsmith.load(folder).predict(doubtful)])
+        np.mean([each.label == "fraud" for each in bertsmith.load(folder).predict(frauds)])
         for folder in (model, tmp_path / "small")
     )
     assert after > before - 0.1

@@ -5,28 +5,34 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bertsmith.kernels import attention as module
-from bertsmith.kernels.attention import Layout, attention, pooling_attention
+from bertsmith.kernels.attention import AttentionLayout, attention, pooling_attention
 
 CPU = torch.device("cpu")
 
 
-def twin(query, key, value, lengths, first_only, reach):
+def twin(query, key, value, lengths, first_only, sliding_window):
     results = []
     for q, k, v in zip(
         query.split(1 if first_only else lengths), key.split(lengths), value.split(lengths), strict=True
     ):
-        far = (torch.arange(len(q))[:, None] - torch.arange(len(k))).abs() > (reach or len(k))
+        far = (torch.arange(len(q))[:, None] - torch.arange(len(k))).abs() > (sliding_window or len(k))
         weights = (torch.einsum("qhd,khd->hqk", q, k) / q.shape[-1] ** 0.5).masked_fill(far, -torch.inf).softmax(-1)
         results.append(torch.einsum("hqk,khd->qhd", weights, v))
     return torch.cat(results)
 
 
-def check(lengths, first_only, rate, reach=None):
+def check(lengths, first_only, dropout_p, sliding_window=None):
     torch.manual_seed(0)
     sizes = (len(lengths) if first_only else sum(lengths), sum(lengths), sum(lengths))
     inputs = [torch.randn(size, 2, 4, requires_grad=True) for size in sizes]
-    ours = attention(*inputs, Layout.of(np.array(lengths), CPU), first_only=first_only, rate=rate, reach=reach)
-    theirs, upstream = twin(*inputs, lengths, first_only, reach), torch.randn_like(ours)
+    ours = attention(
+        *inputs,
+        AttentionLayout.of(np.array(lengths), CPU),
+        first_only=first_only,
+        dropout_p=dropout_p,
+        sliding_window=sliding_window,
+    )
+    theirs, upstream = twin(*inputs, lengths, first_only, sliding_window), torch.randn_like(ours)
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(*(torch.autograd.grad(result, inputs, upstream) for result in (ours, theirs)))
 
@@ -34,45 +40,56 @@ def check(lengths, first_only, rate, reach=None):
 @settings(max_examples=30, derandomize=True, deadline=None)
 @given(st.lists(st.integers(1, 70), min_size=1, max_size=12), st.booleans())
 def test_equals_attention_row_by_row(lengths, first_only):
-    check(lengths, first_only, rate=0.0)
+    check(lengths, first_only, dropout_p=0.0)
 
 
 @settings(max_examples=40, derandomize=True, deadline=None)
 @given(st.lists(st.integers(1, 70), min_size=1, max_size=6), st.booleans(), st.integers(1, 24))
-def test_local_attention_equals_a_mask_on_each_row(lengths, first_only, reach):
-    check(lengths, first_only, rate=0.0, reach=reach)
+def test_local_attention_equals_a_mask_on_each_row(lengths, first_only, sliding_window):
+    check(lengths, first_only, dropout_p=0.0, sliding_window=sliding_window)
 
 
 def test_local_attention_keeps_memory_in_proportion_to_the_length():
-    def kept(length, rate):
+    def kept(length, dropout_p):
         sizes, x = [], torch.randn(length, 2, 4, requires_grad=True)
         with torch.autograd.graph.saved_tensors_hooks(lambda saved: sizes.append(saved.numel()), lambda _: None):
-            attention(x, x, x, Layout.of(np.array([length]), CPU), first_only=False, rate=rate, reach=8)
+            attention(
+                x,
+                x,
+                x,
+                AttentionLayout.of(np.array([length]), CPU),
+                first_only=False,
+                dropout_p=dropout_p,
+                sliding_window=8,
+            )
         return sum(sizes)
 
-    for rate in (0.0, 0.1):
-        assert 0 < kept(2048, rate) <= 4 * kept(512, rate)
+    for dropout_p in (0.0, 0.1):
+        assert 0 < kept(2048, dropout_p) <= 4 * kept(512, dropout_p)
 
 
 def test_the_padded_path_with_dropout_is_the_same_but_for_the_mask(monkeypatch):
-    monkeypatch.setattr(module, "dropout", lambda x, rate: x)
+    monkeypatch.setattr(module, "dropout", lambda x, dropout_p: x)
     monkeypatch.setattr(module, "LONGEST", 0)
-    check([60, 3, 4, 58, 1, 20], first_only=False, rate=0.1)
-    check([60, 3, 4, 58, 1, 20], first_only=True, rate=0.1)
-    check([60, 3, 4, 41, 1, 20], first_only=False, rate=0.1, reach=7)
+    check([60, 3, 4, 58, 1, 20], first_only=False, dropout_p=0.1)
+    check([60, 3, 4, 58, 1, 20], first_only=True, dropout_p=0.1)
+    check([60, 3, 4, 41, 1, 20], first_only=False, dropout_p=0.1, sliding_window=7)
 
 
 def test_a_row_too_long_for_the_kernel_takes_the_padded_path():
-    check([module.LONGEST + 1, 3, 20], first_only=False, rate=0.0)
+    check([module.LONGEST + 1, 3, 20], first_only=False, dropout_p=0.0)
 
 
 def test_short_rows_are_not_padded_to_a_long_one():
-    layout = Layout.of(np.array([10] * 15 + [200] + [9] * 16), CPU)
+    layout = AttentionLayout.of(np.array([10] * 15 + [200] + [9] * 16), CPU)
     assert [(len(mask), mask.shape[-1]) for mask in layout.masks] == [(1, 200), (31, 10)]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
 def test_with_dropout_the_result_has_the_type_of_the_inputs(dtype):
-    layout, x = Layout.of(np.array([5, 2]), torch.device("cpu")), torch.randn(7, 2, 8).to(dtype)
-    results = attention(x[:2], x, x, layout, first_only=True, rate=0.1), *pooling_attention(x[:2], x[:, 0], layout, 0.1)
+    layout, x = AttentionLayout.of(np.array([5, 2]), torch.device("cpu")), torch.randn(7, 2, 8).to(dtype)
+    results = (
+        attention(x[:2], x, x, layout, first_only=True, dropout_p=0.1),
+        *pooling_attention(x[:2], x[:, 0], layout, 0.1),
+    )
     assert {result.dtype for result in results} == {dtype}

@@ -41,7 +41,7 @@ def test_equals_torch_under_autocast(rows):
 
 
 def test_token_counts_become_few_sizes_for_little_padding():
-    sizes = {rows: len(module.in_few_sizes(torch.ones(rows, 1), torch.float32)) for rows in range(256, 4097)}
+    sizes = {rows: len(module.pad_rows(torch.ones(rows, 1), torch.float32)) for rows in range(256, 4097)}
     assert len(set(sizes.values())) < 70
     assert all(rows <= size < 1.07 * rows for rows, size in sizes.items())
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from bertsmith.kernels.rotary import Turns, rotate
+from bertsmith.kernels.rotary import RotaryAngles, rotate
 
 POSITIONS = torch.tensor([0, 1, 2, 3, 0, 1, 90])
 
@@ -17,6 +17,6 @@ def twin(x, theta):
 def test_equals_a_product_of_complex_numbers(dtype):
     torch.manual_seed(0)
     x, upstream = torch.randn(7, 3, 8, dtype=dtype, requires_grad=True), torch.randn(7, 3, 8, dtype=dtype)
-    ours, theirs = rotate(x, Turns.of(POSITIONS, 100.0, 8)), twin(x, 100.0)
+    ours, theirs = rotate(x, RotaryAngles.of(POSITIONS, 100.0, 8)), twin(x, 100.0)
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(*(torch.autograd.grad(result, x, upstream) for result in (ours, theirs)))

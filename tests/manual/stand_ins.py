@@ -10,7 +10,7 @@ import pyarrow
 import pyarrow.parquet
 
 from bertsmith.data.schema.layouts import LAYOUTS
-from bertsmith.options import listed
+from bertsmith.flags import as_list
 from tests import tiny
 from tests.pretraining import corpora
 
@@ -45,7 +45,7 @@ class StandIns:
 
     def for_options(self, options):
         def missing(*names):
-            named = (each for name in names for each in listed(getattr(options, name, None) or ()))
+            named = (each for name in names for each in as_list(getattr(options, name, None) or ()))
             return [_with_parent(each) for each in named if each != "-" and not Path(each).exists()]
 
         self._codes |= getattr(options, "codes", False)
@@ -98,8 +98,8 @@ def _with_parent(name):
 
 def _columns(texts, topics, options):
     named = LAYOUTS.get(getattr(options, "layout", None), options)
-    labels = listed(getattr(named, "label", None) or "label")
-    columns = dict.fromkeys(listed(getattr(named, "text", None) or "text"), texts)
+    labels = as_list(getattr(named, "label", None) or "label")
+    columns = dict.fromkeys(as_list(getattr(named, "text", None) or "text"), texts)
     if len(labels) > 1:
         return columns | {name: [int(row % len(labels) == at) for row in range(ROWS)] for at, name in enumerate(labels)}
     amounts = getattr(named, "task", None) == "regression"

@@ -46,4 +46,4 @@ def test_parts_that_do_not_belong_together_are_refused(changes):
     parts = {"codes": pack(torch.ones(8), 2), "scales": torch.ones(2), "lowest": torch.zeros(1)}
     assert Compact(torch.Size([2, 4]), parts).fits(torch.ones(2, 4))
     with pytest.raises(ValueError, match=r"its? |a part"):
-        Compact(torch.Size([2, 4]), {k: v for k, v in (parts | changes).items() if v is not None}).expanded()
+        Compact(torch.Size([2, 4]), {k: v for k, v in (parts | changes).items() if v is not None}).expand()

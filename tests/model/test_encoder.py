@@ -5,7 +5,7 @@ from torch.nn.functional import cross_entropy
 
 from bertsmith.data.tokens import tokenize
 from bertsmith.kernels.attention import attention
-from bertsmith.model.io.families import joined
+from bertsmith.model.io.families import fuse
 from bertsmith.model.io.folder import open_model
 from bertsmith.model.packed import Packed
 from tests import tiny
@@ -28,7 +28,7 @@ def test_logits_and_gradients_equal_transformers(family_folder):
         for name, weight in network.named_parameters()
     }
     expected = {name: weight.grad for name, weight in oracle.named_parameters()}
-    torch.testing.assert_close(joined(gradients, model.config.family.fused), expected, atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(fuse(gradients, model.config.family.fused), expected, atol=1e-5, rtol=1e-4)
 
 
 def test_all_hidden_states_equal_transformers(family_folder):
@@ -58,7 +58,7 @@ def test_the_reordered_last_layer_equals_the_plain_one_under_dropout(bert):
     asking, ours = last.expand(hidden, batch, first_only=True)
     torch.manual_seed(0)
     heads = [x.unflatten(1, (4, 8)) for x in (last.query(asking), last.key(hidden), last.value(hidden))]
-    plain = attention(*heads, batch.layout, first_only=True, rate=last.score_rate).flatten(1)
+    plain = attention(*heads, batch.layout, first_only=True, dropout_p=last.attention_dropout).flatten(1)
     torch.testing.assert_close(ours, plain)
     inputs = [hidden, last.query.weight, last.key.weight, last.value.weight, last.value.bias]
     gradients = (torch.autograd.grad(x.square().mean(), inputs, retain_graph=True) for x in (ours, plain))

@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file
 
 from bertsmith import InputError
-from bertsmith.compression.prune.pruning import sliced
+from bertsmith.compression.prune.pruning import slice_units
 from bertsmith.data.tokens import tokenize
 from bertsmith.model.io.folder import open_model
 from tests import tiny
@@ -40,7 +40,7 @@ def test_a_saved_folder_gives_the_same_logits_in_transformers_and_here(family_fo
 
 def test_a_pruned_folder_reloads_and_transformers_refuses_it(family_folder, tmp_path):
     model = open_model(family_folder)
-    network = sliced(model.classifier(), [torch.arange(count) for count in (0, 5, 3, 0, 1, 64)])
+    network = slice_units(model.classifier(), [torch.arange(count) for count in (0, 5, 3, 0, 1, 64)])
     model.holding(network).save(tmp_path)
     np.testing.assert_array_equal(logits(tmp_path), network.logits(tokenize(model.tokenizer, tiny.pairs())))
     with pytest.raises(ValueError, match="bertsmith"):

@@ -13,7 +13,7 @@ from torch.nn.functional import cross_entropy
 
 from bertsmith import InputError
 from bertsmith.inference.session import Session
-from bertsmith.model.io.families import joined
+from bertsmith.model.io.families import fuse
 from bertsmith.model.io.folder import open_model
 from bertsmith.model.packed import Packed
 from bertsmith.onnx_export.export import build_graph
@@ -61,7 +61,7 @@ def test_logits_and_gradients_in_training_equal_transformers_on_the_saved_folder
     family, per_token = model.config.family, kind is TAGGER
     gradients = {family.stock_name(name, per_token=per_token): each.grad for name, each in network.named_parameters()}
     expected = {name: each.grad for name, each in oracle.named_parameters()}
-    torch.testing.assert_close(joined(gradients, family.fused), expected, atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(fuse(gradients, family.fused), expected, atol=1e-5, rtol=1e-4)
 
 
 def test_a_pass_makes_no_tensor_on_the_wrong_device_and_reads_none(variant):

@@ -10,12 +10,12 @@ import onnxruntime
 import pytest
 import torch
 
-from bertsmith.compression.prune.pruning import sliced
+from bertsmith.compression.prune.pruning import slice_units
 from bertsmith.inference.session import Session
 from bertsmith.model.io.folder import open_model
 from bertsmith.onnx_export import export
 from bertsmith.onnx_export.export import build_graph
-from bertsmith.onnx_export.int8 import simulated
+from bertsmith.onnx_export.int8 import fake_quantize_network
 from tests import tiny
 
 TOKENS = tiny.random_tokens([7, 60, 1, 2, 31, 7])
@@ -29,13 +29,13 @@ SHAPES = {
 }
 
 
-def shaped(folder, shape):
-    return sliced(open_model(folder).classifier(), [torch.arange(count) for count in SHAPES[shape]])
+def slice_to_shape(folder, shape):
+    return slice_units(open_model(folder).classifier(), [torch.arange(count) for count in SHAPES[shape]])
 
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_fp32_equals_pytorch(family_folder, shape):
-    network = shaped(family_folder, shape)
+    network = slice_to_shape(family_folder, shape)
     graph = build_graph(network, int8=False)
     onnx.checker.check_model(graph)
     np.testing.assert_allclose(Session(graph).logits(TOKENS), network.logits(TOKENS), atol=1e-4)
@@ -51,7 +51,7 @@ def optimized(graph, folder):
 
 @pytest.mark.parametrize("int8", [False, True])
 def test_onnxruntime_does_not_put_its_slow_norm_back(bert, tmp_path, int8):
-    nodes = optimized(build_graph(shaped(bert, "whole"), int8=int8), tmp_path).node
+    nodes = optimized(build_graph(slice_to_shape(bert, "whole"), int8=int8), tmp_path).node
     assert [node.op_type for node in nodes if "Norm" in node.op_type] == ["LayerNormalization"] * 7
 
 
@@ -65,16 +65,16 @@ def test_other_activations(tmp_path, activation):
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_int8_equals_its_twin_and_is_close_to_fp32(family_folder, shape):
-    network = shaped(family_folder, shape)
+    network = slice_to_shape(family_folder, shape)
     found, expected = Session(build_graph(network, int8=True)).logits(TOKENS), network.logits(TOKENS)
     assert 0 < np.linalg.norm(found - expected) < 0.08 * np.linalg.norm(expected)
     # In a few rows, a value halfway between two integers is rounded the other way.
-    assert np.abs(found - simulated(network).logits(TOKENS)).max(1).min() < 1e-5
-    np.testing.assert_allclose(found, simulated(network).logits(TOKENS), atol=0.03)
+    assert np.abs(found - fake_quantize_network(network).logits(TOKENS)).max(1).min() < 1e-5
+    np.testing.assert_allclose(found, fake_quantize_network(network).logits(TOKENS), atol=0.03)
 
 
 def test_int8_matrices_cannot_saturate_without_vnni(bert):
-    graph = onnx.load_from_string(build_graph(shaped(bert, "whole"), int8=True)).graph
+    graph = onnx.load_from_string(build_graph(slice_to_shape(bert, "whole"), int8=True)).graph
     assert largest_weights(graph) == {("int8", 64)}
 
 
@@ -87,10 +87,10 @@ def largest_weights(graph):
 
 @pytest.mark.parametrize("shape", ["whole", "pruned"])
 def test_a_graph_for_vnni_equals_its_twin(family_folder, shape):
-    network = shaped(family_folder, shape)
+    network = slice_to_shape(family_folder, shape)
     graph = build_graph(network, int8=True, processor="vnni")
     onnx.checker.check_model(graph)
-    differences = np.abs(Session(graph).logits(TOKENS) - simulated(network, "vnni").logits(TOKENS)).max(1)
+    differences = np.abs(Session(graph).logits(TOKENS) - fake_quantize_network(network, "vnni").logits(TOKENS)).max(1)
     assert differences.min() < 1e-5 and differences.max() < 0.03
 
 
@@ -105,7 +105,7 @@ def deciding(graph, *, exact):
 @pytest.mark.skipif(not shutil.which("valgrind") or platform.machine() != "x86_64", reason="needs valgrind on x86")
 def test_a_graph_for_vnni_is_right_on_a_processor_without_it(bert, tmp_path):
     """valgrind emulates one with AVX2 alone."""
-    network, tokens = shaped(bert, "whole"), tiny.random_tokens([3] * 6)
+    network, tokens = slice_to_shape(bert, "whole"), tiny.random_tokens([3] * 6)
     graph = build_graph(network, int8=True, processor="vnni")
     (tmp_path / "given.onnx").write_bytes(graph)
     (tmp_path / "trusting.onnx").write_bytes(deciding(graph, exact=True))
@@ -119,12 +119,12 @@ print([session.run(None, {feed})[0].tolist() for session in sessions])
 """
     command = ["valgrind", "--tool=none", "-q", sys.executable, "-c", code]
     found = json.loads(subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, check=True).stdout)
-    given, trusting = np.median(np.abs(found - simulated(network, "vnni").logits(tokens)).max(2), axis=1)
+    given, trusting = np.median(np.abs(found - fake_quantize_network(network, "vnni").logits(tokens)).max(2), axis=1)
     assert given < 1e-5 and trusting > 1e-2
 
 
 def test_a_graph_for_vnni_answers_alike_with_signed_and_unsigned_weights(bert, tmp_path):
-    given = build_graph(shaped(bert, "whole"), int8=True, processor="vnni")
+    given = build_graph(slice_to_shape(bert, "whole"), int8=True, processor="vnni")
     failing = deciding(given, exact=False)
     assert largest_weights(optimized(failing, tmp_path)) == {("uint8", 255)}
     np.testing.assert_array_equal(Session(failing).logits(TOKENS), Session(given).logits(TOKENS))
@@ -132,14 +132,14 @@ def test_a_graph_for_vnni_answers_alike_with_signed_and_unsigned_weights(bert, t
 
 @pytest.mark.parametrize("int8", [False, True])
 def test_a_row_does_not_depend_on_its_batch(bert, int8):
-    session = Session(build_graph(shaped(bert, "pruned"), int8=int8))
+    session = Session(build_graph(slice_to_shape(bert, "pruned"), int8=int8))
     alone = np.concatenate([session.logits(TOKENS.take(np.array([row]))) for row in range(len(TOKENS))])
     np.testing.assert_allclose(session.logits(TOKENS), alone, atol=1e-5)
 
 
 @pytest.mark.parametrize("int8", [False, True])
 def test_padding_changes_nothing_on_either_side(bert, int8):
-    session = onnxruntime.InferenceSession(build_graph(shaped(bert, "pruned"), int8=int8))
+    session = onnxruntime.InferenceSession(build_graph(slice_to_shape(bert, "pruned"), int8=int8))
     tight = TOKENS.padded()
     wide = {name: np.pad(array, ((0, 0), (0, 40))) for name, array in tight.items()}
     left = {
@@ -161,7 +161,7 @@ def test_inputs_and_output(family_folder):
 
 @pytest.mark.parametrize("int8", [False, True])
 def test_a_wrong_graph_is_not_kept(bert, tmp_path, monkeypatch, int8):
-    monkeypatch.setattr(export, "build_graph", lambda _, **how: build_graph(shaped(bert, "pruned"), **how))
+    monkeypatch.setattr(export, "build_graph", lambda _, **how: build_graph(slice_to_shape(bert, "pruned"), **how))
     with pytest.raises(RuntimeError, match="not kept"):
-        export.write_onnx(shaped(bert, "whole"), tmp_path / "model.onnx", TOKENS, int8=int8)
+        export.write_onnx(slice_to_shape(bert, "whole"), tmp_path / "model.onnx", TOKENS, int8=int8)
     assert not list(tmp_path.iterdir())

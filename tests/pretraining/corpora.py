@@ -8,12 +8,12 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from bertsmith.distributed.world import ALONE
 from bertsmith.options import CorpusOptions, PretrainOptions
 from bertsmith.pretraining.corpus.corpus import Corpus
-from bertsmith.pretraining.corpus.parts import Part
+from bertsmith.pretraining.corpus.parts import CorpusSplit
 from bertsmith.pretraining.corpus.passages import Passages
 from bertsmith.pretraining.corpus.store_writer import open_store
 from bertsmith.pretraining.inputs import PretrainingInputs, prepare
-from bertsmith.pretraining.job import Pretraining
-from bertsmith.pretraining.objectives.batches import Sampler
+from bertsmith.pretraining.job import PretrainingJob
+from bertsmith.pretraining.objectives.batches import ExampleSampler
 from bertsmith.pretraining.objectives.edits import Masking
 from bertsmith.pretraining.pipeline import starting_network
 from bertsmith.pretraining.vocab.vocabulary import Vocabulary
@@ -77,13 +77,15 @@ def sampler(folder, documents, length=24):
     options = CorpusOptions(sentences="lines")
     store = open_store(Corpus.of([write(folder / "corpus.txt", documents)], options), tokenizer(), folder / "stores")
     vocabulary = Vocabulary.of(tokenizer(), {}, "tiny")
-    return Sampler(Passages(Part.whole("corpus", store), vocabulary, length), vocabulary, Masking(), store.idf)
+    return ExampleSampler(
+        Passages(CorpusSplit.whole("corpus", store), vocabulary, length), vocabulary, Masking(), store.idf
+    )
 
 
 def pretraining(corpus, **given):
     options = PretrainOptions(corpus, out="unused", sentences="lines", device="cpu", **given)
     prepared = prepare(PretrainingInputs.read(options), options)
     torch.manual_seed(0)
-    return Pretraining(
+    return PretrainingJob(
         starting_network(prepared, options), prepared.mix, prepared.training, options, prepared.length, ALONE
     )

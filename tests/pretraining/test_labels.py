@@ -12,7 +12,7 @@ from sklearn.ensemble import RandomForestClassifier
 from bertsmith.pretraining.corpus.passages import PAIRS
 from bertsmith.pretraining.corpus.store import WORD_START
 from bertsmith.pretraining.objectives.batches import label_examples
-from bertsmith.pretraining.objectives.edits import FOREIGN, ORDERS, Masking
+from bertsmith.pretraining.objectives.edits import ORDERS, RANDOM_TOKEN, Masking
 from tests.pretraining import corpora
 from tests.pretraining.corpora import WORDS
 
@@ -96,7 +96,7 @@ def test_labels_stay_with_their_tokens_under_any_mix_of_edits(mixed, edits, shap
 
     for place, source in zip(examples.positions, text.sources, strict=True):
         masked = "mlm" in edits and not np.isnan(labels["mlm"][place])
-        if source == FOREIGN:
+        if source == RANDOM_TOKEN:
             assert not masked and np.isnan(labels["wlen"][place]) and ("tc" not in edits or labels["tc"][place])
             continue
         piece, document = store.ids[source], documents_of(store, source)
@@ -128,10 +128,10 @@ def long(tmp_path_factory):
 def test_masking_shares(long, unit, share):
     examples = draw(replace(long, masking=Masking(share, unit)), ["mlm"], 3000)
     text = examples.text
-    chosen = ~np.isnan(text.hidden_ids)
+    chosen = ~np.isnan(text.masked_ids)
     assert chosen.mean() == pytest.approx(share, abs=0.002)
     assert np.bincount(text.rows, chosen).min() >= 1
-    seen, kept = text.ids[chosen], text.ids[chosen] == text.hidden_ids[chosen]
+    seen, kept = text.ids[chosen], text.ids[chosen] == text.masked_ids[chosen]
     assert (seen == MASK).mean() == pytest.approx(0.8, abs=0.01)
     assert kept.mean() == pytest.approx(0.1 + 0.1 / (len(WORDS) - 5), abs=0.01)
     assert set(seen) == {MASK, *range(5, len(WORDS))}
@@ -146,7 +146,7 @@ def test_masking_shares(long, unit, share):
 @pytest.mark.parametrize("unit", ["token", "word", "span"])
 def test_predictions_are_capped(long, unit):
     text = draw(replace(long, masking=Masking(unit=unit, max_predictions=3)), ["mlm"], 500).text
-    counts = np.bincount(text.rows, ~np.isnan(text.hidden_ids))
+    counts = np.bincount(text.rows, ~np.isnan(text.masked_ids))
     assert (counts.min(), counts.max()) == (1, 3)
 
 
@@ -159,7 +159,7 @@ def test_shares_of_corruption_and_trigrams(long):
     assert np.abs(counts - 0.1 * text.row_lengths)[full].max() <= 1.5
     assert counts[(counts > 0) & (text.row_lengths > 1)].min() == 2
     assert (label_examples(examples, ["sc"]).labels["sc"][examples.tokens.starts] == (counts > 0)).all()
-    swapping = (np.bincount(text.rows, text.sources == FOREIGN) == 0)[counts > 0]
+    swapping = (np.bincount(text.rows, text.sources == RANDOM_TOKEN) == 0)[counts > 0]
     assert swapping.mean() == pytest.approx(1 / 3, abs=0.04)
     orders = draw(long, ["tgs"], 2000).text.orders
     assert np.mean(~np.isnan(orders)) == pytest.approx(0.05 * 0.95**2, abs=0.003)
@@ -171,7 +171,7 @@ def test_shares_of_corruption_and_trigrams(long):
 @pytest.mark.parametrize("tasks", [[name] for name in PAIRS] + [["so", "rg"]])
 def test_a_pair_is_what_its_label_says(mixed, tasks):
     examples, store = draw(mixed, tasks, 320), mixed.passages.part.store
-    rows = np.split(examples.tokens.segments, examples.tokens.starts[1:])
+    rows = np.split(examples.tokens.token_type_ids, examples.tokens.starts[1:])
     for (first, second), label, segment_ids in zip(segments_of(examples), examples.classes, rows, strict=True):
         assert first[-1] + 1 in store.sentences and second[0] in store.sentences
         assert segment_ids.tolist() == [0] * (len(first) + 2) + [1] * (len(second) + 1)
@@ -202,7 +202,7 @@ def test_partners_are_consecutive_passages(mixed, tasks):
 def test_a_label_cannot_be_read_off_lengths_or_segment_ids(request, corpus, tasks):
     examples = draw(request.getfixturevalue(corpus), tasks, 6016)
     tokens = examples.tokens
-    features = np.stack([tokens.lengths, np.add.reduceat(tokens.segments.astype(int), tokens.starts)], 1)
+    features = np.stack([tokens.lengths, np.add.reduceat(tokens.token_type_ids.astype(int), tokens.starts)], 1)
     assert_says_nothing(features, label_examples(examples, tasks[:1]).labels[tasks[0]][tokens.starts])
 
 
@@ -234,7 +234,7 @@ def test_swapped_segments_are_neighbours_but_for_their_cuts(tmp_path):
 def test_short_rows_are_masked_no_more(tmp_path, unit):
     sampler = corpora.sampler(tmp_path, [["the cat " * words] for words in range(4, 9)])
     text = draw(replace(sampler, masking=Masking(unit=unit)), ["mlm"], 2000).text
-    assert np.mean(~np.isnan(text.hidden_ids)) == pytest.approx(0.15, abs=0.005)
+    assert np.mean(~np.isnan(text.masked_ids)) == pytest.approx(0.15, abs=0.005)
 
 
 def test_unknown_tokens_have_no_labels(tmp_path):

@@ -5,13 +5,13 @@ import pytest
 
 from bertsmith import InputError
 from bertsmith.options import ObjectiveOptions
-from bertsmith.pretraining.objectives.mix import Mix, continual_budgets
+from bertsmith.pretraining.objectives.mix import ObjectiveMix, continual_budgets
 from bertsmith.training.job import Step, TrainingState
 
 
 def steps(objectives, schedule, total, sizes=(1,), **more):
     """The objectives and tokens of each."""
-    mix = Mix.of(ObjectiveOptions(objectives=objectives, task_schedule=schedule, **more))
+    mix = ObjectiveMix.of(ObjectiveOptions(objectives=objectives, task_schedule=schedule, **more))
     so_far, rng, taken = TrainingState(planned_tokens=total), np.random.default_rng(0), []
     while so_far.done < total:
         taken.append((mix.tasks(so_far, rng), int(rng.choice(sizes))))
@@ -55,7 +55,7 @@ def test_continual_stays_within_a_step_of_its_budgets_when_steps_differ():
 
 
 def test_objectives_as_people_type_them():
-    mix = Mix.of(ObjectiveOptions(objectives=[" MLM, tf-idf : 0.5,", "so"]))
+    mix = ObjectiveMix.of(ObjectiveOptions(objectives=[" MLM, tf-idf : 0.5,", "so"]))
     assert mix.weights == {"mlm": 1, "tf_idf": 0.5, "so": 1}
 
 
@@ -75,4 +75,4 @@ def test_objectives_as_people_type_them():
 )
 def test_an_unsound_mix_is_refused_with_the_reason(given, message):
     with pytest.raises(InputError, match=message):
-        Mix.of(ObjectiveOptions(**given))
+        ObjectiveMix.of(ObjectiveOptions(**given))

@@ -6,7 +6,7 @@ import torch
 import transformers
 from torch.nn.functional import cosine_similarity, cross_entropy
 
-from bertsmith.model.io.families import joined
+from bertsmith.model.io.families import fuse
 from bertsmith.model.io.folder import open_model
 from bertsmith.pretraining import memory
 from bertsmith.training.job import TrainingState
@@ -44,7 +44,7 @@ def test_mlm_loss_and_gradients_equal_transformers(tmp_path, varied, family, tie
         else:
             theirs = names.stock_name(ours, per_token=False)
         renamed[theirs] = found
-    for theirs, found in (renamed := joined(renamed, names.fused)).items():
+    for theirs, found in (renamed := fuse(renamed, names.fused)).items():
         torch.testing.assert_close(found, oracle.get_parameter(theirs).grad, atol=2e-6, rtol=1e-4, msg=theirs)
     assert len(renamed) == len(gradients(oracle))
 
@@ -133,11 +133,11 @@ def test_task_embeddings_are_folded_into_the_positions(masked_lm, varied, tmp_pa
     losses(pretraining, step=1).sum().backward()
     assert network.task_vectors.grad.abs().sum(1).bool().tolist() == [False, True]
     network.task_vectors.detach().normal_()
-    before = pretraining.losses_on(pretraining.training)["mlm_loss"]
-    network.into(open_model(masked_lm)).save(tmp_path)
+    before = pretraining.evaluate_losses(pretraining.training)["mlm_loss"]
+    network.to_model(open_model(masked_lm)).save(tmp_path)
     folded, unchanged = (corpora.pretraining(varied, model=folder) for folder in (tmp_path, masked_lm))
-    assert folded.losses_on(pretraining.training)["mlm_loss"] == pytest.approx(before, rel=1e-5)
-    assert unchanged.losses_on(pretraining.training)["mlm_loss"] != pytest.approx(before, rel=1e-3)
+    assert folded.evaluate_losses(pretraining.training)["mlm_loss"] == pytest.approx(before, rel=1e-5)
+    assert unchanged.evaluate_losses(pretraining.training)["mlm_loss"] != pytest.approx(before, rel=1e-3)
 
 
 @pytest.mark.parametrize("step", range(14))

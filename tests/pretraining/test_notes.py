@@ -49,7 +49,7 @@ def words(folder):
 def test_its_shapes_and_its_vectors_stay_while_special_tokens_learn(notes, given, tmp_path):
     model = open_model(notes)
     spec = model.config.spec
-    assert (spec.hidden_size, spec.heads, spec.head_size, spec.widths) == (10, (12,) * 6, 64, (200,) * 6)
+    assert (spec.hidden_size, spec.heads, spec.head_size, spec.intermediate_sizes) == (10, (12,) * 6, 64, (200,) * 6)
     assert model.heads["language.decoder"].shape == (44, 10) and model.manifest.max_length == 325
     assert (words(notes)[4:] == VECTORS).all()
     more = {"model": notes, "codes": True, "steps": 3, "lr": 2e-5}  # or on so few held-out tokens the start may win

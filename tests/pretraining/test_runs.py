@@ -14,7 +14,7 @@ import bertsmith
 from bertsmith.cli import main
 from bertsmith.model.io.folder import open_model
 from bertsmith.options import PretrainOptions
-from bertsmith.pretraining.corpus.parts import Part, divided
+from bertsmith.pretraining.corpus.parts import CorpusSplit, split_corpus
 from bertsmith.pretraining.inputs import PretrainingInputs, prepare
 from tests import faults, tiny
 from tests.distributed.processes import Processes
@@ -205,8 +205,8 @@ def test_another_corpus_is_another_run(masked_lm, varied, counting, tmp_path):
 
 
 def test_documents_are_held_out_whole(masked_lm, varied):
-    corpus = Part.whole("corpus", corpora.pretraining(varied, model=masked_lm).training.passages.part.store)
-    parts = divided(corpus, ["validation", "test"], 0)
+    corpus = CorpusSplit.whole("corpus", corpora.pretraining(varied, model=masked_lm).training.passages.part.store)
+    parts = split_corpus(corpus, ["validation", "test"], 0)
     spans = sorted(span for part in parts for span in zip(part.begins, part.ends, strict=True))
     assert spans == list(zip(corpus.begins, corpus.ends, strict=True))
     assert all(sum(part.ends - part.begins >= 4) >= 2 for part in parts)

@@ -13,7 +13,7 @@ from bertsmith.errors import InputError
 from bertsmith.options import CorpusOptions
 from bertsmith.pretraining.corpus.corpus import Corpus
 from bertsmith.pretraining.vocab import wordpiece
-from bertsmith.pretraining.vocab.tokenizer import named_tokenizer, trained_tokenizer
+from bertsmith.pretraining.vocab.tokenizer import load_tokenizer, train_tokenizer
 from tests import tiny
 
 SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
@@ -36,7 +36,7 @@ def reopened(folder, tokenizer, settings):
 
 
 def test_a_trained_tokenizer_is_berts(corpus, tmp_path):
-    tokenizer, settings = trained_tokenizer(corpus, 200, tmp_path / "cache")
+    tokenizer, settings = train_tokenizer(corpus, 200, tmp_path / "cache")
     assert tokenizer.get_vocab_size() == 200 and [tokenizer.id_to_token(index) for index in range(5)] == SPECIAL
     pair = ("CAFÉ, ##a [MASK]", "你好 abcde")
     ours, theirs = tokenizer.encode(*pair), reopened(tmp_path / "saved", tokenizer, settings)(*pair)
@@ -52,28 +52,28 @@ def test_training_is_the_same_in_another_process(corpus, tmp_path, size):
         f"print(ascii(train_wordpiece([sys.stdin.buffer.read().decode()], {size}).to_str()))"
     )
     other = subprocess.check_output([sys.executable, "-c", code], input=corpus.files[0].path.read_bytes())
-    assert other.decode().strip() == ascii(trained_tokenizer(corpus, size, tmp_path / "cache")[0].to_str())
+    assert other.decode().strip() == ascii(train_tokenizer(corpus, size, tmp_path / "cache")[0].to_str())
 
 
 def test_a_small_vocabulary_loses_rare_characters_or_is_refused(corpus, tmp_path, caplog):
-    assert trained_tokenizer(corpus, 46, tmp_path / "cache")[0].get_vocab_size() <= 46
+    assert train_tokenizer(corpus, 46, tmp_path / "cache")[0].get_vocab_size() <= 46
     assert "leaves out 3 rare characters" in caplog.text
     with pytest.raises(InputError, match=r"--vocab-size 20 has no room.*need 49"):
-        trained_tokenizer(corpus, 20, tmp_path / "cache")
+        train_tokenizer(corpus, 20, tmp_path / "cache")
 
 
 def test_a_trained_tokenizer_is_reused_unless_damaged(corpus, tmp_path, caplog):
     caplog.set_level(logging.INFO)
-    first, second = (trained_tokenizer(corpus, 99, tmp_path / "cache")[0] for _ in range(2))
+    first, second = (train_tokenizer(corpus, 99, tmp_path / "cache")[0] for _ in range(2))
     assert caplog.text.count("Training") == 1
     next(tmp_path.glob("cache/*/tokenizer.json")).write_text("{")
-    assert first.to_str() == second.to_str() == trained_tokenizer(corpus, 99, tmp_path / "cache")[0].to_str()
+    assert first.to_str() == second.to_str() == train_tokenizer(corpus, 99, tmp_path / "cache")[0].to_str()
     assert "damaged" in caplog.text
 
 
 def test_the_sample_is_bounded_and_spread(monkeypatch):
     monkeypatch.setattr(wordpiece, "SAMPLE_CHARACTERS", 2000 * (5 + wordpiece.TEXT_OVERHEAD))
-    sample = np.array(wordpiece.spread_sample(f"{number:05}" for number in range(50_000)), int)
+    sample = np.array(wordpiece.sample_uniformly(f"{number:05}" for number in range(50_000)), int)
     assert 1400 < len(sample) <= 2000
     assert np.bincount(sample // 10_000) / len(sample) == pytest.approx([0.2] * 5, abs=0.04)
 
@@ -82,16 +82,16 @@ def test_a_folder_needs_no_model(encoder, tmp_path):
     for file in encoder.glob("tokenizer*"):
         shutil.copy(file, tmp_path)
     for location in (encoder, tmp_path, tmp_path / "tokenizer.json"):
-        tokenizer, settings = named_tokenizer(location)
+        tokenizer, settings = load_tokenizer(location)
         assert tokenizer.encode("cat").ids == [0, tiny.WORDS.index("cat"), 2] and settings["pad_token"] == "[PAD]"
 
 
 @pytest.mark.parametrize(("more", "expected"), [([], 5), (["C", "Cat"], 7)])
 def test_bare_files(tmp_path, more, expected):
     (tmp_path / "vocab.txt").write_bytes("\r\n".join([*SPECIAL, "cat", *more, ""]).encode("utf-8-sig"))
-    named_tokenizer(tmp_path)[0].save(str(tmp_path / "mine.json"))
+    load_tokenizer(tmp_path)[0].save(str(tmp_path / "mine.json"))
     for name in ("vocab.txt", "mine.json"):
-        tokenizer, settings = named_tokenizer(tmp_path / name)
+        tokenizer, settings = load_tokenizer(tmp_path / name)
         theirs = reopened(tmp_path / f"from-{name}", tokenizer, settings)
         assert tokenizer.encode("Cat").ids == theirs("Cat")["input_ids"] == [2, expected, 3]
         assert theirs.mask_token_id == 4
@@ -113,4 +113,4 @@ def test_bad_tokenizers_are_refused(tmp_path, name, content, message):
     if content:
         (tmp_path / name).write_text(content)
     with pytest.raises(InputError, match=message):
-        named_tokenizer(tmp_path / name)
+        load_tokenizer(tmp_path / name)

@@ -12,7 +12,7 @@ from huggingface_hub import ModelCard
 
 import bertsmith
 from bertsmith.finetuning.job import Evaluator
-from bertsmith.pretraining.job import Pretraining
+from bertsmith.pretraining.job import PretrainingJob
 from tests import faults, tiny
 from tests.pretraining import corpora
 from tests.report.reading import plot_texts, run_snippets, sections, table_rows
@@ -94,11 +94,11 @@ def test_a_best_step_from_before_a_resumption_is(run, out, unseen_table, monkeyp
 def test_pretraining(out, tmp_path, monkeypatch):
     encoder = corpora.save_model(tmp_path / "start", num_hidden_layers=1)
     corpus = corpora.write(tmp_path / "corpus.txt", corpora.random_documents(0, count=40))
-    scorings = calls(monkeypatch, Pretraining, Pretraining.losses_on.__name__)
+    scorings = calls(monkeypatch, PretrainingJob, PretrainingJob.evaluate_losses.__name__)
     result = bertsmith.pretrain(corpus, out=out, model=encoder, steps=2, max_length=16, sentences="lines")
     (pretraining, validation), *_ = scorings
     assert len(scorings) == 3  # the start, the last step, and the test part
-    assert result.metrics == pretraining.losses_on(validation)
+    assert result.metrics == pretraining.evaluate_losses(validation)
     assert table_rows(sections(page(out))["Losses by objective"])[1].startswith(
         f"mlm | {result.metrics['mlm_loss']:.4f}"
     )

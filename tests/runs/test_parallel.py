@@ -19,10 +19,10 @@ from safetensors.torch import load_file
 
 import bertsmith
 from bertsmith import InputError
+from bertsmith.choices import EXCHANGE_NAMES
 from bertsmith.cli import main
 from bertsmith.distributed import launch
 from bertsmith.distributed.joining import _explaining_lost_peers, _fresh_prefix
-from bertsmith.options import EXCHANGE_NAMES
 from bertsmith.training.checkpoint_file import read_checkpoint
 from bertsmith.training.checkpoints import Checkpoints, saved_checkpoints
 from tests import faults, tiny

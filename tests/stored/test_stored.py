@@ -14,9 +14,9 @@ from safetensors.torch import load_file, save_file
 
 import bertsmith
 from bertsmith.cli import main
+from bertsmith.flags import flag_name
 from bertsmith.inference.manifest import FORMAT_VERSION as MODEL_VERSION
 from bertsmith.model.io.folder import open_model
-from bertsmith.options import spelled
 from bertsmith.pretraining.corpus.store import FORMAT_VERSION as STORE_VERSION
 from bertsmith.training.checkpoint_file import FORMAT_VERSION as CHECKPOINT_VERSION
 from tests import faults
@@ -41,7 +41,7 @@ def assert_answers(found, expected, tolerance):
 
 
 def flags(options):
-    return [word for name, value in options.items() for word in (spelled(name), str(value))]
+    return [word for name, value in options.items() for word in (flag_name(name), str(value))]
 
 
 def contents(folder):

@@ -12,7 +12,7 @@ from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
 from bertsmith.data.examples import Examples, Words
 from bertsmith.data.schema.columns import Columns
 from bertsmith.report.scores import breakdown
-from bertsmith.report.scores.findings import MOST_MISTAKES, Choices, Values
+from bertsmith.report.scores.findings import MAX_MISTAKES, Choices, Values
 from bertsmith.tasks.base import task_class
 from bertsmith.tasks.tagging.entities import confusions
 from tests import tiny
@@ -55,7 +55,7 @@ def test_classes_with_one_that_the_model_lacks():
     at_half = breakdown.thresholds(answers)[1]
     assert at_half == pytest.approx((0.5, np.mean(scores >= 0.5), np.mean((wanted == found)[scores >= 0.5])))
 
-    surest = sorted(np.flatnonzero(wanted != found), key=lambda row: -scores[row])[:MOST_MISTAKES]
+    surest = sorted(np.flatnonzero(wanted != found), key=lambda row: -scores[row])[:MAX_MISTAKES]
     assert [each[:3] for each in mistakes] == [(row, [wanted[row]], [found[row]]) for row in surest]
 
 

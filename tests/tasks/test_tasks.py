@@ -17,7 +17,7 @@ import bertsmith
 from bertsmith import InputError
 from bertsmith.cli import main
 from bertsmith.data.batching import Shuffle
-from bertsmith.data.schema.tags import spans, tags_of
+from bertsmith.data.schema.tags import spans, spans_to_tags
 from tests import tiny
 from tests.report.reading import run_snippets, sections
 
@@ -224,7 +224,7 @@ def test_every_gold_entity_counts_in_any_scheme(trained, tmp_path, caplog):
     tags = [f"B-{TOPIC[word].upper()}" if word in TOPIC else "O" for word in words]
     for name, scheme in (
         ("iob1", [tag.replace("B-", "I-") for tag in tags]),
-        ("es", tags_of(spans(tags), 180, ends=True)),
+        ("es", spans_to_tags(spans(tags), 180, ends=True)),
     ):
         (tmp_path / name).write_text("".join(f"{word}\t{tag}\n" for word, tag in zip(words, scheme, strict=True)))
         metrics = bertsmith.evaluate(folder, tmp_path / name, max_length=9).metrics

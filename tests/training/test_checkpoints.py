@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 import bertsmith
 from bertsmith import InputError
 from bertsmith.finetuning import pipeline
-from bertsmith.options import spelled
+from bertsmith.flags import flag_name
 from bertsmith.training import checkpoints
 from bertsmith.training.checkpoint_file import DamagedError, read_checkpoint, write_checkpoint
 from tests import faults, tiny
@@ -34,7 +34,7 @@ class Run:
         return getattr(bertsmith, verb)(self.data, **self.options | options)
 
     def in_a_process(self, *fault, verb="finetune", **when):
-        flags = [word for name, value in self.options.items() for word in (spelled(name), value)]
+        flags = [word for name, value in self.options.items() for word in (flag_name(name), value)]
         return faults.command([verb, self.data, *flags], *fault, **when)
 
     def crashing(self, step, **options):
@@ -253,7 +253,7 @@ def test_a_full_disk_is_explained_and_loses_no_checkpoint(run, assert_resumes, t
 
 
 def test_a_full_disk_is_one_message_and_status_1(run, capsys):
-    flags = [str(word) for name, value in run.options.items() for word in (spelled(name), value)]
+    flags = [str(word) for name, value in run.options.items() for word in (flag_name(name), value)]
     with faults.small_disk() as fill, before("bertsmith.compression.benchmark.write_onnx", 6, fill):
         status = faults.main(["build", str(run.data), *flags, "--method", "prune", "--max-drop", "100"])
     assert status == 1
@@ -311,7 +311,7 @@ def test_patience_counts_evaluations_without_a_better_score_across_a_resume(run,
 
 def test_weights_that_are_not_finite_are_never_saved_and_the_advice_works(run):
     def spoil(stepper, _):
-        stepper._setting.job.network.encoder.embeddings.norm.bias.register_hook(lambda gradient: gradient * torch.nan)
+        stepper._setup.job.network.encoder.embeddings.norm.bias.register_hook(lambda gradient: gradient * torch.nan)
 
     with (
         before(STEP, 12, spoil),

@@ -18,7 +18,7 @@ from bertsmith.distributed.exchanges import registry as exchanges
 from bertsmith.distributed.exchanges.base import Bucket
 from bertsmith.distributed.exchanges.local_steps import LocalSteps
 from bertsmith.distributed.exchanges.wire import DryWire
-from bertsmith.distributed.joining import joined
+from bertsmith.distributed.joining import join_world
 from bertsmith.distributed.world import ALONE
 from bertsmith.finetuning.datasets import DataFiles
 from bertsmith.finetuning.job import Evaluator, supervised_job
@@ -44,7 +44,7 @@ def meta_as_a_gpu(monkeypatch, request):
     """It has the foreach operators, though torch does not list it for them. It has no autocast."""
     if not request.node.get_closest_marker("cuda"):
         monkeypatch.setattr(torch.nn.utils.clip_grad, "_device_has_foreach_support", lambda _: True)
-        monkeypatch.setattr("bertsmith.training.stepper.computing_in", lambda *_: nullcontext())
+        monkeypatch.setattr("bertsmith.training.stepper.autocast_to", lambda *_: nullcontext())
 
 
 class NoWaitingCopies(TorchDispatchMode):
@@ -180,7 +180,7 @@ class DryExchange(Update):
     """DDP itself does not run on the meta device. The head is one bucket, and all else another."""
 
     def _connect(self):
-        self._weights, wire = trainable(self._setting.job.network), DryWire(2)
+        self._weights, wire = trainable(self._setup.job.network), DryWire(2)
         self._exchange = exchanges.parse(self._plan.exchange).build(wire, self._weights, 0)
         self._local = LocalSteps(self._weights, wire)
 
@@ -208,7 +208,7 @@ def test_each_exchange_and_a_meeting_of_local_steps(exchange, shallow, few):
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("exchange", [*exchanges.EXCHANGES, "local:2"])
 def test_each_exchange_over_nccl(exchange, precision, encoder, few):
-    with joined(torch.device("cuda", 0), torch.bfloat16, 1, 60, exchanges=True) as world:
+    with join_world(torch.device("cuda", 0), torch.bfloat16, 1, 60, exchanges=True) as world:
         setting = finetuning(encoder, few, "cuda", world, precision=precision)
         options = replace(setting.options, bucket_mb=0.02)
         plan = TrainingState(exchange=exchange, overlap=exchange != "topk-global")

@@ -99,8 +99,8 @@ def test_the_seed_fixes_the_run_and_the_callers_generator_is_left_alone(run):
 
 
 def test_dropout_masks_differ_between_steps_and_layers(run, monkeypatch):
-    masks, drawn = [], dropout.Mask.drawn
-    monkeypatch.setattr(dropout.Mask, "drawn", lambda rate: masks.append(drawn(rate)) or masks[-1])
+    masks, drawn = [], dropout.Mask.draw
+    monkeypatch.setattr(dropout.Mask, "draw", lambda rate: masks.append(drawn(rate)) or masks[-1])
     run("out", steps=3, dropout=0.2, batch_size=1)
     per_step = 1 + 3 * 3  # the embeddings; then scores, attention output and feed-forward output in each layer
     dropped = [tuple((dropout._masked(torch.ones(4000), mask) == 0).tolist()) for mask in masks if mask.threshold]

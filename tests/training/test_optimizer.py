@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from bertsmith.options import TrainingOptions
-from bertsmith.training.optimizer import Optimizer, rate_share
+from bertsmith.training.optimizer import Optimizer, lr_multiplier
 
 
 def test_loss_scaling_changes_nothing_and_an_overflow_skips_its_step():
@@ -25,12 +25,12 @@ def test_loss_scaling_changes_nothing_and_an_overflow_skips_its_step():
 def test_schedules_equal_transformers(ours, theirs):
     schedule = transformers.get_scheduler(theirs, torch.optim.SGD([torch.zeros(1)]), 10, 50)
     expected = [schedule.lr_lambdas[0](step) for step in range(50)]
-    assert [rate_share(ours, 0.2, step, 50) for step in range(50)] == pytest.approx(expected)
+    assert [lr_multiplier(ours, 0.2, step, 50) for step in range(50)] == pytest.approx(expected)
 
 
 def test_the_other_schedules():
-    assert [rate_share("wsd", 0, step, 100) for step in (0, 80, 90, 99)] == pytest.approx([1, 1, 0.5, 0.05])
-    assert [rate_share("exponential", 0, step, 100) for step in (0, 50)] == pytest.approx([1, 0.1])
+    assert [lr_multiplier("wsd", 0, step, 100) for step in (0, 80, 90, 99)] == pytest.approx([1, 1, 0.5, 0.05])
+    assert [lr_multiplier("exponential", 0, step, 100) for step in (0, 50)] == pytest.approx([1, 0.1])
 
 
 def test_without_bias_correction_equals_a_plain_twin():

@@ -29,7 +29,7 @@ OF_TUNING = {
 @verb(BuildOptions)
 def build(options: BuildOptions) -> BuildResult:
     with join_processes("build", options) as world:
-        with world.together(patient=True):
+        with world.share_errors(no_timeout=True):
             files = read_files(options)
             options = with_default_model(options, files)
             inputs = CompressionInputs.read(
@@ -38,7 +38,7 @@ def build(options: BuildOptions) -> BuildResult:
         with Run("build", options, inputs.fingerprints(), BuildResult, OUTPUTS, world) as run:
             if run.earlier_result:
                 return run.earlier_result
-            with world.together(patient=True):  # whatever compression would refuse is refused before fine-tuning
+            with world.share_errors(no_timeout=True):  # whatever compression would refuse is refused before fine-tuning
                 model, datasets = prepare_finetuning(files, options, run.started_by)
                 check_size(model, int8=False)
                 compression = as_started(_compression_options(options), run.started_by)
@@ -46,7 +46,7 @@ def build(options: BuildOptions) -> BuildResult:
             run.start()
             # Fine-tuning's last checkpoint stays until the end, so a run that resumes later takes no step here.
             teacher = finetune(model, datasets, options, run)
-            world.from_first(lambda: teacher.write_model(run))  # usable while compression runs
+            world.run_on_first(lambda: teacher.write_model(run))  # usable while compression runs
             compressed = compress(setup.with_original(teacher.model), compression, run)
             return run.save(compressed and compressed.after_finetuning(teacher))
 

@@ -12,13 +12,13 @@ from bertsmith.data.coverage import sample_words
 from bertsmith.data.cuts import check_single
 from bertsmith.data.examples import Examples
 from bertsmith.data.schema.labels import distinct
-from bertsmith.data.tokens import naming_rows, report_cut
+from bertsmith.data.tokens import locate_rows, report_cut
 from bertsmith.errors import InputError
 from bertsmith.finetuning.datasets import DataFiles, with_length
 from bertsmith.finetuning.start_model import check_readable, choose_model
 from bertsmith.model.io.folder import open_model
 from bertsmith.options import CheckOptions
-from bertsmith.report.terminal import collected_warnings
+from bertsmith.report.terminal import collect_warnings
 from bertsmith.results import CheckResult
 from bertsmith.tasks.base import task_class
 
@@ -29,7 +29,7 @@ NO_LIMIT = 10**9
 
 @verb(CheckOptions)
 def check(options: CheckOptions) -> CheckResult:
-    with collected_warnings() as warnings:
+    with collect_warnings() as warnings:
         files = DataFiles.read(options)
         data = files.data
         if options.split_text:
@@ -93,7 +93,7 @@ def _measure_lengths(files: DataFiles, options: CheckOptions) -> dict[str, Any]:
     model.tokenizer.enable_truncation(NO_LIMIT)
 
     def measure(examples: Examples) -> np.ndarray:
-        with naming_rows(examples.place):
+        with locate_rows(examples.place):
             lengths = task.unlabelled(model.tokenizer, examples.texts).tokens.lengths
         if not task.per_token:
             report_cut(examples.source, int(np.sum(lengths > limit)), len(lengths), limit)

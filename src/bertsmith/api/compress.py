@@ -13,14 +13,14 @@ from bertsmith.runs.run import Run, join_processes
 @verb(CompressOptions, defaults=recipes_options)
 def compress(options: CompressOptions) -> CompressResult:
     with join_processes("compress", options) as world:
-        with world.together(patient=True):
+        with world.share_errors(no_timeout=True):
             model = open_original(options.model)
             inputs = read_inputs(model, options)
         with Run("compress", options, inputs.fingerprints(), CompressResult, OUTPUTS, world) as run:
             if run.earlier_result:
                 return run.earlier_result
             options = as_started(options, run.started_by)
-            with world.together(patient=True):
+            with world.share_errors(no_timeout=True):
                 model, inputs, datasets = tokenize_inputs(model, inputs, options, run.started_by)
                 setup = prepare(model, inputs, datasets, options)
             run.start()

@@ -8,9 +8,9 @@ import numpy as np
 from bertsmith.api.load import load_model
 from bertsmith.api.verb import verb
 from bertsmith.data.examples import read_examples
-from bertsmith.data.formats.table import counted
+from bertsmith.data.formats.table import format_count
 from bertsmith.inference.manifest import trained_rows
-from bertsmith.inference.predictor import run, spreading
+from bertsmith.inference.predictor import make_batch_map, run
 from bertsmith.inference.session import Session
 from bertsmith.options import EvaluateOptions
 from bertsmith.results import EvaluateResult
@@ -24,7 +24,7 @@ def evaluate(options: EvaluateOptions) -> EvaluateResult:
     task = model.manifest.make_task(options.layout)
     examples = read_examples(options.data, options, model.manifest.schema)
     data = task.encode(model.tokenizer, examples)
-    with spreading(model.network) as mapper:
+    with make_batch_map(model.network) as mapper:
         decisions = run(model.network, data.tokens, task.decide, mapper)
     task = replace(task, positive_label=task.positive_class(data))
 
@@ -32,11 +32,11 @@ def evaluate(options: EvaluateOptions) -> EvaluateResult:
     unseen_metrics = None
     if trained_on:
         log.warning(
-            f"{examples.source}: the model was trained on about {trained_on:,} of {counted(len(seen), 'row')}, "
+            f"{examples.source}: the model was trained on about {trained_on:,} of {format_count(len(seen), 'row')}, "
             "so its scores on the whole file are too high. Evaluate it on rows that it has not seen."
         )
         if len(rows := np.flatnonzero(~seen[data.example_ids])):
-            unseen_metrics = task.metrics(decisions[data.tokens.answers_of(rows)], data.take(rows))
+            unseen_metrics = task.metrics(decisions[data.tokens.answer_indices(rows)], data.take(rows))
     return EvaluateResult(
         examples=len(examples.texts),
         metrics=task.metrics(decisions, data),

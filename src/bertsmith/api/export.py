@@ -4,8 +4,8 @@ import logging
 from dataclasses import replace
 
 from bertsmith.api.verb import verb
-from bertsmith.compression.prune.pruning import padded
-from bertsmith.data.tokens import encodable
+from bertsmith.compression.prune.pruning import pad_units
+from bertsmith.data.tokens import encodable_sample
 from bertsmith.errors import InputError
 from bertsmith.inference.hub import ONNX_FILE, locate, pinned_commits
 from bertsmith.inference.manifest import read_manifest
@@ -47,7 +47,7 @@ def export(options: ExportOptions) -> ExportResult:
 
         with run.new_model() as folder:
             if as_onnx:
-                singles = [encodable(model.tokenizer, text) for text in SAMPLE_TEXTS]
+                singles = [encodable_sample(model.tokenizer, text) for text in SAMPLE_TEXTS]
                 texts = [*zip(singles), *zip(singles, reversed(singles), strict=True)]
                 sample = model.manifest.make_task().unlabelled(model.tokenizer, texts).tokens
                 path = folder / ONNX_FILE
@@ -74,4 +74,4 @@ def _for_transformers(model: Model) -> Model:
     if not model.manifest.labels:
         raise InputError(f"{model.name} is pruned, and can be filled up for transformers only once it is fine-tuned.")
     log.warning("transformers has no pruned shapes. Zeros fill them up: same answers, but larger and slower.")
-    return model.holding(padded(model.classifier(), model.config.unpruned))
+    return model.holding(pad_units(model.classifier(), model.config.unpruned))

@@ -16,13 +16,13 @@ OUTPUTS = [*MODEL_FILES, METRICS_FILE, *DOCUMENTS]
 @verb(FinetuneOptions)
 def finetune(options: FinetuneOptions) -> FinetuneResult:
     with join_processes("finetune", options) as world:
-        with world.together(patient=True):
+        with world.share_errors(no_timeout=True):
             files = pipeline.read_files(options)
             options = with_default_model(options, files)
         with Run("finetune", options, files.fingerprints(), FinetuneResult, OUTPUTS, world) as run:
             if run.earlier_result:
                 return run.earlier_result
-            with world.together(patient=True):
+            with world.share_errors(no_timeout=True):
                 model, datasets = pipeline.prepare(files, options, run.started_by)
             del files  # the texts are many times the size of their tokens
             run.start()

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from bertsmith.choices import Backend, Location
 from bertsmith.data.segmentation import Segmentation
 from bertsmith.data.tokenizer_versions import require_version_0
 from bertsmith.errors import InputError
@@ -13,7 +14,6 @@ from bertsmith.inference.files import read_tokenizer
 from bertsmith.inference.hub import ONNX_FILE, fetch_onnx, locate
 from bertsmith.inference.manifest import MANIFEST, owns_graph, read_manifest
 from bertsmith.inference.predictor import LoadedModel, Predictor, Runnable, assemble_model
-from bertsmith.options import Backend, Location
 
 log = logging.getLogger(__name__)
 

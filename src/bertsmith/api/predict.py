@@ -9,11 +9,11 @@ from bertsmith.api.load import load_model
 from bertsmith.api.verb import verb
 from bertsmith.data.batching import as_they_arrive, in_chunks
 from bertsmith.data.examples import TextRow, Words, stream_rows
-from bertsmith.data.formats.files import on_disk
+from bertsmith.data.formats.files import disk_path
 from bertsmith.errors import InputError
 from bertsmith.inference.files import atomic
 from bertsmith.inference.predictor import Chunk, predict_chunks
-from bertsmith.inference.writers import WRITERS, checked_out
+from bertsmith.inference.writers import WRITERS, check_out_path
 from bertsmith.options import PredictOptions
 from bertsmith.results import Answer
 
@@ -27,9 +27,9 @@ def predict(options: PredictOptions) -> list[Any]:
 
 def stream(options: PredictOptions) -> Iterator[list[Answer]]:
     """Yield the predictions in input order, a chunk at a time. The file at --out appears once it is complete."""
-    out = None if options.out is None else checked_out(options.out, options, WRITERS)
+    out = None if options.out is None else check_out_path(options.out, options, WRITERS)
     bulk = str(options.data) != "-"
-    if bulk and not os.path.exists(on_disk(options.data)):  # noqa: PTH110 (Path raises on a long sentence)
+    if bulk and not os.path.exists(disk_path(options.data)):  # noqa: PTH110 (Path raises on a long sentence)
         raise InputError(
             f"Cannot find {options.data}. Check the path. To answer a text, pipe it in and give - as DATA."
         )

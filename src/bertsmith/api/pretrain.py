@@ -10,7 +10,7 @@ from bertsmith.model.io.folder import MODEL_FILES
 from bertsmith.options import PretrainOptions
 from bertsmith.pretraining import pipeline
 from bertsmith.pretraining.inputs import PretrainingInputs, prepare, sample_corpus
-from bertsmith.pretraining.objectives.mix import Mix
+from bertsmith.pretraining.objectives.mix import ObjectiveMix
 from bertsmith.pretraining.start import NOTES_OPTIONS
 from bertsmith.results import PretrainResult
 from bertsmith.runs.folder import DOCUMENTS
@@ -24,15 +24,15 @@ def _defaults(given: dict[str, Any]) -> dict[str, Any]:
 
 @verb(PretrainOptions, defaults=_defaults)
 def pretrain(options: PretrainOptions) -> PretrainResult:
-    outputs = [*MODEL_FILES, METRICS_FILE, *DOCUMENTS, *[HEADS_FILE] * (Mix.of(options).trained != ["mlm"])]
+    outputs = [*MODEL_FILES, METRICS_FILE, *DOCUMENTS, *[HEADS_FILE] * (ObjectiveMix.of(options).trained != ["mlm"])]
     with join_processes("pretrain", options) as world:
-        with world.together(patient=True):
+        with world.share_errors(no_timeout=True):
             inputs = PretrainingInputs.read(options)
             if not (options.model or options.size):
                 options = replace(options, model=choose_model(inputs.corpus.name, sample_corpus(inputs.corpus)))
         with Run("pretrain", options, inputs.fingerprints(), PretrainResult, outputs, world) as run:
             if run.earlier_result:
                 return run.earlier_result
-            with world.together(patient=True):
+            with world.share_errors(no_timeout=True):
                 setup = prepare(inputs, options)
             return run.save(pipeline.pretrain(setup, options, run))

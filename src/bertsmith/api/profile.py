@@ -16,13 +16,13 @@ def profile(options: ProfileOptions) -> ProfileResult:
         raise InputError("Give DATA, the file to be trained on, or --length for made-up rows.")
     pipeline.exchanges_to_time(options)
     with join_processes("profile", options) as world:
-        with world.together(patient=True):
+        with world.share_errors(no_timeout=True):
             inputs = pipeline.read_inputs(options)
             options = with_default_model(options, inputs.files)
         with Run("profile", options, inputs.fingerprints(), ProfileResult, [REPORT_FILE, TIMINGS_FILE], world) as run:
             if run.earlier_result:
                 return run.earlier_result
-            with world.together(patient=True):
+            with world.share_errors(no_timeout=True):
                 model, datasets = pipeline.prepare(inputs, options)
             run.start()
             return run.save(pipeline.profile(model, datasets, options, world))

@@ -12,23 +12,24 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 from pydantic import TypeAdapter, ValidationError
 
-from bertsmith.data.formats.files import extension, standing_for
+from bertsmith.data.formats.files import extension, use_in_memory_files
 from bertsmith.data.formats.records import write_records
 from bertsmith.data.formats.table import SAMPLE_ROWS
 from bertsmith.distributed.environment import launched_processes
 from bertsmith.errors import InputError
+from bertsmith.flags import as_list, flag_name
 from bertsmith.global_state import preserve_global_state
-from bertsmith.inference.config_file import SUFFIXES, normal, read_config_file, suggestion
+from bertsmith.inference.config_file import SUFFIXES, normalize_key, read_config_file, suggest_name
 from bertsmith.inference.cores import limited_torch_threads
-from bertsmith.inference.files import explaining_full_disk
-from bertsmith.options import PATH_OPTIONS, Options, ProcessOptions, listed, spelled
+from bertsmith.inference.files import explain_full_disk
+from bertsmith.options import PATH_OPTIONS, Options, ProcessOptions
 from bertsmith.pretraining.corpus.files import TABLE_TYPES, TEXT_TYPES
 
 # The options that accept rows in memory.
 SINGLE_INPUTS, MULTIPLE_INPUTS = ("data", "test", "unlabelled"), ("eval", "corpus")
 
 
-def named_rows(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Iterable[Any]]]:
+def extract_rows(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Iterable[Any]]]:
     """Replace in-memory rows in the keywords by names. Return the new keywords, and the rows of each name."""
     rows: dict[str, Iterable[Any]] = {}
 
@@ -56,9 +57,9 @@ def _write_temporary_files(rows: Mapping[str, Iterable[Any]]) -> Iterator[None]:
     with TemporaryDirectory(prefix="bertsmith-") as folder:  # which only this user can open
         files = {name: Path(folder, f"{at}.jsonl") for at, name in enumerate(rows)}
         for name, path in files.items():
-            with explaining_full_disk(path):
+            with explain_full_disk(path):
                 write_records(rows[name], path, name)
-        with standing_for({name: str(path) for name, path in files.items()}):
+        with use_in_memory_files({name: str(path) for name, path in files.items()}):
             yield
 
 
@@ -95,7 +96,7 @@ def verb(
 
     def decorate(run: Callable[[OptionsT], Result]) -> Callable[P, Result]:
         def public(*args: P.args, **keywords: P.kwargs) -> Result:
-            given, rows = named_rows(signature.bind_partial(*args, **keywords).arguments)
+            given, rows = extract_rows(signature.bind_partial(*args, **keywords).arguments)
             with preserve_global_state(), limited_torch_threads():
                 options = resolve(cast(type[OptionsT], kind), given, defaults)
                 with _write_temporary_files(rows):
@@ -116,9 +117,9 @@ def _run_in_workers(run: Callable[[OptionsT], Result], options: OptionsT) -> Res
     """Run the verb in as many processes as --workers asks for, unless this is one of them."""
     if not isinstance(options, ProcessOptions) or (workers := options.workers or 1) == 1 or launched_processes():
         return None
-    from bertsmith.runs.launcher import in_workers  # it imports torch
+    from bertsmith.runs.launcher import run_in_workers  # it imports torch
 
-    return TypeAdapter(run.__annotations__["return"]).validate_python(in_workers(run.__name__, options, workers))
+    return TypeAdapter(run.__annotations__["return"]).validate_python(run_in_workers(run.__name__, options, workers))
 
 
 def resolve(kind: type[OptionsT], given: dict[str, Any], defaults: Defaults | None = None) -> OptionsT:
@@ -126,7 +127,7 @@ def resolve(kind: type[OptionsT], given: dict[str, Any], defaults: Defaults | No
 
     def override(fallback: dict[str, Any]) -> dict[str, Any]:
         # --steps on the command line also overrides `epochs` in a file.
-        overridden = {name for group in kind.rivals if given.keys() & group for name in group}
+        overridden = {name for group in kind.exclusive if given.keys() & group for name in group}
         return {name: value for name, value in fallback.items() if name not in overridden} | given
 
     given = {name: value for name, value in given.items() if value is not None}
@@ -141,7 +142,7 @@ def resolve(kind: type[OptionsT], given: dict[str, Any], defaults: Defaults | No
         first = error.errors()[0]
         if not first["loc"]:
             raise first["ctx"]["error"] from None
-        name = spelled(str(first["loc"][0]))
+        name = flag_name(str(first["loc"][0]))
         if first["type"] == "missing":
             raise InputError(f"{name} is required.") from None
         raise InputError(f"{name} {first['input']!s:.80}: {first['msg'].replace('Input', 'the value')}.") from None
@@ -158,10 +159,10 @@ def _read_config(path: Path, known: list[str]) -> dict[str, Any]:
     subject = f"--config {path}"
     if path.suffix.lower() not in SUFFIXES:
         raise InputError(f"{subject}: the name must end in {' or '.join(SUFFIXES)}.")
-    options = {normal(key): value for key, value in (read_config_file(path, subject) or {}).items()}
+    options = {normalize_key(key): value for key, value in (read_config_file(path, subject) or {}).items()}
     for name in options:
         if name not in known:
-            raise InputError(f"{subject}: this verb has no option {name}.{suggestion(name, known)}")
-        if name in PATH_OPTIONS and any("\0" in each for each in listed(options[name])):
+            raise InputError(f"{subject}: this verb has no option {name}.{suggest_name(name, known)}")
+        if name in PATH_OPTIONS and any("\0" in each for each in as_list(options[name])):
             raise InputError(f"{subject}: {name} has a \\0, which is no character of a path. Use single quotes.")
     return options

@@ -8,7 +8,8 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from bertsmith.data.batching import affordable, by_length
+from bertsmith.choices import Processor
+from bertsmith.data.batching import by_length, take_within
 from bertsmith.data.examples import Text, Words
 from bertsmith.data.tokens import Tokens
 from bertsmith.inference.hub import ONNX_FILE
@@ -19,7 +20,6 @@ from bertsmith.model.io.folder import Model
 from bertsmith.model.network import Network
 from bertsmith.model.student import Cascade
 from bertsmith.onnx_export.export import build_graph, write_onnx
-from bertsmith.options import Processor
 
 SAMPLE_TOKENS = 4000
 SERVING_TOKENS = 60_000
@@ -46,7 +46,7 @@ def serving_throughputs(original: Session, candidate: Session, tokens: Tokens) -
     samples, order = [], np.random.default_rng(0).permutation(len(tokens))
     for session in (original, candidate):
         if session.batch_tokens > BATCH_TOKENS:
-            chosen = tokens.take(affordable(order, tokens.lengths, SERVING_TOKENS, least_rows=1))
+            chosen = tokens.take(take_within(order, tokens.lengths, SERVING_TOKENS, min_rows=1))
         else:  # as many rows as an encoder has time for, with the same spread of lengths
             count = min(len(tokens), max(2, round(SAMPLE_TOKENS / tokens.lengths.mean())))
             chosen = tokens.take(np.argsort(tokens.lengths)[_evenly(count, len(tokens))])

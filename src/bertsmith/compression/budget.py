@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable
 
-from bertsmith.compression.qat.schedules import last_start
+from bertsmith.compression.qat.schedules import last_rule_step
 from bertsmith.compression.recipe.schema import Recipe
 from bertsmith.distributed.world import World
 from bertsmith.errors import InputError
@@ -29,12 +29,12 @@ def planned_steps(options: CompressOptions, recipe: Recipe, steps_per_epoch: int
     steps = math.ceil(default_epochs(steps_per_epoch) * steps_per_epoch)
     if options.recipe:
         return steps
-    return min(MOST_DEFAULT_STEPS, steps * (2 if options.seeks_drop else 1))
+    return min(MOST_DEFAULT_STEPS, steps * (2 if options.targets_max_drop else 1))
 
 
 def check_length(recipe: Recipe, steps: int) -> None:
     """`steps` are those of the last round. Rules that act from the start need none."""
-    if 0 < (needed := last_start(recipe)) >= steps:
+    if 0 < (needed := last_rule_step(recipe)) >= steps:
         raise InputError(
             f"The recipe's last technique is complete only from step {needed:,}, and training would end after "
             f"{steps:,}. Train for longer, or let it start earlier."

@@ -103,7 +103,9 @@ def rare_excerpts(data: Examples, seed: int) -> Examples | None:
 
     def edit(row: int) -> Text:
         other = data.texts[rng.integers(len(data.texts))] if rng.random() < 0.5 else [""] * len(data.texts[row])
-        return tuple(f"{excerpt(own)} {excerpt(more)}".strip() for own, more in zip(data.texts[row], other, strict=True))
+        return tuple(
+            f"{excerpt(own)} {excerpt(more)}".strip() for own, more in zip(data.texts[row], other, strict=True)
+        )
 
     texts = list(map(edit, rows))
     return replace(data, texts=texts, labels=[data.labels[row] for row in rows])

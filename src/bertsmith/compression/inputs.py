@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from bertsmith.choices import Location, Method
 from bertsmith.compression.recipe.file import read_recipe
 from bertsmith.compression.recipe.schema import Recipe
 from bertsmith.data.examples import Text, stream_texts, without_labels
@@ -12,10 +13,11 @@ from bertsmith.data.schema.opening import Schema
 from bertsmith.data.splits import fingerprint
 from bertsmith.errors import InputError
 from bertsmith.finetuning.datasets import DataFiles, Datasets, with_length
+from bertsmith.flags import flag_name
 from bertsmith.inference.manifest import Manifest
 from bertsmith.model.io.folder import Model, open_model
 from bertsmith.onnx_export.export import check_size
-from bertsmith.options import BuildOptions, CompressOptions, Location, Method, spelled
+from bertsmith.options import BuildOptions, CompressOptions
 from bertsmith.report.terminal import only_errors
 from bertsmith.training.device import choose_device
 
@@ -76,7 +78,7 @@ def choose_method(options: CompressOptions, recipe: Recipe | None, manifest: Man
             raise InputError("A recipe with a student takes neither layers nor vocab_size. Leave them out.")
     of_encoders = ["student", "vocab_size", *["distill", "teacher"] * (method == "auto")]
     obstacles = [
-        f"{spelled(name)} is about an encoder. Leave it out, or" for name in of_encoders if getattr(options, name)
+        f"{flag_name(name)} is about an encoder. Leave it out, or" for name in of_encoders if getattr(options, name)
     ]
     if options.steps == 0:
         obstacles.append("it needs steps of training. Allow some, or")
@@ -110,11 +112,16 @@ def tokenize_inputs(
     model = replace(model, manifest=replace(manifest, columns=manifest.columns or data.columns))
     # Without labels, a cascade is held to its agreement with the original.
     needs_labels = options.max_drop is not None or choose_method(options, inputs.recipe, model.manifest) == "prune"
-    if options.seeks_drop and needs_labels and data.labels is None and not files.evaluations:
+    if options.targets_max_drop and needs_labels and data.labels is None and not files.evaluations:
         raise InputError(
             f"{options.data} has no labels to measure a drop with. Give --label or --eval, or use --speedup."
         )
-    if not options.seeks_drop and options.label is None and data.labels and not manifest.make_task().matches(data):
+    if (
+        not options.targets_max_drop
+        and options.label is None
+        and data.labels
+        and not manifest.make_task().matches(data)
+    ):
         files = replace(files, data=without_labels(data, "It holds none of the model's classes."))
     files.report_repeats()
     model = with_length(model, options.max_length)

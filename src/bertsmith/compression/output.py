@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from bertsmith.choices import Processor
 from bertsmith.compression.benchmark import BenchmarkData, OnnxModel, latencies_ms, texts_per_second, throughputs
 from bertsmith.compression.progress import SearchResult
 from bertsmith.compression.recipe.file import TRAINING_NAMES, write_recipe
@@ -14,13 +15,14 @@ from bertsmith.compression.setup import CompressionSetup, ModelInputs
 from bertsmith.data.splits import rare_classes
 from bertsmith.finetuning.datasets import Datasets
 from bertsmith.finetuning.pipeline import FinetunedModel
+from bertsmith.flags import flag_name
 from bertsmith.inference.hub import ONNX_FILE, RECIPE_FILE, STUDENT_FILE
 from bertsmith.inference.predictor import run as run_network
 from bertsmith.model.io.folder import MODEL_FILES, Model, open_model
 from bertsmith.model.io.student import save_student
 from bertsmith.model.network import Network
 from bertsmith.model.student import Cascade
-from bertsmith.options import CompressOptions, Processor, spelled
+from bertsmith.options import CompressOptions
 from bertsmith.report.compression.page import compress_page
 from bertsmith.report.scores.findings import Choices, Findings
 from bertsmith.results import BuildResult, CompressResult, LinearBaseline, Measurement, Shape
@@ -132,7 +134,7 @@ class CompressedModel:
             given = {each.name: getattr(options, each.name) for each in fields(options) if each.name in names}
             training = {name: value for name, value in given.items() if value != getattr(CompressOptions, name)}
             recipe = replace(recipe, training=training)
-        needed = [spelled(name) for name in BESIDE_A_RECIPE if getattr(options, name)]
+        needed = [flag_name(name) for name in BESIDE_A_RECIPE if getattr(options, name)]
         needed += ["--processor"] * (options.processor != "any" and recipe.exports_int8)
         write_recipe(path, recipe, f"Give the same {', '.join(needed)} with it." if needed else "")
 
@@ -174,7 +176,7 @@ class CompressedModel:
             rare_classes=_rare_classes(*(side.datasets.findings(side.predictions, quoting=False) for side in sides)),
             int8=chosen.student.spec.int8 if chosen.student and not deferred else chosen.recipe.exports_int8,
             heads=spec.heads,
-            widths=spec.widths,
+            widths=spec.intermediate_sizes,
             steps=chosen.steps,
             train_seconds=chosen.train_seconds,
             candidates=chosen.candidates,
@@ -222,7 +224,7 @@ def _shape(model: Model) -> Shape:
     spec, (bits, density) = model.config.spec, zip(*model.layer_storage(), strict=True)
     return Shape(
         heads=spec.heads,
-        widths=spec.widths,
+        widths=spec.intermediate_sizes,
         hidden_size=spec.hidden_size,
         vocab_size=spec.vocab_size,
         weights_bytes=model.weights_bytes(),

@@ -26,16 +26,16 @@ def compress(setup: CompressionSetup, options: CompressOptions, run: RunFolder[A
     All processes take part in pruning. Only the first measures, trains students, and has something to ship.
     """
     world, budget = run.world, Budget(setup.steps, options.minutes)
-    with world.together(patient=True):
+    with world.share_errors(no_timeout=True):
         original = MeasuredModel.of(setup.teachers[0], int8=False) if world.first else None
         budget.reserve_as_much_again()
         baseline = measure_baseline(setup.files, original.datasets) if original else None
 
     search, pruning, lines = None, "search", MetricsLog(run.path, ALONE)
     if run.verb == "build" and world.first:
-        lines.take_up_file()
+        lines.continue_file()
     if setup.method != "prune":
-        with world.together(patient=True):
+        with world.share_errors(no_timeout=True):
             if original:
                 search = StudentSearch(setup, options, original, budget, run.path)
                 pruning = search.train_students(lines)
@@ -45,7 +45,7 @@ def compress(setup: CompressionSetup, options: CompressOptions, run: RunFolder[A
     if pruning != "none":
         pruned = prune(setup, options, original, budget, run, lines := lines.shared(world), once=pruning == "once")
 
-    with world.together(patient=True):
+    with world.share_errors(no_timeout=True):
         result = search.choose(pruned) if search else pruned
     if not (original and result):
         return None

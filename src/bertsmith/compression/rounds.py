@@ -7,12 +7,12 @@ from functools import partial
 
 from bertsmith.compression.benchmark import Benchmark
 from bertsmith.compression.budget import Budget
-from bertsmith.compression.distill.trainer import RoundResult, Trainer
+from bertsmith.compression.distill.trainer import DistillationTrainer, RoundResult
 from bertsmith.compression.progress import Progress
 from bertsmith.compression.prune.calibration import Calibration
 from bertsmith.compression.prune.pruner import Pruner
 from bertsmith.compression.search import Proposal, Target
-from bertsmith.data.formats.table import counted
+from bertsmith.data.formats.table import format_count
 from bertsmith.distributed.world import State
 from bertsmith.model.io.folder import Model
 from bertsmith.results import Candidate
@@ -28,7 +28,7 @@ class Rounds:
 
     def __init__(
         self,
-        trainer: Trainer,
+        trainer: DistillationTrainer,
         target: Target | None,
         benchmark: Benchmark | None,
         budget: Budget,
@@ -38,9 +38,9 @@ class Rounds:
         """Only the first process has a target and a benchmark: it alone proposes and measures."""
         self._trainer, self._target, self._benchmark = trainer, target, benchmark
         self._budget, self._calibration = budget, calibration
-        self._world, self._lines, self.progress = trainer.course.world, lines, Progress()
+        self._world, self._lines, self.progress = trainer.distill_data.world, lines, Progress()
         self._checkpoints = Checkpoints(trainer.out, None, self._world, SEARCH)
-        self._steps_before = int(self._world.largest(max((line["step"] for line in lines.lines()), default=0)))
+        self._steps_before = int(self._world.max(max((line["step"] for line in lines.lines()), default=0)))
 
     def run(self, start: Model, *, keeps_first: bool) -> RoundResult | None:
         """The last round that was kept, if any. With `keeps_first`, there is no going back to the start."""
@@ -93,9 +93,9 @@ class Rounds:
         progress, round = self.progress, proposal.round
         progress.pending, progress.last = round, proposal.last
         dimensions = progress.dimensions[progress.number] = pruner.dimensions(round)
-        spec = pruner.fitted(round, dimensions).spec  # now, so that its time is not taken for training's
-        left = f"{counted(sum(spec.heads), 'head')} and {sum(spec.widths):,} neurons, {spec.hidden_size:,} wide"
-        log.info(f"Round {progress.number}: {left}")
+        spec = pruner.prune_and_refit(round, dimensions).spec  # now, so that its time is not taken for training's
+        units = f"{format_count(sum(spec.heads), 'head')} and {sum(spec.intermediate_sizes):,} neurons"
+        log.info(f"Round {progress.number}: {units}, {spec.hidden_size:,} wide")
         return {"part": proposal.part}
 
     def _train(self, model: Model, pruner: Pruner, number: int) -> RoundResult:
@@ -105,11 +105,16 @@ class Rounds:
         return self._trainer.train(model, pruner, round, dimensions, self._stage(number), first_batch)
 
     def _examine(self, trained: RoundResult, *, keeps: bool) -> State:
-        progress, target, benchmark, course = self.progress, self._target, self._benchmark, self._trainer.course
+        progress, target, benchmark, distill_data = (
+            self.progress,
+            self._target,
+            self._benchmark,
+            self._trainer.distill_data,
+        )
         assert target and benchmark and progress.pending
         export = benchmark.export(trained.model.classifier(), int8=self._trainer.recipe.exports_int8)
         before, after = benchmark.throughputs(export.session)
-        score = course.score(export.logits, benchmark.before.logits)
+        score = distill_data.score(export.logits, benchmark.before.logits)
         log.info(f"Round {progress.number} gives {score:.2%} at {after / before:.2f} times the throughput")
         accepted, steps = target.accepts(export), progress.kept_steps(progress.number) + trained.outcome.steps
         if keeps or accepted is not False:
@@ -127,22 +132,22 @@ class Rounds:
 
     def _agree(self, decide: Callable[[], State]) -> State:
         """Process 0 changes its progress, and the others follow."""
-        told = self._world.from_first(lambda: decide() | {"progress": self.progress.state_dict()}, patient=True)
+        told = self._world.run_on_first(lambda: decide() | {"progress": self.progress.state_dict()}, no_timeout=True)
         self.progress.load_state_dict(told["progress"])
         return told
 
     def _save(self) -> None:
         self.progress.seconds = self._budget.elapsed
         moment = 2 * self.progress.number + bool(self.progress.pending)
-        self._checkpoints.save(moment, {"progress": self.progress, "log": self._lines}, differing=set())
+        self._checkpoints.save(moment, {"progress": self.progress, "log": self._lines}, per_rank=set())
 
     def _forget(self, number: int) -> None:
-        self._world.from_first(partial(remove_checkpoints, self._trainer.out, self._stage(number).series))
+        self._world.run_on_first(partial(remove_checkpoints, self._trainer.out, self._stage(number).series))
 
     def _stage(self, number: int) -> Stage:
         return Stage(number, self._steps_before + self.progress.steps, self._lines)
 
     def _pruner(self, model: Model) -> Pruner:
-        course = self._trainer.course
-        network = model.classifier().requires_grad_(False).to(course.teachers[0].network.device)
+        distill_data = self._trainer.distill_data
+        network = model.classifier().requires_grad_(False).to(distill_data.teachers[0].network.device)
         return Pruner(network, self._calibration, self._trainer.options.seed)

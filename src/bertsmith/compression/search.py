@@ -11,7 +11,7 @@ import numpy as np
 from bertsmith.compression.benchmark import Benchmark, OnnxModel
 from bertsmith.compression.constraint import AccuracyConstraint
 from bertsmith.compression.progress import Progress
-from bertsmith.compression.prune.importance import select
+from bertsmith.compression.prune.importance import select_sizes
 from bertsmith.compression.prune.latency import LatencyTable
 from bertsmith.compression.prune.narrowing import possible_widths
 from bertsmith.compression.prune.pruner import Pruner
@@ -79,8 +79,8 @@ class Search(Target):
         wanted = spec.hidden_size * share ** (NARROWING * self.narrows)
         width = min(possible_widths(spec), key=lambda each: abs(each - wanted))
         # A unit's time is about in proportion to the hidden size.
-        most_heads = max(spec.heads) if width == spec.hidden_size else width // spec.head_size
-        sizes = select(pruner.scores, progress.table, share * spec.hidden_size / width, most_heads)
+        max_heads = max(spec.heads) if width == spec.hidden_size else width // spec.head_size
+        sizes = select_sizes(pruner.scores, progress.table, share * spec.hidden_size / width, max_heads)
         return Round(heads=sizes[0::2], widths=sizes[1::2], hidden_size=width, simulate_int8=True)
 
 
@@ -91,7 +91,7 @@ class ToSpeedup(Search):
     def propose(self, pruner: Pruner, progress: Progress) -> Proposal | None:
         @cache
         def speedup_at(share: float) -> float:
-            speedup = self.benchmark.speedup(pruner.shaped(self._round(pruner, progress, share)))
+            speedup = self.benchmark.speedup(pruner.slice_to_shape(self._round(pruner, progress, share)))
             log.info(f"Keeping {share:.0%}, in int8: {speedup:.2f} times as fast")
             return speedup
 

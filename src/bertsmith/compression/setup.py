@@ -7,25 +7,27 @@ from itertools import chain, compress
 
 import numpy as np
 
+from bertsmith.choices import Location, Method
 from bertsmith.compression.budget import check_length, planned_steps
 from bertsmith.compression.constraint import rare_excerpts
-from bertsmith.compression.distill.pairing import matches_for, paired_states
+from bertsmith.compression.distill.pairing import pair_hidden_states, resolve_matches
 from bertsmith.compression.inputs import CompressionInputs, choose_method
 from bertsmith.compression.prune.narrowing import possible_widths
-from bertsmith.compression.prune.vocabulary import with_vocabulary
+from bertsmith.compression.prune.vocabulary import prune_vocabulary
 from bertsmith.compression.qat.targets import check_rules
 from bertsmith.compression.recipe.schema import Distillation, Recipe
 from bertsmith.compression.search import Replay
 from bertsmith.data.examples import Text
-from bertsmith.data.formats.header import shown
+from bertsmith.data.formats.header import quote_names
 from bertsmith.data.repeats import text_hashes
 from bertsmith.data.splits import HeldOut
-from bertsmith.data.tokens import naming_rows
+from bertsmith.data.tokens import locate_rows
 from bertsmith.errors import InputError
 from bertsmith.finetuning.datasets import DataFiles, Datasets, with_length
+from bertsmith.flags import as_list
 from bertsmith.model.io.folder import Model, open_model
 from bertsmith.model.spec import Spec
-from bertsmith.options import CompressOptions, Location, Method, listed
+from bertsmith.options import CompressOptions
 from bertsmith.report.terminal import only_errors
 from bertsmith.tasks.base import Dataset
 
@@ -54,7 +56,7 @@ class CompressionSetup:
 
     @property
     def pairs(self) -> list[int]:
-        return paired_states(self.student.model.config.spec, self.teachers[0].model.config.spec, self.kept_layers)
+        return pair_hidden_states(self.student.model.config.spec, self.teachers[0].model.config.spec, self.kept_layers)
 
     def read_as(self, inputs: ModelInputs, model: Model, options: CompressOptions) -> ModelInputs:
         """Tokenize the rows again for a model that reads further than the one before it, if any were cut."""
@@ -77,7 +79,7 @@ class CompressionSetup:
 def _starting_model(model: Model, texts: Dataset, recipe: Recipe) -> Model:
     """Keep the layers and the vocabulary that the recipe asks for."""
     model = model.plain().with_layers(recipe.layers) if recipe.layers else model.plain()
-    return with_vocabulary(model, texts.tokens.ids, recipe.vocab_size) if recipe.vocab_size else model
+    return prune_vocabulary(model, texts.tokens.ids, recipe.vocab_size) if recipe.vocab_size else model
 
 
 def prepare(model: Model, inputs: CompressionInputs, encoded: Datasets, options: CompressOptions) -> CompressionSetup:
@@ -91,13 +93,13 @@ def prepare(model: Model, inputs: CompressionInputs, encoded: Datasets, options:
         with only_errors():
             encoded = Datasets.encode(files, model, options.layout, encoded.split)
     unlabelled = _unseen(inputs, encoded.split.held_out)
-    excerpts = rare_excerpts(files.data, options.seed) if options.seeks_drop else None
+    excerpts = rare_excerpts(files.data, options.seed) if options.targets_max_drop else None
 
     def tokenize_for(reader: Model) -> ModelInputs:
         datasets = encoded if reader is model else Datasets.encode(files, reader, options.layout, encoded.split)
         tokens, example_ids = datasets.training.tokens, datasets.training.example_ids
         if unlabelled:
-            with naming_rows(lambda row: f"{options.unlabelled}, in the text {unlabelled[row][0][:40]!r}"):
+            with locate_rows(lambda row: f"{options.unlabelled}, in the text {unlabelled[row][0][:40]!r}"):
                 more = datasets.task.unlabelled(reader.tokenizer, unlabelled, str(options.unlabelled))
             tokens, example_ids = (
                 tokens.followed_by(more.tokens),
@@ -111,7 +113,7 @@ def prepare(model: Model, inputs: CompressionInputs, encoded: Datasets, options:
         with only_errors():  # the first has said what there is to say of the data
             return tokenize_for(reader)
 
-    teachers = [tokenize_for(model), *(tokenize_quietly(_teacher(each, model)) for each in listed(options.teacher))]
+    teachers = [tokenize_for(model), *(tokenize_quietly(_teacher(each, model)) for each in as_list(options.teacher))]
     student = tokenize_quietly(_student(options.student, model)) if options.student else teachers[0]
     if not student.model.is_plain and not recipe.weight_quantization:
         log.warning(f"{student.model.name} is stored packed, and only a recipe's rules would pack it again.")
@@ -149,10 +151,10 @@ def _teacher(location: Location, model: Model) -> Model:
     other = open_model(location)
     if not _has_same_outputs(other, model):
         own, wanted = other.manifest, model.manifest
-        found = f"{own.task} with {shown(own.labels, 5)}" if own.labels else "no trained head"
+        found = f"{own.task} with {quote_names(own.labels, 5)}" if own.labels else "no trained head"
         raise InputError(
-            f"--teacher {location} has {found}, and {model.name} has {wanted.task} with {shown(wanted.labels, 5)}. "
-            "Fine-tune it on the same labels first."
+            f"--teacher {location} has {found}, and {model.name} has {wanted.task} with "
+            f"{quote_names(wanted.labels, 5)}. Fine-tune it on the same labels first."
         )
     return _answering_like(other, model, keep_head=True)
 
@@ -222,17 +224,19 @@ def _check_recipe(setup: CompressionSetup) -> None:
     if len({each.steps is None for each in recipe.rounds}) > 1:
         raise InputError("Only some of the recipe's rounds have steps. Give them to all, or to none.")
     for number, each in enumerate(recipe.rounds, start=1):
-        heads, widths = each.heads or spec.heads, each.widths or spec.widths
-        for name, wanted, present in (("heads", heads, spec.heads), ("widths", widths, spec.widths)):
+        heads, widths = each.heads or spec.heads, each.widths or spec.intermediate_sizes
+        for name, wanted, present in (("heads", heads, spec.heads), ("widths", widths, spec.intermediate_sizes)):
             if len(wanted) != len(present) or np.any(np.greater(wanted, present)):
                 raise InputError(
                     f"The recipe's round {number} has the {name} {list(wanted)}, and the model then has "
                     f"{list(present)}. Give one number for each layer, and none that is larger."
                 )
-        spec = _narrowed(replace(spec, heads=heads, widths=widths), each.hidden_size or spec.hidden_size, number)
+        spec = _narrowed(
+            replace(spec, heads=heads, intermediate_sizes=widths), each.hidden_size or spec.hidden_size, number
+        )
         if recipe.distillation.mode == "layerwise" and spec.hidden_size != teacher.hidden_size:
             raise InputError("--distill layerwise needs a student as wide as its teacher. Use --distill hidden.")
-        matches_for(recipe.distillation, spec, teacher, setup.pairs)
+        resolve_matches(recipe.distillation, spec, teacher, setup.pairs)
     check_rules(recipe, replace(config, spec=spec), len(config.labels))
     if (steps := setup.steps) is not None:
         for done in range(len(recipe.rounds) - 1):

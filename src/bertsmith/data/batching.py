@@ -41,7 +41,7 @@ def _permutation(rows: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch]).permutation(rows)
 
 
-def dealt(rows: np.ndarray, lengths: np.ndarray, rank: int, size: int) -> np.ndarray:
+def deal_rows(rows: np.ndarray, lengths: np.ndarray, rank: int, size: int) -> np.ndarray:
     """Return one rank's share of a batch. Rows are dealt by length, back and forth, to balance the tokens."""
     if size == 1:
         return rows
@@ -49,17 +49,17 @@ def dealt(rows: np.ndarray, lengths: np.ndarray, rank: int, size: int) -> np.nda
     return rows[np.argsort(-lengths[rows], kind="stable")][np.minimum(turn, 2 * size - 1 - turn) == rank]
 
 
-def affordable(rows: np.ndarray, lengths: np.ndarray, tokens: int, *, least_rows: int) -> np.ndarray:
-    """Return the first of `rows` that together stay within `tokens`, or `least_rows` of them if that is more."""
-    return rows[: max(least_rows, np.count_nonzero(np.cumsum(lengths[rows]) <= tokens))]
+def take_within(rows: np.ndarray, lengths: np.ndarray, tokens: int, *, min_rows: int) -> np.ndarray:
+    """Return the first of `rows` that together stay within `tokens`, or `min_rows` of them if that is more."""
+    return rows[: max(min_rows, np.count_nonzero(np.cumsum(lengths[rows]) <= tokens))]
 
 
-def by_length(lengths: np.ndarray, most_rows: int = PASS_ROWS, most_tokens: int = PASS_TOKENS) -> list[np.ndarray]:
-    """Split all rows into batches, longest first. Padding counts towards `most_tokens`."""
+def by_length(lengths: np.ndarray, max_rows: int = PASS_ROWS, max_tokens: int = PASS_TOKENS) -> list[np.ndarray]:
+    """Split all rows into batches, longest first. Padding counts towards `max_tokens`."""
     order = np.argsort(-lengths, kind="stable")
     batches, start = [], 0
     while start < len(order):
-        size = min(most_rows, max(1, most_tokens // lengths[order[start]]))
+        size = min(max_rows, max(1, max_tokens // lengths[order[start]]))
         batches.append(order[start : start + size])
         start += size
     return batches
@@ -78,7 +78,7 @@ def in_chunks(rows: Iterator[Row]) -> Iterator[list[Row]]:
         size = min(4 * size, CHUNK_ROWS)
 
 
-def one_ahead(items: Iterator[Row]) -> Iterator[Row]:
+def prefetch_one(items: Iterator[Row]) -> Iterator[Row]:
     """Yield each item only once the next has been made."""
     held = list(islice(items, 1))
     while held:

@@ -17,7 +17,7 @@ def check_single(data: Examples) -> None:
         raise InputError(f"--split-text cuts single texts, and {data.source} has pairs or tagged words. Leave it out.")
 
 
-def cuts(text: Text, count: int = 1, seed: int | None = None) -> Iterator[Text]:
+def random_cuts(text: Text, count: int = 1, seed: int | None = None) -> Iterator[Text]:
     """Yield `count` random cuts. The text is part of the seed, so its place in a file or batch does not matter."""
     gaps, rng = list(GAP.finditer(text[0])), random.Random(ascii((seed, text[0])))
     for _ in range(count):

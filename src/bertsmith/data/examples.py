@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from bertsmith.data.formats.delimited import count_filled
 from bertsmith.data.formats.files import Row
-from bertsmith.data.formats.header import fold, shown
-from bertsmith.data.formats.table import Listed, SourceLines, Table, Unusable, counted
+from bertsmith.data.formats.header import fold, quote_names
+from bertsmith.data.formats.table import ListCell, SourceLines, Table, UnusableCell, format_count
 from bertsmith.data.schema.class_ids import find_id_names
 from bertsmith.data.schema.columns import Columns, holds_lists, label_column, named, text_columns
 from bertsmith.data.schema.label_cells import LabelCells, parse_labels, parse_list, parse_quoted_list
-from bertsmith.data.schema.labels import integers
-from bertsmith.data.schema.opening import Schema, opened
+from bertsmith.data.schema.labels import are_integers
+from bertsmith.data.schema.opening import Schema, open_with_schema
 from bertsmith.data.schema.task_inference import infer_label_kind
 from bertsmith.errors import InputError
 from bertsmith.options import DataOptions
@@ -66,7 +66,7 @@ def read_examples(
     path: str | Path, options: DataOptions, known: Schema | None = None, *, require_labels: bool = True
 ) -> Examples:
     """Read the rows that have a text and a label, and infer the columns and the task where they are not given."""
-    with opened(path, options, known or Schema(), labelled=True) as (table, options, known):
+    with open_with_schema(path, options, known or Schema(), labelled=True) as (table, options, known):
         if not table.sample and not table.plain and str(path) != "-":
             raise InputError(f"{table.source} has a header but no rows. Add one example a row.")
         text = text_columns(table, options, known.columns)
@@ -75,11 +75,11 @@ def read_examples(
         tagging = kind is LabelKind.TAGS
         indices = text if label is None else [*text, label]
         lists = indices if tagging else indices[len(text) :]
-        rows = [(row[0], pick(table, row, indices, lists)) for row in table.rows if count_filled(row[1])]
+        rows = [(row[0], pick_cells(table, row, indices, lists)) for row in table.rows if count_filled(row[1])]
     if label is not None and not require_labels and not any(cells[-1].strip() for _, cells in rows):
         label, rows = None, [(number, cells[:-1]) for number, cells in rows]
     columns = named(table, text, label)
-    announce(table, columns)
+    log_columns(table, columns)
     usable, headers = _split_off_unusable(rows, columns, header=not (options.no_header or table.plain))
     labels: dict[int, Any] | None = None
     id_names: list[str] = []
@@ -106,7 +106,7 @@ def read_examples(
         known.task or (task_for(kind) if kind else DEFAULT_TASK),
         left_out=len(rows) - len(kept),
         places=SourceLines(table.unit, array("q", (number for number, _ in kept))),
-        class_order=id_names if (options.classes or kind is LabelKind.CLASS) and not integers(id_names) else (),
+        class_order=id_names if (options.classes or kind is LabelKind.CLASS) and not are_integers(id_names) else (),
     )
     if tagging and examples.labels:
         _check_tags(examples, examples.labels)
@@ -135,9 +135,9 @@ def open_rows(
     path: str | Path, options: DataOptions, known: Schema
 ) -> Iterator[tuple[Table, list[int], Iterator[TextRow]]]:
     """Yield the table, its text columns, and all its rows, empty ones too, so that answers line up with the input."""
-    with opened(path, options, known, labelled=False) as (table, options, known):
+    with open_with_schema(path, options, known, labelled=False) as (table, options, known):
         text = text_columns(table, options, known.columns)
-        announce(table, named(table, text, None))
+        log_columns(table, named(table, text, None))
         yield table, text, _text_rows(table, text, known)
 
 
@@ -145,7 +145,7 @@ def _text_rows(table: Table, text: Sequence[int], known: Schema) -> Iterator[Tex
     tagging = label_kind(known.task) is LabelKind.TAGS
     empty, tabs = 0, 0
     for row in table.rows:
-        cells = pick(table, row, text, text if tagging else ())
+        cells = pick_cells(table, row, text, text if tagging else ())
         empty += count_filled(cells) < len(cells)
         if table.plain and not known.columns and not tagging and "\t" in cells[0].strip() and (tabs := tabs + 1) == 1:
             log.warning(f"{table.source}: a line with a tab is one text. For pairs, add --no-header --text 1 --text 2.")
@@ -156,16 +156,16 @@ def _text_rows(table: Table, text: Sequence[int], known: Schema) -> Iterator[Tex
         log.warning(f"{table.source}: the text is empty in {empty:,} of the rows. They are answered all the same.")
 
 
-def pick(table: Table, row: Row, columns: Sequence[int], may_be_lists: Sequence[int]) -> list[str]:
+def pick_cells(table: Table, row: Row, columns: Sequence[int], may_be_lists: Sequence[int]) -> list[str]:
     """Return a row's cells in `columns`. Refuse one that is not text, or a list outside `may_be_lists`."""
     number, cells = row
     picked = []
     for index in columns:
         cell = cells[index]
-        if isinstance(cell, Listed) and index not in may_be_lists and _is_codes(cell):
+        if isinstance(cell, ListCell) and index not in may_be_lists and _is_codes(cell):
             cell = str(cell)
-        if isinstance(cell, Unusable) or (isinstance(cell, Listed) and index not in may_be_lists):
-            held = "a list" if isinstance(cell, Listed) else cell
+        if isinstance(cell, UnusableCell) or (isinstance(cell, ListCell) and index not in may_be_lists):
+            held = "a list" if isinstance(cell, ListCell) else cell
             raise InputError(
                 f"{table.source}, {table.unit} {number}: {table.names[index]!r} holds {held}. Make it one plain string."
             )
@@ -174,7 +174,7 @@ def pick(table: Table, row: Row, columns: Sequence[int], may_be_lists: Sequence[
 
 
 def _is_codes(cell: str) -> bool:
-    return isinstance(cell, Listed) and all(map(str.isdecimal, cell.items))
+    return isinstance(cell, ListCell) and all(map(str.isdecimal, cell.items))
 
 
 def _is_tagged(table: Table, text: Sequence[int], label: int | None) -> bool:
@@ -200,7 +200,7 @@ def _split_off_unusable(rows: Sequence[Row], columns: Columns, *, header: bool) 
     usable, headers = [], []
     for row in rows:
         number, cells = row
-        cells[:] = (cell if isinstance(cell, Listed) else cell.strip() for cell in cells)
+        cells[:] = (cell if isinstance(cell, ListCell) else cell.strip() for cell in cells)
         if header and fold(cells[-1]) == names[-1] and list(map(fold, cells)) == names:
             headers.append(number)  # as in files that were concatenated
         elif all(cells[: len(columns.text)]):
@@ -219,13 +219,15 @@ def _read_labels(
 
     # SNLI and MNLI have a dash where the annotators did not agree.
     blank = ("", "-") if fold(column.column) == "gold_label" else ("",)
-    given = column_of([row for row in rows if isinstance(row[1][-1], Listed) or row[1][-1] not in blank])
+    given = column_of([row for row in rows if isinstance(row[1][-1], ListCell) or row[1][-1] not in blank])
     if not given.cells:
         return kind, {}
     kind = kind or infer_label_kind(given)
     # With several labels an empty cell says that none applies, unless the file has empty lists to say that.
     if kind is LabelKind.CLASSES and (empty := len(rows) - len(given.cells)) and not _has_empty_list(given.cells):
-        log.info(f"{column.where}: an empty cell is taken to mean that no class applies ({counted(empty, 'row')}).")
+        log.info(
+            f"{column.where}: an empty cell is taken to mean that no class applies ({format_count(empty, 'row')})."
+        )
         given = column_of(rows)
     labels = parse_labels(given if trained else replace(given, classes=()), kind)
     return kind, {at: label for at, label in zip(given.places.numbers, labels, strict=True) if label is not None}
@@ -247,7 +249,7 @@ def _report_left_out(
     for reason, numbers in ((missing, incomplete), ("the header again", headers)):
         if numbers:
             where = SourceLines(table.unit, numbers).of(*range(len(numbers)))
-            log.warning(f"{source}: left out {counted(len(numbers), 'row')} with {reason} ({where}).")
+            log.warning(f"{source}: left out {format_count(len(numbers), 'row')} with {reason} ({where}).")
 
 
 def _check_tags(examples: Examples, labels: Sequence[Sequence[str]]) -> None:
@@ -256,13 +258,13 @@ def _check_tags(examples: Examples, labels: Sequence[Sequence[str]]) -> None:
     for row, (words, tags) in enumerate(zip(examples.texts, labels, strict=True)):
         if len(words) != len(tags):
             raise InputError(
-                f"{examples.place(row)}: {counted(len(words), 'word')} but "
-                f"{counted(len(tags), 'tag')}. Tagging needs one tag for each word."
+                f"{examples.place(row)}: {format_count(len(words), 'word')} but "
+                f"{format_count(len(tags), 'tag')}. Tagging needs one tag for each word."
             )
 
 
-def announce(table: Table, columns: Columns) -> None:
+def log_columns(table: Table, columns: Columns) -> None:
     """Log which columns are read."""
     if not table.plain:
         label = "" if columns.label is None else f", labels from {columns.label!r}"
-        log.info(f"{table.source}: text from {shown(columns.text)}{label}.")
+        log.info(f"{table.source}: text from {quote_names(columns.text)}{label}.")

@@ -14,7 +14,7 @@ import numpy as np
 from pydantic import Field
 
 from bertsmith.data.examples import Examples, Text
-from bertsmith.data.formats.table import counted
+from bertsmith.data.formats.table import format_count
 
 log = logging.getLogger(__name__)
 
@@ -89,13 +89,15 @@ def report_repeats(data: Examples, others: Mapping[str, Examples]) -> Repeats:
     duplicates = [row for row, text in enumerate(data.texts) if first.setdefault(text, row) != row]
     if duplicates:
         where = data.places.of(*duplicates)
-        log.warning(f"{data.source}: duplicates of an earlier text in {counted(len(duplicates), 'row')} ({where}).")
+        log.warning(
+            f"{data.source}: duplicates of an earlier text in {format_count(len(duplicates), 'row')} ({where})."
+        )
 
     labels, earlier = data.labels, ((first[data.texts[row]], row) for row in duplicates)
     conflicts = {one: other for one, other in earlier if labels and labels[one] != labels[other]}
     if conflicts:
         log.warning(
-            f"{data.source}: the same text has different labels in {counted(len(conflicts), 'case')} "
+            f"{data.source}: the same text has different labels in {format_count(len(conflicts), 'case')} "
             f"(as in {data.places.of(*min(conflicts.items()))}). A model cannot get both right."
         )
 
@@ -105,7 +107,7 @@ def report_repeats(data: Examples, others: Mapping[str, Examples]) -> Repeats:
         overlap[name] = len(seen)
         if seen:
             log.warning(
-                f"{name}: {len(seen):,} of {counted(len(other_file.texts), 'row')} overlap with {data.source} "
+                f"{name}: {len(seen):,} of {format_count(len(other_file.texts), 'row')} overlap with {data.source} "
                 f"({other_file.places.of(*seen)}). Scores on them will be too high."
             )
     return Repeats(len(duplicates), len(conflicts), overlap)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bertsmith.data.examples import Text
-from bertsmith.data.tokens import Tokens, counting
+from bertsmith.data.tokens import Tokens, concat_aranges
 
 HELD_OUT_SHARE = 0.1
 MOST_HELD_OUT = 2000
@@ -47,7 +47,7 @@ def rare_classes(counts: Mapping[str, int]) -> dict[str, float]:
     return {name: weight for name, weight in zip(counts, weights, strict=True) if weight > 1}
 
 
-def oversampling(strata: Sequence[str], counts: Mapping[str, int]) -> np.ndarray:
+def oversampling_counts(strata: Sequence[str], counts: Mapping[str, int]) -> np.ndarray:
     """Return how often each example occurs in an epoch. `strata` names its rarest class, and `counts` all classes."""
     weights = rare_classes(counts)
     return np.array([round(weights.get(stratum, 1)) for stratum in strata])
@@ -59,7 +59,7 @@ def stratified_order(classes: np.ndarray, seed: int) -> np.ndarray:
     _, classes, counts = np.unique(classes, return_inverse=True, return_counts=True)
     by_class = np.lexsort((rng.random(len(classes)), classes))
     # The rows of a class lie evenly over 0..1, from a random offset that lets rare classes take their turn.
-    position = (counting(counts) + np.repeat(rng.random(len(counts)), counts)) / np.repeat(counts, counts)
+    position = (concat_aranges(counts) + np.repeat(rng.random(len(counts)), counts)) / np.repeat(counts, counts)
     return by_class[np.argsort(position, kind="stable")]
 
 
@@ -90,7 +90,7 @@ def hold_out(groups: np.ndarray, strata: Sequence[str], seed: int, seen: np.ndar
     distinct = by_key[np.diff(keys[by_key], prepend=~keys[by_key[:1]]) != 0]
     distinct = distinct[np.argsort(classes[distinct], kind="stable")]  # by class, and within it by key
     counts = np.bincount(classes[distinct], minlength=len(names))
-    rank, count = counting(counts), np.repeat(counts, counts)
+    rank, count = concat_aranges(counts), np.repeat(counts, counts)
     # The rows of a class lie evenly over 0..1, from an offset that lets small classes take their turn.
     offsets = _mix(np.array([zlib.crc32(name.encode(errors="replace")) for name in names], np.uint64), seed) / 2.0**64
     order = np.argsort((rank + np.repeat(offsets, counts)) / count, kind="stable")

@@ -31,7 +31,7 @@ class Tokens:
     """Rows of token ids, end to end."""
 
     ids: np.ndarray  # [tokens]
-    segments: np.ndarray  # [tokens]; 1 in the second text of a pair
+    token_type_ids: np.ndarray  # [tokens]; 1 in the second text of a pair
     lengths: np.ndarray  # [rows]
     word_starts: np.ndarray | None = None  # [tokens]; in tagging, True at each token that answers for a word
 
@@ -44,7 +44,7 @@ class Tokens:
 
     @property
     def positions(self) -> np.ndarray:
-        return counting(self.lengths)
+        return concat_aranges(self.lengths)
 
     @cached_property
     def answers(self) -> np.ndarray:
@@ -57,18 +57,18 @@ class Tokens:
     def _first_answers(self) -> np.ndarray:
         return np.cumsum(self.answers) - self.answers
 
-    def answers_of(self, rows: np.ndarray) -> np.ndarray:
+    def answer_indices(self, rows: np.ndarray) -> np.ndarray:
         """Return the indices of these rows' answers among those of all rows."""
         return rows if self.word_starts is None else ranges(self._first_answers[rows], self.answers[rows])
 
-    def places_of(self, rows: np.ndarray) -> np.ndarray:
+    def token_indices(self, rows: np.ndarray) -> np.ndarray:
         """Return the indices of these rows' tokens."""
         return ranges(self.starts[rows], self.lengths[rows])
 
     def take(self, rows: np.ndarray) -> "Tokens":
-        chosen = self.places_of(rows)
+        chosen = self.token_indices(rows)
         word_starts = None if self.word_starts is None else self.word_starts[chosen]
-        return Tokens(self.ids[chosen], self.segments[chosen], self.lengths[rows], word_starts)
+        return Tokens(self.ids[chosen], self.token_type_ids[chosen], self.lengths[rows], word_starts)
 
     def followed_by(self, more: "Tokens") -> "Tokens":
         arrays = ((getattr(self, each.name), getattr(more, each.name)) for each in fields(self))
@@ -77,12 +77,12 @@ class Tokens:
     def padded(self) -> dict[str, np.ndarray]:
         """Return the [rows, longest] inputs that transformers and model.onnx take."""
         real = np.arange(self.lengths.max()) < self.lengths[:, None]
-        ids, segments = np.zeros((2, *real.shape), np.int64)
-        ids[real], segments[real] = self.ids, self.segments
-        return {"input_ids": ids, "attention_mask": real.astype(np.int64), "token_type_ids": segments}
+        ids, token_type_ids = np.zeros((2, *real.shape), np.int64)
+        ids[real], token_type_ids[real] = self.ids, self.token_type_ids
+        return {"input_ids": ids, "attention_mask": real.astype(np.int64), "token_type_ids": token_type_ids}
 
 
-def counting(lengths: np.ndarray) -> np.ndarray:
+def concat_aranges(lengths: np.ndarray) -> np.ndarray:
     """Return 0 to n - 1 for each length n, end to end."""
     return ranges(np.zeros_like(lengths), lengths)
 
@@ -117,7 +117,7 @@ def tokenize_counting_cuts(tokenizer: Tokenizer, texts: Sequence[tuple[str, ...]
     """Tokenize texts or pairs, and count the rows that were truncated."""
     chunks = []
     for first, chunk in _chunks(texts):
-        with finding_unknown_words(tokenizer, chunk, first):
+        with locate_unknown_words(tokenizer, chunk, first):
             chunks.append(_tokenize_chunk(tokenizer, chunk))
     *arrays, truncated = zip(*chunks, strict=True)
     return Tokens(*map(np.concatenate, arrays)), sum(truncated)
@@ -127,7 +127,7 @@ def with_word_cache(tokenizer: Tokenizer) -> CachingTokenizer:
     """Wrap a tokenizer that will not change any more, so that `tokenize` encodes each word only once where it can."""
     if isinstance(tokenizer, CachingTokenizer):
         return tokenizer
-    return CachingTokenizer(tokenizer, partial(encodable, tokenizer, "a"))
+    return CachingTokenizer(tokenizer, partial(encodable_sample, tokenizer, "a"))
 
 
 def _tokenize_chunk(
@@ -167,28 +167,28 @@ def unknown_word(tokenizer: Tokenizer, text: str) -> str | None:
 
 
 class UnknownWordError(InputError):
-    """A word that cannot be encoded. Only the caller knows its line, and adds it through `naming_rows`."""
+    """A word that cannot be encoded. Only the caller knows its line, and adds it through `locate_rows`."""
 
     row: int
     problem: str
 
 
 @contextmanager
-def finding_unknown_words(tokenizer: Tokenizer, rows: Sequence[Sequence[str]], first: int) -> Iterator[None]:
+def locate_unknown_words(tokenizer: Tokenizer, rows: Sequence[Sequence[str]], first: int) -> Iterator[None]:
     """Name the word and the row if encoding `rows`, counted from `first`, fails. The library's error does not."""
     try:
         yield
     except Exception:  # the tokenizers library raises plain Exception
         for row, texts in enumerate(rows, first):
             if word := next(filter(None, (unknown_word(tokenizer, text) for text in texts)), None):
-                problem = not_a_code(tokenizer, word)
+                problem = describe_unknown_word(tokenizer, word)
                 error = UnknownWordError(f"Text {row + 1}: {problem}")
                 error.row, error.problem = row, problem
                 raise error from None
         raise
 
 
-def not_a_code(tokenizer: Tokenizer, word: str) -> str:
+def describe_unknown_word(tokenizer: Tokenizer, word: str) -> str:
     """Return the message for a word that a tokenizer of codes or whole words lacks."""
     codes = [int(token) for token in tokenizer.get_vocab() if token.isdecimal()]
     known = f"codes, which go from {min(codes)} to {max(codes)}" if codes else "words"
@@ -199,7 +199,7 @@ def not_a_code(tokenizer: Tokenizer, word: str) -> str:
 
 
 @contextmanager
-def naming_rows(place: Callable[[int], str]) -> Iterator[None]:
+def locate_rows(place: Callable[[int], str]) -> Iterator[None]:
     """Turn an `UnknownWordError` into an error that names the row's `place`."""
     try:
         yield
@@ -207,7 +207,7 @@ def naming_rows(place: Callable[[int], str]) -> Iterator[None]:
         raise InputError(f"{place(error.row)}: {error.problem}") from None
 
 
-def encodable(tokenizer: Tokenizer, sample: str) -> str:
+def encodable_sample(tokenizer: Tokenizer, sample: str) -> str:
     """Return `sample` if the tokenizer can encode it, and else as many of its own tokens."""
     if unknown_word(tokenizer, sample) is None:
         return sample

@@ -9,7 +9,7 @@ from itertools import chain, pairwise
 import numpy as np
 from tokenizers import Tokenizer
 
-from bertsmith.data.tokens import Tokens, finding_unknown_words, ranges, with_word_cache
+from bertsmith.data.tokens import Tokens, locate_unknown_words, ranges, with_word_cache
 from bertsmith.data.word_cache import CachingTokenizer, pack_ids, unpack_ids
 from bertsmith.errors import InputError
 
@@ -43,7 +43,7 @@ def _tokenize(
     before, after = caching.special_ids
     special = len(before) + len(after)
     room = (tokenizer.truncation["max_length"] if tokenizer.truncation else sys.maxsize) - special
-    with finding_unknown_words(tokenizer, texts, first):
+    with locate_unknown_words(tokenizer, texts, first):
         ids, sizes = _encode_words(caching, list(chain.from_iterable(texts)), room)
     offsets = np.concatenate([[0], np.cumsum(sizes)])  # [words + 1], into ids
     bounds = np.cumsum([0, *map(len, texts)]).tolist()

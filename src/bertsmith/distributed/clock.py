@@ -5,7 +5,7 @@ import time
 import torch
 
 
-class Moment:
+class Timestamp:
     """A point in time; on a GPU, when this thread's stream gets here. Subtracting two gives seconds, and waits."""
 
     def __init__(self, device: torch.device) -> None:
@@ -13,7 +13,7 @@ class Moment:
         if device.type == "cuda":
             self.event = torch.cuda.current_stream(device).record_event(torch.cuda.Event(enable_timing=True))
 
-    def __sub__(self, earlier: "Moment") -> float:
+    def __sub__(self, earlier: "Timestamp") -> float:
         if self.event is None or earlier.event is None:
             return self._seconds - earlier._seconds
         earlier.event.synchronize()

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from bertsmith.distributed.clock import Moment
+from bertsmith.distributed.clock import Timestamp
 from bertsmith.distributed.exchanges.base import Bucket, Scale
 from bertsmith.distributed.exchanges.feedback import digest
 from bertsmith.distributed.exchanges.registry import parse
@@ -127,7 +127,7 @@ class GradientExchange:
 
     def _on_bucket(self, _: None, bucket: dist.GradBucket) -> Future[Tensor]:  # type: ignore[name-defined]
         """Queue a bucket for the worker thread: at once with overlap, or else with the step's last one."""
-        arrived = Moment(bucket.buffer().device)
+        arrived = Timestamp(bucket.buffer().device)
         if not self._grad_hooks:
             raise RuntimeError("This model's GradientExchange is closed. Wrap the module in DDP anew.")
         gradients = {}
@@ -156,7 +156,7 @@ class GradientExchange:
         # DDP would take an exception set on `future` for its value. Raised in a callback, it reaches backward().
         return future.then(lambda done: done.wait())
 
-    def _work(self, jobs: list[tuple[Bucket, Future[Tensor]]], arrived: Moment) -> None:
+    def _work(self, jobs: list[tuple[Bucket, Future[Tensor]]], arrived: Timestamp) -> None:
         """Exchange buckets on the worker thread, and complete their futures."""
         try:
             if self._failure is None:  # after one, the processes are out of step for good
@@ -174,7 +174,7 @@ class GradientExchange:
             else:
                 future.set_exception(self._failure)  # type: ignore[arg-type]
 
-    def _reduce(self, bucket: Bucket, arrived: Moment) -> None:
+    def _reduce(self, bucket: Bucket, arrived: Timestamp) -> None:
         if self._loss_scale and not self._timings:
             scale = self._loss_scale()
             self._scale = scale.reshape(()) if isinstance(scale, Tensor) and not scale.is_cpu else float(scale)

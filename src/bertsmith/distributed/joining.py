@@ -30,7 +30,7 @@ LOST_PEER = re.compile(
 
 
 @contextmanager
-def joined(
+def join_world(
     device: torch.device, dtype: torch.dtype, workers: int | None, timeout: float, *, exchanges: bool
 ) -> Iterator[World]:
     """Join the process groups, and yield this process's World. A single process gets groups only if it `exchanges`."""
@@ -115,7 +115,7 @@ def _check_alike(own: str) -> None:
     """Refuse ranks that differ in version, device or dtype, as GPUs of two generations do under --precision auto."""
     world = World(dist.get_rank(), dist.get_world_size())
     first = world.broadcast({"runs": own})["runs"]
-    with world.together():
+    with world.share_errors():
         if own != first:
             raise InputError(f"This is {own}, and process 0 is {first}. Give all the same --device and --precision.")
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from bertsmith.distributed.clock import Moment
+from bertsmith.distributed.clock import Timestamp
 from bertsmith.distributed.exchanges.wire import Transfer, Wire
 
 
@@ -36,8 +36,8 @@ class StepCost:
 class Timed:
     """The timestamps of one bucket's exchange."""
 
-    started: Moment
-    ended: Moment
+    started: Timestamp
+    ended: Timestamp
     transfers: list[Transfer]
 
     def cost(self) -> BucketCost:
@@ -48,12 +48,12 @@ class Timed:
 @contextmanager
 def timed(wire: Wire, device: torch.device) -> Iterator[Timed]:
     """Record the block's start, end and collectives."""
-    timing = Timed(started := Moment(device), started, [])
+    timing = Timed(started := Timestamp(device), started, [])
     yield timing
-    timing.ended, timing.transfers = Moment(device), wire.take_transfers()
+    timing.ended, timing.transfers = Timestamp(device), wire.take_transfers()
 
 
-def step_cost(wire: Wire, timings: Sequence[Timed], arrived: Moment | None = None) -> StepCost:
+def step_cost(wire: Wire, timings: Sequence[Timed], arrived: Timestamp | None = None) -> StepCost:
     """Add up a step's buckets. `arrived` is when the backward pass handed over the last one."""
     costs = [timing.cost() for timing in timings]
     transfers = [transfer for timing in timings for transfer in timing.transfers]

@@ -50,7 +50,7 @@ class World:
     size: int = 1
     gradients: dist.ProcessGroup | None = None  # None where there is nothing to exchange
     control: dist.ProcessGroup | None = None  # on gloo, so that a GPU never has to wait for the host
-    patient: dist.ProcessGroup | None = None  # on gloo too, for waits of any length
+    no_timeout: dist.ProcessGroup | None = None  # on gloo too, for waits of any length
 
     @property
     def first(self) -> bool:
@@ -67,19 +67,19 @@ class World:
             dist.all_reduce(tensor, group=self.gradients)
         return tensor
 
-    def largest(self, value: float) -> float:
+    def max(self, value: float) -> float:
         """Return the maximum of a value over all ranks."""
         return self._all_reduce([value], dist.ReduceOp.MAX, self.control)[0]
 
     @contextmanager
-    def together(self, *, patient: bool = False) -> Iterator[None]:
+    def share_errors(self, *, no_timeout: bool = False) -> Iterator[None]:
         """Raise on all ranks an InputError or OSError from the block on any. The block must hold no collective."""
         error = None
         try:
             yield
         except (InputError, OSError) as own:
             error = own
-        group = self.patient if patient else self.control
+        group = self.no_timeout if no_timeout else self.control
         failed = int(self._all_reduce([self.size if error is None else self.rank], dist.ReduceOp.MIN, group)[0])
         if failed < self.size:
             failure = self.broadcast({"message": str(error), "input": isinstance(error, InputError)}, failed)
@@ -87,9 +87,9 @@ class World:
         if error:
             raise error
 
-    def from_first(self, work: Callable[[], State | None], *, patient: bool = False) -> State:
+    def run_on_first(self, work: Callable[[], State | None], *, no_timeout: bool = False) -> State:
         """Run `work` on rank 0 only, and give its result or its error to all ranks."""
-        with self.together(patient=patient):
+        with self.share_errors(no_timeout=no_timeout):
             result = work() if self.first else None
         return self.broadcast(result or {})
 
@@ -120,7 +120,7 @@ class World:
 
     def map(self, work: Callable[[T], np.ndarray], items: Sequence[T]) -> Iterable[np.ndarray]:
         """Divide the items among the ranks, and give every rank all the results."""
-        with self.together():
+        with self.share_errors():
             own = {
                 str(index): torch.from_numpy(work(items[index])) for index in range(self.rank, len(items), self.size)
             }

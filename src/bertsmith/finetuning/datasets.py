@@ -10,9 +10,10 @@ from typing import Any, Literal
 import numpy as np
 from tokenizers import Tokenizer
 
-from bertsmith.data.cuts import cuts
+from bertsmith.choices import LayoutName
+from bertsmith.data.cuts import random_cuts
 from bertsmith.data.examples import Examples, Text, read_examples
-from bertsmith.data.formats.table import SourceLines, counted
+from bertsmith.data.formats.table import SourceLines, format_count
 from bertsmith.data.repeats import Repeats, TrainedTexts, report_repeats, text_hashes
 from bertsmith.data.schema.opening import Schema
 from bertsmith.data.splits import (
@@ -21,16 +22,17 @@ from bertsmith.data.splits import (
     group_copies,
     hold_out,
     migrate_held_out,
-    oversampling,
+    oversampling_counts,
     rare_classes,
 )
 from bertsmith.data.tokens import limit_length, tokenize
 from bertsmith.distributed.world import ALONE, World
 from bertsmith.errors import InputError
+from bertsmith.flags import as_list
 from bertsmith.inference.manifest import Manifest, trained_rows
 from bertsmith.inference.predictor import Runnable, run
 from bertsmith.model.io.folder import Model
-from bertsmith.options import CheckOptions, CompressOptions, FinetuneOptions, LayoutName, listed
+from bertsmith.options import CheckOptions, CompressOptions, FinetuneOptions
 from bertsmith.report.scores.findings import Findings, Quote
 from bertsmith.results import Metrics
 from bertsmith.tasks.base import Dataset, Task, task_class, task_wording
@@ -66,7 +68,7 @@ class DataFiles:
         def read_other(path: Any) -> Examples:
             return read_examples(path, options, known, require_labels=labelled != "none")
 
-        evaluations = {path: read_other(path) for path in listed(options.eval)}
+        evaluations = {path: read_other(path) for path in as_list(options.eval)}
         return DataFiles(data, evaluations, read_other(options.test) if options.test else None)
 
     @property
@@ -120,8 +122,8 @@ class DataFiles:
         for name, examples in self.others.items():
             if count := trained_rows(examples, model.manifest)[1]:
                 log.warning(
-                    f"{name}: {model.name} was trained on about {count:,} of {counted(len(examples.texts), 'row')}. "
-                    "Scores on them will be too high."
+                    f"{name}: {model.name} was trained on about {count:,} of "
+                    f"{format_count(len(examples.texts), 'row')}. Scores on them will be too high."
                 )
 
 
@@ -156,7 +158,7 @@ class Datasets:
         evaluations = {name: task.encode(model.tokenizer, examples) for name, examples in files.evaluations.items()}
         if not evaluations:
             rows = split.held_out.rows
-            log.info(f"Holding out {len(rows):,} of {counted(len(files.data.texts), 'row')} to evaluate on")
+            log.info(f"Holding out {len(rows):,} of {format_count(len(files.data.texts), 'row')} to evaluate on")
             held = np.isin(data.example_ids, rows)
             evaluations, data = {"held out": data.take(np.flatnonzero(held))}, data.take(np.flatnonzero(~held))
         test = task.encode(model.tokenizer, files.test) if files.test else None
@@ -184,7 +186,7 @@ class Datasets:
         It comes after the split, so that no text is in both the training and the validation set.
         """
         example_ids = self.training.example_ids
-        pairs = list(chain.from_iterable(cuts(data.texts[row], count, seed) for row in example_ids))
+        pairs = list(chain.from_iterable(random_cuts(data.texts[row], count, seed) for row in example_ids))
         targets = self.training.truth.repeat(count, 0)
         return replace(self, training=Dataset(tokenize(tokenizer, pairs), example_ids.repeat(count), targets))
 
@@ -256,11 +258,11 @@ def _class_counts(data: Examples, training: Dataset) -> Counter[str]:
 
 def _oversample(training: Dataset, files: DataFiles, counts: Mapping[str, int]) -> Dataset:
     """Repeat the rows of rare classes. Whole passes over them keep an example's windows in order."""
-    repeats = oversampling(files.strata, counts)[training.example_ids]
+    repeats = oversampling_counts(files.strata, counts)[training.example_ids]
     if repeats.max() == 1:
         return training
     rare, rows = np.flatnonzero(repeats > 1), np.arange(len(repeats))
-    log.info(f"Rare classes: {counted(len(rare), 'row')} will be repeated, up to {repeats.max():,} times an epoch")
+    log.info(f"Rare classes: {format_count(len(rare), 'row')} will be repeated, up to {repeats.max():,} times an epoch")
     return training.take(np.concatenate([rows, *(rare[repeats[rare] > done] for done in range(1, repeats.max()))]))
 
 

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 MOST_BYTES = 1 << 30
 
 
-class FrozenBelow:
+class FrozenLayerCache:
     """Runs a classifier whose embeddings and lowest `layers` are frozen, and so have no dropout."""
 
     def __init__(self, network: Classifier, layers: int, tokens: Tokens) -> None:
@@ -43,14 +43,14 @@ class FrozenBelow:
         """The states of all rows, computed in batches that no step decides, so that a resumed run rounds alike."""
         cache = torch.empty(self._shape, device=self._network.device)
         log.info(f"Keeping the frozen layers' states, {cache.nbytes / 1e6:,.0f} MB")
-        for rows in by_length(self._tokens.lengths, most_rows=256, most_tokens=1024):
+        for rows in by_length(self._tokens.lengths, max_rows=256, max_tokens=1024):
             cache[self._cache_indices(rows)] = self._run_frozen(
                 Packed.of(self._tokens.take(rows), cache.device)
             ).float()
         return cache
 
     def _cache_indices(self, rows: np.ndarray) -> Tensor:
-        return send(rows if self._first_only else self._tokens.places_of(rows), self._network.device)
+        return send(rows if self._first_only else self._tokens.token_indices(rows), self._network.device)
 
     @torch.no_grad()
     def _run_frozen(self, batch: Packed) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 from bertsmith.data.batching import Shuffle
 from bertsmith.distributed.world import World
 from bertsmith.errors import InputError
-from bertsmith.finetuning.frozen import FrozenBelow
+from bertsmith.finetuning.frozen import FrozenLayerCache
 from bertsmith.inference.predictor import run
 from bertsmith.kernels.attention import send
 from bertsmith.model.classifier import Classifier
@@ -102,7 +102,7 @@ class Evaluator:
 
     def _predict(self) -> Answers:
         task, unit = self._task_head.task, self._task_head.unit
-        predict = partial(run, self._network, self.data.tokens, spread=self._world.map)
+        predict = partial(run, self._network, self.data.tokens, batch_map=self._world.map)
         if not task.has_threshold:  # with many classes, all logits of a large file would not fit into memory
             return Answers(predict(lambda logits: task.condense(check_finite(logits) * unit)), np.zeros(1, np.float32))
         logits = predict(check_finite)
@@ -121,7 +121,7 @@ def supervised_job(
 ) -> Job[_Batch]:
     """Build the Job that trains on the labels. `probe` initializes the head, unless the run is resumed."""
     shuffle = Shuffle(len(training.tokens), options.batch_size, options.seed)
-    frozen = FrozenBelow(network, options.freeze, training.tokens) if options.freeze else None
+    frozen = FrozenLayerCache(network, options.freeze, training.tokens) if options.freeze else None
     probed: Baseline | None = None
 
     def batch(rows: np.ndarray, step_targets: float, repeats: bool) -> _Batch:

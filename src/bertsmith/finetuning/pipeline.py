@@ -9,23 +9,24 @@ from typing import Any
 import numpy as np
 
 from bertsmith import __version__
+from bertsmith.choices import Location
 from bertsmith.data.coverage import sample_words
 from bertsmith.data.cuts import check_single
 from bertsmith.data.examples import Examples
-from bertsmith.data.formats.header import shown
-from bertsmith.data.formats.table import counted
+from bertsmith.data.formats.header import quote_names
+from bertsmith.data.formats.table import format_count
 from bertsmith.data.schema.opening import Schema
 from bertsmith.errors import InputError
 from bertsmith.finetuning.datasets import DataFiles, Datasets, with_length
 from bertsmith.finetuning.job import Baseline, Evaluator, supervised_job
-from bertsmith.finetuning.probe import MOST_CLASSES, rescale_if_far_off, start_from_probe
+from bertsmith.finetuning.probe import MAX_PROBE_CLASSES, rescale_if_far_off, start_from_probe
 from bertsmith.finetuning.start import default_epochs, default_lr, scale_head, starting_network
 from bertsmith.finetuning.start_model import check_ids_are_named, check_readable
 from bertsmith.inference.manifest import read_manifest
 from bertsmith.kernels.attention import send
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.io.folder import Model, open_model
-from bertsmith.options import FinetuneOptions, Location
+from bertsmith.options import FinetuneOptions
 from bertsmith.registry import TASKS, LabelKind
 from bertsmith.report.training_pages import finetune_page
 from bertsmith.report.wording import NO_BETTER_THAN_CONSTANT
@@ -36,7 +37,7 @@ from bertsmith.tasks.base import task_class
 from bertsmith.tasks.head import TaskHead, make_head
 from bertsmith.training.device import choose_device, choose_dtype
 from bertsmith.training.loop import train
-from bertsmith.training.metrics_log import logged
+from bertsmith.training.metrics_log import read_metrics
 from bertsmith.training.updates import TrainingSetup
 
 log = logging.getLogger(__name__)
@@ -71,7 +72,7 @@ class FinetunedModel:
     def _page(self, folder: Path) -> str:
         quoting = self.options.report_examples
         findings = self.datasets.findings(self.predictions, self.test_predictions, quoting=quoting)
-        return finetune_page(self.result, logged(folder), findings)
+        return finetune_page(self.result, read_metrics(folder), findings)
 
 
 def read_files(options: FinetuneOptions) -> DataFiles:
@@ -118,7 +119,7 @@ def prepare(files: DataFiles, options: FinetuneOptions, started_by: str = __vers
     )
     model = with_length(replace(model, manifest=manifest), options.max_length)
     outputs = f" with {len(manifest.labels):,} labels" if task.has_classes else ""
-    log.info(f"Task: {data.task} of {counted(len(data.texts), 'row')}{outputs}, from {model.name}")
+    log.info(f"Task: {data.task} of {format_count(len(data.texts), 'row')}{outputs}, from {model.name}")
     split = files.earlier_split(model, options.seed, started_by) or options.seed
     datasets = Datasets.encode(files, model, options.layout, split)
     if datasets.split.unseen is False:
@@ -143,12 +144,13 @@ def _with_head(model: Model, data: Examples, labels: list[str], options: Finetun
         logging.INFO if set(labels) == set(manifest.labels) or not manifest.make_task().has_classes else logging.WARNING
     )
     log.log(
-        level, f"{model.name} keeps its head and its labels, {shown(manifest.labels, 5)}. For others, add --new-head."
+        level,
+        f"{model.name} keeps its head and its labels, {quote_names(manifest.labels, 5)}. For others, add --new-head.",
     )
     return model.for_task(data.task, manifest.labels, keep_head=True)
 
 
-def network_for(model: Model, task_head: TaskHead, options: FinetuneOptions) -> Classifier:
+def build_network(model: Model, task_head: TaskHead, options: FinetuneOptions) -> Classifier:
     """Build the network to train, on the chosen device."""
     network = starting_network(
         model,
@@ -165,7 +167,7 @@ def finetune(model: Model, datasets: Datasets, options: FinetuneOptions, run: Ru
     """Start the head from a linear probe, train all weights, and keep those that score best."""
     device = choose_device(options.device)
     task_head = make_head(datasets.task, datasets.training, options.label_smoothing)
-    network = network_for(model, task_head, options)
+    network = build_network(model, task_head, options)
 
     new_modules = list(
         dict.fromkeys(name.partition(".")[0] for name in network.state_dict() if name not in model.weights)
@@ -173,8 +175,8 @@ def finetune(model: Model, datasets: Datasets, options: FinetuneOptions, run: Ru
     if new_modules:
         log.info(f"New weights: {', '.join(new_modules)}")
     use_probe = bool(new_modules) and options.head_init == "probe" and not options.from_scratch
-    if use_probe and len(datasets.task.labels) > MOST_CLASSES:
-        log.warning(f"A probe is too slow for more than {MOST_CLASSES:,} labels, so the head starts at random.")
+    if use_probe and len(datasets.task.labels) > MAX_PROBE_CLASSES:
+        log.warning(f"A probe is too slow for more than {MAX_PROBE_CLASSES:,} labels, so the head starts at random.")
         use_probe = False
 
     dtype = choose_dtype(options.precision, device, network.spec.hidden_size)

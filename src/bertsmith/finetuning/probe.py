@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bertsmith.data.batching import affordable, by_length
+from bertsmith.data.batching import by_length, take_within
 from bertsmith.data.splits import stratified_order
 from bertsmith.data.tokens import Tokens
 from bertsmith.distributed.world import World
@@ -20,7 +20,7 @@ from bertsmith.finetuning.job import Baseline
 from bertsmith.finetuning.lbfgs import minimize
 from bertsmith.inference.predictor import run
 from bertsmith.kernels.attention import send
-from bertsmith.kernels.precision import computing_in
+from bertsmith.kernels.precision import autocast_to
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.packed import Packed
 from bertsmith.registry import TASKS, LabelKind
@@ -31,10 +31,10 @@ from bertsmith.tasks.head import TaskHead
 
 log = logging.getLogger(__name__)
 
-MOST_TOKENS = 64_000
+MAX_TOKENS = 64_000
 MAX_ANSWERS = 40_000
 MIN_ROWS_PER_CLASS = 20
-MOST_CLASSES = 1500  # the fit's time and memory grow with their square
+MAX_PROBE_CLASSES = 1500  # the fit's time and memory grow with their square
 RESCALING_ROWS = 256
 FAR_OFF = 2  # times the squared error of the mean, which a head that knows nothing yet has too
 PENALTIES = (1.0, 0.1, 0.01, 0.001)
@@ -99,30 +99,30 @@ def _sample(training: Dataset, task_head: TaskHead, seed: int) -> Dataset:
     task, tokens = task_head.task, training.tokens
     order = stratified_order(training.truth if TASKS[task.name] is LabelKind.CLASS else np.zeros(len(tokens)), seed)
     if task.per_token:
-        return training.take(affordable(order, tokens.answers, MAX_ANSWERS, least_rows=1))
+        return training.take(take_within(order, tokens.answers, MAX_ANSWERS, min_rows=1))
     min_rows = MIN_ROWS_PER_CLASS * max(len(task.labels), 2)
-    return training.take(affordable(order, tokens.lengths, MOST_TOKENS, least_rows=min_rows))
+    return training.take(take_within(order, tokens.lengths, MAX_TOKENS, min_rows=min_rows))
 
 
 def _subsample(evaluation: Dataset, seed: int) -> Dataset:
     """Subsample a huge validation set, since all its states are held at once."""
     order = np.random.default_rng(seed).permutation(len(evaluation.tokens))
-    return evaluation.take(np.sort(affordable(order, evaluation.tokens.answers, MAX_ANSWERS, least_rows=1)))
+    return evaluation.take(np.sort(take_within(order, evaluation.tokens.answers, MAX_ANSWERS, min_rows=1)))
 
 
 def _states(network: Classifier, tokens: Tokens, world: World, dtype: torch.dtype) -> Tensor:
     """Compute the states that the head reads, [answers, hidden]."""
     states = torch.empty(int(tokens.answers.sum()), network.spec.hidden_size, device=network.device)
-    batches = by_length(tokens.lengths, most_rows=256, most_tokens=1024)
+    batches = by_length(tokens.lengths, max_rows=256, max_tokens=1024)
     with progress("Probing", len(batches)) as show:
 
         def encode(number: int) -> np.ndarray:
             show(number + 1, "")
-            with computing_in(dtype, network.device):
+            with autocast_to(dtype, network.device):
                 return network.states(Packed.of(tokens.take(batches[number]), network.device)).float().cpu().numpy()
 
         for rows, batch_states in zip(batches, world.map(encode, range(len(batches))), strict=True):
-            states[tokens.answers_of(rows)] = torch.from_numpy(batch_states).to(network.device)
+            states[tokens.answer_indices(rows)] = torch.from_numpy(batch_states).to(network.device)
     return states
 
 

@@ -8,16 +8,17 @@ from typing import TypeVar
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
+from bertsmith.choices import DEFAULT_MODEL, MULTILINGUAL_MODEL
 from bertsmith.data.coverage import fertility, sample_words, unknown_share
 from bertsmith.data.examples import Examples
-from bertsmith.data.formats.header import shown
+from bertsmith.data.formats.header import quote_names
 from bertsmith.data.schema.labels import are_unnamed
 from bertsmith.errors import InputError
 from bertsmith.finetuning.datasets import DataFiles
 from bertsmith.inference.files import read_tokenizer
 from bertsmith.inference.hub import locate
 from bertsmith.model.io.folder import Model
-from bertsmith.options import DEFAULT_MODEL, MULTILINGUAL_MODEL, FinetuneOptions, ProfileOptions
+from bertsmith.options import FinetuneOptions, ProfileOptions
 
 log = logging.getLogger(__name__)
 
@@ -76,8 +77,9 @@ def check_ids_are_named(model: Model, data: Examples, labels: Sequence[str]) -> 
     ids = list(map(str, range(len(head.labels))))
     if head.task == data.task and head.make_task().has_classes and list(labels) == ids and not are_unnamed(head.labels):
         raise InputError(
-            f"{data.source} has ids for labels, and {model.name} has the classes {shown(head.labels, 5)}. To train its "
-            "head on, give --classes FILE, with the name of each id on a line. For other classes, add --new-head."
+            f"{data.source} has ids for labels, and {model.name} has the classes {quote_names(head.labels, 5)}. "
+            "To train its head on, give --classes FILE, with the name of each id on a line. For other classes, add "
+            "--new-head."
         )
 
 

@@ -51,12 +51,12 @@ def read_config_file(path: Path, subject: str) -> dict[str, Any] | None:
         raise InputError(f"{subject} {error}") from None
 
 
-def normal(key: str) -> str:
+def normalize_key(key: str) -> str:
     """Spell a key or a choice as Python does, so --Batch-Size is batch_size."""
     return key.strip().lower().lstrip("-").replace("-", "_")
 
 
-def suggestion(name: str, known: Collection[str]) -> str:
+def suggest_name(name: str, known: Collection[str]) -> str:
     """Return a sentence that suggests the nearest known name, or "" if none is near."""
     return "".join(f" Did you mean {match}?" for match in get_close_matches(name, known, n=1))
 

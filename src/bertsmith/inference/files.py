@@ -24,7 +24,7 @@ NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a path to write to, which becomes `path` only if the block ends without an error."""
-    with scratch_for(path) as folder, explaining_full_disk(path):
+    with scratch_for(path) as folder, explain_full_disk(path):
         partial = folder / path.name
         partial.touch()
         usual_mode = partial.stat().st_mode
@@ -38,7 +38,7 @@ def atomic(path: Path) -> Iterator[Path]:
 @contextmanager
 def scratch_for(path: Path) -> Iterator[Path]:
     """Yield a hidden temporary folder beside `path`, which also catches safetensors' own temporary files."""
-    with explaining_full_disk(path):
+    with explain_full_disk(path):
         scratch = TemporaryDirectory(PARTIAL, f".{path.name}.", path.parent)
     with scratch as folder:
         yield Path(folder)
@@ -70,7 +70,7 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
-def explaining_full_disk(path: Path) -> Iterator[None]:
+def explain_full_disk(path: Path) -> Iterator[None]:
     """Turn a full disk or quota while writing `path` into an error that names the folder and the remedy."""
     try:
         yield

@@ -8,10 +8,10 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
+from bertsmith.choices import Location
 from bertsmith.errors import InputError
 from bertsmith.inference.files import NO_ROOM
 from bertsmith.inference.manifest import MANIFEST
-from bertsmith.options import Location
 from bertsmith.redaction import cause_without_secrets, without_secrets
 
 RECIPE_FILE = "recipe.yaml"

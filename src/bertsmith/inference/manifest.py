@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
+from bertsmith.choices import LayoutName
 from bertsmith.data.examples import Examples
 from bertsmith.data.repeats import TrainedTexts, text_hashes
 from bertsmith.data.schema.columns import Columns
@@ -19,8 +20,7 @@ from bertsmith.data.segmentation import Segmentation
 from bertsmith.data.splits import HeldOut, fingerprint
 from bertsmith.errors import InputError
 from bertsmith.inference.files import read_json, refuse_newer, write_json
-from bertsmith.options import LayoutName, TaskName
-from bertsmith.registry import DEFAULT_TASK
+from bertsmith.registry import DEFAULT_TASK, TaskName
 from bertsmith.tasks.base import Task, task_class
 
 MANIFEST = "bertsmith.json"

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, Protocol, cast
 import numpy as np
 from tokenizers import Tokenizer
 
-from bertsmith.data.batching import CHUNK_ROWS, by_length, one_ahead
+from bertsmith.data.batching import CHUNK_ROWS, by_length, prefetch_one
 from bertsmith.data.examples import Text, Words
 from bertsmith.data.formats.json_records import SURROGATE
-from bertsmith.data.tokens import Tokens, limit_length, naming_rows, with_word_cache
+from bertsmith.data.tokens import Tokens, limit_length, locate_rows, with_word_cache
 from bertsmith.errors import InputError
 from bertsmith.global_state import preserve_global_state
 from bertsmith.inference.manifest import Manifest
@@ -33,15 +33,15 @@ class Runnable(Protocol):
 
 
 def run(
-    network: Runnable, tokens: Tokens, keep: Callable[[np.ndarray], np.ndarray] = np.asarray, spread: BatchMap = map
+    network: Runnable, tokens: Tokens, keep: Callable[[np.ndarray], np.ndarray] = np.asarray, batch_map: BatchMap = map
 ) -> np.ndarray:
     """Run rows of like length together, and return their logits in the rows' own order.
 
-    `keep` reduces each batch's logits: with many classes, those of a large file would not fit into memory. `spread` can
-    deal the batches out to threads or processes. They stay the same batches, so the results do too.
+    `keep` reduces each batch's logits: with many classes, those of a large file would not fit into memory.
+    `batch_map` can deal the batches out to threads or processes. They stay the same, so the results do too.
     """
     batches = (network.batches if isinstance(network, Session) else by_length)(tokens.lengths)
-    return _restore_order(spread(lambda rows: keep(network.logits(tokens.take(rows))), batches), batches, tokens)
+    return _restore_order(batch_map(lambda rows: keep(network.logits(tokens.take(rows))), batches), batches, tokens)
 
 
 def _submit(network: Runnable, tokens: Tokens, batch_map: BatchMap) -> Callable[[], np.ndarray]:
@@ -60,11 +60,11 @@ def _restore_order(results: Iterable[np.ndarray], batches: Sequence[np.ndarray],
     """Join the results of the batches in the order of the rows."""
     batched = np.concatenate(list(results))
     ordered = np.empty_like(batched)
-    ordered[tokens.answers_of(np.concatenate(batches))] = batched
+    ordered[tokens.answer_indices(np.concatenate(batches))] = batched
     return ordered
 
 
-def spreading(network: Runnable) -> AbstractContextManager[BatchMap]:
+def make_batch_map(network: Runnable) -> AbstractContextManager[BatchMap]:
     """Open the `map` that runs a network's batches. PyTorch stays in the caller's thread, whose settings it has."""
     return network.parallel_map() if isinstance(network, Session) else nullcontext(map)
 
@@ -111,7 +111,7 @@ def predict_chunks(
 
     def submit(chunk: Chunk, batch_map: BatchMap) -> Callable[[], list[Answer]]:
         rows = _parse_rows(chunk, task, manifest)
-        with naming_rows(chunk.place):
+        with locate_rows(chunk.place):
             data = task.unlabelled(tokenizer, rows)
         logits = _submit(network, data.tokens, batch_map)
         return lambda: list(task.decode(check_classes(logits()), data, rows))
@@ -123,9 +123,9 @@ def predict_chunks(
             )
         return logits
 
-    with spreading(network) as batch_map:
+    with make_batch_map(network) as batch_map:
         submitted = (submit(chunk, batch_map) for chunk in chunks)
-        for wait in one_ahead(submitted) if prefetch else submitted:
+        for wait in prefetch_one(submitted) if prefetch else submitted:
             yield wait()
 
 

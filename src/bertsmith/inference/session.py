@@ -64,7 +64,7 @@ class Session:
     def batches(self, lengths: np.ndarray) -> list[np.ndarray]:
         """Group rows of like length. Large batches are made smaller where there would be under two for each worker."""
         size = min(self.batch_tokens, max(BATCH_TOKENS, int(lengths.sum()) // (2 * self._workers)))
-        return by_length(lengths, most_rows=size, most_tokens=size)
+        return by_length(lengths, max_rows=size, max_tokens=size)
 
     @contextmanager
     def parallel_map(self) -> Iterator[BatchMap]:

@@ -9,7 +9,7 @@ from typing import TextIO
 import numpy as np
 
 from bertsmith.data.examples import TextRow
-from bertsmith.data.formats.table import Bare
+from bertsmith.data.formats.table import JsonLiteral
 from bertsmith.data.schema.other_columns import OtherColumns, as_json
 from bertsmith.inference.writers import as_text
 
@@ -53,7 +53,7 @@ def rows_writer(path: Path, others: OtherColumns, _: int) -> Iterator[Write]:
 def _json_lines(path: Path, others: OtherColumns, _: int) -> Iterator[Write]:
     def line(row: TextRow, vector: np.ndarray) -> str:
         # As text, each number has the few digits of a float32, and not the seventeen of a double.
-        numbers = Bare(f"[{', '.join(vector.astype(str).tolist())}]")
+        numbers = JsonLiteral(f"[{', '.join(vector.astype(str).tolist())}]")
         return as_json({**dict(zip(others.names, others.of(row), strict=True)), EMBEDDING: numbers}) + "\n"
 
     with _open_text(path) as file:

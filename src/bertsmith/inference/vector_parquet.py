@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from bertsmith.data.examples import TextRow
-from bertsmith.data.formats.parquet import as_stored
-from bertsmith.data.formats.table import Bare
+from bertsmith.data.formats.parquet import rows_to_arrow
+from bertsmith.data.formats.table import JsonLiteral
 from bertsmith.data.schema.other_columns import OtherColumns
 
 INTEGER_RANGES = {"int64": range(-(2**63), 2**63), "uint64": range(2**64), "double": range(-(2**53), 2**53 + 1)}
@@ -32,7 +32,7 @@ def parquet_writer(
 
     def write(rows: Sequence[TextRow], vectors: np.ndarray) -> None:
         if has_schema:
-            columns = as_stored(row.cells for row in rows).select(others.columns).columns
+            columns = rows_to_arrow(row.cells for row in rows).select(others.columns).columns
         else:
             columns = []
             for types, cells in zip(possible_types, zip(*map(others.of, rows), strict=True), strict=True):
@@ -58,7 +58,7 @@ def _value_type(kind: pa.DataType) -> pa.DataType:
 
 def _types(cell: str) -> set[str]:
     """Return the types besides string that can hold a cell."""
-    if not isinstance(cell, Bare) or cell.startswith(("[", "{")):
+    if not isinstance(cell, JsonLiteral) or cell.startswith(("[", "{")):
         return set()
     if cell in ("true", "false"):
         return {"bool"}

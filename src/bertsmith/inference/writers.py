@@ -10,8 +10,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
+from bertsmith.choices import Location
 from bertsmith.errors import InputError
-from bertsmith.options import EmbedOptions, Location, PredictOptions, TaskName
+from bertsmith.options import EmbedOptions, PredictOptions
+from bertsmith.registry import TaskName
 from bertsmith.report.terminal import printable
 from bertsmith.results import Answer, EntitiesPrediction, LabelsPrediction, Prediction, ValuePrediction
 from bertsmith.tasks.base import task_wording
@@ -80,7 +82,7 @@ WRITERS: dict[str, Callable[[TextIO, TaskName], Writer]] = {
 }
 
 
-def checked_out(given: Location, options: PredictOptions | EmbedOptions, suffixes: Collection[str]) -> Path:
+def check_out_path(given: Location, options: PredictOptions | EmbedOptions, suffixes: Collection[str]) -> Path:
     """Return the path of --out, after checking that it has one of the `suffixes` and can be written."""
     out = Path(given)
     if out.suffix.lower() not in suffixes or out.is_dir():

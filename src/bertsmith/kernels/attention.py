@@ -12,7 +12,7 @@ from bertsmith.kernels import varlen
 from bertsmith.kernels.band import Band
 from bertsmith.kernels.compiled import has_kernel
 from bertsmith.kernels.dropout import dropout
-from bertsmith.kernels.precision import computing_in
+from bertsmith.kernels.precision import autocast_to
 from bertsmith.kernels.row_attention import LONGEST, row_attention
 
 # One more group costs about as much time as this many padded tokens.
@@ -20,7 +20,7 @@ GROUP_COST = 48
 
 
 @dataclass(frozen=True)
-class Layout:
+class AttentionLayout:
     """Where each token lies once the rows are grouped by length and padded. A slot holds a token or padding."""
 
     bounds: Tensor  # [rows + 1], int32: where each row starts, and the last ends
@@ -56,13 +56,13 @@ class Layout:
             self._by_head[heads] = torch.cat(forward_index), torch.cat(places)[self.slot_of_token].flatten()
         return self._by_head[heads]
 
-    def band(self, group: int, reach: int) -> Band:
-        if (group, reach) not in self._bands:
-            self._bands[group, reach] = Band.of(self.masks[group], reach)
-        return self._bands[group, reach]
+    def band(self, group: int, sliding_window: int) -> Band:
+        if (group, sliding_window) not in self._bands:
+            self._bands[group, sliding_window] = Band.of(self.masks[group], sliding_window)
+        return self._bands[group, sliding_window]
 
     @staticmethod
-    def of(lengths: np.ndarray, device: torch.device) -> "Layout":
+    def of(lengths: np.ndarray, device: torch.device) -> "AttentionLayout":
         """Lay out rows of these lengths, the longest first."""
         order = np.argsort(-lengths, kind="stable")
         starts = np.cumsum(lengths) - lengths
@@ -79,7 +79,7 @@ class Layout:
         indices = (token_of_slot, slot_of_token, order, np.argsort(order))
         bounds = send(np.append(starts, lengths.sum()).astype(np.int32), device)
         sent = tuple(send(mask, device) for mask in masks)
-        return Layout(bounds, int(lengths.max()), sent, *(send(index, device) for index in indices))
+        return AttentionLayout(bounds, int(lengths.max()), sent, *(send(index, device) for index in indices))
 
 
 def send(array: np.ndarray, device: torch.device) -> Tensor:
@@ -102,24 +102,26 @@ def attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    layout: Layout,
+    layout: AttentionLayout,
     *,
     first_only: bool,
-    rate: float = 0.0,
-    reach: int | None = None,
+    dropout_p: float = 0.0,
+    sliding_window: int | None = None,
 ) -> Tensor:
     """Compute attention within each row, on query, key and value [tokens, heads, head size].
 
     With `first_only`, the query and the result have one token per row.
-    With a `reach`, a token sees only that many others on each side.
+    With a `sliding_window`, a token sees only that many others on each side.
     """
-    if varlen.serves(value):
+    if varlen.accepts(value):
         rows = layout.bounds, layout.longest
-        return varlen.attention(query, key, value, *rows, first_only=first_only, dropout_p=rate, window=reach)
-    if reach is not None and layout.longest <= reach + 1:
-        reach = None
-    if has_kernel(value) and not first_only and reach is None and layout.longest <= LONGEST:
-        return row_attention(query, key, value, layout.bounds, rate)
+        return varlen.attention(
+            query, key, value, *rows, first_only=first_only, dropout_p=dropout_p, window=sliding_window
+        )
+    if sliding_window is not None and layout.longest <= sliding_window + 1:
+        sliding_window = None
+    if has_kernel(value) and not first_only and sliding_window is None and layout.longest <= LONGEST:
+        return row_attention(query, key, value, layout.bounds, dropout_p)
     _, heads, size = key.shape
     to_groups, to_tokens = layout.by_head(heads)
 
@@ -129,13 +131,13 @@ def attention(
 
     def attend(group: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         mask = layout.masks[group]
-        if reach is None or mask.shape[-1] <= reach + 1:
-            return _padded_attention(query, key, value, mask, rate)
+        if sliding_window is None or mask.shape[-1] <= sliding_window + 1:
+            return _padded_attention(query, key, value, mask, dropout_p)
         if first_only:
-            seen = slice(reach + 1)
-            return _padded_attention(query, key[:, :, seen], value[:, :, seen], mask[..., seen], rate)
-        band = layout.band(group, reach)
-        return band.rows(_padded_attention(band.queries(query), band.keys(key), band.keys(value), band.mask, rate))
+            seen = slice(sliding_window + 1)
+            return _padded_attention(query, key[:, :, seen], value[:, :, seen], mask[..., seen], dropout_p)
+        band = layout.band(group, sliding_window)
+        return band.rows(_padded_attention(band.queries(query), band.keys(key), band.keys(value), band.mask, dropout_p))
 
     queries = (
         query.index_select(0, layout.sorted_rows)[:, :, None].split(layout.rows) if first_only else pad_groups(query)
@@ -147,7 +149,9 @@ def attention(
     return mixed.index_select(0, to_tokens).view(-1, heads, size)
 
 
-def pooling_attention(query: Tensor, states: Tensor, layout: Layout, rate: float) -> tuple[Tensor, Tensor]:
+def pooling_attention(
+    query: Tensor, states: Tensor, layout: AttentionLayout, dropout_p: float
+) -> tuple[Tensor, Tensor]:
     """Attend from each row's queries [rows, heads, hidden] to its states [tokens, hidden], as both keys and values.
 
     Return the mixed states [rows, heads, hidden], and the sums of the weights, which dropout moves away from 1.
@@ -157,7 +161,7 @@ def pooling_attention(query: Tensor, states: Tensor, layout: Layout, rate: float
     mixed, sums = [], []
     for group_query, part, mask in zip(queries, parts, layout.masks, strict=True):
         padded = part.unflatten(0, (len(mask), -1))  # [rows, length, hidden]
-        weights = dropout((_matmul(group_query, padded.mT) + mask[:, 0].to(states.dtype)).softmax(-1), rate)
+        weights = dropout((_matmul(group_query, padded.mT) + mask[:, 0].to(states.dtype)).softmax(-1), dropout_p)
         mixed.append(_matmul(weights, padded))
         sums.append(weights.sum(-1, keepdim=True))
     return torch.cat(mixed).index_select(0, layout.unsort_rows), torch.cat(sums).index_select(0, layout.unsort_rows)
@@ -176,17 +180,17 @@ class _Pad(torch.autograd.Function):
         return grad.index_select(0, ctx.inverse_index), None, None
 
 
-def _padded_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, rate: float) -> Tensor:
-    if rate == 0 or query.device.type != "cpu":
-        return scaled_dot_product_attention(query, key, value, mask.to(query.dtype), dropout_p=rate)
+def _padded_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, dropout_p: float) -> Tensor:
+    if dropout_p == 0 or query.device.type != "cpu":
+        return scaled_dot_product_attention(query, key, value, mask.to(query.dtype), dropout_p=dropout_p)
     # On a CPU the fused kernel has no dropout, and its fallback would use the slow generator.
     scores = torch.add(mask.to(query.dtype), _matmul(query, key.mT), alpha=query.shape[-1] ** -0.5)
-    return _matmul(dropout(scores.softmax(-1), rate), value)
+    return _matmul(dropout(scores.softmax(-1), dropout_p), value)
 
 
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
     """Compute a @ b, in fp32 under CPU autocast: for bf16, oneDNN would generate and keep code for each shape."""
     if not (a.is_cpu and torch.is_autocast_enabled("cpu")):
         return a @ b
-    with computing_in(torch.float32, a.device):
+    with autocast_to(torch.float32, a.device):
         return a.float() @ b.float()

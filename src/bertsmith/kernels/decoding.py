@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bertsmith.kernels.linear import in_few_sizes, product
-from bertsmith.kernels.precision import computing_in, operand_dtype
+from bertsmith.kernels.linear import pad_rows, product
+from bertsmith.kernels.precision import autocast_to, operand_dtype
 
 CPU_CHUNK_LOGITS = 6 << 20  # beyond 32 MB, glibc maps each block anew, and every page faults
 GPU_CHUNK_LOGITS = 128 << 20
@@ -19,7 +19,7 @@ GPU_CHUNK_LOGITS = 128 << 20
 def decoder_loss(states: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> Tensor:
     """Compute the cross-entropy of states @ weight.T + bias, summed over the rows."""
     dtype = operand_dtype(weight)
-    with computing_in(torch.float32, states.device):
+    with autocast_to(torch.float32, states.device):
         return _DecoderLoss.apply(states.to(weight.dtype), weight, bias, targets, dtype, torch.is_grad_enabled())
 
 
@@ -34,7 +34,7 @@ class _DecoderLoss(torch.autograd.Function):
         gradients = [torch.zeros_like(each) for each in (states, weight, bias) if needs_grad]
         for start in range(0, len(states), rows):
             chunk, target = states[start : start + rows], targets[start : start + rows, None]
-            padded = in_few_sizes(chunk, dtype)
+            padded = pad_rows(chunk, dtype)
             logits = product(padded, table.T, offsets)[: len(chunk)].to(states.dtype)  # [rows, vocabulary]
             target_logits = logits.sub_(logits.amax(1, keepdim=True)).gather(1, target)
             sums = logits.exp_().sum(1, keepdim=True)
@@ -43,7 +43,7 @@ class _DecoderLoss(torch.autograd.Function):
                 grad_states, grad_weight, grad_bias = gradients
                 grad_logits = logits.scatter_add_(1, target, -sums).div_(sums)
                 grad_bias += grad_logits.sum(0)
-                grad_logits = in_few_sizes(grad_logits, dtype)
+                grad_logits = pad_rows(grad_logits, dtype)
                 grad_states[start : start + rows] = product(grad_logits, table)[: len(chunk)]
                 grad_weight += product(grad_logits.T, padded)
         ctx.save_for_backward(*gradients)

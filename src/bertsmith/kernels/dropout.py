@@ -22,7 +22,7 @@ class Mask(NamedTuple):
     scale: np.float32  # of the elements that are kept
 
     @staticmethod
-    def drawn(p: float) -> "Mask":
+    def draw(p: float) -> "Mask":
         """Draw a key from torch's generator, so that `torch.manual_seed` fixes the mask."""
         threshold = min(round(p * LEVELS), LEVELS - 1)
         return Mask(threshold, int(torch.randint(1 << 62, ())) if p else 0, f32(LEVELS / (LEVELS - threshold)))
@@ -44,7 +44,7 @@ def dropout(x: Tensor, p: float) -> Tensor:
     """Zero each element with probability `p`, and scale up the others."""
     if p == 0:
         return x
-    return _Dropout.apply(x, Mask.drawn(p)) if has_kernel(x) else torch.nn.functional.dropout(x, p)
+    return _Dropout.apply(x, Mask.draw(p)) if has_kernel(x) else torch.nn.functional.dropout(x, p)
 
 
 class _Dropout(torch.autograd.Function):

@@ -37,7 +37,7 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     return a @ b if bias is None else torch.addmm(bias, a, b)
 
 
-def in_few_sizes(x: Tensor, dtype: torch.dtype) -> Tensor:
+def pad_rows(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Convert `x` to `dtype`, and on a CPU pad it with about 2% more rows of zeros, so that few row counts occur.
 
     oneDNN generates and keeps code for each shape. With a new token count in every batch, that would take a third of
@@ -60,7 +60,7 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-        padded, weight = in_few_sizes(x, dtype), weight.to(dtype)
+        padded, weight = pad_rows(x, dtype), weight.to(dtype)
         ctx.save_for_backward(padded, weight)
         return product(padded, weight.T, None if bias is None else bias.to(dtype)).resize_(len(x), len(weight))
 
@@ -69,7 +69,7 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         needs_x, needs_weight, needs_bias, _ = ctx.needs_input_grad
-        padded = in_few_sizes(grad, x.dtype)
+        padded = pad_rows(grad, x.dtype)
         return (
             product(padded, weight)[: len(grad)] if needs_x else None,
             product(padded.T, x) if needs_weight else None,

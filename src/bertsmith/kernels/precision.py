@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 
-def computing_in(dtype: torch.dtype, device: torch.device) -> torch.autocast:
+def autocast_to(dtype: torch.dtype, device: torch.device) -> torch.autocast:
     """Return an autocast context for `dtype`. fp32 turns autocast off."""
     return torch.autocast(_device_type(device), dtype, dtype != torch.float32)
 
@@ -35,7 +35,7 @@ USUAL_TRIM_THRESHOLD = 2 * USUAL_MMAP_THRESHOLD
 
 
 @contextmanager
-def reusing_memory() -> Iterator[None]:
+def keep_freed_memory() -> Iterator[None]:
     """Keep freed memory in the process while the block runs.
 
     glibc would hand a step's activations back to the system, and the next step would pay a page fault for every 4 KB.

@@ -19,7 +19,7 @@ def linear_add_norm(
     if bias is None or norm.bias is None or not has_linear_kernel(x, weight, bias, norm.weight, norm.bias):
         return norm(residual + dropout(linear(x, weight, bias), dropout_p))
     residual = residual.float().contiguous()
-    return _AddNorm.apply(linear(x, weight), bias, residual, norm.weight, norm.bias, norm.eps, Mask.drawn(dropout_p))
+    return _AddNorm.apply(linear(x, weight), bias, residual, norm.weight, norm.bias, norm.eps, Mask.draw(dropout_p))
 
 
 class _AddNorm(torch.autograd.Function):

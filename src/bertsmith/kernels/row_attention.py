@@ -22,7 +22,7 @@ def row_attention(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, dro
     """Compute attention on query, key and value [tokens, heads, head size], with row starts `bounds` [rows + 1]."""
     operands = [each.to(value.dtype).contiguous() for each in (query, key, value)]
     needs_grad = torch.is_grad_enabled() and any(each.requires_grad for each in operands)
-    return _RowAttention.apply(*operands, bounds, Mask.drawn(dropout_p), needs_grad)
+    return _RowAttention.apply(*operands, bounds, Mask.draw(dropout_p), needs_grad)
 
 
 class _RowAttention(torch.autograd.Function):

@@ -11,7 +11,7 @@ AMPERE = 8
 LARGEST_HEAD = 192  # beyond it, not every GPU has a backward pass with dropout
 
 
-def serves(query: Tensor) -> bool:
+def accepts(query: Tensor) -> bool:
     """Tell whether FlashAttention can take this query."""
     return supports(query.device, query.dtype, query.shape[-1])
 

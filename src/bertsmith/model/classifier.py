@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from bertsmith.kernels.precision import computing_in
+from bertsmith.kernels.precision import autocast_to
 from bertsmith.model.encoder import ACTIVATIONS, Encoder, Linear, hidden_norm
 from bertsmith.model.network import Network
 from bertsmith.model.packed import Packed
@@ -16,7 +16,7 @@ class Classifier(Network):
     def __init__(self, spec: Spec, classes: int) -> None:
         """Build the network on the meta device. Its weights have no values until `assign`."""
         super().__init__()
-        self.spec, self.task, self.outputs, self.takes_token_types = spec, spec.task, classes, spec.segments > 1
+        self.spec, self.task, self.outputs, self.takes_token_types = spec, spec.task, classes, spec.type_vocab_size > 1
         with torch.device("meta"):
             self.encoder = Encoder(spec)
             self.pooler = Linear(spec.hidden_size, spec.hidden_size, spec.pooler_bias) if spec.has_pooler else None
@@ -30,13 +30,13 @@ class Classifier(Network):
 
     def states(self, batch: Packed) -> Tensor:
         """Run the encoder, and return the states that the head reads [answers, hidden]."""
-        return self.answering(self.encoder(batch, first_only=True), batch)
+        return self.head_inputs(self.encoder(batch, first_only=True), batch)
 
-    def answering(self, hidden: Tensor, batch: Packed) -> Tensor:
+    def head_inputs(self, hidden: Tensor, batch: Packed) -> Tensor:
         """Reduce the last hidden states to one for each word in tagging, or else one for each row."""
         if self.spec.per_token:
             return hidden if batch.word_starts is None else hidden.index_select(0, batch.word_starts)
-        return batch.means(hidden) if self.spec.mean_pooling else batch.firsts(hidden)
+        return batch.means(hidden) if self.spec.mean_pooling else batch.first_tokens(hidden)
 
     def pool(self, states: Tensor) -> Tensor:
         if self.pooler is None:
@@ -49,10 +49,10 @@ class Classifier(Network):
 
     def after_layers(self, hidden: Tensor, batch: Packed) -> Tensor:
         """Return the logits from the last sublayer's output, for callers that run the sublayers themselves."""
-        return self.top(self.answering(self.encoder.final_norm(hidden), batch))
+        return self.top(self.head_inputs(self.encoder.final_norm(hidden), batch))
 
     def top(self, states: Tensor) -> Tensor:
         """Apply the pooler and the head. There is no dropout here: a probe's large weights would amplify it."""
         # For the same reason, and because it costs nothing, the head never runs in 16 bits.
-        with computing_in(torch.float32, states.device):
+        with autocast_to(torch.float32, states.device):
             return self.head(self.pool(states.float()))

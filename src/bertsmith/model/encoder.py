@@ -70,7 +70,7 @@ class Embeddings(nn.Module):
         self.dropout_p = spec.hidden_dropout
         self.words: nn.Module = Embedding(spec.vocab_size, spec.embedding_size)
         self.positions = None if spec.rope_thetas else Embedding(spec.positions, spec.embedding_size)
-        self.segments = Embedding(spec.segments, spec.embedding_size) if spec.segments else None
+        self.segments = Embedding(spec.type_vocab_size, spec.embedding_size) if spec.type_vocab_size else None
         self.norm = nn.LayerNorm(spec.embedding_size, spec.norm_eps, bias=spec.norm_bias)
         self.widen = Linear(spec.embedding_size, spec.hidden_size) if spec.embedding_size != spec.hidden_size else None
 
@@ -81,7 +81,7 @@ class Embeddings(nn.Module):
         if offset is not None:
             x += offset
         if self.segments is not None:
-            x += self.segments(batch.segments) if self.segments.num_embeddings > 1 else self.segments.weight
+            x += self.segments(batch.token_type_ids) if self.segments.num_embeddings > 1 else self.segments.weight
         x = dropout(self.norm(x), self.dropout_p * self.training)
         return x if self.widen is None else self.widen(x)
 
@@ -100,11 +100,11 @@ class Sublayer(nn.Module):
         self.output = Linear(units * unit_size, spec.hidden_size, bias)
         self.norm = hidden_norm(spec, present=normed)
 
-    def entering(self, hidden: Tensor) -> Tensor:
+    def pre_norm(self, hidden: Tensor) -> Tensor:
         """Normalize the sublayer's input, if it is a pre-norm one."""
         return self.norm(hidden) if self.norm_first else hidden
 
-    def leaving(self, total: Tensor) -> Tensor:
+    def post_norm(self, total: Tensor) -> Tensor:
         """Normalize the residual sum, if the sublayer is a post-norm one."""
         return total if self.norm_first else self.norm(total)
 
@@ -130,7 +130,7 @@ class Attention(Sublayer):
     def __init__(self, spec: Spec, layer: int) -> None:
         heads, bias, normed = spec.heads[layer], spec.attention_bias, layer > 0 or not spec.norm_first
         super().__init__(spec, heads, spec.head_size, spec.attention_output_dropout, bias=bias, normed=normed)
-        self.score_rate = spec.attention_dropout
+        self.attention_dropout = spec.attention_dropout
         self.rope_theta = spec.rope_thetas[layer] if spec.rope_thetas else None
         self.sliding_window = spec.sliding_windows[layer] if spec.sliding_windows else None
         self.query = Linear(spec.hidden_size, heads * spec.head_size, bias)
@@ -143,10 +143,10 @@ class Attention(Sublayer):
 
     def expand(self, hidden: Tensor, batch: Packed, first_only: bool) -> tuple[Tensor, Tensor]:
         residual = hidden.index_select(0, batch.first) if first_only else hidden
-        query_input = self.entering(residual)
+        query_input = self.pre_norm(residual)
         if not self.units:
             return residual, query_input[:, :0]  # through the norm, whose gradient DDP waits for
-        hidden = self.entering(hidden) if first_only else query_input
+        hidden = self.pre_norm(hidden) if first_only else query_input
         if not self.query.fake_quantizers == self.key.fake_quantizers == self.value.fake_quantizers:
             products = self.query(query_input), self.key(hidden), self.value(hidden)
         elif first_only and self.training and self.rope_theta is None and hidden.is_cpu:
@@ -158,9 +158,15 @@ class Attention(Sublayer):
         query, key, value = (x.unflatten(1, (self.units, -1)) for x in products)
         query = query if first_only else self.apply_rotary(query, batch)  # position 0 is not rotated
         key = self.apply_rotary(key, batch)
-        dropout_p = self.score_rate * self.training
+        dropout_p = self.attention_dropout * self.training
         mixed = attention(
-            query, key, value, batch.layout, first_only=first_only, rate=dropout_p, reach=self.sliding_window
+            query,
+            key,
+            value,
+            batch.layout,
+            first_only=first_only,
+            dropout_p=dropout_p,
+            sliding_window=self.sliding_window,
         )
         return residual, mixed.flatten(1)
 
@@ -176,7 +182,7 @@ class Attention(Sublayer):
         heads = (self.units, self.unit_size)
         query = self.query(query_input).unflatten(1, heads) * self.unit_size**-0.5
         query = torch.einsum("rhs,hsx->rhx", query, self.key.weight.unflatten(0, heads))
-        states, sums = pooling_attention(query, hidden, batch.layout, self.score_rate)
+        states, sums = pooling_attention(query, hidden, batch.layout, self.attention_dropout)
         mixed = torch.einsum("rhx,hsx->rhs", states, self.value.weight.unflatten(0, heads))
         return (mixed + sums * self.value.bias.view(heads)).flatten(1)
 
@@ -190,7 +196,7 @@ class FeedForward(Sublayer):
         self.gate = Linear(spec.hidden_size, width, spec.mlp_bias) if spec.gated else None
 
     def expand(self, hidden: Tensor, batch: Packed, first_only: bool) -> tuple[Tensor, Tensor]:
-        x = self.entering(hidden)
+        x = self.pre_norm(hidden)
         if self.activation == "gelu":
             neurons = linear_gelu(self.input.fake_quantize(x), self.input.weight, self.input.bias)
         else:
@@ -204,7 +210,7 @@ class Layer(nn.Module):
     def __init__(self, spec: Spec, layer: int) -> None:
         super().__init__()
         self.attention = Attention(spec, layer)
-        self.feed_forward = FeedForward(spec, spec.widths[layer])
+        self.feed_forward = FeedForward(spec, spec.intermediate_sizes[layer])
 
     def forward(self, hidden: Tensor, batch: Packed, selected: Tensor | None) -> Tensor:
         """Return the layer's output for all tokens, or only for the `selected` ones."""

@@ -7,33 +7,33 @@ import torch
 from torch import Tensor
 
 from bertsmith.data.tokens import Tokens
-from bertsmith.kernels.attention import Layout, send
-from bertsmith.kernels.rotary import Turns
+from bertsmith.kernels.attention import AttentionLayout, send
+from bertsmith.kernels.rotary import RotaryAngles
 
 
 @dataclass(frozen=True)
 class Packed:
     ids: Tensor  # [tokens]
-    segments: Tensor  # [tokens]
+    token_type_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     first: Tensor  # [rows]: where each row starts
-    layout: Layout
+    layout: AttentionLayout
     word_starts: Tensor | None  # [words]: in tagging, the index of each word's first token
-    _angles: dict[tuple[float, int], Turns] = field(default_factory=dict, init=False)
+    _angles: dict[tuple[float, int], RotaryAngles] = field(default_factory=dict, init=False)
 
     @property
     def row_of_token(self) -> Tensor:
         return (self.positions == 0).cumsum(0) - 1
 
-    def rotary_angles(self, theta: float, head_size: int) -> Turns:
+    def rotary_angles(self, theta: float, head_size: int) -> RotaryAngles:
         """Return the tokens' rotary angles, which the layers share."""
         if torch.compiler.is_compiling():  # a layer that runs again for its backward pass must find the same graph
-            return Turns.of(self.positions, theta, head_size)
+            return RotaryAngles.of(self.positions, theta, head_size)
         if (theta, head_size) not in self._angles:
-            self._angles[theta, head_size] = Turns.of(self.positions, theta, head_size)
+            self._angles[theta, head_size] = RotaryAngles.of(self.positions, theta, head_size)
         return self._angles[theta, head_size]
 
-    def firsts(self, states: Tensor) -> Tensor:
+    def first_tokens(self, states: Tensor) -> Tensor:
         """Select each row's first token [rows, width]. States that have one token per row pass unchanged."""
         return states if len(states) == len(self.first) else states.index_select(0, self.first)
 
@@ -46,9 +46,14 @@ class Packed:
 
     @staticmethod
     def of(tokens: Tokens, device: torch.device) -> "Packed":
-        arrays = np.stack([tokens.ids, tokens.segments, tokens.positions], dtype=np.int64)
-        ids, segments, positions = send(arrays, device)
+        arrays = np.stack([tokens.ids, tokens.token_type_ids, tokens.positions], dtype=np.int64)
+        ids, token_type_ids, positions = send(arrays, device)
         word_starts = None if tokens.word_starts is None else send(np.flatnonzero(tokens.word_starts), device)
         return Packed(
-            ids, segments, positions, send(tokens.starts, device), Layout.of(tokens.lengths, device), word_starts
+            ids,
+            token_type_ids,
+            positions,
+            send(tokens.starts, device),
+            AttentionLayout.of(tokens.lengths, device),
+            word_starts,
         )

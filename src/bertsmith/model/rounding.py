@@ -97,7 +97,7 @@ class Rounding:
         return (self.fixed_grid(x.device) or Grid.of_rows(x, self.bits, symmetric=self.symmetric)).nearest(x)
 
 
-def recorded(linear: Linear) -> tuple[Rounding, ...]:
+def saved_quantizers(linear: Linear) -> tuple[Rounding, ...]:
     """Return the fake quantizers that are saved with a layer, without those that training adds for a time."""
     return tuple(quantizer for quantizer in linear.fake_quantizers if isinstance(quantizer, Rounding))
 

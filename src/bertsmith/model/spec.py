@@ -20,10 +20,10 @@ class Spec:
     hidden_size: int
     head_size: int
     heads: tuple[int, ...]  # per layer; with 0, the sublayer has only its bias and norm
-    widths: tuple[int, ...]  # feed-forward neurons per layer; likewise
+    intermediate_sizes: tuple[int, ...]  # feed-forward neurons per layer; likewise
     positions: int
     first_position: int  # RoBERTa counts from the padding id + 1
-    segments: int  # 0 where there are no token type embeddings
+    type_vocab_size: int  # 0 where there are no token type embeddings
     activation: Activation
     pooler_activation: Activation
     norm_eps: float
@@ -72,7 +72,7 @@ class Spec:
         return replace(
             self,
             heads=select(self.heads),
-            widths=select(self.widths),
+            intermediate_sizes=select(self.intermediate_sizes),
             rope_thetas=select(self.rope_thetas),
             sliding_windows=select(self.sliding_windows),
         )

@@ -98,7 +98,7 @@ class Student(Network):
 
     def all_doubts(self, tokens: Tokens) -> np.ndarray:
         """Return the doubts of more rows than one batch holds."""
-        batches, doubts = by_length(tokens.lengths, most_rows=256), np.empty(len(tokens), np.float32)
+        batches, doubts = by_length(tokens.lengths, max_rows=256), np.empty(len(tokens), np.float32)
         for rows in batches:
             doubts[rows] = self.doubts(tokens.take(rows))
         return doubts
@@ -127,5 +127,5 @@ class Cascade(Network):
     def logits(self, tokens: Tokens) -> np.ndarray:
         logits = self.student.logits(tokens)
         if len(deferred := np.flatnonzero(self.student.doubts(tokens) > self.threshold)):
-            logits[tokens.answers_of(deferred)] = self.encoder.logits(tokens.take(deferred))
+            logits[tokens.answer_indices(deferred)] = self.encoder.logits(tokens.take(deferred))
         return logits

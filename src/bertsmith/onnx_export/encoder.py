@@ -11,7 +11,7 @@ from torch import nn
 
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.encoder import Attention, Embeddings, FeedForward, Linear, Norm, Sublayer
-from bertsmith.model.rounding import recorded
+from bertsmith.model.rounding import saved_quantizers
 from bertsmith.model.spec import Activation
 from bertsmith.onnx_export.graph import FUSED, Graph, Inputs
 from bertsmith.onnx_export.indices import Indices
@@ -39,9 +39,9 @@ def add_classifier(network: Classifier, graph: Graph, inputs: Inputs) -> str:
     # Pooler and head stay in fp32: they are small, and their errors go straight into the logits.
     pooler, head = network.pooler, network.head
     if pooler is not None:
-        product = graph.node("MatMul", graph.rounded(hidden, recorded(pooler)), pooler.weight.T)
+        product = graph.node("MatMul", graph.rounded(hidden, saved_quantizers(pooler)), pooler.weight.T)
         hidden = _norm(graph, network.pooler_norm, _activate(graph, product, pooler, network.spec.pooler_activation))
-    return graph.node("Gemm", graph.rounded(hidden, recorded(head)), head.weight, head.bias, transB=1)
+    return graph.node("Gemm", graph.rounded(hidden, saved_quantizers(head)), head.weight, head.bias, transB=1)
 
 
 def _embeddings(graph: Graph, embeddings: Embeddings, inputs: Inputs, indices: Indices) -> str:

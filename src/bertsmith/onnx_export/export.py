@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from bertsmith.choices import Processor
 from bertsmith.data.tokens import Tokens
 from bertsmith.errors import InputError
 from bertsmith.inference.files import atomic
@@ -16,9 +17,8 @@ from bertsmith.model.rounding import linears
 from bertsmith.model.student import Cascade
 from bertsmith.onnx_export.encoder import add_classifier
 from bertsmith.onnx_export.graph import Graph, Inputs
-from bertsmith.onnx_export.int8 import simulated
+from bertsmith.onnx_export.int8 import fake_quantize_network
 from bertsmith.onnx_export.student import add_cascade, add_student
-from bertsmith.options import Processor
 from bertsmith.tasks.head import head_class
 
 LARGEST_FILE = 2**31  # protobuf's limit
@@ -97,7 +97,7 @@ def _expected_logits(
     if int8:
         # Compare with the fake-quantized model, not with fp32: quantization error is not an export bug. A few ties
         # still round the other way, and that can grow to the size of this error on the way up.
-        expected = simulated(network, processor).logits(sample)
+        expected = fake_quantize_network(network, processor).logits(sample)
         allowed = INT8_TOLERANCE * size + ROUNDING_ERRORS_ALLOWED * _rms(expected - exact)
     if any(linear.fake_quantizers for linear in linears(network).values()):  # the model's own rounding has ties too
         unrounded = Classifier(network.spec, network.outputs).assign(network.state_dict())

@@ -10,10 +10,17 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor
 
+from bertsmith.choices import Processor
 from bertsmith.model.encoder import Linear
-from bertsmith.model.rounding import LEAST_SCALE, Rounding, recorded
-from bertsmith.onnx_export.int8 import LARGEST_EMBEDDING, LARGEST_WEIGHT, SIGNED, TokenRange, in_int8, quantize_rows
-from bertsmith.options import Processor
+from bertsmith.model.rounding import LEAST_SCALE, Rounding, saved_quantizers
+from bertsmith.onnx_export.int8 import (
+    LARGEST_EMBEDDING,
+    LARGEST_WEIGHT,
+    SIGNED,
+    TokenRange,
+    int8_quantizers,
+    quantize_rows,
+)
 
 FUSED = "com.microsoft"  # the domain of ONNX Runtime's fused operators
 LEAST_PACKED = 4096  # integers; fewer would not pay for the table that unpacks them
@@ -81,8 +88,8 @@ class Graph:
     def product(self, x: str, linear: Linear, span: TokenRange = SIGNED) -> str:
         """`linear` without its bias, which the caller folds into the operator that follows."""
         if not self.int8:
-            return self.node("MatMul", self.rounded(x, recorded(linear)), linear.weight.T)
-        own, span = in_int8(recorded(linear), span)
+            return self.node("MatMul", self.rounded(x, saved_quantizers(linear)), linear.weight.T)
+        own, span = int8_quantizers(saved_quantizers(linear), span)
         x = self.rounded(x, own)
         if x not in self._quantized:
             self._quantized[x] = self._quantize_tokens(x, span)

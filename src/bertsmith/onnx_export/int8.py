@@ -13,10 +13,10 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from bertsmith.choices import Processor
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.encoder import FakeQuantizer
-from bertsmith.model.rounding import LEAST_SCALE, Rounding, linears, recorded, straight_through
-from bertsmith.options import Processor
+from bertsmith.model.rounding import LEAST_SCALE, Rounding, linears, saved_quantizers, straight_through
 
 # On x86 without VNNI, ONNX Runtime adds two products of a uint8 and a weight in 16 bits, which saturate above 64.
 LARGEST_WEIGHT: dict[Processor, int] = {"any": 64, "vnni": 127}
@@ -79,13 +79,13 @@ def largest_integers(network: Classifier, processor: Processor) -> dict[str, int
     return tables | {f"{name}.weight": LARGEST_WEIGHT[processor] for name in token_ranges(network)}
 
 
-def in_int8(fake_quantizers: Sequence[R], span: TokenRange) -> tuple[tuple[R, ...], TokenRange]:
+def int8_quantizers(fake_quantizers: Sequence[R], span: TokenRange) -> tuple[tuple[R, ...], TokenRange]:
     """Return the layer's own fake quantizers that int8 does not replace, and the int8 one that follows them."""
     left = tuple(each for each in fake_quantizers if each not in (Rounding(8, True), Rounding(8, False)))
     return left, ROUNDED_BEFORE if left else span  # a rounded GELU can lie below its minimum
 
 
-def rounded_rows(matrix: Tensor, largest: int) -> Tensor:
+def fake_quantize_rows(matrix: Tensor, largest: int) -> Tensor:
     """Fake-quantize a matrix for training, as `quantize_rows` rounds one of floats."""
 
     def nearest(x: Tensor) -> Tensor:
@@ -127,7 +127,7 @@ def _peaks(x: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def simulated(network: Classifier, processor: Processor = "any") -> Classifier:
+def fake_quantize_network(network: Classifier, processor: Processor = "any") -> Classifier:
     """Return a copy of the network that is fake-quantized wherever the int8 graph quantizes."""
     quantized = copy.deepcopy(network)
     for name, largest in largest_integers(quantized, processor).items():
@@ -135,6 +135,6 @@ def simulated(network: Classifier, processor: Processor = "any") -> Classifier:
         matrix.copy_(torch.mul(*quantize_rows(matrix, largest)))
     layers = linears(quantized)
     for name, span in token_ranges(quantized).items():
-        own, span = in_int8(recorded(layers[name]), span)
+        own, span = int8_quantizers(saved_quantizers(layers[name]), span)
         layers[name].fake_quantizers = (*own, span)
     return quantized

@@ -14,12 +14,13 @@ from tokenizers import Tokenizer, normalizers
 from bertsmith.data.batching import in_chunks
 from bertsmith.data.coverage import SAMPLE_ROWS, sample_words
 from bertsmith.data.examples import TextRow, Words, open_rows
-from bertsmith.data.formats.table import Table, counted
+from bertsmith.data.formats.table import Table, format_count
 from bertsmith.data.schema.opening import Schema
 from bertsmith.data.schema.other_columns import OtherColumns
-from bertsmith.data.tokens import limit_length, naming_rows, report_cut, tokenize, tokenize_counting_cuts
+from bertsmith.data.tokens import limit_length, locate_rows, report_cut, tokenize, tokenize_counting_cuts
 from bertsmith.errors import InputError
 from bertsmith.finetuning.start_model import check_readable
+from bertsmith.flags import as_list
 from bertsmith.inference.files import atomic
 from bertsmith.inference.hub import locate
 from bertsmith.inference.manifest import Manifest
@@ -28,8 +29,8 @@ from bertsmith.inference.vector_files import EMBEDDING, WRITERS, rows_writer
 from bertsmith.inference.writers import check_free
 from bertsmith.model.io.folder import Model, open_model
 from bertsmith.model.io.sentence_transformers import SentenceTransformerFolder, TextSettings
-from bertsmith.options import DataOptions, EmbedOptions, listed
-from bertsmith.pretraining.pooling import Pooled, SentenceEncoder
+from bertsmith.options import DataOptions, EmbedOptions
+from bertsmith.pretraining.pooling import PooledEncoder, SentenceEncoder
 from bertsmith.registry import DEFAULT_TASK, TASKS, LabelKind
 from bertsmith.report.terminal import SECONDS_BETWEEN_LINES
 from bertsmith.training.device import choose_device
@@ -42,14 +43,14 @@ class Embedder:
     """A model with the pooling and the prompt that turn a row into a vector."""
 
     model: Model
-    network: Pooled | SentenceEncoder
+    network: PooledEncoder | SentenceEncoder
     prompt: str
 
     def embed(self, rows: list[TextRow]) -> tuple[np.ndarray, int]:
         """Return the vectors [rows, dimensions], and how many of the rows were truncated."""
         texts = [(" ".join(row.text),) if isinstance(row.text, Words) else row.text for row in rows]
         texts = [(self.prompt + first, *second) for first, *second in texts]
-        with naming_rows(lambda index: rows[index].place):
+        with locate_rows(lambda index: rows[index].place):
             tokens, truncated = tokenize_counting_cuts(self.model.tokenizer, texts)
         vectors = run(self.network, tokens)
         if not (finite := np.isfinite(vectors).all(1)).all():
@@ -71,7 +72,7 @@ def load_embedder(options: EmbedOptions) -> Embedder:
         model.tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
     prompt_tokens = _count_prompt_tokens(model.tokenizer, prompt, model.manifest.max_length)
     network = (
-        Pooled(model, options.pooling)
+        PooledEncoder(model, options.pooling)
         if options.pooling
         else SentenceEncoder(model, modules.pipeline(model.config.spec.hidden_size), prompt_tokens)
     )
@@ -110,10 +111,10 @@ def write_vectors(
             count, truncated = count + len(chunk), truncated + too_long
             if time.monotonic() - last_logged >= SECONDS_BETWEEN_LINES:
                 last_logged = time.monotonic()
-                log.info(f"Embedded {counted(count, 'row')} so far")
+                log.info(f"Embedded {format_count(count, 'row')} so far")
     report_cut(table.source, truncated, count, embedder.model.manifest.max_length)
     also = f", and the other columns to {sidecar}" if sidecar else ""
-    log.info(f"Wrote {counted(count, 'vector')} to {out}{also}")
+    log.info(f"Wrote {format_count(count, 'vector')} to {out}{also}")
     return count
 
 
@@ -135,7 +136,7 @@ def _count_prompt_tokens(tokenizer: Tokenizer, prompt: str, max_length: int) -> 
     """Count the tokens before a row's own text, as sentence-transformers does: with [CLS], if there is a prompt."""
     if not prompt:
         return 0
-    with naming_rows(lambda _: "The prompt"):
+    with locate_rows(lambda _: "The prompt"):
         ids = tokenize(tokenizer, [(prompt,)]).ids
     if len(ids) >= max_length:
         raise InputError(f"The prompt leaves no room for text in {max_length} tokens. Raise --max-length.")
@@ -145,7 +146,7 @@ def _count_prompt_tokens(tokenizer: Tokenizer, prompt: str, max_length: int) -> 
 
 def _input_schema(manifest: Manifest, options: EmbedOptions) -> Schema:
     """Use the model's columns only as a default: without its head, it takes one text as well as a pair."""
-    given = listed(options.text)
+    given = as_list(options.text)
     in_words = TASKS[manifest.task] is LabelKind.TAGS and len(given) < 2
     return Schema(None if given else manifest.columns, manifest.task if in_words else DEFAULT_TASK)
 

@@ -8,25 +8,27 @@ from typing import Any
 
 import numpy as np
 
+from bertsmith.choices import Location
 from bertsmith.data.coverage import sample_words
-from bertsmith.data.formats.table import counted
+from bertsmith.data.formats.table import format_count
 from bertsmith.data.tokens import limit_length
 from bertsmith.errors import InputError
 from bertsmith.finetuning.start_model import check_readable
+from bertsmith.flags import as_list, flag_name
 from bertsmith.inference.files import lies_in
 from bertsmith.model.io.folder import Model, open_model
-from bertsmith.options import Location, PretrainOptions, listed, spelled
+from bertsmith.options import PretrainOptions
 from bertsmith.pretraining import start
 from bertsmith.pretraining.corpus.corpus import Corpus, hash_file
-from bertsmith.pretraining.corpus.parts import Part, divided, drop_duplicates
+from bertsmith.pretraining.corpus.parts import CorpusSplit, drop_duplicates, split_corpus
 from bertsmith.pretraining.corpus.passages import Passages
 from bertsmith.pretraining.corpus.store_writer import open_store
-from bertsmith.pretraining.objectives.batches import Sampler
+from bertsmith.pretraining.objectives.batches import ExampleSampler
 from bertsmith.pretraining.objectives.edits import Masking
-from bertsmith.pretraining.objectives.mix import Mix
+from bertsmith.pretraining.objectives.mix import ObjectiveMix
 from bertsmith.pretraining.objectives.registry import OBJECTIVES
 from bertsmith.pretraining.objectives.suitability import check_formats, check_usable, check_words
-from bertsmith.pretraining.vocab.tokenizer import named_tokenizer, trained_tokenizer
+from bertsmith.pretraining.vocab.tokenizer import load_tokenizer, train_tokenizer
 from bertsmith.pretraining.vocab.vocabulary import Vocabulary
 from bertsmith.pretraining.vocab.words import read_lexicon
 from bertsmith.report.terminal import only_errors
@@ -56,11 +58,11 @@ class PretrainingInputs:
         def corpus(location: Location) -> Corpus:
             return Corpus.of([location], options, codes=options.codes)
 
-        evaluations = {location: corpus(location) for location in listed(options.eval)}
+        evaluations = {location: corpus(location) for location in as_list(options.eval)}
         test = corpus(options.test) if options.test else None
         held = {file.path.resolve() for each in (*evaluations.values(), test) if each for file in each.files}
         return PretrainingInputs(
-            Corpus.of(listed(options.corpus), options, codes=options.codes, without=held),
+            Corpus.of(as_list(options.corpus), options, codes=options.codes, without=held),
             evaluations,
             test,
             {name: _fingerprint(location) for name in WORD_SOURCES if (location := getattr(options, name))},
@@ -80,11 +82,11 @@ class PretrainingSetup:
     """The start model, the objectives, and a sampler of examples for each split."""
 
     model: Model
-    mix: Mix
+    mix: ObjectiveMix
     length: int
-    training: Sampler
-    validations: dict[str, Sampler]
-    test: Sampler
+    training: ExampleSampler
+    validations: dict[str, ExampleSampler]
+    test: ExampleSampler
 
     @property
     def unigram_entropy(self) -> float:
@@ -95,22 +97,22 @@ class PretrainingSetup:
 
 def prepare(inputs: PretrainingInputs, options: PretrainOptions) -> PretrainingSetup:
     """Open or create the model, tokenize the corpora, and hold out validation and test documents."""
-    mix = Mix.of(options)
+    mix = ObjectiveMix.of(options)
     model, length = _start_model(inputs.corpus, options)
     vocabulary = Vocabulary.of(model.tokenizer, model.tokenizer_config, str(options.tokenizer or model.name))
     masking = Masking(options.mask_share, options.mask_unit, options.max_predictions)
 
-    def tokenize(corpus: Corpus) -> Part:
-        return Part.whole(corpus.name, open_store(corpus, model.tokenizer, options.store))
+    def tokenize(corpus: Corpus) -> CorpusSplit:
+        return CorpusSplit.whole(corpus.name, open_store(corpus, model.tokenizer, options.store))
 
     corpus = tokenize(inputs.corpus)
     # A token that only held-out text has gets the highest idf.
     idf = np.where(corpus.store.counts > 0, corpus.store.idf, np.log(len(corpus.begins)))
 
-    def sampler(part: Part) -> Sampler:
+    def sampler(part: CorpusSplit) -> ExampleSampler:
         passages = Passages(part, vocabulary, length)
         check_formats(passages, mix)
-        return Sampler(passages, vocabulary, masking, idf)
+        return ExampleSampler(passages, vocabulary, masking, idf)
 
     check_words(corpus, model.tokenizer)
     check_usable(sampler(corpus).passages, mix)
@@ -118,9 +120,9 @@ def prepare(inputs: PretrainingInputs, options: PretrainOptions) -> PretrainingS
     validations = {name: tokenize(each) for name, each in inputs.evaluations.items()}
     tests = [tokenize(inputs.test)] if inputs.test else []
     corpus = drop_duplicates(corpus, [*validations.values(), *tests])
-    training, *held = divided(corpus, [f"the {name} part of {corpus.name}" for name in names], options.seed)
+    training, *held = split_corpus(corpus, [f"the {name} part of {corpus.name}" for name in names], options.seed)
     for name, part in zip(["training", *names], [training, *held], strict=True):
-        log.info(f"For {name}: {counted(len(part.begins), 'document')}, {counted(part.tokens, 'token')}")
+        log.info(f"For {name}: {format_count(len(part.begins), 'document')}, {format_count(part.tokens, 'token')}")
     validations, test = validations or {"held out": held[0]}, (tests or held)[-1]
     return PretrainingSetup(
         model,
@@ -142,7 +144,7 @@ def sample_corpus(corpus: Corpus) -> list[str]:
 def _check_options(options: PretrainOptions) -> None:
     given = [name for name in (*WORD_SOURCES, "vocab_size") if getattr(options, name) is not None]
     if given and not options.size:
-        raise InputError(f"{spelled(given[0])} is for a new model, since one that exists has its words. Add --size.")
+        raise InputError(f"{flag_name(given[0])} is for a new model, since one that exists has its words. Add --size.")
     lexical = options.vocab or options.vectors or options.codes
     if (options.tokenizer and lexical) or (options.vocab_size and (options.tokenizer or lexical)):
         raise InputError(
@@ -155,7 +157,9 @@ def _check_options(options: PretrainOptions) -> None:
         raise InputError("--train-vectors has no vectors to train. Give --vectors, or leave it out.")
     if options.code_offset and not (options.codes and options.size):
         raise InputError("--code-offset is for a new model with --codes. Add --codes and --size, or leave it out.")
-    if options.codes and (spelled_out := [name for name in Mix.of(options).weights if OBJECTIVES[name].spelling]):
+    if options.codes and (
+        spelled_out := [name for name in ObjectiveMix.of(options).weights if OBJECTIVES[name].spelling]
+    ):
         raise InputError(f"{spelled_out[0]} learns from the letters of words, and --codes has none. Leave it out.")
     if options.size and (options.max_length or 0) > MAX_LENGTH:
         raise InputError(
@@ -165,11 +169,11 @@ def _check_options(options: PretrainOptions) -> None:
 
 def _check_outputs_are_outside(options: PretrainOptions) -> None:
     """Refuse --out or --store inside a corpus folder, where the next run would read them as text."""
-    for folder in [*listed(options.corpus), *listed(options.eval), *listed(options.test or ())]:
+    for folder in [*as_list(options.corpus), *as_list(options.eval), *as_list(options.test or ())]:
         for name in ("out", "store"):
             output = getattr(options, name)
             if output and Path(folder).is_dir() and lies_in(output, folder):
-                raise InputError(f"{spelled(name)} {output} lies in the corpus {folder}. Choose a folder outside it.")
+                raise InputError(f"{flag_name(name)} {output} lies in the corpus {folder}. Choose a folder outside it.")
 
 
 def _fingerprint(location: Location) -> str:
@@ -196,10 +200,10 @@ def _start_model(corpus: Corpus, options: PretrainOptions) -> tuple[Model, int]:
             lexicon = read_lexicon(options)
             tokenizer, settings, vectors = lexicon.tokenizer, lexicon.tokenizer_config, lexicon.vectors
         elif options.tokenizer:
-            tokenizer, settings = named_tokenizer(options.tokenizer)
+            tokenizer, settings = load_tokenizer(options.tokenizer)
         else:
             vocab_size = options.vocab_size or start.ARCHITECTURES[options.size].vocab_size
-            tokenizer, settings = trained_tokenizer(corpus, vocab_size, options.store)
+            tokenizer, settings = train_tokenizer(corpus, vocab_size, options.store)
         model = start.new_model(options.size, tokenizer, settings, vectors, length, options.seed)
         fixed = vectors is not None
     limit_length(model.tokenizer, model.manifest.max_length, pair=False)

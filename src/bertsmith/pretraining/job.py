@@ -16,8 +16,8 @@ from bertsmith.kernels.attention import send
 from bertsmith.options import PretrainOptions
 from bertsmith.pretraining.memory import pass_tokens
 from bertsmith.pretraining.network import PretrainingNetwork
-from bertsmith.pretraining.objectives.batches import Batch, LabelledRows, Sampler, label_examples
-from bertsmith.pretraining.objectives.mix import Mix, Tasks
+from bertsmith.pretraining.objectives.batches import Batch, ExampleSampler, LabelledRows, label_examples
+from bertsmith.pretraining.objectives.mix import ObjectiveMix, Tasks
 from bertsmith.report.summary import describe
 from bertsmith.results import Metrics
 from bertsmith.training.checkpoints import DIVERGENCE_ADVICE
@@ -41,17 +41,17 @@ class _MicroBatch:
 
 
 @dataclass(frozen=True)
-class Pretraining:
+class PretrainingJob:
     """Draws each step's examples, computes the objectives' losses, and evaluates them on held-out text."""
 
     network: PretrainingNetwork
-    mix: Mix
-    training: Sampler
+    mix: ObjectiveMix
+    training: ExampleSampler
     options: PretrainOptions
     length: int
     world: World
 
-    def job(self, validation: Sampler, planned_tokens: int) -> Job[_MicroBatch]:
+    def job(self, validation: ExampleSampler, planned_tokens: int) -> Job[_MicroBatch]:
         return Job(
             network=self.network,
             encoder=self.network.encoder,
@@ -59,7 +59,7 @@ class Pretraining:
             steps_per_epoch=self._shuffle.steps_per_epoch,
             step=self.step,
             loss=self._loss,
-            evaluate=lambda: self.losses_on(validation),
+            evaluate=lambda: self.evaluate_losses(validation),
             prepare=lambda: None,
             score_to_match=lambda: self._score_to_match(validation),
             terms=self.mix.trained,
@@ -84,7 +84,7 @@ class Pretraining:
         batches = [_MicroBatch(rows.batch(split, device), factors, self._task_shares(tasks)) for split in splits]
         return Step(batches, len(rows.tokens), int(lengths.sum()), tasks)
 
-    def losses_on(self, held_out: Sampler) -> Metrics:
+    def evaluate_losses(self, held_out: ExampleSampler) -> Metrics:
         """Compute each objective's loss alone, on rows and masks that are the same every time and in every mix."""
         metrics = {f"{name}_loss": self._held_out_loss(name, held_out) for name in self.mix.trained}
         if not all(map(math.isfinite, metrics.values())):
@@ -99,15 +99,15 @@ class Pretraining:
     def _pass_tokens(self) -> int:
         """The tokens of a micro-batch: the minimum over the processes, since they share an evaluation's batches."""
         local = pass_tokens(self.network, self.length, recompute=self.options.checkpoint_activations)
-        return int(-self.world.largest(-local))
+        return int(-self.world.max(-local))
 
     def _score(self, metrics: Metrics) -> float:
         return -sum(self.mix.weights[name] * metrics[f"{name}_loss"] for name in self.mix.trained)
 
-    def _score_to_match(self, validation: Sampler) -> float:
+    def _score_to_match(self, validation: ExampleSampler) -> float:
         if self.options.size:
             return -math.inf
-        losses = self.losses_on(validation)
+        losses = self.evaluate_losses(validation)
         log.info(f"Before training: {describe(losses)}")
         return MAX_LOSS_RATIO * self._score(losses)
 
@@ -137,7 +137,7 @@ class Pretraining:
         return send(present / present.sum(), self.network.device)
 
     @torch.no_grad()
-    def _held_out_loss(self, name: str, held_out: Sampler) -> float:
+    def _held_out_loss(self, name: str, held_out: ExampleSampler) -> float:
         rng, lengths = np.random.default_rng(self.options.seed), held_out.passages.windows.lengths
         windows = rng.choice(len(lengths), min(len(lengths), math.ceil(EVAL_TOKENS / lengths.mean())), replace=False)
         count = min(MAX_EVAL_ROWS, EVAL_ROWS_PER_WINDOW * len(lengths), math.ceil(EVAL_TOKENS / self.length))

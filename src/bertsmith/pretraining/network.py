@@ -115,7 +115,7 @@ class PretrainingNetwork(nn.Module):
         }
 
     @torch.no_grad()
-    def into(self, model: Model) -> Model:
+    def to_model(self, model: Model) -> Model:
         """Return `model` with these weights. Its other heads no longer fit the encoder and go, except the MLM head."""
         trained = {name: each for name, each in self.state_dict().items() if ".embeddings.words." not in name}
         trained[WORDS] = self._words.detach()

@@ -4,13 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from bertsmith.choices import Pooling
 from bertsmith.data.tokens import Tokens
 from bertsmith.errors import InputError
 from bertsmith.kernels.attention import send
 from bertsmith.model.io.folder import Model
 from bertsmith.model.io.sentence_transformers import Mode, Pipeline
 from bertsmith.model.packed import Packed
-from bertsmith.options import Pooling
 from bertsmith.pretraining.network import PretrainingNetwork
 from bertsmith.pretraining.objectives.heads import PROJECTION_SIZE, QuickThoughtsHead
 
@@ -44,7 +44,7 @@ def pool(states: Tensor, tokens: Tokens, mode: Mode, skipped: int = 0) -> Tensor
     return sums / (totals.sqrt() if mode == "mean_sqrt_len_tokens" else totals)
 
 
-def pooled(network: PretrainingNetwork, states: Tensor, tokens: Tokens, pooling: Pooling) -> Tensor:
+def pool_embeddings(network: PretrainingNetwork, states: Tensor, tokens: Tokens, pooling: Pooling) -> Tensor:
     """Pool to [rows, dimensions] as --pooling says. Except for the mean, the first tokens' states are enough."""
     device = states.device
     if pooling == "mean":
@@ -60,10 +60,10 @@ def pooled(network: PretrainingNetwork, states: Tensor, tokens: Tokens, pooling:
 def embed_tokens(network: PretrainingNetwork, tokens: Tokens, pooling: Pooling) -> Tensor:
     """Encode and pool a batch, [rows, dimensions]."""
     states = network.encoder(Packed.of(tokens, network.device), first_only=pooling != "mean")
-    return pooled(network, states, tokens, pooling)
+    return pool_embeddings(network, states, tokens, pooling)
 
 
-class Pooled(nn.Module):
+class PooledEncoder(nn.Module):
     """Embeds texts with the pooling that --pooling names."""
 
     def __init__(self, model: Model, pooling: Pooling) -> None:

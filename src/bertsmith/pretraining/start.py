@@ -8,13 +8,14 @@ import numpy as np
 import torch
 from tokenizers import Tokenizer
 
+from bertsmith.choices import Size
 from bertsmith.finetuning.start import lr_factor
 from bertsmith.inference.manifest import Manifest
 from bertsmith.model.io.config import ModelConfig
 from bertsmith.model.io.families import FAMILIES
 from bertsmith.model.io.folder import Model
 from bertsmith.model.io.weights import LANGUAGE
-from bertsmith.options import PretrainOptions, Size
+from bertsmith.options import PretrainOptions
 from bertsmith.pretraining.network import POSITION_EMBEDDINGS, PretrainingNetwork
 from bertsmith.registry import DEFAULT_TASK
 from bertsmith.training.weights import WORDS

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from bertsmith.choices import Location, Pooling
 from bertsmith.data.tokens import Tokens, limit_length, tokenize
 from bertsmith.errors import InputError
 from bertsmith.model.io.folder import open_model
-from bertsmith.options import Location, Pooling
 from bertsmith.pretraining.network import PretrainingNetwork
 from bertsmith.pretraining.objectives.batches import LabelledRows
 from bertsmith.pretraining.objectives.edits import EditedText, Masking
-from bertsmith.pretraining.pooling import dimensions, embed_tokens, heads_for, pooled
+from bertsmith.pretraining.pooling import dimensions, embed_tokens, heads_for, pool_embeddings
 from bertsmith.pretraining.start import strip_head
 from bertsmith.pretraining.vocab.vocabulary import Vocabulary
 
@@ -63,12 +63,12 @@ class TextEncoder(nn.Module):
         text = EditedText(tokens.ids[inner], inner, np.ones(len(inner), bool), tokens.lengths[:, None] - 2)
         self._masking.apply(text, self._vocabulary, np.random.default_rng(_seed()))
         labels = np.full(len(tokens.ids), np.nan)
-        tokens.ids[inner], labels[inner] = text.ids, text.hidden_ids
+        tokens.ids[inner], labels[inner] = text.ids, text.masked_ids
         rows = LabelledRows(tokens, {"mlm": labels})
         batch = rows.batch(np.arange(len(tokens)), network.device)
         states = network.encoder(batch.inputs)
         total = network.losses(states.index_select(0, batch.positions), batch)["mlm"]
-        return Encoded(total / max(1, rows.count("mlm")), pooled(network, states, tokens, self._pooling))
+        return Encoded(total / max(1, rows.count("mlm")), pool_embeddings(network, states, tokens, self._pooling))
 
     def embed(self, texts: Sequence[str]) -> Tensor:
         """Embed the texts without masking them."""
@@ -80,7 +80,7 @@ class TextEncoder(nn.Module):
         if path.exists() and (not path.is_dir() or any(path.iterdir())):
             raise InputError(f"{path} is in use. Give a new or empty folder.")
         path.mkdir(parents=True, exist_ok=True)
-        self._network.into(self._model).save(path)
+        self._network.to_model(self._model).save(path)
 
     def _tokens(self, texts: Sequence[str]) -> Tokens:
         rows = [] if isinstance(texts, str) else list(texts)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from bertsmith.choices import EXCHANGE_NAMES
 from bertsmith.data.splits import HeldOut
 from bertsmith.data.tokens import Tokens
 from bertsmith.distributed.cost import choose
@@ -18,11 +19,12 @@ from bertsmith.errors import InputError
 from bertsmith.finetuning import pipeline as finetuning
 from bertsmith.finetuning.datasets import DataFiles, Datasets, Split
 from bertsmith.finetuning.job import Evaluator, supervised_job
+from bertsmith.flags import as_list
 from bertsmith.inference.files import atomic, write_json
-from bertsmith.kernels.precision import reusing_memory
+from bertsmith.kernels.precision import keep_freed_memory
 from bertsmith.model.io.folder import Model, open_model
-from bertsmith.options import EXCHANGE_NAMES, FinetuneOptions, ProfileOptions, listed
-from bertsmith.profiling.steps import forecasts, modes_of, summarize_timings, time_modes
+from bertsmith.options import FinetuneOptions, ProfileOptions
+from bertsmith.profiling.steps import forecasts, list_modes, summarize_timings, time_modes
 from bertsmith.registry import DEFAULT_TASK
 from bertsmith.report.profile.page import profile_page
 from bertsmith.results import NO_EXCHANGE, ExchangeTiming, ProfileResult
@@ -65,7 +67,7 @@ def _as_finetuning(options: ProfileOptions) -> FinetuneOptions:
 
 def exchanges_to_time(options: ProfileOptions) -> list[str]:
     """Return the exchanges to profile, always with all-reduce as the baseline."""
-    given = ",".join(listed(options.exchanges) or [EXCHANGE_NAMES, *AUTOMATIC])
+    given = ",".join(as_list(options.exchanges) or [EXCHANGE_NAMES, *AUTOMATIC])
     # A comma before a number belongs to an argument, as in powersgd:4,10.
     names = [full_name(name) for name in re.split(r",(?!\s*\d)", given) if name.strip() not in ("", NO_EXCHANGE)]
     if "auto" in names:
@@ -103,10 +105,10 @@ def _sample_rows(real: Dataset, length: int, rows: int) -> Dataset:
     return Dataset(tokens, np.arange(rows), rng.choice(real.truth, tokens.answers.sum()))
 
 
-def setting_for(model: Model, datasets: Datasets, tuning: FinetuneOptions, world: World) -> TrainingSetup:
+def make_setup(model: Model, datasets: Datasets, tuning: FinetuneOptions, world: World) -> TrainingSetup:
     """Set up the job as fine-tuning does, but for the head's initialization, which has no bearing on time."""
     task_head = make_head(datasets.task, datasets.training, tuning.label_smoothing)
-    network = finetuning.network_for(model, task_head, tuning)
+    network = finetuning.build_network(model, task_head, tuning)
     evaluator = Evaluator(network, task_head, datasets.validation, world)
     job = supervised_job(network, task_head, datasets.training, evaluator, tuning, world, lambda: None)
     job.keep_used_rows()
@@ -128,8 +130,8 @@ class Profile:
 
 def profile(model: Model, datasets: Datasets, options: ProfileOptions, world: World) -> Profile | None:
     """Time the steps in all processes. Only the first gets the timings."""
-    modes, setup = modes_of(exchanges_to_time(options)), setting_for(model, datasets, _as_finetuning(options), world)
-    with reusing_memory():
+    modes, setup = list_modes(exchanges_to_time(options)), make_setup(model, datasets, _as_finetuning(options), world)
+    with keep_freed_memory():
         forecaster = Forecaster.fit(setup)
         own = time_modes(setup, modes, options.steps, options.rounds)
     by_rank = [state["timings"] for state in world.gather({"timings": list(own.values())})]

@@ -21,7 +21,7 @@ FORECAST_PROCESSES = (2, 4, 8, 16)
 FORECAST_MBITS = np.geomspace(10, 100_000, 25).tolist()
 
 
-def modes_of(exchanges: Sequence[str]) -> list[Mode]:
+def list_modes(exchanges: Sequence[str]) -> list[Mode]:
     """List each exchange with and without overlap, after a baseline that exchanges nothing."""
     both = ((name, overlap) for name in exchanges for overlap in (True, False) if can_overlap(name) or not overlap)
     return [(NO_EXCHANGE, False), *both]
@@ -47,7 +47,7 @@ def time_steps(setup: TrainingSetup, mode: Mode, steps: int, first: int = 0) -> 
             timing["backward"] -= cost.exposed
             if not stepper.update.in_backward:
                 timing["optimizer"] -= cost.encode + cost.communicate + cost.decode
-            timings.append(timing | asdict(cost) | {"slowest": setup.world.largest(timing["step"])})
+            timings.append(timing | asdict(cost) | {"slowest": setup.world.max(timing["step"])})
         if isinstance(stepper.update, LocalStepsUpdate):
             timings = _amortize_sync(timings, stepper.update, setup)
     return timings
@@ -62,7 +62,7 @@ def _amortize_sync(timings: list[Timing], local: LocalStepsUpdate, setup: Traini
     amortized = []
     for timing in timings:
         step = timing["step"] - timing["communicate"] - timing["decode"] + extra
-        amortized.append(timing | share | {"step": step, "slowest": setup.world.largest(step)})
+        amortized.append(timing | share | {"step": step, "slowest": setup.world.max(step)})
     return amortized
 
 

@@ -59,7 +59,7 @@ def _logging(level: int, *handlers: logging.Handler) -> Iterator[None]:
         yield
 
 
-def logging_to_terminal(level: int) -> AbstractContextManager[None]:
+def log_to_terminal(level: int) -> AbstractContextManager[None]:
     return _logging(level, TerminalHandler())
 
 
@@ -69,7 +69,7 @@ def only_errors() -> AbstractContextManager[None]:
 
 
 @contextmanager
-def collected_warnings() -> Iterator[list[str]]:
+def collect_warnings() -> Iterator[list[str]]:
     """Collect the package's warnings, whatever level its logger was given."""
     messages: list[str] = []
 

@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from bertsmith.data.tokens import encodable
+from bertsmith.choices import Location
+from bertsmith.data.tokens import encodable_sample
 from bertsmith.errors import InputError
 from bertsmith.inference.files import read_json
 from bertsmith.inference.hub import ONNX_FILE
 from bertsmith.model.io.folder import Model
-from bertsmith.options import Location
 from bertsmith.report.card import CARD_FILE, BaseModel, Card, card_text
 from bertsmith.report.wording import ENCODER
 from bertsmith.results import CompressResult, Scores
@@ -43,7 +43,7 @@ def write_card(
             family=model.config.family.title,
             layers=len(model.config.spec.heads),
             max_length=manifest.max_length,
-            sample=encodable(model.tokenizer, "A text to read"),
+            sample=encodable_sample(model.tokenizer, "A text to read"),
             takes_pairs=manifest.takes_pairs and not manifest.split_text,
             cuts_texts=manifest.split_text or manifest.by_character,
             stock=model.is_plain and model.config.is_stock,

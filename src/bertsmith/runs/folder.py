@@ -18,10 +18,11 @@ from bertsmith import __version__
 from bertsmith.distributed.environment import launch_id
 from bertsmith.distributed.world import ALONE, State, World
 from bertsmith.errors import InputError
+from bertsmith.flags import as_list
 from bertsmith.inference.files import (
     PARTIAL,
     atomic,
-    explaining_full_disk,
+    explain_full_disk,
     lies_in,
     read_json,
     remove_partials,
@@ -31,7 +32,7 @@ from bertsmith.inference.files import (
 from bertsmith.inference.hub import HEADS_FILE, ONNX_FILE, RECIPE_FILE, STUDENT_FILE
 from bertsmith.inference.manifest import record_graph
 from bertsmith.model.io.folder import MODEL_FILES
-from bertsmith.options import INPUT_OPTIONS, OutOptions, listed
+from bertsmith.options import INPUT_OPTIONS, OutOptions
 from bertsmith.report.card import CARD_FILE, is_untouched
 from bertsmith.runs.lock import locked
 from bertsmith.runs.record import (
@@ -93,7 +94,7 @@ class RunFolder(Generic[Result]):
         self._check_processes_agree()
         with ExitStack() as on_failure:
             on_failure.push(self._lock)
-            if stored := self.world.from_first(self._open, patient=True):
+            if stored := self.world.run_on_first(self._open, no_timeout=True):
                 self.earlier_result = self._results.validate_python(with_paths(stored, self._options))
             self.started_by = self.world.broadcast({"release": self.started_by})["release"]
             on_failure.pop_all()
@@ -140,7 +141,7 @@ class RunFolder(Generic[Result]):
                 error.add_note(f"{saved} is saved. To resume, run the same command again{proviso}.")
 
     def start(self) -> None:
-        self.world.from_first(self._start)
+        self.world.run_on_first(self._start)
 
     def _start(self) -> None:
         _remove_partials(self._out)
@@ -152,7 +153,7 @@ class RunFolder(Generic[Result]):
         if self._replaces:
             self.path = self._out / NEW_RUN
             log.info(f"{self._out} keeps what it holds until this run is whole. Until then, the run is in {self.path}.")
-            with explaining_full_disk(self.path):
+            with explain_full_disk(self.path):
                 self.path.mkdir(exist_ok=True)
             _remove_partials(self.path)
         elif not self._resumes:
@@ -176,7 +177,7 @@ class RunFolder(Generic[Result]):
     def new_model(self) -> Iterator[Path]:
         """Yields a folder to write a model to, which then takes the place of any in `path`."""
         with scratch_for(self.path / NEW_MODEL) as scratch:
-            with explaining_full_disk(folder := scratch / f"files{PARTIAL}"):
+            with explain_full_disk(folder := scratch / f"files{PARTIAL}"):
                 folder.mkdir()
             yield folder
             record_graph(folder, folder / ONNX_FILE)
@@ -216,7 +217,7 @@ class RunFolder(Generic[Result]):
             self._upload(self._record["files"])
             return result
 
-        return self._results.validate_python(self.world.from_first(conclude, patient=True))
+        return self._results.validate_python(self.world.run_on_first(conclude, no_timeout=True))
 
     def _replace_earlier(self, result: State) -> None:
         obsolete = _ours(self._out, self._earlier.get("files", ()))
@@ -290,13 +291,13 @@ class RunFolder(Generic[Result]):
 
     def _check_processes_agree(self) -> None:
         first = self.world.broadcast(self._record)
-        with self.world.together():
+        with self.world.share_errors():
             if found := differences(first, self._record, type(self._options), FREE_OPTIONS - COLLECTIVE_OPTIONS):
                 raise InputError(f"Beside process 0, {'; '.join(found)}. Give every host the same command and files.")
 
     def _check_inputs_are_outside(self) -> None:
         values = self._record["options"]
-        for location in (each for name in INPUT_OPTIONS if values.get(name) for each in listed(values[name])):
+        for location in (each for name in INPUT_OPTIONS if values.get(name) for each in as_list(values[name])):
             if Path(location).exists() and lies_in(location, self._out):
                 raise InputError(f"--out {self._out} holds the input {location}. Choose another folder.")
 

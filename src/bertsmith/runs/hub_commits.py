@@ -17,7 +17,7 @@ from bertsmith.training.checkpoints import ANY_SERIES, saved_checkpoints
 
 def commits_to_resume(verb: str, options: OutOptions, world: World = ALONE) -> dict[str, str]:
     """Return the commits of the unfinished run in --out that this command would resume, if there is one."""
-    return world.from_first(lambda: {"commits": _read_commits(verb, options)})["commits"]
+    return world.run_on_first(lambda: {"commits": _read_commits(verb, options)})["commits"]
 
 
 def _read_commits(verb: str, options: OutOptions) -> dict[str, str]:
@@ -38,7 +38,7 @@ def record_commits(run: RunFolder[Any]) -> None:
     """Note the commits in use for run.json. Refuse hosts whose caches gave different ones."""
     commits = used_commits()
     first = run.world.broadcast({"commits": commits})["commits"]
-    with run.world.together():
+    with run.world.share_errors():
         for name, commit in commits.items():
             if first.get(name, commit) != commit:
                 raise InputError(

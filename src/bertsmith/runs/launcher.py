@@ -9,11 +9,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, BinaryIO
 
-from bertsmith.data.formats.files import STAND_INS
+from bertsmith.data.formats.files import IN_MEMORY_FILES
 from bertsmith.distributed.launch import launch
 from bertsmith.errors import InputError
+from bertsmith.flags import as_list
 from bertsmith.inference.files import read_json
-from bertsmith.options import INPUT_OPTIONS, ProcessOptions, listed
+from bertsmith.options import INPUT_OPTIONS, ProcessOptions
 from bertsmith.report.terminal import TerminalHandler
 from bertsmith.training.device import choose_device
 
@@ -29,7 +30,7 @@ FAILURES: dict[str, type[BaseException]] = {
 
 def _check_workers(options: ProcessOptions, workers: int) -> None:
     on_gpu = choose_device(options.device).type == "cuda"
-    if any("-" in listed(getattr(options, name, None)) for name in INPUT_OPTIONS):
+    if any("-" in as_list(getattr(options, name, None)) for name in INPUT_OPTIONS):
         raise InputError("With --workers each process reads the data, so standard input will not do. Give a file.")
     if on_gpu and options.device.startswith("cuda:"):
         raise InputError(f"--device {options.device} is one GPU, and each of --workers needs its own. Give cuda.")
@@ -37,7 +38,7 @@ def _check_workers(options: ProcessOptions, workers: int) -> None:
         choose_device(f"cuda:{workers - 1}")
 
 
-def in_workers(verb: str, options: ProcessOptions, workers: int) -> Any:
+def run_in_workers(verb: str, options: ProcessOptions, workers: int) -> Any:
     """Run a verb in each worker, and return its result or raise its error.
 
     Workers write down how they ended, since an exit status would say too little.
@@ -45,7 +46,7 @@ def in_workers(verb: str, options: ProcessOptions, workers: int) -> Any:
     _check_workers(options, workers)
     given = {field.name: getattr(options, field.name) for field in fields(options) if field.name != "config"}
     package = logging.getLogger("bertsmith")
-    call = {"verb": verb, "options": given, "rows": dict(STAND_INS.get()), "level": package.getEffectiveLevel()}
+    call = {"verb": verb, "options": given, "rows": dict(IN_MEMORY_FILES.get()), "level": package.getEffectiveLevel()}
     # The command's workers write to the terminal themselves, above their progress bar.
     call["to_terminal"] = any(isinstance(handler, TerminalHandler) for handler in package.handlers)
     with TemporaryDirectory() as folder, Path(folder, LOG_FILE).open("w+b") as records:

@@ -8,7 +8,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from bertsmith.errors import InputError
-from bertsmith.inference.files import NO_ROOM, explaining_full_disk
+from bertsmith.inference.files import NO_ROOM, explain_full_disk
 
 LOCK_FILE = ".bertsmith.lock"
 
@@ -23,7 +23,7 @@ def locked(out: Path, option: str = "--out") -> Iterator[bool]:
         try:
             for folder in reversed([folder for folder in (out, *out.parents) if not folder.exists()]):
                 release.callback(_remove_if_empty, folder)
-            with explaining_full_disk(out / LOCK_FILE):
+            with explain_full_disk(out / LOCK_FILE):
                 out.mkdir(parents=True, exist_ok=True)
                 release.enter_context(FileLock(out / LOCK_FILE, blocking=False))
         except Timeout:

@@ -12,11 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from bertsmith import __version__
+from bertsmith.choices import Location
 from bertsmith.data.splits import fingerprint
 from bertsmith.errors import InputError
+from bertsmith.flags import as_list, flag_name
 from bertsmith.inference.files import read_json
 from bertsmith.inference.session import import_onnxruntime
-from bertsmith.options import INPUT_OPTIONS, PATH_OPTIONS, Location, OutOptions, listed, spelled
+from bertsmith.options import INPUT_OPTIONS, PATH_OPTIONS, OutOptions
 from bertsmith.redaction import without_secrets
 
 Record = dict[str, Any]
@@ -34,7 +36,7 @@ MODEL_OPTIONS = ("model", "student", "teacher", "tokenizer")  # each may be a Hu
 def new_record(verb: str, options: OutOptions, fingerprints: Mapping[str, Any], files: Sequence[str]) -> Record:
     """Describe a new run: its verb, options, input fingerprints, library versions and files."""
     values = stored_options(options)
-    others = [*listed(values.get("student") or ()), *values.get("teacher", ())]
+    others = [*as_list(values.get("student") or ()), *values.get("teacher", ())]
     fingerprints = {"model": values["model"] and model_fingerprint(values["model"]), **fingerprints}
     fingerprints |= {"student or teacher": list(map(model_fingerprint, others)) or None}
     return {
@@ -113,7 +115,7 @@ def differences(old: Record, new: Record, kind: type[OutOptions], free: Set[str]
     # A release that lacked an option did what is now its default.
     was = _normalize({field.name: field.default for field in fields(kind)}) | old["options"]
     return [
-        f"{spelled(name)} was {was[name]}, now {value}"
+        f"{flag_name(name)} was {was[name]}, now {value}"
         for name, value in new["options"].items()
         if name not in free and was[name] != value
     ] + [
@@ -125,11 +127,11 @@ def differences(old: Record, new: Record, kind: type[OutOptions], free: Set[str]
 
 def _normalize(values: dict[str, Any]) -> dict[str, Any]:
     several = ("text", "eval", "exchanges", "teacher", "corpus", "track")
-    values = values | {name: listed(values[name]) for name in several if name in values}
+    values = values | {name: as_list(values[name]) for name in several if name in values}
     if values.get("label") is not None:  # a position is a number in Python and a string as a flag
-        values["label"] = ", ".join(listed(values["label"]))
+        values["label"] = ", ".join(as_list(values["label"]))
     if "objectives" in values:  # one string or a list of them
-        values["objectives"] = "".join(",".join(listed(values["objectives"])).lower().split())
+        values["objectives"] = "".join(",".join(as_list(values["objectives"])).lower().split())
     if values.get("upload"):
         values["upload"] = without_secrets(values["upload"])
     return json.loads(json.dumps(values, default=str))

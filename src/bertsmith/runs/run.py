@@ -8,24 +8,18 @@ from typing import Any, Protocol, Self, TypeVar, cast
 
 import torch
 
-from bertsmith.distributed.joining import joined
+from bertsmith.choices import Tracker
+from bertsmith.distributed.joining import join_world
 from bertsmith.distributed.world import World
+from bertsmith.flags import as_list
 from bertsmith.inference.hub import pinned_commits
-from bertsmith.options import (
-    CompressOptions,
-    ExchangeOptions,
-    FinetuneOptions,
-    PretrainOptions,
-    ProfileOptions,
-    Tracker,
-    listed,
-)
+from bertsmith.options import CompressOptions, ExchangeOptions, FinetuneOptions, PretrainOptions, ProfileOptions
 from bertsmith.runs.folder import RunFolder
 from bertsmith.runs.hub_commits import commits_to_resume, record_commits
 from bertsmith.runs.record import stored_options
 from bertsmith.tracking.tracked import Tracked, check_installed
 from bertsmith.training.device import choose_device, choose_dtype
-from bertsmith.training.metrics_log import followed_by
+from bertsmith.training.metrics_log import forward_metrics
 from bertsmith.training.plan import check_exchange
 
 log = logging.getLogger(__name__)
@@ -49,12 +43,12 @@ def join_processes(verb: str, options: RunOptions) -> Iterator[World]:
     exchanges = exchange not in ("allreduce", "auto")
     with (
         torch.inference_mode(False),  # whatever block the caller is in
-        joined(device, dtype, options.workers, options.timeout, exchanges=exchanges) as world,
+        join_world(device, dtype, options.workers, options.timeout, exchanges=exchanges) as world,
         pinned_commits(commits_to_resume(verb, options, world)),
     ):
         if exchange and world.gradients and world.size == 1:
             log.warning(f"With one process, --exchange {exchange} saves no time. Add --workers, or leave it out.")
-        with world.together():
+        with world.share_errors():
             check_installed(_trackers(options) if world.first else [])
         yield world
 
@@ -92,17 +86,17 @@ class Run(RunFolder[Result]):
     def start(self) -> None:
         record_commits(self)
         if self.world.first:
-            self._log_listener.enter_context(followed_by(self._tracked.follow))
+            self._log_listener.enter_context(forward_metrics(self._tracked.follow))
         super().start()
 
     def save(self, output: Output[Result] | None) -> Result:
         """Write the output and end the run. Only the first process needs to have one."""
-        with self.world.together(patient=True):
+        with self.world.share_errors(no_timeout=True):
             written = output.write(self) if output and self.world.first else None
         result = self.finish(written)
-        self.world.from_first(lambda: self._tracked.conclude(asdict(cast(Any, result))), patient=True)
+        self.world.run_on_first(lambda: self._tracked.conclude(asdict(cast(Any, result))), no_timeout=True)
         return result
 
 
 def _trackers(options: RunOptions) -> list[Tracker]:
-    return cast(list[Tracker], listed(getattr(options, "track", ())))
+    return cast(list[Tracker], as_list(getattr(options, "track", ())))

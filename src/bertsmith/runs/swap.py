@@ -10,7 +10,7 @@ import shutil
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from bertsmith.inference.files import explaining_full_disk, sync
+from bertsmith.inference.files import explain_full_disk, sync
 from bertsmith.runs.record import RUN_FILE
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ def sort_files(names: Iterable[str]) -> list[str]:
 def swap_in(source: Path, folder: Path, obsolete: Iterable[str]) -> None:
     """Move the files of `source` into `folder`, and remove both `source` and the `obsolete` files of `folder`."""
     swap = folder / SWAP
-    with explaining_full_disk(swap):
+    with explain_full_disk(swap):
         (swap / "obsolete").mkdir(parents=True)
         for name in obsolete:
             if not (source / name).exists():

@@ -15,7 +15,7 @@ from fsspec.core import split_protocol
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import get_protocol
 
-from bertsmith.data.formats.table import counted
+from bertsmith.data.formats.table import format_count
 from bertsmith.errors import InputError
 from bertsmith.inference.files import PARTIAL, lies_in, remove_partials, scratch_for, sync
 from bertsmith.inference.hub import HEADS_FILE, ONNX_FILE
@@ -63,7 +63,7 @@ def upload(folder: Path, names: Sequence[str], url: str, run_files: Set[str] = f
             f"The upload to {without_secrets(url)} failed: {cause}. The result in {folder} is whole. "
             "Running the same command again retries only the upload."
         ) from None  # a traceback would show the cause with its secrets
-    log.info(f"Uploaded {counted(sent, 'file')} to {without_secrets(url)}")
+    log.info(f"Uploaded {format_count(sent, 'file')} to {without_secrets(url)}")
 
 
 def _file_system_class(protocol: str, option: str) -> Any:

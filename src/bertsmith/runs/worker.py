@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import bertsmith
-from bertsmith.data.formats.files import standing_for
+from bertsmith.data.formats.files import use_in_memory_files
 from bertsmith.distributed.launch import follow_launcher
 from bertsmith.inference.files import read_json, write_json
-from bertsmith.report.terminal import logging_to_terminal
+from bertsmith.report.terminal import log_to_terminal
 from bertsmith.runs.launcher import CALL_FILE, FAILURES, LOG_FILE
 from bertsmith.training.interrupts import handling
 
@@ -24,8 +24,8 @@ def main(folder: Path) -> None:
     """Run the call that the launcher left in `folder`, and write its result or error there."""
     call, rank = read_json(folder / CALL_FILE), int(os.environ["RANK"])
     outcome: dict[str, Any]
-    logs = logging_to_terminal(call["level"]) if call["to_terminal"] else _logging_to_launcher(call["level"], folder)
-    with logs, standing_for(call["rows"]), handling([signal.SIGTERM], signal.default_int_handler):
+    logs = log_to_terminal(call["level"]) if call["to_terminal"] else _logging_to_launcher(call["level"], folder)
+    with logs, use_in_memory_files(call["rows"]), handling([signal.SIGTERM], signal.default_int_handler):
         try:
             follow_launcher()
             outcome = {"result": asdict(getattr(bertsmith, call["verb"])(**call["options"]))}

@@ -11,13 +11,13 @@ from typing import Any, ClassVar
 import numpy as np
 from tokenizers import Tokenizer
 
-from bertsmith.data.cuts import cuts
+from bertsmith.data.cuts import random_cuts
 from bertsmith.data.examples import Examples, Text
 from bertsmith.data.schema.labels import class_names, fits, matches
 from bertsmith.data.segmentation import Segmentation
-from bertsmith.data.tokens import Tokens, naming_rows, tokenize
-from bertsmith.options import TaskName
-from bertsmith.report.scores.findings import MOST_MISTAKES, Choices, Counts, Mistake, Values
+from bertsmith.data.tokens import Tokens, locate_rows, tokenize
+from bertsmith.registry import TaskName
+from bertsmith.report.scores.findings import MAX_MISTAKES, Choices, Counts, Mistake, Values
 from bertsmith.report.wording import Wording
 from bertsmith.results import Answer, Metrics
 
@@ -32,7 +32,7 @@ class Dataset:
     names: Sequence[str] = ()  # what the targets index: the model's classes or tags, then those that it lacks
 
     def take(self, rows: np.ndarray) -> "Dataset":
-        targets = None if self.targets is None else self.targets[self.tokens.answers_of(rows)]
+        targets = None if self.targets is None else self.targets[self.tokens.answer_indices(rows)]
         return replace(self, tokens=self.tokens.take(rows), example_ids=self.example_ids[rows], targets=targets)
 
     @property
@@ -113,12 +113,12 @@ class Task(ABC):
 
     def unlabelled(self, tokenizer: Tokenizer, texts: Sequence[Text], source: str | None = None) -> Dataset:
         """Tokenize texts. If their `source` is named, warn of rows that are truncated."""
-        texts = [next(cuts(text)) for text in texts] if self.split_text else texts
+        texts = [next(random_cuts(text)) for text in texts] if self.split_text else texts
         return Dataset(tokenize(tokenizer, texts, source), np.arange(len(texts)), None)
 
     def encode(self, tokenizer: Tokenizer, examples: Examples) -> Dataset:
         """Tokenize examples, and turn their labels, if they have any, into targets."""
-        with naming_rows(examples.place):
+        with locate_rows(examples.place):
             data = self.unlabelled(tokenizer, examples.texts, examples.source)
         if examples.labels is None:
             return data
@@ -248,7 +248,7 @@ def counts_by_name(names: Sequence[str], *indices: np.ndarray) -> dict[str, Coun
 
 def worst(badness: np.ndarray) -> list[int]:
     """Return the indices of the highest values above 0."""
-    return [at for at in np.argsort(-badness, kind="stable")[:MOST_MISTAKES].tolist() if badness[at] > 0]
+    return [at for at in np.argsort(-badness, kind="stable")[:MAX_MISTAKES].tolist() if badness[at] > 0]
 
 
 def where(examples: Examples) -> str:

@@ -10,7 +10,7 @@ from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import ClassVar, Literal
 
-from bertsmith.options import Tracker
+from bertsmith.choices import Tracker
 
 Point = tuple[str, float, int]  # a name, its value, and the step
 Status = Literal["finished", "failed", "killed"]

@@ -18,7 +18,7 @@ from queue import SimpleQueue
 from threading import Thread
 from typing import Any, cast
 
-from bertsmith.options import Tracker
+from bertsmith.choices import Tracker
 from bertsmith.pipes import start_python, take_standard_input
 from bertsmith.redaction import cause_without_secrets
 from bertsmith.tracking.clients import CLIENTS, Point, Status

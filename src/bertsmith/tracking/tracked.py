@@ -6,8 +6,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from bertsmith.choices import Tracker
 from bertsmith.errors import InputError
-from bertsmith.options import Tracker
 from bertsmith.tracking.clients import CLIENTS, EVENTS_FOLDER, EVENTS_SUFFIX, Point, Status
 from bertsmith.tracking.relay import Relay
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from bertsmith.distributed.world import State, World
 from bertsmith.errors import InputError
-from bertsmith.inference.files import explaining_full_disk, remove_partials, sync
+from bertsmith.inference.files import explain_full_disk, remove_partials, sync
 from bertsmith.training.checkpoint_file import (
     DamagedError,
     flatten_states,
@@ -56,7 +56,7 @@ class Checkpoints:
     def latest(self) -> dict[str, State]:
         """Load this rank's states from the latest intact checkpoint. They are empty if there is none."""
         states: dict[str, State] = {}
-        self._intact_step = self._world.from_first(lambda: self._read_into(states)).get("step")
+        self._intact_step = self._world.run_on_first(lambda: self._read_into(states)).get("step")
         if self._intact_step is None:
             return {}
         return unflatten_states(
@@ -69,15 +69,15 @@ class Checkpoints:
             return step > 0 and step % self._every == 0
         return time.monotonic() - self._saved_at >= SECONDS_BETWEEN_SAVES
 
-    def save(self, step: int, parts: Mapping[str, Stateful], differing: Set[str]) -> None:
-        """Save the components. Those named in `differing` are gathered from every rank."""
+    def save(self, step: int, parts: Mapping[str, Stateful], per_rank: Set[str]) -> None:
+        """Save the components. Those named in `per_rank` are gathered from every rank."""
         if step == self._intact_step:
             return
         states: dict[str, State] = {}
         for name, component in parts.items():
-            copies = self._world.gather(component.state_dict()) if name in differing else [component.state_dict()]
+            copies = self._world.gather(component.state_dict()) if name in per_rank else [component.state_dict()]
             states |= {_name(name, rank): state for rank, state in enumerate(copies)}
-        self._world.from_first(lambda: self._write(step, states))
+        self._world.run_on_first(lambda: self._write(step, states))
         self._intact_step, self._saved_at = step, time.monotonic()
 
     def _read_into(self, states: dict[str, State]) -> State:
@@ -99,7 +99,7 @@ class Checkpoints:
         if not all(value.isfinite().all() for value in flatten_states(states).values() if isinstance(value, Tensor)):
             raise InputError(f"The loss, gradients or weights are not finite at step {step}. {DIVERGENCE_ADVICE}")
         path = self._out / CHECKPOINTS / (self._series + NAME.format(f"{step:08}"))
-        with explaining_full_disk(path.parent):
+        with explain_full_disk(path.parent):
             path.parent.mkdir(exist_ok=True)
             sync(self._out)
         write_checkpoint(path, states)

@@ -8,11 +8,11 @@ from contextlib import contextmanager
 
 import torch
 
+from bertsmith.choices import Precision
 from bertsmith.errors import InputError
 from bertsmith.kernels import varlen
 from bertsmith.kernels.linear import BF16_IS_FASTER
 from bertsmith.model.encoder import Attention, Encoder
-from bertsmith.options import Precision
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.futures import Future
 
-from bertsmith.distributed.clock import Moment
+from bertsmith.distributed.clock import Timestamp
 from bertsmith.distributed.cost import Computation, Link, step_seconds
 from bertsmith.distributed.exchanges.local_steps import LocalSteps
 from bertsmith.distributed.exchanges.registry import dry_run
@@ -30,12 +30,12 @@ class _BucketRecorder(DDPUpdate):
 
     def _connect(self) -> None:
         super()._connect()
-        self.arrivals: list[Moment] = []
+        self.arrivals: list[Timestamp] = []
         self.gradients: Gradients = []
         names = {parameter: name for name, parameter in self._model.module.named_parameters()}
 
         def record(_: None, bucket: dist.GradBucket) -> Future[Tensor]:  # type: ignore[name-defined]
-            self.arrivals.append(Moment(self._setting.device))
+            self.arrivals.append(Timestamp(self._setup.device))
             self.gradients.append(
                 list(zip(map(names.__getitem__, bucket.parameters()), bucket.gradients(), strict=True))
             )
@@ -73,7 +73,7 @@ class Forecaster:
                 leads.append([recorder.last_arrivals[-1] - arrival for arrival in recorder.last_arrivals])
         lead = [median(each) for each in zip(*leads, strict=True)]
         work = Computation(
-            step=median(world.largest(step["step"]) for step in steps),
+            step=median(world.max(step["step"]) for step in steps),
             ready=[lead[0] - each for each in lead],
             contention=measure_contention(world) if stepper.device.type == "cpu" else None,
         )

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bertsmith.data.batching import PASS_TOKENS, dealt
+from bertsmith.data.batching import PASS_TOKENS, deal_rows
 from bertsmith.distributed.world import World
 from bertsmith.model.network import Backbone
 from bertsmith.results import Metrics
@@ -96,7 +96,7 @@ class Job(Generic[B]):
     terms: Sequence[str] = ()  # the names under which the loss's parts are logged
     before_update: Callable[[], None] = lambda: None  # sees the step's gradients, and may change buffers in place
     when_best: Callable[[], None] = lambda: None  # called after an evaluation whose weights are now the best
-    unripe_steps: int = 0  # only weights that have had more steps than this can be the best
+    ineligible_steps: int = 0  # only weights that have had more steps than this can be the best
     score: Callable[[Metrics], float] = lambda metrics: next(iter(metrics.values()))  # the highest is the best
     planned_tokens: int = 0  # the run's length, if the options give none in steps or minutes
     between_evaluations: Callable[[TrainingState], int] | None = None  # in the run's unit, in place of an epoch
@@ -109,7 +109,7 @@ class Job(Generic[B]):
 GPU_PASS_TOKENS = 16_384
 
 
-def usual_pass_tokens(device: torch.device) -> int:
+def default_pass_tokens(device: torch.device) -> int:
     """Return the default number of tokens in a micro-batch."""
     return PASS_TOKENS if device.type == "cpu" else GPU_PASS_TOKENS
 
@@ -126,8 +126,8 @@ def micro_batches(
 
     A rank with no rows gets a dummy row with zero loss, so that DDP's all-reduce does not hang.
     """
-    own = dealt(rows, lengths, world.rank, world.size)
+    own = deal_rows(rows, lengths, world.rank, world.size)
     if not len(own):
         return [rows[:1]], False
-    passes = accumulate or math.ceil(lengths[own].sum() / (pass_tokens or usual_pass_tokens(device)))
+    passes = accumulate or math.ceil(lengths[own].sum() / (pass_tokens or default_pass_tokens(device)))
     return np.array_split(own, min(len(own), passes)), True

@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from bertsmith.kernels.precision import reusing_memory
+from bertsmith.kernels.precision import keep_freed_memory
 from bertsmith.report.summary import describe
 from bertsmith.report.terminal import progress
 from bertsmith.training.checkpoints import Checkpoints, Stateful
 from bertsmith.training.interrupts import deferred_interrupt
 from bertsmith.training.job import TrainingState
 from bertsmith.training.metrics_log import MetricsLog
-from bertsmith.training.optimizer import rate_share
+from bertsmith.training.optimizer import lr_multiplier
 from bertsmith.training.plan import make_plan
 from bertsmith.training.stepper import StepRunner
 from bertsmith.training.updates import TrainingSetup, can_overlap, full_name
@@ -48,9 +48,9 @@ def train(
     """Run a job, and leave its best weights in the network. `epochs` counts only if the options give no length."""
     job, options = setup.job, setup.options
     used_rows = job.keep_used_rows()
-    with reusing_memory():
+    with keep_freed_memory():
         run = _Run(setup, out, epochs, stage)
-        state = run.stepper.outcome
+        state = run.stepper.state
         if steps := state.planned_steps:
             length = f"{steps:,} steps ({steps / job.steps_per_epoch:.3g} epochs)"
             log.info(f"Training for {length} at a learning rate of {peak_lr:.2g}")
@@ -58,7 +58,7 @@ def train(
             log.info(f"Training on {state.planned_tokens:,} tokens at a learning rate of {peak_lr:.2g}")
 
         def lr_at(done: int) -> float:
-            return peak_lr * rate_share(options.schedule, options.warmup, done, state.planned)
+            return peak_lr * lr_multiplier(options.schedule, options.warmup, done, state.planned)
 
         with run.stepper:
             run.take_steps(lr_at)
@@ -79,7 +79,7 @@ class _Run:
     def __init__(self, setup: TrainingSetup, out: Path, epochs: Epochs, stage: Stage | None) -> None:
         """Resume from the latest checkpoint, or else prepare the job and plan its steps."""
         job, options, world = setup.job, setup.options, setup.world
-        self._setting, self._stage, weights = setup, stage, Weights(job.network)
+        self._setup, self._stage, weights = setup, stage, Weights(job.network)
         self.best, self._log = Best(weights), stage.lines if stage else MetricsLog(out, world)
         self._checkpoints = Checkpoints(out, options.save_every, world, stage.series if stage else "")
         if saved := self._checkpoints.latest():
@@ -115,8 +115,8 @@ class _Run:
 
     def take_steps(self, lr_at: Callable[[int], float]) -> None:
         """Train until the plan is done or --patience runs out, with evaluations, logs and checkpoints."""
-        job, options, world = self._setting.job, self._setting.options, self._setting.world
-        stepper, best, state = self.stepper, self.best, self.stepper.outcome
+        job, options, world = self._setup.job, self._setup.options, self._setup.world
+        stepper, best, state = self.stepper, self.best, self.stepper.state
         first = state.done
         self._log.begin()
         with deferred_interrupt() as interrupted, progress("Training", state.planned - first) as show:
@@ -134,7 +134,7 @@ class _Run:
                     if evaluates:
                         stepper.sync_weights()
                         metrics = job.evaluate()
-                        if step > job.unripe_steps:
+                        if step > job.ineligible_steps:
                             best.offer(step, job.score(metrics))
                         if best.step == step:
                             job.when_best()
@@ -142,11 +142,11 @@ class _Run:
                     self._log.add(self._position() | losses | {"lr": lr_at(before)} | metrics)
                     show(min(state.done, state.planned) - first, f"step {step:,}, loss {losses['loss']:.4f}")
             best.restore()  # the last checkpoint needs only the best weights
-            self._checkpoints.save(state.steps, self._components, differing={"stepper"})
+            self._checkpoints.save(state.steps, self._components, per_rank={"stepper"})
 
     def _should_evaluate(self, before: int) -> bool:
         """Tell whether to evaluate after the step that began when `before` steps or tokens were done."""
-        job, state, every = self._setting.job, self.stepper.outcome, self._setting.options.eval_every
+        job, state, every = self._setup.job, self.stepper.state, self._setup.options.eval_every
         if state.done >= state.planned:
             return True
         if job.between_evaluations and not every:
@@ -156,14 +156,14 @@ class _Run:
 
     def _position(self) -> dict[str, float]:
         """Return the fields that locate a line of the log: the step, and the round or the tokens."""
-        stage, state = self._stage, self.stepper.outcome
+        stage, state = self._stage, self.stepper.state
         if stage:
             return {"step": stage.steps_before + state.steps, stage.kind: stage.number}
         return {"step": state.steps} | ({"tokens": state.tokens} if state.tokens_by_task else {})
 
     def _save(self) -> None:
         update = self.stepper.update
-        self._checkpoints.save(self.stepper.outcome.steps, self._components | update.parts, update.differing)
+        self._checkpoints.save(self.stepper.state.steps, self._components | update.parts, update.per_rank)
 
 
 def _format_losses(losses: dict[str, float]) -> str:

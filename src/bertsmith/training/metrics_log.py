@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from bertsmith.distributed.world import State, World
-from bertsmith.inference.files import atomic, explaining_full_disk
+from bertsmith.inference.files import atomic, explain_full_disk
 
 METRICS_FILE = "metrics.jsonl"
 
@@ -19,7 +19,7 @@ _follower: ContextVar[Follower] = ContextVar("follower", default=lambda lines: N
 
 
 @contextmanager
-def followed_by(follower: Follower) -> Iterator[None]:
+def forward_metrics(follower: Follower) -> Iterator[None]:
     """Send every log of the block to `follower`: first the lines that it begins with, then each new one."""
     token = _follower.set(follower)
     try:
@@ -28,7 +28,7 @@ def followed_by(follower: Follower) -> Iterator[None]:
         _follower.reset(token)
 
 
-def logged(out: Path) -> list[dict[str, float]]:
+def read_metrics(out: Path) -> list[dict[str, float]]:
     """Read a run's metrics.jsonl, which only rank 0 has."""
     return list(map(json.loads, (out / METRICS_FILE).read_bytes().splitlines()))
 
@@ -37,7 +37,7 @@ class MetricsLog:
     def __init__(self, out: Path, world: World) -> None:
         self._path, self._text, self._world = out / METRICS_FILE, bytearray(), world
 
-    def take_up_file(self) -> None:
+    def continue_file(self) -> None:
         """Continue the file that an earlier stage of this run has written."""
         self._text = bytearray(self._path.read_bytes() if self._world.first else b"")
 
@@ -49,13 +49,13 @@ class MetricsLog:
 
     def begin(self) -> None:
         """Write the file anew from the lines so far, which drops those logged after the last checkpoint."""
-        self._world.from_first(self._rewrite)
+        self._world.run_on_first(self._rewrite)
         _follower.get()(self.lines())
 
     def add(self, values: dict[str, float]) -> None:
         line = f"{json.dumps(values)}\n".encode()
         self._text += line
-        self._world.from_first(lambda: self._append(line))
+        self._world.run_on_first(lambda: self._append(line))
         _follower.get()([values])
 
     def lines(self) -> list[dict[str, float]]:
@@ -66,7 +66,7 @@ class MetricsLog:
             file.write_bytes(self._text)
 
     def _append(self, line: bytes) -> None:
-        with explaining_full_disk(self._path), self._path.open("ab") as file:
+        with explain_full_disk(self._path), self._path.open("ab") as file:
             file.write(line)
 
     def state_dict(self) -> State:

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from bertsmith.choices import Schedule
 from bertsmith.distributed.exchanges.sign_vote import SignVote
 from bertsmith.distributed.world import State
 from bertsmith.errors import InputError
-from bertsmith.options import Schedule, TrainingOptions
+from bertsmith.options import TrainingOptions
 from bertsmith.training.checkpoints import DIVERGENCE_ADVICE
 
 # Each maps the progress after warm-up, from 0 to 1, to a multiple of the peak learning rate.
@@ -25,7 +26,7 @@ DECAYS: dict[Schedule, Callable[[float], float]] = {
 }
 
 
-def rate_share(schedule: Schedule, warmup: float, done: int, planned: int) -> float:
+def lr_multiplier(schedule: Schedule, warmup: float, done: int, planned: int) -> float:
     """Return the multiple of the peak learning rate after `done` steps or tokens. Warm-up starts from 0."""
     warmup_length = round(warmup * planned)
     return (

@@ -33,7 +33,7 @@ def make_plan(setup: TrainingSetup, epochs: float) -> TrainingState:
     name, overlap = check_exchange(setup.options), setup.options.overlap
     if name == "auto":
         size = setup.world.size
-        name, overlap = automatic(Forecaster.fit(setup), size, overlap) if size > 1 else ("allreduce", overlap)
+        name, overlap = choose_exchange(Forecaster.fit(setup), size, overlap) if size > 1 else ("allreduce", overlap)
     plan = TrainingState(exchange=name, overlap=can_overlap(name) and overlap is not False)
     plan = TrainingState(**setup.world.broadcast(asdict(plan)))
     if setup.job.planned_tokens:
@@ -41,7 +41,7 @@ def make_plan(setup: TrainingSetup, epochs: float) -> TrainingState:
     return replace(plan, **setup.world.broadcast({"planned_steps": _length(setup, plan, epochs)}))
 
 
-def automatic(forecaster: Forecaster, processes: int, given: bool | None = None) -> tuple[str, bool]:
+def choose_exchange(forecaster: Forecaster, processes: int, given: bool | None = None) -> tuple[str, bool]:
     """Choose the exchange for --exchange auto, and whether it overlaps unless that is `given`."""
     modes = [(name, overlap) for name in AUTOMATIC for overlap in ((True, False) if given is None else (given,))]
     times = {mode: forecaster.seconds(*mode, processes) for mode in modes}
@@ -69,7 +69,7 @@ def _length(setup: TrainingSetup, plan: TrainingState, epochs: float) -> int:
 def step_seconds(setup: TrainingSetup, plan: TrainingState) -> float:
     """Measure a step's time, in a few steps that change no weight."""
     with StepRunner(setup, replace(plan)) as stepper:
-        seconds = median(setup.world.largest(stepper.time_step()["step"]) for _ in range(TRIAL_STEPS))
+        seconds = median(setup.world.max(stepper.time_step()["step"]) for _ in range(TRIAL_STEPS))
         if isinstance(local := stepper.update, LocalStepsUpdate) and local.every > 2:  # the median misses its syncs
             local.synchronize()
             seconds += (local.cost.communicate + local.cost.decode) / local.every

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from bertsmith.choices import EXCHANGE_NAMES
 from bertsmith.distributed.exchanges import registry as exchanges
 from bertsmith.distributed.exchanges.local_steps import LocalSteps
 from bertsmith.distributed.exchanges.sign_vote import SignVote
@@ -17,7 +18,7 @@ from bertsmith.distributed.hook import GradientExchange
 from bertsmith.distributed.timing import StepCost, Timed, step_cost, timed
 from bertsmith.distributed.world import World
 from bertsmith.errors import InputError
-from bertsmith.options import EXCHANGE_NAMES, TrainingOptions
+from bertsmith.options import TrainingOptions
 from bertsmith.training.checkpoints import Stateful
 from bertsmith.training.job import Job, TrainingState
 from bertsmith.training.optimizer import Optimizer, SignOptimizer, trainable
@@ -42,10 +43,10 @@ class Update:
 
     optimizer_class = Optimizer
     in_backward = False  # whether the exchange is over when the backward pass returns
-    differing = frozenset({"stepper", "exchange"})  # the checkpoint's components that differ between ranks
+    per_rank = frozenset({"stepper", "exchange"})  # the checkpoint's components that differ between ranks
 
     def __init__(self, setup: TrainingSetup, plan: TrainingState, *, scale_loss: bool) -> None:
-        job, self._setting, self._plan, self._scales_loss = setup.job, setup, plan, scale_loss
+        job, self._setup, self._plan, self._scales_loss = setup.job, setup, plan, scale_loss
         self.optimizer = self.optimizer_class(
             job.network, len(job.encoder.layers), setup.options, scale_loss=scale_loss
         )
@@ -90,14 +91,14 @@ class DDPUpdate(Update):
     in_backward = True
 
     def _connect(self) -> None:
-        module = _Loss(self._setting.job)
+        module = _Loss(self._setup.job)
         # The job keeps its buffers alike. DDP would send them before each pass, and its switch differs by release.
         buffers = [name for name, _ in module.named_buffers()]
         DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, buffers)
         self._model = self.loss = DistributedDataParallel(
             module,
-            process_group=self._setting.world.gradients,
-            bucket_cap_mb=self._setting.options.bucket_mb,
+            process_group=self._setup.world.gradients,
+            bucket_cap_mb=self._setup.options.bucket_mb,
             find_unused_parameters=True,  # also keeps DDP from rebuilding its buckets, which a resumed run would not
             gradient_as_bucket_view=True,
             init_sync=False,  # the loop has done it
@@ -117,9 +118,9 @@ class HookUpdate(DDPUpdate):
             self._model,
             self._plan.exchange,
             overlap=self._plan.overlap,
-            seed=self._setting.seed,
+            seed=self._setup.seed,
             loss_scale=(lambda: self.optimizer.scale) if self._scales_loss else None,
-            timeout=self._setting.options.timeout,
+            timeout=self._setup.options.timeout,
         )
         self.closing.callback(self._exchange.close)
 
@@ -132,8 +133,8 @@ class _DirectUpdate(Update):
     """An update without DDP, which calls the collectives itself."""
 
     def _connect(self) -> None:
-        assert self._setting.world.gradients
-        self._wire = Wire(self._setting.world.gradients)
+        assert self._setup.world.gradients
+        self._wire = Wire(self._setup.world.gradients)
         self._timings: list[Timed] = []
 
     @property
@@ -142,7 +143,7 @@ class _DirectUpdate(Update):
 
     @contextmanager
     def _exchanging(self) -> Iterator[None]:
-        with timed(self._wire, self._setting.device) as timing:
+        with timed(self._wire, self._setup.device) as timing:
             yield
         self._timings = [timing]
 
@@ -155,7 +156,7 @@ class SignVoteUpdate(_DirectUpdate):
 
     def _connect(self) -> None:
         super()._connect()
-        self._vote = self.parts["exchange"] = SignVote(trainable(self._setting.job.network), self._wire)
+        self._vote = self.parts["exchange"] = SignVote(trainable(self._setup.job.network), self._wire)
 
     def step(self, lr: float) -> None:
         with self._exchanging():
@@ -165,12 +166,12 @@ class SignVoteUpdate(_DirectUpdate):
 class LocalStepsUpdate(_DirectUpdate):
     """Each rank trains alone, and the ranks synchronize their weights every few steps."""
 
-    differing = Update.differing | {"weights", "optimizer"}
+    per_rank = Update.per_rank | {"weights", "optimizer"}
 
     def _connect(self) -> None:
         super()._connect()
         self.every = int(self._plan.exchange.partition(":")[2])
-        self._outer = self.parts["exchange"] = LocalSteps(trainable(self._setting.job.network), self._wire)
+        self._outer = self.parts["exchange"] = LocalSteps(trainable(self._setup.job.network), self._wire)
 
     @property
     def cost(self) -> StepCost:

@@ -25,14 +25,14 @@ BLOCK_EXAMPLES = 512
 
 
 @dataclass(frozen=True)
-class Noise:
+class TokenNoise:
     """Data augmentation that replaces a share of the tokens with random ones from the training texts."""
 
     tokens: Tokens  # of all training rows
     share: float
     seed: int
 
-    def applied(self, tokens: Tokens, rows: np.ndarray, step: int) -> Tokens:
+    def apply(self, tokens: Tokens, rows: np.ndarray, step: int) -> Tokens:
         """Return `rows` of `tokens` with some tokens replaced.
 
         `tokens` are the student's, or the same positions in a teacher's vocabulary. A row's noise depends only on the
@@ -44,7 +44,7 @@ class Noise:
         draws = np.concatenate(
             [np.random.default_rng([self.seed, step, row]).random((tokens.lengths[row], 2)) for row in rows]
         )
-        replaced = (draws[:, 0] < self.share) & ~np.isin(self.tokens.ids[tokens.places_of(rows)], self._special_ids)
+        replaced = (draws[:, 0] < self.share) & ~np.isin(self.tokens.ids[tokens.token_indices(rows)], self._special_ids)
         replacements = self._candidates[(draws[:, 1] * len(self._candidates)).astype(np.int64)]
         return replace(clean, ids=np.where(replaced, tokens.ids[replacements], clean.ids))
 
@@ -98,16 +98,16 @@ class SoftLabels:
         for block in np.unique(self._block_of_row[rows[~self._cached[rows]]]):
             started, block_rows = time.perf_counter(), np.flatnonzero(self._block_of_row == block)
             logits = [self._block_logits(teacher, block) for teacher in self._teachers]
-            self._logits[self._training.tokens.answers_of(block_rows)] = np.mean(logits, axis=0)
+            self._logits[self._training.tokens.answer_indices(block_rows)] = np.mean(logits, axis=0)
             self._cached[block_rows] = True
             self._seconds += time.perf_counter() - started
 
     def of(self, rows: np.ndarray) -> np.ndarray:
-        return self._logits[self._training.tokens.answers_of(rows)]
+        return self._logits[self._training.tokens.answer_indices(rows)]
 
     def _block_logits(self, teacher: Teacher, block: int) -> np.ndarray:
         rows = np.flatnonzero(self._block_of_example[teacher.training.example_ids] == block)
-        return run(teacher.network, teacher.training.tokens.take(rows), spread=self._world.map)
+        return run(teacher.network, teacher.training.tokens.take(rows), batch_map=self._world.map)
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ class DistillationData:
     labelled: Dataset | None  # the first rows of `training`, with their targets
     evaluation: Dataset
     teachers: Sequence[Teacher]  # hidden states come from the first
-    teachers_logits: np.ndarray  # their mean, on `evaluation`
+    teacher_logits: np.ndarray  # their mean, on `evaluation`
     pairs: Sequence[int]  # for each hidden state of the student, the index of the teacher's
     shuffle: Shuffle
     world: World
@@ -130,13 +130,13 @@ class DistillationData:
         return SoftLabels(self.teachers, self.training, self.shuffle, self.world)
 
     @cached_property
-    def noise(self) -> Noise:
-        return Noise(self.training.tokens, self.settings.noise, self.shuffle.seed)
+    def noise(self) -> TokenNoise:
+        return TokenNoise(self.training.tokens, self.settings.noise, self.shuffle.seed)
 
     @cached_property
     def task_head(self) -> TaskHead:
         """The task's loss. A regressor's scale comes from the teachers' outputs, since there may be no labels."""
-        values = Dataset(self.evaluation.tokens, self.evaluation.example_ids, self.teachers_logits[:, 0])
+        values = Dataset(self.evaluation.tokens, self.evaluation.example_ids, self.teacher_logits[:, 0])
         return make_head(self.task, values, smoothing=0)
 
     def score(self, logits: np.ndarray, originals: np.ndarray) -> float:
@@ -150,13 +150,13 @@ class DistillationData:
         """Score logits for the choice of the best weights; without labels, by their agreement with the teachers'."""
         task, data = self.task, self.evaluation
         if data.targets is None:
-            return task.agreement(task.decide(self.teachers_logits), task.decide(logits), data)
+            return task.agreement(task.decide(self.teacher_logits), task.decide(logits), data)
         return task.validation_score(task.decide(logits), data)
 
     def metrics(self, logits: np.ndarray) -> Metrics:
         """Return the metrics on `evaluation` and the teachers' score; without labels, the agreement with them."""
         task, data = self.task, self.evaluation
-        student, teacher = task.decide(logits), task.decide(self.teachers_logits)
+        student, teacher = task.decide(logits), task.decide(self.teacher_logits)
         if data.targets is None:
             return {"agreement": task.agreement(teacher, student, data)}
         name, score = next(iter(task.metrics(teacher, data).items()))

@@ -10,19 +10,19 @@ import torch
 from torch import Tensor, nn
 
 from bertsmith.compression.distill.data import DistillationData
-from bertsmith.compression.distill.matches import MATCH_LOSSES, Rows
+from bertsmith.compression.distill.matches import MATCH_LOSSES, RowPadding
 from bertsmith.compression.distill.network import StudentWrapper
-from bertsmith.compression.distill.tracing import Trace, needs_full_last_layer, reads_first_token, run_layer
+from bertsmith.compression.distill.tracing import HiddenStates, needs_full_last_layer, reads_first_token, run_layer
 from bertsmith.compression.prune.pruning import fit_residual
 from bertsmith.compression.recipe.schema import Distillation, Weight
-from bertsmith.data.batching import affordable, by_length
+from bertsmith.data.batching import by_length, take_within
 from bertsmith.data.tokens import Tokens
 from bertsmith.finetuning.job import check_finite, lower_confidence_bound
 from bertsmith.inference.predictor import run
 from bertsmith.kernels.attention import send
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.packed import Packed
-from bertsmith.options import TaskName
+from bertsmith.registry import TaskName
 from bertsmith.results import Metrics
 from bertsmith.tasks.head import head_class, squared_distance
 from bertsmith.training.job import Job, Step, TrainingState, micro_batches
@@ -30,7 +30,7 @@ from bertsmith.training.job import Job, Step, TrainingState, micro_batches
 PROJECTION_TOKENS = 8000
 
 
-def soft_total(logits: Tensor, target: Tensor, task: TaskName, settings: Distillation) -> Tensor:
+def soft_label_loss(logits: Tensor, target: Tensor, task: TaskName, settings: Distillation) -> Tensor:
     """Sum the soft-label loss, scaled by temperature² so that gradients keep their size (Hinton et al. 2015)."""
     loss = squared_distance if settings.soft_loss == "mse" else head_class(task).soft_loss
     temperature = settings.temperature
@@ -56,8 +56,8 @@ class DistillationJob:
     accumulate: int | None
     latest_score: float = -math.inf
 
-    def job(self, prepare: Callable[[], None], unripe_steps: int | None) -> Job[_Batch]:
-        """Build the Job. The best weights come after `unripe_steps`; with None, they can be the initial ones."""
+    def job(self, prepare: Callable[[], None], ineligible_steps: int | None) -> Job[_Batch]:
+        """Build the Job. The best weights come after `ineligible_steps`; with None, they can be the initial ones."""
         data, student = self.data, self.student
         return Job(
             network=student,
@@ -69,10 +69,10 @@ class DistillationJob:
             evaluate=self.evaluate,
             score=lambda _: self.latest_score,
             prepare=prepare,
-            score_to_match=self._score_to_match if unripe_steps is None else lambda: -math.inf,
+            score_to_match=self._score_to_match if ineligible_steps is None else lambda: -math.inf,
             terms=self._terms,
             before_update=lambda: student.rules.before_update(data.world),
-            unripe_steps=unripe_steps or 0,
+            ineligible_steps=ineligible_steps or 0,
         )
 
     @torch.no_grad()
@@ -90,12 +90,17 @@ class DistillationJob:
         student, tokens, device = self.student, self.data.training.tokens, self.student.network.device
         if not student.projections:
             return
-        sample = affordable(self.data.shuffle.order(0), tokens.lengths, PROJECTION_TOKENS, least_rows=1)
+        sample = take_within(self.data.shuffle.order(0), tokens.lengths, PROJECTION_TOKENS, min_rows=1)
         inputs, targets = defaultdict[str, list[Tensor]](list), defaultdict[str, list[Tensor]](list)
         for rows in (sample[part] for part in by_length(tokens.lengths[sample])):
             batch = _Batch(rows, rows, counts=True, step=0)
-            student_trace = Trace.of(student.network, Packed.of(self._add_noise(tokens, batch), device), whole_top=True)
-            teacher_trace, padding = self._run_teacher(batch, whole_top=True), Rows(tokens.lengths[rows], device)
+            student_trace = HiddenStates.of(
+                student.network, Packed.of(self._add_noise(tokens, batch), device), full_last_layer=True
+            )
+            teacher_trace, padding = (
+                self._run_teacher(batch, full_last_layer=True),
+                RowPadding(tokens.lengths[rows], device),
+            )
             for index in student.projections:
                 match = student.matches[int(index)]
                 inputs[index] += student_trace.read(match, match.student, padding)[:1]
@@ -157,16 +162,20 @@ class DistillationJob:
         inputs = Packed.of(self._add_noise(data.training.tokens, batch), network.device)
         if data.settings.mode == "layerwise":
             return self._layerwise_loss(batch, inputs)[None] * batch.counts
-        student_trace = Trace.of(network, inputs, whole_top=needs_full_last_layer(network, matches, "student"))
+        student_trace = HiddenStates.of(
+            network, inputs, full_last_layer=needs_full_last_layer(network, matches, "student")
+        )
         terms: dict[str, Tensor] = {}
         logits = student_trace.logits()  # in the task head's unit
         if self._runs_teacher:
-            teacher_trace = self._run_teacher(batch, whole_top=needs_full_last_layer(self._teacher, matches, "teacher"))
+            teacher_trace = self._run_teacher(
+                batch, full_last_layer=needs_full_last_layer(self._teacher, matches, "teacher")
+            )
             terms |= self._match_losses(batch, student_trace, teacher_trace)
         if "soft" in self._terms:
             cached = self.reads_soft_labels
             target = send(data.soft_labels.of(batch.rows), network.device) if cached else teacher_trace.logits()
-            total = soft_total(logits, target / data.task_head.unit, data.task.name, data.settings)
+            total = soft_label_loss(logits, target / data.task_head.unit, data.task.name, data.settings)
             answers = data.training.tokens.answers[batch.step_rows].sum()
             terms["soft"] = total * (self._weight_at(data.settings.soft_weight, batch) / answers)
         if "hard" in self._terms:
@@ -182,9 +191,11 @@ class DistillationJob:
         weight = 1 if settings.mode == "none" else self._weight_at(settings.hard_weight, batch)
         return task_head.loss(logits[: len(targets)], targets) * (weight / count)
 
-    def _match_losses(self, batch: _Batch, student_trace: Trace, teacher_trace: Trace) -> dict[str, Tensor]:
+    def _match_losses(
+        self, batch: _Batch, student_trace: HiddenStates, teacher_trace: HiddenStates
+    ) -> dict[str, Tensor]:
         lengths, device = self.data.training.tokens.lengths, student_trace.network.device
-        all_tokens, first_tokens = Rows(lengths[batch.rows], device), Rows(np.ones_like(batch.rows), device)
+        all_tokens, first_tokens = RowPadding(lengths[batch.rows], device), RowPadding(np.ones_like(batch.rows), device)
         terms: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=device))
         for index, match in enumerate(self.student.matches):
             loss, rows = MATCH_LOSSES[match.loss], first_tokens if reads_first_token(match) else all_tokens
@@ -199,7 +210,7 @@ class DistillationJob:
         network, tokens = self.student.network, self.data.training.tokens
         layer = batch.step * len(network.spec.heads) // max(self.steps, batch.step + 1)
         below, above = self.data.pairs[layer : layer + 2]
-        teacher_trace = self._run_teacher(batch, whole_top=True, depth=max(below, above))
+        teacher_trace = self._run_teacher(batch, full_last_layer=True, depth=max(below, above))
         output = run_layer(network, layer, teacher_trace.hidden[below], inputs).float()
         if layer + 1 == len(network.spec.heads) and network.spec.first_only:
             return (output - teacher_trace.first(above)).square().mean(1).sum() / len(batch.step_rows)
@@ -212,11 +223,13 @@ class DistillationJob:
         return self.data.teachers[0].network
 
     def _add_noise(self, tokens: Tokens, batch: _Batch) -> Tokens:
-        return self.data.noise.applied(tokens, batch.rows, self.first_batch + batch.step)
+        return self.data.noise.apply(tokens, batch.rows, self.first_batch + batch.step)
 
-    def _run_teacher(self, batch: _Batch, *, whole_top: bool, depth: int | None = None) -> Trace:
+    def _run_teacher(self, batch: _Batch, *, full_last_layer: bool, depth: int | None = None) -> HiddenStates:
         inputs = Packed.of(self._add_noise(self.data.teachers[0].training.tokens, batch), self._teacher.device)
-        return Trace.of(self._teacher, inputs, whole_top=whole_top, depth=depth)  # its weights are frozen
+        return HiddenStates.of(
+            self._teacher, inputs, full_last_layer=full_last_layer, depth=depth
+        )  # its weights are frozen
 
     def _weight_at(self, weight: Weight, batch: _Batch) -> float:
         """Interpolate a loss weight linearly over the round."""

@@ -12,13 +12,13 @@ from torch.nn.functional import cosine_similarity, normalize
 
 from bertsmith.compression.recipe.schema import MatchLoss
 from bertsmith.kernels.attention import send
-from bertsmith.kernels.precision import computing_in
+from bertsmith.kernels.precision import autocast_to
 
 States = tuple[Tensor, ...]  # one for each layer that the match names
 
 
 @dataclass(frozen=True)
-class Rows:
+class RowPadding:
     """Pads a batch's packed tokens into rows, and masks the padding."""
 
     lengths: np.ndarray
@@ -40,26 +40,26 @@ class Rows:
         return x[token] * self.mask[:, :, None]
 
 
-def _hidden_mse(student: States, teacher: States, padding: Rows) -> Tensor:
+def _hidden_mse(student: States, teacher: States, padding: RowPadding) -> Tensor:
     return (student[0] - teacher[0]).square().mean(1).sum()
 
 
-def _cosine(student: States, teacher: States, padding: Rows) -> Tensor:
+def _cosine(student: States, teacher: States, padding: RowPadding) -> Tensor:
     return (1 - cosine_similarity(student[0], teacher[0])).sum()
 
 
-def _pkd(student: States, teacher: States, padding: Rows) -> Tensor:
+def _pkd(student: States, teacher: States, padding: RowPadding) -> Tensor:
     return (normalize(student[0]) - normalize(teacher[0])).square().sum()
 
 
-def _fsp(student: States, teacher: States, padding: Rows) -> Tensor:
+def _fsp(student: States, teacher: States, padding: RowPadding) -> Tensor:
     def gram(states: States) -> Tensor:  # [rows, width, width]
         return padding.pad(states[0]).mT @ padding.pad(states[-1]) / padding.mask.sum(1)[:, None, None]
 
     return (gram(student) - gram(teacher)).square().mean((1, 2)).sum()
 
 
-def _nst(student: States, teacher: States, padding: Rows) -> Tensor:
+def _nst(student: States, teacher: States, padding: RowPadding) -> Tensor:
     def similarities(states: States) -> Tensor:  # [rows, longest, longest]
         return padding.pad(states[0]) @ padding.pad(states[-1]).mT / states[0].shape[1]
 
@@ -67,16 +67,16 @@ def _nst(student: States, teacher: States, padding: Rows) -> Tensor:
 
 
 # Attention scores are [rows, heads, longest, longest], from before the softmax.
-def _attention_mse(student: States, teacher: States, padding: Rows) -> Tensor:
+def _attention_mse(student: States, teacher: States, padding: RowPadding) -> Tensor:
     return ((student[0] - teacher[0]) * padding.pair_mask).square().mean(1).sum()
 
 
-def _attention_ce(student: States, teacher: States, padding: Rows) -> Tensor:
+def _attention_ce(student: States, teacher: States, padding: RowPadding) -> Tensor:
     predicted, target = (scores.masked_fill(~padding.mask[:, None, None], -1e30) for scores in (student[0], teacher[0]))
     return -(target.softmax(-1) * predicted.log_softmax(-1) * padding.pair_mask).mean(1).sum()
 
 
-LossFunction = Callable[[States, States, Rows], Tensor]
+LossFunction = Callable[[States, States, RowPadding], Tensor]
 
 
 def _over_mean_head(total: LossFunction) -> LossFunction:
@@ -93,9 +93,9 @@ class StateLoss:
     per: Literal["row", "token", "pair"]
     same_shape: bool = True  # needs equal widths (or a projection), or equal numbers of heads
 
-    def total(self, student: States, teacher: States, padding: Rows) -> Tensor:
+    def total(self, student: States, teacher: States, padding: RowPadding) -> Tensor:
         """Sum the loss in fp32. In fp16, products of states overflow once they are summed over a row's tokens."""
-        with computing_in(torch.float32, padding.device):
+        with autocast_to(torch.float32, padding.device):
             return self.function(student, teacher, padding)
 
     def count(self, lengths: np.ndarray) -> int:

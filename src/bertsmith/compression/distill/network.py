@@ -7,7 +7,7 @@ from torch import nn
 from torch.func import functional_call
 
 from bertsmith.compression.distill.matches import MATCH_LOSSES, States
-from bertsmith.compression.qat.apply import Rules
+from bertsmith.compression.qat.apply import QatController
 from bertsmith.compression.recipe.schema import Match
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.encoder import Linear
@@ -18,7 +18,7 @@ T = TypeVar("T")
 class StudentWrapper(nn.Module):
     """Wraps a student with its recipe's rules, and with projections of its hidden states to the teacher's width."""
 
-    def __init__(self, network: Classifier, rules: Rules, matches: Sequence[Match], teacher_width: int) -> None:
+    def __init__(self, network: Classifier, rules: QatController, matches: Sequence[Match], teacher_width: int) -> None:
         super().__init__()
         self.encoder, self.pooler, self.head = network.encoder, network.pooler, network.head  # same weight names
         self.pooler_norm = network.pooler_norm

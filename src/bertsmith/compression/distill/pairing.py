@@ -9,7 +9,7 @@ from bertsmith.errors import InputError
 from bertsmith.model.spec import Spec
 
 
-def paired_states(student: Spec, teacher: Spec, kept_layers: Sequence[int] | None) -> list[int]:
+def pair_hidden_states(student: Spec, teacher: Spec, kept_layers: Sequence[int] | None) -> list[int]:
     """Pair each hidden state of the student with one of the teacher: by the kept layers, or at an even stride."""
     if kept_layers is not None:
         return [0, *(layer + 1 for layer in kept_layers)]
@@ -17,7 +17,7 @@ def paired_states(student: Spec, teacher: Spec, kept_layers: Sequence[int] | Non
     return [-(-state * len(teacher.heads) // depth) for state in range(depth + 1)]
 
 
-def matches_for(settings: Distillation, student: Spec, teacher: Spec, pairs: Sequence[int]) -> list[Match]:
+def resolve_matches(settings: Distillation, student: Spec, teacher: Spec, pairs: Sequence[int]) -> list[Match]:
     """Return the recipe's matches, checked against both models, or else the default ones of the mode."""
     if settings.matches is not None:
         for match in settings.matches:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import layer_norm
 
-from bertsmith.compression.distill.matches import MATCH_LOSSES, Rows, States
+from bertsmith.compression.distill.matches import MATCH_LOSSES, RowPadding, States
 from bertsmith.compression.recipe.schema import Layers, Match
-from bertsmith.kernels.precision import computing_in
+from bertsmith.kernels.precision import autocast_to
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.encoder import Attention
 from bertsmith.model.packed import Packed
@@ -41,7 +41,7 @@ def run_layer(network: Classifier, layer: int, hidden: Tensor, batch: Packed, *,
 
 
 @dataclass(frozen=True)
-class Trace:
+class HiddenStates:
     """The hidden states of one forward pass, from the embeddings up."""
 
     network: Classifier
@@ -49,20 +49,20 @@ class Trace:
     hidden: list[Tensor]  # each [tokens, hidden]; a classifier's last may be [rows, hidden]
 
     @classmethod
-    def of(cls, network: Classifier, batch: Packed, *, whole_top: bool = False, depth: int | None = None) -> Self:
-        """Run the first `depth` layers. With `whole_top`, the last layer computes all tokens."""
+    def of(cls, network: Classifier, batch: Packed, *, full_last_layer: bool = False, depth: int | None = None) -> Self:
+        """Run the first `depth` layers. With `full_last_layer`, the last layer computes all tokens."""
         hidden = [network.encoder.embeddings(batch)]
         for layer in range(len(network.spec.heads))[:depth]:
-            hidden.append(run_layer(network, layer, hidden[-1], batch, all_tokens=whole_top))
+            hidden.append(run_layer(network, layer, hidden[-1], batch, all_tokens=full_last_layer))
         return cls(network, batch, hidden)
 
     def logits(self) -> Tensor:
         return self.network.after_layers(self.hidden[-1], self.batch)
 
     def first(self, layer: int) -> Tensor:
-        return self.batch.firsts(self.hidden[layer])
+        return self.batch.first_tokens(self.hidden[layer])
 
-    def read(self, match: Match, layers: Layers, padding: Rows) -> States:
+    def read(self, match: Match, layers: Layers, padding: RowPadding) -> States:
         """Return the states or attention scores of `layers`, as the match's loss takes them."""
         if MATCH_LOSSES[match.loss].reads == "attention":
             return tuple(self._attention_scores(layer, padding) for layer in layer_indices(layers))
@@ -72,14 +72,14 @@ class Trace:
         # A pre-norm residual stream grows with depth, and a few tokens would dominate the loss.
         return tuple(layer_norm(x, x.shape[1:]) if self.network.spec.norm_first else x for x in states)
 
-    def _attention_scores(self, layer: int, padding: Rows) -> Tensor:
+    def _attention_scores(self, layer: int, padding: RowPadding) -> Tensor:
         """Recompute a layer's attention scores, which the fused kernel never stores, without any sliding window."""
         attention = self.network.get_submodule(f"encoder.layers.{layer - 1}.attention")
         assert isinstance(attention, Attention)
-        x, heads = attention.entering(self.hidden[layer - 1]), (attention.units, -1)
+        x, heads = attention.pre_norm(self.hidden[layer - 1]), (attention.units, -1)
         rotated = (
             attention.apply_rotary(each(x).unflatten(1, heads), self.batch) for each in (attention.query, attention.key)
         )
         query, key = (padding.pad(each.flatten(1)).unflatten(2, heads).transpose(1, 2) for each in rotated)
-        with computing_in(torch.float32, x.device):  # before they are scaled, the products can overflow fp16
+        with autocast_to(torch.float32, x.device):  # before they are scaled, the products can overflow fp16
             return query.float() @ key.float().mT * attention.unit_size**-0.5

@@ -9,14 +9,14 @@ from bertsmith.compression.budget import check_length
 from bertsmith.compression.distill.data import DistillationData
 from bertsmith.compression.distill.job import DistillationJob
 from bertsmith.compression.distill.network import StudentWrapper
-from bertsmith.compression.distill.pairing import matches_for
+from bertsmith.compression.distill.pairing import resolve_matches
 from bertsmith.compression.prune.pruner import Pruner
-from bertsmith.compression.qat.apply import Rules
-from bertsmith.compression.qat.schedules import has_rules, last_start
+from bertsmith.compression.qat.apply import QatController
+from bertsmith.compression.qat.schedules import has_rules, last_rule_step
 from bertsmith.compression.recipe.schema import Recipe, Round
 from bertsmith.finetuning.start import default_lr, scale_head, unfreeze, with_dropout
 from bertsmith.kernels.attention import send
-from bertsmith.kernels.precision import reusing_memory
+from bertsmith.kernels.precision import keep_freed_memory
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.io.folder import Model
 from bertsmith.options import CompressOptions
@@ -40,10 +40,10 @@ class RoundResult:
 
 
 @dataclass(frozen=True)
-class Trainer:
+class DistillationTrainer:
     """Trains the rounds. All processes call its methods, but only rank 0 scores and refits with the pruner."""
 
-    course: DistillationData
+    distill_data: DistillationData
     recipe: Recipe
     options: CompressOptions
     out: Path
@@ -54,25 +54,25 @@ class Trainer:
         """Prune `model` to the round's sizes and the hidden `dimensions`, and train it for the round's steps."""
         steps, rules = round.steps or 0, self._round_rules(stage.number)
         check_length(rules, steps)
-        distillation = self._make_job(model, pruner.shaped(round, dimensions), round, rules, first_batch)
-        student, unit = distillation.student, self.course.task_head.unit
+        distillation = self._make_job(model, pruner.slice_to_shape(round, dimensions), round, rules, first_batch)
+        student, unit = distillation.student, self.distill_data.task_head.unit
 
         def prepare() -> None:
-            if self.course.world.first:  # the loop sends its weights to the others
-                if (refitted := pruner.fitted(round, dimensions)) is not pruner.network:
+            if self.distill_data.world.first:  # the loop sends its weights to the others
+                if (refitted := pruner.prune_and_refit(round, dimensions)) is not pruner.network:
                     weights = {name: each for name, each in refitted.state_dict().items() if name != WORDS}
                     student.network.load_state_dict(weights, strict=False)
                     scale_head(student.network, 1 / unit)
-                    student.rules.load_state_dict(Rules(rules, refitted, model.config.family).state_dict())
+                    student.rules.load_state_dict(QatController(rules, refitted, model.config.family).state_dict())
                 student.rules.calibrate(pruner.calibration)
                 if steps:
                     distillation.fit_projections()
 
         # Picking the best of many evaluations would flatter the drop, so without rules there is one, at the end.
         eval_every = self.options.eval_every or (None if has_rules(rules) else steps)
-        job = distillation.job(prepare, last_start(rules) if has_rules(rules) else None)
+        job = distillation.job(prepare, last_rule_step(rules) if has_rules(rules) else None)
         setup = TrainingSetup(
-            job, self._options(steps=steps, eval_every=eval_every), self.course.world, self.options.seed
+            job, self._options(steps=steps, eval_every=eval_every), self.distill_data.world, self.options.seed
         )
         outcome = train(setup, self.out, peak_lr=self._peak_lr(model), stage=stage)
         student.rules.skip_to_end()
@@ -84,18 +84,18 @@ class Trainer:
     def steps_within(self, seconds: float, model: Model, pruner: Pruner, round: Round, number: int) -> int:
         """Estimate how many steps of a round fit into `seconds`, by timing a few."""
         distillation = self._make_job(
-            model, pruner.shaped(round), replace(round, steps=TRIAL_STEPS), self._round_rules(number), 0
+            model, pruner.slice_to_shape(round), replace(round, steps=TRIAL_STEPS), self._round_rules(number), 0
         )
         distillation.student.rules.calibrate(pruner.calibration[:1])
         job = distillation.job(lambda: None, None)
-        setup = TrainingSetup(job, self._options(steps=0), self.course.world, self.options.seed)
+        setup = TrainingSetup(job, self._options(steps=0), self.distill_data.world, self.options.seed)
         job.keep_used_rows()
-        with reusing_memory():
+        with keep_freed_memory():
             per_step = step_seconds(setup, make_plan(setup, 0))
         if not distillation.reads_soft_labels:
             return int(seconds / per_step)
         # The teachers run only until they have seen every row.
-        per_row, rows_left = self.course.soft_labels.seconds_per_row, self.course.soft_labels.rows_left
+        per_row, rows_left = self.distill_data.soft_labels.seconds_per_row, self.distill_data.soft_labels.rows_left
         return int(
             max(seconds / (per_step + per_row * self.options.batch_size), (seconds - per_row * rows_left) / per_step)
         )
@@ -107,7 +107,7 @@ class Trainer:
     def _make_job(
         self, model: Model, pruned: Classifier, round: Round, rules: Recipe, first_batch: int
     ) -> DistillationJob:
-        data, steps = self.course, round.steps or 0
+        data, steps = self.distill_data, round.steps or 0
         # A teacher's states have no dropout, and the few passes of a recovery do not overfit.
         dropout = 0.0 if self.options.dropout is None and data.settings.mode != "none" else self.options.dropout
         network = Classifier(with_dropout(pruned.spec, dropout), pruned.head.out_features).assign(pruned.state_dict())
@@ -119,22 +119,22 @@ class Trainer:
         int8_from = int(INT8_FROM * steps) if round.simulate_int8 else None
         student = StudentWrapper(
             network,
-            Rules(rules, network, model.config.family, int8_from=int8_from, processor=self.options.processor),
-            matches_for(data.settings, network.spec, teacher, data.pairs),
+            QatController(rules, network, model.config.family, int8_from=int8_from, processor=self.options.processor),
+            resolve_matches(data.settings, network.spec, teacher, data.pairs),
             teacher.hidden_size,
         )
         return DistillationJob(student, data, steps, first_batch, self.options.accumulate)
 
     def _options(self, **changes: int | None) -> CompressOptions:
         options = replace(self.options, epochs=None, minutes=None, **changes)  # type: ignore[arg-type]
-        if self.course.settings.mode == "layerwise":  # a decay would starve the top layers, which train last
+        if self.distill_data.settings.mode == "layerwise":  # a decay would starve the top layers, which train last
             return replace(options, schedule="constant", warmup=0)
         return options
 
     def _peak_lr(self, model: Model) -> float:
-        mode, options = self.course.settings.mode, self.options
+        mode, options = self.distill_data.settings.mode, self.options
         lr = default_lr(model.config.spec.hidden_size, options.exchange, random_head=bool(options.student))
         if mode == "layerwise":
             return options.lr or lr * LAYERWISE_LR_FACTOR
-        min_lr = MIN_NOISY_LR if self.course.settings.noise else MIN_DISTILLATION_LR
+        min_lr = MIN_NOISY_LR if self.distill_data.settings.noise else MIN_DISTILLATION_LR
         return options.lr or (lr if mode == "none" else max(lr, min_lr))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from bertsmith.data.batching import affordable, by_length
+from bertsmith.data.batching import by_length, take_within
 from bertsmith.data.tokens import Tokens
 from bertsmith.model.packed import Packed
 
@@ -17,13 +17,13 @@ MIN_ROWS = 200  # a classifier's last layer sees one token of each row, however 
 BATCH_TOKENS = 1024  # a backward pass keeps every layer's activations
 
 
-def divide(texts: Tokens, seed: int, tokens: int = TOKENS) -> tuple[Tokens, Tokens]:
+def split_calibration(texts: Tokens, seed: int, tokens: int = TOKENS) -> tuple[Tokens, Tokens]:
     """Draw random rows to calibrate on, and others on which to compare a candidate with the original."""
     order = np.random.default_rng(seed).permutation(len(texts))
     held_out = len(order) // 4
 
     def sample(rows: np.ndarray, budget: int) -> Tokens:
-        return texts.take(affordable(rows, texts.lengths, budget, least_rows=MIN_ROWS))
+        return texts.take(take_within(rows, texts.lengths, budget, min_rows=MIN_ROWS))
 
     return sample(order[held_out:], tokens), sample(order[: held_out or 1], tokens // 2)
 

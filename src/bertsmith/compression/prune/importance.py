@@ -13,7 +13,7 @@ from bertsmith.compression.prune.calibration import Calibration
 from bertsmith.compression.prune.latency import WIDTH_STEP, LatencyTable
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.packed import Packed
-from bertsmith.options import TaskName
+from bertsmith.registry import TaskName
 from bertsmith.report.terminal import progress
 from bertsmith.tasks.head import head_class
 
@@ -21,7 +21,7 @@ BATCHES_FOR_MEANS = 6
 TEMPERATURE = 4.0
 
 
-def unit_scores(network: Classifier, calibration: Calibration, seed: int) -> list[Tensor]:
+def score_units(network: Classifier, calibration: Calibration, seed: int) -> list[Tensor]:
     """Score each head and neuron. Return one tensor for each sublayer, from the bottom up."""
     sublayers = [sublayer for sublayer, _ in network.encoder.sublayers()]
     means = _mean_activations(network, calibration[:: max(1, len(calibration) // BATCHES_FOR_MEANS)])
@@ -74,7 +74,7 @@ Sizes = tuple[int, ...]  # per sublayer from the bottom up: heads, neurons, head
 TICKS = 2000  # the knapsack's resolution: the unpruned model takes this many
 
 
-def select(scores: Sequence[Tensor], table: LatencyTable, share: float, most_heads: int) -> Sizes:
+def select_sizes(scores: Sequence[Tensor], table: LatencyTable, share: float, max_heads: int) -> Sizes:
     """Choose the sizes that keep the most importance in `share` of the time, and always keep the best head.
 
     A sublayer costs some time by being there at all, so this is a knapsack, and is solved exactly.
@@ -87,7 +87,7 @@ def select(scores: Sequence[Tensor], table: LatencyTable, share: float, most_hea
     best_head = max(with_heads, key=lambda index: float(scores[index].max()), default=None)
     tick, options = table.total(unpruned) / TICKS, []
     for index, score in enumerate(scores):
-        largest, step = (len(score), WIDTH_STEP) if index % 2 else (min(len(score), most_heads), 1)
+        largest, step = (len(score), WIDTH_STEP) if index % 2 else (min(len(score), max_heads), 1)
         sizes = np.union1d(np.arange(int(index == best_head), largest, step), [largest])
         ticks = np.ceil(table.seconds(index, len(scores), sizes) / tick).astype(int)
         kept = np.append(0, score.double().sort(descending=True).values.cumsum(0))[sizes]

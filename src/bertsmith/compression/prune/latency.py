@@ -35,7 +35,7 @@ class LatencyTable:
     @staticmethod
     def measure(spec: Spec, texts: Tokens) -> "LatencyTable":
         """Time each point as a two-layer model with one non-empty sublayer, minus a model with none."""
-        heads, width = max(spec.heads), max(spec.widths)
+        heads, width = max(spec.heads), max(spec.intermediate_sizes)
         grids = [_grid(heads, 1), _grid(width, WIDTH_STEP)] * 2
         shapes = [[units * (at == kind) for at in range(4)] for kind, grid in enumerate(grids) for units in grid]
         sessions = [_session(spec, shape) for shape in [[0] * 4, *shapes]]
@@ -57,7 +57,7 @@ def _session(spec: Spec, sizes: Sequence[int]) -> Session:
     """Build an int8 session for a two-layer model of these sizes, with random weights."""
     last = len(spec.heads) - 1
     spec = spec.of_layers([min(1, last), last])  # where some layers are local, most are, but not the lowest
-    spec = replace(spec, vocab_size=1, heads=tuple(sizes[0::2]), widths=tuple(sizes[1::2]))
+    spec = replace(spec, vocab_size=1, heads=tuple(sizes[0::2]), intermediate_sizes=tuple(sizes[1::2]))
     network, generator = Classifier(spec, 1), torch.Generator().manual_seed(0)
     weights = {name: 0.05 * torch.randn(each.shape, generator=generator) for name, each in network.state_dict().items()}
     return Session(build_graph(network.assign(weights), int8=True))

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from bertsmith.compression.distill.tracing import Trace
+from bertsmith.compression.distill.tracing import HiddenStates
 from bertsmith.compression.prune.calibration import Calibration
 from bertsmith.compression.prune.pruning import fit_residual, refit_output
 from bertsmith.model.classifier import Classifier
@@ -26,15 +26,17 @@ def possible_widths(spec: Spec) -> list[int]:
 
 
 @torch.no_grad()
-def liveliest(network: Classifier, calibration: Calibration, count: int) -> list[int]:
+def highest_variance_dimensions(network: Classifier, calibration: Calibration, count: int) -> list[int]:
     """Return the `count` hidden dimensions with the highest variance, summed over all layers."""
-    traces = [Trace.of(network, batch) for batch in calibration[:: max(1, len(calibration) // BATCHES_FOR_VARIANCES)]]
+    traces = [
+        HiddenStates.of(network, batch) for batch in calibration[:: max(1, len(calibration) // BATCHES_FOR_VARIANCES)]
+    ]
     layers = zip(*(trace.hidden for trace in traces), strict=True)
     variances = torch.stack([torch.cat(states).var(0, correction=0) for states in layers]).sum(0)
     return sorted(variances.argsort(descending=True, stable=True)[:count].tolist())
 
 
-def narrowed(network: Classifier, dimensions: Sequence[int]) -> Classifier:
+def narrow_network(network: Classifier, dimensions: Sequence[int]) -> Classifier:
     """Return a copy of the network with only these hidden dimensions."""
     spec, kept = network.spec, list(dimensions)
     embedding_size = len(kept) if network.encoder.embeddings.widen is None else spec.embedding_size
@@ -72,7 +74,7 @@ def refit_narrowed(narrow: Classifier, wide: Classifier, dimensions: Sequence[in
         _rescale(student.norm, list(map(student.merge, states, activations)), [each[:, kept] for each in targets])
         states[:] = map(student.merge, states, activations)
 
-    states[:], targets[:] = (list(map(wide.answering, each, calibration)) for each in (states, targets))
+    states[:], targets[:] = (list(map(wide.head_inputs, each, calibration)) for each in (states, targets))
     if narrow.pooler is not None and wide.pooler is not None:
         refit_linear(narrow.pooler, wide.pooler, kept)
     states[:], targets[:] = list(map(narrow.pool, states)), list(map(wide.pool, targets))

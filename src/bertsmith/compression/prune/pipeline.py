@@ -11,7 +11,7 @@ from bertsmith.compression.benchmark import Benchmark, BenchmarkData
 from bertsmith.compression.budget import Budget
 from bertsmith.compression.constraint import AccuracyConstraint, max_drop, warn_of_few_rows
 from bertsmith.compression.distill.data import DistillationData, Teacher
-from bertsmith.compression.distill.trainer import Trainer
+from bertsmith.compression.distill.trainer import DistillationTrainer
 from bertsmith.compression.output import MeasuredModel
 from bertsmith.compression.progress import SearchResult
 from bertsmith.compression.prune import calibration
@@ -22,7 +22,7 @@ from bertsmith.compression.setup import CompressionSetup, ModelInputs
 from bertsmith.data.batching import Shuffle
 from bertsmith.data.tokens import Tokens
 from bertsmith.distributed.world import World
-from bertsmith.finetuning.probe import MOST_CLASSES, start_from_probe
+from bertsmith.finetuning.probe import MAX_PROBE_CLASSES, start_from_probe
 from bertsmith.finetuning.start import scale_head, starting_network
 from bertsmith.inference.predictor import run as run_network
 from bertsmith.model.io.folder import Model
@@ -51,7 +51,7 @@ def prune(
     device, student, trains = choose_device(options.device), setup.student, setup.steps != 0
     data = _distillation_data(setup, options, original, run.world, device)
     tokens = calibration.TOKENS_BEFORE_TRAINING if trains else calibration.TOKENS
-    sample, spare = calibration.divide(student.texts.tokens, options.seed, tokens)
+    sample, spare = calibration.split_calibration(student.texts.tokens, options.seed, tokens)
     if once and options.steps is None and not options.epochs:
         budget.limit_steps(SECOND_STAGE_STEPS)
     target = benchmark = None
@@ -61,7 +61,7 @@ def prune(
         # Training sees every row, and another vocabulary gives the two models other tokens.
         unseen = spare if not trains and student.texts is setup.teachers[0].texts else None
         target = _target(setup, options, benchmark, unseen, once)
-    trainer = Trainer(data, setup.recipe, options, run.path)
+    trainer = DistillationTrainer(data, setup.recipe, options, run.path)
     rounds = Rounds(trainer, target, benchmark, budget, calibration.calibration_batches(sample, device), lines)
     kept = rounds.run(_with_head(student, data, options), keeps_first=bool(options.student))
     run.note(distill=data.settings.mode)
@@ -95,7 +95,7 @@ def _distillation_data(
         for each in setup.teachers
     ]
     first = world.broadcast({"logits": torch.from_numpy(original.export.logits)} if original else {})["logits"]
-    others = [run_network(each.network, each.evaluation, spread=world.map) for each in teachers[1:]]
+    others = [run_network(each.network, each.evaluation, batch_map=world.map) for each in teachers[1:]]
     return DistillationData(
         task=student.datasets.task,
         settings=setup.recipe.distillation,
@@ -103,7 +103,7 @@ def _distillation_data(
         labelled=None if student.datasets.training.targets is None else student.datasets.training,
         evaluation=student.datasets.validation,
         teachers=teachers,
-        teachers_logits=np.mean([first.numpy(), *others], axis=0),
+        teacher_logits=np.mean([first.numpy(), *others], axis=0),
         pairs=setup.pairs,
         shuffle=Shuffle(len(student.texts.tokens), options.batch_size, options.seed),
         world=world,
@@ -121,7 +121,7 @@ def _target(
         return Replay(setup.recipe.rounds)
     if options.speedup is not None:
         return ToSpeedup(benchmark, trains, untaught, narrows, options.speedup)
-    if not options.seeks_drop:
+    if not options.targets_max_drop:
         return Replay([Round(simulate_int8=True)])
     warn_of_few_rows(options, len(datasets.validation.tokens))
     original, student = setup.teachers[0].rare, setup.student.rare
@@ -138,7 +138,7 @@ def _with_head(student: ModelInputs, data: DistillationData, options: CompressOp
     if "head.weight" in model.weights:
         return model
     network = starting_network(model, task_head, seed=options.seed).to(choose_device(options.device))
-    if data.labelled and data.evaluation.targets is not None and len(data.task.labels) <= MOST_CLASSES:
+    if data.labelled and data.evaluation.targets is not None and len(data.task.labels) <= MAX_PROBE_CLASSES:
         new_pooler = "pooler.weight" not in model.weights
         start_from_probe(
             network, task_head, data.labelled, data.evaluation, data.world, new_pooler=new_pooler, seed=options.seed

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from bertsmith.compression.prune.calibration import Calibration
-from bertsmith.compression.prune.importance import Sizes, unit_scores
-from bertsmith.compression.prune.narrowing import liveliest, narrowed, refit_narrowed
-from bertsmith.compression.prune.pruning import refit, sliced
+from bertsmith.compression.prune.importance import Sizes, score_units
+from bertsmith.compression.prune.narrowing import highest_variance_dimensions, narrow_network, refit_narrowed
+from bertsmith.compression.prune.pruning import refit, slice_units
 from bertsmith.compression.recipe.schema import Round
 from bertsmith.model.classifier import Classifier
 
@@ -29,37 +29,43 @@ class Pruner:
     @cached_property
     def scores(self) -> list[Tensor]:
         log.info(f"Scoring heads and neurons on {sum(len(batch.ids) for batch in self.calibration):,} tokens")
-        return unit_scores(self.network, self.calibration, self._seed)
+        return score_units(self.network, self.calibration, self._seed)
 
     def dimensions(self, round: Round) -> list[int]:
         """Choose the hidden dimensions that the round keeps."""
         full_width = self.network.spec.hidden_size
         width = round.hidden_size or full_width
-        return list(range(full_width)) if width == full_width else liveliest(self.network, self.calibration, width)
+        return (
+            list(range(full_width))
+            if width == full_width
+            else highest_variance_dimensions(self.network, self.calibration, width)
+        )
 
-    def shaped(self, round: Round, dimensions: Sequence[int] | None = None) -> Classifier:
+    def slice_to_shape(self, round: Round, dimensions: Sequence[int] | None = None) -> Classifier:
         """Slice a copy to the round's shapes, without scoring or refitting: for timing, or to load weights into.
 
-        Given the same `dimensions`, it has the same word embeddings as the result of `fitted`.
+        Given the same `dimensions`, it has the same word embeddings as the result of `prune_and_refit`.
         """
-        smaller = sliced(self.network, list(map(torch.arange, self._sizes(round))))
-        return narrowed(smaller, dimensions or range(round.hidden_size or smaller.spec.hidden_size))
+        smaller = slice_units(self.network, list(map(torch.arange, self._sizes(round))))
+        return narrow_network(smaller, dimensions or range(round.hidden_size or smaller.spec.hidden_size))
 
-    def fitted(self, round: Round, dimensions: Sequence[int]) -> Classifier:
+    def prune_and_refit(self, round: Round, dimensions: Sequence[int]) -> Classifier:
         """Keep each sublayer's best units, and refit. Return the network itself if the round prunes nothing."""
         round, network = replace(round, steps=None), self.network
         if self._latest and self._latest[0] == round:
             return self._latest[1]
         if (sizes := self._sizes(round)) != self._sizes(Round()):
             ranked = (score.argsort(descending=True, stable=True) for score in self.scores)
-            network = sliced(network, [units[:n].sort().values for units, n in zip(ranked, sizes, strict=True)])
+            network = slice_units(network, [units[:n].sort().values for units, n in zip(ranked, sizes, strict=True)])
             refit(network, self.network, self.calibration)
         if len(dimensions) < network.spec.hidden_size:
-            network, wide = narrowed(network, dimensions), network
+            network, wide = narrow_network(network, dimensions), network
             refit_narrowed(network, wide, dimensions, self.calibration)
         self._latest = round, network
         return network
 
     def _sizes(self, round: Round) -> Sizes:
         spec = self.network.spec
-        return tuple(chain.from_iterable(zip(round.heads or spec.heads, round.widths or spec.widths, strict=True)))
+        return tuple(
+            chain.from_iterable(zip(round.heads or spec.heads, round.widths or spec.intermediate_sizes, strict=True))
+        )

@@ -17,10 +17,10 @@ Kept = list[Tensor]  # per sublayer from the bottom up, the indices of its remai
 RIDGE = 0.1
 
 
-def sliced(network: Classifier, kept: Kept) -> Classifier:
+def slice_units(network: Classifier, kept: Kept) -> Classifier:
     """Return a network with only the kept units. It shares the tensors that neither slicing nor `refit` changes."""
     heads, widths = (tuple(map(len, kept[kind::2])) for kind in (0, 1))
-    if (heads, widths) != (network.spec.heads, network.spec.widths):
+    if (heads, widths) != (network.spec.heads, network.spec.intermediate_sizes):
         network = _add_biases(network)
     names = {module: name for name, module in network.named_modules()}
     weights = network.state_dict()
@@ -32,7 +32,9 @@ def sliced(network: Classifier, kept: Kept) -> Classifier:
                     weights[name] = weight[:, columns] if weight.ndim == 2 else weight + 0
                 elif isinstance(linear, nn.Linear):
                     weights[name] = weight[columns]
-    return Classifier(replace(network.spec, heads=heads, widths=widths), network.head.out_features).assign(weights)
+    return Classifier(replace(network.spec, heads=heads, intermediate_sizes=widths), network.head.out_features).assign(
+        weights
+    )
 
 
 def _add_biases(network: Classifier) -> Classifier:
@@ -45,7 +47,7 @@ def _add_biases(network: Classifier) -> Classifier:
     return biased.assign(weights | {name: torch.zeros(shape, device=network.device) for name, shape in missing.items()})
 
 
-def padded(network: Classifier, spec: Spec) -> Classifier:
+def pad_units(network: Classifier, spec: Spec) -> Classifier:
     """Pad a network with all-zero units to the shapes of `spec`. It computes the same function."""
     wide = Classifier(spec, network.head.out_features)
     weights = {name: torch.zeros(weight.shape) for name, weight in wide.state_dict().items()}
@@ -89,7 +91,7 @@ def refit_output(
     for index, batch in enumerate(calibration):
         residual, units = teacher.expand(targets[index], batch, first_only)
         target = residual + teacher.output(units)
-        targets[index] = teacher.leaving(target)
+        targets[index] = teacher.post_norm(target)
         states[index], units = student.expand(states[index], batch, first_only)
         activations.append(units)
         errors.append(target[:, dimensions] - states[index] - student.output(units))

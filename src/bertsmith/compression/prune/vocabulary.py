@@ -22,7 +22,7 @@ POSITIONS = "encoder.embeddings.positions.weight"
 Slot = tuple[Any, str | int]  # a dict or list, and the place in it that holds a token's id
 
 
-def with_vocabulary(model: Model, ids: np.ndarray, size: int) -> Model:
+def prune_vocabulary(model: Model, ids: np.ndarray, size: int) -> Model:
     """Prune the vocabulary to at most `size` tokens. `ids` are the tokens of the training texts, with repeats."""
     full_size = model.config.spec.vocab_size
     if size >= full_size:

@@ -6,9 +6,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from bertsmith.choices import Processor
 from bertsmith.compression.qat.masks import SparsePruner, UnitPruner
-from bertsmith.compression.qat.quantizers import Quantizer, RunningRange, advance
-from bertsmith.compression.qat.schedules import last_start
+from bertsmith.compression.qat.quantizers import RunningRange, WeightQuantizer, update_ranges
+from bertsmith.compression.qat.schedules import last_rule_step
 from bertsmith.compression.qat.targets import Targets
 from bertsmith.compression.recipe.schema import Recipe
 from bertsmith.distributed.world import ALONE, World
@@ -19,11 +20,10 @@ from bertsmith.model.io.families import Family
 from bertsmith.model.io.folder import Model
 from bertsmith.model.packed import Packed
 from bertsmith.model.rounding import Rounding, linears
-from bertsmith.onnx_export.int8 import in_int8, largest_integers, rounded_rows, token_ranges
-from bertsmith.options import Processor
+from bertsmith.onnx_export.int8 import fake_quantize_rows, int8_quantizers, largest_integers, token_ranges
 
 
-class Rules(nn.Module):
+class QatController(nn.Module):
     """Runs quantization-aware training and gradual pruning on one network.
 
     The network keeps its float weights, and `weights` returns what replaces them in a forward pass. A matrix is
@@ -43,12 +43,12 @@ class Rules(nn.Module):
         super().__init__()
         self._network_ref = (network,)  # in a tuple, where nn.Module does not look for weights
         self._linears = linears(network)
-        self._final_step, self._int8_from = last_start(recipe), int8_from
+        self._final_step, self._int8_from = last_rule_step(recipe), int8_from
         self._int8_inputs, self._int8_weights = token_ranges(network), largest_integers(network, processor)
 
         targets = Targets(recipe, network.spec, network.head.out_features, family)
         self._quantizers = {
-            f"{module.name}.weight": Quantizer(rule, by_row=not module.is_linear)
+            f"{module.name}.weight": WeightQuantizer(rule, by_row=not module.is_linear)
             for module, rule in targets.weights.items()
         }
         self._sparse = {
@@ -106,14 +106,14 @@ class Rules(nn.Module):
         if self._simulates_int8:
             for name, largest in self._int8_weights.items():
                 if not (name in self._quantizers and self._quantizers[name].is_coarse(step)):
-                    changed[name] = rounded_rows(current(name), largest)
+                    changed[name] = fake_quantize_rows(current(name), largest)
         return changed
 
     def before_update(self, world: World) -> None:
         """Update the pruning scores and activation ranges. Every process calls it after a step's backward passes."""
         for pruner in (*self._sparse.values(), *self._units):
             pruner.before_update(self._network.get_parameter(pruner.scored_weight), self._step, world)
-        advance(list(self._ranges.values()), world)
+        update_ranges(list(self._ranges.values()), world)
 
     @torch.no_grad()
     def calibrate(self, batches: Sequence[Packed]) -> None:
@@ -129,7 +129,7 @@ class Rules(nn.Module):
         weights = self.weights()
         for batch in batches:
             torch.func.functional_call(self._network, weights, batch)
-        advance(list(self._ranges.values()), ALONE)
+        update_ranges(list(self._ranges.values()), ALONE)
         self._network.train(network_training)
         self.train(training).at(step)
 
@@ -141,13 +141,15 @@ class Rules(nn.Module):
         for name, weight in self._network.state_dict().items():
             if packed := self._compact(name, weight, slices.get(name)):
                 compact[name] = packed
-            weights[name] = packed.expanded() if packed else _slice(weight, slices.get(name)).cpu()
+            weights[name] = packed.expand() if packed else _slice(weight, slices.get(name)).cpu()
         for linear in self._linears.values():
             linear.fake_quantizers = ()
 
         spec = model.config.spec
         columns = [weights[name].shape[1] for name in weights if name.endswith(".output.weight")]
-        spec = replace(spec, heads=tuple(n // spec.head_size for n in columns[0::2]), widths=tuple(columns[1::2]))
+        spec = replace(
+            spec, heads=tuple(n // spec.head_size for n in columns[0::2]), intermediate_sizes=tuple(columns[1::2])
+        )
         rounding = {name: each for name in self._activations if (each := self._final_rounding(name))}
         config = replace(model.config, spec=spec, rounding=rounding)
         return replace(model, config=config, weights=weights, compact=compact)
@@ -158,7 +160,7 @@ class Rules(nn.Module):
         if rule and self._step >= rule.start:
             fake_quantizers = (running.fake_quantize if running else Rounding(rule.bits, rule.symmetric),)
         if self._simulates_int8 and name in self._int8_inputs:
-            fake_quantizers, span = in_int8(fake_quantizers, self._int8_inputs[name])
+            fake_quantizers, span = int8_quantizers(fake_quantizers, self._int8_inputs[name])
             fake_quantizers = (*fake_quantizers, span)
         # A range is observed from step 0, so that it is ready when its rule starts.
         return (running.observe, *fake_quantizers) if running else fake_quantizers

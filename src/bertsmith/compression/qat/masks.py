@@ -44,7 +44,7 @@ class GradualPruner(nn.Module):
         raise NotImplementedError
 
     def _top_mask(self, scores: Tensor, share: float) -> Tensor:
-        return best(scores, share)
+        return top_mask(scores, share)
 
     def keep_mask(self, step: int) -> Tensor:
         """Return 1 for each kept score and 0 for the others, with a straight-through gradient."""
@@ -89,12 +89,12 @@ class SparsePruner(GradualPruner):
 
     def _top_mask(self, scores: Tensor, share: float) -> Tensor:
         if self._n_of_m is None:
-            return best(scores, share)
+            return top_mask(scores, share)
         n, m = self._n_of_m
         groups = _blocks(scores, 1, m, padding=-torch.inf)
         strongest = groups.argsort(dim=3, descending=True, stable=True)[..., : m - n]
         scores = groups.scatter(3, strongest, torch.inf).flatten(1)[:, : scores.shape[1]]
-        return best(scores, share) | scores.isposinf()
+        return top_mask(scores, share) | scores.isposinf()
 
 
 class UnitPruner(GradualPruner):
@@ -134,7 +134,7 @@ def block_sizes(rule: SparsePruning) -> tuple[int, int]:
     return int(n), int(m)
 
 
-def best(scores: Tensor, share: float) -> Tensor:
+def top_mask(scores: Tensor, share: float) -> Tensor:
     """Return a mask of the highest `share` of the scores, rounded up. Of equal scores, the first are kept."""
     flat = scores.detach().flatten()
     pruned = len(flat) - max(1, ceil_robust(share * len(flat)))

@@ -31,7 +31,7 @@ def quantize(groups: Tensor, bits: int, *, symmetric: bool = True, stochastic: b
 
 
 @dataclass(frozen=True)
-class Quantizer:
+class WeightQuantizer:
     """Fake-quantizes one weight matrix on its rule's schedule, with a straight-through gradient."""
 
     rule: WeightQuantization
@@ -100,7 +100,7 @@ class RunningRange(nn.Module):
         return Rounding(self.rule.bits, self.rule.symmetric, (-below, above)) if below or above else None
 
 
-def advance(ranges: Sequence[RunningRange], world: World) -> None:
+def update_ranges(ranges: Sequence[RunningRange], world: World) -> None:
     """Move each range towards the extremes that any process observed."""
     if not ranges:
         return

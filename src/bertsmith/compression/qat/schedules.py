@@ -9,7 +9,7 @@ def has_rules(recipe: Recipe) -> bool:
     return bool(_rules(recipe))
 
 
-def last_start(recipe: Recipe) -> int:
+def last_rule_step(recipe: Recipe) -> int:
     """Return the first step, from 0, at which every rule is in its final form."""
     return max(map(final_step, _rules(recipe)), default=0)
 

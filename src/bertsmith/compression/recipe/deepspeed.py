@@ -8,7 +8,7 @@ from typing import Any
 
 from bertsmith.compression.recipe import deepspeed_schema as ds
 from bertsmith.compression.recipe.fields import (
-    Fault,
+    FieldError,
     KeyPath,
     check_at_least,
     check_block,
@@ -28,7 +28,7 @@ from bertsmith.compression.recipe.schema import (
     UnitPruning,
     WeightQuantization,
 )
-from bertsmith.inference.config_file import normal
+from bertsmith.inference.config_file import normalize_key
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ BLOCKS: dict[str, Any] = {field.name: field.type for field in fields(ds.Compress
 
 def is_deepspeed(content: dict[str, Any]) -> bool:
     """Whether a config is DeepSpeed's. Keys such as fp16 are no proof: people also try them in recipes."""
-    return any(normal(key) in (SECTION, "train_batch_size", "zero_optimization") for key in content)
+    return any(normalize_key(key) in (SECTION, "train_batch_size", "zero_optimization") for key in content)
 
 
 def from_deepspeed(content: dict[str, Any], path: Path) -> Recipe:
@@ -57,14 +57,14 @@ def from_deepspeed(content: dict[str, Any], path: Path) -> Recipe:
         if not _is_enabled(written, place):
             continue
         if name == "channel_pruning":
-            raise Fault(place, "is for convolutions, and these models have none. Disable it, or use row_pruning.")
+            raise FieldError(place, "is for convolutions, and these models have none. Disable it, or use row_pruning.")
         block = validate_as(BLOCKS[name], written, place)
         if name == "layer_reduction":
             recipe["layers"] = _layers(block, place)
             continue
         recipe[name] = tuple(TRANSLATORS[name](block, place))
         if not recipe[name]:
-            raise Fault(place, f"is enabled, but has no {GROUPS}. Add a group that names modules, or disable it.")
+            raise FieldError(place, f"is enabled, but has no {GROUPS}. Add a group that names modules, or disable it.")
         if isinstance(block, ds.SparsePruning) and block.shared_parameters.method != "snip_momentum":
             ignored += [
                 (*place, SHARED, key) for key in normalize_keys(normalize_keys(written)[SHARED]) if key in SNIP_KEYS
@@ -77,15 +77,17 @@ def from_deepspeed(content: dict[str, Any], path: Path) -> Recipe:
 
 def _split(content: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """Split a config into the compression section and the engine's keys around it."""
-    sections = [key for key in content if normal(key) == SECTION]
+    sections = [key for key in content if normalize_key(key) == SECTION]
     if len(sections) != 1:
-        raise Fault((), f"looks like a DeepSpeed config, which needs one {SECTION}. It has {len(sections)}.")
+        raise FieldError((), f"looks like a DeepSpeed config, which needs one {SECTION}. It has {len(sections)}.")
     for key in content:
         # As ignored engine keys, these would leave the user thinking that they had acted.
-        if normal(key) in BLOCKS:
-            raise Fault((key,), f"is outside {SECTION}. Move it in there.")
-        if normal(key) in {field.name for field in fields(Recipe)}:
-            raise Fault((key,), "is a key of bertsmith's recipes, but this is a DeepSpeed config. Use flags instead.")
+        if normalize_key(key) in BLOCKS:
+            raise FieldError((key,), f"is outside {SECTION}. Move it in there.")
+        if normalize_key(key) in {field.name for field in fields(Recipe)}:
+            raise FieldError(
+                (key,), "is a key of bertsmith's recipes, but this is a DeepSpeed config. Use flags instead."
+            )
     return content[sections[0]], {key: value for key, value in content.items() if key not in sections}
 
 
@@ -118,7 +120,9 @@ def _batches(engine: ds.Engine) -> tuple[int | str, int]:
         return micro * steps, steps
     if total % (micro * steps):  # the quotient is the number of GPUs
         product = "train_micro_batch_size_per_gpu times gradient_accumulation_steps"
-        raise Fault(("train_batch_size",), f"is {total}, but it should be a multiple of {product}, {micro * steps}.")
+        raise FieldError(
+            ("train_batch_size",), f"is {total}, but it should be a multiple of {product}, {micro * steps}."
+        )
     return total, total // micro if engine.gradient_accumulation_steps == "auto" else steps
 
 
@@ -126,7 +130,7 @@ def _precision(engine: ds.Engine) -> str:
     switches = [("fp16", engine.fp16.enabled), ("bf16", engine.bf16.enabled), ("bf16", engine.bfloat16.enabled)]
     chosen = {name for name, enabled in switches if enabled is True}
     if len(chosen) > 1:
-        raise Fault(("fp16", "enabled"), "is true, and so is that of bf16. Enable one of them.")
+        raise FieldError(("fp16", "enabled"), "is true, and so is that of bf16. Enable one of them.")
     if chosen:
         return chosen.pop()
     return "fp32" if {enabled for _, enabled in switches} - {None} == {False} else "auto"
@@ -135,7 +139,7 @@ def _precision(engine: ds.Engine) -> str:
 def _layers(block: ds.LayerReduction, place: KeyPath) -> tuple[int, ...]:
     if block.keep_number_layer not in (None, len(block.teacher_layer)):
         problem = f"is {block.keep_number_layer}, but teacher_layer names {len(block.teacher_layer)}"
-        raise Fault((*place, "keep_number_layer"), f"{problem}. Make them agree.")
+        raise FieldError((*place, "keep_number_layer"), f"{problem}. Make them agree.")
     return block.teacher_layer
 
 
@@ -150,7 +154,7 @@ def _weight_rules(block: ds.WeightQuantization, place: KeyPath) -> Iterator[Weig
     gradual = not shared.quantize_weight_in_forward
     if gradual and mixing.enabled and not mixing.quantize_change_ratio:
         ratio = (*place, SHARED, "fp16_mixed_quantize", "quantize_change_ratio")
-        raise Fault(ratio, "is 0, so the weights would stay in float for ever. Raise it; 0.001 is usual.")
+        raise FieldError(ratio, "is 0, so the weights would stay in float for ever. Raise it; 0.001 is usual.")
     for name, group in block.different_groups.items():
         here, params = (*place, GROUPS, name), group.params
         if gradual:
@@ -201,7 +205,7 @@ def _sparse_rules(block: ds.SparsePruning, place: KeyPath) -> Iterator[SparsePru
         here, keep = (*place, GROUPS, name), group.params.dense_ratio
         if snip and shared.dense_ratio not in (None, keep):
             problem = f"is {keep}, but that of {SHARED} is {shared.dense_ratio}"
-            raise Fault((*here, "params", "dense_ratio"), f"{problem}. Remove the group, or the shared ratio.")
+            raise FieldError((*here, "params", "dense_ratio"), f"{problem}. Remove the group, or the shared ratio.")
         yield SparsePruning(modules=_patterns(group.modules, (*here, "modules")), keep=keep, **common)
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar, dataclass_transform
 
 from pydantic import BeforeValidator, ConfigDict, TypeAdapter, ValidationError, field_validator, model_validator
 
-from bertsmith.inference.config_file import normal, suggestion
+from bertsmith.inference.config_file import normalize_key, suggest_name
 
 T = TypeVar("T")
 KeyPath = tuple[str | int, ...]  # keys and positions, from the top of the file
@@ -16,7 +16,7 @@ KeyPath = tuple[str | int, ...]  # keys and positions, from the top of the file
 Several = Annotated[tuple[T, ...], BeforeValidator(lambda value: value if isinstance(value, list) else [value])]
 
 UNKNOWN_KEY, NO_MAPPING = "unexpected_keyword_argument", "dataclass_type"
-KEY_ERRORS = (UNKNOWN_KEY, NO_MAPPING, "dict_type", "string_unicode", "value_error")  # the last is a `Fault`
+KEY_ERRORS = (UNKNOWN_KEY, NO_MAPPING, "dict_type", "string_unicode", "value_error")  # the last is a `FieldError`
 EXPECTED = {
     NO_MAPPING: "it must map keys to values",
     "dict_type": "it must map keys to values",
@@ -27,7 +27,7 @@ EXPECTED = {
 }
 
 
-class Fault(ValueError):
+class FieldError(ValueError):
     """An invalid field. `problem` continues a sentence that starts with the field's name."""
 
     def __init__(self, place: KeyPath, problem: str) -> None:
@@ -45,7 +45,7 @@ class Block:
         dataclass(frozen=True, kw_only=True)(cls)
 
     def check(self) -> None:
-        """Raise a `Fault` if the values do not fit together."""
+        """Raise a `FieldError` if the values do not fit together."""
 
     @model_validator(mode="after")
     def _run_check(self) -> Any:
@@ -69,16 +69,16 @@ class Block:
         except ValidationError as error:
             if not isinstance(value, str) or error.errors()[0]["type"] != "literal_error":
                 raise
-        return validate(normal(value))
+        return validate(normalize_key(value))
 
 
 def normalize_keys(written: dict[str, Any]) -> dict[str, Any]:
     """Normalize the spelling of a mapping's keys, and refuse two spellings of one key."""
     spelled: dict[str, Any] = {}
     for key, value in written.items():
-        if normal(key) in spelled:
-            raise Fault((key,), "is given twice, in two spellings. Keep one.")
-        spelled[normal(key)] = value
+        if normalize_key(key) in spelled:
+            raise FieldError((key,), "is given twice, in two spellings. Keep one.")
+        spelled[normalize_key(key)] = value
     return spelled
 
 
@@ -107,7 +107,7 @@ def check_keys(kind: type[Block], value: Any, place: KeyPath) -> None:
             raise _explain(fatal, place) from None
 
 
-def _explain(errors: Sequence[Any], place: KeyPath) -> Fault:
+def _explain(errors: Sequence[Any], place: KeyPath) -> FieldError:
     """Choose the most telling of pydantic's errors, and word it for the user."""
 
     def rank(error: Any) -> tuple[bool, bool]:
@@ -116,15 +116,15 @@ def _explain(errors: Sequence[Any], place: KeyPath) -> Fault:
 
     error = min(errors, key=rank)
     place, actual = (*place, *error["loc"]), error["input"]
-    if isinstance(cause := error.get("ctx", {}).get("error"), Fault):
-        return Fault((*place, *cause.place), cause.problem)
+    if isinstance(cause := error.get("ctx", {}).get("error"), FieldError):
+        return FieldError((*place, *cause.place), cause.problem)
     if error["type"] == UNKNOWN_KEY:
-        similar = suggestion(str(place[-1]), actual)
-        return Fault(place, f"is not a known key.{similar} The keys there are {', '.join(actual)}.")
+        similar = suggest_name(str(place[-1]), actual)
+        return FieldError(place, f"is not a known key.{similar} The keys there are {', '.join(actual)}.")
     if error["type"] == "missing":
-        return Fault(place, "is missing. Add it.")
+        return FieldError(place, "is missing. Add it.")
     expected = EXPECTED.get(error["type"], error["msg"].replace("Input", "it").partition(", unable")[0])
-    return Fault(place, f"is {str(actual) or 'empty':.60}, but {expected}.")
+    return FieldError(place, f"is {str(actual) or 'empty':.60}, but {expected}.")
 
 
 def format_path(place: KeyPath, value: Any) -> str:
@@ -135,7 +135,7 @@ def format_path(place: KeyPath, value: Any) -> str:
             if isinstance(value, list):  # or else `Several` has added the list
                 name, value = f"{name}[{part}]", value[part] if part < len(value) else {}
         elif isinstance(value, dict) and (part in value or part.isidentifier()):  # or else it labels a union's member
-            key = part if part in value else next((key for key in value if normal(key) == part), part)
+            key = part if part in value else next((key for key in value if normalize_key(key) == part), part)
             name, value = f"{name}.{key:.60}", value.get(key, {})
     return name.removeprefix(".")
 
@@ -146,15 +146,15 @@ def check_patterns(patterns: Sequence[str], place: KeyPath) -> None:
             re.compile(pattern)
         except (re.error, OverflowError, RecursionError) as error:
             remedy = "Write .* for any text, and a backslash before a sign that stands for itself."
-            raise Fault(place, f"has {pattern:.60}, which is no regular expression ({error}). {remedy}") from None
+            raise FieldError(place, f"has {pattern:.60}, which is no regular expression ({error}). {remedy}") from None
 
 
 def check_block(block: str, place: KeyPath) -> None:
     n, colon, m = block.partition(":")
     if colon and int(n) >= int(m):
-        raise Fault(place, f"is {block}, but N:M needs an N under M, such as 2:4.")
+        raise FieldError(place, f"is {block}, but N:M needs an N under M, such as 2:4.")
 
 
 def check_at_least(value: int | None, minimum: int, minimum_name: str, place: KeyPath) -> None:
     if value is not None and value < minimum:
-        raise Fault(place, f"is {value}, but it should be at least {minimum_name}, which is {minimum}.")
+        raise FieldError(place, f"is {value}, but it should be at least {minimum_name}, which is {minimum}.")

@@ -8,10 +8,10 @@ import yaml
 from pydantic import TypeAdapter
 
 from bertsmith.compression.recipe.deepspeed import from_deepspeed, is_deepspeed
-from bertsmith.compression.recipe.fields import Block, Fault, format_path, validate_as
+from bertsmith.compression.recipe.fields import Block, FieldError, format_path, validate_as
 from bertsmith.compression.recipe.schema import Recipe
 from bertsmith.errors import InputError
-from bertsmith.inference.config_file import normal, read_config_file
+from bertsmith.inference.config_file import normalize_key, read_config_file
 from bertsmith.inference.files import atomic
 from bertsmith.options import Options, SplitOptions, TrainingOptions
 
@@ -35,7 +35,7 @@ def read_recipe(path: Path) -> Recipe:
             return from_deepspeed(content, path)
         recipe = validate_as(Recipe, content)
         return replace(recipe, training=_validate_training(recipe.training))
-    except Fault as error:
+    except FieldError as error:
         place = f": {format_path(error.place, content)}" if error.place else ""
         raise InputError(f"{subject}{place} {error.problem}") from None
 
@@ -50,8 +50,10 @@ def write_recipe(path: Path, recipe: Recipe, remark: str = "") -> None:
 def _validate_training(written: dict[str, Any]) -> dict[str, Any]:
     """Validate the `training` block, and return the options that it sets."""
     options = validate_as(_Training, written, ("training",))
-    given = {name: getattr(options, name) for name in map(normal, written)}
-    for group in Options.rivals:
-        if len(rivals := [name for name in group if name in given]) > 1:
-            raise Fault(("training",), f"has {' and '.join(rivals)}, which exclude each other. Give one of them.")
+    given = {name: getattr(options, name) for name in map(normalize_key, written)}
+    for group in Options.exclusive:
+        if len(exclusive := [name for name in group if name in given]) > 1:
+            raise FieldError(
+                ("training",), f"has {' and '.join(exclusive)}, which exclude each other. Give one of them."
+            )
     return given

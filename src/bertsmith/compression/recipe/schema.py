@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from bertsmith.compression.recipe.fields import Block, Fault, Several, check_at_least, check_block, check_patterns
-from bertsmith.options import Distill
+from bertsmith.choices import Distill
+from bertsmith.compression.recipe.fields import Block, FieldError, Several, check_at_least, check_block, check_patterns
 
 Count = Annotated[int, Field(ge=0)]
 Positive = Annotated[int, Field(ge=1)]
@@ -36,11 +36,11 @@ class Match(Block):
         of_attention = self.loss.startswith("attention")
         for side, layers in (("teacher", self.teacher), ("student", self.student)):
             if isinstance(layers, tuple) and self.loss not in ("fsp", "nst"):
-                raise Fault((side,), f"is a pair, which only fsp and nst take. Give {self.loss} one layer.")
+                raise FieldError((side,), f"is a pair, which only fsp and nst take. Give {self.loss} one layer.")
             if of_attention and layers == 0:
-                raise Fault((side,), "is 0, the embedding, which has no attention. Count the layers from 1.")
+                raise FieldError((side,), "is 0, the embedding, which has no attention. Count the layers from 1.")
         if of_attention and self.first_only:
-            raise Fault(("first_only",), f"is for hidden states, and not for {self.loss}. Remove it.")
+            raise FieldError(("first_only",), f"is for hidden states, and not for {self.loss}. Remove it.")
 
 
 class Distillation(Block):
@@ -65,7 +65,7 @@ class Round(Block):
     def check(self) -> None:
         if self.heads is not None and self.widths is not None and len(self.heads) != len(self.widths):
             found = f"has heads for {len(self.heads)} layers and widths for {len(self.widths)}"
-            raise Fault((), f"{found}. Give both for every layer.")
+            raise FieldError((), f"{found}. Give both for every layer.")
 
 
 class Rule(Block):
@@ -90,7 +90,7 @@ class WeightQuantization(Rule):
         super().check()
         check_at_least(self.start_bits, self.bits, "bits", ("start_bits",))
         if self.period and self.start_bits is None:
-            raise Fault(("period",), "does nothing without start_bits. Add those, or remove it.")
+            raise FieldError(("period",), "does nothing without start_bits. Add those, or remove it.")
 
 
 class ActivationQuantization(Rule):

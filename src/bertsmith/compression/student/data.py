@@ -14,9 +14,9 @@ import numpy as np
 
 from bertsmith.compression.setup import ModelInputs
 from bertsmith.compression.student.vectors import NEIGHBOURS, TokenVectorSource
-from bertsmith.data.batching import affordable
-from bertsmith.data.tokens import Tokens, counting
-from bertsmith.inference.predictor import Runnable, run, spreading
+from bertsmith.data.batching import take_within
+from bertsmith.data.tokens import Tokens, concat_aranges
+from bertsmith.inference.predictor import Runnable, make_batch_map, run
 from bertsmith.report.terminal import progress
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ class StudentData:
         """Choose the real rows that the teacher labels, within `tokens`. Those without a label go first."""
         order = np.random.default_rng(self._seed).permutation(len(self.real))
         order = order[np.argsort(order < (len(self.labelled.tokens) if self.labelled else 0), kind="stable")]
-        return np.sort(affordable(order, self.real.lengths, tokens, least_rows=1))
+        return np.sort(take_within(order, self.real.lengths, tokens, min_rows=1))
 
     def real_logits(self, tokens: int) -> np.ndarray:
         """Return the teachers' mean logits on `taught_rows(tokens)`."""
@@ -55,7 +55,7 @@ class StudentData:
             parts = np.array_split(rows, min(len(rows), math.ceil(self.real.lengths[rows].sum() / BLOCK_TOKENS)))
             logits = np.concatenate(self._label("rows of the text", [self.real.take(part) for part in parts]))
             # Tokenizers differ in their tokens and windows, but give a text the same answers in the same order.
-            answers = self.real.answers_of(rows)
+            answers = self.real.answer_indices(rows)
             others = [run(each.model.classifier(), each.texts.tokens)[answers] for each in self._teachers[1:]]
             self._real_logits[tokens] = np.mean([logits, *others], axis=0)
         return self._real_logits[tokens]
@@ -81,7 +81,7 @@ class StudentData:
     def _label(self, what: str, blocks: Sequence[Tokens]) -> list[np.ndarray]:
         log.info(f"The teacher labels {sum(map(len, blocks)):,} {what}")
         logits = []
-        with spreading(self._labeller) as batch_map, progress("Labelling", len(blocks)) as show:
+        with make_batch_map(self._labeller) as batch_map, progress("Labelling", len(blocks)) as show:
             for block in blocks:
                 logits.append(run(self._labeller, block, np.asarray, batch_map))
                 show(len(logits), "")
@@ -118,14 +118,14 @@ def edit_rows(real: Tokens, neighbours: np.ndarray, budget: int, rng: np.random.
     most = np.minimum(rng.integers(SHORTEST_EXCERPT, LONGEST_EXCERPT + 1, count), lengths.max())
     sizes = np.minimum(joined, np.where(joined > LONGEST_EXCERPT, most, lengths.max()))
     row = np.repeat(np.arange(count), sizes)
-    at = counting(sizes) + rng.integers(joined - sizes + 1)[row]  # [tokens], within the joined row
+    at = concat_aranges(sizes) + rng.integers(joined - sizes + 1)[row]  # [tokens], within the joined row
     sources = np.where(at < head[row], starts[first][row] + at, (starts[second] + skipped - head)[row] + at)
     ids = real.ids[sources]
     ids = np.where(rng.random(len(ids)) < SWAPPED_SHARE, neighbours[ids, rng.integers(NEIGHBOURS, size=len(ids))], ids)
 
     framed = sizes + len(opening) + len(closing)
     edited = Tokens(np.zeros(framed.sum(), np.int32), np.zeros(framed.sum(), np.int8), framed)
-    places = edited.starts[row] + len(opening) + counting(sizes)
+    places = edited.starts[row] + len(opening) + concat_aranges(sizes)
     edited.ids[places] = ids
     edited.ids[edited.starts[:, None] + np.arange(len(opening))] = opening
     edited.ids[(edited.starts + framed)[:, None] + np.arange(-len(closing), 0)] = closing

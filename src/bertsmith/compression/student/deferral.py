@@ -85,7 +85,7 @@ class Deferral:
         return float(lengths[self.deferred_rows(share)].sum() / lengths.sum())
 
     def cascade_logits(self, share: float, encoder_logits: np.ndarray) -> np.ndarray:
-        logits, answers = self.logits.copy(), self.data.tokens.answers_of(self.deferred_rows(share))
+        logits, answers = self.logits.copy(), self.data.tokens.answer_indices(self.deferred_rows(share))
         logits[answers] = encoder_logits[answers]
         return logits
 

@@ -14,7 +14,7 @@ from torch.nn.functional import cross_entropy
 from bertsmith.compression.recipe.schema import StudentRecipe
 from bertsmith.compression.student.data import StudentData
 from bertsmith.compression.student.vectors import ProjectedVectors
-from bertsmith.data.batching import Shuffle, affordable
+from bertsmith.data.batching import Shuffle, take_within
 from bertsmith.data.tokens import Tokens
 from bertsmith.distributed.world import ALONE
 from bertsmith.inference.manifest import StudentSpec
@@ -80,7 +80,7 @@ def train_student(
     for weight in student.cpu().head.parameters():
         weight.detach().mul_(task_head.unit)
     order = np.random.default_rng(options.seed).permutation(len(data.real))
-    quantize_student(student, data.real.take(affordable(order, data.real.lengths, CALIBRATION_TOKENS, least_rows=1)))
+    quantize_student(student, data.real.take(take_within(order, data.real.lengths, CALIBRATION_TOKENS, min_rows=1)))
     return student, state
 
 
@@ -98,7 +98,7 @@ def _new_student(teacher: Classifier, data: StudentData, recipe: StudentRecipe, 
 def _drop_tokens(tokens: Tokens, share: float, rng: np.random.Generator) -> Tokens:
     kept = rng.random(len(tokens.ids)) >= share
     kept[tokens.starts] = True  # so that no row is empty
-    return Tokens(tokens.ids[kept], tokens.segments[kept], np.add.reduceat(kept, tokens.starts, dtype=np.int64))
+    return Tokens(tokens.ids[kept], tokens.token_type_ids[kept], np.add.reduceat(kept, tokens.starts, dtype=np.int64))
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ class StudentJob:
         # A row with neither a label nor the teacher's logits has nothing to teach.
         self._real = np.union1d(self._taught, np.arange(len(data.labelled.tokens) if data.labelled else 0))
         # [answers of the real rows]: the place of each among the teacher's logits, or -1
-        self._place_of_answer, taught = np.full(data.real.answers.sum(), -1), data.real.answers_of(self._taught)
+        self._place_of_answer, taught = np.full(data.real.answers.sum(), -1), data.real.answer_indices(self._taught)
         self._place_of_answer[taught] = np.arange(len(taught))
         self._real_order = Shuffle(len(self._real), real_rows_per_step(data.real), seed)
         self._edited_order = Shuffle(len(self._edited), EDITED_ROWS, seed + 1)
@@ -177,8 +177,8 @@ class StudentJob:
             outputs = outputs[send(np.flatnonzero(tokens.word_starts), device)]
 
         of_real, of_edited = self._teacher_logits
-        places = self._place_of_answer[data.real.answers_of(batch.real)]
-        teacher = np.concatenate([of_real[places[places >= 0]], of_edited[self._edited.answers_of(batch.edited)]])
+        places = self._place_of_answer[data.real.answer_indices(batch.real)]
+        teacher = np.concatenate([of_real[places[places >= 0]], of_edited[self._edited.answer_indices(batch.edited)]])
         taught = outputs[send(np.delete(np.arange(len(outputs)), np.flatnonzero(places < 0)), device)]
         soft = task_head.student_loss(
             taught, send(teacher / np.float32(task_head.unit), device), self._recipe.temperature

@@ -263,7 +263,7 @@ class StudentSearch:
     def _save(self) -> None:
         plan = self._plan
         plan.seconds = self._budget.elapsed
-        self._checkpoints.save(len(plan.students) + bool(plan.pruning), {"plan": plan}, differing=set())  # type: ignore[dict-item]
+        self._checkpoints.save(len(plan.students) + bool(plan.pruning), {"plan": plan}, per_rank=set())  # type: ignore[dict-item]
 
     def _families(self) -> Iterator[list[_Choice]]:
         """Yield lists of choices that differ only in the deferred share, from the fastest to the most accurate."""

@@ -8,10 +8,10 @@ from itertools import chain, groupby
 
 from bertsmith.data.formats.delimited import parse
 from bertsmith.data.formats.files import Line, Row
-from bertsmith.data.formats.header import MAX_TITLE_LINES, fold, shown
-from bertsmith.data.formats.table import Listed, Request, Table, positions
+from bertsmith.data.formats.header import MAX_TITLE_LINES, fold, quote_names
+from bertsmith.data.formats.table import ListCell, Request, Table, positions
 from bertsmith.errors import InputError
-from bertsmith.options import listed
+from bertsmith.flags import as_list
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ def read_conll(lines: Iterator[Line], request: Request) -> Table:
     names = positions(dialect.width)
     names[dialect.tags] = "tags"
     names[dialect.tokens] = "tokens"
-    requested = {fold(str(name)) for name in (*listed(request.options.text), request.options.label) if name}
+    requested = {fold(str(name)) for name in (*as_list(request.options.text), request.options.label) if name}
     for index, name in enumerate(dialect.header):
         if fold(name) in requested:
             names[index] = name
@@ -87,11 +87,11 @@ def _sentence_row(rows: list[Row], dialect: "_Dialect", source: str) -> Row:
         if len(cells) != dialect.width:
             raise InputError(
                 f"{source}, line {number}: expected {dialect.width} column{'s' * (dialect.width > 1)} like the other "
-                f"lines, found {len(cells)} ({shown(cells, 5)}). Give each token a line of its own "
+                f"lines, found {len(cells)} ({quote_names(cells, 5)}). Give each token a line of its own "
                 "with every column, separated by "
                 f"{'tabs' if dialect.tabs else 'spaces (or by tabs throughout, if tokens hold spaces)'}."
             )
-    return rows[0][0], [Listed(column) for column in zip(*(cells for _, cells in rows), strict=True)]
+    return rows[0][0], [ListCell(column) for column in zip(*(cells for _, cells in rows), strict=True)]
 
 
 def _is_tag(cell: str) -> bool:

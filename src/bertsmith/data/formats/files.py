@@ -29,27 +29,27 @@ SIGNATURES = {
     ".xz": (rb"\xfd7zXZ|BZh\d1AY&SY|\x28\xb5\x2f\xfd|7z\xbc\xaf", "compressed, but not with gzip", "Unpack it."),
 }
 # For rows that a caller gave in memory: the name that options and messages use, and the file that holds them.
-STAND_INS: ContextVar[Mapping[str, str]] = ContextVar("in_memory_files", default=MappingProxyType({}))
+IN_MEMORY_FILES: ContextVar[Mapping[str, str]] = ContextVar("in_memory_files", default=MappingProxyType({}))
 
 
 @contextmanager
-def standing_for(files: Mapping[str, str]) -> Iterator[None]:
+def use_in_memory_files(files: Mapping[str, str]) -> Iterator[None]:
     """Make the names of in-memory inputs resolve to the temporary files that hold their rows."""
-    token = STAND_INS.set(files)
+    token = IN_MEMORY_FILES.set(files)
     try:
         yield
     finally:
-        STAND_INS.reset(token)
+        IN_MEMORY_FILES.reset(token)
 
 
-def on_disk(path: str | Path) -> Path:
+def disk_path(path: str | Path) -> Path:
     """Return the file that holds an input: a temporary one for in-memory rows, and otherwise `path` itself."""
-    return Path(STAND_INS.get().get(str(path), path))
+    return Path(IN_MEMORY_FILES.get().get(str(path), path))
 
 
 def source_name(path: str | Path) -> str:
     """Return the name by which messages refer to an input."""
-    names = {file: name for name, file in STAND_INS.get().items()} | {"-": STDIN}
+    names = {file: name for name, file in IN_MEMORY_FILES.get().items()} | {"-": STDIN}
     return names.get(str(path), str(path))
 
 
@@ -118,7 +118,7 @@ def _check_gzip(file: io.BufferedReader | gzip.GzipFile, path: str | Path) -> No
             while unpacked.read(BLOCK):
                 check_unpacked(unpacked.tell(), file.tell(), str(path))
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise damaged(str(path), "gzip", error) from None
+        raise damaged_file_error(str(path), "gzip", error) from None
     file.seek(0)
 
 
@@ -128,7 +128,7 @@ def _misnamed_error(file: io.BufferedReader | gzip.GzipFile, path: str | Path, e
     return InputError(f"{path} is not a {expected} file, despite its name. Give it the extension of its real format.")
 
 
-def damaged(source: str, kind: str, error: BaseException) -> InputError:
+def damaged_file_error(source: str, kind: str, error: BaseException) -> InputError:
     """Make the error for a file that its format's library could not read."""
     cause = " ".join(str(error).split())[:200].rstrip(".")
     return InputError(f"{source} is a damaged or incomplete {kind} file ({cause}). Save or download it again.")
@@ -153,7 +153,7 @@ def open_text(binary: BinaryIO, encoding: str, newline: str | None = None) -> It
         file.detach()  # or the wrapper would close standard input
 
 
-def numbered(file: TextIO, source: str, *, wrap: bool = False) -> Iterator[Line]:
+def numbered_lines(file: TextIO, source: str, *, wrap: bool = False) -> Iterator[Line]:
     """Yield each line with its number. With `wrap`, a line that is too long comes in parts that share the number."""
     number, rest = 1, ""
     try:

@@ -30,7 +30,7 @@ def fold(name: str) -> str:
     return unicodedata.normalize("NFKC", " ".join(name.split())).casefold()
 
 
-def shown(names: Iterable[str], most: int = 20) -> str:
+def quote_names(names: Iterable[str], most: int = 20) -> str:
     """Quote names for a message, which stays short whatever a file holds."""
     quoted = [repr(name if len(name) <= 40 else name[:40] + "...") for name in names]
     return ", ".join(quoted[:most]) + (f" and {len(quoted) - most:,} more" if len(quoted) > most else "")
@@ -70,7 +70,7 @@ def split_header(rows: Iterator[Row], request: Request, unit: str = "line") -> T
         number, first = sample[0]
         if request.text_names & {fold(cell) for cell in first}:
             log.warning(
-                f"{source}, {unit} {number} looks like a header, but --no-header makes it data: {shown(first)}."
+                f"{source}, {unit} {number} looks like a header, but --no-header makes it data: {quote_names(first)}."
             )
         return Table(source, positions(len(first)), sample, rows, unit=unit)
     header = next(rows)
@@ -111,10 +111,10 @@ def _check_header(header: Row, sample: Sequence[Row], request: Request, unit: st
     if recurring or any(NUMBER.fullmatch(name) or name.count(" ") > 2 or name.endswith((*".?!。",)) for name in folded):
         layout = " or a --layout" * request.labelled  # pretrain and embed have none
         raise NoHeaderError(
-            f"{source}, {unit} {number} looks like data, not column names: {shown(names)}. "
+            f"{source}, {unit} {number} looks like data, not column names: {quote_names(names)}. "
             f"Add --no-header{layout}; or, if it is the header, give the text column's name with --text."
         )
-    log.warning(f"{source}: took {unit} {number} as the header ({shown(names)}). If it is data, add --no-header.")
+    log.warning(f"{source}: took {unit} {number} as the header ({quote_names(names)}). If it is data, add --no-header.")
 
 
 def split(line: str, delimiter: str) -> list[str]:

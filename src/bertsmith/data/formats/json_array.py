@@ -11,8 +11,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from bertsmith.data.formats.files import numbered, read_text
-from bertsmith.data.formats.header import fold, shown
+from bertsmith.data.formats.files import numbered_lines, read_text
+from bertsmith.data.formats.header import fold, quote_names
 from bertsmith.data.formats.json_records import DECODER, Record, read_json_lines, tabulate
 from bertsmith.data.formats.limits import MAX_CHARACTERS, check_width
 from bertsmith.data.formats.table import Request, Table
@@ -38,9 +38,11 @@ def read_json(file: TextIO, request: Request) -> Table:
     more = cursor.peek()
     file.seek(0)
     if more or (texts and not lists) or set(members.values()) == {"scalar"}:
-        return read_json_lines(numbered(file, request.source), request)
+        return read_json_lines(numbered_lines(file, request.source), request)
     if len(lists) != 1 or texts:
-        raise InputError(f"{request.source} is one JSON object, with the keys {shown(members) or 'none'}. {REMEDY}")
+        raise InputError(
+            f"{request.source} is one JSON object, with the keys {quote_names(members) or 'none'}. {REMEDY}"
+        )
     log.info(f"{request.source}: reading the list under {lists[0]!r}.")
     cursor = _Cursor(file, request.source)
     keys = cursor.keys()

@@ -8,15 +8,15 @@ from functools import lru_cache
 from typing import Any
 
 from bertsmith.data.formats.files import Line, Row
-from bertsmith.data.formats.header import fold, shown
+from bertsmith.data.formats.header import fold, quote_names
 from bertsmith.data.formats.limits import MAX_CHARACTERS, check_width, too_long_error
-from bertsmith.data.formats.table import NESTED, Bare, Listed, Request, Table, TypedRow, Unusable
+from bertsmith.data.formats.table import NESTED, JsonLiteral, ListCell, Request, Table, TypedRow, UnusableCell
 from bertsmith.errors import InputError
 
 log = logging.getLogger(__name__)
 
 # Numbers stay as typed. NaN is how Python programs write a missing value.
-DECODER = json.JSONDecoder(parse_int=Bare, parse_float=Bare, parse_constant=lambda _: None)
+DECODER = json.JSONDecoder(parse_int=JsonLiteral, parse_float=JsonLiteral, parse_constant=lambda _: None)
 SURROGATE = re.compile("[\ud800-\udfff]")
 
 Record = tuple[int, dict[str, Any]]  # its number, and the object
@@ -60,7 +60,7 @@ def tabulate(records: Iterator[Record], request: Request, unit: str = "line") ->
             if unread and not warned:
                 warned = True
                 log.warning(
-                    f"{request.source}, {unit} {number}: {shown(unread, 5)} is left out. To keep it, give "
+                    f"{request.source}, {unit} {number}: {quote_names(unread, 5)} is left out. To keep it, give "
                     "the first object this key too, and let it differ from the others by more than case."
                 )
             cells = _JsonRow(list(map(record.get, keys)))
@@ -87,13 +87,13 @@ def _parse_object(line: str, number: int, source: str) -> dict[str, Any]:
 
 def _to_cell(value: Any) -> str:
     """Convert a JSON value to a table cell."""
-    if isinstance(value, Bare):
+    if isinstance(value, JsonLiteral):
         return str(value)
     if isinstance(value, str):
-        return value if value.isascii() or not SURROGATE.search(value) else Unusable("half of a surrogate pair")
+        return value if value.isascii() or not SURROGATE.search(value) else UnusableCell("half of a surrogate pair")
     if isinstance(value, list):
         items = [NESTED if isinstance(item, list) else _to_cell(item) for item in value]
-        return next((item for item in items if isinstance(item, Unusable)), None) or Listed(items)
+        return next((item for item in items if isinstance(item, UnusableCell)), None) or ListCell(items)
     if isinstance(value, dict):
         return NESTED
     return "" if value is None else json.dumps(value)

@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from bertsmith.data.formats.files import BLOCK, Row, damaged
+from bertsmith.data.formats.files import BLOCK, Row, damaged_file_error
 from bertsmith.data.formats.limits import MAX_CHARACTERS, allowed_bytes, check_unpacked, check_width, too_long_error
-from bertsmith.data.formats.table import NESTED, Bare, Listed, Request, Table, TypedRow, Unusable
+from bertsmith.data.formats.table import NESTED, JsonLiteral, ListCell, Request, Table, TypedRow, UnusableCell
 
 BATCH_ROWS = 1024
 LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
@@ -42,7 +42,7 @@ def read_parquet(binary: BinaryIO, request: Request) -> Table:
     return Table(request.source, names, sample, rows, unit="row", schema=file.schema_arrow, classes=classes)
 
 
-def as_stored(rows: Iterable[Any]) -> pa.Table:
+def rows_to_arrow(rows: Iterable[Any]) -> pa.Table:
     """Return consecutive rows as an Arrow table, with the file's own types."""
     runs = (list(run) for _, run in groupby(rows, lambda cells: id(cells.batch)))
     return pa.Table.from_batches([run[0].batch.slice(run[0].offset, len(run)) for run in runs])
@@ -54,7 +54,7 @@ def _report_damage(source: str) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, OSError, UnicodeError, json.JSONDecodeError) as error:
-        raise damaged(source, "Parquet", error) from None
+        raise damaged_file_error(source, "Parquet", error) from None
 
 
 def _rows(file: pq.ParquetFile, request: Request) -> Iterator[Row]:
@@ -105,7 +105,7 @@ def _to_cells(column: Any) -> list[str]:
     if pa.types.is_nested(kind):
         return _to_placeholders(column, NESTED)
     if kind in BYTES or pa.types.is_fixed_size_binary(kind):
-        return _to_placeholders(column, Unusable("bytes"))
+        return _to_placeholders(column, UnusableCell("bytes"))
     if pa.types.is_timestamp(kind):
         column = column.cast(pa.timestamp(kind.unit))  # in UTC: a zone's name needs a database that may be missing
     text = column.cast(pa.large_string())
@@ -116,17 +116,17 @@ def _to_cells(column: Any) -> list[str]:
 
 def _to_list_cells(column: Any) -> list[str]:
     items = _to_cells(column.flatten())
-    if unusable := next((item for item in items if isinstance(item, Unusable)), None):
+    if unusable := next((item for item in items if isinstance(item, UnusableCell)), None):
         return _to_placeholders(column, unusable)
     cells: list[str] = []
     start = 0
     for length in pc.list_value_length(column).to_pylist():
-        cells.append("" if length is None else Listed(items[start : start + length]))
+        cells.append("" if length is None else ListCell(items[start : start + length]))
         start += length or 0
     return cells
 
 
-def _to_placeholders(column: Any, cell: Unusable) -> list[str]:
+def _to_placeholders(column: Any, cell: UnusableCell) -> list[str]:
     return [cell if valid else "" for valid in column.is_valid().to_pylist()]
 
 
@@ -149,9 +149,9 @@ def _to_json_values(column: Any) -> list[Any]:
     elif kind in BYTES or pa.types.is_fixed_size_binary(kind):
         values = ((each or b"").hex() for each in column.to_pylist())
     elif pa.types.is_floating(kind):
-        values = (Bare(text) if text and "inf" not in text else text or None for text in _to_cells(column))
+        values = (JsonLiteral(text) if text and "inf" not in text else text or None for text in _to_cells(column))
     elif pa.types.is_integer(kind) or pa.types.is_decimal(kind) or pa.types.is_boolean(kind):
-        values = map(Bare, _to_cells(column))
+        values = map(JsonLiteral, _to_cells(column))
     else:
         values = (f"{text}Z" if pa.types.is_timestamp(kind) and kind.tz else text for text in _to_cells(column))
     return [value if valid else None for value, valid in zip(values, column.is_valid().to_pylist(), strict=True)]

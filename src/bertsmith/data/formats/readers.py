@@ -10,12 +10,12 @@ from typing import BinaryIO
 
 from bertsmith.data.formats.conll import looks_like_conll, read_conll
 from bertsmith.data.formats.files import (
-    STAND_INS,
+    IN_MEMORY_FILES,
     Line,
+    disk_path,
     extension,
     join_at_lone_cr,
-    numbered,
-    on_disk,
+    numbered_lines,
     open_bytes,
     open_text,
     random_access,
@@ -38,9 +38,9 @@ def open_table(request: Request, reader: Reader | None = None) -> Iterator[Table
 
     `reader` overrides how lines of text are read. JSON, Parquet and xlsx files state their own structure.
     """
-    if request.source in STAND_INS.get():
-        with on_disk(request.path).open(encoding="utf-8") as records:  # --encoding is for the caller's files
-            yield replace(read_json_lines(numbered(records, request.source), request), unit="row")
+    if request.source in IN_MEMORY_FILES.get():
+        with disk_path(request.path).open(encoding="utf-8") as records:  # --encoding is for the caller's files
+            yield replace(read_json_lines(numbered_lines(records, request.source), request), unit="row")
         return
     if Path(request.path).is_dir():
         raise InputError(f"{request.path} is a folder. Give a file in it.")
@@ -57,7 +57,7 @@ def open_table(request: Request, reader: Reader | None = None) -> Iterator[Table
             if suffix == ".json":
                 yield read_json(text, request)
                 return
-            lines = numbered(text, request.source)
+            lines = numbered_lines(text, request.source)
             lines = join_at_lone_cr(lines, request.source) if by_line else lines
             yield (default_reader if default_reader is read_json_lines else reader or default_reader)(lines, request)
 

@@ -11,7 +11,7 @@ from bertsmith.data.formats.header import (
     SEPARATOR_LINE,
     find_named_header,
     fold,
-    shown,
+    quote_names,
     split,
 )
 from bertsmith.data.formats.json_records import read_json_lines
@@ -19,7 +19,7 @@ from bertsmith.data.formats.table import Request, Table
 from bertsmith.data.formats.text_tables import read_delimited, read_plain
 from bertsmith.data.schema.columns import IDENTIFIER
 from bertsmith.errors import InputError
-from bertsmith.options import listed
+from bertsmith.flags import as_list
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ def _unknown_names(cells: list[str], request: Request) -> list[str]:
 
 def _starts_table(line: str, request: Request) -> bool:
     if request.options.no_header:
-        return bool(listed(request.options.text))
+        return bool(as_list(request.options.text))
     if SEPARATOR_LINE.fullmatch(line):
         return True
     header = find_named_header([line], DELIMITERS, request.text_names)
@@ -67,7 +67,7 @@ def _starts_table(line: str, request: Request) -> bool:
 def _is_header(line: str, delimiter: str, request: Request) -> bool:
     """Tell a header from a text that holds a column's usual name, such as "Great service, review"."""
     cells = [fold(cell) for cell in split(line, delimiter) if cell.strip()]
-    if set(cells) & set(map(fold, listed(request.options.text))):
+    if set(cells) & set(map(fold, as_list(request.options.text))):
         return True
     others = _unknown_names(cells, request)
     if len(cells) > 1 and not others:
@@ -87,6 +87,6 @@ def _is_header(line: str, delimiter: str, request: Request) -> bool:
     elif several_names or len(cells) > 2 or not phrases:
         return True
     raise InputError(
-        f"{STDIN}, line 1 may be a header or a text: {shown([line.strip()])}. "
+        f"{STDIN}, line 1 may be a header or a text: {quote_names([line.strip()])}. "
         f"Add --text {name!r}{' and the other column' * request.pair} for a header, or --no-header for a text."
     )

@@ -28,7 +28,7 @@ class SourceLines:
         return f"{self.unit}{'s' * (len(examples) > 1)} {first}"
 
 
-def counted(count: int, thing: str) -> str:
+def format_count(count: int, thing: str) -> str:
     """Format a count with its noun, as in "1 row" or "1,200 rows"."""
     return f"{count:,} {thing}{'s' * (count != 1)}"
 
@@ -80,14 +80,14 @@ class Table:
     classes: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by column, the names that it gives its ids
 
 
-class Unusable(str):
+class UnusableCell(str):
     """A placeholder that describes a value which is not text. It is an error only in a column that is read."""
 
 
-NESTED = Unusable("an object or nested lists")
+NESTED = UnusableCell("an object or nested lists")
 
 
-class Listed(str):
+class ListCell(str):
     """A cell that holds several values: words, tags or labels. As a string, it is those joined by spaces."""
 
     items: tuple[str, ...]
@@ -99,7 +99,7 @@ class Listed(str):
         return cell
 
 
-class Bare(str):
+class JsonLiteral(str):
     """A value that JSON writes without quotes, such as a number, and as JSON writes it."""
 
     __slots__ = ()
@@ -112,7 +112,7 @@ class TypedRow(list[str], ABC):
 
     @abstractmethod
     def value(self, column: int) -> Any:
-        """Return a column's value as JSON would hold it, with a `Bare` for a number."""
+        """Return a column's value as JSON would hold it, with a `JsonLiteral` for a number."""
 
 
 def positions(width: int) -> list[str]:

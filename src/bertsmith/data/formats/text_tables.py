@@ -19,7 +19,7 @@ from bertsmith.data.formats.header import (
 )
 from bertsmith.data.formats.table import Request, Table, positions
 from bertsmith.errors import InputError
-from bertsmith.options import listed
+from bertsmith.flags import as_list
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ def _with_other_delimiters(delimiters: str) -> str:
 def read_plain(lines: Iterator[Line], request: Request) -> Table:
     """Read one text a line, or one pair with a tab between its texts."""
     width = 2 if request.pair else 1
-    if listed(request.options.text):
+    if as_list(request.options.text):
         log.warning(f"{request.source} has no header with the --text column, and is read as one text a line.")
 
     def row(number: int, line: str) -> Row:

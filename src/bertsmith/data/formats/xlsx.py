@@ -20,10 +20,10 @@ from zipfile import BadZipFile, ZipFile
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 from bertsmith.data.formats.delimited import count_filled
-from bertsmith.data.formats.files import Row, damaged
-from bertsmith.data.formats.header import find_header_row, fold, shown, split_header
+from bertsmith.data.formats.files import Row, damaged_file_error
+from bertsmith.data.formats.header import find_header_row, fold, quote_names, split_header
 from bertsmith.data.formats.limits import MAX_CHARACTERS, check_unpacked, too_long_error
-from bertsmith.data.formats.table import SAMPLE_ROWS, Bare, Request, Table
+from bertsmith.data.formats.table import SAMPLE_ROWS, JsonLiteral, Request, Table
 from bertsmith.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -158,7 +158,7 @@ def _load_sheets(binary: BinaryIO, request: Request) -> list[CalamineSheet]:
     except InputError:
         raise
     except DAMAGE as error:
-        raise damaged(request.source, "xlsx", error) from None
+        raise damaged_file_error(request.source, "xlsx", error) from None
     return [sheet for sheet in sheets if sheet.start and next(_rows(sheet, request.source), None)]
 
 
@@ -184,10 +184,10 @@ def _choose_sheet(sheets: list[_Candidate], request: Request) -> _Candidate:
     )
     if len(best) != 1 or not (texts or request.labelled or len(tables) == 1):
         raise InputError(
-            f"{request.source} has several sheets ({shown(sheet.sheet.name for sheet in sheets)}), and "
+            f"{request.source} has several sheets ({quote_names(sheet.sheet.name for sheet in sheets)}), and "
             "none stands out as the table. Save the one you mean as a file of its own."
         )
-    others = shown(sheet.sheet.name for sheet in sheets if sheet is not best[0])
+    others = quote_names(sheet.sheet.name for sheet in sheets if sheet is not best[0])
     log.warning(f"{request.source}: reading the sheet {best[0].sheet.name!r}, and not {others}.")
     return best[0]
 
@@ -207,8 +207,8 @@ def _rows(sheet: CalamineSheet, source: str) -> Iterator[Row]:
 
 def _to_cell(value: object) -> str:
     if isinstance(value, bool):
-        return Bare(str(value).lower())
+        return JsonLiteral(str(value).lower())
     if isinstance(value, int | float):
         # Fractions get the digits that a spreadsheet shows, so that 0.1 + 0.2 is 0.3.
-        return Bare(int(value) if value % 1 == 0 else f"{value:.15g}")
+        return JsonLiteral(int(value) if value % 1 == 0 else f"{value:.15g}")
     return str(value)

@@ -3,15 +3,16 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from bertsmith.data.formats.files import numbered, open_bytes, open_text
-from bertsmith.data.formats.header import fold, shown
+from bertsmith.choices import Location
+from bertsmith.data.formats.files import numbered_lines, open_bytes, open_text
+from bertsmith.data.formats.header import fold, quote_names
 from bertsmith.data.formats.table import Table
 from bertsmith.data.schema.label_cells import class_name
 from bertsmith.data.schema.labels import are_unnamed
 from bertsmith.data.schema.layouts import LAYOUTS
 from bertsmith.data.schema.opening import Schema
 from bertsmith.errors import InputError
-from bertsmith.options import DataOptions, Location
+from bertsmith.options import DataOptions
 from bertsmith.registry import LabelKind, label_kind
 
 
@@ -25,8 +26,8 @@ def find_id_names(table: Table, label: int, options: DataOptions, known: Schema)
         given_folded, stored_folded = list(map(fold, given)), list(map(fold, stored))
         if given_folded != stored_folded and sorted(given_folded) == sorted(stored_folded):
             raise InputError(
-                f"{table.source} orders its classes as {shown(stored)}, and --classes {options.classes} as "
-                f"{shown(given)}. Correct the order, or leave out --classes."
+                f"{table.source} orders its classes as {quote_names(stored)}, and --classes {options.classes} as "
+                f"{quote_names(given)}. Correct the order, or leave out --classes."
             )
         return given
     if stored:
@@ -40,7 +41,7 @@ def find_id_names(table: Table, label: int, options: DataOptions, known: Schema)
 def read_classes(path: Location, encoding: str) -> list[str]:
     """Read a class a line. Blank lines may surround the list, but one inside it would shift the ids."""
     with open_bytes(path) as binary, open_text(binary, encoding) as text:
-        lines = {number: class_name(line.strip()) for number, line in numbered(text, str(path)) if line.strip()}
+        lines = {number: class_name(line.strip()) for number, line in numbered_lines(text, str(path)) if line.strip()}
     names = list(lines.values())
     if problem := _find_problem(list(lines), names):
         raise InputError(f"--classes {path} {problem}. Write a class a line, in the order of their ids from 0.")
@@ -49,11 +50,11 @@ def read_classes(path: Location, encoding: str) -> list[str]:
 
 def _find_problem(numbers: Sequence[int], names: Sequence[str]) -> str | None:
     if len(names) < 2:
-        return f"has only {shown(names)}" if names else "is empty"
+        return f"has only {quote_names(names)}" if names else "is empty"
     if names[0] in ("[", "{"):
         return "is JSON"
     for expected, number in enumerate(numbers, numbers[0]):
         if number != expected:
             return f"has no class on line {expected}"
     name, count = Counter(names).most_common(1)[0]
-    return f"has {shown([name])} more than once" if count > 1 else None
+    return f"has {quote_names([name])} more than once" if count > 1 else None

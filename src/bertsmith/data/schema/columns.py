@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
-from bertsmith.data.formats.header import NUMBER, fold, shown
-from bertsmith.data.formats.table import Listed, Request, Table, Unusable
+from bertsmith.data.formats.header import NUMBER, fold, quote_names
+from bertsmith.data.formats.table import ListCell, Request, Table, UnusableCell
 from bertsmith.data.schema.label_cells import parse_quoted_list
 from bertsmith.errors import InputError
-from bertsmith.options import DataOptions, listed
+from bertsmith.flags import as_list
+from bertsmith.options import DataOptions
 from bertsmith.registry import LabelKind, TaskName, label_kind
 
 log = logging.getLogger(__name__)
@@ -55,7 +56,7 @@ def make_request(
     path: str | Path, options: DataOptions, known: Columns | None, task: TaskName | None, *, labelled: bool
 ) -> Request:
     """Tell a reader which column names to expect, given the options and what a model was trained on."""
-    given = listed(options.text)
+    given = as_list(options.text)
     if len(given) > 2:
         raise InputError(f"--text is given {len(given)} times. Give it once, or twice for a pair.")
     tagging = None if task is None else label_kind(task) is LabelKind.TAGS
@@ -67,7 +68,7 @@ def make_request(
         path,
         options,
         text_names=_header_names(chain(given, known.text, words, *PAIRS, *TEXTS)),
-        label_names=_header_names(chain(listed(options.label or ()), [known.label], tags, *LABELS)),
+        label_names=_header_names(chain(as_list(options.label or ()), [known.label], tags, *LABELS)),
         pair=len(known.text or given) == 2,
         tagging=tagging,
         labelled=labelled,
@@ -91,15 +92,15 @@ def word_columns(table: Table, known: Columns | None, task: TaskName | None) -> 
 def holds_lists(table: Table, index: int) -> bool:
     """Tell whether a column's first cells are lists, real or written as text."""
     cells = [cells[index] for _, cells in table.sample if cells[index].strip()]
-    return any(isinstance(cell, Listed) for cell in cells) or (bool(cells) and all(map(parse_quoted_list, cells)))
+    return any(isinstance(cell, ListCell) for cell in cells) or (bool(cells) and all(map(parse_quoted_list, cells)))
 
 
 def text_columns(table: Table, options: DataOptions, known: Columns | None) -> list[int]:
     """Return the index of the text column, or the two of a pair: from --text, or else inferred."""
     if table.plain:
         return list(range(len(table.names)))
-    _check_layout(table, options, listed(options.text))
-    indices = [find_column(table, column, "--text") for column in listed(options.text)]
+    _check_layout(table, options, as_list(options.text))
+    indices = [find_column(table, column, "--text") for column in as_list(options.text)]
     if len(set(indices)) < len(indices):
         raise InputError(f"--text names the same column of {table.source} twice. A pair needs two columns.")
     if not indices:
@@ -108,8 +109,8 @@ def text_columns(table: Table, options: DataOptions, known: Columns | None) -> l
     if known and len(indices) != len(known.text):
         expected = "a pair of texts" if len(known.text) == 2 else "one text"
         raise InputError(
-            f"{table.source} gives {shown(table.names[index] for index in indices)} as text, but training used "
-            f"{expected} ({shown(known.text)}). Give --text {'twice' if len(known.text) == 2 else 'once'}."
+            f"{table.source} gives {quote_names(table.names[index] for index in indices)} as text, but training used "
+            f"{expected} ({quote_names(known.text)}). Give --text {'twice' if len(known.text) == 2 else 'once'}."
         )
     return indices
 
@@ -152,8 +153,8 @@ def _check_layout(table: Table, options: DataOptions, columns: Sequence[str]) ->
     """Refuse a table that lacks a layout's columns. The usual advice, to give --text, does not apply here."""
     if options.layout and (missing := [name for name in columns if fold(name) not in map(fold, table.names)]):
         raise InputError(
-            f"{table.source} lacks {shown(missing)}, which --layout {options.layout} reads. Its columns are "
-            f"{shown(table.names)}. Leave out --layout, and name them with --text and --label "
+            f"{table.source} lacks {quote_names(missing)}, which --layout {options.layout} reads. Its columns are "
+            f"{quote_names(table.names)}. Leave out --layout, and name them with --text and --label "
             "if they are not found."
         )
 
@@ -173,7 +174,7 @@ def _infer_text(table: Table, known: Columns | None, free: Sequence[int]) -> lis
             for index in others
             if _is_prose(values := _sample_values(table, index)) and not _could_be_classes(values)
         ]:
-            left_out = shown(table.names[index] for index in unused)
+            left_out = quote_names(table.names[index] for index in unused)
             log.warning(f"{table.source}: the text in {left_out} is not used. For a pair of texts, give --text twice.")
         return indices
     width = len(known.text) if known else 1
@@ -197,7 +198,7 @@ def find_column(table: Table, column: str, option: str) -> int:
         return indices[0]
     if re.fullmatch(r"\d{1,9}", column) and 1 <= int(column) <= len(table.names):
         return int(column) - 1
-    names = shown(table.names)
+    names = quote_names(table.names)
     raise InputError(f"{table.source} has no column {column!r}. Give {option} one of {names}, or a position from 1.")
 
 
@@ -218,7 +219,7 @@ def _candidates(table: Table, among: Sequence[int]) -> list[int]:
 
 def _sample_values(table: Table, index: int) -> list[str]:
     cells = (cells[index] for _, cells in table.sample)
-    return [cell.strip() for cell in cells if cell.strip() and not isinstance(cell, Unusable)]
+    return [cell.strip() for cell in cells if cell.strip() and not isinstance(cell, UnusableCell)]
 
 
 def _is_prose(values: Sequence[str]) -> bool:
@@ -239,7 +240,9 @@ def _header_names(columns: Iterable[str | int | None]) -> frozenset[str]:
 
 
 def _undecided_error(table: Table, role: str, indices: Sequence[int]) -> InputError:
-    candidates = shown(table.names[index] for index in indices)
+    candidates = quote_names(table.names[index] for index in indices)
     problem = f"several columns could hold the {role} ({candidates})" if len(indices) > 1 else f"found no {role} column"
     pair = " (twice for a pair)" if role == "text" else ""
-    return InputError(f"{table.source}: {problem}. Its columns are {shown(table.names)}. Choose with --{role}{pair}.")
+    return InputError(
+        f"{table.source}: {problem}. Its columns are {quote_names(table.names)}. Choose with --{role}{pair}."
+    )

@@ -11,8 +11,8 @@ from functools import cache
 from itertools import chain
 from typing import Any
 
-from bertsmith.data.formats.header import NUMBER, fold, shown
-from bertsmith.data.formats.table import Listed, SourceLines
+from bertsmith.data.formats.header import NUMBER, fold, quote_names
+from bertsmith.data.formats.table import ListCell, SourceLines
 from bertsmith.data.schema.labels import INTEGER
 from bertsmith.errors import InputError
 from bertsmith.registry import LabelKind
@@ -28,7 +28,7 @@ BOOLEANS = {"0": False, "1": True, "false": False, "true": True}
 
 def parse_quoted_list(cell: str) -> Sequence[str] | None:
     """Return the items if the cell is unmistakably a list: ['a', 'b'], or without commas as numpy writes it."""
-    if isinstance(cell, Listed):
+    if isinstance(cell, ListCell):
         return cell.items
     if QUOTED_LIST.fullmatch(cell.strip()):
         with suppress(SyntaxError, ValueError):  # an escape that Python would not have written
@@ -72,7 +72,7 @@ class LabelCells:
 
     def error(self, row: int, problem: str, remedy: str, content: str | None = None) -> InputError:
         """Make the error for one row's label."""
-        content = content or ("a list" if isinstance(self.cells[row], Listed) else shown([self.cells[row]]))
+        content = content or ("a list" if isinstance(self.cells[row], ListCell) else quote_names([self.cells[row]]))
         return InputError(f"{self.source}, {self.places.of(row)}: {self.column!r} holds {content}, {problem}. {remedy}")
 
 
@@ -88,7 +88,7 @@ def class_name(cell: str) -> str:
 
 def _parse_classes(column: LabelCells) -> list[str]:
     for row, cell in enumerate(column.cells):
-        if isinstance(cell, Listed) and len(cell.items) != 1:
+        if isinstance(cell, ListCell) and len(cell.items) != 1:
             raise column.error(row, "not one class", "Give each row one, or use --task multilabel.")
     return list(map(cache(class_name), column.cells))
 
@@ -119,7 +119,7 @@ def _parse_label_sets(column: LabelCells) -> list[tuple[str, ...]]:
             return names(tuple(cell.split(separator) if items is None else items))
         return tuple(class_name(part.strip()) for part in cell if part.strip())
 
-    rows = [names(cell.items if isinstance(cell, Listed) else cell) for cell in column.cells]
+    rows = [names(cell.items if isinstance(cell, ListCell) else cell) for cell in column.cells]
     distinct, width = set(rows), len(column.id_names or column.classes or max(rows, key=len))
     if width > 1 and all(len(row) in (0, width) and all(each.lower() in BOOLEANS for each in row) for row in distinct):
         return [tuple(str(index) for index, on in enumerate(row) if BOOLEANS[on.lower()]) for row in rows]
@@ -141,7 +141,7 @@ def _parse_tags(column: LabelCells) -> list[tuple[str, ...]]:
     wrong = bare if any(tag.upper().startswith(("B-", "B_", "I-", "I_")) for tag in distinct) else bare & {""}
     for row, tags in enumerate(rows if wrong else ()):
         if invalid := wrong.intersection(tags):
-            raise column.error(row, "which is no tag", "Write it as in O, B-PER or I-PER.", shown([min(invalid)]))
+            raise column.error(row, "which is no tag", "Write it as in O, B-PER or I-PER.", quote_names([min(invalid)]))
     return rows
 
 

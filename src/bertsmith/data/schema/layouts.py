@@ -6,13 +6,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
 
+from bertsmith.choices import LayoutName
 from bertsmith.data.formats.files import Row
-from bertsmith.data.formats.header import NUMBER, fold, shown
+from bertsmith.data.formats.header import NUMBER, fold, quote_names
 from bertsmith.data.formats.readers import Reader, open_table
-from bertsmith.data.formats.table import Request, Table, counted
+from bertsmith.data.formats.table import Request, Table, format_count
 from bertsmith.data.formats.text_tables import read_headerless, read_trec
 from bertsmith.errors import InputError
-from bertsmith.options import DataOptions, LayoutName
+from bertsmith.options import DataOptions
 from bertsmith.registry import DEFAULT_TASK, LabelKind, TaskName, task_for
 
 log = logging.getLogger(__name__)
@@ -95,7 +96,7 @@ def _join_columns(table: Table, layout: Layout, request: Request) -> Table:
         columns = [[names.index("text")], [names.index("label")]]
     elif len(table.names) != (width := max(map(max, columns)) + 1):
         raise InputError(
-            f"{table.source} has {counted(len(table.names), 'column')}, and --layout {request.options.layout} "
+            f"{table.source} has {format_count(len(table.names), 'column')}, and --layout {request.options.layout} "
             f"has {width}. Leave out --layout, and name the columns with --text and --label if they are not found."
         )
 
@@ -118,6 +119,6 @@ def _has_header(table: Table, label: int, request: Request) -> bool:
     word_above_numbers = others and not NUMBER.fullmatch(first) and all(map(NUMBER.fullmatch, others))
     if word_above_numbers or fold(first) in request.label_names:
         number, cells = table.sample[0]
-        log.warning(f"{table.source}: left out {table.unit} {number} as a header ({shown(cells)}).")
+        log.warning(f"{table.source}: left out {table.unit} {number} as a header ({quote_names(cells)}).")
         return True
     return False

@@ -6,8 +6,9 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from bertsmith.choices import LayoutName
 from bertsmith.data.formats.header import NoHeaderError, fold
-from bertsmith.data.formats.table import Listed, Table
+from bertsmith.data.formats.table import ListCell, Table
 from bertsmith.data.schema.columns import Columns, find_column, make_request, word_columns
 from bertsmith.data.schema.layouts import expand_layout, open_with_layout
 from bertsmith.data.schema.reshaping import (
@@ -17,7 +18,8 @@ from bertsmith.data.schema.reshaping import (
     join_multi_hot_columns,
 )
 from bertsmith.errors import InputError
-from bertsmith.options import DataOptions, LayoutName, listed
+from bertsmith.flags import as_list
+from bertsmith.options import DataOptions
 from bertsmith.registry import LabelKind, TaskName, label_kind, task_for
 
 log = logging.getLogger(__name__)
@@ -35,7 +37,7 @@ class Schema:
 
 
 @contextmanager
-def opened(
+def open_with_schema(
     path: str | Path, options: DataOptions, known: Schema, *, labelled: bool
 ) -> Iterator[tuple[Table, DataOptions, Schema]]:
     """Open a table, and yield it with the options and the schema that apply to it.
@@ -59,7 +61,7 @@ def opened(
 def _open(
     path: str | Path, options: DataOptions, known: Schema, labelled: bool
 ) -> Iterator[tuple[Table, DataOptions, Schema]]:
-    labels = [] if options.label is None else listed(options.label)
+    labels = [] if options.label is None else as_list(options.label)
     requested = options.task or (task_for(LabelKind.CLASSES) if len(labels) > 1 else None)
     if known.task and requested not in (None, known.task):
         raise InputError(
@@ -71,7 +73,7 @@ def _open(
     options = replace(options, label=labels[0] if labels else None, separator=options.separator or known.separator)
     request = make_request(path, options, known.columns, task, labelled=labelled)
     with open_with_layout(request) as table:
-        in_lists = any(isinstance(cell, Listed) for _, cells in table.sample[:1] for cell in cells)
+        in_lists = any(isinstance(cell, ListCell) for _, cells in table.sample[:1] for cell in cells)
         if label_kind(task) in (None, LabelKind.TAGS) and has_a_word_a_row(table.names) and not in_lists:
             table = group_by_sentence(table, request)
         multilabel = label_kind(known.task) is LabelKind.CLASSES

@@ -7,8 +7,8 @@ from itertools import count
 from typing import Any
 
 from bertsmith.data.examples import TextRow
-from bertsmith.data.formats.header import fold, shown
-from bertsmith.data.formats.table import Bare, Listed, Table, TypedRow
+from bertsmith.data.formats.header import fold, quote_names
+from bertsmith.data.formats.table import JsonLiteral, ListCell, Table, TypedRow
 from bertsmith.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -32,10 +32,10 @@ class OtherColumns:
             used.add(fold(name))
             self.names.append(name)
         if renamed:
-            log.warning(f"{table.source}: columns whose name is empty or taken are written as {shown(renamed)}.")
+            log.warning(f"{table.source}: columns whose name is empty or taken are written as {quote_names(renamed)}.")
 
     def of(self, row: TextRow) -> list[str | None]:
-        """Return a row's values in these columns: each a string, a `Bare`, or None if it is missing."""
+        """Return a row's values in these columns: each a string, a `JsonLiteral`, or None if it is missing."""
         cells = row.cells
         try:
             return [_flatten(cells.value(at) if isinstance(cells, TypedRow) else cells[at]) for at in self.columns]
@@ -44,13 +44,13 @@ class OtherColumns:
 
 
 def as_json(value: Any) -> str:
-    """Serialize a value like `json.dumps`, but write a `Bare` without quotes."""
+    """Serialize a value like `json.dumps`, but write a `JsonLiteral` without quotes."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{as_json(key)}: {as_json(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list | Listed):
-        return f"[{', '.join(map(as_json, value.items if isinstance(value, Listed) else value))}]"
-    return value if isinstance(value, Bare) else json.dumps(value, ensure_ascii=False)
+    if isinstance(value, list | ListCell):
+        return f"[{', '.join(map(as_json, value.items if isinstance(value, ListCell) else value))}]"
+    return value if isinstance(value, JsonLiteral) else json.dumps(value, ensure_ascii=False)
 
 
 def _flatten(value: Any) -> str | None:
-    return Bare(as_json(value)) if isinstance(value, bool | dict | list | Listed) else value
+    return JsonLiteral(as_json(value)) if isinstance(value, bool | dict | list | ListCell) else value

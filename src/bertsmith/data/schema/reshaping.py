@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from bertsmith.data.formats.delimited import count_filled
 from bertsmith.data.formats.files import Row
-from bertsmith.data.formats.header import fold, shown
-from bertsmith.data.formats.table import Listed, Request, Table
+from bertsmith.data.formats.header import fold, quote_names
+from bertsmith.data.formats.table import ListCell, Request, Table
 from bertsmith.data.schema.label_cells import BOOLEANS, class_name
 from bertsmith.errors import InputError
 
@@ -37,7 +37,7 @@ def group_by_sentence(table: Table, request: Request) -> Table:
         yield from [join(rows)] if rows else []
 
     def join(rows: Sequence[Row]) -> Row:
-        return rows[0][0], list(map(Listed, zip(*(cells for _, cells in rows), strict=True)))
+        return rows[0][0], list(map(ListCell, zip(*(cells for _, cells in rows), strict=True)))
 
     sample, rows = request.peek(sentences())
     return replace(table, sample=sample, rows=rows, schema=None)
@@ -51,10 +51,10 @@ def join_multi_hot_columns(table: Table, columns: Sequence[int]) -> Table:
         values = {table.names[index]: class_name(cells[index].strip()).lower() or "0" for index in columns}
         if wrong := [name for name, value in values.items() if value not in BOOLEANS]:
             raise InputError(
-                f"{table.source}, {table.unit} {number}: {wrong[0]!r} holds {shown([values[wrong[0]]])}. "
+                f"{table.source}, {table.unit} {number}: {wrong[0]!r} holds {quote_names([values[wrong[0]]])}. "
                 "With a column for each label, write 0 or 1."
             )
-        return number, [*cells, Listed(name for name, value in values.items() if BOOLEANS[value])]
+        return number, [*cells, ListCell(name for name, value in values.items() if BOOLEANS[value])]
 
     return replace(
         table, names=[*table.names, MULTI_HOT_LABELS], sample=list(map(row, table.sample)), rows=map(row, table.rows)

@@ -12,7 +12,7 @@ UNTYPED = "_"  # seqeval's name for the type of a bare B or I
 
 
 @lru_cache(maxsize=4096)
-def parsed(tag: str) -> tuple[str, str]:
+def parse_tag(tag: str) -> tuple[str, str]:
     """Split a tag into its prefix (O, B, I, E or S) and its type. A tag with no prefix is of the IO scheme."""
     tag = tag.strip()
     if tag in ("O", "o"):
@@ -27,7 +27,7 @@ def spans(tags: Sequence[str]) -> list[Span]:
     """Decode tags into spans. As in conlleval and seqeval, an I or E that has no entity to continue starts one."""
     entities: list[Span] = []
     unfinished = None
-    for index, (prefix, kind) in enumerate(map(parsed, tags)):
+    for index, (prefix, kind) in enumerate(map(parse_tag, tags)):
         if prefix in "IE" and kind == unfinished:
             entities[-1] = kind, entities[-1][1], index + 1
         elif prefix != "O":
@@ -36,7 +36,7 @@ def spans(tags: Sequence[str]) -> list[Span]:
     return entities
 
 
-def tags_of(spans: Iterable[Span], length: int, *, ends: bool = False) -> list[str]:
+def spans_to_tags(spans: Iterable[Span], length: int, *, ends: bool = False) -> list[str]:
     """Encode spans as BIO tags, or as BIOES with `ends`."""
     tags = ["O"] * length
     for kind, start, end in spans:

@@ -4,9 +4,9 @@ import logging
 import re
 from collections import Counter
 
-from bertsmith.data.formats.header import NUMBER, fold, shown
+from bertsmith.data.formats.header import NUMBER, fold, quote_names
 from bertsmith.data.schema.label_cells import LabelCells, class_name, normalize_minus, parse_list, parse_quoted_list
-from bertsmith.data.schema.labels import integers
+from bertsmith.data.schema.labels import are_integers
 from bertsmith.registry import LabelKind
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ def infer_label_kind(column: LabelCells) -> LabelKind:
     if column.separator or _are_bracketed(column):
         return LabelKind.CLASSES
     if column.id_names and not any(re.search(r"[^-\d\s,;|[\]]", cell) for cell in cells):  # ids are no decimals
-        return LabelKind.CLASS if integers(list(cells)) else LabelKind.CLASSES
+        return LabelKind.CLASS if are_integers(list(cells)) else LabelKind.CLASSES
     if _are_decimals(cells):
         return _kind_of_decimals(column, cells)
     if _are_separated_lists(cells, column.likeliest_separator()):
@@ -45,7 +45,7 @@ def _are_bracketed(column: LabelCells) -> bool:
 def _are_decimals(cells: set[str]) -> bool:
     """Tell whether the cells are decimals. A stray "n/a" among many is reported later, and does not make classes."""
     numbers = {normalize_minus(cell) for cell in cells if NUMBER.fullmatch(normalize_minus(cell))}
-    if any(re.fullmatch(r"\d+(,\d+){2,}", cell) for cell in cells) or integers(list(numbers)):
+    if any(re.fullmatch(r"\d+(,\d+){2,}", cell) for cell in cells) or are_integers(list(numbers)):
         return False
     return len(numbers) == len(cells) or len(numbers) > max(MAX_DECIMAL_CLASSES, 0.9 * len(cells))
 
@@ -77,13 +77,15 @@ def _are_separated_lists(cells: set[str], separator: str) -> bool:
     joined = {part for parts in lists if len(parts) > 1 for part in parts}
     if len(set(map(len, lists))) == 1:
         return False
-    return integers(list(counts)) or 2 * sum(counts[part] > 1 for part in joined) > len(joined)
+    return are_integers(list(counts)) or 2 * sum(counts[part] > 1 for part in joined) > len(joined)
 
 
 def _warn_of_other_tasks(column: LabelCells, cells: set[str]) -> None:
     if joined := sorted(cell for cell in cells if "|" in cell or ";" in cell):
-        log.warning(f"{column.where}: {shown(joined, 3)} is taken as one class. For several, add --task multilabel.")
-    elif len(cells) > MAX_NUMBERED_SCORES and integers(list(cells)):
+        log.warning(
+            f"{column.where}: {quote_names(joined, 3)} is taken as one class. For several, add --task multilabel."
+        )
+    elif len(cells) > MAX_NUMBERED_SCORES and are_integers(list(cells)):
         has_gaps = max(map(int, cells)) - min(map(int, cells)) >= len(cells)
         if fold(column.column) in SCORE_NAMES or (has_gaps and fold(column.column) not in CLASS_NAMES):
             log.warning(

@@ -16,11 +16,11 @@ class LocalSteps:
     """
 
     def __init__(
-        self, parameters: Mapping[str, nn.Parameter], wire: Wire, *, outer_rate: float = 1.0, momentum: float = 0.5
+        self, parameters: Mapping[str, nn.Parameter], wire: Wire, *, outer_lr: float = 1.0, momentum: float = 0.5
     ) -> None:
-        if not (outer_rate > 0 and 0 <= momentum < 1):
-            raise ValueError(f"Expected an outer rate above 0 and a momentum in [0, 1), not {outer_rate}, {momentum}.")
-        self._wire, self._lr, self._momentum = wire, outer_rate, momentum
+        if not (outer_lr > 0 and 0 <= momentum < 1):
+            raise ValueError(f"Expected an outer rate above 0 and a momentum in [0, 1), not {outer_lr}, {momentum}.")
+        self._wire, self._lr, self._momentum = wire, outer_lr, momentum
         self._weights = {name: parameter.detach() for name, parameter in parameters.items()}
         self._anchors = {name: weight.clone() for name, weight in self._weights.items()}
         self._velocities = {name: torch.zeros_like(weight) for name, weight in self._weights.items()}

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from bertsmith.distributed.clock import Moment
+from bertsmith.distributed.clock import Timestamp
 
 Kind = Literal["all_reduce", "all_gather", "gather", "broadcast"]
 
@@ -24,8 +24,8 @@ class Transfer:
 
     kind: Kind
     bytes: int  # of one process's tensor
-    started: Moment
-    ended: Moment
+    started: Timestamp
+    ended: Timestamp
 
     def sent(self, rank: int, size: int) -> int:
         """Return the bytes that one of `size` ranks sends, without the network's own headers."""
@@ -90,9 +90,9 @@ class Wire:
 
     @contextmanager
     def _record(self, kind: Kind, tensor: Tensor) -> Iterator[None]:
-        started = Moment(tensor.device)
+        started = Timestamp(tensor.device)
         yield
-        self._transfers.append(Transfer(kind, tensor.nbytes, started, Moment(tensor.device)))
+        self._transfers.append(Transfer(kind, tensor.nbytes, started, Timestamp(tensor.device)))
 
 
 class DryWire(Wire):

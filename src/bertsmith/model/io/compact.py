@@ -65,7 +65,7 @@ class Compact:
         """The number of weights that are stored."""
         return int(self._mask().sum()) if "mask" in self.parts else self.shape.numel()
 
-    def expanded(self) -> Tensor:
+    def expand(self) -> Tensor:
         """Rebuild the dense matrix. Raise ValueError if the parts do not belong together."""
         for name, part in self.parts.items():
             _require(part.dtype == PARTS[name], f"its {name} is {part.dtype}, not {PARTS[name]}")
@@ -76,7 +76,7 @@ class Compact:
 
     def fits(self, matrix: Tensor | None) -> bool:
         """Tell whether this expands to exactly `matrix`."""
-        return matrix is not None and matrix.shape == self.shape and torch.equal(matrix.cpu(), self.expanded())
+        return matrix is not None and matrix.shape == self.shape and torch.equal(matrix.cpu(), self.expand())
 
     def _mask(self) -> Tensor:
         _require(self.parts["mask"].shape[:1] == (1,), "its mask has not one bit for each weight")

@@ -60,7 +60,8 @@ class ModelConfig:
     def is_stock(self) -> bool:
         """Whether the model has the shapes that transformers would give it."""
         return all(
-            getattr(self.spec, name) == getattr(self.unpruned, name) for name in ("heads", "widths", "head_size")
+            getattr(self.spec, name) == getattr(self.unpruned, name)
+            for name in ("heads", "intermediate_sizes", "head_size")
         )
 
     @property
@@ -87,7 +88,9 @@ class ModelConfig:
         if width != self.spec.hidden_size:
             stock |= {self.family.width_key: width, self.family.heads_key: width // shapes.head_size}
             stock |= {"embedding_size": shapes.embedding_size} if "embedding_size" in stock else {}
-        sizes = {name: getattr(shapes, name) for name in ("heads", "widths", "hidden_size", "embedding_size")}
+        sizes = {
+            name: getattr(shapes, name) for name in ("heads", "intermediate_sizes", "hidden_size", "embedding_size")
+        }
         biases = {key: getattr(shapes, key) for key in BIAS_KEYS if getattr(shapes, key) != getattr(self.spec, key)}
         return replace(self, stock=stock | biases, spec=replace(self.spec, **sizes, **biases))
 
@@ -114,7 +117,7 @@ class ModelConfig:
         if packed or self.rounding or not self.is_stock:
             rounding = {self.stock_module(name): each for name, each in self.rounding.items()}
             spec = self.spec
-            own = _OwnSettings(self.stock["model_type"], spec.heads, spec.widths, rounding, spec.head_size)
+            own = _OwnSettings(self.stock["model_type"], spec.heads, spec.intermediate_sizes, rounding, spec.head_size)
             config |= {"model_type": OWN_TYPE, OWN_TYPE: asdict(own)}
         return config
 
@@ -175,7 +178,9 @@ def _apply_own_settings(config: ModelConfig, own: _OwnSettings, name: str) -> Mo
     """Apply the pruned shapes and the fake quantizers that config.json has under OWN_TYPE."""
     if len(own.heads) != len(own.widths):
         raise _damage_error(name, f"it has heads for {len(own.heads)} layers, and widths for {len(own.widths)}")
-    spec = replace(config.spec, heads=own.heads, widths=own.widths, head_size=own.head_size or config.spec.head_size)
+    spec = replace(
+        config.spec, heads=own.heads, intermediate_sizes=own.widths, head_size=own.head_size or config.spec.head_size
+    )
     layers = linears(Classifier(spec, len(config.labels))) if own.rounding else {}
     own_names = {config.stock_module(module): module for module, linear in layers.items() if linear.weight.numel()}
     if unknown := own.rounding.keys() - own_names.keys():

@@ -27,7 +27,7 @@ def unfuse(stored: Mapping[str, Tensor], fused: Fused) -> dict[str, Tensor]:
     return apart
 
 
-def joined(apart: Mapping[str, Tensor], fused: Fused) -> dict[str, Tensor]:
+def fuse(apart: Mapping[str, Tensor], fused: Fused) -> dict[str, Tensor]:
     """Concatenate the parts of each fused matrix. If one is packed, and so has other names, they stay apart."""
     stored = dict(apart)
     for name in apart:
@@ -68,10 +68,10 @@ def _bert(config: Config) -> Spec:
         hidden_size=config["hidden_size"],
         head_size=config["hidden_size"] // config["num_attention_heads"],
         heads=(config["num_attention_heads"],) * config["num_hidden_layers"],
-        widths=(config["intermediate_size"],) * config["num_hidden_layers"],
+        intermediate_sizes=(config["intermediate_size"],) * config["num_hidden_layers"],
         positions=config["max_position_embeddings"],
         first_position=0,
-        segments=config["type_vocab_size"],
+        type_vocab_size=config["type_vocab_size"],
         activation=_activation(config["hidden_act"]),
         pooler_activation="tanh",
         norm_eps=config["layer_norm_eps"],

@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, pre_tokenizers
 from torch import Tensor
 
+from bertsmith.choices import Location
 from bertsmith.data.tokens import limit_length
 from bertsmith.errors import InputError
 from bertsmith.inference.files import atomic, write_json
@@ -27,11 +28,11 @@ from bertsmith.inference.manifest import (
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.io.compact import FLOAT_BITS, Compact
 from bertsmith.model.io.config import ModelConfig, read_config
-from bertsmith.model.io.families import joined
-from bertsmith.model.io.tokenizer_files import converted_tokenizer, saved_tokenizer, settings_to_save
+from bertsmith.model.io.families import fuse
+from bertsmith.model.io.tokenizer_files import convert_tokenizer, read_saved_tokenizer, settings_to_save
 from bertsmith.model.io.weights import LANGUAGE, read_weights
-from bertsmith.model.rounding import linears, recorded
-from bertsmith.options import Location, TaskName
+from bertsmith.model.rounding import linears, saved_quantizers
+from bertsmith.registry import TaskName
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +75,7 @@ class Model:
     def holding(self, network: Classifier) -> "Model":
         """The same model with the shapes, weights and rounding of `network`. Packing stays only if all of it fits."""
         weights = {name: weight.cpu() for name, weight in network.state_dict().items()}
-        rounding = {name: each for name, linear in linears(network).items() for each in recorded(linear)}
+        rounding = {name: each for name, linear in linears(network).items() for each in saved_quantizers(linear)}
         held = replace(self, config=replace(self.config.with_shapes(network.spec), rounding=rounding), weights=weights)
         return held if held._packing_fits() else replace(held, compact={})
 
@@ -144,7 +145,9 @@ class Model:
                 save_file(self.other_heads, file)
         with atomic(folder / "tokenizer.json") as file:
             file.write_text(self.tokenizer.to_str(), encoding="utf-8")
-        settings = settings_to_save(self.tokenizer, self.tokenizer_config, for_segments=self.config.spec.segments > 1)
+        settings = settings_to_save(
+            self.tokenizer, self.tokenizer_config, uses_token_types=self.config.spec.type_vocab_size > 1
+        )
         write_json(folder / "tokenizer_config.json", settings | {"model_max_length": self.manifest.max_length})
         write_json(folder / "config.json", self.config.to_json(packed=bool(self.compact)))
         version = PLAIN_VERSION if self.is_plain else PACKED_VERSION
@@ -169,7 +172,7 @@ class Model:
             if name.startswith(LANGUAGE):
                 keys = self.config.family.language.stock_names(name.removeprefix(LANGUAGE), tied=self.config.tied)
                 stored |= {key: weight.clone() for key in keys}
-        return joined(stored, self.config.family.fused)
+        return fuse(stored, self.config.family.fused)
 
 
 def _without(named: Mapping[str, T], prefixes: tuple[str, ...]) -> dict[str, T]:
@@ -199,9 +202,9 @@ def open_model(location: Location, *, with_weights: bool = True) -> Model:
         if unused:
             log.info(f"{name}: unused weights: {', '.join(sorted({key.rpartition('.')[0] for key in unused}))}")
     tokenizer, tokenizer_config = (
-        saved_tokenizer(folder)
+        read_saved_tokenizer(folder)
         if manifest
-        else converted_tokenizer(folder, name, for_segments=config.spec.segments > 1)
+        else convert_tokenizer(folder, name, uses_token_types=config.spec.type_vocab_size > 1)
     )
     if tokenizer.get_vocab_size() > config.spec.vocab_size:
         raise InputError(

@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import Field, PositiveInt, TypeAdapter, ValidationError
 from torch import Tensor, nn
 
+from bertsmith.choices import Location
 from bertsmith.errors import InputError
 from bertsmith.inference.hub import WEIGHT_FILES, fetch_files
 from bertsmith.model.io.weights import assign_weights
-from bertsmith.options import Location
 
 T = TypeVar("T")
 Mode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]

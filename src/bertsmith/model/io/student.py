@@ -8,6 +8,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
+from bertsmith.choices import Location
 from bertsmith.data.tokens import limit_length
 from bertsmith.errors import InputError
 from bertsmith.inference.files import atomic
@@ -16,7 +17,6 @@ from bertsmith.inference.manifest import FORMAT_VERSION, StoredStudent, read_man
 from bertsmith.model.io.folder import Model, open_model
 from bertsmith.model.network import Network
 from bertsmith.model.student import Cascade, Student
-from bertsmith.options import Location
 
 TABLE, SCALES = "encoder.embeddings.words.weight", "encoder.scales"
 STUDENT_LENGTH = 100_000  # tokens; a student has no positions, and this only bounds the memory that one row can take

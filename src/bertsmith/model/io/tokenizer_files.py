@@ -16,15 +16,15 @@ LOADING_SETTINGS = ("auto_map", "is_local", "local_files_only", "name_or_path") 
 TOKEN_TYPE_IDS = "token_type_ids"
 
 
-def saved_tokenizer(folder: Path) -> tuple[Tokenizer, dict[str, Any]]:
+def read_saved_tokenizer(folder: Path) -> tuple[Tokenizer, dict[str, Any]]:
     """Read tokenizer.json and tokenizer_config.json as they are, without transformers."""
     return read_tokenizer(folder), read_json(folder / "tokenizer_config.json")
 
 
-def converted_tokenizer(folder: Path, name: str, *, for_segments: bool = False) -> tuple[Tokenizer, dict[str, Any]]:
+def convert_tokenizer(folder: Path, name: str, *, uses_token_types: bool = False) -> tuple[Tokenizer, dict[str, Any]]:
     """Read a tokenizer through transformers, which knows the older formats and which settings overrule tokenizer.json.
 
-    `for_segments` says that the model has token type embeddings, which must get the ids they were trained on.
+    `uses_token_types` says that the model has token type embeddings, which must get the ids they were trained on.
     """
     # Without these files it would not fail, but make a tokenizer that knows no words.
     if not any((folder / file).exists() for file in VOCABULARY_FILES):
@@ -37,20 +37,20 @@ def converted_tokenizer(folder: Path, name: str, *, for_segments: bool = False) 
             loaded.save_pretrained(converted)
         except Exception as error:  # the tokenizers library raises plain Exception
             raise InputError(f"{name} has a tokenizer that cannot be read: {error}") from error
-        tokenizer, settings = saved_tokenizer(Path(converted))
+        tokenizer, settings = read_saved_tokenizer(Path(converted))
     # The direction can be set only with a length, which `limit_length` then replaces.
     tokenizer.enable_truncation(2**31, direction=loaded.truncation_side)
-    if for_segments and TOKEN_TYPE_IDS not in loaded.model_input_names and not _had_token_types_in_v4(folder):
+    if uses_token_types and TOKEN_TYPE_IDS not in loaded.model_input_names and not _had_token_types_in_v4(folder):
         tokenizer = _zero_token_types(tokenizer)
         settings["model_input_names"] = loaded.model_input_names
     return tokenizer, {key: value for key, value in settings.items() if key not in LOADING_SETTINGS}
 
 
-def settings_to_save(tokenizer: Tokenizer, settings: Mapping[str, Any], *, for_segments: bool) -> dict[str, Any]:
+def settings_to_save(tokenizer: Tokenizer, settings: Mapping[str, Any], *, uses_token_types: bool) -> dict[str, Any]:
     """Return the tokenizer_config.json under which transformers gives a model the inputs that it gets here."""
     side = tokenizer.truncation["direction"] if tokenizer.truncation else "right"
     saved = {**settings, "truncation_side": side, "padding_side": "right"}  # a head reads position 0
-    if for_segments and _has_two_token_types(tokenizer):
+    if uses_token_types and _has_two_token_types(tokenizer):
         saved["model_input_names"] = ["input_ids", TOKEN_TYPE_IDS, "attention_mask"]
     return saved
 

@@ -112,7 +112,7 @@ def _expand(compact: Compact, place: str) -> Tensor:
     try:
         if not all(part.isfinite().all() for part in compact.parts.values() if part.dtype == torch.float32):
             raise ValueError("it has numbers that are not finite")
-        return compact.expanded()
+        return compact.expand()
     except ValueError as error:
         raise InputError(f"{place} cannot be unpacked ({error}). Restore model.safetensors and config.json.") from error
 

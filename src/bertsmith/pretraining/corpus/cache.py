@@ -13,9 +13,9 @@ from typing import TypeVar
 
 from filelock import FileLock, Timeout
 
+from bertsmith.choices import Location
 from bertsmith.errors import InputError
-from bertsmith.inference.files import NO_ROOM, PARTIAL, explaining_full_disk, remove_partials, scratch_for, sync
-from bertsmith.options import Location
+from bertsmith.inference.files import NO_ROOM, PARTIAL, explain_full_disk, remove_partials, scratch_for, sync
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ def read_or_build(folder: Path, make: Callable[[Path], None], read: Callable[[Pa
                 log.warning(f"{folder} is damaged ({error}), and is made again.")
                 shutil.rmtree(folder)
         _remove_leftovers(folder)
-        with scratch_for(folder) as scratch, explaining_full_disk(folder):
+        with scratch_for(folder) as scratch, explain_full_disk(folder):
             (made := scratch / folder.name).mkdir(PRIVATE)
             make(made)
             for path in (*made.iterdir(), made):
@@ -69,7 +69,7 @@ def _exists(folder: Path) -> bool:
 def _locked(folder: Path) -> Iterator[None]:
     """Hold an operating-system lock on a folder, which is released even if the process is killed."""
     with ExitStack() as release:
-        with _explain_os_errors(folder), explaining_full_disk(folder):
+        with _explain_os_errors(folder), explain_full_disk(folder):
             folder.parent.mkdir(PRIVATE, parents=True, exist_ok=True)
             try:
                 release.enter_context(_lock(folder).acquire(blocking=False))

@@ -8,10 +8,12 @@ from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from bertsmith.choices import Location
 from bertsmith.data.formats.files import extension
-from bertsmith.data.formats.table import counted
+from bertsmith.data.formats.table import format_count
 from bertsmith.errors import InputError
-from bertsmith.options import CorpusOptions, Location, listed
+from bertsmith.flags import as_list
+from bertsmith.options import CorpusOptions
 from bertsmith.pretraining.corpus.documents import Document, document_rule, documents
 from bertsmith.pretraining.corpus.files import CorpusFile, corpus_files
 
@@ -41,15 +43,15 @@ class Corpus:
         if all_files and not files:
             raise all_held_out_error(name)
         if len(files) < len(all_files):
-            log.info(f"{name}: left out {counted(len(all_files) - len(files), 'file')} of --eval and --test.")
+            log.info(f"{name}: left out {format_count(len(all_files) - len(files), 'file')} of --eval and --test.")
         stamps = [_stamp(file.path) for file in files]
         if not any(size for size, _ in stamps):
             raise no_text_error(name)
-        if listed(options.text) and not any(file.is_table for file in files):
+        if as_list(options.text) and not any(file.is_table for file in files):
             log.warning(f"{name} is read as plain text, and --text is not used. A table's name ends in .csv or .tsv.")
         digest = hashlib.sha256(json.dumps([options.encoding, "codes" if codes else options.sentences]).encode())
         for file in files:
-            as_table = [extension(file.path), listed(options.text), options.no_header]
+            as_table = [extension(file.path), as_list(options.text), options.no_header]
             reading = as_table if file.is_table else document_rule(file, options)
             digest.update(json.dumps([reading, hash_file(file.path)]).encode())
         return Corpus(name, digest.hexdigest(), options, files, stamps, codes)

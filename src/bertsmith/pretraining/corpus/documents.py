@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from sentencex import segment
 
-from bertsmith.data.examples import announce, pick
-from bertsmith.data.formats.files import Line, numbered, open_bytes, open_text, source_name
+from bertsmith.data.examples import log_columns, pick_cells
+from bertsmith.data.formats.files import Line, numbered_lines, open_bytes, open_text, source_name
 from bertsmith.data.formats.header import fold
-from bertsmith.data.formats.table import counted
+from bertsmith.data.formats.table import format_count
 from bertsmith.data.schema.columns import named, text_columns
-from bertsmith.data.schema.opening import Schema, opened
+from bertsmith.data.schema.opening import Schema, open_with_schema
 from bertsmith.errors import InputError
 from bertsmith.options import CorpusOptions, DataOptions
 from bertsmith.pretraining.corpus.files import CorpusFile
@@ -102,7 +102,7 @@ def _text_documents(file: CorpusFile, options: CorpusOptions, split: Splitter) -
     rule = document_rule(file, options)
     unit = "line" if "lines" in (rule, options.sentences) else "paragraph at line"
     with open_bytes(file.path) as binary, open_text(binary, options.encoding) as text:
-        lines = numbered(text, str(file.path), wrap=options.sentences == "split")
+        lines = numbered_lines(text, str(file.path), wrap=options.sentences == "split")
         parts: dict[str, Iterable[Iterable[Line]]] = {
             "files": [lines],
             "blocks": blocks(lines),
@@ -115,16 +115,16 @@ def _text_documents(file: CorpusFile, options: CorpusOptions, split: Splitter) -
 def _table_documents(file: CorpusFile, options: CorpusOptions, split: Splitter) -> Iterator[Document]:
     reading = DataOptions(text=options.text, no_header=options.no_header, encoding=options.encoding)
     # With no task named, a table of words and tags would be regrouped into sentences.
-    with opened(file.path, reading, Schema(task=DEFAULT_TASK), labelled=False) as (table, reading, _):
+    with open_with_schema(file.path, reading, Schema(task=DEFAULT_TASK), labelled=False) as (table, reading, _):
         columns = text_columns(table, reading, None)
-        announce(table, named(table, columns, None))
+        log_columns(table, named(table, columns, None))
         header = None if options.no_header else list(map(fold, table.names))
         left_out = 0
         for number, cells in table.rows:
-            text = "\n\n".join(pick(table, (number, cells), columns, ()))
+            text = "\n\n".join(pick_cells(table, (number, cells), columns, ()))
             if not text.strip() or (header and len(text) < 100 and list(map(fold, cells)) == header):
                 left_out += 1
             else:
                 yield Document(file, table.unit, split([(number, line) for line in LINE_BREAK.split(text)]))
     if left_out:
-        log.warning(f"{table.source}: left out {counted(left_out, 'row')} with an empty text or the header again.")
+        log.warning(f"{table.source}: left out {format_count(left_out, 'row')} with an empty text or the header again.")

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from bertsmith.data.formats.files import extension, on_disk
-from bertsmith.data.formats.header import shown
-from bertsmith.data.formats.table import counted
+from bertsmith.choices import Location
+from bertsmith.data.formats.files import disk_path, extension
+from bertsmith.data.formats.header import quote_names
+from bertsmith.data.formats.table import format_count
 from bertsmith.errors import InputError
-from bertsmith.options import Location
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def corpus_files(locations: Sequence[Location]) -> list[CorpusFile]:
 
 
 def _files(location: Location) -> list[CorpusFile]:
-    path = on_disk(location)
+    path = disk_path(location)
     try:
         if str(location) == "-" or (path.exists() and not path.is_file() and not path.is_dir()):
             raise InputError(
@@ -64,7 +64,7 @@ def _in_folder(folder: Path) -> list[CorpusFile]:
         )
     if skipped:
         log.warning(
-            f"{folder}: left out {counted(len(skipped), 'file')} of unknown type ({shown(skipped, 5)}). "
+            f"{folder}: left out {format_count(len(skipped), 'file')} of unknown type ({quote_names(skipped, 5)}). "
             "To read one as text, name it."
         )
     return files

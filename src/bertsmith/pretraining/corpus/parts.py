@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from bertsmith.data.formats.table import counted
+from bertsmith.data.formats.table import format_count
 from bertsmith.errors import InputError
 from bertsmith.pretraining.corpus.corpus import all_held_out_error
 from bertsmith.pretraining.corpus.store import Store
@@ -25,7 +25,7 @@ NEEDED_SENTENCES = (4, 3, 2, 1)  # that a document needs, by objective
 
 
 @dataclass(frozen=True)
-class Part:
+class CorpusSplit:
     """A split of a store: a range of sentences from each of its documents."""
 
     name: str
@@ -53,7 +53,7 @@ class Part:
         return np.fromiter(map(int.from_bytes, digests), np.uint64, len(self.begins))
 
 
-def drop_duplicates(corpus: Part, held: Sequence[Part]) -> Part:
+def drop_duplicates(corpus: CorpusSplit, held: Sequence[CorpusSplit]) -> CorpusSplit:
     """Drop the documents that a held-out split has too."""
     duplicates = np.isin(corpus.hashes, np.concatenate([part.hashes for part in held])) if held else np.zeros(1, bool)
     if duplicates.all():
@@ -61,12 +61,13 @@ def drop_duplicates(corpus: Part, held: Sequence[Part]) -> Part:
     if not duplicates.any():
         return corpus
     log.info(
-        f"{corpus.name}: not trained on, as held-out text has the same: {counted(int(duplicates.sum()), 'document')}"
+        f"{corpus.name}: not trained on, as held-out text has the same: "
+        f"{format_count(int(duplicates.sum()), 'document')}"
     )
     return corpus.only(corpus.name, ~duplicates)
 
 
-def divided(corpus: Part, names: list[str], seed: int) -> list[Part]:
+def split_corpus(corpus: CorpusSplit, names: list[str], seed: int) -> list[CorpusSplit]:
     """Return the training split, and then a held-out split for each name.
 
     Each gets some long documents, whatever the objectives: then all mixes are scored on the same text.
@@ -88,7 +89,7 @@ def divided(corpus: Part, names: list[str], seed: int) -> list[Part]:
     return [corpus.only(corpus.name, ~np.isin(corpus.hashes, corpus.hashes[held])), *others]
 
 
-def _hold_out_endings(corpus: Part, names: list[str]) -> list[Part]:
+def _hold_out_endings(corpus: CorpusSplit, names: list[str]) -> list[CorpusSplit]:
     """Hold out the last sentences of each document, for a corpus with too few documents."""
     lengths = corpus.ends - corpus.begins
     for least in NEEDED_SENTENCES:
@@ -104,5 +105,5 @@ def _hold_out_endings(corpus: Part, names: list[str]) -> list[Part]:
         )
     log.warning(f"{corpus.name} has too few documents to hold some out whole, so their last sentences are held out.")
     cuts, cut = [corpus.ends - held * at for at in range(len(names), -1, -1)], held > 0
-    others = (Part(name, corpus.store, cuts[at][cut], cuts[at + 1][cut]) for at, name in enumerate(names))
-    return [Part(corpus.name, corpus.store, corpus.begins, cuts[0]), *others]
+    others = (CorpusSplit(name, corpus.store, cuts[at][cut], cuts[at + 1][cut]) for at, name in enumerate(names))
+    return [CorpusSplit(corpus.name, corpus.store, corpus.begins, cuts[0]), *others]

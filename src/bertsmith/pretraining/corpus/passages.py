@@ -9,7 +9,7 @@ import numpy as np
 
 from bertsmith.errors import InputError
 from bertsmith.kernels.compiled import cached
-from bertsmith.pretraining.corpus.parts import Part
+from bertsmith.pretraining.corpus.parts import CorpusSplit
 from bertsmith.pretraining.vocab.vocabulary import Vocabulary
 
 
@@ -59,7 +59,7 @@ class ExampleFormat:
 class Passages:
     """Cuts one split of a corpus into spans that fit a row of `length` tokens."""
 
-    def __init__(self, part: Part, vocabulary: Vocabulary, length: int) -> None:
+    def __init__(self, part: CorpusSplit, vocabulary: Vocabulary, length: int) -> None:
         self.part, self._offsets = part, part.store.sentences
         self._room, self._pair_room = vocabulary.room(length, pair=False), vocabulary.room(length, pair=True)
         self._boundaries_before: dict[tuple[int, int], np.ndarray] = {}

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from tokenizers import Encoding, Tokenizer
 
-from bertsmith.data.tokens import CHUNK_CHARACTERS, CHUNK_ROWS, finding_unknown_words, naming_rows, not_a_code
+from bertsmith.data.tokens import CHUNK_CHARACTERS, CHUNK_ROWS, describe_unknown_word, locate_rows, locate_unknown_words
 from bertsmith.errors import InputError
 from bertsmith.pretraining.corpus.corpus import Corpus
 from bertsmith.pretraining.corpus.documents import Document
@@ -70,7 +70,7 @@ class CorpusTokenizer:
 
     def _encode(self, batch: Sequence[_Sentence]) -> TokenizedSentences:
         texts = [sentence.text for sentence in batch]
-        with naming_rows(lambda row: batch[row].where), finding_unknown_words(self._tokenizer, list(zip(texts)), 0):
+        with locate_rows(lambda row: batch[row].where), locate_unknown_words(self._tokenizer, list(zip(texts)), 0):
             rows = self._tokenizer.encode_batch(texts, add_special_tokens=False)
         lengths = np.fromiter(map(len, rows), np.int64)
         ids = np.fromiter(chain.from_iterable(row.ids for row in rows), np.int64)
@@ -78,7 +78,7 @@ class CorpusTokenizer:
         # Word-level and unigram models hold the special tokens among their own, and so still find them in a text.
         if len(special := np.flatnonzero(np.isin(ids, list(self._special)))):
             if self.unknown is None:
-                problem = not_a_code(self._tokenizer, self._special[ids[special[0]]])
+                problem = describe_unknown_word(self._tokenizer, self._special[ids[special[0]]])
                 raise InputError(f"{batch[sentence_of[special[0]]].where}: {problem}")
             ids[special] = self.unknown
         flags = CAPITAL * _capitals(texts, rows, sentence_of) | WORD_START * _word_starts(rows, sentence_of)

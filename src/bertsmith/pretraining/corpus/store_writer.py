@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from tokenizers import Tokenizer
 
-from bertsmith.data.formats.table import counted
-from bertsmith.options import Location
+from bertsmith.choices import Location
+from bertsmith.data.formats.table import format_count
 from bertsmith.pretraining.corpus.cache import cache_folder, read_or_build
 from bertsmith.pretraining.corpus.corpus import Corpus, no_text_error
 from bertsmith.pretraining.corpus.pieces import CorpusTokenizer, TokenizedSentences
@@ -102,8 +102,8 @@ def open_store(corpus: Corpus, tokenizer: Tokenizer, cache: Location | None) -> 
     store, reused = read_or_build(folder, partial(_build, corpus, reader), Store)
     speed = corpus.size / 1e6 / (time.perf_counter() - started)
     log.info(
-        f"{corpus.name}: {counted(len(store.documents) - 1, 'document')}, "
-        f"{counted(len(store.sentences) - 1, 'sentence')}, {counted(len(store.ids), 'token')}, "
+        f"{corpus.name}: {format_count(len(store.documents) - 1, 'document')}, "
+        f"{format_count(len(store.sentences) - 1, 'sentence')}, {format_count(len(store.ids), 'token')}, "
         + (f"reused from {folder}" if reused else f"tokenized at {speed:.1f} MB/s into {folder}")
     )
     if reader.unknown is not None and (share := store.counts[reader.unknown] / len(store.ids)) > MAX_UNKNOWN:
@@ -124,7 +124,7 @@ def _build(corpus: Corpus, reader: CorpusTokenizer, folder: Path) -> None:
                 yield batch
                 characters, tokens = characters + batch.characters, tokens + len(batch.ids)
                 # Compressed files hold more characters than bytes, and then the count of tokens shows the progress.
-                show(min(characters // 1000 + 1, total), counted(tokens, "token"))
+                show(min(characters // 1000 + 1, total), format_count(tokens, "token"))
 
         if not write_store(folder, batches(), reader.vocabulary).tokens:
             raise no_text_error(corpus.name)

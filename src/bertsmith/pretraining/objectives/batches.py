@@ -46,7 +46,7 @@ class LabelledRows:
     def batch(self, groups: np.ndarray, device: torch.device) -> Batch:
         """Build the tensors for these groups of rows."""
         rows = (groups[:, None] * self.group_size + np.arange(self.group_size)).ravel()
-        tokens, reads, labels = self.tokens.places_of(rows), {}, {}
+        tokens, reads, labels = self.tokens.token_indices(rows), {}, {}
         for name, all_labels in self.labels.items():
             labelled_at = np.flatnonzero(~np.isnan(values := all_labels[tokens]))
             reads[name], labels[name] = (
@@ -67,7 +67,7 @@ def rows_together(tasks: Tasks) -> int:
 
 
 @dataclass(frozen=True)
-class Sampler:
+class ExampleSampler:
     """Draws examples from one split of a corpus."""
 
     passages: Passages

@@ -5,12 +5,12 @@ from itertools import permutations
 
 import numpy as np
 
-from bertsmith.data.tokens import counting
+from bertsmith.data.tokens import concat_aranges
 from bertsmith.pretraining.corpus.passages import Spans
 from bertsmith.pretraining.corpus.store import WORD_START, Store
 from bertsmith.pretraining.vocab.vocabulary import Vocabulary
 
-FOREIGN = -1  # the source of a token that was drawn at random
+RANDOM_TOKEN = -1  # the source of a token that was drawn at random
 CORRUPTED_SHARE, MIN_CORRUPTED = 0.1, 2
 TRIGRAM_CHANCE = 0.05
 ORDERS = np.array(list(permutations(range(3))))  # in order n, the trigram's token ORDERS[n, i] stands at i
@@ -28,16 +28,16 @@ class EditedText:
     lengths: np.ndarray  # [rows, segments]
     corrupted: np.ndarray = field(init=False)  # [tokens], as are the next two
     orders: np.ndarray = field(init=False)  # on a permuted trigram's last token; elsewhere NaN
-    hidden_ids: np.ndarray = field(init=False)  # what is to be predicted; elsewhere NaN
+    masked_ids: np.ndarray = field(init=False)  # what is to be predicted; elsewhere NaN
 
     def __post_init__(self) -> None:
         self.corrupted = np.zeros(len(self.ids), bool)
-        self.orders, self.hidden_ids = np.full((2, len(self.ids)), np.nan)
+        self.orders, self.masked_ids = np.full((2, len(self.ids)), np.nan)
 
     @staticmethod
     def of(store: Store, spans: Spans) -> "EditedText":
         lengths = spans.lengths.ravel()
-        sources = spans.starts.ravel().repeat(lengths) + counting(lengths)
+        sources = spans.starts.ravel().repeat(lengths) + concat_aranges(lengths)
         return EditedText(
             store.ids[sources].astype(np.int64), sources, store.flags[sources] & WORD_START > 0, spans.lengths
         )
@@ -53,7 +53,7 @@ class EditedText:
     def places(self) -> tuple[np.ndarray, np.ndarray]:
         """Count, for each token, the tokens of its segment before it and after it."""
         lengths = self.lengths.ravel()
-        before = counting(lengths)
+        before = concat_aranges(lengths)
         return before, lengths.repeat(lengths) - before - 1
 
     def move(self, to: np.ndarray, origins: np.ndarray) -> None:
@@ -81,7 +81,7 @@ def corrupt(text: EditedText, vocabulary: Vocabulary, rng: np.random.Generator) 
     inserted = randomized & inserts[rows]
     earlier, index = inserted.cumsum() - inserted, np.arange(len(rows))
     text.move(index, index - (earlier - earlier[index - before]))
-    text.ids[randomized], text.sources[randomized] = vocabulary.random(rng, int(randomized.sum())), FOREIGN
+    text.ids[randomized], text.sources[randomized] = vocabulary.random(rng, int(randomized.sum())), RANDOM_TOKEN
     text.corrupted[randomized] = text.corrupted[swapped] = True
 
 
@@ -104,13 +104,13 @@ class Masking:
 
     def apply(self, text: EditedText, vocabulary: Vocabulary, rng: np.random.Generator) -> None:
         chosen = self._choose(text, vocabulary, rng)
-        text.hidden_ids[chosen], draw = text.ids[chosen], rng.random(len(chosen))
+        text.masked_ids[chosen], draw = text.ids[chosen], rng.random(len(chosen))
         replaced = np.where(draw < MASKED_SHARE, vocabulary.mask, vocabulary.random(rng, len(chosen)))
         text.ids[chosen] = np.where(draw < MASKED_SHARE + RANDOM_SHARE, replaced, text.ids[chosen])
 
     def _choose(self, text: EditedText, vocabulary: Vocabulary, rng: np.random.Generator) -> np.ndarray:
         """Choose the tokens to mask: units in random order, the last with a probability that keeps the share."""
-        maskable = np.flatnonzero((text.sources != FOREIGN) & ~np.isin(text.ids, vocabulary.special))
+        maskable = np.flatnonzero((text.sources != RANDOM_TOKEN) & ~np.isin(text.ids, vocabulary.special))
         rows, starts = text.rows[maskable], text.starts_word | (text.places()[0] == 0) | (self.unit == "token")
         starts = np.flatnonzero(starts[maskable] | (np.diff(rows, prepend=-1) > 0))
         sizes, keys = np.diff(starts, append=len(maskable)), rng.random(len(starts))
@@ -124,7 +124,7 @@ class Masking:
         if self.max_predictions:
             taken &= earlier + sizes <= self.max_predictions
         sizes = np.minimum(sizes, self.max_predictions or sizes) * (taken | (earlier == 0))
-        return maskable[starts.repeat(sizes) + counting(sizes)]
+        return maskable[starts.repeat(sizes) + concat_aranges(sizes)]
 
 
 def _random_ranks(rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:

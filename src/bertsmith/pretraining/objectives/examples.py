@@ -7,7 +7,7 @@ import numpy as np
 
 from bertsmith.data.tokens import Tokens
 from bertsmith.pretraining.corpus.store import Store
-from bertsmith.pretraining.objectives.edits import FOREIGN, EditedText
+from bertsmith.pretraining.objectives.edits import RANDOM_TOKEN, EditedText
 from bertsmith.pretraining.vocab.vocabulary import Vocabulary
 
 TOP_FREQUENCY = 10
@@ -28,7 +28,7 @@ class PretrainingExamples:
     def on_text(self, values: np.ndarray) -> np.ndarray:
         """Make labels from a value for each token of `text`. Unknown tokens get none."""
         labels, sources = np.full(len(self.tokens.ids), np.nan), self.text.sources
-        unknown = np.isin(self.store.ids[sources], self.vocabulary.special) & (sources != FOREIGN)
+        unknown = np.isin(self.store.ids[sources], self.vocabulary.special) & (sources != RANDOM_TOKEN)
         labels[self.positions] = np.where(unknown, np.nan, values)
         return labels
 
@@ -41,13 +41,13 @@ class PretrainingExamples:
     def on_sources(self, values: np.ndarray) -> np.ndarray:
         """Make labels from a value for each of `sources`."""
         labels = np.full(len(self.positions), np.nan)
-        labels[self.text.sources != FOREIGN] = values
+        labels[self.text.sources != RANDOM_TOKEN] = values
         return self.on_text(labels)
 
     @cached_property
     def sources(self) -> np.ndarray:
         """The store offsets of the tokens that come from the corpus."""
-        return self.text.sources[self.text.sources != FOREIGN]
+        return self.text.sources[self.text.sources != RANDOM_TOKEN]
 
     def frequencies(self, *, idf: bool) -> np.ndarray:
         """Return the tf or tf-idf of each of `sources`, min-max scaled within its document."""

@@ -8,8 +8,10 @@ from typing import Self
 
 import numpy as np
 
+from bertsmith.choices import TaskSchedule
 from bertsmith.errors import InputError
-from bertsmith.options import ObjectiveOptions, TaskSchedule, listed
+from bertsmith.flags import as_list
+from bertsmith.options import ObjectiveOptions
 from bertsmith.pretraining.corpus.passages import ExampleFormat
 from bertsmith.pretraining.objectives.registry import OBJECTIVES
 from bertsmith.training.job import TrainingState
@@ -44,7 +46,7 @@ SCHEDULES: dict[TaskSchedule, Callable[[Tasks, TrainingState, np.random.Generato
 
 
 @dataclass(frozen=True)
-class Mix:
+class ObjectiveMix:
     """A run's objectives, with their weights and their schedule."""
 
     weights: dict[str, float]  # of all that are listed, in that order
@@ -108,7 +110,7 @@ def format_of(tasks: Tasks) -> ExampleFormat:
 
 def _parse_weights(options: ObjectiveOptions) -> dict[str, float]:
     weights: dict[str, float] = {}
-    for item in filter(None, map(str.strip, re.split("[,;]", ",".join(listed(options.objectives))))):
+    for item in filter(None, map(str.strip, re.split("[,;]", ",".join(as_list(options.objectives))))):
         name, colon, weight = (part.strip() for part in item.lower().partition(":"))
         if (name := name.replace("-", "_")) not in OBJECTIVES:
             raise InputError(f"--objectives: there is no objective {name!r}. Choose from {', '.join(OBJECTIVES)}.")

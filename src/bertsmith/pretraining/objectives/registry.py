@@ -35,7 +35,7 @@ class Objective:
 
 
 def _masked_ids(examples: PretrainingExamples) -> np.ndarray:
-    return examples.on_text(examples.text.hidden_ids)
+    return examples.on_text(examples.text.masked_ids)
 
 
 def _frequency(examples: PretrainingExamples, idf: bool) -> np.ndarray:

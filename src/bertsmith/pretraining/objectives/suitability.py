@@ -6,9 +6,9 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
 from bertsmith.errors import InputError
-from bertsmith.pretraining.corpus.parts import Part
+from bertsmith.pretraining.corpus.parts import CorpusSplit
 from bertsmith.pretraining.corpus.passages import ExampleFormat, Passages
-from bertsmith.pretraining.objectives.mix import Mix, format_of
+from bertsmith.pretraining.objectives.mix import ObjectiveMix, format_of
 
 log = logging.getLogger(__name__)
 
@@ -16,13 +16,13 @@ MAX_DIGITS = 0.9
 MIN_USABLE, WARN_BELOW_USABLE = 0.1, 0.8  # of a corpus's tokens
 
 
-def check_formats(passages: Passages, mix: Mix) -> None:
+def check_formats(passages: Passages, mix: ObjectiveMix) -> None:
     """Refuse a split that cannot supply the examples of some objective."""
     for form, name in _formats(mix).items():
         passages.check(form, name)
 
 
-def _formats(mix: Mix) -> dict[ExampleFormat, str]:
+def _formats(mix: ObjectiveMix) -> dict[ExampleFormat, str]:
     """Map each example format of training and evaluation to the objectives that need it."""
     return {
         format_of(tasks): " with ".join([name for name in tasks if format_of([name]) != ExampleFormat()] or tasks[:1])
@@ -30,7 +30,7 @@ def _formats(mix: Mix) -> dict[ExampleFormat, str]:
     }
 
 
-def check_words(corpus: Part, tokenizer: Tokenizer) -> None:
+def check_words(corpus: CorpusSplit, tokenizer: Tokenizer) -> None:
     """Warn if a corpus of codes is about to be read as text."""
     if isinstance(tokenizer.model, WordLevel):
         return
@@ -42,7 +42,7 @@ def check_words(corpus: Part, tokenizer: Tokenizer) -> None:
         )
 
 
-def check_usable(passages: Passages, mix: Mix) -> None:
+def check_usable(passages: Passages, mix: ObjectiveMix) -> None:
     """Refuse objectives that can use too little of the corpus, and warn if they skip much of it."""
     corpus = passages.part
     if "tgs" in mix.weights and passages.windows.lengths.max() < 3:

@@ -6,18 +6,18 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from bertsmith.data.formats.files import numbered, open_bytes, open_text
+from bertsmith.choices import Location
+from bertsmith.data.formats.files import numbered_lines, open_bytes, open_text
 from bertsmith.errors import InputError
 from bertsmith.inference.files import read_tokenizer
 from bertsmith.inference.hub import VOCABULARY_FILES, find_folder
 from bertsmith.inference.manifest import read_manifest
-from bertsmith.model.io.tokenizer_files import converted_tokenizer, saved_tokenizer
-from bertsmith.options import Location
+from bertsmith.model.io.tokenizer_files import convert_tokenizer, read_saved_tokenizer
 from bertsmith.pretraining.corpus.cache import DamagedError, cache_folder, read_or_build
 from bertsmith.pretraining.corpus.corpus import Corpus, no_text_error
 from bertsmith.pretraining.vocab.wordpiece import (
     SPECIAL_TOKENS,
-    spread_sample,
+    sample_uniformly,
     train_wordpiece,
     wordpiece,
     wordpiece_settings,
@@ -29,12 +29,12 @@ METHOD_VERSION = 1  # part of a trained tokenizer's name in the cache
 ROBERTA_TOKENS = dict(zip(SPECIAL_TOKENS, ("<pad>", "<unk>", "<s>", "</s>", "<mask>"), strict=True))
 
 
-def trained_tokenizer(corpus: Corpus, vocab_size: int, cache: Location | None) -> tuple[Tokenizer, dict[str, Any]]:
+def train_tokenizer(corpus: Corpus, vocab_size: int, cache: Location | None) -> tuple[Tokenizer, dict[str, Any]]:
     """Train a WordPiece tokenizer on the corpus, or take it from the cache."""
 
     def train(folder: Path) -> None:
         log.info(f"Training a tokenizer on {corpus.name}.")
-        sample = spread_sample(text for document in corpus.documents() for _, text in document.sentences)
+        sample = sample_uniformly(text for document in corpus.documents() for _, text in document.sentences)
         tokenizer = train_wordpiece(sample, vocab_size)
         if tokenizer.get_vocab_size() == len(SPECIAL_TOKENS):
             raise no_text_error(corpus.name)
@@ -53,7 +53,7 @@ def _read_cached(folder: Path) -> Tokenizer:
         raise DamagedError("tokenizer.json cannot be read") from None
 
 
-def named_tokenizer(location: Location) -> tuple[Tokenizer, dict[str, Any]]:
+def load_tokenizer(location: Location) -> tuple[Tokenizer, dict[str, Any]]:
     """Load --tokenizer: a model, a tokenizer.json or a vocab.txt."""
     file = Path(location) if Path(location).is_file() else None
     if not file and Path(location).suffix in (".json", ".txt") and not Path(location).is_dir():
@@ -61,7 +61,7 @@ def named_tokenizer(location: Location) -> tuple[Tokenizer, dict[str, Any]]:
     folder = file.parent if file else find_folder(location)
     has_settings = any((folder / name).exists() for name in ("tokenizer_config.json", "config.json"))
     if has_settings and (not file or file.name in VOCABULARY_FILES):
-        return saved_tokenizer(folder) if read_manifest(folder) else converted_tokenizer(folder, str(location))
+        return read_saved_tokenizer(folder) if read_manifest(folder) else convert_tokenizer(folder, str(location))
     file = file or next((folder / name for name in ("tokenizer.json", "vocab.txt") if (folder / name).exists()), None)
     if not file:
         raise InputError(f"{location} has no tokenizer. Give a folder with a tokenizer.json or a vocab.txt.")
@@ -88,7 +88,7 @@ def _from_json(file: Path) -> tuple[Tokenizer, dict[str, Any]]:
 
 def _from_vocabulary(file: Path) -> tuple[Tokenizer, dict[str, Any]]:
     with open_bytes(file) as binary, open_text(binary, "utf-8") as text:
-        vocabulary = {line.removesuffix("\n"): number - 1 for number, line in numbered(text, str(file))}
+        vocabulary = {line.removesuffix("\n"): number - 1 for number, line in numbered_lines(text, str(file))}
     if missing := [token for token in SPECIAL_TOKENS.values() if token not in vocabulary]:
         raise InputError(
             f"{file} is not a BERT vocabulary, with one piece a line: it lacks {' '.join(missing)}. "

@@ -18,8 +18,8 @@ from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile
 
 import numpy as np
 
-from bertsmith.data.formats.files import BLOCK, damaged
-from bertsmith.data.formats.header import shown
+from bertsmith.data.formats.files import BLOCK, damaged_file_error
+from bertsmith.data.formats.header import quote_names
 from bertsmith.data.formats.limits import MAX_COLUMNS, MAX_RATIO, MAX_WORDS, allowed_bytes
 from bertsmith.errors import InputError
 from bertsmith.pretraining.vocab.pickles import CONVERT_ARCHIVE, CONVERT_ARRAY, CONVERT_TENSOR, conversion_error
@@ -64,7 +64,7 @@ def read_arrays(file: IO[bytes], source: str, index: int | None, encoding: str) 
     except InputError:
         raise
     except READ_ERRORS as error:
-        raise damaged(source, ".npz" if zipped else ".npy", error) from None
+        raise damaged_file_error(source, ".npz" if zipped else ".npy", error) from None
 
 
 def single_matrix_error(source: str) -> InputError:
@@ -104,7 +104,7 @@ def _choose_matrix(arrays: Sequence[_Array], source: str, index: int | None) -> 
     """Return the array that holds matrix `index`, and the matrix's index within it."""
     numeric = [each for each in arrays if each.matrices]
     if not numeric:
-        actual = shown(f"{each.dtype.name} {list(each.shape)}" for each in arrays)
+        actual = quote_names(f"{each.dtype.name} {list(each.shape)}" for each in arrays)
         raise InputError(f"{source} holds {actual}. Save numbers as [words, width], or a stack as [n, words, width].")
     if len(numeric) == 1 and len(numeric[0].shape) == 2:
         if index is not None:
@@ -115,7 +115,9 @@ def _choose_matrix(arrays: Sequence[_Array], source: str, index: int | None) -> 
         if index is not None and 0 <= index - total < each.matrices:
             return each, index - total
         total += each.matrices
-    content = f"the matrices {shown(each.name for each in numeric)}" if len(numeric) > 1 else "a stack of matrices"
+    content = (
+        f"the matrices {quote_names(each.name for each in numeric)}" if len(numeric) > 1 else "a stack of matrices"
+    )
     raise InputError(f"{source} holds {content}. Choose one with --vectors-index, from 0 to {total - 1}.")
 
 
@@ -147,8 +149,8 @@ def _read_words(arrays: Sequence[_Array], rows: int, source: str, encoding: str)
         return None
     if len(fitting := [each for each in lists if each.shape == (rows,)]) != 1:
         raise InputError(
-            f"{source} has strings in {shown(each.name for each in lists)}. Keep one such array, with a word for each "
-            f"of the {rows:,} rows, or none."
+            f"{source} has strings in {quote_names(each.name for each in lists)}. Keep one such array, "
+            f"with a word for each of the {rows:,} rows, or none."
         )
     array = fitting[0]
     codec = encoding if array.dtype.kind == "S" else "utf-32-be" if array.dtype.str[0] == ">" else "utf-32-le"

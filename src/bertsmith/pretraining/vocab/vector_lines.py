@@ -9,7 +9,7 @@ from itertools import chain
 import numpy as np
 
 from bertsmith.data.formats.files import Line
-from bertsmith.data.formats.header import NUMBER, shown
+from bertsmith.data.formats.header import NUMBER, quote_names
 from bertsmith.data.formats.limits import MAX_COLUMNS, MAX_WORDS
 from bertsmith.errors import InputError
 
@@ -85,7 +85,7 @@ def _parse_numbers(text: str, source: str, number: int) -> Iterator[float]:
             yield float(field)
         except ValueError:
             raise InputError(
-                f"{source}, line {number}: expected a number such as -0.25, found {shown([field])}. "
+                f"{source}, line {number}: expected a number such as -0.25, found {quote_names([field])}. "
                 "Correct the line, or remove it."
             ) from None
 

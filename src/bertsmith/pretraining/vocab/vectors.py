@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from bertsmith.data.formats.files import numbered, open_bytes, open_text, random_access
+from bertsmith.choices import Location
+from bertsmith.data.formats.files import numbered_lines, open_bytes, open_text, random_access
 from bertsmith.errors import InputError
-from bertsmith.options import Location
 from bertsmith.pretraining.vocab.pickles import PICKLE, pickle_error
 from bertsmith.pretraining.vocab.vector_arrays import NPY, ZIP, read_arrays, single_matrix_error
 from bertsmith.pretraining.vocab.vector_lines import read_vector_lines
@@ -49,4 +49,4 @@ def read_vectors(path: Location, index: int | None, encoding: str, wanted: Colle
         if index is not None:
             raise single_matrix_error(source)
         with open_text(file, encoding) as text:
-            return Vectors(*read_vector_lines(numbered(text, source), source, kept))
+            return Vectors(*read_vector_lines(numbered_lines(text, source), source, kept))

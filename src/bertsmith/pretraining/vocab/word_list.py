@@ -10,14 +10,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import TypeVar
 
+from bertsmith.choices import Location
 from bertsmith.data.formats.files import Line, Row, extension
-from bertsmith.data.formats.header import DELIMITERS, MAX_TITLE_LINES, fold, shown, split
+from bertsmith.data.formats.header import DELIMITERS, MAX_TITLE_LINES, fold, quote_names, split
 from bertsmith.data.formats.limits import MAX_WORDS
 from bertsmith.data.formats.readers import open_table
-from bertsmith.data.formats.table import SAMPLE_ROWS, Request, Table, Unusable
+from bertsmith.data.formats.table import SAMPLE_ROWS, Request, Table, UnusableCell
 from bertsmith.data.schema.columns import WORDS
 from bertsmith.errors import InputError
-from bertsmith.options import DataOptions, Location
+from bertsmith.options import DataOptions
 
 log = logging.getLogger(__name__)
 
@@ -169,16 +170,16 @@ def _order_by_id(table: Table, rows: list[Row], word_column: int, id_column: int
     row_of: dict[str, int] = {}
     for number, cells in rows:
         cell, digits = _cell(cells, word_column), _cell(cells, id_column)
-        if isinstance(cell, Unusable) or not (word := cell.strip(BLANKS)):
+        if isinstance(cell, UnusableCell) or not (word := cell.strip(BLANKS)):
             raise row_error(number, f"the word is missing. {FORMAT_HINT}")
         if not ID.fullmatch(digits):
-            raise row_error(number, f"expected a whole number as the id, found {shown([digits])}. {FORMAT_HINT}")
+            raise row_error(number, f"expected a whole number as the id, found {quote_names([digits])}. {FORMAT_HINT}")
         if not 0 <= (index := _id(digits)) < MAX_WORDS:
             raise row_error(number, f"the id is {index}. Number the words from 0, up to {MAX_WORDS - 1:,} at most.")
         if index in words:
             raise duplicate_error(number, row_of[words[index]], f"id {index}", "Give each word an id of its own.")
         if word in row_of:
-            raise duplicate_error(number, row_of[word], f"word {shown([word])}", "Respell one of them.")
+            raise duplicate_error(number, row_of[word], f"word {quote_names([word])}", "Respell one of them.")
         words[index], row_of[word] = word, number
     if (first := min(words)) > 0:
         hint = f" If {table.unit} {doubtful} is no header, correct its id." if doubtful else ""

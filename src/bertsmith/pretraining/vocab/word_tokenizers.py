@@ -50,7 +50,7 @@ def word_tokenizer(words: Sequence[str]) -> Tokenizer:
     return tokenizer
 
 
-def settings_of(tokenizer: Tokenizer) -> dict[str, Any]:
+def word_tokenizer_config(tokenizer: Tokenizer) -> dict[str, Any]:
     """Return the tokenizer_config.json. Without the class in it, transformers would build BERT's WordPiece."""
     unknown = tokenizer.model.unk_token
     return {

@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from bertsmith.data.formats.table import counted
+from bertsmith.data.formats.table import format_count
 from bertsmith.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ def wordpiece_settings(*, lowercase: bool) -> dict[str, Any]:
     return {"tokenizer_class": "BertTokenizer", "do_lower_case": lowercase, **SPECIAL_TOKENS}
 
 
-def spread_sample(texts: Iterable[str]) -> list[str]:
+def sample_uniformly(texts: Iterable[str]) -> list[str]:
     """Sample a stream of texts uniformly, up to a size in memory."""
     rng, share, size = random.Random(0), 1.0, 0
     kept: list[tuple[float, str]] = []
@@ -99,6 +99,6 @@ def _alphabet(tokenizer: Tokenizer, texts: Sequence[str], vocab_size: int) -> li
         remedy = f"All need {needed[-1]:,}, before any longer piece."
         if covered < MIN_COVERED:
             raise InputError(f"--vocab-size {vocab_size} has no room for the corpus's characters. {remedy} Raise it.")
-        left_out = counted(len(ranked) - fitting, "rare character")
+        left_out = format_count(len(ranked) - fitting, "rare character")
         log.warning(f"--vocab-size {vocab_size} leaves out {left_out}, whose words are unknown. {remedy}")
     return sorted(piece for pieces in forms[:fitting] for piece in pieces)

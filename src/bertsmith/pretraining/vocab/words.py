@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer
 
-from bertsmith.data.formats.header import shown
+from bertsmith.data.formats.header import quote_names
 from bertsmith.errors import InputError
 from bertsmith.options import PretrainOptions
 from bertsmith.pretraining.vocab.vectors import Vectors, read_vectors
 from bertsmith.pretraining.vocab.word_list import read_word_list
-from bertsmith.pretraining.vocab.word_tokenizers import SPECIAL, code_tokenizer, settings_of, word_tokenizer
+from bertsmith.pretraining.vocab.word_tokenizers import SPECIAL, code_tokenizer, word_tokenizer, word_tokenizer_config
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ def read_lexicon(options: PretrainOptions) -> Lexicon:
     if matrix is not None:
         after = tokenizer.get_vocab_size() - FIRST_WORD - len(matrix)
         matrix = np.pad(matrix, ((FIRST_WORD, after), (0, 0)), constant_values=np.nan)
-    return Lexicon(tokenizer, settings_of(tokenizer), matrix)
+    return Lexicon(tokenizer, word_tokenizer_config(tokenizer), matrix)
 
 
 def _words_of_vectors(vectors: Vectors, options: PretrainOptions) -> list[str]:
@@ -59,8 +59,8 @@ def _words_of_vectors(vectors: Vectors, options: PretrainOptions) -> list[str]:
     codes = [str(options.code_offset + row) for row in range(len(vectors.matrix))]
     if words and words != codes and 2 * sum(map(str.isdecimal, words)) > len(words):
         raise InputError(
-            f"{options.vectors} has numbers for words ({shown(words, 3)}), but --codes would take its rows for "
-            f"{shown(codes, 3)}. Leave out --codes, and each number is looked up as a word; or add --vocab."
+            f"{options.vectors} has numbers for words ({quote_names(words, 3)}), but --codes would take its rows for "
+            f"{quote_names(codes, 3)}. Leave out --codes, and each number is looked up as a word; or add --vocab."
         )
     log.info(f"The rows of {options.vectors} are taken for the codes {codes[0]} to {codes[-1]}, in order.")
     return codes
@@ -90,8 +90,8 @@ def _align_by_word(
     if missing := [word for word in words if word not in rows]:
         lack = f"{options.vectors} lacks {len(missing):,} of the {len(words):,} words of {options.vocab}"
         if len(rows) < MIN_COVERED * len(words):
-            raise InputError(f"{lack} ({shown(missing, 5)}). Give vectors for these words, in the same case.")
-        log.warning(f"{lack} ({shown(missing, 5)}).")
+            raise InputError(f"{lack} ({quote_names(missing, 5)}). Give vectors for these words, in the same case.")
+        log.warning(f"{lack} ({quote_names(missing, 5)}).")
     chosen = np.array([rows.get(word, -1) for word in words])
     aligned = matrix[chosen]
     aligned[chosen < 0] = np.nan

@@ -9,7 +9,7 @@ import numpy as np
 
 from bertsmith.report.wording import Wording
 
-MOST_MISTAKES = 25
+MAX_MISTAKES = 25
 
 
 class Counts(NamedTuple):

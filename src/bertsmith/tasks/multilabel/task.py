@@ -8,7 +8,7 @@ import numpy as np
 
 from bertsmith.data.examples import Examples, Text
 from bertsmith.data.schema.labels import label_ids
-from bertsmith.data.tokens import counting
+from bertsmith.data.tokens import concat_aranges
 from bertsmith.errors import InputError
 from bertsmith.report.scores.findings import Choices, Confusion, Mistake
 from bertsmith.results import LabelsPrediction, Metrics
@@ -34,7 +34,7 @@ class Multilabel(Task):
             )
         ids = label_ids(classes, self.labels, examples.source)
         targets = np.full((len(counts), max(1, counts.max())), -1, np.int32)
-        targets[np.repeat(np.arange(len(counts)), counts), counting(counts)] = [ids[name] for name in classes]
+        targets[np.repeat(np.arange(len(counts)), counts), concat_aranges(counts)] = [ids[name] for name in classes]
         targets.sort(1)
         targets[:, :-1][targets[:, :-1] == targets[:, 1:]] = -1  # two spellings of one class
         return targets, all_names(self.labels, ids)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from bertsmith.data.schema.tags import Span, parsed
+from bertsmith.data.schema.tags import Span, parse_tag
 from bertsmith.report.scores.findings import Confusion, Counts
 
 
@@ -14,7 +14,7 @@ def find_entities(tag_ids: np.ndarray, tags: Sequence[str], ends: np.ndarray) ->
 
     `tag_ids` [words] index `tags`, and hold all sentences end to end. `ends` [sentences] says where each one ends.
     """
-    prefixes, kinds = zip(*map(parsed, tags), strict=True)
+    prefixes, kinds = zip(*map(parse_tag, tags), strict=True)
     numbers = {kind: number for number, kind in enumerate(kinds)}
     kind = np.array([numbers[each] for each in kinds])[tag_ids]
     inside, may_continue, unfinished = (

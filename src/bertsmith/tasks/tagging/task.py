@@ -12,8 +12,8 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from bertsmith.data.examples import Examples, Text, Words
-from bertsmith.data.schema.labels import class_names, fits, integers, label_ids, matches
-from bertsmith.data.schema.tags import Span, parsed, spans, tags_of
+from bertsmith.data.schema.labels import are_integers, class_names, fits, label_ids, matches
+from bertsmith.data.schema.tags import Span, parse_tag, spans, spans_to_tags
 from bertsmith.data.segmentation import Segmentation
 from bertsmith.data.windows import tokenize_words
 from bertsmith.data.words import USUAL_FORMS, are_characters, find_words, split_words
@@ -49,12 +49,12 @@ class Tagging(OneOfMany):
 
     @property
     def _types(self) -> list[str]:
-        return sorted({kind for prefix, kind in map(parsed, self.labels) if prefix != "O"})
+        return sorted({kind for prefix, kind in map(parse_tag, self.labels) if prefix != "O"})
 
     def fits(self, examples: Examples) -> bool:
         """Tell whether the head has a B and an I tag for each of its types, and those types fit the examples."""
-        tags = set(map(parsed, self.labels))
-        complete = parsed("O") in tags and all((prefix, kind) in tags for kind in self._types for prefix in "BI")
+        tags = set(map(parse_tag, self.labels))
+        complete = parse_tag("O") in tags and all((prefix, kind) in tags for kind in self._types for prefix in "BI")
         return complete and not _has_numbered_tags(examples) and fits(self.classes(examples), self._types)
 
     def matches(self, examples: Examples) -> bool:
@@ -104,13 +104,15 @@ class Tagging(OneOfMany):
         ids = label_ids([kind for gold in entities for kind, _, _ in gold], types, examples.source)
         kinds = {kind: types[index] if index < len(types) else kind for kind, index in ids.items()}
 
-        names, indices = list(self.labels), {parsed(tag): index for index, tag in enumerate(self.labels)}
+        names, indices = list(self.labels), {parse_tag(tag): index for index, tag in enumerate(self.labels)}
         has_ends = all((prefix, kind) in indices for kind in types for prefix in "ES")
         targets = []
         for gold, words in zip(entities, examples.texts, strict=True):
             at = list(accumulate((len(self._parts(word)) for word in words), initial=0))
-            for tag in tags_of([(kinds[kind], at[start], at[end]) for kind, start, end in gold], at[-1], ends=has_ends):
-                targets.append(indices.setdefault(parsed(tag), len(names)))
+            for tag in spans_to_tags(
+                [(kinds[kind], at[start], at[end]) for kind, start, end in gold], at[-1], ends=has_ends
+            ):
+                targets.append(indices.setdefault(parse_tag(tag), len(names)))
                 if targets[-1] == len(names):
                     names.append(tag)
         return np.array(targets), names
@@ -187,7 +189,7 @@ def _group_entities(
     firsts = np.append(0, data.example_ends)  # [examples + 1]
     bounds = starts.searchsorted(firsts)
     shifts = np.repeat(firsts[:-1], np.diff(bounds))
-    kinds = [parsed(tags[index])[1] for index in tag_ids[starts].tolist()]
+    kinds = [parse_tag(tags[index])[1] for index in tag_ids[starts].tolist()]
     entities = list(zip(kinds, (starts - shifts).tolist(), (ends - shifts).tolist(), strict=True))
     return [entities[first:after] for first, after in pairwise(bounds.tolist())]
 
@@ -209,7 +211,7 @@ def _refuse_numbers(examples: Examples) -> None:
 
 
 def _has_numbered_tags(examples: Examples) -> bool:
-    return integers(list(set(chain.from_iterable(examples.labels or ()))))
+    return are_integers(list(set(chain.from_iterable(examples.labels or ()))))
 
 
 TASK = Tagging
