@@ -1,10 +1,11 @@
 """A softmax over the classes, trained by cross-entropy."""
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 from torch import Tensor
-from torch.nn.functional import cross_entropy, kl_div
+from torch.nn.functional import cross_entropy
 
 from bertsmith.tasks.head import TaskHead
 
@@ -21,7 +22,8 @@ class ClassificationHead(TaskHead):
 
     @staticmethod
     def soft_loss(logits: Tensor, teacher_logits: Tensor) -> Tensor:
-        return kl_div(logits.log_softmax(1), teacher_logits.log_softmax(1), reduction="sum", log_target=True)
+        losses = partial(cross_entropy, target=teacher_logits.softmax(1), reduction="sum")
+        return losses(logits) - losses(teacher_logits)
 
     @staticmethod
     def fisher_noise(logits: Tensor, signs: Tensor) -> Tensor:
