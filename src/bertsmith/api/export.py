@@ -1,4 +1,4 @@
-"""bertsmith export"""
+"""bertsmith export: write a model as a verified ONNX graph, or in the shapes that transformers opens."""
 
 import logging
 from dataclasses import replace
@@ -42,7 +42,7 @@ def export(options: ExportOptions) -> ExportResult:
             check_size(model, int8=options.int8)
         else:
             model = _for_transformers(model)
-        error = None
+        relative_error = None
         run.start()
 
         with run.new_model() as folder:
@@ -51,14 +51,17 @@ def export(options: ExportOptions) -> ExportResult:
                 texts = [*zip(singles), *zip(singles, reversed(singles), strict=True)]
                 sample = model.manifest.make_task().unlabelled(model.tokenizer, texts).tokens
                 path = folder / ONNX_FILE
-                error = write_onnx(model.classifier(), path, sample, int8=options.int8, processor=options.processor)
+                relative_error = write_onnx(
+                    model.classifier(), path, sample, int8=options.int8, processor=options.processor
+                )
             model.save(folder)
         write_card(run, model, None, options.model)
         size = (run.path / (ONNX_FILE if as_onnx else "model.safetensors")).stat().st_size
-        return run.finish(ExportResult(format=options.format, bytes=size, relative_error=error))
+        return run.finish(ExportResult(format=options.format, bytes=size, relative_error=relative_error))
 
 
 def _for_transformers(model: Model) -> Model:
+    """Unpack the weights, drop the heads that transformers does not know, and pad pruned shapes with zeros."""
     if model.compact:
         log.warning("transformers has no packed weights. They are written as floats: same values, a larger file.")
     if model.config.rounding:

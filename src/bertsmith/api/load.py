@@ -64,7 +64,7 @@ def _read_model(
         raise InputError(f"--backend {backend} is unknown. Use onnx or torch.")
     folder = locate(model)
     manifest = read_manifest(folder)
-    # Only our own graphs are run: other tools' have not been compared with PyTorch.
+    # Only bertsmith's graphs are run: other tools' have not been compared with PyTorch.
     graph = fetch_onnx(model, folder) if manifest and backend != "torch" else None
     if graph and not owns_graph(folder, graph):
         log.warning(f"{graph} is not used: this model was saved without one, so it is another's. Remove it.")

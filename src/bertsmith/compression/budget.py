@@ -1,4 +1,4 @@
-"""How much training a compression has, in steps or in minutes, and what one round gets of it."""
+"""Plan a compression's training, in steps or in minutes, and divide it among the rounds."""
 
 import logging
 import math
@@ -15,11 +15,11 @@ from bertsmith.options import CompressOptions
 log = logging.getLogger(__name__)
 
 MOST_DEFAULT_STEPS = 2000
-TIME_MARGIN = 0.94  # steps vary, and those that simulate int8 are slower than the trial's
+TIME_MARGIN = 0.94  # steps vary, and those that simulate int8 are slower than the ones that were timed
 
 
 def planned_steps(options: CompressOptions, recipe: Recipe, steps_per_epoch: int) -> int | None:
-    """Over all rounds. None under --minutes."""
+    """Return the steps of all rounds together, or None under --minutes."""
     if options.minutes or options.steps is not None:
         return options.steps
     if options.epochs:
@@ -33,7 +33,7 @@ def planned_steps(options: CompressOptions, recipe: Recipe, steps_per_epoch: int
 
 
 def check_length(recipe: Recipe, steps: int) -> None:
-    """`steps` are those of the last round. Rules that act from the start need none."""
+    """Refuse a last round of `steps` that would end before the recipe's rules are in full effect."""
     if 0 < (needed := last_rule_step(recipe)) >= steps:
         raise InputError(
             f"The recipe's last technique is complete only from step {needed:,}, and training would end after "
@@ -42,7 +42,7 @@ def check_length(recipe: Recipe, steps: int) -> None:
 
 
 class Budget:
-    """Minutes are those of the whole compression, whose clock starts now. That of process 0 counts."""
+    """The steps or minutes of a whole compression. The clock starts on creation, and that of process 0 counts."""
 
     def __init__(self, steps: int | None, minutes: float | None) -> None:
         self._steps, self._minutes, self._started = steps, minutes, time.monotonic()
@@ -53,31 +53,32 @@ class Budget:
         return time.monotonic() - self._started
 
     def reserve_as_much_again(self) -> None:
-        """Once the original is measured: the result will be measured likewise, and is no slower."""
+        """Reserve the time so far, which went into measuring the original, for measuring the result."""
         self._reserve = self.elapsed
 
-    def limit_steps(self, most: int) -> None:
-        self._steps = self._steps and min(self._steps, most)
+    def limit_steps(self, limit: int) -> None:
+        self._steps = self._steps and min(self._steps, limit)
 
     def add_earlier(self, seconds: float) -> None:
+        """Count the time that was spent before a resume."""
         self._started -= seconds
 
     def at_least(self, seconds: float) -> None:
-        """A round that was resumed has had time that no clock here saw."""
+        """Raise the elapsed time to `seconds`: a resumed round has trained in an earlier process."""
         self.add_earlier(max(0, seconds - self.elapsed))
 
     def is_out_of_time(self, world: World) -> bool:
         return bool(self._minutes) and self.seconds_left(world) <= 0
 
-    def steps(self, part: float, taken: int, within: Callable[[float], int], world: World) -> int:
-        """`within` says how many steps fit into so many seconds."""
+    def steps(self, fraction: float, taken: int, steps_within: Callable[[float], int], world: World) -> int:
+        """Return a round's steps, a `fraction` of what is left. `steps_within` converts seconds to steps."""
         if self._steps is not None:
-            return round(part * max(0, self._steps - taken))
+            return round(fraction * max(0, self._steps - taken))
         if (seconds := self.seconds_left(world)) <= 0:
             if not taken:
                 log.warning(f"Pruning and measuring use up {self._minutes:g} minutes, so this round has no training.")
             return 0
-        return int(world.broadcast({"steps": within(part * seconds * TIME_MARGIN)})["steps"])
+        return int(world.broadcast({"steps": steps_within(fraction * seconds * TIME_MARGIN)})["steps"])
 
     def seconds_left(self, world: World) -> float:
         assert self._minutes

@@ -1,4 +1,4 @@
-"""Holding a candidate to a largest drop in the task's metric, erring on the safe side."""
+"""Decide whether a candidate stays within --max-drop, erring on the safe side."""
 
 import logging
 from collections import Counter
@@ -20,12 +20,13 @@ from bertsmith.tasks.comparison import losses
 log = logging.getLogger(__name__)
 
 DEFAULT_MAX_DROP = 1.0  # points
-RARE_TOLERANCE = 3  # times the largest drop: the recall of a few rows moves in larger steps
+RARE_TOLERANCE = 3  # times --max-drop: the recall of a few rows moves in larger steps
 EXCERPTS = 400
 EXCERPT_SHARE = 0.6  # of a row's words
 
 
 def max_drop(options: CompressOptions) -> float:
+    """Return --max-drop as a fraction."""
     return (DEFAULT_MAX_DROP if options.max_drop is None else options.max_drop) / 100
 
 
@@ -40,44 +41,47 @@ def warn_of_few_rows(options: CompressOptions, rows: int) -> None:
 
 @dataclass(frozen=True)
 class AccuracyConstraint:
+    """A limit on what a candidate may lose against the original, in its score and in rare classes' recall."""
+
     task: Task
     before: OnnxModel
     evaluation: Dataset
     unlabelled: Tokens | None  # more rows that no candidate was fitted to, where there are any
-    largest: float
+    max_drop: float
     # Excerpts of the rare classes' rows, as the original reads them and as a candidate does.
     rare: tuple[Dataset, Dataset] | None
 
     def accepts(self, candidate: OnnxModel) -> bool:
+        """Tell whether the drop plus one standard error, and every other estimate of it, is within the limit."""
         task = self.task
         decisions = task.decide(self.before.logits), task.decide(candidate.logits)
         drops = [losses(task, *decisions, self.evaluation, selection=selection) for selection in (False, True)]
         # Of several noisy trials, the search would keep a lucky one: each must pass by its standard error.
-        measured, error = max(((lost.mean(), lost.std() / np.sqrt(len(lost))) for lost in drops), key=sum)
-        worst, report = measured + error, f"It loses {100 * measured:.2f} ± {100 * error:.2f} points"
+        measured, error = max(((each.mean(), each.std() / np.sqrt(len(each))) for each in drops), key=sum)
+        worst, message = measured + error, f"It loses {100 * measured:.2f} ± {100 * error:.2f} points"
         if task.expected_drop:
-            expected = task.expected_drop(self._originals, self._all_logits(candidate))
-            worst, report = max(worst, expected), f"{report}, and {100 * expected:.2f} by agreement"
-        accepted = bool(worst <= self.largest)
+            expected = task.expected_drop(self._original_logits, self._all_logits(candidate))
+            worst, message = max(worst, expected), f"{message}, and {100 * expected:.2f} by agreement"
+        accepted = bool(worst <= self.max_drop)
         if self.rare:
-            lost_recall = self._rare_recall - _recall(task, candidate, self.rare[1])
-            accepted &= lost_recall <= RARE_TOLERANCE * self.largest
-            report += f", and {100 * lost_recall:.1f} of the rare classes' recall"
-        log.info(f"{report}: {'within the limit' if accepted else 'too much'}")
+            lost_recall = self._original_rare_recall - _recall(task, candidate, self.rare[1])
+            accepted &= lost_recall <= RARE_TOLERANCE * self.max_drop
+            message += f", and {100 * lost_recall:.1f} of the rare classes' recall"
+        log.info(f"{message}: {'within the limit' if accepted else 'too much'}")
         return accepted
 
     @cached_property
-    def _rare_recall(self) -> float:
+    def _original_rare_recall(self) -> float:
         assert self.rare
         return _recall(self.task, self.before, self.rare[0])
 
     @cached_property
-    def _originals(self) -> np.ndarray:
+    def _original_logits(self) -> np.ndarray:
         return self._all_logits(self.before)
 
     def _all_logits(self, export: OnnxModel) -> np.ndarray:
-        more = [] if self.unlabelled is None else [run(export.session, self.unlabelled)]
-        return np.concatenate([export.logits, *more])
+        extra = [] if self.unlabelled is None else [run(export.session, self.unlabelled)]
+        return np.concatenate([export.logits, *extra])
 
 
 def _recall(task: Task, export: OnnxModel, rare: Dataset) -> float:

@@ -45,13 +45,13 @@ class Progress:
     last: bool = False  # whether no round will follow the latest
     throughputs: list[float] = field(default_factory=list)  # of the original, and of the present model
     table: LatencyTable | None = None
-    steps: int = 0  # in all rounds; likewise:
+    steps: int = 0  # this and the seconds are totals over all rounds
     train_seconds: float = 0.0
     seconds: float = 0.0
 
     @property
     def number(self) -> int:
-        """Of the next round to end."""
+        """The number of the next round to end, from 1."""
         return len(self.candidates) + 1
 
     def kept_steps(self, before: int) -> int:

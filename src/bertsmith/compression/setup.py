@@ -1,4 +1,4 @@
-"""Sets a compression up: its teachers and student, the data as each reads it, and the recipe. Wrong input ends here."""
+"""Prepare a compression's teachers, student, tokenized data and recipe, and refuse wrong input before training."""
 
 import logging
 import math
@@ -33,11 +33,13 @@ from bertsmith.tasks.base import Dataset
 
 log = logging.getLogger(__name__)
 
-NOISE = 0.1
+DEFAULT_NOISE = 0.1  # the share of tokens that are replaced in distillation
 
 
 @dataclass(frozen=True)
 class ModelInputs:
+    """A model, and the data as its tokenizer reads it."""
+
     model: Model
     datasets: Datasets
     texts: Dataset  # the training rows and then the unlabelled ones, all without targets
@@ -46,6 +48,8 @@ class ModelInputs:
 
 @dataclass(frozen=True)
 class CompressionSetup:
+    """All that a compression starts from, checked and tokenized."""
+
     recipe: Recipe  # with the flags' choices, and a mode of distillation
     teachers: list[ModelInputs]  # MODEL is the first
     student: ModelInputs
@@ -56,6 +60,7 @@ class CompressionSetup:
 
     @property
     def pairs(self) -> list[int]:
+        """The teacher's hidden state that each of the student's is matched with."""
         return pair_hidden_states(self.student.model.config.spec, self.teachers[0].model.config.spec, self.kept_layers)
 
     def read_as(self, inputs: ModelInputs, model: Model, options: CompressOptions) -> ModelInputs:
@@ -92,7 +97,7 @@ def prepare(model: Model, inputs: CompressionInputs, encoded: Datasets, options:
     if model.manifest.split_text:  # compression takes each text once, without fine-tuning's extra cuts
         with only_errors():
             encoded = Datasets.encode(files, model, options.layout, encoded.split)
-    unlabelled = _unseen(inputs, encoded.split.held_out)
+    unlabelled = _unlabelled_for_training(inputs, encoded.split.held_out)
     excerpts = rare_excerpts(files.data, options.seed) if options.targets_max_drop else None
 
     def tokenize_for(reader: Model) -> ModelInputs:
@@ -100,28 +105,31 @@ def prepare(model: Model, inputs: CompressionInputs, encoded: Datasets, options:
         tokens, example_ids = datasets.training.tokens, datasets.training.example_ids
         if unlabelled:
             with locate_rows(lambda row: f"{options.unlabelled}, in the text {unlabelled[row][0][:40]!r}"):
-                more = datasets.task.unlabelled(reader.tokenizer, unlabelled, str(options.unlabelled))
+                extra = datasets.task.unlabelled(reader.tokenizer, unlabelled, str(options.unlabelled))
             tokens, example_ids = (
-                tokens.followed_by(more.tokens),
-                np.append(example_ids, more.example_ids + len(files.data.texts)),
+                tokens.followed_by(extra.tokens),
+                np.append(example_ids, extra.example_ids + len(files.data.texts)),
             )
         with only_errors():
             rare = datasets.task.encode(reader.tokenizer, excerpts) if excerpts else None
         return ModelInputs(reader, datasets, Dataset(tokens, example_ids, None), rare)
 
     def tokenize_quietly(reader: Model) -> ModelInputs:
-        with only_errors():  # the first has said what there is to say of the data
+        with only_errors():  # the data's warnings have been given for the first model
             return tokenize_for(reader)
 
-    teachers = [tokenize_for(model), *(tokenize_quietly(_teacher(each, model)) for each in as_list(options.teacher))]
-    student = tokenize_quietly(_student(options.student, model)) if options.student else teachers[0]
+    teachers = [
+        tokenize_for(model),
+        *(tokenize_quietly(_open_teacher(each, model)) for each in as_list(options.teacher)),
+    ]
+    student = tokenize_quietly(_open_student(options.student, model)) if options.student else teachers[0]
     if not student.model.is_plain and not recipe.weight_quantization:
         log.warning(f"{student.model.name} is stored packed, and only a recipe's rules would pack it again.")
     kept_layers = None if options.student else recipe.layers or tuple(range(len(model.config.spec.heads)))
     start = _starting_model(student.model, student.texts, recipe)
     student = tokenize_quietly(start) if recipe.vocab_size else replace(student, model=start)
 
-    recipe = replace(recipe, distillation=_distillation(recipe.distillation, teachers[0], student, options))
+    recipe = replace(recipe, distillation=_resolve_distillation(recipe.distillation, teachers[0], student, options))
     steps = planned_steps(options, recipe, math.ceil(len(student.texts.tokens) / options.batch_size))
     if steps != 0 or method != "prune":
         # Without a record, MODEL may have been trained on the rows that are held out now.
@@ -135,8 +143,8 @@ def prepare(model: Model, inputs: CompressionInputs, encoded: Datasets, options:
     return setup
 
 
-def _unseen(inputs: CompressionInputs, held_out: HeldOut) -> list[Text]:
-    """A student that was taught the texts on which it is scored would seem better than it is."""
+def _unlabelled_for_training(inputs: CompressionInputs, held_out: HeldOut) -> list[Text]:
+    """Return the --unlabelled texts without validation and test rows, which would flatter a student's score."""
     files = inputs.files
     if not inputs.unlabelled:
         return []
@@ -147,61 +155,65 @@ def _unseen(inputs: CompressionInputs, held_out: HeldOut) -> list[Text]:
     return texts
 
 
-def _teacher(location: Location, model: Model) -> Model:
+def _open_teacher(location: Location, model: Model) -> Model:
+    """Open a further teacher, and refuse one with other outputs than `model`."""
     other = open_model(location)
     if not _has_same_outputs(other, model):
-        own, wanted = other.manifest, model.manifest
-        found = f"{own.task} with {quote_names(own.labels, 5)}" if own.labels else "no trained head"
+        actual, expected = other.manifest, model.manifest
+        outputs = f"{actual.task} with {quote_names(actual.labels, 5)}" if actual.labels else "no trained head"
         raise InputError(
-            f"--teacher {location} has {found}, and {model.name} has {wanted.task} with "
-            f"{quote_names(wanted.labels, 5)}. Fine-tune it on the same labels first."
+            f"--teacher {location} has {outputs}, and {model.name} has {expected.task} with "
+            f"{quote_names(expected.labels, 5)}. Fine-tune it on the same labels first."
         )
-    return _answering_like(other, model, keep_head=True)
+    return _align_with(other, model, keep_head=True)
 
 
-def _student(location: Location, model: Model) -> Model:
+def _open_student(location: Location, model: Model) -> Model:
     other = open_model(location)
-    return _answering_like(other, model, keep_head=_has_same_outputs(other, model))
+    return _align_with(other, model, keep_head=_has_same_outputs(other, model))
 
 
 def _has_same_outputs(other: Model, model: Model) -> bool:
-    own, wanted = other.manifest, model.manifest
-    same_labels = sorted(own.labels) == sorted(wanted.labels) or not wanted.make_task().has_classes
-    return bool(own.labels) and own.task == wanted.task and same_labels
+    actual, expected = other.manifest, model.manifest
+    same_labels = sorted(actual.labels) == sorted(expected.labels) or not expected.make_task().has_classes
+    return bool(actual.labels) and actual.task == expected.task and same_labels
 
 
-def _answering_like(other: Model, model: Model, *, keep_head: bool) -> Model:
-    """It reads the same columns, and has the same outputs in the same order."""
-    own, wanted = other.manifest, model.manifest
-    if keep_head and wanted.make_task().has_classes and own.labels != wanted.labels:
-        order = list(map(own.labels.index, wanted.labels))
+def _align_with(other: Model, model: Model, *, keep_head: bool) -> Model:
+    """Make `other` read the same columns as `model`, and give the same outputs in the same order."""
+    actual, expected = other.manifest, model.manifest
+    if keep_head and expected.make_task().has_classes and actual.labels != expected.labels:
+        order = list(map(actual.labels.index, expected.labels))
         head = {name: other.weights[name][order] for name in ("head.weight", "head.bias")}
         other = replace(other.plain(), weights={**other.weights, **head})
-    other = other.for_task(wanted.task, wanted.labels, keep_head=keep_head)
-    manifest = replace(wanted, length_limit=own.length_limit)
-    return with_length(replace(other, manifest=manifest), min(wanted.max_length, own.length_limit))
+    other = other.for_task(expected.task, expected.labels, keep_head=keep_head)
+    manifest = replace(expected, length_limit=actual.length_limit)
+    return with_length(replace(other, manifest=manifest), min(expected.max_length, actual.length_limit))
 
 
-def _distillation(
+def _resolve_distillation(
     given: Distillation, teacher: ModelInputs, student: ModelInputs, options: CompressOptions
 ) -> Distillation:
+    """Merge the flags into the recipe's distillation, choose a default mode, and refuse what cannot work."""
     settings = replace(given, temperature=options.temperature or given.temperature)
     if options.distill:
         settings = replace(settings, mode=options.distill, matches=None)
     aligned = np.array_equal(teacher.texts.tokens.lengths, student.texts.tokens.lengths)
-    has_labels, more = student.datasets.training.targets is not None, options.teacher or options.unlabelled
+    has_labels = student.datasets.training.targets is not None
     if settings.mode is None and options.recipe:
-        plain = has_labels and settings == Distillation() and not (more or options.student)
+        plain = (
+            has_labels and settings == Distillation() and not (options.teacher or options.unlabelled or options.student)
+        )
         settings = replace(settings, mode="none" if plain else "logits")
     elif settings.mode is None:
         settings = replace(settings, mode="hidden" if aligned else "logits")
         if not aligned:
             log.info("Student and teacher split the text into other tokens, so only logits are distilled.")
 
-    mode, hint, alone = settings.mode, "Use --distill logits.", aligned and not options.teacher
-    if not options.recipe and mode == "hidden" and alone:
-        settings = replace(settings, noise=NOISE)
-    if settings.noise and (mode == "none" or not alone):
+    mode, hint, allows_noise = settings.mode, "Use --distill logits.", aligned and not options.teacher
+    if not options.recipe and mode == "hidden" and allows_noise:
+        settings = replace(settings, noise=DEFAULT_NOISE)
+    if settings.noise and (mode == "none" or not allows_noise):
         raise InputError("The recipe's noise needs one teacher, which reads the student's tokens. Leave it out.")
     if not aligned and (mode not in ("none", "logits") or settings.matches):
         raise InputError(f"Student and teacher split the text into other tokens, so no states can be matched. {hint}")
@@ -219,19 +231,20 @@ def _distillation(
 
 
 def _check_recipe(setup: CompressionSetup) -> None:
+    """Refuse rounds, matches and rules that do not fit the student's shapes or the planned steps."""
     recipe, config, teacher = setup.recipe, setup.student.model.config, setup.teachers[0].model.config.spec
     spec = config.spec
     if len({each.steps is None for each in recipe.rounds}) > 1:
         raise InputError("Only some of the recipe's rounds have steps. Give them to all, or to none.")
     for number, each in enumerate(recipe.rounds, start=1):
         heads, widths = each.heads or spec.heads, each.widths or spec.intermediate_sizes
-        for name, wanted, present in (("heads", heads, spec.heads), ("widths", widths, spec.intermediate_sizes)):
-            if len(wanted) != len(present) or np.any(np.greater(wanted, present)):
+        for name, sizes, present in (("heads", heads, spec.heads), ("widths", widths, spec.intermediate_sizes)):
+            if len(sizes) != len(present) or np.any(np.greater(sizes, present)):
                 raise InputError(
-                    f"The recipe's round {number} has the {name} {list(wanted)}, and the model then has "
+                    f"The recipe's round {number} has the {name} {list(sizes)}, and the model then has "
                     f"{list(present)}. Give one number for each layer, and none that is larger."
                 )
-        spec = _narrowed(
+        spec = _narrow_spec(
             replace(spec, heads=heads, intermediate_sizes=widths), each.hidden_size or spec.hidden_size, number
         )
         if recipe.distillation.mode == "layerwise" and spec.hidden_size != teacher.hidden_size:
@@ -246,7 +259,8 @@ def _check_recipe(setup: CompressionSetup) -> None:
             log.warning(f"--distill layerwise trains a layer a step, so {steps} leave out some of {len(spec.heads)}.")
 
 
-def _narrowed(spec: Spec, width: int, number: int) -> Spec:
+def _narrow_spec(spec: Spec, width: int, number: int) -> Spec:
+    """Return the shapes after round `number` has pruned the hidden size to `width`, and refuse an impossible one."""
     if spec.norm_first and width != spec.hidden_size:
         raise InputError(
             f"The recipe's round {number} has a hidden_size of {width}, but a model whose norms come first, as "

@@ -46,12 +46,12 @@ class Examples:
     labels: list[Any] | None
     task: TaskName = DEFAULT_TASK
     left_out: int = 0
-    places: SourceLines = field(default=SourceLines(), compare=False)
+    source_lines: SourceLines = field(default=SourceLines(), compare=False)
     class_order: Sequence[str] = ()  # where the classes have ids, a new model keeps their order
 
     def place(self, row: int) -> str:
         """Return an example's file and line, for messages."""
-        return f"{self.source}, {self.places.of(row)}"
+        return f"{self.source}, {self.source_lines.of(row)}"
 
 
 class TextRow(NamedTuple):
@@ -63,15 +63,15 @@ class TextRow(NamedTuple):
 
 
 def read_examples(
-    path: str | Path, options: DataOptions, known: Schema | None = None, *, require_labels: bool = True
+    path: str | Path, options: DataOptions, schema: Schema | None = None, *, require_labels: bool = True
 ) -> Examples:
     """Read the rows that have a text and a label, and infer the columns and the task where they are not given."""
-    with open_with_schema(path, options, known or Schema(), labelled=True) as (table, options, known):
+    with open_with_schema(path, options, schema or Schema(), labelled=True) as (table, options, schema):
         if not table.sample and not table.plain and str(path) != "-":
             raise InputError(f"{table.source} has a header but no rows. Add one example a row.")
-        text = text_columns(table, options, known.columns)
-        label = label_column(table, options, known.columns, text, required=require_labels)
-        kind = label_kind(known.task) or (LabelKind.TAGS if _is_tagged(table, text, label) else None)
+        text = text_columns(table, options, schema.columns)
+        label = label_column(table, options, schema.columns, text, required=require_labels)
+        kind = label_kind(schema.task) or (LabelKind.TAGS if _is_tagged(table, text, label) else None)
         tagging = kind is LabelKind.TAGS
         indices = text if label is None else [*text, label]
         lists = indices if tagging else indices[len(text) :]
@@ -84,14 +84,14 @@ def read_examples(
     labels: dict[int, Any] | None = None
     id_names: list[str] = []
     if label is not None:
-        id_names = find_id_names(table, label, options, known)
+        id_names = find_id_names(table, label, options, schema)
         column = LabelCells(
-            table.source, columns.label or "", [], SourceLines(table.unit), options.separator, known.classes
+            table.source, columns.label or "", [], SourceLines(table.unit), options.separator, schema.classes
         )
         try:
-            kind, labels = _read_labels(usable, replace(column, id_names=id_names), kind, trained=bool(known.task))
+            kind, labels = _read_labels(usable, replace(column, id_names=id_names), kind, trained=bool(schema.task))
         except InputError as error:
-            if require_labels or options.label is not None or options.classes or not known.task or not known.classes:
+            if require_labels or options.label is not None or options.classes or not schema.task or not schema.classes:
                 raise
             log.warning(f"The column {columns.label!r} is not used. {error}")
     if labels is None or not (labels or require_labels):  # a test split has -1 in every row
@@ -103,9 +103,9 @@ def read_examples(
         columns,
         [_parse_sentence(row[0], split=label is not None) if tagging else tuple(row[: len(text)]) for _, row in kept],
         None if labels is None else list(labels.values()),
-        known.task or (task_for(kind) if kind else DEFAULT_TASK),
+        schema.task or (task_for(kind) if kind else DEFAULT_TASK),
         left_out=len(rows) - len(kept),
-        places=SourceLines(table.unit, array("q", (number for number, _ in kept))),
+        source_lines=SourceLines(table.unit, array("q", (number for number, _ in kept))),
         class_order=id_names if (options.classes or kind is LabelKind.CLASS) and not are_integers(id_names) else (),
     )
     if tagging and examples.labels:
@@ -119,35 +119,35 @@ def without_labels(examples: Examples, reason: str) -> Examples:
     return replace(examples, labels=None, columns=replace(examples.columns, label=None))
 
 
-def stream_texts(path: str | Path, options: DataOptions, known: Schema | None = None) -> Iterator[Text]:
+def stream_texts(path: str | Path, options: DataOptions, schema: Schema | None = None) -> Iterator[Text]:
     """Yield the text of every row, without holding the file in memory."""
-    return (row.text for row in stream_rows(path, options, known or Schema()))
+    return (row.text for row in stream_rows(path, options, schema or Schema()))
 
 
-def stream_rows(path: str | Path, options: DataOptions, known: Schema) -> Iterator[TextRow]:
+def stream_rows(path: str | Path, options: DataOptions, schema: Schema) -> Iterator[TextRow]:
     """Yield every row with its text and its place in the file."""
-    with open_rows(path, options, known) as (_, _, rows):
+    with open_rows(path, options, schema) as (_, _, rows):
         yield from rows
 
 
 @contextmanager
 def open_rows(
-    path: str | Path, options: DataOptions, known: Schema
+    path: str | Path, options: DataOptions, schema: Schema
 ) -> Iterator[tuple[Table, list[int], Iterator[TextRow]]]:
     """Yield the table, its text columns, and all its rows, empty ones too, so that answers line up with the input."""
-    with open_with_schema(path, options, known, labelled=False) as (table, options, known):
-        text = text_columns(table, options, known.columns)
+    with open_with_schema(path, options, schema, labelled=False) as (table, options, schema):
+        text = text_columns(table, options, schema.columns)
         log_columns(table, named(table, text, None))
-        yield table, text, _text_rows(table, text, known)
+        yield table, text, _text_rows(table, text, schema)
 
 
-def _text_rows(table: Table, text: Sequence[int], known: Schema) -> Iterator[TextRow]:
-    tagging = label_kind(known.task) is LabelKind.TAGS
+def _text_rows(table: Table, text: Sequence[int], schema: Schema) -> Iterator[TextRow]:
+    tagging = label_kind(schema.task) is LabelKind.TAGS
     empty, tabs = 0, 0
     for row in table.rows:
         cells = pick_cells(table, row, text, text if tagging else ())
         empty += count_filled(cells) < len(cells)
-        if table.plain and not known.columns and not tagging and "\t" in cells[0].strip() and (tabs := tabs + 1) == 1:
+        if table.plain and not schema.columns and not tagging and "\t" in cells[0].strip() and (tabs := tabs + 1) == 1:
             log.warning(f"{table.source}: a line with a tab is one text. For pairs, add --no-header --text 1 --text 2.")
         # An entity's offsets count from the start of the cell, spaces and all.
         texts = _parse_sentence(cells[0], split=False) if tagging else tuple(map(str.strip, cells))
@@ -214,8 +214,8 @@ def _read_labels(
     """Return the kind of label, and each labelled row's label by the row's number. `column` has no cells yet."""
 
     def column_of(chosen: Sequence[Row]) -> LabelCells:
-        places = replace(column.places, numbers=array("q", (number for number, _ in chosen)))
-        return replace(column, cells=[cells[-1] for _, cells in chosen], places=places)
+        source_lines = replace(column.source_lines, numbers=array("q", (number for number, _ in chosen)))
+        return replace(column, cells=[cells[-1] for _, cells in chosen], source_lines=source_lines)
 
     # SNLI and MNLI have a dash where the annotators did not agree.
     blank = ("", "-") if fold(column.column) == "gold_label" else ("",)
@@ -230,7 +230,7 @@ def _read_labels(
         )
         given = column_of(rows)
     labels = parse_labels(given if trained else replace(given, classes=()), kind)
-    return kind, {at: label for at, label in zip(given.places.numbers, labels, strict=True) if label is not None}
+    return kind, {at: label for at, label in zip(given.source_lines.numbers, labels, strict=True) if label is not None}
 
 
 def _has_empty_list(cells: Sequence[str]) -> bool:

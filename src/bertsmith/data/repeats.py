@@ -88,7 +88,7 @@ def report_repeats(data: Examples, others: Mapping[str, Examples]) -> Repeats:
     first: dict[Text, int] = {}
     duplicates = [row for row, text in enumerate(data.texts) if first.setdefault(text, row) != row]
     if duplicates:
-        where = data.places.of(*duplicates)
+        where = data.source_lines.of(*duplicates)
         log.warning(
             f"{data.source}: duplicates of an earlier text in {format_count(len(duplicates), 'row')} ({where})."
         )
@@ -98,7 +98,7 @@ def report_repeats(data: Examples, others: Mapping[str, Examples]) -> Repeats:
     if conflicts:
         log.warning(
             f"{data.source}: the same text has different labels in {format_count(len(conflicts), 'case')} "
-            f"(as in {data.places.of(*min(conflicts.items()))}). A model cannot get both right."
+            f"(as in {data.source_lines.of(*min(conflicts.items()))}). A model cannot get both right."
         )
 
     overlap, hashes = {}, text_hashes(data.texts if others else [])
@@ -108,6 +108,6 @@ def report_repeats(data: Examples, others: Mapping[str, Examples]) -> Repeats:
         if seen:
             log.warning(
                 f"{name}: {len(seen):,} of {format_count(len(other_file.texts), 'row')} overlap with {data.source} "
-                f"({other_file.places.of(*seen)}). Scores on them will be too high."
+                f"({other_file.source_lines.of(*seen)}). Scores on them will be too high."
             )
     return Repeats(len(duplicates), len(conflicts), overlap)

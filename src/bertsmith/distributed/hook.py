@@ -53,7 +53,7 @@ class GradientExchange:
         self.name, self.overlap = choice.name, overlap
         self._last_step: Callable[[], StepCost] = StepCost
 
-        # Its own group: DDP starts collectives on the model's from another thread, in no fixed order with ours.
+        # Its own group: DDP starts collectives on the model's from another thread, in no fixed order with these.
         self._wire = Wire.beside(model.process_group, timeout)
         try:
             fingerprints = self._wire.all_gather(torch.tensor([digest(self.name, int(seed))], device=device))

@@ -52,21 +52,21 @@ class DataFiles:
     @staticmethod
     def read(
         options: FinetuneOptions | CompressOptions | CheckOptions,
-        known: Schema | None = None,
+        schema: Schema | None = None,
         *,
         labelled: Literal["all", "others", "none"] = "none",
     ) -> "DataFiles":
         """Read all files with DATA's schema. `labelled` says which of them are refused without labels."""
-        known = known or Schema()
-        data = read_examples(options.data, options, known, require_labels=labelled == "all")
-        if not known.task:
+        schema = schema or Schema()
+        data = read_examples(options.data, options, schema, require_labels=labelled == "all")
+        if not schema.task:
             classes = list(set(task_class(data.task).classes(data)))
-            known = Schema(data.columns, data.task if data.labels else None, classes)
+            schema = Schema(data.columns, data.task if data.labels else None, classes)
         elif data.labels is not None:
-            known = replace(known, columns=data.columns)
+            schema = replace(schema, columns=data.columns)
 
         def read_other(path: Any) -> Examples:
-            return read_examples(path, options, known, require_labels=labelled != "none")
+            return read_examples(path, options, schema, require_labels=labelled != "none")
 
         evaluations = {path: read_other(path) for path in as_list(options.eval)}
         return DataFiles(data, evaluations, read_other(options.test) if options.test else None)
@@ -145,7 +145,7 @@ class Datasets:
     evaluations: dict[str, Dataset]
     test: Dataset | None
     texts: Mapping[int, Text] = field(default_factory=dict)  # of `validation`, by example id
-    places: SourceLines = field(default_factory=SourceLines)  # where those are in their file
+    source_lines: SourceLines = field(default_factory=SourceLines)  # where those are in their file
 
     @staticmethod
     def encode(files: DataFiles, model: Model, layout: LayoutName | None, split: Split | int) -> "Datasets":
@@ -167,7 +167,7 @@ class Datasets:
         texts = {row: source.texts[row] for row in example_ids.tolist()}
         counts = _class_counts(files.data, data)
         task = replace(task, rare_labels=[name for name in rare_classes(counts) if name in task.labels])
-        return Datasets(task, split, _oversample(data, files, counts), evaluations, test, texts, source.places)
+        return Datasets(task, split, _oversample(data, files, counts), evaluations, test, texts, source.source_lines)
 
     def record_training(self, manifest: Manifest, files: DataFiles) -> Manifest:
         """Return the manifest of a model that has been trained on these rows too."""
@@ -239,7 +239,7 @@ class Datasets:
         """Analyse the errors on `test` if its predictions are given, or else on `validation`, which alone is quoted."""
         task, data = self.task, self.validation
         mistakes = task.mistakes(predictions, data, self.texts) if quoting and data.targets is not None else []
-        quotes = [Quote(self.places.of(m.example), task.as_written(self.texts[m.example]), m) for m in mistakes]
+        quotes = [Quote(self.source_lines.of(m.example), task.as_written(self.texts[m.example]), m) for m in mistakes]
         if self.test and self.test.targets is not None and test_predictions is not None:
             predictions, data = test_predictions, self.test
         if data.targets is None:

@@ -1,4 +1,4 @@
-"""bertsmith.json: what prediction and later runs must know of a model, beyond its weights."""
+"""Read and write bertsmith.json: what prediction and later runs must know of a model, beyond its weights."""
 
 import zlib
 from collections.abc import Mapping
@@ -24,16 +24,18 @@ from bertsmith.registry import DEFAULT_TASK, TaskName
 from bertsmith.tasks.base import Task, task_class
 
 MANIFEST = "bertsmith.json"
-GRAPH_CHECKSUM = "onnx_crc32"  # no field of `Manifest`, which is handed on to the models that start from this one
+GRAPH_CHECKSUM = "onnx_crc32"  # not a field of `Manifest`, since models that start from this one inherit those
 PLAIN_VERSION = 1
-PACKED_VERSION = 2  # only of folders with packed weights or rounded activations, so that earlier releases open others
-FORMAT_VERSION = 3  # only of folders that 0.1.0 would misread
+PACKED_VERSION = 2  # only for packed weights or quantized activations, so that earlier releases open other folders
+FORMAT_VERSION = 3  # only for folders that 0.1.0 would misread
 
 
 @dataclass(frozen=True)
 class StudentSpec:
+    """The shape of a student without attention."""
+
     vocab_size: int
-    rows: int  # of its table of token vectors
+    rows: int  # in its table of token vectors
     width: int
     dilations: tuple[int, ...]  # one for each convolution
     int8: bool  # whether its graph multiplies in integers; the weights are int8 either way
@@ -41,6 +43,8 @@ class StudentSpec:
 
 @dataclass(frozen=True)
 class StoredStudent:
+    """A folder's student, and when it defers to the encoder."""
+
     spec: StudentSpec
     threshold: float | None  # the doubt above which the encoder answers; None if it never does
     encoder_max_length: int  # a student alone reads longer rows than the encoder that the folder keeps
@@ -49,12 +53,14 @@ class StoredStudent:
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
+    """A model's task and labels, how it reads text, and what it was trained on."""
+
     format_version: int = PLAIN_VERSION
     task: TaskName = DEFAULT_TASK
     labels: list[str]  # stored only as config.json's id2label, where other tools look for them too
-    max_length: int  # where rows are cut
+    max_length: int  # in tokens; longer rows are truncated
     length_limit: int  # the most tokens that the model has positions for
-    columns: Columns | None = None  # None for a model that was trained elsewhere, and likewise:
+    columns: Columns | None = None  # this and the next two are None for a model that was trained elsewhere
     held_out: HeldOut | None = None
     trained_texts: TrainedTexts | None = None
     positive_label: str | None = None  # of two classes, the one whose f1 is reported
@@ -68,6 +74,7 @@ class Manifest:
 
     @property
     def schema(self) -> Schema:
+        """The schema with which to read data files for this model."""
         return Schema(self.columns, self.task, self.labels, self.layout, self.separator)
 
     @property
@@ -75,6 +82,7 @@ class Manifest:
         return self.split_text or (self.columns is not None and len(self.columns.text) == 2)
 
     def make_task(self, layout: LayoutName | None = None) -> Task:
+        """Build the model's task. A `layout` replaces the stored one in the choice of metrics."""
         layout = layout or self.layout
         first_metrics = LAYOUTS[layout].metrics if layout else ()
         segmentation = self.segmentation or Segmentation.assumed(by_character=self.by_character)
@@ -83,19 +91,20 @@ class Manifest:
         )
 
     def of_encoder(self) -> "Manifest":
-        """Leave out any student, for work that starts from the folder's encoder."""
+        """Return the manifest without its student, for work that starts from the folder's encoder."""
         if not (student := self.student):
             return self
         return replace(
             self, student=None, max_length=student.encoder_max_length, length_limit=student.encoder_length_limit
         )
 
-    def with_length(self, wanted: int | None) -> "Manifest":
-        if wanted and wanted > self.length_limit:
+    def with_length(self, max_length: int | None) -> "Manifest":
+        """Apply --max-length, if it is given, and refuse more than the model can read."""
+        if max_length and max_length > self.length_limit:
             raise InputError(
-                f"--max-length {wanted} is more than this model can read. Give at most {self.length_limit}."
+                f"--max-length {max_length} is more than this model can read. Give at most {self.length_limit}."
             )
-        return replace(self, max_length=wanted or self.max_length)
+        return replace(self, max_length=max_length or self.max_length)
 
 
 def trained_rows(examples: Examples, manifest: Manifest) -> tuple[np.ndarray, int]:
@@ -108,7 +117,7 @@ def trained_rows(examples: Examples, manifest: Manifest) -> tuple[np.ndarray, in
 
 
 def read_manifest(folder: Path) -> Manifest | None:
-    """None for a folder that bertsmith did not write."""
+    """Read a folder's manifest, or return None if bertsmith did not write the folder."""
     path = folder / MANIFEST
     if not path.exists():
         return None
@@ -118,9 +127,9 @@ def read_manifest(folder: Path) -> Manifest | None:
     try:
         return TypeAdapter(Manifest).validate_python(stored | {"labels": labels})
     except ValidationError as error:
-        fault = error.errors()[0]
+        first_error = error.errors()[0]
         raise InputError(
-            f"{path} cannot be used ({fault['loc'][0]}: {fault['msg']}). Restore it, or upgrade bertsmith."
+            f"{path} cannot be used ({first_error['loc'][0]}: {first_error['msg']}). Restore it, or upgrade bertsmith."
         ) from error
 
 
@@ -129,13 +138,13 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 
 def record_graph(folder: Path, graph: Path) -> None:
-    """Notes which model.onnx is the folder's own, or that it has none."""
+    """Store the checksum of the folder's model.onnx in its manifest, or None if it has no graph."""
     checksum = _checksum(graph) if graph.exists() else None
     write_json(folder / MANIFEST, read_json(folder / MANIFEST) | {GRAPH_CHECKSUM: checksum})
 
 
 def owns_graph(folder: Path, graph: Path) -> bool:
-    """False if the model was saved without a graph. Refuses one that differs from the graph it was saved with."""
+    """Tell whether the model was saved with a graph, and refuse a `graph` whose checksum is not that one's."""
     stored = read_json(folder / MANIFEST)
     if GRAPH_CHECKSUM not in stored:  # 0.1.0 has only the list of its run's files
         with suppress(InputError, KeyError, TypeError):  # run.json need not be shipped
@@ -158,6 +167,7 @@ def _checksum(path: Path) -> str:
 
 
 def class_labels(config: Mapping[str, Any]) -> list[str]:
+    """Return the labels of config.json's id2label, in the order of their ids."""
     if not isinstance(stored := config.get("id2label") or {}, dict):
         raise InputError('The id2label of config.json must map numbers to names. Write it as in {"0": "billing"}.')
     names = {str(index): str(name) for index, name in stored.items()}

@@ -23,14 +23,14 @@ from bertsmith.onnx_export.int8 import (
 )
 
 FUSED = "com.microsoft"  # the domain of ONNX Runtime's fused operators
-LEAST_PACKED = 4096  # integers; fewer would not pay for the table that unpacks them
+LEAST_PACKED = 4096  # integers in a matrix; fewer would not pay for the table that unpacks them
 PROBE_SIZE = 16
 
 Input = str | int | Sequence[int] | np.generic | np.ndarray | Tensor
 
 
 class Inputs(NamedTuple):
-    """The names of padded values [rows, sequence]."""
+    """The names of a network's padded inputs, each [rows, sequence]."""
 
     ids: str
     mask: str
@@ -38,6 +38,8 @@ class Inputs(NamedTuple):
 
 
 class Graph:
+    """An ONNX graph that is being built. Its methods add nodes, and return the names of their outputs."""
+
     def __init__(self, *, int8: bool, processor: Processor) -> None:
         self.int8, self._largest_weight = int8, LARGEST_WEIGHT[processor]
         opsets = [helper.make_opsetid("", 20), helper.make_opsetid(FUSED, 1)]
@@ -47,11 +49,12 @@ class Graph:
             self.annotate(processor=processor)
         self._graph = self._model.graph
         self._nodes, self._numbers = self._graph.node, count()  # the nodes are a branch's while one is written
-        # Query, key and value share their input.
+        # Query, key and value share their input, which is quantized only once.
         self._rounded: dict[tuple[str, Rounding], str] = {}
         self._quantized: dict[str, tuple[str, str]] = {}
 
     def annotate(self, **properties: str) -> None:
+        """Add entries to the model's metadata."""
         for key, value in properties.items():
             self._model.metadata_props.add(key=key, value=value)
 
@@ -65,6 +68,7 @@ class Graph:
         return branch
 
     def input(self, name: str) -> str:
+        """Declare an input of integers [batch, sequence]."""
         self._graph.input.append(helper.make_tensor_value_info(name, TensorProto.INT64, ["batch", "sequence"]))
         return name
 
@@ -77,7 +81,7 @@ class Graph:
         return name
 
     def named(self, value: Input) -> str:
-        """What is not yet the name of a value becomes a constant."""
+        """Return the name of a value. A number, array or tensor is first added as a constant."""
         if isinstance(value, str):
             return value
         name = f"constant_{len(self._graph.initializer)}"
@@ -86,31 +90,32 @@ class Graph:
         return name
 
     def product(self, x: str, linear: Linear, span: TokenRange = SIGNED) -> str:
-        """`linear` without its bias, which the caller folds into the operator that follows."""
+        """Apply `linear` without its bias, which the caller folds into the operator that follows."""
         if not self.int8:
             return self.node("MatMul", self.rounded(x, saved_quantizers(linear)), linear.weight.T)
-        own, span = int8_quantizers(saved_quantizers(linear), span)
-        x = self.rounded(x, own)
+        quantizers, span = int8_quantizers(saved_quantizers(linear), span)
+        x = self.rounded(x, quantizers)
         if x not in self._quantized:
             self._quantized[x] = self._quantize_tokens(x, span)
         tokens, token_scales = self._quantized[x]
         weights, scales = quantize_rows(linear.weight, self._largest_weight)
-        inputs = (tokens, self._integers(weights.T), np.float32(1), scales[:, 0], np.uint8(span.zero))
+        inputs = (tokens, self._pack_integers(weights.T), np.float32(1), scales[:, 0], np.uint8(span.zero))
         if weights.abs().max() <= LARGEST_WEIGHT["any"]:
             return self.node("Mul", self.node("MatMulIntegerToFloat", *inputs, domain=FUSED), token_scales)
         return self.node("Mul", self._full_range_product(*map(self.named, inputs)), token_scales)
 
     def _full_range_product(self, tokens: str, weights: str, *rest: str) -> str:
-        """Where signed weights would saturate, they are shifted to unsigned ones, whose kernel is exact but slower.
+        """Multiply by weights that use all 8 bits, on any processor.
 
+        Where signed weights would saturate, they are shifted to unsigned ones, whose kernel is exact but slower.
         The condition is constant, so ONNX Runtime keeps only one branch as it loads.
         """
         shift = self.named(np.uint8(128))
 
-        def branch(name: str, *nodes: tuple[str, list[str], dict[str, Any]]) -> onnx.GraphProto:
-            made = [helper.make_node(op, inputs, [f"{name}_{op}"], **more) for op, inputs, more in nodes]
-            output = helper.make_tensor_value_info(made[-1].output[0], TensorProto.FLOAT, None)
-            return helper.make_graph(made, name, [], [output])
+        def branch(name: str, *steps: tuple[str, list[str], dict[str, Any]]) -> onnx.GraphProto:
+            nodes = [helper.make_node(op, inputs, [f"{name}_{op}"], **attributes) for op, inputs, attributes in steps]
+            output = helper.make_tensor_value_info(nodes[-1].output[0], TensorProto.FLOAT, None)
+            return helper.make_graph(nodes, name, [], [output])
 
         signed, unsigned = f"{weights}_signed", f"{weights}_unsigned"
         return self.node(
@@ -127,12 +132,13 @@ class Graph:
 
     @cached_property
     def _products_are_exact(self) -> str:
-        """Tries the largest products on the kernel at hand, which is surer than a list of processors."""
+        """A node that tests whether the int8 kernel at hand saturates, which is surer than a list of processors."""
         shape = (PROBE_SIZE, PROBE_SIZE)
         sums = self.node("MatMulInteger", np.full(shape, 255, np.uint8), np.full(shape, 127, np.int8))
         return self.node("Equal", self.node("ReduceMin", sums, keepdims=0), np.int32(255 * 127 * PROBE_SIZE))
 
     def rounded(self, x: str, roundings: Sequence[Rounding]) -> str:
+        """Fake-quantize activations, as the model's own quantizers do in PyTorch."""
         for rounding in roundings:
             if (x, rounding) not in self._rounded:
                 scale, lowest, highest = self._grid(x, rounding)
@@ -143,7 +149,7 @@ class Graph:
         return x
 
     def _grid(self, x: str, rounding: Rounding) -> tuple[Input, Input, Input]:
-        """The scale, lowest and highest of `Grid`."""
+        """Return a quantizer's scale and its lowest and highest level, which are fixed or computed for each token."""
         if grid := rounding.fixed_grid():
             return grid.scale, grid.lowest, grid.highest
         node, f32, levels = self.node, np.float32, 2**rounding.bits
@@ -155,26 +161,26 @@ class Graph:
         lowest = node("Round", node("Div", low, scale))
         return scale, lowest, node("Add", lowest, f32(levels - 1))
 
-    def _integers(self, matrix: Tensor) -> Input:
-        """If it has few distinct values, several go into a byte. ONNX Runtime unpacks them once, as it loads."""
+    def _pack_integers(self, matrix: Tensor) -> Input:
+        """Bit-pack an int8 matrix of at most 16 distinct values. ONNX Runtime unpacks it once, as it loads."""
         array = matrix.cpu().numpy()
         if array.size < LEAST_PACKED or len(np.unique(array[0])) > 16:
             return matrix
-        seen = np.zeros(256, bool)
-        seen[array.view(np.uint8)] = True
-        if not (bits := next((bits for bits in (1, 2, 4) if seen.sum() <= 2**bits), None)):
+        present = np.zeros(256, bool)
+        present[array.view(np.uint8)] = True
+        if not (bits := next((bits for bits in (1, 2, 4) if present.sum() <= 2**bits), None)):
             return matrix
         shifts = np.arange(0, 8, bits, dtype=np.uint8)
-        codes = (seen.cumsum() - 1).astype(np.uint8)[array.view(np.uint8)].ravel()
+        codes = (present.cumsum() - 1).astype(np.uint8)[array.view(np.uint8)].ravel()
         codes = np.pad(codes, (0, -len(codes) % len(shifts))).reshape(-1, len(shifts))  # [bytes, codes in a byte]
-        values = np.resize(np.flatnonzero(seen), 2**bits).astype(np.int8)
+        values = np.resize(np.flatnonzero(present), 2**bits).astype(np.int8)
         table = values[(np.arange(256)[:, None] >> shifts) % 2**bits]  # [256, codes in a byte]
         indices = self.node("Cast", (codes << shifts).sum(1, dtype=np.uint8), to=TensorProto.INT32)
         flat = self.node("Reshape", self.node("Gather", table, indices), [-1])
         return self.node("Reshape", self.node("Slice", flat, [0], [array.size]), array.shape)
 
     def _quantize_tokens(self, x: str, span: TokenRange) -> tuple[str, str]:
-        """The integers, and their scales [tokens, 1]. Nothing else of x's size is written."""
+        """Quantize each token to uint8, with no other tensor of x's size. Also return the scales [tokens, 1]."""
         node = self.node
         peaks = [node("ReduceMax", x, [1], keepdims=0)]  # [tokens]
         if span.lowest is None:
@@ -184,13 +190,15 @@ class Graph:
         return node("QuantizeLinear", x, scales, zeros, axis=0), node("Unsqueeze", scales, [1])
 
     def lookup(self, table: Tensor, indices: str) -> str:
+        """Gather rows of an embedding table. In int8, each row has its own scale."""
         if not self.int8:
             return self.node("Gather", table, indices)
         integers, scales = quantize_rows(table, LARGEST_EMBEDDING)
-        rows = self.node("Cast", self.node("Gather", self._integers(integers), indices), to=TensorProto.FLOAT)
+        rows = self.node("Cast", self.node("Gather", self._pack_integers(integers), indices), to=TensorProto.FLOAT)
         return self.node("Mul", rows, self.node("Gather", scales, indices))
 
     def output(self, name: str, value: str, shape: Sequence[str | int]) -> None:
+        """Declare `value` an output of the graph, under `name`."""
         self._graph.node.append(helper.make_node("Identity", [value], [name]))
         self._graph.output.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, shape))
 

@@ -27,7 +27,7 @@ def printable(text: str) -> str:
 
 
 def one_line(text: str) -> str:
-    """Escape newlines and tabs too, so that a name among others cannot pass for a line of ours."""
+    """Escape newlines and tabs too, so that a name among others cannot pass for a line of the output."""
     return printable(text).replace("\n", "\\n").replace("\t", "\\t")
 
 

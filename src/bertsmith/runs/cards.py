@@ -59,7 +59,7 @@ def write_card(
 
 
 def _base_model(start: Location | None) -> BaseModel | None:
-    """Name the base model. A folder of ours hands on its own base, since its name means nothing elsewhere."""
+    """Name the base model. A bertsmith folder hands on its own base, since its name means nothing elsewhere."""
     if start is None:
         return None
     if not Path(start).is_dir():

@@ -1,4 +1,4 @@
-"""--out: what may be written there, and whether this run is new, resumes or is already done."""
+"""Manage --out: what may be written there, and whether this run is new, resumes or is already done."""
 
 import logging
 import os
@@ -57,7 +57,7 @@ Result = TypeVar("Result")
 
 REPORT_FILE = "report.html"
 TIMINGS_FILE = "timings.json"
-# They tell people of a model, which is whole without them. A file of the user's under such a name simply stays.
+# A model works without these, so a user's own file under such a name stays, and the run writes none.
 DOCUMENTS = (CARD_FILE, REPORT_FILE)
 OUR_FILES = {*MODEL_FILES, *DOCUMENTS, HEADS_FILE, STUDENT_FILE, ONNX_FILE, METRICS_FILE, RECIPE_FILE, TIMINGS_FILE}
 NEW_MODEL = "new-model"
@@ -65,8 +65,9 @@ NEW_RUN = ".new-run"  # in --out: where a run works while --out holds the model 
 
 
 class RunFolder(Generic[Result]):
-    """Entering takes the lock and checks. An earlier run's model is not touched before `finish`.
+    """A run's output folder, as a context manager that locks it and checks what it holds.
 
+    An earlier run's model is not touched before `finish`.
     From `start` on, the run writes to `path`. That is --out, or NEW_RUN in it if --out holds an earlier model.
     Of several processes only the first touches the folder, and tells the others what it finds.
     """
@@ -83,7 +84,7 @@ class RunFolder(Generic[Result]):
         self.path = self._out = Path(options.out)
         self.verb, self.world = verb, world
         self.earlier_result: Result | None = None
-        self.started_by = __version__  # the release, which is an earlier one if its run resumes
+        self.started_by = __version__  # the version that began the run, which may be older on a resume
         self._options, self._results = options, TypeAdapter(kind)
         self._record = new_record(verb, options, fingerprints, files)
         self._documents = [name for name in DOCUMENTS if name in files and CONFIG_FILE in files]
@@ -101,7 +102,7 @@ class RunFolder(Generic[Result]):
         return self
 
     def _open(self) -> State | None:
-        """Returns the result, if this run has one already."""
+        """Lock and check the folder. Return the stored result if this run has already finished."""
         out = self._out
         self._check_inputs_are_outside()
         if self._options.upload is not None:
@@ -112,7 +113,7 @@ class RunFolder(Generic[Result]):
             complete_swap(out)
             complete_swap(out / NEW_RUN)
         self._earlier = self._read_earlier()
-        finished = self._take_up_earlier()
+        finished = self._resolve_earlier_run()
         if not writable and not finished:
             raise InputError(f"--out {out} cannot be written. Choose another folder.")
         if not finished:
@@ -121,12 +122,13 @@ class RunFolder(Generic[Result]):
         if writable:  # it may have been killed just after it wrote its result
             _remove_partials(out)
             remove_checkpoints(out)
-            if (record := without_paths(self._earlier)) != self._earlier:  # 0.1.0 stored them
+            if (record := without_paths(self._earlier)) != self._earlier:  # 0.1.0 stored local paths
                 write_json(out / RUN_FILE, record)
         self._upload(self._earlier_files)
         return self._earlier["result"]
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        """Release the lock. After a failure, add a note on how to resume."""
         with self._lock:
             if not (self._started and error):
                 return
@@ -136,17 +138,18 @@ class RunFolder(Generic[Result]):
             elif isinstance(error, InputError):
                 error.add_note(f"To start again in {self._out}, add --overwrite.")
             else:
-                steps, proviso = saved_checkpoints(self.path), " without --overwrite" * self._options.overwrite
+                steps, hint = saved_checkpoints(self.path), " without --overwrite" * self._options.overwrite
                 saved = "The work so far" if saved_checkpoints(self.path, PLANS) else f"Step {max(steps):,}"
-                error.add_note(f"{saved} is saved. To resume, run the same command again{proviso}.")
+                error.add_note(f"{saved} is saved. To resume, run the same command again{hint}.")
 
     def start(self) -> None:
+        """Choose `path`, clear it unless the run resumes, and write run.json."""
         self.world.run_on_first(self._start)
 
     def _start(self) -> None:
         _remove_partials(self._out)
         if REPORT_FILE not in self._earlier.get("files", ()) and (self._out / REPORT_FILE).exists():
-            self._disown(REPORT_FILE)
+            self._keep_users_file(REPORT_FILE)
         if not self._resumes:
             self._remove_new_run()
             self._replaces = _holds_model(self._out)
@@ -158,7 +161,7 @@ class RunFolder(Generic[Result]):
             _remove_partials(self.path)
         elif not self._resumes:
             remove_checkpoints(self._out)  # before run.json changes, or they could pass for the new run's
-            for name in _ours(self._out, self._earlier.get("files", ())):
+            for name in _removable_files(self._out, self._earlier.get("files", ())):
                 (self._out / name).unlink(missing_ok=True)
         self._record |= {"launch": launch_id(), "started_by": self.started_by}
         self._started = True
@@ -170,25 +173,25 @@ class RunFolder(Generic[Result]):
             shutil.rmtree(folder)
 
     def note(self, **resolved: Any) -> None:
-        """Records choices that were left to bertsmith."""
+        """Record in run.json the choices that were left to bertsmith."""
         self._record["resolved"] = self._record.get("resolved", {}) | resolved
 
     @contextmanager
     def new_model(self) -> Iterator[Path]:
-        """Yields a folder to write a model to, which then takes the place of any in `path`."""
+        """Yield a folder to write a model to, which then takes the place of any in `path`."""
         with scratch_for(self.path / NEW_MODEL) as scratch:
             with explain_full_disk(folder := scratch / f"files{PARTIAL}"):
                 folder.mkdir()
             yield folder
             record_graph(folder, folder / ONNX_FILE)
             documents = set(DOCUMENTS).intersection(self._record["files"])
-            swap_in(folder, self.path, _ours(self.path, [ONNX_FILE, STUDENT_FILE, *documents]))
+            swap_in(folder, self.path, _removable_files(self.path, [ONNX_FILE, STUDENT_FILE, *documents]))
 
     def document(self, name: str, compose: Callable[[], str]) -> None:
-        """Writes one of DOCUMENTS, after `new_model`. Whatever goes wrong here, the run goes on to its end."""
+        """Write one of DOCUMENTS, after `new_model`. A failure is only a warning, so that the run still ends."""
         path = self.path / name
-        if path.exists() or path.is_symlink():  # `new_model` has removed ours
-            self._disown(name)
+        if path.exists() or path.is_symlink():  # it is the user's, since `new_model` has removed bertsmith's
+            self._keep_users_file(name)
         if name not in self._record["files"]:
             return
         try:
@@ -197,7 +200,7 @@ class RunFolder(Generic[Result]):
         except Exception as error:
             log.warning(f"{name} could not be written ({type(error).__name__}: {error}). The model is whole.")
 
-    def _disown(self, name: str) -> None:
+    def _keep_users_file(self, name: str) -> None:
         if name in self._record["files"]:
             log.warning(f"{self._out / name} is yours, so it stays as it is and this run writes none.")
             self._record["files"].remove(name)
@@ -205,7 +208,7 @@ class RunFolder(Generic[Result]):
     def finish(self, written: Any) -> Result:
         """Record the first process's result, put the run's files in place, and give that result to all processes."""
 
-        def conclude() -> State:
+        def finalize() -> State:
             result = asdict(written)
             files = self._without_absent_documents(self._record["files"])
             self._record["files"] = [name for name in files if name != STUDENT_FILE or (self.path / name).exists()]
@@ -217,13 +220,14 @@ class RunFolder(Generic[Result]):
             self._upload(self._record["files"])
             return result
 
-        return self._results.validate_python(self.world.run_on_first(conclude, no_timeout=True))
+        return self._results.validate_python(self.world.run_on_first(finalize, no_timeout=True))
 
     def _replace_earlier(self, result: State) -> None:
-        obsolete = _ours(self._out, self._earlier.get("files", ()))
+        """Swap the finished files of NEW_RUN for those of the earlier run."""
+        obsolete = _removable_files(self._out, self._earlier.get("files", ()))
         for name in self._documents:
             if os.path.lexists(self._out / name) and name not in obsolete:
-                self._disown(name)
+                self._keep_users_file(name)
                 (self.path / name).unlink(missing_ok=True)
         write_json(self.path / RUN_FILE, without_paths(self._record | {"result": result}))
         remove_checkpoints(self._out)  # before run.json changes, or they could pass for the new run's
@@ -239,8 +243,8 @@ class RunFolder(Generic[Result]):
                     error.add_note("Leave out --overwrite then.")
                 raise
 
-    def _take_up_earlier(self) -> bool:
-        """Decides whether to resume, and returns whether this run is finished. Refuses to lose another run's work."""
+    def _resolve_earlier_run(self) -> bool:
+        """Decide whether to resume, and return whether this run is finished. Refuse to lose another run's work."""
         out, new_run = self._out, read_record(self._out / NEW_RUN)
         if new_run and self._continues(new_run):  # it was started with --overwrite
             self._resumes = self._replaces = True
@@ -251,7 +255,7 @@ class RunFolder(Generic[Result]):
                 self._resumes = bool(saved_checkpoints(out, ANY_SERIES))
                 if self._resumes:
                     self.started_by = self._earlier.get("started_by", self._earlier["versions"]["bertsmith"])
-                if "result" in self._earlier and self._is_whole():
+                if "result" in self._earlier and self._earlier_is_intact():
                     return True
             elif not self._options.overwrite:
                 self._refuse(self._earlier, new_run)
@@ -260,28 +264,29 @@ class RunFolder(Generic[Result]):
         return False
 
     def _continues(self, other: Record) -> bool:
-        """After a restart by torchrun, --overwrite must not remove this very run."""
+        """Tell whether this run continues the recorded one."""
+        # After a restart by torchrun, --overwrite must not remove this very run.
         restarted = launch_id() is not None and launch_id() == other.get("launch")
         return (restarted or not self._options.overwrite) and not self._differences(other)
 
     def _differences(self, other: Record) -> str:
         return "; ".join(differences(other, self._record, type(self._options)))
 
-    def _refuse(self, held: Record, new_run: Record) -> NoReturn:
+    def _refuse(self, earlier: Record, new_run: Record) -> NoReturn:
         also = f" It also holds an unfinished one: {self._differences(new_run)}." if new_run else ""
         raise InputError(
-            f"--out {self._out} holds another run: {self._differences(held)}.{also} "
+            f"--out {self._out} holds another run: {self._differences(earlier)}.{also} "
             "Choose another folder, or add --overwrite to replace it."
         )
 
-    def _is_whole(self) -> bool:
+    def _earlier_is_intact(self) -> bool:
         if damaged := [name for name in self._earlier_files if not _is_intact(self._out / name)]:
             log.warning(f"{self._out} holds this run without a whole {' or '.join(damaged)}, so it is run again.")
         return not damaged
 
     @property
     def _earlier_files(self) -> list[str]:
-        """An earlier release may have written fewer."""
+        """This run's files that the earlier record lists too. An earlier release may have written fewer."""
         return self._without_absent_documents(
             [name for name in self._record["files"] if name in self._earlier["files"]]
         )
@@ -292,8 +297,10 @@ class RunFolder(Generic[Result]):
     def _check_processes_agree(self) -> None:
         first = self.world.broadcast(self._record)
         with self.world.share_errors():
-            if found := differences(first, self._record, type(self._options), FREE_OPTIONS - COLLECTIVE_OPTIONS):
-                raise InputError(f"Beside process 0, {'; '.join(found)}. Give every host the same command and files.")
+            if different := differences(first, self._record, type(self._options), FREE_OPTIONS - COLLECTIVE_OPTIONS):
+                raise InputError(
+                    f"Beside process 0, {'; '.join(different)}. Give every host the same command and files."
+                )
 
     def _check_inputs_are_outside(self) -> None:
         values = self._record["options"]
@@ -302,6 +309,7 @@ class RunFolder(Generic[Result]):
                 raise InputError(f"--out {self._out} holds the input {location}. Choose another folder.")
 
     def _read_earlier(self) -> Record:
+        """Read the earlier run's record, and refuse a folder in which a user's files would be overwritten."""
         present = {file.name for file in self._out.glob("*") if not file.name.startswith(".")}
         earlier = read_record(self._out)
         # Files that users put beside an earlier run may stay, unless they have a name that bertsmith needs.
@@ -317,12 +325,12 @@ class RunFolder(Generic[Result]):
 
 
 def _holds_model(folder: Path) -> bool:
-    """Any part of one counts, and so do a profile's timings: a server needs no model.safetensors."""
+    """Tell whether a folder has a profile's timings or any file of a model: a server needs no model.safetensors."""
     return any((folder / name).exists() for name in (*MODEL_FILES, HEADS_FILE, ONNX_FILE, TIMINGS_FILE))
 
 
-def _ours(folder: Path, names: Iterable[str]) -> list[str]:
-    """Returns those of `names` that a run may remove. run.json cannot point to any other file."""
+def _removable_files(folder: Path, names: Iterable[str]) -> list[str]:
+    """Return those of `names` that a run may remove, so that an edited run.json cannot delete any other file."""
     return [name for name in OUR_FILES.intersection(names) if name != CARD_FILE or is_untouched(folder / name)]
 
 
@@ -332,7 +340,7 @@ def _remove_partials(folder: Path) -> None:
 
 
 def _is_intact(path: Path) -> bool:
-    """Goes by the format and not by a checksum, so that a file which its owner has edited is not written again."""
+    """Tell whether a file parses. With a checksum, a file that the user has edited would be written again."""
     try:
         if path.suffix == ".onnx":
             return bool(onnx.load(path, load_external_data=False).opset_import)  # which comes after the graph

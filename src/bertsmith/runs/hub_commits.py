@@ -24,7 +24,7 @@ def _read_commits(verb: str, options: OutOptions) -> dict[str, str]:
     out, command = Path(options.out), {"verb": verb, "options": stored_options(options), "fingerprints": {}}
     # A run that is to replace a model works in a hidden folder.
     for file in (*out.glob(f".*/{RUN_FILE}"), out / RUN_FILE):
-        with suppress(InputError, KeyError, TypeError):  # no run of ours, or none from the Hub
+        with suppress(InputError, KeyError, TypeError):  # no bertsmith run, or none from the Hub
             record = read_json(file)
             commits = record["resolved"]["hub_commits"]
             restarted = launch_id() is not None and launch_id() == record.get("launch")

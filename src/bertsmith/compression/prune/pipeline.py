@@ -47,7 +47,7 @@ def prune(
     *,
     once: bool = False,
 ) -> SearchResult:
-    """All processes train. Only the first has the `original`, and proposes and measures."""
+    """Prune and distil the encoder. All processes train; only the first has the `original`, proposes and measures."""
     device, student, trains = choose_device(options.device), setup.student, setup.steps != 0
     data = _distillation_data(setup, options, original, run.world, device)
     tokens = calibration.TOKENS_BEFORE_TRAINING if trains else calibration.TOKENS
@@ -113,14 +113,14 @@ def _distillation_data(
 def _target(
     setup: CompressionSetup, options: CompressOptions, benchmark: Benchmark, unseen: Tokens | None, once: bool
 ) -> Target:
-    trains, untaught, datasets = setup.steps != 0, bool(options.student), setup.student.datasets
+    trains, new_student, datasets = setup.steps != 0, bool(options.student), setup.student.datasets
     narrows = trains and setup.recipe.distillation.mode != "layerwise"
     if once:
-        return ToShare(benchmark, trains, untaught, narrows, SECOND_STAGE_SHARE)
+        return ToShare(benchmark, trains, new_student, narrows, SECOND_STAGE_SHARE)
     if options.recipe:
         return Replay(setup.recipe.rounds)
     if options.speedup is not None:
-        return ToSpeedup(benchmark, trains, untaught, narrows, options.speedup)
+        return ToSpeedup(benchmark, trains, new_student, narrows, options.speedup)
     if not options.targets_max_drop:
         return Replay([Round(simulate_int8=True)])
     warn_of_few_rows(options, len(datasets.validation.tokens))
@@ -129,11 +129,11 @@ def _target(
     constraint = AccuracyConstraint(
         datasets.task, benchmark.before, datasets.validation, unseen, max_drop(options), rare
     )
-    return ToDrop(benchmark, trains, untaught, narrows, constraint)
+    return ToDrop(benchmark, trains, new_student, narrows, constraint)
 
 
 def _with_head(student: ModelInputs, data: DistillationData, options: CompressOptions) -> Model:
-    """A student that lacks a head gets one as in fine-tuning."""
+    """Give a student that lacks a head a new one, as fine-tuning does."""
     model, task_head = student.model, data.task_head
     if "head.weight" in model.weights:
         return model

@@ -1,1 +1,1 @@
-"""Recipes, which say all that a compression does: our YAML, and DeepSpeed's JSON."""
+"""Recipes, which say all that a compression does: bertsmith's YAML, and DeepSpeed's JSON."""

@@ -1,4 +1,4 @@
-"""A recipe: everything that a compression does. Our YAML has these very fields, and docs/recipes.md explains them."""
+"""The schema of a recipe, which says all that a compression does. docs/recipes.md explains these fields."""
 
 from dataclasses import field
 from typing import Annotated, Any, Literal
@@ -24,26 +24,31 @@ MatchLoss = Literal[
 
 
 class Match(Block):
-    """Hidden state 0 is the embedding, and n the output of the nth layer. Attention n is that of the nth layer."""
+    """A loss between a teacher's and a student's hidden states or attention scores.
+
+    Hidden state 0 is the embedding, and n the output of the nth layer. Attention n is that of the nth layer.
+    """
 
     teacher: Layers
     student: Layers
     loss: MatchLoss = "hidden_mse"
     weight: Weight = 1.0
-    first_only: bool = False  # of hidden states, only each row's first token
+    first_only: bool = False  # match the hidden states of each row's first token only
 
     def check(self) -> None:
-        of_attention = self.loss.startswith("attention")
+        is_attention = self.loss.startswith("attention")
         for side, layers in (("teacher", self.teacher), ("student", self.student)):
             if isinstance(layers, tuple) and self.loss not in ("fsp", "nst"):
                 raise FieldError((side,), f"is a pair, which only fsp and nst take. Give {self.loss} one layer.")
-            if of_attention and layers == 0:
+            if is_attention and layers == 0:
                 raise FieldError((side,), "is 0, the embedding, which has no attention. Count the layers from 1.")
-        if of_attention and self.first_only:
+        if is_attention and self.first_only:
             raise FieldError(("first_only",), f"is for hidden states, and not for {self.loss}. Remove it.")
 
 
 class Distillation(Block):
+    """The terms of the distillation loss, and their weights."""
+
     mode: Distill | None = None
     temperature: Annotated[float, Field(gt=0)] = 2.0
     soft_loss: Literal["ce", "mse"] = "ce"
@@ -54,7 +59,7 @@ class Distillation(Block):
 
 
 class Round(Block):
-    """Prune to these sizes per layer and refit, then train."""
+    """One round of pruning to these sizes per layer, refitting and training."""
 
     heads: tuple[Count, ...] | None = None
     widths: tuple[Count, ...] | None = None
@@ -64,11 +69,13 @@ class Round(Block):
 
     def check(self) -> None:
         if self.heads is not None and self.widths is not None and len(self.heads) != len(self.widths):
-            found = f"has heads for {len(self.heads)} layers and widths for {len(self.widths)}"
-            raise FieldError((), f"{found}. Give both for every layer.")
+            problem = f"has heads for {len(self.heads)} layers and widths for {len(self.widths)}"
+            raise FieldError((), f"{problem}. Give both for every layer.")
 
 
 class Rule(Block):
+    """A quantization or pruning technique that acts during training on the modules that it names."""
+
     modules: Annotated[Patterns, Field(min_length=1)]
     start: Count = 0  # the first optimizer step, from 0, that it acts on
 
@@ -82,7 +89,9 @@ class WeightQuantization(Rule):
     groups: Positive = 1  # equal chunks of the flattened matrix; embeddings have one for each row
     symmetric: bool = True
     stochastic: bool = False
-    start_bits: Annotated[int, Field(ge=1, le=32)] | None = None  # one fewer after 1, 2, 4, ... periods
+    start_bits: Annotated[int, Field(ge=1, le=32)] | None = (
+        None  # the bits fall from this by one after 1, 2, 4, ... periods
+    )
     period: Count = 0
     blend: Share | None = None  # the float weights' share starts at 1, and falls by this much with each step
 
@@ -100,11 +109,13 @@ class ActivationQuantization(Rule):
 
 
 class SparsePruning(Rule):
+    """Masks single weights, or blocks of them."""
+
     keep: Share
     method: Literal["l1", "topk", "snip_momentum"] = "l1"
     block: BlockPattern = "1x1"
-    end: Count | None = None  # sparsity rises from `start` to this step,
-    stride: Positive = 1  # once in so many steps
+    end: Count | None = None  # sparsity rises from `start` to this step
+    stride: Positive = 1  # steps between two rises
     excluded: Patterns = ()
 
     def check(self) -> None:
@@ -114,9 +125,11 @@ class SparsePruning(Rule):
 
 
 class UnitPruning(Rule):
+    """Removes whole neurons or heads."""
+
     keep: Share
     method: Literal["l1", "topk"] = "l1"
-    related: Patterns = ()  # these follow in any case; if named, they are checked
+    related: Patterns = ()  # modules that shrink with these; they do so unnamed too, so this is only checked
 
 
 class HeadPruning(UnitPruning):
@@ -127,8 +140,8 @@ class StudentRecipe(Block):
     """A student without attention. The rounds then shape the encoder that it defers to."""
 
     layers: Annotated[int, Field(ge=1, le=12)] = 1  # convolutions
-    taught_tokens: Positive = 1_000_000  # the teacher labels at most so many of the real text,
-    edited_tokens: Annotated[int, Field(ge=1, le=100_000_000)] = 100_000  # and so many of edited rows
+    taught_tokens: Positive = 1_000_000  # the most tokens of real text that the teacher labels
+    edited_tokens: Annotated[int, Field(ge=1, le=100_000_000)] = 100_000  # the same for edited rows
     steps: Positive = 1500
     temperature: Annotated[float, Field(gt=0)] = 1.0
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1  # before the head
@@ -141,6 +154,8 @@ UNPRUNED = (Round(steps=0),)
 
 
 class Recipe(Block):
+    """Everything that a compression does, and that recipe.yaml records."""
+
     student: StudentRecipe | None = None
     layers: Annotated[tuple[Count, ...], Field(min_length=1)] | None = None  # those to keep, from 0
     vocab_size: Positive | None = None
@@ -151,7 +166,7 @@ class Recipe(Block):
     sparse_pruning: Several[SparsePruning] = ()
     row_pruning: Several[UnitPruning] = ()
     head_pruning: Several[HeadPruning] = ()
-    int8: bool | None = None  # of model.onnx; None: if weights are quantized
+    int8: bool | None = None  # whether model.onnx is int8; by default it is if weights are quantized
     distillation: Distillation = Distillation()
     training: dict[str, Any] = field(default_factory=dict)  # options by their names; flags win
 

@@ -16,12 +16,12 @@ from bertsmith.options import DataOptions
 from bertsmith.registry import LabelKind, label_kind
 
 
-def find_id_names(table: Table, label: int, options: DataOptions, known: Schema) -> list[str]:
+def find_id_names(table: Table, label: int, options: DataOptions, schema: Schema) -> list[str]:
     """Find the name of each id in the label column, from 0. The list is empty if nothing names them."""
     stored = [class_name(name.strip()) for name in table.classes.get(table.names[label], ())]
     if options.classes:
-        if label_kind(known.task) is LabelKind.NUMBER:
-            raise InputError(f"--classes names classes, and {known.task} has none. Leave it out.")
+        if label_kind(schema.task) is LabelKind.NUMBER:
+            raise InputError(f"--classes names classes, and {schema.task} has none. Leave it out.")
         given = read_classes(options.classes, options.encoding)
         given_folded, stored_folded = list(map(fold, given)), list(map(fold, stored))
         if given_folded != stored_folded and sorted(given_folded) == sorted(stored_folded):
@@ -32,10 +32,10 @@ def find_id_names(table: Table, label: int, options: DataOptions, known: Schema)
         return given
     if stored:
         # A model that has no names for its classes can only be compared by id.
-        by_id = are_unnamed(known.classes) and not set(known.classes) <= set(stored)
+        by_id = are_unnamed(schema.classes) and not set(schema.classes) <= set(stored)
         return list(map(str, range(len(stored)))) if by_id else stored
     published = LAYOUTS[options.layout].classes if options.layout else ()
-    return list(published) if set(published) == set(map(fold, known.classes)) else []
+    return list(published) if set(published) == set(map(fold, schema.classes)) else []
 
 
 def read_classes(path: Location, encoding: str) -> list[str]:

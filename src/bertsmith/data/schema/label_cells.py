@@ -52,7 +52,7 @@ class LabelCells:
     source: str
     column: str
     cells: Sequence[str]
-    places: SourceLines
+    source_lines: SourceLines
     separator: str | None = None
     classes: Sequence[str] = ()  # those already known, which a separator inside them does not split
     id_names: Sequence[str] = ()  # the name of each id, from 0
@@ -73,7 +73,9 @@ class LabelCells:
     def error(self, row: int, problem: str, remedy: str, content: str | None = None) -> InputError:
         """Make the error for one row's label."""
         content = content or ("a list" if isinstance(self.cells[row], ListCell) else quote_names([self.cells[row]]))
-        return InputError(f"{self.source}, {self.places.of(row)}: {self.column!r} holds {content}, {problem}. {remedy}")
+        return InputError(
+            f"{self.source}, {self.source_lines.of(row)}: {self.column!r} holds {content}, {problem}. {remedy}"
+        )
 
 
 def normalize_minus(cell: str) -> str:

@@ -38,7 +38,7 @@ class Schema:
 
 @contextmanager
 def open_with_schema(
-    path: str | Path, options: DataOptions, known: Schema, *, labelled: bool
+    path: str | Path, options: DataOptions, schema: Schema, *, labelled: bool
 ) -> Iterator[tuple[Table, DataOptions, Schema]]:
     """Open a table, and yield it with the options and the schema that apply to it.
 
@@ -46,40 +46,40 @@ def open_with_schema(
     """
     with ExitStack() as stack:
         try:
-            result = stack.enter_context(_open(path, expand_layout(options), known, labelled))
+            result = stack.enter_context(_open(path, expand_layout(options), schema, labelled))
         except NoHeaderError:
-            if not known.layout or options.layout or options.text or options.label is not None:
+            if not schema.layout or options.layout or options.text or options.label is not None:
                 raise
-            log.info(f"{path} has no header, and is read with --layout {known.layout}, as in training.")
+            log.info(f"{path} has no header, and is read with --layout {schema.layout}, as in training.")
             result = stack.enter_context(
-                _open(path, expand_layout(replace(options, layout=known.layout)), known, labelled)
+                _open(path, expand_layout(replace(options, layout=schema.layout)), schema, labelled)
             )
         yield result
 
 
 @contextmanager
 def _open(
-    path: str | Path, options: DataOptions, known: Schema, labelled: bool
+    path: str | Path, options: DataOptions, schema: Schema, labelled: bool
 ) -> Iterator[tuple[Table, DataOptions, Schema]]:
     labels = [] if options.label is None else as_list(options.label)
     requested = options.task or (task_for(LabelKind.CLASSES) if len(labels) > 1 else None)
-    if known.task and requested not in (None, known.task):
+    if schema.task and requested not in (None, schema.task):
         raise InputError(
-            f"The options are for {requested}, but the model was trained for {known.task}. Leave them out."
+            f"The options are for {requested}, but the model was trained for {schema.task}. Leave them out."
         )
     if len(labels) > 1 and label_kind(requested) is not LabelKind.CLASSES:
         raise InputError(f"--label is given {len(labels)} times, and {requested} takes one column. Give it once.")
-    task = known.task or requested
-    options = replace(options, label=labels[0] if labels else None, separator=options.separator or known.separator)
-    request = make_request(path, options, known.columns, task, labelled=labelled)
+    task = schema.task or requested
+    options = replace(options, label=labels[0] if labels else None, separator=options.separator or schema.separator)
+    request = make_request(path, options, schema.columns, task, labelled=labelled)
     with open_with_layout(request) as table:
         in_lists = any(isinstance(cell, ListCell) for _, cells in table.sample[:1] for cell in cells)
         if label_kind(task) in (None, LabelKind.TAGS) and has_a_word_a_row(table.names) and not in_lists:
             table = group_by_sentence(table, request)
-        multilabel = label_kind(known.task) is LabelKind.CLASSES
-        if not labels and multilabel and set(map(fold, known.classes)) <= set(map(fold, table.names)):
-            labels = list(known.classes)
+        multilabel = label_kind(schema.task) is LabelKind.CLASSES
+        if not labels and multilabel and set(map(fold, schema.classes)) <= set(map(fold, table.names)):
+            labels = list(schema.classes)
         if len(labels) > 1 and labelled:
             table = join_multi_hot_columns(table, [find_column(table, label, "--label") for label in labels])
             options = replace(options, label=MULTI_HOT_LABELS)
-        yield table, options, replace(known, task=task, columns=word_columns(table, known.columns, task))
+        yield table, options, replace(schema, task=task, columns=word_columns(table, schema.columns, task))

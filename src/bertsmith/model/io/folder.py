@@ -1,4 +1,4 @@
-"""The model folder: reading ours and transformers', and writing one that both can open."""
+"""Read model folders of bertsmith and of transformers, and write folders that both can open."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -44,7 +44,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Model:
-    """All that a folder holds. `manifest.labels` is empty if there is no trained head among the weights."""
+    """The contents of a model folder. `manifest.labels` is empty if there is no trained head among the weights."""
 
     name: str
     config: ModelConfig
@@ -52,19 +52,20 @@ class Model:
     tokenizer: Tokenizer
     tokenizer_config: Mapping[str, Any]
     manifest: Manifest
-    compact: Mapping[str, Compact] = field(default_factory=dict)  # how some of `weights` are stored
-    heads: Mapping[str, Tensor] = field(default_factory=dict)  # of pretraining
+    compact: Mapping[str, Compact] = field(default_factory=dict)  # the packed form of quantized or sparse `weights`
+    heads: Mapping[str, Tensor] = field(default_factory=dict)  # the pretraining objectives' weights
 
     @property
     def is_plain(self) -> bool:
+        """Whether all weights are stored as floats, and no activations are quantized."""
         return not self.compact and not self.config.rounding
 
     def plain(self) -> "Model":
-        """The same weights, stored as floats, and no rounding of activations."""
+        """Return the model with its weights stored as floats, and without quantization of activations."""
         return self if self.is_plain else replace(self, config=replace(self.config, rounding={}), compact={})
 
     def classifier(self) -> Classifier:
-        """Shares its tensors with `weights`."""
+        """Build the network, which shares its tensors with `weights`."""
         if not self.manifest.labels:
             raise InputError(f"{self.name} has no trained head. Train it first: bertsmith finetune.")
         network = Classifier(self.config.spec, len(self.manifest.labels)).assign(self.weights)
@@ -73,14 +74,16 @@ class Model:
         return network
 
     def holding(self, network: Classifier) -> "Model":
-        """The same model with the shapes, weights and rounding of `network`. Packing stays only if all of it fits."""
+        """Return the model with the shapes, weights and quantizers of `network`, unpacked if packed weights changed."""
         weights = {name: weight.cpu() for name, weight in network.state_dict().items()}
         rounding = {name: each for name, linear in linears(network).items() for each in saved_quantizers(linear)}
-        held = replace(self, config=replace(self.config.with_shapes(network.spec), rounding=rounding), weights=weights)
-        return held if held._packing_fits() else replace(held, compact={})
+        updated = replace(
+            self, config=replace(self.config.with_shapes(network.spec), rounding=rounding), weights=weights
+        )
+        return updated if updated._packing_matches() else replace(updated, compact={})
 
     def with_layers(self, layers: Sequence[int]) -> "Model":
-        """Layer i is a copy of layer `layers[i]`, from 0. The other weights are shared."""
+        """Return a model whose layer i is a copy of layer `layers[i]`, from 0. The other weights are shared."""
         spec = self.config.spec
         if not layers or not all(0 <= layer < len(spec.heads) for layer in layers):
             raise InputError(
@@ -92,16 +95,17 @@ class Model:
                 f"Layers {list(layers)} cannot be kept: in {self.name}, only the lowest layer has no norm before its "
                 "attention. Name layer 0 first, and only there."
             )
-        config = replace(self.config.of_layers(layers), rounding=_of_layers(self.config.rounding, layers))
+        config = replace(self.config.of_layers(layers), rounding=_select_layers(self.config.rounding, layers))
         weights = {
             name: weight.clone() if name.startswith("encoder.layers.") else weight  # a layer may be named twice
-            for name, weight in _of_layers(self.weights, layers).items()
+            for name, weight in _select_layers(self.weights, layers).items()
         }
-        return replace(self, config=config, weights=weights, compact=_of_layers(self.compact, layers))
+        return replace(self, config=config, weights=weights, compact=_select_layers(self.compact, layers))
 
     def for_task(self, task: TaskName, labels: list[str], *, keep_head: bool) -> "Model":
+        """Return the model set up for a task and its labels, without the pretraining heads."""
         spec = replace(self.config.spec, task=task)
-        gone = () if keep_head else ("head",) if spec.has_pooler else ("head", "pooler")
+        dropped = () if keep_head else ("head",) if spec.has_pooler else ("head", "pooler")
         settings = self.tokenizer_config
         if spec.per_token and isinstance(self.tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel):
             # Each word is trained with its space, so whoever serves the model must get that by default.
@@ -111,20 +115,20 @@ class Model:
             self,
             tokenizer_config=settings,
             config=replace(
-                self.config, spec=spec, task=task, labels=labels, rounding=_without(self.config.rounding, gone)
+                self.config, spec=spec, task=task, labels=labels, rounding=_without(self.config.rounding, dropped)
             ),
-            weights=_without(self.weights, gone),
-            compact=_without(self.compact, gone),
+            weights=_without(self.weights, dropped),
+            compact=_without(self.compact, dropped),
             heads={},
             manifest=replace(self.manifest, task=task, labels=labels),
         )
 
     def weights_bytes(self) -> int:
-        """The size of model.safetensors, to within a few bytes for each tensor."""
-        return sum(tensor.nbytes + len(name) + HEADER_BYTES for name, tensor in self._stored().items())
+        """Return the size of model.safetensors, to within a few bytes for each tensor."""
+        return sum(tensor.nbytes + len(name) + HEADER_BYTES for name, tensor in self._stored_tensors().items())
 
     def layer_storage(self) -> list[tuple[float, float]]:
-        """Per layer, the mean bits of its matrices' weights, and the share of them that sparse pruning kept."""
+        """Return each layer's mean bits for a matrix weight, and the share of those that sparse pruning kept."""
         storage = []
         for layer in range(len(self.config.spec.heads)):
             prefix = f"encoder.layers.{layer}."
@@ -136,10 +140,11 @@ class Model:
         return storage
 
     def save(self, folder: Path) -> None:
-        if not self._packing_fits():
+        """Write the weights, tokenizer, config and manifest, in the lowest format version that holds them."""
+        if not self._packing_matches():
             raise RuntimeError("The weights have changed since they were packed. Only a plain() model may change.")
         with atomic(folder / "model.safetensors") as file:
-            save_file(self._stored(), file, metadata={"format": "pt"})
+            save_file(self._stored_tensors(), file, metadata={"format": "pt"})
         if self.other_heads:
             with atomic(folder / HEADS_FILE) as file:
                 save_file(self.other_heads, file)
@@ -157,12 +162,14 @@ class Model:
 
     @property
     def other_heads(self) -> dict[str, Tensor]:
+        """The pretraining heads that transformers does not know: all but the masked LM's."""
         return _without(self.heads, (LANGUAGE,))
 
-    def _packing_fits(self) -> bool:
+    def _packing_matches(self) -> bool:
         return all(each.fits(self.weights.get(name)) for name, each in self.compact.items())
 
-    def _stored(self) -> dict[str, Tensor]:
+    def _stored_tensors(self) -> dict[str, Tensor]:
+        """Return the tensors of model.safetensors, under transformers' names."""
         stock_name = partial(self.config.family.stock_name, per_token=self.config.spec.per_token)
         stored = {stock_name(name): w.contiguous() for name, w in self.weights.items() if name not in self.compact}
         for name, each in self.compact.items():
@@ -179,7 +186,8 @@ def _without(named: Mapping[str, T], prefixes: tuple[str, ...]) -> dict[str, T]:
     return {name: each for name, each in named.items() if not name.startswith(prefixes)}
 
 
-def _of_layers(named: Mapping[str, T], layers: Sequence[int]) -> dict[str, T]:
+def _select_layers(named: Mapping[str, T], layers: Sequence[int]) -> dict[str, T]:
+    """Keep the entries of these layers, renumbered from 0, and all that belong to no layer."""
     return _without(named, ("encoder.layers.",)) | {
         name.replace(f".{old}.", f".{new}."): each
         for new, old in enumerate(layers)
@@ -189,6 +197,7 @@ def _of_layers(named: Mapping[str, T], layers: Sequence[int]) -> dict[str, T]:
 
 
 def open_model(location: Location, *, with_weights: bool = True) -> Model:
+    """Open a folder or a Hub name. Of a folder with a student, this gives the encoder."""
     name = str(location)
     folder = locate(location)
     manifest = read_manifest(folder)

@@ -24,9 +24,9 @@ class Vectors:
     words: list[str] | None  # in the file's order, repeats included; without them, row i is the word with id i
 
 
-def read_vectors(path: Location, index: int | None, encoding: str, wanted: Collection[str] | None = None) -> Vectors:
-    """Read a file of word vectors. If it has words, keep only those `wanted`."""
-    source, kept = str(path), None if wanted is None else set(wanted)
+def read_vectors(path: Location, index: int | None, encoding: str, keep: Collection[str] | None = None) -> Vectors:
+    """Read a file of word vectors. If it has words, return only those in `keep`."""
+    source, kept = str(path), None if keep is None else set(keep)
     if source == "-" or (Path(path).exists() and not Path(path).is_file()):
         raise InputError(f"--vectors {path} is not a file. Give the path of one.")
     with open_bytes(path, any_zip=True) as file:

@@ -29,7 +29,7 @@ class Multilabel(Task):
         classes, counts = self.classes(examples), np.array(list(map(len, examples.labels or ())))
         if counts.max() > MAX_LABELS_PER_ROW:
             raise InputError(
-                f"{examples.source}, {examples.places.of(int(counts.argmax()))}: {counts.max():,} labels, and the "
+                f"{examples.place(int(counts.argmax()))}: {counts.max():,} labels, and the "
                 f"limit for a row is {MAX_LABELS_PER_ROW:,}. Check --label and --separator."
             )
         ids = label_ids(classes, self.labels, examples.source)

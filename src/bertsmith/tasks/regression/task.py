@@ -36,7 +36,7 @@ class Regression(Task):
         usual = np.quantile(distances[distances > 0], 0.98, method="lower")
         if len(far := np.flatnonzero(distances > OUTLIER_RATIO * usual)):
             log.warning(
-                f"{where(examples)}: far from all other values in {examples.places.of(*far.tolist())}. "
+                f"{where(examples)}: far from all other values in {examples.source_lines.of(*far.tolist())}. "
                 "A total or a slip there would outweigh the rest."
             )
         return ["value"]

@@ -77,8 +77,8 @@ class Tagging(OneOfMany):
             return words, ()
         starts = rules.sentence_starts(words)
         if ("\n" in text[0] or "\u2029" in text[0]) and (blanks := list(BLANK_LINE.finditer(text[0]))):
-            _, places = self._locate_words(text)
-            starts |= {bisect_left(places, blank.span()) for blank in blanks} - {0, len(words)}
+            _, offsets = self._locate_words(text)
+            starts |= {bisect_left(offsets, blank.span()) for blank in blanks} - {0, len(words)}
         return words, starts
 
     def _parts(self, word: str) -> list[tuple[int, int]]:
@@ -124,10 +124,10 @@ class Tagging(OneOfMany):
         has_punctuation = "a," in self._forms
         predictions = []
         for text, predicted in zip(texts, _group_entities(*bounds, tag_ids, self.labels, data), strict=True):
-            whole, places = self._locate_words(text) if predicted else ("", ())
+            whole, offsets = self._locate_words(text) if predicted else ("", ())
             entities = []
             for kind, first, after in predicted:
-                start, end = places[first][0], places[after - 1][1]
+                start, end = offsets[first][0], offsets[after - 1][1]
                 if has_punctuation and not isinstance(text, Words):
                     start, end = _trim_punctuation(whole, start, end)
                 entities.append(Entity(kind, start, end, whole[start:end], next(scores)))
@@ -154,9 +154,9 @@ class Tagging(OneOfMany):
         example_ids = list(dict.fromkeys(data.example_ids.tolist()))
 
         def describe(entities: Iterable[Span], example: int) -> list[str]:
-            whole, places = self._locate_words(texts[example])
+            whole, offsets = self._locate_words(texts[example])
             ordered = sorted(entities, key=lambda span: span[1])
-            return [f"{whole[places[first][0] : places[after - 1][1]]} ({kind})" for kind, first, after in ordered]
+            return [f"{whole[offsets[first][0] : offsets[after - 1][1]]} ({kind})" for kind, first, after in ordered]
 
         return [
             Mistake(example_ids[at], describe(wrong[at][0], example_ids[at]), describe(wrong[at][1], example_ids[at]))
