@@ -106,7 +106,7 @@ class Model:
         """Return the model set up for a task and its labels, without the pretraining heads."""
         spec = replace(self.config.spec, task=task)
         dropped = () if keep_head else ("head",) if spec.has_pooler else ("head", "pooler")
-        settings = self.tokenizer_config
+        settings, positive_label = self.tokenizer_config, self.manifest.positive_label if keep_head else None
         if spec.per_token and isinstance(self.tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel):
             # Each word is trained with its space, so whoever serves the model must get that by default.
             self.tokenizer.pre_tokenizer.add_prefix_space = True
@@ -120,7 +120,7 @@ class Model:
             weights=_without(self.weights, dropped),
             compact=_without(self.compact, dropped),
             heads={},
-            manifest=replace(self.manifest, task=task, labels=labels),
+            manifest=replace(self.manifest, task=task, labels=labels, positive_label=positive_label),
         )
 
     def weights_bytes(self) -> int:
