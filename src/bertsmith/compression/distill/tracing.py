@@ -22,13 +22,13 @@ def layer_indices(layers: Layers) -> tuple[int, ...]:
 
 
 def reads_first_token(match: Match) -> bool:
-    """Whether a match reads only each row's first token."""
+    """Tell whether a match reads only each row's first token."""
     reads = MATCH_LOSSES[match.loss].reads
     return reads == "first" or (reads == "hidden" and match.first_only)
 
 
 def needs_full_last_layer(network: Classifier, matches: Sequence[Match], side: str) -> bool:
-    """Whether a match reads more of the last layer than the head does. `side` is teacher or student."""
+    """Tell whether a match reads more of the last layer than the head does. `side` is teacher or student."""
     full = (match for match in matches if MATCH_LOSSES[match.loss].reads == "hidden" and not match.first_only)
     return any(len(network.spec.heads) in layer_indices(getattr(match, side)) for match in full)
 

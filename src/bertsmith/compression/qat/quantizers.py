@@ -49,7 +49,7 @@ class WeightQuantizer:
         return straight_through(fake_quantize, matrix)
 
     def is_coarse(self, step: int) -> bool:
-        """Whether the int8 graph would keep its levels."""
+        """Tell whether the int8 graph would keep its levels."""
         return not float_share_at(self.rule, step) and bits_at(self.rule, step) <= COARSE_BITS
 
     def encode(self, matrix: Tensor) -> tuple[Tensor, Tensor, Grid]:

@@ -41,7 +41,7 @@ BLOCKS: dict[str, Any] = {field.name: field.type for field in fields(ds.Compress
 
 
 def is_deepspeed(content: dict[str, Any]) -> bool:
-    """Whether a config is DeepSpeed's. Keys such as fp16 are no proof: people also try them in recipes."""
+    """Tell whether a config is DeepSpeed's. Keys such as fp16 are no proof: people also try them in recipes."""
     return any(normalize_key(key) in (SECTION, "train_batch_size", "zero_optimization") for key in content)
 
 
