@@ -145,3 +145,10 @@ def test_the_threshold_of_several_labels_is_tuned_and_lies_in_the_logits(tune, t
     assert result.metrics["f1"] > 0.3 and result.beats_constant
     logits = tiny.oracle_logits(model, [(text,) for text, _ in rows[:100]])
     assert (logits > 0).any(1).mean() > 0.9
+
+
+def test_a_built_model_knows_which_rows_it_was_not_trained_on(encoder, table, tmp_path):
+    bertsmith.build(table, out=tmp_path, model=encoder, steps=0, method="prune", compress_steps=1, speedup=1)
+    held, trained = held_out(tmp_path, table)
+    result = bertsmith.evaluate(tmp_path, table)
+    assert held and result.trained_on == len(trained) and result.unseen_metrics

@@ -132,8 +132,9 @@ def prepare(model: Model, inputs: CompressionInputs, encoded: Datasets, options:
     recipe = replace(recipe, distillation=_resolve_distillation(recipe.distillation, teachers[0], student, options))
     steps = planned_steps(options, recipe, math.ceil(len(student.texts.tokens) / options.batch_size))
     if steps != 0 or method != "prune":
-        # Without a record, MODEL may have been trained on the rows that are held out now.
-        datasets = replace(encoded, split=replace(encoded.split, unseen=bool(encoded.split.unseen)))
+        # Without a record, MODEL may have been trained on the rows that are held out now. In `build`, it has one.
+        unseen = bool(encoded.split.unseen) or model.manifest.held_out == encoded.split.held_out
+        datasets = replace(encoded, split=replace(encoded.split, unseen=unseen))
         manifest = datasets.record_training(student.model.manifest, files)
         student = replace(student, model=replace(student.model, manifest=manifest))
     if steps == 0 and options.student and "head.weight" not in student.model.weights:
