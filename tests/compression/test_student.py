@@ -58,7 +58,7 @@ def teachers(encoder, tmp_path_factory):
 def replay(model, data, out, int8=False, **student):
     """Compress by a recipe, so that no clock decides anything."""
     recipe = out.with_suffix(".yaml")
-    recipe.write_text(yaml.safe_dump({"student": QUICK | student, "rounds": [{"steps": 0}], "int8": int8}))
+    recipe.write_text(yaml.safe_dump({"student": QUICK | student, "int8": int8}))
     return bertsmith.compress(model, data, out=out, recipe=recipe)
 
 
@@ -130,7 +130,7 @@ def test_a_student_reads_past_the_encoders_length_and_the_folder_keeps_that_enco
     teacher, data = teachers("classification")
     replay(teacher, data, small := tmp_path / "small", steps=250)
     late = ["the old " * 200 + f"{word} " * 400 for word in ("cat dog", "red blue", "pear fig")]
-    assert [each.label for each in bertsmith.load(small).predict(late)] == tiny.LABELS
+    assert [each.label for each in bertsmith.load(small, max_length=5000).predict(late)] == tiny.LABELS
     assert json.loads((small / "bertsmith.json").read_text())["format_version"] == 3
 
     bertsmith.export(small, out=tmp_path / "exported")
@@ -176,6 +176,21 @@ def test_the_search_writes_a_recipe_that_gives_the_same_file(teachers, tmp_path)
 def test_auto_ships_nothing_slower_than_the_original(teachers, tmp_path):
     result = bertsmith.compress(*teachers("classification"), out=tmp_path, steps=20, max_drop=20)
     assert result.speedup >= 1 and result.target_met
+
+
+def test_no_work_follows_a_student_that_is_too_slow_for_the_target(teachers, tmp_path):
+    result = bertsmith.compress(*teachers("classification"), out=tmp_path, steps=20, speedup=5000)
+    assert (result.steps, result.target_met) == (20, False)
+
+
+def test_a_students_recipe_becomes_a_cascade_with_the_encoder_of_its_curve(teachers, tmp_path):
+    teacher, data = teachers("classification")
+    bertsmith.compress(teacher, data, out=tmp_path / "alone", method="student", steps=20)
+    recipe = yaml.safe_load((tmp_path / "alone/recipe.yaml").read_text())
+    recipe["student"]["deferred"] = 0.2
+    (path := tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    result = bertsmith.compress(teacher, data, out=tmp_path / "cascade", recipe=path)
+    assert (result.method, result.int8, result.steps) == ("cascade", True, 20)
 
 
 @pytest.mark.parametrize("step", [1, 25, 43], ids=["first step", "student", "pruning"])

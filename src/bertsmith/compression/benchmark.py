@@ -31,7 +31,7 @@ LEAST_SECONDS = 1.0
 
 
 def throughputs(networks: Sequence[Runnable], texts: Sequence[Tokens]) -> list[float]:
-    """Rows per second on length-sorted batches. Each network has the same texts, as its own tokenizer reads them."""
+    """Measure rows per second on length-sorted batches of the same texts, each as its own tokenizer reads them."""
     count = _batches_within(texts[0], SAMPLE_TOKENS)
     samples = [_sample(tokens, count) for tokens in texts]
     rows = np.array([sum(map(len, batches)) for batches in samples])
@@ -74,13 +74,13 @@ def texts_per_second(export: "OnnxModel", model: Model, texts: Sequence[Text], e
 
 
 def pass_seconds(networks: Sequence[Runnable], tokens: Tokens) -> list[float]:
-    """For one and the same small sample of length-sorted batches."""
+    """Time each network on the same small sample of length-sorted batches."""
     sample = _sample(tokens, _batches_within(tokens, SAMPLE_TOKENS // 2))
     return _seconds(networks, [sample] * len(networks), patience=3).sum(1).tolist()  # differences need more care
 
 
 def latencies_ms(networks: Sequence[Runnable], texts: Sequence[Tokens]) -> list[float]:
-    """The median time for one row alone."""
+    """Measure the median time for one row alone."""
     count = min(LATENCY_ROWS, len(texts[0]), max(1, round(SAMPLE_TOKENS / texts[0].lengths.mean())))
     rows = [np.argsort(tokens.lengths)[_evenly(count, len(tokens))] for tokens in texts]
     samples = [list(map(tokens.take, chosen[:, None])) for tokens, chosen in zip(texts, rows, strict=True)]
@@ -92,7 +92,7 @@ def _batches_within(tokens: Tokens, budget: int) -> int:
 
 
 def _sample(tokens: Tokens, count: int) -> list[Tokens]:
-    """Batches taken evenly from the longest to the shortest."""
+    """Take batches evenly from the longest to the shortest."""
     batches = by_length(tokens.lengths)
     return [tokens.take(batches[index]) for index in _evenly(count, len(batches))]
 
@@ -102,7 +102,7 @@ def _evenly(count: int, total: int) -> np.ndarray:
 
 
 def _seconds(networks: Sequence[Runnable], samples: Sequence[Sequence[Tokens]], patience: int = 1) -> np.ndarray:
-    """[networks, batches]: the median over rounds, which also discards a first, cold one."""
+    """Return the seconds [networks, batches]. Each is a median over rounds, which discards a first, cold one."""
     rounds: list[np.ndarray] = []
     while len(rounds) < patience * LEAST_ROUNDS or np.sum(rounds) < LEAST_SECONDS:
         turns = zip(networks, samples, strict=True)
@@ -127,26 +127,30 @@ class OnnxModel:
 
 @dataclass(frozen=True)
 class BenchmarkData:
-    """As one model's tokenizer reads them."""
+    """The training and evaluation rows, as one model's tokenizer reads them."""
 
     training: Tokens
     evaluation: Tokens
 
-    def export(
-        self, network: Network, *, int8: bool, processor: Processor = "any", folder: Path | None = None
-    ) -> OnnxModel:
-        """Without a `folder`, the file is gone afterwards."""
-        sample = self.training.take(np.random.default_rng(0).permutation(len(self.training))[:SAMPLE_ROWS])
+    def export(self, network: Network, *, int8: bool, processor: Processor = "any") -> OnnxModel:
+        """Write a candidate to a temporary file, and load it."""
+        with TemporaryDirectory() as scratch:
+            path = Path(scratch, ONNX_FILE)
+            write_onnx(network, path, self.verification_sample(network), int8=int8, processor=processor)
+            return self.load(path)
+
+    def load(self, path: Path) -> OnnxModel:
+        session = Session(graph := path.read_bytes())
+        return OnnxModel(session, graph, run(session, self.evaluation))
+
+    def verification_sample(self, network: Network) -> Tokens:
+        """Choose the rows on which a graph is compared with PyTorch."""
         if isinstance(network, Cascade):  # rows for both of its branches, and none whose branch rounding could decide
             doubts = network.student.all_doubts(self.evaluation)
             clear = np.flatnonzero(np.abs(doubts - network.threshold) > NEAR_THRESHOLD * doubts.std())
             if len(order := clear[np.argsort(doubts[clear])]):
-                sample = self.evaluation.take(np.union1d(order[: SAMPLE_ROWS // 2], order[-SAMPLE_ROWS // 2 :]))
-        with TemporaryDirectory() as scratch:
-            path = Path(folder or scratch, ONNX_FILE)
-            write_onnx(network, path, sample, int8=int8, processor=processor)
-            graph = path.read_bytes()
-        return OnnxModel(session := Session(graph), graph, run(session, self.evaluation))
+                return self.evaluation.take(np.union1d(order[: SAMPLE_ROWS // 2], order[-SAMPLE_ROWS // 2 :]))
+        return self.training.take(np.random.default_rng(0).permutation(len(self.training))[:SAMPLE_ROWS])
 
 
 @dataclass(frozen=True)
@@ -163,6 +167,6 @@ class Benchmark:
         return throughputs([self.before.session, session], [self.originals.training, self.students.training])
 
     def speedup(self, network: Classifier) -> float:
-        """In int8, and quickly: the graph is not checked."""
+        """Measure a shape's speedup in int8, without verifying its graph."""
         before, after = self.throughputs(Session(build_graph(network, int8=True, processor=self.processor)))
         return after / before

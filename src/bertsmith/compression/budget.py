@@ -59,13 +59,9 @@ class Budget:
     def limit_steps(self, limit: int) -> None:
         self._steps = self._steps and min(self._steps, limit)
 
-    def add_earlier(self, seconds: float) -> None:
-        """Count the time that was spent before a resume."""
-        self._started -= seconds
-
     def at_least(self, seconds: float) -> None:
-        """Raise the elapsed time to `seconds`: a resumed round has trained in an earlier process."""
-        self.add_earlier(max(0, seconds - self.elapsed))
+        """Raise the elapsed time to `seconds`, which an earlier process had reached before a resume."""
+        self._started -= max(0, seconds - self.elapsed)
 
     def is_out_of_time(self, world: World) -> bool:
         return bool(self._minutes) and self.seconds_left(world) <= 0

@@ -76,7 +76,7 @@ def choose_method(options: CompressOptions, recipe: Recipe | None, manifest: Man
             raise InputError(f"The recipe is for --method {method}, not {options.method}. Leave out one of the two.")
         if student and replace(recipe, layers=None, vocab_size=None) != recipe:
             raise InputError("A recipe with a student takes neither layers nor vocab_size. Leave them out.")
-    of_encoders = ["student", "vocab_size", *["distill", "teacher"] * (method == "auto")]
+    of_encoders = ["student", "teacher", "vocab_size", *["distill"] * (method != "cascade")]
     obstacles = [
         f"{flag_name(name)} is about an encoder. Leave it out, or" for name in of_encoders if getattr(options, name)
     ]

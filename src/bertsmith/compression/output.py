@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from bertsmith.choices import Processor
 from bertsmith.compression.benchmark import BenchmarkData, OnnxModel, latencies_ms, texts_per_second, throughputs
 from bertsmith.compression.progress import SearchResult
 from bertsmith.compression.recipe.file import TRAINING_NAMES, write_recipe
@@ -22,6 +21,7 @@ from bertsmith.model.io.folder import MODEL_FILES, Model, open_model
 from bertsmith.model.io.student import save_student
 from bertsmith.model.network import Network
 from bertsmith.model.student import Cascade
+from bertsmith.onnx_export.export import write_onnx
 from bertsmith.options import CompressOptions
 from bertsmith.report.compression.page import compress_page
 from bertsmith.report.scores.findings import Choices, Findings
@@ -50,18 +50,8 @@ class MeasuredModel:
     test_predictions: np.ndarray | None
 
     @staticmethod
-    def of(
-        inputs: ModelInputs,
-        network: Network | None = None,
-        *,
-        int8: bool,
-        processor: Processor = "any",
-        folder: Path | None = None,
-    ) -> "MeasuredModel":
-        """Export the model's encoder, or `network` in its place."""
-        datasets = inputs.datasets
-        texts, test = BenchmarkData(inputs.texts.tokens, datasets.validation.tokens), datasets.test
-        export = texts.export(network or inputs.model.classifier(), int8=int8, processor=processor, folder=folder)
+    def of(inputs: ModelInputs, export: OnnxModel) -> "MeasuredModel":
+        datasets, texts, test = inputs.datasets, inputs.benchmark_data, inputs.datasets.test
         on_test = run_network(export.session, test.tokens, datasets.task.condense) if test else None
         return MeasuredModel(inputs.model, datasets, texts, export, on_test)
 
@@ -121,11 +111,11 @@ class CompressedModel:
         if chosen.student:
             if chosen.threshold is not None:
                 network = Cascade(chosen.student, inputs.model.classifier(), chosen.threshold)
-            model = save_student(folder, inputs.model, chosen.student, chosen.threshold, options.max_length)
-            inputs = setup.read_as(inputs, model, options)
-        return MeasuredModel.of(
-            inputs, network, int8=chosen.recipe.exports_int8, processor=options.processor, folder=folder
-        )
+            save_student(folder, inputs.model.manifest, chosen.student, chosen.threshold)
+        network, int8 = network or inputs.model.classifier(), chosen.recipe.exports_int8
+        sample = inputs.benchmark_data.verification_sample(network)
+        write_onnx(network, folder / ONNX_FILE, sample, int8=int8, processor=options.processor)
+        return MeasuredModel.of(inputs, inputs.benchmark_data.load(folder / ONNX_FILE))
 
     def _write_recipe(self, path: Path) -> None:
         options, recipe = self.options, self.chosen.recipe

@@ -10,7 +10,7 @@ from bertsmith.compression.output import CompressedModel, MeasuredModel
 from bertsmith.compression.progress import SearchResult
 from bertsmith.compression.prune.pipeline import prune
 from bertsmith.compression.recipe.schema import UNPRUNED, Recipe
-from bertsmith.compression.setup import CompressionSetup
+from bertsmith.compression.setup import CompressionSetup, ModelInputs
 from bertsmith.compression.student.search import StudentSearch
 from bertsmith.distributed.world import ALONE
 from bertsmith.options import CompressOptions
@@ -27,7 +27,7 @@ def compress(setup: CompressionSetup, options: CompressOptions, run: RunFolder[A
     """
     world, budget = run.world, Budget(setup.steps, options.minutes)
     with world.share_errors(no_timeout=True):
-        original = MeasuredModel.of(setup.teachers[0], int8=False) if world.first else None
+        original = _measure_original(setup.teachers[0]) if world.first else None
         budget.reserve_as_much_again()
         baseline = measure_baseline(setup.files, original.datasets) if original else None
 
@@ -53,6 +53,10 @@ def compress(setup: CompressionSetup, options: CompressOptions, run: RunFolder[A
         result = _check_pruned(result, setup, options)
     run.note(compress_steps=result.steps, processes=world.size)
     return CompressedModel(setup, options, original, result, baseline, lines)
+
+
+def _measure_original(inputs: ModelInputs) -> MeasuredModel:
+    return MeasuredModel.of(inputs, inputs.benchmark_data.export(inputs.model.classifier(), int8=False))
 
 
 def _check_pruned(result: SearchResult, setup: CompressionSetup, options: CompressOptions) -> SearchResult:

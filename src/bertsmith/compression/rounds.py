@@ -50,7 +50,7 @@ class Rounds:
         progress, kept = self.progress, None
         if saved := self._checkpoints.latest():
             progress.load_state_dict(saved["progress"])
-            self._budget.add_earlier(progress.seconds)
+            self._budget.at_least(progress.seconds)
             for number in progress.kept:
                 model = kept.model if kept else start
                 kept = self._train(model, self._pruner(model), number)

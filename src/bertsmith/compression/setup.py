@@ -8,14 +8,16 @@ from itertools import chain, compress
 import numpy as np
 
 from bertsmith.choices import Location, Method
+from bertsmith.compression.benchmark import BenchmarkData
 from bertsmith.compression.budget import check_length, planned_steps
 from bertsmith.compression.constraint import rare_excerpts
 from bertsmith.compression.distill.pairing import pair_hidden_states, resolve_matches
 from bertsmith.compression.inputs import CompressionInputs, choose_method
 from bertsmith.compression.prune.narrowing import possible_widths
 from bertsmith.compression.prune.vocabulary import prune_vocabulary
+from bertsmith.compression.qat.schedules import has_rules
 from bertsmith.compression.qat.targets import check_rules
-from bertsmith.compression.recipe.schema import Distillation, Recipe
+from bertsmith.compression.recipe.schema import UNPRUNED, Distillation, Recipe
 from bertsmith.compression.search import Replay
 from bertsmith.data.examples import Text
 from bertsmith.data.formats.header import quote_names
@@ -45,6 +47,10 @@ class ModelInputs:
     texts: Dataset  # the training rows and then the unlabelled ones, all without targets
     rare: Dataset | None  # excerpts of the rows of rare classes
 
+    @property
+    def benchmark_data(self) -> BenchmarkData:
+        return BenchmarkData(self.texts.tokens, self.datasets.validation.tokens)
+
 
 @dataclass(frozen=True)
 class CompressionSetup:
@@ -62,15 +68,6 @@ class CompressionSetup:
     def pairs(self) -> list[int]:
         """The teacher's hidden state that each of the student's is matched with."""
         return pair_hidden_states(self.student.model.config.spec, self.teachers[0].model.config.spec, self.kept_layers)
-
-    def read_as(self, inputs: ModelInputs, model: Model, options: CompressOptions) -> ModelInputs:
-        """Tokenize the rows again for a model that reads further than the one before it, if any were cut."""
-        datasets, length = inputs.datasets, inputs.model.manifest.max_length
-        scored = [*datasets.evaluations.values(), *([datasets.test] if datasets.test else [])]
-        if model.manifest.max_length > length and any(each.tokens.lengths.max() >= length for each in scored):
-            with only_errors():
-                datasets = Datasets.encode(self.files, model, options.layout, datasets.split)
-        return replace(inputs, model=model, datasets=datasets)
 
     def with_original(self, model: Model) -> "CompressionSetup":
         """Put the fine-tuned model in the place of the one that it started from, which has the same tokenizer."""
@@ -91,6 +88,8 @@ def prepare(model: Model, inputs: CompressionInputs, encoded: Datasets, options:
     """Open the other models and tokenize for them. `encoded` is the data as `model` reads it."""
     files, recipe = inputs.files, inputs.recipe or Recipe(int8=True)
     recipe = replace(recipe, vocab_size=options.vocab_size or recipe.vocab_size)
+    if recipe.student and recipe.rounds == Recipe().rounds and not has_rules(recipe):
+        recipe = replace(recipe, rounds=UNPRUNED)
     method = choose_method(options, inputs.recipe, model.manifest)
     if options.processor != "any" and not recipe.exports_int8:
         raise InputError(f"--processor {options.processor} is about int8. Leave it out, or give the recipe int8: true.")
@@ -120,9 +119,9 @@ def prepare(model: Model, inputs: CompressionInputs, encoded: Datasets, options:
 
     teachers = [
         tokenize_for(model),
-        *(tokenize_quietly(_open_teacher(each, model)) for each in as_list(options.teacher)),
+        *(tokenize_quietly(_open_teacher(each, model, files)) for each in as_list(options.teacher)),
     ]
-    student = tokenize_quietly(_open_student(options.student, model)) if options.student else teachers[0]
+    student = tokenize_quietly(_open_student(options.student, model, files)) if options.student else teachers[0]
     if not student.model.is_plain and not recipe.weight_quantization:
         log.warning(f"{student.model.name} is stored packed, and only a recipe's rules would pack it again.")
     kept_layers = None if options.student else recipe.layers or tuple(range(len(model.config.spec.heads)))
@@ -156,9 +155,9 @@ def _unlabelled_for_training(inputs: CompressionInputs, held_out: HeldOut) -> li
     return texts
 
 
-def _open_teacher(location: Location, model: Model) -> Model:
+def _open_teacher(location: Location, model: Model, files: DataFiles) -> Model:
     """Open a further teacher, and refuse one with other outputs than `model`."""
-    other = open_model(location)
+    files.warn_if_trained_on(other := open_model(location))
     if not _has_same_outputs(other, model):
         actual, expected = other.manifest, model.manifest
         outputs = f"{actual.task} with {quote_names(actual.labels, 5)}" if actual.labels else "no trained head"
@@ -169,8 +168,8 @@ def _open_teacher(location: Location, model: Model) -> Model:
     return _align_with(other, model, keep_head=True)
 
 
-def _open_student(location: Location, model: Model) -> Model:
-    other = open_model(location)
+def _open_student(location: Location, model: Model, files: DataFiles) -> Model:
+    files.warn_if_trained_on(other := open_model(location))
     return _align_with(other, model, keep_head=_has_same_outputs(other, model))
 
 

@@ -14,6 +14,7 @@ from bertsmith.data.tokens import Tokens, concat_aranges
 HELD_OUT_SHARE = 0.1
 MOST_HELD_OUT = 2000
 RARE_BELOW = 0.25  # of the mean count of a class
+MOST_REPEATS = 50  # of one row in an epoch, which may be a slip
 RARE_HELD_OUT_SHARE = 0.3
 RARE_HELD_OUT = 10  # rows of a rare class, if that share allows
 
@@ -50,7 +51,7 @@ def rare_classes(counts: Mapping[str, int]) -> dict[str, float]:
 def oversampling_counts(strata: Sequence[str], counts: Mapping[str, int]) -> np.ndarray:
     """Return how often each example occurs in an epoch. `strata` names its rarest class, and `counts` all classes."""
     weights = rare_classes(counts)
-    return np.array([round(weights.get(stratum, 1)) for stratum in strata])
+    return np.array([min(MOST_REPEATS, round(weights.get(stratum, 1))) for stratum in strata])
 
 
 def stratified_order(classes: np.ndarray, seed: int) -> np.ndarray:

@@ -47,8 +47,7 @@ class StoredStudent:
 
     spec: StudentSpec
     threshold: float | None  # the doubt above which the encoder answers; None if it never does
-    encoder_max_length: int  # a student alone reads longer rows than the encoder that the folder keeps
-    encoder_length_limit: int
+    encoder_length_limit: int  # a student alone can read longer rows than the encoder that the folder keeps
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,9 +93,7 @@ class Manifest:
         """Return the manifest without its student, for work that starts from the folder's encoder."""
         if not (student := self.student):
             return self
-        return replace(
-            self, student=None, max_length=student.encoder_max_length, length_limit=student.encoder_length_limit
-        )
+        return replace(self, student=None, length_limit=student.encoder_length_limit)
 
     def with_length(self, max_length: int | None) -> "Manifest":
         """Apply --max-length, if it is given, and refuse more than the model can read."""

@@ -113,6 +113,9 @@ def predict_chunks(
         rows = _parse_rows(chunk, task, manifest)
         with locate_rows(chunk.place):
             data = task.unlabelled(tokenizer, rows)
+        if not data.tokens.lengths.all():  # only a tokenizer that adds no special tokens leaves a row with none
+            place = chunk.place(int(data.example_ids[data.tokens.lengths.argmin()]))
+            raise InputError(f"{place} has no tokens, so this model cannot answer it. Leave it out.")
         logits = _submit(network, data.tokens, batch_map)
         return lambda: list(task.decode(check_classes(logits()), data, rows))
 

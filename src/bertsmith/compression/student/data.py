@@ -29,15 +29,15 @@ SHORTEST_EXCERPT, LONGEST_EXCERPT = 8, 40
 
 
 class StudentData:
-    def __init__(self, teachers: Sequence[ModelInputs], labeller: Runnable, seed: int) -> None:
-        """`labeller` runs the first teacher."""
-        self._teachers, self._labeller, self._seed = teachers, labeller, seed
-        self.real = teachers[0].texts.tokens  # labelled rows first
-        datasets = teachers[0].datasets
+    def __init__(self, teacher: ModelInputs, labeller: Runnable, seed: int) -> None:
+        """`labeller` runs the teacher."""
+        self._teacher, self._labeller, self._seed = teacher, labeller, seed
+        self.real = teacher.texts.tokens  # labelled rows first
+        datasets = teacher.datasets
         # A tuned threshold lies in the teacher's logits, and the labels would pull it back out.
         unusable = datasets.training.targets is None or datasets.task.has_threshold
         self.labelled = None if unusable else datasets.training
-        self.vectors = TokenVectorSource(teachers[0].model.weights["encoder.embeddings.words.weight"], self.real.ids)
+        self.vectors = TokenVectorSource(teacher.model.weights["encoder.embeddings.words.weight"], self.real.ids)
         self._edits: list[Tokens] = []
         self._edit_logits: list[np.ndarray] = []
         self._real_logits: dict[int, np.ndarray] = {}
@@ -49,15 +49,13 @@ class StudentData:
         return np.sort(take_within(order, self.real.lengths, tokens, min_rows=1))
 
     def real_logits(self, tokens: int) -> np.ndarray:
-        """Return the teachers' mean logits on `taught_rows(tokens)`."""
+        """Return the teacher's logits on `taught_rows(tokens)`."""
         if tokens not in self._real_logits:
             rows = self.taught_rows(tokens)
             parts = np.array_split(rows, min(len(rows), math.ceil(self.real.lengths[rows].sum() / BLOCK_TOKENS)))
-            logits = np.concatenate(self._label("rows of the text", [self.real.take(part) for part in parts]))
-            # Tokenizers differ in their tokens and windows, but give a text the same answers in the same order.
-            answers = self.real.answer_indices(rows)
-            others = [run(each.model.classifier(), each.texts.tokens)[answers] for each in self._teachers[1:]]
-            self._real_logits[tokens] = np.mean([logits, *others], axis=0)
+            self._real_logits[tokens] = np.concatenate(
+                self._label("rows of the text", list(map(self.real.take, parts)))
+            )
         return self._real_logits[tokens]
 
     def edited(self, tokens: int) -> Tokens:
@@ -75,7 +73,7 @@ class StudentData:
 
     @cached_property
     def _neighbours(self) -> np.ndarray:
-        added = self._teachers[0].model.tokenizer.get_added_tokens_decoder()
+        added = self._teacher.model.tokenizer.get_added_tokens_decoder()
         return self.vectors.neighbours(np.array([*added, *_frame(self.real)[0], *_frame(self.real)[1]], int))
 
     def _label(self, what: str, blocks: Sequence[Tokens]) -> list[np.ndarray]:

@@ -92,10 +92,6 @@ class Deferral:
     def estimated_drop(self, share: float, encoder_drop: float) -> float:
         return max(each.at(share, encoder_drop) for each in self._estimates)
 
-    def measured_drop(self, share: float, encoder_logits: np.ndarray) -> float:
-        lost = example_losses(self.task, self.teacher_logits, self.cascade_logits(share, encoder_logits), self.data)
-        return max(float(each.mean()) for each in lost)
-
     @cached_property
     def _estimates(self) -> list[DropEstimate]:
         doubts = np.maximum.reduceat(self.doubts, np.flatnonzero(np.diff(self.data.example_ids, prepend=-1)))

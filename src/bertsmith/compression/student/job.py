@@ -28,6 +28,7 @@ from bertsmith.options import CompressOptions, TrainingOptions
 from bertsmith.results import Metrics
 from bertsmith.tasks.base import Dataset
 from bertsmith.tasks.head import TaskHead
+from bertsmith.training.checkpoints import saved_checkpoints
 from bertsmith.training.device import choose_device
 from bertsmith.training.job import Job, Step, TrainingState
 from bertsmith.training.loop import Stage, train
@@ -75,6 +76,8 @@ def train_student(
         eval_every=math.ceil(recipe.steps / EVALUATIONS),
         save_every=options.save_every,
     )
+    if recipe.steps not in saved_checkpoints(out, stage.series):
+        _ = job.teacher_logits  # now, so that the teacher's time is not taken for a step's
     state = train(TrainingSetup(job.job(), settings, ALONE, options.seed), out, peak_lr=LR, stage=stage)
     student.encoder.embeddings = cast(ProjectedVectors, student.encoder.embeddings).fold()
     for weight in student.cpu().head.parameters():
@@ -141,17 +144,14 @@ class StudentJob:
             loss=self._loss,
             terms=["soft", "hard"] if self._data.labelled else ["soft"],
             evaluate=self._evaluate,
-            prepare=self._prepare,
+            prepare=lambda: None,
             # The last weights are kept: choosing among evaluations would flatter the drop that is measured on them.
             score=lambda _: 0.0,
             score_to_match=lambda: -math.inf,
         )
 
-    def _prepare(self) -> None:
-        _ = self._teacher_logits  # now, so that the teacher's time is not taken for the steps'
-
     @cached_property
-    def _teacher_logits(self) -> tuple[np.ndarray, np.ndarray]:
+    def teacher_logits(self) -> tuple[np.ndarray, np.ndarray]:
         """Return those of the taught real rows, and those of the edited rows."""
         data, recipe = self._data, self._recipe
         return data.real_logits(recipe.taught_tokens), data.edited_logits(recipe.edited_tokens)
@@ -176,7 +176,7 @@ class StudentJob:
             inner = INNER_TOKEN_WEIGHT * cross_entropy(others, filler, reduction="sum")
             outputs = outputs[send(np.flatnonzero(tokens.word_starts), device)]
 
-        of_real, of_edited = self._teacher_logits
+        of_real, of_edited = self.teacher_logits
         places = self._place_of_answer[data.real.answer_indices(batch.real)]
         teacher = np.concatenate([of_real[places[places >= 0]], of_edited[self._edited.answer_indices(batch.edited)]])
         taught = outputs[send(np.delete(np.arange(len(outputs)), np.flatnonzero(places < 0)), device)]

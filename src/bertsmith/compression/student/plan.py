@@ -13,6 +13,8 @@ from bertsmith.data.tokens import Tokens
 from bertsmith.distributed.world import State
 from bertsmith.options import CompressOptions
 
+Pruning = Literal["none", "once", "search"]
+
 MOST_TAUGHT_TOKENS = 1_000_000  # of the real rows; the others teach by their labels alone
 MOST_TEACHER_LOGITS = 50_000_000
 TAGGER_LAYERS = 2  # more than a classifier's, since a tagger has no pooling to bring it the rest of the sentence
@@ -44,15 +46,14 @@ class Plan:
     """What a search has decided so far. It is saved, since a clock had a part in it."""
 
     students: list[StudentRecipe] = field(default_factory=list)
-    pruning: Literal["none", "once", "search"] | None = None  # of the encoder
+    pruning: Pruning | None = None  # of the encoder
     seconds: float = 0.0
 
     def state_dict(self) -> State:
         return {"json": TypeAdapter(Plan).dump_json(self).decode()}
 
-    @staticmethod
-    def from_state(state: State) -> "Plan":
-        return TypeAdapter(Plan).validate_json(state["json"])
+    def load_state_dict(self, state: State) -> None:
+        vars(self).update(vars(TypeAdapter(Plan).validate_json(state["json"])))
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,7 @@ def plan_student(
     """Size a student by the data. Under --minutes, the teacher and the steps get half of the time each."""
     most = MOST_TEACHER_LOGITS * len(real.ids) // max(1, outputs * int(real.answers.sum()))
     taught = taught_before or min(len(real.ids), MOST_TAUGHT_TOKENS, most)
+    most = min(most, MOST_TEACHER_LOGITS * EDITED_ROW_TOKENS // outputs)
     edited = min(most, int(np.clip(size.edited * len(real.ids), *size.edited_range)))
     rows = real_rows_per_step(real)
     per_epoch = (len(real) + edited / min(EDITED_ROW_TOKENS, real.lengths.mean())) / (rows + EDITED_ROWS)

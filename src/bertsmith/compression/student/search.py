@@ -15,12 +15,21 @@ from bertsmith.compression.budget import Budget
 from bertsmith.compression.constraint import RARE_TOLERANCE, max_drop, warn_of_few_rows
 from bertsmith.compression.output import MeasuredModel
 from bertsmith.compression.progress import SearchResult
+from bertsmith.compression.qat.schedules import has_rules
 from bertsmith.compression.recipe.schema import UNPRUNED, StudentRecipe
 from bertsmith.compression.setup import CompressionSetup
 from bertsmith.compression.student.data import StudentData
-from bertsmith.compression.student.deferral import SHARES, STANDARD_ERRORS, Deferral, example_losses
+from bertsmith.compression.student.deferral import SHARES, Deferral, example_losses
 from bertsmith.compression.student.job import Validation, train_student
-from bertsmith.compression.student.plan import SIZES, USUAL_STEP_SECONDS, Plan, TimeLimit, given_steps, plan_student
+from bertsmith.compression.student.plan import (
+    SIZES,
+    USUAL_STEP_SECONDS,
+    Plan,
+    Pruning,
+    TimeLimit,
+    given_steps,
+    plan_student,
+)
 from bertsmith.distributed.world import ALONE
 from bertsmith.inference.predictor import Runnable, run
 from bertsmith.inference.session import Session
@@ -113,16 +122,16 @@ class StudentSearch:
         self._setup, self._options, self._original, self._budget, self._out = setup, options, original, budget, out
         self._task, self._data = original.datasets.task, original.datasets.validation
         self._checkpoints = Checkpoints(out, None, ALONE, STUDENT_PLAN)
-        saved = self._checkpoints.latest()
-        self._plan = Plan.from_state(saved["plan"]) if saved else Plan()
-        if not self._plan.pruning:  # else the rounds of pruning have the time
-            budget.at_least(self._plan.seconds)
+        self._plan = Plan()
+        if saved := self._checkpoints.latest():
+            self._plan.load_state_dict(saved["plan"])
+        budget.at_least(self._plan.seconds)
         self._students: list[_Student] = []
         self._tried: dict[str, Candidate] = {}
         self._rare_answers: dict[str, np.ndarray] = {}
         self._encoders = self._whole_encoders()
 
-    def train_students(self, lines: MetricsLog) -> str:
+    def train_students(self, lines: MetricsLog) -> Pruning:
         """Train students while that can pay. Return how to prune the encoder then: "none", "once" or "search"."""
         plan, data = self._plan, self._student_data()
         while recipe := self._next_student(data):
@@ -130,28 +139,30 @@ class StudentSearch:
                 plan.students.append(recipe)
                 self._save()
             self._students.append(self._train(recipe, data, lines))
+            if len(plan.students) == len(self._students) and not plan.pruning:  # it may have begun before a resume
+                self._budget.at_least(plan.seconds + self._students[-1].state.seconds)
             if not self._options.recipe:
                 best = self._best()
                 log.info(f"The best so far is the {best.name}, at about {best.speedup:.1f} times the throughput")
         if not plan.pruning:
-            plan.pruning = self._pruning()  # type: ignore[assignment]
+            plan.pruning = self._pruning()
             self._save()
-        return str(plan.pruning)
+        return plan.pruning
 
     def choose(self, pruned: SearchResult | None) -> SearchResult:
         """Choose what to ship, and time it as one graph."""
         if pruned and pruned.encoder:
             self._encoders.append(self._measure_encoder("pruned encoder", pruned))
-        margin, wanted = SPEED_MARGIN, self._options.speedup or 0
+        margin, target = SPEED_MARGIN, self._options.speedup or 0
         for _ in range(SPEED_ATTEMPTS):
             choice = self._replayed() if self._options.recipe else self._best(margin)
-            rates = self._throughputs(Session(self._graph(choice)))
-            if (measured := rates[1] / rates[0]) >= wanted or choice.speedup < wanted * margin:
+            throughputs = self._throughputs(Session(self._graph(choice)))
+            if (measured := throughputs[1] / throughputs[0]) >= target or choice.speedup < target * margin:
                 break
             margin = SPEED_MARGIN * choice.speedup / measured
         if measured < 1 and self._setup.method == "auto":
-            choice, rates = _Choice(None, self._encoders[0], 1), rates[:1] * 2
-        return self._result(choice, rates, pruned)
+            choice, throughputs = _Choice(None, self._encoders[0], 1), throughputs[:1] * 2
+        return self._result(choice, throughputs, pruned)
 
     def _whole_encoders(self) -> list[_Encoder]:
         setup, original = self._setup, self._original
@@ -168,7 +179,9 @@ class StudentSearch:
         lost = max(example_losses(task, original.export.logits, export.logits, self._data), key=np.mean)
         drop = float(lost.mean())
         if result.recipe.rounds != UNPRUNED:
-            drop += STANDARD_ERRORS * float(lost.std() / np.sqrt(len(lost)))
+            drop += float(lost.std() / np.sqrt(len(lost)))
+            if task.expected_drop:
+                drop = max(drop, task.expected_drop(original.export.logits, export.logits))
         elif task.expected_drop:  # rounding flips only rows that were nearly ties, whose labels say little of it
             drop = min(drop, task.expected_drop(original.export.logits, export.logits))
         self._original_rate, rate = self._throughputs(export.session)
@@ -184,7 +197,7 @@ class StudentSearch:
             if device.type == "cpu"
             else teacher.classifier().to(device)
         )
-        return StudentData(self._setup.teachers, labeller, self._options.seed)
+        return StudentData(self._setup.teachers[0], labeller, self._options.seed)
 
     def _next_student(self, data: StudentData) -> StudentRecipe | None:
         options, done, replayed = self._options, len(self._students), self._setup.recipe.student
@@ -213,7 +226,9 @@ class StudentSearch:
             return True
         best = self._best()
         if self._options.speedup:
-            return best.speedup < self._options.speedup if not self._students else best.drop > NEGLIGIBLE_DROP
+            fast_enough = best.speedup >= self._options.speedup * SPEED_MARGIN
+            # If the first student is too slow, a larger one is too.
+            return fast_enough and best.drop > NEGLIGIBLE_DROP if self._students else not fast_enough
         if not self._students:
             return True
         if self._setup.method == "student":
@@ -226,14 +241,14 @@ class StudentSearch:
         """Tell whether one validation row is less than --max-drop. If not, luck would choose among candidates."""
         return len(self._data.tokens) * max_drop(self._options) >= 1
 
-    def _pruning(self) -> str:
+    def _pruning(self) -> Pruning:
         if self._options.recipe:
-            return "none" if self._setup.recipe.rounds == UNPRUNED else "search"
+            return "none" if self._setup.recipe.rounds == UNPRUNED and not has_rules(self._setup.recipe) else "search"
         best = self._best()
         if self._setup.method == "student" or self._budget.is_out_of_time(ALONE):
             return "none"
         if self._options.speedup:
-            return "once" if best.drop > 2 * NEGLIGIBLE_DROP else "none"
+            return "once" if best.drop > 2 * NEGLIGIBLE_DROP and best.speedup >= self._options.speedup else "none"
         if not self._can_compare():
             return "none"
         if best.share >= SHARE_FOR_PRUNING_SEARCH and self._data.targets is not None:
@@ -244,7 +259,10 @@ class StudentSearch:
         number, original, tokens = len(self._students) + 1, self._original, self._data.tokens
         name, logits = "student" if number == 1 else "larger student", original.export.logits
         log.info(f"Student {number}: {recipe.layers} convolution{'s' * (recipe.layers > 1)}, no attention")
-        task_head = make_head(self._task, replace(self._data, targets=logits[:, 0]), smoothing=0)
+        labelled = original.datasets.training  # a regressor's unit comes from its labels, or else from the teacher
+        task_head = make_head(
+            self._task, replace(self._data, targets=logits[:, 0]) if labelled.targets is None else labelled, smoothing=0
+        )
         steps_before = int(max((line["step"] for line in lines.lines()), default=0))
         stage, validation = Stage(number, steps_before, lines, "student"), Validation(self._data, logits)
         network, state = train_student(
@@ -263,7 +281,7 @@ class StudentSearch:
     def _save(self) -> None:
         plan = self._plan
         plan.seconds = self._budget.elapsed
-        self._checkpoints.save(len(plan.students) + bool(plan.pruning), {"plan": plan}, per_rank=set())  # type: ignore[dict-item]
+        self._checkpoints.save(len(plan.students) + bool(plan.pruning), {"plan": plan}, per_rank=set())
 
     def _families(self) -> Iterator[list[_Choice]]:
         """Yield lists of choices that differ only in the deferred share, from the fastest to the most accurate."""
@@ -272,24 +290,24 @@ class StudentSearch:
             yield from ([_Choice(None, encoder, 1)] for encoder in self._encoders)
         for student in self._students:
             if method != "cascade":
-                yield [_Choice(student, self._encoders[0], 0)]
+                yield [_Choice(student, self._encoders[1], 0)]
             for encoder in self._encoders if method != "student" else ():
                 yield [_Choice(student, encoder, share) for share in SHARES[1:]]
 
     def _best(self, margin: float = SPEED_MARGIN) -> _Choice:
         """Return the fastest choice within --max-drop, or the most accurate at --speedup; or else the nearest."""
-        wanted, finalists = (self._options.speedup or 0) * margin, []
+        target, finalists = (self._options.speedup or 0) * margin, []
         for family in self._families():
-            if wanted:
-                choice = next((each for each in reversed(family) if each.speedup >= wanted), family[0])
-                finalists.append((choice, choice.speedup >= wanted))
+            if target:
+                choice = next((each for each in reversed(family) if each.speedup >= target), family[0])
+                finalists.append((choice, choice.speedup >= target))
             else:
                 choice = next(filter(self._meets_drop, family), None) or family[-1]
                 finalists.append((choice, self._meets_drop(choice)))
-            if choice.encoder is not self._encoders[0] or (choice.student and not choice.share):
-                self._note(choice, None if wanted else finalists[-1][1])
+            if choice.student or choice.encoder is not self._encoders[0]:
+                self._note(choice, None if target else finalists[-1][1])
         met = [choice for choice, meets in finalists if meets]
-        by_speed = bool(met) != bool(wanted)
+        by_speed = bool(met) != bool(target)
         return max(
             met or [choice for choice, _ in finalists],
             key=lambda choice: (choice.speedup,) if by_speed else (-choice.drop, choice.speedup),
@@ -302,10 +320,11 @@ class StudentSearch:
         return choice
 
     def _meets_drop(self, choice: _Choice) -> bool:
-        limit, student = max_drop(self._options), choice.student
+        limit = max_drop(self._options)
         if choice.drop > limit or self._lost_recall(choice) > RARE_TOLERANCE * limit:
             return False
-        return not student or student.deferral.measured_drop(choice.share, choice.encoder.export.logits) <= limit + 1e-9
+        lost = example_losses(self._task, self._original.export.logits, choice.logits, self._data)
+        return all(each.mean() <= limit + 1e-9 for each in lost)
 
     def _lost_recall(self, choice: _Choice) -> float:
         """Measure what the rare classes lose, on excerpts of their rows."""
@@ -351,7 +370,7 @@ class StudentSearch:
             network = Cascade(student.network, encoder.encoder.classifier(), student.deferral.threshold(choice.share))
         return build_graph(network, int8=encoder.recipe.exports_int8, processor=self._options.processor)
 
-    def _result(self, choice: _Choice, rates: list[float], pruned: SearchResult | None) -> SearchResult:
+    def _result(self, choice: _Choice, throughputs: list[float], pruned: SearchResult | None) -> SearchResult:
         options, student = self._options, choice.student
         judged = not (options.speedup or options.recipe) and (self._data.targets is not None or bool(choice.share))
         if judged and self._data.targets is not None:
@@ -362,17 +381,16 @@ class StudentSearch:
             steps=sum(each.state.steps for each in self._students) + (pruned.steps if pruned else 0),
             train_seconds=sum(each.state.seconds for each in self._students) + (pruned.train_seconds if pruned else 0),
             within_drop=not judged or self._meets_drop(choice),
-            throughputs=rates,
+            throughputs=throughputs,
         )
         if not student:
             return result
-        encoder = choice.encoder if choice.share else self._encoders[1]
-        points = (replace(choice, encoder=encoder, share=share) for share in sorted({*CURVE_SHARES, choice.share}))
+        points = (replace(choice, share=share) for share in sorted({*CURVE_SHARES, choice.share}))
         return replace(
             result,
             recipe=replace(result.recipe, student=replace(student.recipe, deferred=choice.share)),
             student=student.network,
             threshold=student.deferral.threshold(choice.share) if choice.share else None,
             curve=tuple(CascadePoint(deferred=p.share, speedup=p.speedup, score=self._score(p)) for p in points),
-            all_deferred_speedup=1 / (1 / student.speedup + 1 / encoder.speedup) if choice.share else None,
+            all_deferred_speedup=1 / (1 / student.speedup + 1 / choice.encoder.speedup) if choice.share else None,
         )
