@@ -15,6 +15,7 @@ import bertsmith
 from bertsmith import InputError
 from bertsmith.compression import budget
 from bertsmith.compression.distill import data as teachers
+from bertsmith.flags import flag_name
 from bertsmith.model.io.folder import open_model
 from bertsmith.tasks.base import probabilities
 from tests import faults, tiny
@@ -271,7 +272,7 @@ def whole(options, tmp_path_factory):
 
 
 def flags(options):
-    named = (word for name, value in list(options.items())[2:] for word in (bertsmith.options.spelled(name), value))
+    named = (word for name, value in list(options.items())[2:] for word in (flag_name(name), value))
     return ["compress", options["model"], options["data"], *named]
 
 

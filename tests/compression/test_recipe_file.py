@@ -375,7 +375,7 @@ def test_what_is_ignored_is_listed_in_one_line(read, caplog):
 
 def test_the_examples_of_the_manual(read):
     page = (Path(__file__).parents[2] / "docs/recipes.md").read_text(encoding="utf-8")
-    _, theirs, ours, distillation = re.findall("```(?:json|yaml)\n(.*?)```", page, re.DOTALL)
+    _, _, theirs, ours, distillation = re.findall("```(?:json|yaml)\n(.*?)```", page, re.DOTALL)
     assert read(theirs, "r.json") == read(ours)
     assert len(read(distillation).distillation.matches) == 3
 

@@ -85,16 +85,20 @@ def _make():
         bertsmith.finetune("train.csv", out="unfinished-tuning", **TUNING)
     with faults.before(faults.STEP, 5, faults.crash), suppress(SystemError):
         bertsmith.compress("model", "train.csv", out="unfinished-compression", **COMPRESSION)
+    Path("cascade.yaml").write_text("student: {steps: 40, edited_tokens: 5000, deferred: 0.5}\nint8: true\n")
+    bertsmith.compress("model", "train.csv", out="cascade", recipe="cascade.yaml", device="cpu")
     assert list(saved_checkpoints(Path("unfinished-tuning"))) == [8]
 
     shutil.rmtree("start")
     shutil.rmtree("stores")
-    Path("packed/report.html").unlink()  # large, and nothing reads it
+    for page in Path().glob("*/report.html"):  # large, and nothing reads them
+        page.unlink()
     recorded = {
         "vectors": {name: vectors(name) for name in ("encoder", "model", "packed")},
         "answers": {
             "model": {"torch": answers("model", "torch")},
             "packed": {backend: answers("packed", backend) for backend in ("torch", "onnx")},
+            "cascade": {backend: answers("cascade", backend) for backend in ("torch", "onnx")},
         },
         "result": asdict(tuned),
         "store": arrays(Path("store")),

@@ -24,7 +24,7 @@ from tests.stored import make
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/recorded.json"))
 # Where numbers are rounded, a last bit can put one on the other side of a level.
-TOLERANCES = {"encoder": 1e-4, "model": 1e-4, "packed": 2e-2}
+TOLERANCES = {"encoder": 1e-4, "model": 1e-4, "packed": 2e-2, "cascade": 2e-2}
 
 
 @pytest.fixture(params=RELEASES, ids=lambda release: release.name)

@@ -103,7 +103,9 @@ def test_each_task_is_inferred_learnt_exported_and_pruned(trained, task, tmp_pat
     pruned, stock = (bertsmith.evaluate(tmp_path / name, test, backend="torch").metrics for name in ("small", "stock"))
     assert stock == pytest.approx(pruned, rel=1e-3)
     again = bertsmith.finetune(data, out=tmp_path / "again", model=tmp_path / "small", test=test, steps=0)
-    assert again.test_metrics == pruned
+    assert again.test_metrics == (
+        pytest.approx(pruned, abs=0.05) if task == "multilabel" else pruned
+    )  # a new threshold
 
 
 @pytest.mark.parametrize("task", TASKS)
