@@ -45,6 +45,8 @@ class Request:
     tagging: bool | None = False  # whether sentences of tagged words are wanted; None if the file decides
     labelled: bool = True  # whether labels are wanted; if not, a .txt file is one text a line whatever it looks like
     trained_names: frozenset[str] = frozenset()  # those of `text_names` that the model was trained with
+    trained_headerless: bool = False  # the model was trained on a labelled table that had no header
+    has_layout: bool = False  # the model's layout says how to read a file without a header, so nothing is inferred
 
     @property
     def source(self) -> str:
@@ -78,6 +80,8 @@ class Table:
     unit: str = "line"  # what the numbers of the rows count, for messages: line, row or record
     schema: Any = None  # a Parquet file's Arrow schema
     classes: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by column, the names that it gives its ids
+    delimiter: str = ""  # of a CSV or TSV file
+    headerless: bool = False  # the first row is data
 
 
 class UnusableCell(str):
