@@ -1,20 +1,18 @@
-"""Declare every option of every verb once: the flags, the Python keywords and --config all come from here."""
+"""The groups of options that verbs are made of. Each belongs to a section of --help."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
-from typing import Annotated, ClassVar, Literal
+from dataclasses import dataclass
+from typing import Annotated, Literal
 
 from bertsmith.choices import (
     DEFAULT_MODEL,
     EXCHANGE_NAMES,
     OBJECTIVE_NAMES,
-    Backend,
     Column,
     Distill,
     LayoutName,
     Location,
     Method,
-    Pooling,
     Precision,
     Processor,
     Schedule,
@@ -23,7 +21,7 @@ from bertsmith.choices import (
     TaskSchedule,
     Tracker,
 )
-from bertsmith.flags import Count, Flags, flag
+from bertsmith.flags import Flags, flag
 from bertsmith.registry import TaskName
 
 INPUT_OPTIONS = (
@@ -32,9 +30,6 @@ INPUT_OPTIONS = (
 )  # fmt: skip
 PATH_OPTIONS = (*INPUT_OPTIONS, "out", "store")
 
-Model = Annotated[Location, flag("MODEL", "A bertsmith folder, a transformers folder or a Hugging Face Hub name.")]
-Data = Annotated[Source, flag("DATA", "A table (CSV, TSV, JSON, Parquet, xlsx) or a CoNLL file.")]
-Texts = Annotated[Source, flag("DATA", "A table, a .txt file with one text a line, or - for standard input.")]
 StartModel = Annotated[
     Location | None,
     flag(
@@ -307,143 +302,3 @@ class ObjectiveOptions(Options):
         int | None, flag("N", "Mask at most N tokens in a row. Default for notes: 10.", ge=1, le=2**31)
     ] = None
     rg_temperature: Annotated[float, flag("T", "The temperature of rg's contrastive loss.", gt=0)] = 0.1
-
-
-@dataclass(frozen=True)
-class PretrainOptions(ObjectiveOptions, StartOptions, TrainingOptions, SplitOptions, CorpusOptions, OutOptions):
-    """Adapt an encoder to a corpus, or train one from scratch."""
-
-    section = "training"
-    common = ("out", "model", "size", "text", "eval", "epochs", "minutes", "overwrite")
-
-    corpus: Annotated[Source | Sequence[Source], flag("CORPUS", "Text files, tables of texts, or folders of them.")]
-    _: KW_ONLY
-    tokens: Annotated[Count | None, flag("N", "Tokens to train on, as in 20M, in place of --epochs.", ge=1)] = None
-    checkpoint_activations: Annotated[bool, flag("", "Recompute activations to save memory.")] = False
-
-
-@dataclass(frozen=True)
-class FinetuneOptions(TuningOptions, TrainingOptions, SplitOptions, DataOptions, ReportOptions, OutOptions):
-    """Train a classifier, a regressor or a tagger on a labelled file."""
-
-    common: ClassVar[Sequence[str]] = ("out", "test", "text", "label", "model", "epochs", "minutes", "overwrite")
-
-    data: Data
-
-
-@dataclass(frozen=True)
-class CompressOptions(
-    DistillOptions, TargetOptions, TrainingOptions, SplitOptions, DataOptions, ReportOptions, OutOptions
-):
-    """Prune, distil and quantize a trained model into a small, measured ONNX model."""
-
-    common = ("out", "test", "max_drop", "speedup", "method", "unlabelled", "overwrite")
-
-    model: Model
-    data: Data
-
-    @property
-    def targets_max_drop(self) -> bool:
-        """Tell whether the target is --max-drop: the default, except for a --student, which is only distilled."""
-        return self.max_drop is not None or not (self.speedup or self.recipe or self.student)
-
-
-@dataclass(frozen=True, kw_only=True)
-class BuildOptions(DistillOptions, TargetOptions, FinetuneOptions):
-    """Fine-tune, then compress: a labelled file in, a small measured ONNX model out."""
-
-    section = "compression"
-    common = ("out", "test", "text", "label", "model", "max_drop", "speedup", "method", "overwrite")
-
-    compress_steps: Annotated[
-        int | None, flag("N", "Training steps after pruning. Default: by DATA.", ge=0, le=10**15)
-    ] = None
-    compress_minutes: Annotated[float | None, flag("N", "Time for the whole compression.", gt=0, le=10**9)] = None
-
-
-@dataclass(frozen=True)
-class ExportOptions(ProcessorOptions, OutOptions):
-    """Write a trained model as an ONNX graph or as a folder for transformers."""
-
-    section = "output"
-    common = ("out", "format", "int8", "overwrite")
-
-    model: Model
-    _: KW_ONLY
-    format: Annotated[Literal["onnx", "transformers"], flag("NAME", "What to write.")] = "onnx"
-    int8: Annotated[bool, flag("", "Quantize the ONNX graph to 8-bit integers.")] = False
-
-
-@dataclass(frozen=True)
-class EvaluateOptions(DeviceOptions, DataOptions):
-    """Score a model on a labelled file."""
-
-    section = "hardware"
-    common: ClassVar[Sequence[str]] = ("text", "label")
-
-    model: Model
-    data: Data
-    _: KW_ONLY
-    backend: Annotated[Backend | None, flag("NAME", "The runtime. Default: onnx if the folder has model.onnx.")] = None
-
-
-@dataclass(frozen=True)
-class PredictOptions(EvaluateOptions):
-    """Answer each row of a file, or of standard input."""
-
-    section = "output"
-    common = ("out", "text", "overwrite")
-
-    data: Texts
-    _: KW_ONLY
-    out: Annotated[Location | None, flag("FILE", "Write the predictions to a .jsonl, .csv or .tsv file.")] = None
-    overwrite: Annotated[bool, flag("", "Replace the file at --out.")] = False
-
-
-@dataclass(frozen=True)
-class EmbedOptions(DeviceOptions, TextOptions):
-    """Write a vector for each row of a file."""
-
-    section = "embedding"
-    common = ("out", "text", "prompt_name", "overwrite")
-
-    model: Model
-    data: Texts
-    _: KW_ONLY
-    out: Annotated[Location, flag("FILE", "A .npy, .parquet or .jsonl file to write.")]
-    overwrite: Annotated[bool, flag("", "Replace the file at --out.")] = False
-    pooling: Annotated[
-        Pooling | None, flag("NAME", "How token states are pooled. Default: the model's own modules, or else mean.")
-    ] = None
-    prompt: Annotated[str | None, flag("TEXT", "Goes before each text. Default: the model's default prompt.")] = None
-    prompt_name: Annotated[str | None, flag("NAME", "One of the model's own prompts, such as query.")] = None
-
-
-@dataclass(frozen=True)
-class CheckOptions(SplitOptions, DataOptions):
-    """Read a file as training would, and describe it."""
-
-    section = "model"
-    common = ("test", "text", "label", "model")
-
-    data: Data
-    _: KW_ONLY
-    model: StartModel = None
-    split_text: SplitText = None
-
-
-@dataclass(frozen=True)
-class ProfileOptions(ProcessOptions, StepOptions, DataOptions, OutOptions):
-    """Time a training step under each gradient exchange, and recommend one."""
-
-    section = "profiling"
-    common = ("out", "model", "workers", "batch_size", "exchanges", "overwrite")
-
-    data: Annotated[Source | None, flag("DATA", "The labelled file to be trained on; optional with --length.")] = None
-    _: KW_ONLY
-    model: StartModel = None
-    exchanges: Annotated[str | Sequence[str], flag("A,B", "The gradient exchanges to time. Default: all.")] = ()
-    length: Annotated[int | None, flag("N", "Time synthetic rows of N tokens.", ge=1)] = None
-    freeze: Annotated[int, flag("N", "Freeze the embeddings and the lowest N layers.", ge=0)] = 0
-    steps: Annotated[int, flag("N", "Timed steps of each exchange in a round; fewer of slow ones.", ge=1)] = 4
-    rounds: Annotated[int, flag("N", "How often the exchanges take turns.", ge=1)] = 2

@@ -1,0 +1,53 @@
+"""Declare every option of every verb once: the flags, the Python keywords and --config all come from here."""
+
+from bertsmith.options.groups import (
+    INPUT_OPTIONS,
+    PATH_OPTIONS,
+    CorpusOptions,
+    DataOptions,
+    ExchangeOptions,
+    ObjectiveOptions,
+    Options,
+    OutOptions,
+    ProcessOptions,
+    SplitOptions,
+    TextOptions,
+    TrainingOptions,
+)
+from bertsmith.options.verbs import (
+    BuildOptions,
+    CheckOptions,
+    CompressOptions,
+    EmbedOptions,
+    EvaluateOptions,
+    ExportOptions,
+    FinetuneOptions,
+    PredictOptions,
+    PretrainOptions,
+    ProfileOptions,
+)
+
+__all__ = [
+    "INPUT_OPTIONS",
+    "PATH_OPTIONS",
+    "BuildOptions",
+    "CheckOptions",
+    "CompressOptions",
+    "CorpusOptions",
+    "DataOptions",
+    "EmbedOptions",
+    "EvaluateOptions",
+    "ExchangeOptions",
+    "ExportOptions",
+    "FinetuneOptions",
+    "ObjectiveOptions",
+    "Options",
+    "OutOptions",
+    "PredictOptions",
+    "PretrainOptions",
+    "ProcessOptions",
+    "ProfileOptions",
+    "SplitOptions",
+    "TextOptions",
+    "TrainingOptions",
+]
