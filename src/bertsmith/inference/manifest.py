@@ -80,6 +80,11 @@ class Manifest:
     def takes_pairs(self) -> bool:
         return self.split_text or (self.columns is not None and len(self.columns.text) == 2)
 
+    @property
+    def joins_fields(self) -> bool:
+        """Whether a text is joined from several columns, other than by a layout."""
+        return self.columns is not None and not self.layout and len(self.columns.fields) > len(self.columns.text)
+
     def make_task(self, layout: LayoutName | None = None) -> Task:
         """Build the model's task. A `layout` replaces the stored one in the choice of metrics."""
         layout = layout or self.layout

@@ -43,7 +43,8 @@ def print_summary(result: object) -> None:
         case CheckResult():
             out.print(_check_table(result))
             if result.labels:
-                out.print(_labels_table(result.labels))
+                several = (result.task, LabelKind.CLASSES) in TASKS.items()
+                out.print(_labels_table(result.labels, result.examples if several else sum(result.labels.values())))
         case PretrainResult():
             out.print(_losses_table(result))
             out.print(
@@ -117,9 +118,9 @@ def _check_table(result: CheckResult) -> Table:
     return table
 
 
-def _labels_table(counts: dict[str, int]) -> Table:
-    """Tabulate the labels' counts. Of many, show the commonest and the rarest: those are the ones to look at."""
-    table, total, half = figures_table("count", "share"), sum(counts.values()), MAX_LABELS_SHOWN // 2
+def _labels_table(counts: dict[str, int], total: int) -> Table:
+    """Tabulate the labels' counts and shares of `total`. Of many, show the commonest and the rarest."""
+    table, half = figures_table("count", "share"), MAX_LABELS_SHOWN // 2
     ranked = sorted(counts, key=lambda name: -counts[name])
     rows = [(one_line(name[:60]), f"{counts[name]:,}", f"{counts[name] / total:.1%}") for name in ranked]
     if len(rows) > MAX_LABELS_SHOWN + 1:

@@ -6,13 +6,15 @@ and any codec, knows the line of each row, and takes no time to import.
 
 import csv
 import logging
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from operator import itemgetter
 from typing import TYPE_CHECKING
 
 from bertsmith.data.formats.files import STDIN, Line, Row
 from bertsmith.data.formats.limits import MAX_CHARACTERS, check_width
+from bertsmith.data.formats.table import SAMPLE_ROWS
 from bertsmith.errors import InputError
 
 if TYPE_CHECKING:
@@ -21,35 +23,84 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def parse(lines: Iterable[str], delimiter: str, *, strict: bool = True) -> "Reader":
+def parse(lines: Iterable[str], delimiter: str, quote: str = '"', *, strict: bool = True) -> "Reader":
     csv.field_size_limit(MAX_CHARACTERS)  # the csv module has only this process-wide setting
-    return csv.reader(lines, delimiter=delimiter, strict=strict, skipinitialspace=True)
+    if quote == "'":
+        # An apostrophe within a cell is often escaped or left single. NUL, which no line holds, stands in for it.
+        edge = re.escape(delimiter)
+        apostrophe = re.compile(rf"\\'(?!$)|(?<=[^{edge}'])(?<!{edge} )'(?=[^{edge}'\n])")
+        lines = (apostrophe.sub("\0", line) for line in lines)
+    return csv.reader(lines, delimiter=delimiter, quotechar=quote, strict=strict, skipinitialspace=True)
 
 
-def read_rows(lines: Iterator[Line], delimiter: str, source: str) -> Iterator[Row]:
+def find_quote(lines: Sequence[str], delimiter: str) -> str:
+    """Return the quote character: the single one if the first lines use it as CSV would, and fit it no worse."""
+    edge = re.escape(delimiter)
+    quoted_cell = re.compile(rf"(?:^|{edge}) ?'((?:\\'|''|[^']|'(?!{edge}|$))*+)'(?={edge}|$)")
+    lines = [line for line in lines if line.strip()]
+    quoted = [quoted_cell.findall(line) for line in lines]
+    needed = any(delimiter in cell or "''" in cell for cells in quoted for cell in cells)
+    if not (needed or (len(lines) > 1 and all(quoted[1:]))):
+        return '"'
+
+    def count_widths(quote: str) -> int:
+        rows = list(parse(lines, delimiter, quote, strict=False))
+        return len(set(map(len, rows[: SAMPLE_ROWS - 1])))
+
+    try:
+        single, double = count_widths("'"), count_widths('"')
+    except csv.Error:  # an overlong cell: reading the rows reports it, with its line
+        return '"'
+    has_double = any(re.search(rf'(?:^|{edge}) ?"', quoted_cell.sub(delimiter, line)) for line in lines)
+    return "'" if single < double or (single == double and not has_double) else '"'
+
+
+def read_rows(lines: Iterator[Line], delimiter: str, source: str, quote: str = '"') -> Iterator[Row]:
     """Yield every row, the header included, at the width of the first."""
-    rows = _tab_rows(lines, source) if delimiter == "\t" else _quoted_rows(lines, delimiter, source)
+    if quote == "'":
+        quoted = _quoted_rows(lines, delimiter, source, quote)
+        rows: Iterator[Row] = ((number, [cell.replace("\0", "'") for cell in cells]) for number, cells in quoted)
+    else:
+        rows = _tab_rows(lines, source) if delimiter == "\t" else _quoted_rows(lines, delimiter, source)
     start, first = next(rows)
     width = len(first)
     check_width(width, source)
     yield start, first
-    data_width = None
-    for number, cells in rows:
+    data_width, warned = None, False
+    for row in rows:
+        number, cells = row
         if data_width and len(cells) == width:
-            yield number, cells
+            yield row
             continue
         if width > 1 and len(cells) <= 1 and not count_filled(cells):
             continue  # with one column, a blank line is the only way to write an empty cell
         if count_filled(cells):
             # Some programs end only the header, or only the data rows, with a delimiter.
-            data_width = data_width or len(cells)
-            padded = len(cells) == data_width and not count_filled(cells[width:] + first[data_width:])
-            if len(cells) != width and not padded:
+            data_width = data_width or max(len(cells), width)
+            lacks_named = count_filled(first[len(cells) :])
+            if (
+                count_filled(cells[width:])
+                or width < len(cells) != data_width
+                or (lacks_named and _is_broken(cells, first))
+            ):
                 raise InputError(
                     f"{source}, line {number}: expected {width} cell{'s' * (width > 1)} as on line {start}, found "
-                    f"{len(cells)}. Complete the row, or quote any cell that holds {delimiter!r} or a line break."
+                    f"{len(cells)}. Separate the cells with {delimiter!r}, and quote any that holds it or a line break."
+                )
+            if lacks_named and not warned:
+                warned = True
+                log.warning(
+                    f"{source}, line {number}: the row ends early, and cells that a row omits are taken as empty. "
+                    "If a line break has split it, quote that cell."
                 )
         yield number, (cells + [""] * width)[:width]
+
+
+def _is_broken(cells: list[str], first: list[str]) -> bool:
+    """Tell whether a short row does more than omit empty cells: it is a stray line, or has another delimiter."""
+    if len(cells) > 1:
+        return False
+    return count_filled(first) > 2 or bool(re.search(r"[\t;|]|,(?! )", cells[0].replace("; ", "").rstrip(",;")))
 
 
 def count_filled(cells: Iterable[str]) -> int:
@@ -57,11 +108,11 @@ def count_filled(cells: Iterable[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _quoted_rows(lines: Iterator[Line], delimiter: str, source: str) -> Iterator[Row]:
+def _quoted_rows(lines: Iterator[Line], delimiter: str, source: str, quote: str = '"') -> Iterator[Row]:
     if (first := next(lines, None)) is None:
         return
     number = start = first[0]
-    reader = parse(map(itemgetter(1), chain([first], lines)), delimiter)
+    reader = parse(map(itemgetter(1), chain([first], lines)), delimiter, quote)
     try:
         for cells in reader:
             yield number, cells
@@ -70,7 +121,7 @@ def _quoted_rows(lines: Iterator[Line], delimiter: str, source: str) -> Iterator
         problem = f"runs past {MAX_CHARACTERS:,} characters" if "limit" in str(error) else "does not end in a quote"
         raise InputError(
             f"{source}, line {number}: a quoted cell {problem}. "
-            'Close the quote at the end of the cell, and double any quote inside it ("").'
+            f"Close the quote at the end of the cell, and double any quote inside it ({quote * 2})."
         ) from None
 
 

@@ -25,7 +25,13 @@ from bertsmith.data.formats.json_array import read_json
 from bertsmith.data.formats.json_records import read_json_lines
 from bertsmith.data.formats.standard_input import read_standard_input
 from bertsmith.data.formats.table import Request, Table
-from bertsmith.data.formats.text_tables import has_header, looks_like_trec, read_delimited, read_plain, read_trec
+from bertsmith.data.formats.text_tables import (
+    find_labelled_reader,
+    looks_like_trec,
+    read_delimited,
+    read_plain,
+    read_trec,
+)
 from bertsmith.data.schema.reshaping import has_a_word_a_row
 from bertsmith.errors import InputError
 
@@ -89,7 +95,9 @@ def _read_txt(lines: Iterator[Line], request: Request) -> Table:
         return read_conll(lines, request)
     if request.labelled and looks_like_trec(head):
         return read_trec(lines, request)
-    if request.labelled and (has_header(head, request) or request.options.label is not None):
+    if (request.labelled or request.trained_headerless) and (reader := find_labelled_reader(head, request)):
+        return reader(lines, request)
+    if request.labelled and request.options.label is not None:
         return read_delimited(lines, request, DELIMITERS)
     return read_plain(lines, request)
 
@@ -106,6 +114,8 @@ def _read_unknown(lines: Iterator[Line], request: Request) -> Table:
         return read_conll(lines, request)
     if looks_like_trec(head):
         return read_trec(lines, request)
+    if reader := find_labelled_reader(head, request):
+        return reader(lines, request)
     raise InputError(unsupported)
 
 

@@ -1,19 +1,23 @@
-"""Read lines of text as a table: CSV, TSV, one text a line, or TREC's questions."""
+"""Read lines of text as a table: CSV, TSV, a text and a label a line, one text a line, or TREC's questions."""
 
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
-from bertsmith.data.formats.delimited import count_filled, read_rows
+from bertsmith.data.formats.delimited import count_filled, find_quote, read_rows
 from bertsmith.data.formats.files import Line, Row
 from bertsmith.data.formats.header import (
     DELIMITERS,
+    NUMBER,
     SEPARATOR_LINE,
+    are_classes,
     find_by_shape,
     find_named_header,
     fold,
+    is_prose,
     split,
     split_header,
 )
@@ -41,10 +45,97 @@ def read_delimited(lines: Iterator[Line], request: Request, delimiters: str) -> 
         if no_header
         else find_named_header(texts, stated[1] if stated else _with_other_delimiters(delimiters), expected)
     )
+    if not (header or stated) and (side := _label_side(texts, "@")) is not None:
+        return _read_split_once(lines, request, "@", side)
     start, delimiter = header or find_by_shape(texts, delimiters, titles=not no_header)
+    rows = read_rows(islice(lines, start, None), delimiter, source, find_quote(texts[start:], delimiter))
+    table = replace(split_header(rows, request), delimiter=delimiter)
     if start and not no_header:
-        log.warning(f"{source}: took line {head[start][0]} as the header, and left out the lines above it.")
-    return split_header(read_rows(islice(lines, start, None), delimiter, source), request)
+        first = "the first row" if table.headerless else "the header"
+        log.warning(f"{source}: took line {head[start][0]} as {first}, and left out the lines above it.")
+    return table
+
+
+def find_labelled_reader(lines: Sequence[str], request: Request) -> Callable[[Iterator[Line], Request], Table] | None:
+    """Return the reader for lines that have a label beside each text, or None if they may be texts alone."""
+    if has_header(lines, request):
+        return partial(read_delimited, delimiters=DELIMITERS)
+    lines = [line for line in lines if line.strip()]
+    for delimiter in "\t@;|, ":
+        side = _label_side(lines, delimiter)
+        widths = {line.count(delimiter) + 1 for line in lines}
+        if delimiter == "\t" and len(widths) == 1 and min(widths) > 1 + request.pair and _has_class_column(lines):
+            return partial(read_delimited, delimiters=delimiter)
+        if side is None or request.pair:
+            continue
+        quoted = find_quote(lines, delimiter) == "'" or any(_is_quoted(line, delimiter) for line in lines)
+        if delimiter in DELIMITERS and (
+            quoted or (min(widths) > 2 and len(widths) == 1) or (delimiter == "\t" and max(widths) > 2)
+        ):
+            return partial(read_delimited, delimiters=delimiter)
+        return partial(_read_split_once, delimiter=delimiter, side=side)
+    return None
+
+
+def _is_quoted(line: str, delimiter: str) -> bool:
+    """Tell whether a line has a cell that is quoted as in CSV."""
+    edge = re.escape(delimiter)
+    return bool(re.search(rf'(?:^|{edge})"(?:[^"]|"")*+"(?:{edge}|$)', line))
+
+
+def _split_once(line: str, delimiter: str, side: int) -> list[str]:
+    """Split off the first cell (side 0) or the last (side 1)."""
+    line = line.removesuffix("\n")
+    return line.rsplit(delimiter, 1) if side else line.split(delimiter, 1)
+
+
+def _label_side(lines: Sequence[str], delimiter: str) -> int | None:
+    """Return the side, 0 or 1, on which the delimiter parts a label from the prose of nearly every line."""
+    lines = [line for line in lines if line.strip()]
+    for side in (0, 1):
+        rows = [cells for line in lines if len(cells := _split_once(line, delimiter, side)) == 2]
+        labels, texts = ([cells[at].strip() for cells in rows] for at in (side, 1 - side))
+        if len(rows) < 0.9 * len(lines) or not is_prose(texts):
+            continue
+        # Prose has spaces too, also after each comma, and may end in an e-mail address.
+        if delimiter == " ":
+            plain = not side and all(map(str.isdecimal, labels)) and are_classes(labels)
+        elif delimiter == "," and 2 * sum(cells[1].startswith(" ") for cells in rows) > len(rows):
+            plain = all(map(str.isdecimal, labels)) and are_classes(labels)
+        else:
+            plain = _are_labels(labels) and not (
+                delimiter == "@" and 2 * sum("." in each for each in labels) > len(labels)
+            )
+        if plain:
+            return side
+    return None
+
+
+def _are_labels(values: Sequence[str]) -> bool:
+    """Tell whether values are short classes or numbers. The first may be a column's name."""
+    if len(values) < 4 or is_prose(values):
+        return False
+    # Of many classes, the first lines need not show most twice.
+    repeat = are_classes(values) or (len(values) > 100 and len(set(values)) < 0.8 * len(values))
+    return repeat or all(map(NUMBER.fullmatch, values[1:]))
+
+
+def _has_class_column(lines: Sequence[str]) -> bool:
+    """Tell whether lines with equally many tabs have a column of prose and one of labels."""
+    columns = list(zip(*(line.rstrip("\n").split("\t") for line in lines), strict=True))
+    return any(map(is_prose, columns)) and any(map(_are_labels, columns))
+
+
+def _read_split_once(lines: Iterator[Line], request: Request, delimiter: str, side: int) -> Table:
+    """Read lines such as text@label, whose text may hold the delimiter without quotes."""
+
+    def row(number: int, line: str) -> Row:
+        if len(cells := _split_once(line, delimiter, side)) == 2:
+            return number, cells
+        return number, [cells[0], ""] if side else ["", cells[0]]
+
+    rows = (row(number, line) for number, line in lines if line.strip())
+    return replace(split_header(rows, request), delimiter=delimiter)
 
 
 def read_headerless(lines: Iterator[Line], request: Request) -> Table:

@@ -195,9 +195,23 @@ def _choose_sheet(sheets: list[_Candidate], request: Request) -> _Candidate:
 def _rows(sheet: CalamineSheet, source: str) -> Iterator[Row]:
     """Iterate over a sheet's rows as text cells, from the first that is not empty."""
 
+    # Only the first cell of a merged range has its value, which holds for the rows below it too.
+    first_column = sheet.start[1] if sheet.start else 0
+    merged_from: dict[int, list[tuple[int, int]]] = {}
+    for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
+        merged_from.setdefault(top + 1, []).append((left - first_column, bottom + 1))
+
     def all_rows() -> Iterator[Row]:
+        merged: dict[int, tuple[int, str]] = {}  # by column, the last row and the value
         for number, values in enumerate(sheet.iter_rows(), 1):  # it starts at row 1, but at the first used column
             cells = [value if isinstance(value, str) else _to_cell(value) for value in values]
+            if merged and count_filled(cells):
+                merged = {column: each for column, each in merged.items() if number <= each[0]}
+                for column, (_, value) in merged.items():
+                    cells[column] = value
+            for column, last in merged_from.get(number, ()):
+                if 0 <= column < len(cells):
+                    merged[column] = last, cells[column]
             if max(map(len, cells)) > MAX_CHARACTERS:
                 raise too_long_error(f"{source}, row {number}")
             yield number, cells

@@ -1,16 +1,16 @@
 """Name labels that are ids, from --classes, a Parquet file's metadata or a layout."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from bertsmith.choices import Location
 from bertsmith.data.formats.files import numbered_lines, open_bytes, open_text
 from bertsmith.data.formats.header import fold, quote_names
 from bertsmith.data.formats.table import Table
-from bertsmith.data.schema.label_cells import class_name
 from bertsmith.data.schema.labels import are_unnamed
 from bertsmith.data.schema.layouts import LAYOUTS
 from bertsmith.data.schema.opening import Schema
+from bertsmith.data.schema.spellings import trim, whole_numbers
 from bertsmith.errors import InputError
 from bertsmith.options import DataOptions
 from bertsmith.registry import LabelKind, label_kind
@@ -18,7 +18,7 @@ from bertsmith.registry import LabelKind, label_kind
 
 def find_id_names(table: Table, label: int, options: DataOptions, schema: Schema) -> list[str]:
     """Find the name of each id in the label column, from 0. The list is empty if nothing names them."""
-    stored = [class_name(name.strip()) for name in table.classes.get(table.names[label], ())]
+    stored = _clean_names(table.classes.get(table.names[label], ()))
     if options.classes:
         if label_kind(schema.task) is LabelKind.NUMBER:
             raise InputError(f"--classes names classes, and {schema.task} has none. Leave it out.")
@@ -41,11 +41,17 @@ def find_id_names(table: Table, label: int, options: DataOptions, schema: Schema
 def read_classes(path: Location, encoding: str) -> list[str]:
     """Read a class a line. Blank lines may surround the list, but one inside it would shift the ids."""
     with open_bytes(path) as binary, open_text(binary, encoding) as text:
-        lines = {number: class_name(line.strip()) for number, line in numbered_lines(text, str(path)) if line.strip()}
-    names = list(lines.values())
+        lines = {number: line for number, line in numbered_lines(text, str(path)) if line.strip()}
+    names = _clean_names(lines.values())
     if problem := _find_problem(list(lines), names):
         raise InputError(f"--classes {path} {problem}. Write a class a line, in the order of their ids from 0.")
     return names
+
+
+def _clean_names(given: Iterable[str]) -> list[str]:
+    names = list(map(trim, given))
+    wholes = whole_numbers(set(names))
+    return [wholes.get(name, name) for name in names]
 
 
 def _find_problem(numbers: Sequence[int], names: Sequence[str]) -> str | None:

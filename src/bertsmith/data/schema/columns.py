@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
-from bertsmith.data.formats.header import NUMBER, fold, quote_names
+from bertsmith.data.formats.header import NUMBER, are_classes, fold, is_prose, quote_names
 from bertsmith.data.formats.table import ListCell, Request, Table, UnusableCell
-from bertsmith.data.schema.label_cells import parse_quoted_list
+from bertsmith.data.schema.label_cells import BOOLEANS, class_name, parse_quoted_list
+from bertsmith.data.schema.spellings import label_key
+from bertsmith.data.schema.text_cells import TextColumns
 from bertsmith.errors import InputError
 from bertsmith.flags import as_list
 from bertsmith.options import DataOptions
@@ -28,6 +30,12 @@ PAIRS = (
     ("question1", "question2"),
     ("#1 string", "#2 string"),
 )
+# These are a pair only beside a label or a score. Beside a category, or alone, the first is the text.
+JUDGED_PAIRS = (("question", "answer"), ("query", "passage"), ("query", "document"))
+# The fields of one document, in the order in which they are joined. A name may start with the kind of document.
+TITLES = ("subject", "subjectline", "title", "headline", "summary", "shortdescription")
+BODIES = ("description", "abstract", "body", "bodytext", "selftext", "details", "text", "content", "message", "review")
+DOCUMENT = re.compile(r"(?:ticket|issue|bug|case|incident|e?mail|message|post|article|news|review|question)(?=.)")
 # Tiers of usual names. The first tier with a match decides; two matches in it are ambiguous.
 TEXTS = (
     ("text",),
@@ -48,8 +56,13 @@ IDENTIFIER = re.compile(r"|unnamed: \d+|index|idx|(.*[ _]|[qu]|[ug]u)?id\d?")
 class Columns:
     """The text and label columns: names as in the header, or positions ("1", "2") where there is none."""
 
-    text: tuple[str, ...]  # one, or two for a pair
+    text: tuple[str, ...]  # one, or two for a pair; "subject+body" joins two columns into one text
     label: str | None
+
+    @property
+    def fields(self) -> list[str]:
+        """The names of the text columns, with those that are joined listed singly."""
+        return [field for name in self.text for field in name.split("+")]
 
 
 def make_request(
@@ -64,15 +77,19 @@ def make_request(
         raise InputError(f"--text is given twice, but {task} takes no pairs. Give it once.")
     known = known or Columns((), None)
     words, tags = WORDS if tagging else (), () if tagging is False else TAGS
+    trained = [*known.text, *known.fields]
     return Request(
         path,
         options,
-        text_names=_header_names(chain(given, known.text, words, *PAIRS, *TEXTS)),
+        text_names=_header_names(
+            chain(given, *(str(name).split("+") for name in given), trained, words, *PAIRS, *TEXTS)
+        ),
         label_names=_header_names(chain(as_list(options.label or ()), [known.label], tags, *LABELS)),
         pair=len(known.text or given) == 2,
         tagging=tagging,
         labelled=labelled,
-        trained_names=_header_names(known.text),
+        trained_names=_header_names(trained),
+        trained_headerless=known.label is not None and all(map(str.isdecimal, [*known.fields, known.label])),
     )
 
 
@@ -86,7 +103,7 @@ def word_columns(table: Table, known: Columns | None, task: TaskName | None) -> 
     tags = _find_by_name(table, among, [[name] for name in (*known_label, *TAGS) if name])
     if not words or not (tags or task or len(table.names) == 1):
         return known
-    return named(table, words[:1], tags[0] if tags else None)
+    return named(table, [words[:1]], tags[0] if tags else None)
 
 
 def holds_lists(table: Table, index: int) -> bool:
@@ -95,24 +112,52 @@ def holds_lists(table: Table, index: int) -> bool:
     return any(isinstance(cell, ListCell) for cell in cells) or (bool(cells) and all(map(parse_quoted_list, cells)))
 
 
-def text_columns(table: Table, options: DataOptions, known: Columns | None) -> list[int]:
-    """Return the index of the text column, or the two of a pair: from --text, or else inferred."""
+def text_columns(table: Table, options: DataOptions, known: Columns | None) -> TextColumns:
+    """Return the columns of the text, or of each of a pair: from --text, or else inferred."""
     if table.plain:
-        return list(range(len(table.names)))
+        return [[index] for index in range(len(table.names))]
     _check_layout(table, options, as_list(options.text))
-    indices = [find_column(table, column, "--text") for column in as_list(options.text)]
-    if len(set(indices)) < len(indices):
+    text: TextColumns = [_find_fields(table, column) for column in as_list(options.text)]
+    if len(set(chain(*text))) < sum(map(len, text)):
         raise InputError(f"--text names the same column of {table.source} twice. A pair needs two columns.")
-    if not indices:
+    if not text:
         label = None if options.label is None else find_column(table, str(options.label), "--label")
-        indices = _infer_text(table, known, [index for index in range(len(table.names)) if index != label])
-    if known and len(indices) != len(known.text):
+        flags = _flag_columns(table, range(len(table.names)))
+        free = [index for index in range(len(table.names)) if index != label and (index not in flags or len(flags) < 2)]
+        text = _infer_text(table, known, free, has_label=label is not None or len(flags) > 1)
+    if known and len(text) != len(known.text):
         expected = "a pair of texts" if len(known.text) == 2 else "one text"
         raise InputError(
-            f"{table.source} gives {quote_names(table.names[index] for index in indices)} as text, but training used "
+            f"{table.source} gives {quote_names(named(table, text, None).text)} as text, but training used "
             f"{expected} ({quote_names(known.text)}). Give --text {'twice' if len(known.text) == 2 else 'once'}."
         )
-    return indices
+    return text
+
+
+def is_document(columns: Columns) -> bool:
+    """Tell whether a pair has a field of a document, such as a subject, so that one of its texts may be empty."""
+    return any(_field_name(name) in (*TITLES, "description", "body") for name in columns.fields)
+
+
+def multi_hot_columns(table: Table, known: Columns | None, text: Sequence[int]) -> list[int]:
+    """Return the 0/1 columns if the table has one for each label, and no label column to prefer."""
+    free = _candidates(table, [index for index in range(len(table.names)) if index not in text])
+    flags = _flag_columns(table, free)
+    by_name = _find_by_name(table, range(len(table.names)), [[known.label or ""] if known else [], *LABELS])
+    # A label among the others may be called "quality".
+    by_name = [
+        index
+        for index in by_name
+        if table.names[index] and (index not in flags or fold(table.names[index]) != "quality")
+    ]
+    others = [index for index in free if index not in flags and are_classes(_sample_values(table, index))]
+    if by_name or len(flags) < 2 or len(flags) <= 2 * len(others):
+        return []
+    if any(not BOOLEANS[class_name(cell).lower()] for index in flags for cell in _sample_values(table, index)):
+        return flags
+    # Where only the ones are written, a rare label's column starts out empty.
+    empty = [index for index in range(flags[0], len(table.names)) if not _sample_values(table, index)]
+    return sorted(flags + [index for index in empty if not IDENTIFIER.fullmatch(fold(table.names[index]))])
 
 
 def label_column(
@@ -134,6 +179,8 @@ def label_column(
     indices = _find_by_name(table, free, [trained, *LABELS])
     if not indices:
         indices = [index for index in _candidates(table, free) if _could_be_classes(_sample_values(table, index))]
+        if table.headerless and not indices:  # scores need not repeat
+            indices = [index for index in _candidates(table, free) if _are_decimals(_sample_values(table, index))]
         # A file that may lack labels can have other columns all the same: guess only with nothing against it.
         if indices and not required and (trained or len(indices) > 1):
             log.warning(f"{table.source} is read without labels. If it has them, name their column with --label.")
@@ -143,10 +190,11 @@ def label_column(
     return indices[0] if indices else None
 
 
-def named(table: Table, text: Sequence[int], label: int | None) -> Columns:
+def named(table: Table, text: TextColumns, label: int | None) -> Columns:
     """Return the names of the columns at these indices."""
     names = [name or str(position) for position, name in enumerate(table.names, 1)]
-    return Columns(tuple(names[index] for index in text), None if label is None else names[label])
+    texts = tuple("+".join(names[index] for index in fields) for fields in text)
+    return Columns(texts, None if label is None else names[label])
 
 
 def _check_layout(table: Table, options: DataOptions, columns: Sequence[str]) -> None:
@@ -159,32 +207,121 @@ def _check_layout(table: Table, options: DataOptions, columns: Sequence[str]) ->
         )
 
 
-def _infer_text(table: Table, known: Columns | None, free: Sequence[int]) -> list[int]:
+def _infer_text(table: Table, known: Columns | None, free: Sequence[int], *, has_label: bool) -> TextColumns:
     """Infer the text columns among `free`: by the names from training, by usual names, or by their contents."""
     for names in [known.text, *PAIRS] if known else PAIRS:
-        matches = [_find_by_name(table, free, [[name]]) for name in names]
-        if all(len(match) == 1 for match in matches):
-            return [match[0] for match in matches]
-    if indices := _find_by_name(table, free, TEXTS):
-        if len(indices) > 1:
-            raise _undecided_error(table, "text", indices)
-        others = [index for index in _candidates(table, free) if index not in indices and not known]
-        if unused := [
-            index
-            for index in others
-            if _is_prose(values := _sample_values(table, index)) and not _could_be_classes(values)
-        ]:
-            left_out = quote_names(table.names[index] for index in unused)
-            log.warning(f"{table.source}: the text in {left_out} is not used. For a pair of texts, give --text twice.")
-        return indices
-    width = len(known.text) if known else 1
+        if text := _match_names(table, free, names):
+            return text
     labels = _find_by_name(table, free, [[known.label] if known and known.label else [], *LABELS])
-    indices = _candidates(table, [index for index in free if index not in labels])
-    if len(indices) > width:
-        indices = [index for index in indices if _is_prose(_sample_values(table, index))]
-    if len(indices) != width:
-        raise _undecided_error(table, "text", indices)
-    return indices
+    free = [index for index in free if index not in labels]
+    width = len(known.text) if known else 1
+    if width == 2 or (not known and any(fold(table.names[index]) in (*LABELS[0], "score") for index in labels)):
+        for names in JUDGED_PAIRS:
+            if (text := _match_names(table, free, names)) and is_prose(_sample_values(table, text[1][0])):
+                return text
+    fields = _document_fields(table, free, has_label=has_label or bool(labels)) if width == 1 else []
+    if len(fields) < 2 and len(fields := _find_by_name(table, free, TEXTS)) > 1:
+        raise _undecided_error(table, "text", fields)
+    if not fields and known and width == 1 and len(known.fields) > 1:
+        fields = _find_by_name(table, free, [known.fields])
+    text = [fields] if fields else [[index] for index in _find_by_contents(table, free, width)]
+    used = list(chain(*text))
+    if known and len(known.fields) > max(width, len(used)) and _find_by_name(table, used, [known.fields]):
+        log.warning(f"{table.source} has only a part of the text that training used ({quote_names(known.text)}).")
+    elif not known and (
+        unused := [
+            index
+            for index in _candidates(table, free)
+            if index not in used and _is_other_text(table, index, has_label=has_label or bool(labels))
+        ]
+    ):
+        log.warning(
+            f"{table.source}: the text in {quote_names(table.names[index] for index in unused)} is not used. "
+            "To join columns, give --text as in subject+body; for a pair of texts, give it twice."
+        )
+    return text
+
+
+def _is_other_text(table: Table, index: int, *, has_label: bool) -> bool:
+    """Tell whether a column that is not read as text may be wanted: it is prose, or a field that is not the label."""
+    values = _sample_values(table, index)
+    is_field = has_label and _field_name(table.names[index]) in (*TITLES, *BODIES)
+    return is_field or (is_prose(values) and not _could_be_classes(values))
+
+
+def _match_names(table: Table, among: Sequence[int], names: Sequence[str]) -> TextColumns:
+    """Return the columns of these texts, or nothing unless the table has each exactly once."""
+    text = []
+    for name in names:
+        matches = [_find_by_name(table, among, [[name]])]
+        if not matches[0]:
+            matches = [_find_by_name(table, among, [[field]]) for field in name.split("+")]
+        if any(len(match) != 1 for match in matches):
+            return []
+        text.append([match[0] for match in matches])
+    # Two files without a header may well order their columns differently.
+    if table.headerless and not any(_is_text(table, index) for index in text[0]):
+        return [] if any(_is_text(table, index) for index in among) else text
+    return text
+
+
+def _find_fields(table: Table, column: str) -> list[int]:
+    """Return the column that --text names, or the several that it joins with a plus."""
+    whole = _find_by_name(table, range(len(table.names)), [[column]]) or not all(column.split("+"))
+    return [find_column(table, field, "--text") for field in ([column] if whole else column.split("+"))]
+
+
+def _field_name(name: str) -> str:
+    """Reduce a name such as "Ticket Subject" or reviewText to its field."""
+    bare = re.sub(r"[-_ ]", "", fold(name))
+    return bare[kind.end() :] if (kind := DOCUMENT.match(bare)) else bare
+
+
+def _document_fields(table: Table, free: Sequence[int], *, has_label: bool) -> list[int]:
+    """Return the columns that are the fields of one document, titles first. Repeated names give none."""
+    order = (*TITLES, *BODIES)
+    names = {index: _field_name(table.names[index]) for index in free if not holds_lists(table, index)}
+    fields = sorted((index for index in names if names[index] in order), key=lambda index: order.index(names[index]))
+    if len({fold(table.names[index]) for index in fields}) < len(fields):
+        return []
+    if bodies := [index for index in fields if names[index] in BODIES]:
+        # Beside "text", "content" or "message" is more likely another form of it than another part.
+        main = _find_by_name(table, bodies, TEXTS[:1])
+        fields = [index for index in fields if not main or index in main or names[index] in (*TITLES, "description")]
+    else:
+        fields += others if len(others := _find_by_name(table, free, TEXTS)) == 1 else []
+    values = {index: _sample_values(table, index) for index in fields}
+    fields = [index for index in fields if not values[index] or not all(map(NUMBER.fullmatch, values[index]))]
+    # A subject may be the label, or a topic beside a title. A description may be that of the label.
+    has_label = has_label or any(
+        are_classes(_sample_values(table, at)) for at in _candidates(table, free) if at not in fields
+    )
+    titles = sum(names[index] in TITLES for index in fields)
+
+    def is_class(index: int) -> bool:
+        doubtful = titles > 1 if names[index] in TITLES else names[index] == "description" and len(bodies) > 1
+        return are_classes(values[index]) and (doubtful or (not has_label and names[index] in TITLES))
+
+    return [index for index in fields if not (index in names and is_class(index))]
+
+
+def _find_by_contents(table: Table, free: Sequence[int], width: int) -> list[int]:
+    """Return the `width` columns that hold text, by narrowing the candidates until that many are left."""
+    indices = _candidates(table, free)
+    prose = [index for index in indices if is_prose(_sample_values(table, index))]
+    varied = [
+        index for index in prose or indices if _is_text(table, index) and not are_classes(_sample_values(table, index))
+    ]
+    for choice in (indices, prose, varied):
+        if len(choice) == width:
+            return choice
+    raise _undecided_error(table, "text", prose)
+
+
+def _flag_columns(table: Table, among: Iterable[int]) -> list[int]:
+    """Return the columns that hold only 0, 1, true and false."""
+    columns = ((index, set(_sample_values(table, index))) for index in among)
+    return [index for index, cells in columns if cells and all(class_name(cell).lower() in BOOLEANS for cell in cells)]
 
 
 def find_column(table: Table, column: str, option: str) -> int:
@@ -222,15 +359,19 @@ def _sample_values(table: Table, index: int) -> list[str]:
     return [cell.strip() for cell in cells if cell.strip() and not isinstance(cell, UnusableCell)]
 
 
-def _is_prose(values: Sequence[str]) -> bool:
-    # Length counts too, for scripts that put no spaces between words.
-    wordy = sum(value.count(" ") > 1 or (len(value) > 10 and not value.isascii()) for value in values)
-    return 2 * wordy > len(values)
+def _is_text(table: Table, index: int) -> bool:
+    """Tell whether a column holds prose, or short texts that are neither numbers nor classes."""
+    values = _sample_values(table, index)
+    return is_prose(values) or not (are_classes(values) or all(map(NUMBER.fullmatch, values)))
+
+
+def _are_decimals(values: Sequence[str]) -> bool:
+    return all(map(NUMBER.fullmatch, values)) and not all(map(str.isdecimal, values))
 
 
 def _could_be_classes(values: Sequence[str]) -> bool:
     """Tell whether the values repeat, as classes do. A handful of rows need not show a class twice."""
-    return len(set(values)) < len(values) or (len(values) < 10 and not _is_prose(values))
+    return len(set(map(label_key, values))) < len(values) or (len(values) < 10 and not is_prose(values))
 
 
 def _header_names(columns: Iterable[str | int | None]) -> frozenset[str]:
@@ -242,7 +383,7 @@ def _header_names(columns: Iterable[str | int | None]) -> frozenset[str]:
 def _undecided_error(table: Table, role: str, indices: Sequence[int]) -> InputError:
     candidates = quote_names(table.names[index] for index in indices)
     problem = f"several columns could hold the {role} ({candidates})" if len(indices) > 1 else f"found no {role} column"
-    pair = " (twice for a pair)" if role == "text" else ""
+    pair = " (twice for a pair, or as in 2+3 to join columns)" if role == "text" else ""
     return InputError(
         f"{table.source}: {problem}. Its columns are {quote_names(table.names)}. Choose with --{role}{pair}."
     )

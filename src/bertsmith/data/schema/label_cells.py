@@ -1,27 +1,32 @@
 """Parse the cells of a label column into classes, numbers, lists of classes or tags."""
 
 import ast
+import logging
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from itertools import chain
 from typing import Any
 
 from bertsmith.data.formats.header import NUMBER, fold, quote_names
 from bertsmith.data.formats.table import ListCell, SourceLines
 from bertsmith.data.schema.labels import INTEGER
+from bertsmith.data.schema.spellings import is_blank, label_key, trim, unify_spellings, without_zeros
 from bertsmith.errors import InputError
 from bertsmith.registry import LabelKind
+
+log = logging.getLogger(__name__)
 
 QUOTED = r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\""""
 QUOTED_LIST = re.compile(rf"[\[({{]\s*+(?:(?:{QUOTED})[\s,]*+)*+[\])}}]")
 UNQUOTED_LIST = re.compile(r"[\[{]([^\[\]{}]*)[\]}]|\(([\d\s]*,[\d\s,]*)\)")
 SEPARATORS = "|;,"  # in this order: a comma is the likeliest to be part of a name
 LARGEST_VALUE = 1e15
+GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(?:(?:\.\d{3})+,\d+|(?:,\d{3})+\.\d+|(?:\.\d{3}){2,})")  # as in 1.200,50
+ANSWERS = {"yes", "no", "maybe"}
 UNLABELLED = (-1, -100)  # among ids, by the conventions of Hugging Face datasets and of PyTorch
 BOOLEANS = {"0": False, "1": True, "false": False, "true": True}
 
@@ -56,16 +61,21 @@ class LabelCells:
     separator: str | None = None
     classes: Sequence[str] = ()  # those already known, which a separator inside them does not split
     id_names: Sequence[str] = ()  # the name of each id, from 0
+    delimiter: str = ""  # of the file
 
     @property
     def where(self) -> str:
         return f"{self.source}, column {self.column!r}"
 
+    @cached_property
+    def counts(self) -> Counter[str]:
+        return Counter(self.cells)
+
     def likeliest_separator(self) -> str:
         """Guess the separator. One that is far rarer than another is a typo, or part of a name."""
-        whole, counts = set(map(fold, self.classes)), Counter(self.cells)
+        whole = {*map(fold, self.classes), *_qualified(set(map(fold, self.counts)))}
         rows = {
-            each: sum(n for cell, n in counts.items() if each in cell and fold(cell) not in whole)
+            each: sum(n for cell, n in self.counts.items() if each in cell and fold(cell) not in whole)
             for each in SEPARATORS
         }
         return next(each for each in SEPARATORS if 10 * rows[each] >= max(rows.values()))
@@ -78,61 +88,121 @@ class LabelCells:
         )
 
 
+def _qualified(cells: set[str]) -> set[str]:
+    """Return the cells with a comma if they are all like "Yes, partly": what follows it is no label of its own."""
+    parts = {cell: [part.strip() for part in cell.split(", ")] for cell in cells if ", " in cell}
+    firsts = {each[0] for each in parts.values()}
+    labels = firsts | {part.strip() for cell in cells - parts.keys() for part in re.split("[|;,]", cell)}
+    qualifies = all(len(each) == 2 and each[1] not in labels for each in parts.values())
+    return set(parts) if qualifies or firsts <= ANSWERS else set()
+
+
 def normalize_minus(cell: str) -> str:
     return cell.replace("\N{MINUS SIGN}", "-")
 
 
 def class_name(cell: str) -> str:
-    """Normalize a class name. Spreadsheets write the class 1 as 1.0, and an accent has two spellings in Unicode."""
-    whole = re.fullmatch(r"(-?\d+)\.0+", cell)
-    return whole[1] if whole else unicodedata.normalize("NFC", cell)
+    """Normalize a single name. Spreadsheets write 1 as 1.0, and an accent has two spellings in Unicode."""
+    return without_zeros(trim(cell))
 
 
-def _parse_classes(column: LabelCells) -> list[str]:
-    for row, cell in enumerate(column.cells):
+def _parse_classes(column: LabelCells, known: set[str]) -> list[str]:
+    for row, cell in enumerate(column.cells if ListCell in set(map(type, column.cells)) else ()):
         if isinstance(cell, ListCell) and len(cell.items) != 1:
             raise column.error(row, "not one class", "Give each row one, or use --task multilabel.")
-    return list(map(cache(class_name), column.cells))
+    names = unify_spellings({str(cell): count for cell, count in column.counts.items()}, known, column.where)
+    decimals = {name.replace(",", "."): name for name in names.values() if "," in name and NUMBER.fullmatch(name)}
+    if twice := [decimals[name] for name in names.values() if name in decimals]:
+        raise column.error(column.cells.index(twice[0]), "which other rows write with a point", "Use one of the two.")
+    return list(map(names.__getitem__, column.cells))
 
 
-def _parse_numbers(column: LabelCells) -> list[float]:
-    values, cells = [], list(map(normalize_minus, column.cells))
-    thousands = all(re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", cell) for cell in cells if "," in cell)
-    ambiguous = thousands or any("." in cell for cell in cells)
-    for row, cell in enumerate(cells):
-        if not NUMBER.fullmatch(cell):
-            raise column.error(row, "which is not a number", "Write it as in 1234.5, or empty the cell.")
-        if "," in cell and ambiguous:
-            raise column.error(row, "whose comma may mark decimals or thousands", "Write it as in 1234.5.")
-        values.append(float(cell.replace(",", ".")))
-        if abs(values[-1]) > LARGEST_VALUE:
-            raise column.error(row, f"which is beyond {LARGEST_VALUE:g}", "Use a larger unit.")
-    return values
+def _parse_numbers(column: LabelCells, _: set[str]) -> list[float]:
+    cells = {cell: normalize_minus(trim(cell)) for cell in column.counts}
+    marked = {mark: [cell for cell in cells.values() if mark in cell] for mark in ".,"}
+    thousands = {mark: all(re.fullmatch(r"[-+]?[1-9]\d{0,2}[.,]\d{3}", cell) for cell in marked[mark]) for mark in ".,"}
+    # Where a comma marks decimals, as in most files with semicolons, a point marks thousands.
+    hundreds = any(re.fullmatch(r"\d{3}", cell) for cell in cells.values())
+    doubtful = {",": thousands[","] or bool(marked["."]), ".": thousands["."] and (column.delimiter == ";" or hundreds)}
+    values = {}
+    for given, cell in cells.items():
+        problem, remedy = None, "Write it as in 1234.5."
+        if GROUPED.fullmatch(cell):
+            problem = "which has a thousands separator"
+        elif not NUMBER.fullmatch(cell):
+            problem, remedy = "which is not a number", "Write it as in 1234.5, or empty the cell."
+        elif mark := next(
+            (name for mark, name in ((",", "comma"), (".", "point")) if mark in cell and doubtful[mark]), None
+        ):
+            problem, remedy = (
+                f"whose {mark} may mark decimals or thousands",
+                "Write it as in 1200, or as in 1.2 or 1.2340.",
+            )
+        elif abs(value := float(cell.replace(",", "."))) > LARGEST_VALUE:
+            problem, remedy = f"which is beyond {LARGEST_VALUE:g}", "Use a larger unit."
+        if problem:
+            raise column.error(column.cells.index(given), problem, remedy)
+        values[given] = value
+    return list(map(values.__getitem__, column.cells))
 
 
-def _parse_label_sets(column: LabelCells) -> list[tuple[str, ...]]:
+def _parse_label_sets(column: LabelCells, known: set[str]) -> list[tuple[str, ...]]:
     """Parse each cell into several classes, from a list, separated names or a multi-hot vector."""
-    whole, separator = set(map(fold, column.classes)), column.separator or column.likeliest_separator()
+    whole, separator = set(map(label_key, column.classes)), column.separator or column.likeliest_separator()
+    if not column.separator and not any(separator in cell for cell in column.counts):
+        separator = ","
+    cells = [cell.items if isinstance(cell, ListCell) else cell for cell in column.cells]
+    counts = Counter(cells)
 
-    @cache
-    def names(cell: str | tuple[str, ...]) -> tuple[str, ...]:
-        if isinstance(cell, str):
-            items = [cell] if fold(cell) in whole else parse_list(cell)
-            return names(tuple(cell.split(separator) if items is None else items))
-        return tuple(class_name(part.strip()) for part in cell if part.strip())
+    def split(cell: str | tuple[str, ...]) -> list[str]:
+        items = cell if isinstance(cell, tuple) else [cell] if label_key(cell) in whole else parse_list(cell)
+        parts = (part.strip() for part in (str(cell).split(separator) if items is None else items))
+        return [part for part in parts if part in known or not is_blank(part)]
 
-    rows = [names(cell.items if isinstance(cell, ListCell) else cell) for cell in column.cells]
-    distinct, width = set(rows), len(column.id_names or column.classes or max(rows, key=len))
-    if width > 1 and all(len(row) in (0, width) and all(each.lower() in BOOLEANS for each in row) for row in distinct):
-        return [tuple(str(index) for index, on in enumerate(row) if BOOLEANS[on.lower()]) for row in rows]
-    return [tuple(sorted(set(row))) for row in rows]
+    rows = {cell: split(cell) for cell in counts}
+    if not column.separator:
+        rows |= _split_mixed(column, {cell: row for cell, row in rows.items() if isinstance(cell, str)}, whole)
+    width = len(column.id_names or column.classes or max(rows.values(), key=len))
+    flags = {cell: [BOOLEANS.get(class_name(each).lower()) for each in row] for cell, row in rows.items()}
+    if width > 1 and all(len(row) in (0, width) and None not in row for row in flags.values()):
+        sets = {cell: tuple(str(index) for index, on in enumerate(row) if on) for cell, row in flags.items()}
+    else:
+        spellings: Counter[str] = Counter()
+        for cell, row in rows.items():
+            spellings.update(dict.fromkeys(row, counts[cell]))
+        names = unify_spellings(spellings, known, column.where)
+        sets = {cell: tuple(sorted({names[each] for each in row})) for cell, row in rows.items()}
+    return list(map(sets.__getitem__, cells))
+
+
+def _split_mixed(column: LabelCells, rows: dict[str, list[str]], whole: set[str]) -> dict[str, list[str]]:
+    """Split the parts that hold a second separator between labels of the column, as in "a;b" beside "a|b"."""
+    rows = {cell: row for cell, row in rows.items() if parse_list(cell) is None}
+    pieces = {part: [*filter(None, map(str.strip, re.split("[|;,]", part)))] for row in rows.values() for part in row}
+    labels = whole | {label_key(part) for part, each in pieces.items() if len(each) == 1}
+
+    def is_mixed(part: str) -> bool:
+        found = [label_key(each) in labels for each in pieces[part]]
+        # A comma may well be part of a name, as in "Yes, partly".
+        return pieces[part] != [part] and label_key(part) not in whole and (all(found) if "," in part else any(found))
+
+    mixed = set(filter(is_mixed, pieces))
+    if several := sorted(part for part in mixed if len(pieces[part]) > 1):
+        log.warning(
+            f"{column.where} mixes separators: {quote_names(several, 3)} is read as several labels. "
+            "If it is one, give --separator."
+        )
+    return {
+        cell: [each for part in row for each in (pieces[part] if part in mixed else [part])]
+        for cell, row in rows.items()
+    }
 
 
 def _normalize_tag(tag: str) -> str:
-    return re.sub(r"^(?![BIES][-_])(.+)[-_]([BIES])$", r"\2-\1", class_name(tag.strip()))  # PER-B is B-PER
+    return re.sub(r"^(?![BIES][-_])(.+)[-_]([BIES])$", r"\2-\1", class_name(tag))  # PER-B is B-PER
 
 
-def _parse_tags(column: LabelCells) -> list[tuple[str, ...]]:
+def _parse_tags(column: LabelCells, _: set[str]) -> list[tuple[str, ...]]:
     normalize = cache(_normalize_tag)  # and each distinct tag is stored once
     rows = [
         tuple(map(normalize, cell.split() if (items := parse_list(cell)) is None else items)) for cell in column.cells
@@ -147,7 +217,7 @@ def _parse_tags(column: LabelCells) -> list[tuple[str, ...]]:
     return rows
 
 
-PARSERS: dict[LabelKind, Callable[[LabelCells], list[Any]]] = {
+PARSERS: dict[LabelKind, Callable[[LabelCells, set[str]], list[Any]]] = {
     LabelKind.CLASS: _parse_classes,
     LabelKind.NUMBER: _parse_numbers,
     LabelKind.CLASSES: _parse_label_sets,
@@ -155,9 +225,12 @@ PARSERS: dict[LabelKind, Callable[[LabelCells], list[Any]]] = {
 }
 
 
-def parse_labels(column: LabelCells, kind: LabelKind) -> list[Any]:
-    """Parse each cell, and give ids their names. A row whose id says that it was never labelled gets None."""
-    labels = PARSERS[kind](column)
+def parse_labels(column: LabelCells, kind: LabelKind, known: Sequence[str] = ()) -> list[Any]:
+    """Parse each cell, and give ids their names. A row whose id says that it was never labelled gets None.
+
+    The spellings of a class are merged, but for those that the `known` classes or the ids' names tell apart.
+    """
+    labels = PARSERS[kind](column, {*known, *column.id_names})
     if not column.id_names:
         return labels
     names = list(map(_normalize_tag, column.id_names)) if kind is LabelKind.TAGS else column.id_names

@@ -5,7 +5,8 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from bertsmith.data.formats.header import fold, quote_names
+from bertsmith.data.formats.header import quote_names
+from bertsmith.data.schema.spellings import label_key, without_zeros
 from bertsmith.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -29,8 +30,8 @@ def class_names(labels: Sequence[str], where: str, *, least: int = 2, order: Seq
         )
     if len(names) > MAX_CLASSES:
         raise InputError(f"{where} has {len(names):,} classes, and the limit is {MAX_CLASSES:,}. Group them.")
-    spellings = Counter(map(fold, names))
-    if alike := sorted((name for name in names if spellings[fold(name)] > 1), key=fold):
+    spellings = Counter(map(label_key, names))
+    if alike := sorted((name for name in names if spellings[label_key(name)] > 1), key=label_key):
         log.warning(f"{where}: labels that differ only in case or spacing are separate classes: {quote_names(alike)}.")
     # A row of totals, a second header row or a mistyped label also shows as a class with one example.
     if singletons := [name for name, count in Counter(labels).items() if count == 1]:
@@ -73,11 +74,17 @@ def fits(labels: Sequence[str], names: Sequence[str]) -> bool:
 
 
 def _match_by_name(classes: Sequence[str], names: Sequence[str]) -> dict[str, int]:
-    """Match labels to names: exactly, or else ignoring case and spacing where that is unambiguous."""
+    """Match labels to names: exactly, or else in another spelling where that is unambiguous."""
     exact = {name: index for index, name in enumerate(names)}
-    spellings = Counter(map(fold, names))
-    loose = {fold(name): index for name, index in exact.items() if spellings[fold(name)] == 1}
-    ids = {label: exact.get(label, loose.get(fold(label))) for label in classes}
+    ids = {label: exact.get(label) for label in classes}
+    for key in (label_key, without_zeros):
+        spellings = Counter(map(key, names))
+        loose = {key(name): index for name, index in exact.items() if spellings[key(name)] == 1}
+        for label in [label for label, index in ids.items() if index is None]:
+            index = loose.get(key(label))
+            # 1 is 1.0, but 250.0 and 250.00 are two codes.
+            if index is not None and (key is label_key or key(label) in (label, names[index])):
+                ids[label] = index
     return {label: index for label, index in ids.items() if index is not None}
 
 

@@ -158,6 +158,8 @@ class Model:
         version = PLAIN_VERSION if self.is_plain else PACKED_VERSION
         if settings["truncation_side"] == "left":  # 0.1.0 would cut on the right
             version = FORMAT_VERSION
+        if self.manifest.joins_fields:  # 0.1.0 would read only one of them
+            version = FORMAT_VERSION
         write_manifest(folder, replace(self.manifest, format_version=version))
 
     @property

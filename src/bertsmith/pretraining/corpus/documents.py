@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 from sentencex import segment
 
-from bertsmith.data.examples import log_columns, pick_cells
+from bertsmith.data.examples import log_columns
 from bertsmith.data.formats.files import Line, numbered_lines, open_bytes, open_text, source_name
 from bertsmith.data.formats.header import fold
 from bertsmith.data.formats.table import format_count
 from bertsmith.data.schema.columns import named, text_columns
 from bertsmith.data.schema.opening import Schema, open_with_schema
+from bertsmith.data.schema.text_cells import pick_texts, rejoin_spilled
 from bertsmith.errors import InputError
 from bertsmith.options import CorpusOptions, DataOptions
 from bertsmith.pretraining.corpus.files import CorpusFile
@@ -118,10 +119,10 @@ def _table_documents(file: CorpusFile, options: CorpusOptions, split: Splitter) 
     with open_with_schema(file.path, reading, Schema(task=DEFAULT_TASK), labelled=False) as (table, reading, _):
         columns = text_columns(table, reading, None)
         log_columns(table, named(table, columns, None))
-        header = None if options.no_header else list(map(fold, table.names))
+        header = None if table.headerless else list(map(fold, table.names))
         left_out = 0
-        for number, cells in table.rows:
-            text = "\n\n".join(pick_cells(table, (number, cells), columns, ()))
+        for number, cells in rejoin_spilled(table, columns).rows:
+            text = "\n\n".join(pick_texts(table, (number, cells), columns))
             if not text.strip() or (header and len(text) < 100 and list(map(fold, cells)) == header):
                 left_out += 1
             else:
