@@ -21,6 +21,7 @@ BENCHMARKS = (
     "training",
     "accuracy",
     "tasks",
+    "long_documents",
     "masked_lm",
     "exchange_accuracy",
     "exchange",

@@ -56,7 +56,8 @@ class CheckResult(_Result):
     labels: dict[str, int]  # classes, or types of entities; empty in regression
     values: dict[str, float] | None  # in regression: least, mean and most
     tokens: dict[str, int] | None  # median, p95, longest, and the limit; None without a tokenizer
-    share_too_long: float | None  # these would be cut, or in tagging covered by windows
+    share_too_long: float | None
+    too_long_are_cut: bool | None  # if not, windows cover them
     duplicates: int  # rows that repeat an earlier row's text
     conflicts: int  # texts that have different labels in different rows
     overlap: dict[str, int]  # for each --eval and --test file, its rows whose text is in DATA

@@ -12,9 +12,9 @@ from bertsmith.data.coverage import sample_words
 from bertsmith.data.cuts import check_single
 from bertsmith.data.examples import Examples
 from bertsmith.data.schema.labels import distinct
-from bertsmith.data.tokens import locate_rows, report_cut
+from bertsmith.data.tokens import UNCUT, locate_rows, report_cut
 from bertsmith.errors import InputError
-from bertsmith.finetuning.datasets import DataFiles, with_length
+from bertsmith.finetuning.datasets import DataFiles, with_windows
 from bertsmith.finetuning.start_model import check_readable, choose_model
 from bertsmith.model.io.folder import open_model
 from bertsmith.options import CheckOptions
@@ -82,24 +82,28 @@ def _measure_lengths(files: DataFiles, options: CheckOptions) -> dict[str, Any]:
         if options.model:
             raise
         log.warning(f"Lengths in tokens were not measured. {error}")
-        return {"tokens": None, "share_too_long": None}
+        return {"tokens": None, "share_too_long": None, "too_long_are_cut": None}
     try:
         check_readable(model, files.data.source, words)
     except InputError as error:
         log.warning(f"Training would stop here. {error}")
     manifest = replace(model.manifest, columns=files.data.columns, split_text=bool(options.split_text))
-    model = with_length(replace(model, manifest=manifest), options.max_length)
-    limit, task = model.manifest.max_length, task_class(files.data.task)((), split_text=manifest.split_text)
-    model.tokenizer.enable_truncation(NO_LIMIT)
+    model = with_windows(replace(model, manifest=replace(manifest, task=files.data.task)), options.max_length)
+    task = task_class(files.data.task)((), split_text=manifest.split_text)
+    reads_all = model.manifest.truncation == UNCUT  # and so refuses a text past the limit, as training would
+    limit = model.manifest.max_length if reads_all else model.manifest.truncation
+    cuts = not (reads_all or task.per_token)
+    if not reads_all:
+        model.tokenizer.enable_truncation(NO_LIMIT)
 
     def measure(examples: Examples) -> np.ndarray:
         with locate_rows(examples.place):
             lengths = task.unlabelled(model.tokenizer, examples.texts).tokens.lengths
-        if not task.per_token:
+        if cuts:
             report_cut(examples.source, int(np.sum(lengths > limit)), len(lengths), limit)
         return lengths
 
     lengths, *_ = map(measure, (files.data, *files.others.values()))
     median, p95, longest = np.quantile(lengths, [0.5, 0.95, 1], method="higher").tolist()
     tokens = {"median": median, "p95": p95, "longest": longest, "limit": limit}
-    return {"tokens": tokens, "share_too_long": float(np.mean(lengths > limit))}
+    return {"tokens": tokens, "share_too_long": float(np.mean(lengths > limit)), "too_long_are_cut": cuts}

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from itertools import cycle, islice
 
 from bertsmith.api.verb import verb
 from bertsmith.compression.prune.pruning import pad_units
@@ -19,6 +20,8 @@ from bertsmith.runs.folder import RunFolder
 from bertsmith.runs.hub_commits import record_commits
 
 log = logging.getLogger(__name__)
+
+LONGEST_VERIFIED_WINDOW = 1024  # a text that is split into longer ones would take gigabytes
 
 
 @verb(ExportOptions)
@@ -49,6 +52,8 @@ def export(options: ExportOptions) -> ExportResult:
             if as_onnx:
                 singles = [encodable_sample(model.tokenizer, text) for text in SAMPLE_TEXTS]
                 texts = [*zip(singles), *zip(singles, reversed(singles), strict=True)]
+                if (windows := model.manifest.windows) and windows.size <= LONGEST_VERIFIED_WINDOW:
+                    texts.append((" ".join(islice(cycle(" ".join(singles).split()), windows.size)),))
                 sample = model.manifest.make_task().unlabelled(model.tokenizer, texts).tokens
                 path = folder / ONNX_FILE
                 relative_error = write_onnx(

@@ -15,7 +15,6 @@ from bertsmith.report.terminal import only_errors
 from bertsmith.results import LinearBaseline
 from bertsmith.tasks.base import Dataset, Task
 
-MAX_TEXT_CHARACTERS = 10_000
 MAX_TRAINING_CHARACTERS = 3_000_000  # a larger file is sampled
 MAX_FEATURES = 50_000  # of words, and again of characters
 MAX_SVMS = 200  # there is one for each class, so more classes get centroids
@@ -88,15 +87,15 @@ def fit_baseline(
 
 
 def _sample(texts: Sequence[Text], characters: int) -> np.ndarray:
-    """Choose random rows that have at most this many characters together."""
+    """Choose random rows that have at most this many characters together, or else one."""
     rows = np.random.default_rng(0).permutation(len(texts))[:characters]
-    lengths = [sum(min(len(side), MAX_TEXT_CHARACTERS) for side in texts[row]) + 1 for row in rows.tolist()]
-    return rows[np.cumsum(lengths) <= characters]
+    lengths = [sum(map(len, texts[row])) + 1 for row in rows.tolist()]
+    return rows[: max(1, np.count_nonzero(np.cumsum(lengths) <= characters))]
 
 
 def _sides(texts: Sequence[Text]) -> list[str]:
     """List all first texts, and then the second texts of pairs."""
-    return [text[:MAX_TEXT_CHARACTERS] for side in zip(*texts, strict=True) for text in side]
+    return [text for side in zip(*texts, strict=True) for text in side]
 
 
 def _features(vectors: Matrix, rows: int) -> Matrix:

@@ -20,11 +20,12 @@ from bertsmith.model.io.folder import Model
 from bertsmith.model.network import Network
 from bertsmith.model.student import Cascade
 from bertsmith.onnx_export.export import build_graph, write_onnx
+from bertsmith.report.terminal import only_errors
 
 SAMPLE_TOKENS = 4000
 SERVING_TOKENS = 60_000
 LATENCY_ROWS = 32
-SAMPLE_ROWS = 16
+SAMPLE_ROWS, VERIFIED_TOKENS = 16, 16_384
 NEAR_THRESHOLD = 0.05  # standard deviations
 LEAST_ROUNDS = 3
 LEAST_SECONDS = 1.0
@@ -66,10 +67,11 @@ def texts_per_second(export: "OnnxModel", model: Model, texts: Sequence[Text], e
     seconds: list[float] = []
     while len(seconds) < LEAST_ROUNDS and sum(seconds) < LEAST_SECONDS / 2:
         predictor = make_predictor(export.graph, model.tokenizer, model.manifest)  # anew, since it caches words
-        predictor.predict(given[:2])
-        started = time.perf_counter()
-        predictor.predict(given)
-        seconds.append(time.perf_counter() - started)
+        with only_errors():  # rows that are cut have been reported
+            predictor.predict(given[:2])
+            started = time.perf_counter()
+            predictor.predict(given)
+            seconds.append(time.perf_counter() - started)
     return len(given) / float(np.median(seconds))
 
 
@@ -149,8 +151,14 @@ class BenchmarkData:
             doubts = network.student.all_doubts(self.evaluation)
             clear = np.flatnonzero(np.abs(doubts - network.threshold) > NEAR_THRESHOLD * doubts.std())
             if len(order := clear[np.argsort(doubts[clear])]):
-                return self.evaluation.take(np.union1d(order[: SAMPLE_ROWS // 2], order[-SAMPLE_ROWS // 2 :]))
-        return self.training.take(np.random.default_rng(0).permutation(len(self.training))[:SAMPLE_ROWS])
+                ends = (_within(self.evaluation, rows[: SAMPLE_ROWS // 2]) for rows in (order, order[::-1]))
+                return self.evaluation.take(np.union1d(*ends))
+        order = np.random.default_rng(0).permutation(len(self.training))
+        return self.training.take(_within(self.training, order[:SAMPLE_ROWS]))
+
+
+def _within(tokens: Tokens, rows: np.ndarray) -> np.ndarray:
+    return take_within(rows, tokens.lengths, VERIFIED_TOKENS, min_rows=1)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from bertsmith.compression.qat.schedules import has_rules
 from bertsmith.compression.qat.targets import check_rules
 from bertsmith.compression.recipe.schema import UNPRUNED, Distillation, Recipe
 from bertsmith.compression.search import Replay
+from bertsmith.data.documents import Windows, rows_per_step, window_lengths
 from bertsmith.data.examples import Text
 from bertsmith.data.formats.header import quote_names
 from bertsmith.data.repeats import text_hashes
@@ -46,6 +47,14 @@ class ModelInputs:
     datasets: Datasets
     texts: Dataset  # the training rows and then the unlabelled ones, all without targets
     rare: Dataset | None  # excerpts of the rows of rare classes
+
+    def rows_per_step(self, batch_size: int) -> int:
+        return rows_per_step(batch_size, self.texts.tokens.lengths, self.model.manifest.windows)
+
+    def is_aligned_with(self, other: "ModelInputs") -> bool:
+        """Tell whether both models have as many tokens in each row, and in each of its windows."""
+        own, others = (window_lengths(each.texts.tokens.lengths, each.model.manifest.windows) for each in (self, other))
+        return np.array_equal(self.texts.tokens.lengths, other.texts.tokens.lengths) and np.array_equal(own, others)
 
     @property
     def benchmark_data(self) -> BenchmarkData:
@@ -129,7 +138,9 @@ def prepare(model: Model, inputs: CompressionInputs, encoded: Datasets, options:
     student = tokenize_quietly(start) if recipe.vocab_size else replace(student, model=start)
 
     recipe = replace(recipe, distillation=_resolve_distillation(recipe.distillation, teachers[0], student, options))
-    steps = planned_steps(options, recipe, math.ceil(len(student.texts.tokens) / options.batch_size))
+    steps = planned_steps(
+        options, recipe, math.ceil(len(student.texts.tokens) / student.rows_per_step(options.batch_size))
+    )
     if steps != 0 or method != "prune":
         # Without a record, MODEL may have been trained on the rows that are held out now. In `build`, it has one.
         unseen = bool(encoded.split.unseen) or model.manifest.held_out == encoded.split.held_out
@@ -187,8 +198,10 @@ def _align_with(other: Model, model: Model, *, keep_head: bool) -> Model:
         head = {name: other.weights[name][order] for name in ("head.weight", "head.bias")}
         other = replace(other.plain(), weights={**other.weights, **head})
     other = other.for_task(expected.task, expected.labels, keep_head=keep_head)
-    manifest = replace(expected, length_limit=actual.length_limit)
-    return with_length(replace(other, manifest=manifest), min(expected.max_length, actual.length_limit))
+    limit = actual.length_limit
+    windows = expected.windows and Windows.of(other.tokenizer, min(expected.windows.size, limit))
+    manifest = replace(expected, max_length=min(expected.max_length, limit), length_limit=limit, windows=windows)
+    return with_length(replace(other, manifest=manifest), None)
 
 
 def _resolve_distillation(
@@ -198,7 +211,7 @@ def _resolve_distillation(
     settings = replace(given, temperature=options.temperature or given.temperature)
     if options.distill:
         settings = replace(settings, mode=options.distill, matches=None)
-    aligned = np.array_equal(teacher.texts.tokens.lengths, student.texts.tokens.lengths)
+    aligned = teacher.is_aligned_with(student)
     has_labels = student.datasets.training.targets is not None
     if settings.mode is None and options.recipe:
         plain = (

@@ -14,6 +14,7 @@ from typing import cast
 import numpy as np
 from tokenizers import Encoding, Tokenizer
 
+from bertsmith.data.formats.limits import MAX_CHARACTERS
 from bertsmith.data.tokenizer_versions import IS_VERSION_0, TokenizerAdapter
 from bertsmith.data.word_cache import CachingTokenizer
 from bertsmith.errors import InputError
@@ -23,6 +24,8 @@ log = logging.getLogger(__name__)
 # The tokenizer's own objects are many times the size of the ids, so only this much is encoded at once.
 CHUNK_ROWS = 2048
 CHUNK_CHARACTERS = 500_000
+MAX_TOKENS = 100_000  # of a document; it bounds the memory that one row can take
+UNCUT = 2**31 - 1  # a tokenizer keeps the side on which it truncates only together with a length
 CODE = r"[^\s,(){}\[\]]+|\[[A-Z]+\]"  # a note may be written as a list; the brackets of [MASK] are not a list's
 
 
@@ -105,22 +108,27 @@ def _truncation_side(tokenizer: Tokenizer) -> str:
     return tokenizer.truncation["direction"] if tokenizer.truncation else "right"
 
 
-def tokenize(tokenizer: Tokenizer, texts: Sequence[tuple[str, ...]], source: str | None = None) -> Tokens:
-    """Tokenize texts or pairs. If their `source` is named, warn of rows that are truncated."""
-    tokens, cut = tokenize_counting_cuts(tokenizer, texts)
-    if source and tokenizer.truncation:
-        report_cut(source, cut, len(texts), tokenizer.truncation["max_length"])
-    return tokens
+def tokenize(tokenizer: Tokenizer, texts: Sequence[tuple[str, ...]]) -> Tokens:
+    """Tokenize texts or pairs."""
+    return tokenize_counting_cuts(tokenizer, texts)[0]
 
 
 def tokenize_counting_cuts(tokenizer: Tokenizer, texts: Sequence[tuple[str, ...]]) -> tuple[Tokens, int]:
-    """Tokenize texts or pairs, and count the rows that were truncated."""
-    chunks = []
+    """Tokenize texts or pairs, and count the rows that were truncated. Where none is, refuse one past the limits."""
+    chunks, uncut = [], tokenizer.truncation and tokenizer.truncation["max_length"] == UNCUT
     for first, chunk in _chunks(texts):
+        if uncut and len(chunk[-1][0]) > MAX_CHARACTERS:  # such a text ends its chunk
+            raise _too_long(first + len(chunk) - 1, f"{MAX_CHARACTERS:,} characters")
         with locate_unknown_words(tokenizer, chunk, first):
             chunks.append(_tokenize_chunk(tokenizer, chunk))
+        if uncut and (lengths := chunks[-1][2]).max() > MAX_TOKENS:
+            raise _too_long(first + int(lengths.argmax()), f"{MAX_TOKENS:,} tokens")
     *arrays, truncated = zip(*chunks, strict=True)
     return Tokens(*map(np.concatenate, arrays)), sum(truncated)
+
+
+def _too_long(row: int, limit: str) -> "RowError":
+    return RowError.at(row, f"more than {limit}. Divide the text, or give --max-length to read only its start.")
 
 
 def with_word_cache(tokenizer: Tokenizer) -> CachingTokenizer:
@@ -166,11 +174,17 @@ def unknown_word(tokenizer: Tokenizer, text: str) -> str | None:
     return next(filter(fails, re.findall(CODE, text)), text) if fails(text) else None
 
 
-class UnknownWordError(InputError):
-    """A word that cannot be encoded. Only the caller knows its line, and adds it through `locate_rows`."""
+class RowError(InputError):
+    """A row that cannot be tokenized. Only the caller knows its line, and adds it through `locate_rows`."""
 
     row: int
     problem: str
+
+    @staticmethod
+    def at(row: int, problem: str) -> "RowError":
+        error = RowError(f"Text {row + 1}: {problem}")
+        error.row, error.problem = row, problem
+        return error
 
 
 @contextmanager
@@ -181,10 +195,7 @@ def locate_unknown_words(tokenizer: Tokenizer, rows: Sequence[Sequence[str]], fi
     except Exception:  # the tokenizers library raises plain Exception
         for row, texts in enumerate(rows, first):
             if word := next(filter(None, (unknown_word(tokenizer, text) for text in texts)), None):
-                problem = describe_unknown_word(tokenizer, word)
-                error = UnknownWordError(f"Text {row + 1}: {problem}")
-                error.row, error.problem = row, problem
-                raise error from None
+                raise RowError.at(row, describe_unknown_word(tokenizer, word)) from None
         raise
 
 
@@ -200,10 +211,10 @@ def describe_unknown_word(tokenizer: Tokenizer, word: str) -> str:
 
 @contextmanager
 def locate_rows(place: Callable[[int], str]) -> Iterator[None]:
-    """Turn an `UnknownWordError` into an error that names the row's `place`."""
+    """Turn a `RowError` into an error that names the row's `place`."""
     try:
         yield
-    except UnknownWordError as error:
+    except RowError as error:
         raise InputError(f"{place(error.row)}: {error.problem}") from None
 
 

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 
 from bertsmith.choices import LayoutName
 from bertsmith.data.cuts import random_cuts
+from bertsmith.data.documents import SHORT_WINDOW, Windows
 from bertsmith.data.examples import Examples, Text, read_examples
 from bertsmith.data.formats.table import SourceLines, format_count
 from bertsmith.data.repeats import Repeats, TrainedTexts, report_repeats, text_hashes
@@ -267,7 +268,31 @@ def _oversample(training: Dataset, files: DataFiles, counts: Mapping[str, int]) 
 
 
 def with_length(model: Model, max_length: int | None) -> Model:
-    """Truncate the model's inputs at `max_length` tokens, or at its own length."""
+    """Truncate the model's inputs at `max_length` tokens, or where it does by itself."""
     manifest = model.manifest.with_length(max_length)
-    limit_length(model.tokenizer, manifest.max_length, pair=manifest.takes_pairs)
+    limit_length(model.tokenizer, manifest.truncation, pair=manifest.takes_pairs)
     return replace(model, manifest=manifest)
+
+
+def with_windows(model: Model, max_length: int | None) -> Model:
+    """Set up a model that will be trained to read documents to their end, or up to `max_length`.
+
+    Rows that fit the encoder need no windows, a tagger has its own, and the texts of a pair must attend to each other.
+    """
+    manifest, windows = model.manifest, None
+    fits = max_length and max_length <= manifest.length_limit
+    if not (fits or manifest.takes_pairs or task_class(manifest.task).per_token):
+        windows = manifest.windows or Windows.of(model.tokenizer, manifest.max_length)
+    return with_length(replace(model, manifest=replace(manifest, windows=windows, cut_length=None)), max_length)
+
+
+def fit_windows(model: Model, lengths: np.ndarray) -> Model:
+    """Shorten the windows if most training rows must be split anyway."""
+    windows = model.manifest.windows
+    if not windows or lengths.max() <= windows.size:
+        return model
+    if np.median(lengths) > windows.size:
+        windows = replace(windows, size=min(windows.size, SHORT_WINDOW))
+    long = format_count(int(np.sum(lengths > windows.size)), "training row")
+    log.info(f"Long documents: {long} will be read in windows of {windows.size:,} tokens")
+    return replace(model, manifest=replace(model.manifest, windows=windows))

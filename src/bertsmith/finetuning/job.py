@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from bertsmith.data.batching import Shuffle
+from bertsmith.data.documents import rows_per_step
 from bertsmith.distributed.world import World
 from bertsmith.errors import InputError
 from bertsmith.finetuning.frozen import FrozenLayerCache
@@ -22,14 +23,13 @@ from bertsmith.results import Metrics
 from bertsmith.tasks.base import Dataset, Task
 from bertsmith.tasks.comparison import contributions
 from bertsmith.tasks.head import TaskHead
-from bertsmith.training.job import Job, Step, TrainingState, micro_batches
+from bertsmith.training.job import Job, Step, TrainingState, default_pass_tokens, micro_batches
 
 MIN_VARIANCE = 0.05  # a few rows that are all right do not make a score certain
 
 
 @dataclass(frozen=True)
 class _Batch:
-    inputs: Packed
     targets: Tensor
     step_targets: float  # the loss's divisor: the targets of all processes in this step
     rows: np.ndarray
@@ -120,21 +120,23 @@ def supervised_job(
     probe: Callable[[], Baseline | None],
 ) -> Job[_Batch]:
     """Build the Job that trains on the labels. `probe` initializes the head, unless the run is resumed."""
-    shuffle = Shuffle(len(training.tokens), options.batch_size, options.seed)
-    frozen = FrozenLayerCache(network, options.freeze, training.tokens) if options.freeze else None
+    lengths, split_rows = training.tokens.lengths, network.split(training.tokens)
+    shuffle = Shuffle(len(lengths), rows_per_step(options.batch_size, lengths, network.spec.windows), options.seed)
+    frozen = FrozenLayerCache(network, options.freeze, split_rows.windows) if options.freeze else None
     probed: Baseline | None = None
 
     def batch(rows: np.ndarray, step_targets: float, repeats: bool) -> _Batch:
-        data = training.take(rows)
-        inputs, targets = Packed.of(data.tokens, network.device), send(task_head.targets(data), network.device)
-        return _Batch(inputs, targets, step_targets, rows, repeats)
+        return _Batch(send(task_head.targets(training.take(rows)), network.device), step_targets, rows, repeats)
 
     def loss(batch: _Batch) -> Tensor:
-        logits = frozen.logits(batch.inputs, batch.rows, repeats=batch.repeats) if frozen else network(batch.inputs)
+        def forward(inputs: Packed, windows: np.ndarray) -> Tensor:
+            return frozen.logits(inputs, windows, repeats=batch.repeats) if frozen else network(inputs)
+
+        logits = network.read_rows(split_rows, batch.rows, forward, default_pass_tokens(network.device))
         return task_head.loss(logits, batch.targets) / batch.step_targets
 
     def step(state: TrainingState) -> Step[_Batch]:
-        rows, lengths = shuffle.batch(state.steps), training.tokens.lengths
+        rows = shuffle.batch(state.steps)
         splits, counts = micro_batches(rows, lengths, options.accumulate, world, network.device)
         targets = int(training.tokens.answers[rows].sum()) * task_head.targets_per_answer if counts else math.inf
         repeats = state.planned_steps > shuffle.steps_per_epoch * world.size

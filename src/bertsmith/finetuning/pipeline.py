@@ -17,7 +17,7 @@ from bertsmith.data.formats.header import quote_names
 from bertsmith.data.formats.table import format_count
 from bertsmith.data.schema.opening import Schema
 from bertsmith.errors import InputError
-from bertsmith.finetuning.datasets import DataFiles, Datasets, with_length
+from bertsmith.finetuning.datasets import DataFiles, Datasets, fit_windows, with_length, with_windows
 from bertsmith.finetuning.job import Baseline, Evaluator, supervised_job
 from bertsmith.finetuning.probe import MAX_PROBE_CLASSES, rescale_if_far_off, start_from_probe
 from bertsmith.finetuning.start import default_epochs, default_lr, scale_head, starting_network
@@ -117,7 +117,8 @@ def prepare(files: DataFiles, options: FinetuneOptions, started_by: str = __vers
         layout=options.layout,
         separator=options.separator,
     )
-    model = with_length(replace(model, manifest=manifest), options.max_length)
+    set_length = with_length if started_by == "0.1.0" else with_windows  # a run that began on cut rows ends on them
+    model = set_length(replace(model, manifest=manifest), options.max_length)
     outputs = f" with {len(manifest.labels):,} labels" if task.has_classes else ""
     log.info(f"Task: {data.task} of {format_count(len(data.texts), 'row')}{outputs}, from {model.name}")
     split = files.earlier_split(model, options.seed, started_by) or options.seed
@@ -128,6 +129,7 @@ def prepare(files: DataFiles, options: FinetuneOptions, started_by: str = __vers
             "Give --eval with rows that it has not seen."
         )
     model = replace(model, manifest=datasets.record_training(model.manifest, files))
+    model = fit_windows(model, datasets.training.tokens.lengths)
     if options.split_text:
         datasets = datasets.augment_with_cuts(data, model.tokenizer, options.split_text, options.seed)
     return model, datasets

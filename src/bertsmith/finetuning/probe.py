@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from bertsmith.data.batching import by_length, take_within
+from bertsmith.data.documents import Windows
 from bertsmith.data.splits import stratified_order
 from bertsmith.data.tokens import Tokens
 from bertsmith.distributed.world import World
@@ -34,6 +35,7 @@ log = logging.getLogger(__name__)
 MAX_TOKENS = 64_000
 MAX_ANSWERS = 40_000
 MIN_ROWS_PER_CLASS = 20
+MIN_DOCUMENTS = 200  # a document has one label, however many tokens it has
 MAX_PROBE_CLASSES = 1500  # the fit's time and memory grow with their square
 RESCALING_ROWS = 256
 FAR_OFF = 2  # times the squared error of the mean, which a head that knows nothing yet has too
@@ -54,29 +56,36 @@ def start_from_probe(
     dtype: torch.dtype = torch.float32,
 ) -> Baseline:
     """Fit the head by L2-regularized regression on the encoder's states, which are computed in `dtype`."""
-    sample, evaluation = _sample(training, task_head, seed), _subsample(evaluation, seed)
-    states = _states(network, sample.tokens, world, dtype)
+    sample, evaluation = _sample(training, task_head, network.spec.windows, seed), _subsample(evaluation, seed)
+    split, val_split = network.split(sample.tokens), network.split(evaluation.tokens)
+    states = _states(network, split.windows, world, dtype)
     if new_pooler and network.pooler is not None:
         _init_pooler(network.pooler, network.spec.pooler_activation, states)
 
-    pooled = network.pool(states)  # [answers, hidden]
+    pooled = network.pool(states)  # [answers or windows, hidden]
     mean, std = pooled.mean(0), _clamped_std(pooled)
-    val_pooled = network.pool(_states(network, evaluation.tokens, world, dtype))
+    val_pooled = network.pool(_states(network, val_split.windows, world, dtype))
     features, val_features = (pooled - mean) / std, (val_pooled - mean) / std
     targets, val_targets = (send(task_head.targets(data), network.device) for data in (sample, evaluation))
+
+    def training_loss(logits: Tensor) -> Tensor:
+        return task_head.loss(network.pool_windows(logits, split.counts), targets) / len(targets)
+
+    def val_logits(weight: Tensor, bias: Tensor) -> Tensor:
+        return network.pool_windows(nn.functional.linear(val_features, weight, bias), val_split.counts)
 
     # From the strongest penalty down, each fit starts from the last, until the evaluation loss stops falling.
     weight, bias, lowest = torch.zeros_like(network.head.weight), network.head.bias.clone(), torch.inf
     for penalty in PENALTIES:
-        solution = _fit(features, lambda logits: task_head.loss(logits, targets), weight, bias, penalty)
-        loss = float(replace(task_head, smoothing=0).loss(nn.functional.linear(val_features, *solution), val_targets))
+        solution = _fit(features, training_loss, weight, bias, penalty)
+        loss = float(replace(task_head, smoothing=0).loss(val_logits(*solution), val_targets))
         if loss >= lowest:
             break
         (weight, bias), lowest = solution, loss
     network.head.weight.copy_(weight / std)
     network.head.bias.copy_(bias - network.head.weight @ mean)
 
-    task, logits = task_head.task, nn.functional.linear(val_features, weight, bias).cpu().numpy() * task_head.unit
+    task, logits = task_head.task, val_logits(weight, bias).cpu().numpy() * task_head.unit
     metrics = task.metrics(decisions := task.decide(logits + task.tune_bias(logits, evaluation)), evaluation)
     log.info(f"The head starts from a probe on {len(sample.tokens):,} rows: {describe(metrics, most=1)}")
     return Baseline.of(task, decisions, evaluation)
@@ -94,13 +103,15 @@ def rescale_if_far_off(network: Classifier, task_head: TaskHead, training: Datas
         log.warning("The model's values are much further from the labels than their mean is, so its head is rescaled.")
 
 
-def _sample(training: Dataset, task_head: TaskHead, seed: int) -> Dataset:
+def _sample(training: Dataset, task_head: TaskHead, windows: Windows | None, seed: int) -> Dataset:
     """Draw the rows to fit on, stratified by class."""
     task, tokens = task_head.task, training.tokens
     order = stratified_order(training.truth if TASKS[task.name] is LabelKind.CLASS else np.zeros(len(tokens)), seed)
     if task.per_token:
         return training.take(take_within(order, tokens.answers, MAX_ANSWERS, min_rows=1))
     min_rows = MIN_ROWS_PER_CLASS * max(len(task.labels), 2)
+    if windows and tokens.lengths.max() > windows.size:
+        min_rows = max(min_rows, MIN_DOCUMENTS)
     return training.take(take_within(order, tokens.lengths, MAX_TOKENS, min_rows=min_rows))
 
 
@@ -145,7 +156,7 @@ def _init_pooler(pooler: nn.Linear, activation: str, states: Tensor) -> None:
 
 @torch.enable_grad()
 def _fit(
-    features: Tensor, total_loss: Callable[[Tensor], Tensor], weight: Tensor, bias: Tensor, penalty: float
+    features: Tensor, mean_loss: Callable[[Tensor], Tensor], weight: Tensor, bias: Tensor, penalty: float
 ) -> tuple[Tensor, Tensor]:
     """Fit a linear layer by L-BFGS from `weight` and `bias`, with an L2 penalty."""
 
@@ -154,7 +165,7 @@ def _fit(
 
     def loss_and_gradient(flat: Tensor) -> tuple[float, Tensor]:
         weight, bias = split(flat := flat.detach().requires_grad_())
-        loss = total_loss(nn.functional.linear(features, weight, bias)) / len(features)
+        loss = mean_loss(nn.functional.linear(features, weight, bias))
         loss += penalty / 2 * weight.square().sum()
         return loss.item(), torch.autograd.grad(loss, flat)[0]
 

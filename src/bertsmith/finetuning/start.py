@@ -30,7 +30,7 @@ def starting_network(
     from_scratch: bool = False,
 ) -> Classifier:
     """Build a trainable network, and draw the weights that the model lacks. The head is in `task_head`'s unit."""
-    spec, classes = model.config.spec, len(model.manifest.labels)
+    spec, classes = model.spec, len(model.manifest.labels)
     network = Classifier(with_dropout(spec, dropout), classes)
     generator = torch.Generator().manual_seed(seed)
     std = model.config.stock["initializer_range"] if from_scratch else HEAD_STD

@@ -11,6 +11,7 @@ import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
 from bertsmith.choices import LayoutName
+from bertsmith.data.documents import Windows
 from bertsmith.data.examples import Examples
 from bertsmith.data.repeats import TrainedTexts, text_hashes
 from bertsmith.data.schema.columns import Columns
@@ -18,6 +19,7 @@ from bertsmith.data.schema.layouts import LAYOUTS
 from bertsmith.data.schema.opening import Schema
 from bertsmith.data.segmentation import Segmentation
 from bertsmith.data.splits import HeldOut, fingerprint
+from bertsmith.data.tokens import MAX_TOKENS, UNCUT
 from bertsmith.errors import InputError
 from bertsmith.inference.files import read_json, refuse_newer, write_json
 from bertsmith.registry import DEFAULT_TASK, TaskName
@@ -57,8 +59,10 @@ class Manifest:
     format_version: int = PLAIN_VERSION
     task: TaskName = DEFAULT_TASK
     labels: list[str]  # stored only as config.json's id2label, where other tools look for them too
-    max_length: int  # in tokens; longer rows are truncated
+    max_length: int  # in tokens; without `windows`, longer rows are truncated
     length_limit: int  # the most tokens that the model has positions for
+    windows: Windows | None = None  # in which a document is read to its end
+    cut_length: int | None = None  # with `windows`: a --max-length at which rows are truncated all the same
     columns: Columns | None = None  # this and the next two are None for a model that was trained elsewhere
     held_out: HeldOut | None = None
     trained_texts: TrainedTexts | None = None
@@ -80,6 +84,11 @@ class Manifest:
     def takes_pairs(self) -> bool:
         return self.split_text or (self.columns is not None and len(self.columns.text) == 2)
 
+    @property
+    def truncation(self) -> int:
+        """The length at which the tokenizer cuts a row."""
+        return (self.cut_length or UNCUT) if self.windows else self.max_length
+
     def make_task(self, layout: LayoutName | None = None) -> Task:
         """Build the model's task. A `layout` replaces the stored one in the choice of metrics."""
         layout = layout or self.layout
@@ -97,10 +106,11 @@ class Manifest:
 
     def with_length(self, max_length: int | None) -> "Manifest":
         """Apply --max-length, if it is given, and refuse more than the model can read."""
-        if max_length and max_length > self.length_limit:
-            raise InputError(
-                f"--max-length {max_length} is more than this model can read. Give at most {self.length_limit}."
-            )
+        limit = MAX_TOKENS if self.windows else self.length_limit
+        if max_length and max_length > limit:
+            raise InputError(f"--max-length {max_length} is more than this model can read. Give at most {limit}.")
+        if self.windows:
+            return replace(self, cut_length=max_length or self.cut_length)
         return replace(self, max_length=max_length or self.max_length)
 
 

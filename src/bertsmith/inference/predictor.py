@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 from bertsmith.data.batching import CHUNK_ROWS, by_length, prefetch_one
 from bertsmith.data.examples import Text, Words
 from bertsmith.data.formats.json_records import SURROGATE
-from bertsmith.data.tokens import Tokens, limit_length, locate_rows, with_word_cache
+from bertsmith.data.tokens import Tokens, limit_length, locate_rows, report_cut, with_word_cache
 from bertsmith.errors import InputError
 from bertsmith.global_state import preserve_global_state
 from bertsmith.inference.manifest import Manifest
@@ -79,7 +79,7 @@ def assemble_model(
     network: Runnable | Path | bytes, tokenizer: Tokenizer, manifest: Manifest, goal: Goal = "both"
 ) -> LoadedModel:
     """Make a network or an ONNX graph ready to predict. The tokenizer becomes the model's, and is set to its length."""
-    limit_length(tokenizer, manifest.max_length, pair=manifest.takes_pairs)
+    limit_length(tokenizer, manifest.truncation, pair=manifest.takes_pairs)
     if isinstance(network, Path | bytes):
         network = Session(network, goal=goal, max_length=manifest.max_length)
     return LoadedModel(network, cast(Tokenizer, with_word_cache(tokenizer)), manifest)
@@ -108,11 +108,20 @@ def predict_chunks(
     With `prefetch`, the next chunk is read and tokenized while the model runs, so predictions wait for it to arrive.
     """
     network, tokenizer, manifest = model
+    tally = np.zeros(2, int)  # the rows that were cut, and all rows
+
+    def report_cuts() -> None:
+        cut, rows = tally.tolist()
+        report_cut("The input", cut, rows, manifest.truncation)
+        tally[:] = 0
 
     def submit(chunk: Chunk, batch_map: BatchMap) -> Callable[[], list[Answer]]:
         rows = _parse_rows(chunk, task, manifest)
         with locate_rows(chunk.place):
             data = task.unlabelled(tokenizer, rows)
+        tally[:] += data.truncated, len(rows)
+        if not prefetch:  # a pipe may never end
+            report_cuts()
         if not data.tokens.lengths.all():  # only a tokenizer that adds no special tokens leaves a row with none
             place = chunk.place(int(data.example_ids[data.tokens.lengths.argmin()]))
             raise InputError(f"{place} has no tokens, so this model cannot answer it. Leave it out.")
@@ -130,6 +139,7 @@ def predict_chunks(
         submitted = (submit(chunk, batch_map) for chunk in chunks)
         for wait in prefetch_one(submitted) if prefetch else submitted:
             yield wait()
+    report_cuts()
 
 
 def _parse_rows(chunk: Chunk, task: Task, manifest: Manifest) -> list[Text]:

@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal
@@ -12,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 
 from bertsmith.data.batching import by_length
-from bertsmith.data.tokens import Tokens
+from bertsmith.data.tokens import MAX_TOKENS, Tokens
 from bertsmith.errors import InputError
 from bertsmith.inference.cores import usable_cores
 
@@ -24,6 +24,20 @@ Goal = Literal["latency", "throughput", "both"]
 BatchMap = Callable[[Callable[[Any], np.ndarray], Sequence[Any]], Iterable[np.ndarray]]  # as `map`
 
 _thread = threading.local()
+# However many cores there are, the long documents that run at once take no more memory than one at the limit.
+PERMIT_TOKENS = 5000
+_permits, _queue = threading.Semaphore(MAX_TOKENS // PERMIT_TOKENS), threading.Lock()
+
+
+@contextmanager
+def _memory_for(tokens: int) -> Iterator[None]:
+    """Wait until a batch of so many tokens may run. Usual batches need no permit."""
+    with ExitStack() as held:
+        if permits := min(tokens, MAX_TOKENS) // PERMIT_TOKENS:
+            with _queue:  # or two batches could each hold a part of what the other waits for
+                for _ in range(permits):
+                    held.enter_context(_permits)
+        yield
 
 
 def import_onnxruntime() -> ModuleType:
@@ -43,7 +57,7 @@ class Session:
     """
 
     def __init__(self, graph: Path | bytes, *, goal: Goal = "latency", max_length: int = 0) -> None:
-        """`max_length` is that of the longest row. With the goal "both", a large graph gets what suits it best."""
+        """`max_length` is the most that attention spans. With the goal "both", a large graph gets what suits it."""
         cores = usable_cores()
         # Attention over a long row takes so much memory that only one may run at a time.
         short_rows = max_length <= BATCH_TOKENS
@@ -100,7 +114,8 @@ class Session:
 
         def run() -> np.ndarray:
             session = self._worker_session if hasattr(_thread, "is_worker") else self._session
-            (logits,) = session.run(["logits"], inputs)  # in tagging, [rows, longest, classes]
+            with _memory_for(len(tokens.ids)):
+                (logits,) = session.run(["logits"], inputs)  # in tagging, [rows, longest, classes]
             return logits if words is None else logits.reshape(-1, logits.shape[-1]).take(words, axis=0)
 
         return run

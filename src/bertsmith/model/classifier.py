@@ -1,15 +1,22 @@
 """The encoder with a head on each row's first token or mean, or in tagging on each word's first token."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
+from bertsmith.data.batching import PASS_TOKENS
+from bertsmith.data.documents import SplitRows
+from bertsmith.data.tokens import Tokens
+from bertsmith.kernels.attention import send
 from bertsmith.kernels.precision import autocast_to
 from bertsmith.model.encoder import ACTIVATIONS, Encoder, Linear, hidden_norm
 from bertsmith.model.network import Network
 from bertsmith.model.packed import Packed
 from bertsmith.model.spec import Spec
+from bertsmith.tasks.head import head_class
 
 
 class Classifier(Network):
@@ -44,8 +51,51 @@ class Classifier(Network):
         return self.pooler_norm(ACTIVATIONS[self.spec.pooler_activation](self.pooler(states)))
 
     def forward(self, batch: Packed) -> Tensor:
-        """Return the logits [answers, classes]."""
+        """Return the logits [answers, classes] of rows that fit the encoder, such as a document's windows."""
         return self.top(self.states(batch))
+
+    def split(self, tokens: Tokens) -> SplitRows:
+        """Split long rows into windows, if the classifier reads them so."""
+        return SplitRows.of(tokens, self.spec.windows)
+
+    def pool_windows(self, logits: Tensor, counts: np.ndarray) -> Tensor:
+        """Reduce the windows' logits to those of rows that have `counts` windows each."""
+        if (most := counts.max()) == 1:
+            return logits
+        numbers, last = np.arange(most), counts[:, None] - 1
+        padded = send(counts.cumsum()[:, None] - 1 - last + np.minimum(numbers, last), logits.device)  # [rows, most]
+        present = send((numbers <= last).astype(np.float32)[:, :, None], logits.device)
+        gathered = logits.index_select(0, padded.flatten()).unflatten(0, padded.shape)
+        return head_class(self.task).pool_windows(gathered, present)
+
+    def read(self, tokens: Tokens) -> Tensor:
+        return self.read_rows(self.split(tokens), np.arange(len(tokens)), lambda batch, _: self(batch))
+
+    def read_rows(
+        self,
+        split: SplitRows,
+        rows: np.ndarray,
+        forward: Callable[[Packed, np.ndarray], Tensor],
+        pass_tokens: int = PASS_TOKENS,
+    ) -> Tensor:
+        """Compute these rows' logits. `forward` gives those of a batch of windows, whose indices it also gets.
+
+        A document of many windows takes several passes. In training each runs again for its gradient, so that memory
+        does not grow with the document.
+        """
+
+        def run(indices: np.ndarray) -> Tensor:
+            return forward(Packed.of(split.windows.take(indices), self.device), indices)
+
+        windows, counts = split.window_indices(rows), split.counts[rows]
+        lengths = split.windows.lengths[windows]
+        if len(windows) == len(rows) or lengths.sum() <= 2 * pass_tokens:
+            return self.pool_windows(run(windows), counts)
+        passes = np.array_split(windows, min(len(windows), lengths.sum() // pass_tokens))
+        # `checkpoint` learns from its tensors which device's random state to restore.
+        on_device = self.head.bias
+        logits = [checkpoint(lambda each, _: run(each), each, on_device, use_reentrant=False) for each in passes]
+        return self.pool_windows(torch.cat(logits), counts)
 
     def after_layers(self, hidden: Tensor, batch: Packed) -> Tensor:
         """Return the logits from the last sublayer's output, for callers that run the sublayers themselves."""

@@ -4,7 +4,7 @@ from typing import Protocol
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from bertsmith.data.tokens import Tokens
 from bertsmith.inference.cores import limited_torch_threads
@@ -40,7 +40,11 @@ class Network(nn.Module):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
+    def read(self, tokens: Tokens) -> Tensor:
+        """Compute the logits of rows of any length that the network takes."""
+        return self(Packed.of(tokens, self.device))
+
     @torch.no_grad()
     @limited_torch_threads()
     def logits(self, tokens: Tokens) -> np.ndarray:
-        return self(Packed.of(tokens, self.device)).cpu().numpy()
+        return self.read(tokens).cpu().numpy()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, TypeVar
 
+from bertsmith.data.documents import Windows
 from bertsmith.registry import DEFAULT_TASK, TaskName
 from bertsmith.tasks.base import task_class
 
@@ -31,6 +32,7 @@ class Spec:
     attention_dropout: float
     attention_output_dropout: float
     task: TaskName = DEFAULT_TASK
+    windows: Windows | None = None  # how the classifier splits a long row; stored in the manifest
 
     # From here on the defaults are BERT's, and only ModernBERT departs from them.
     norm_first: bool = False  # pre-norm: the first sublayer has no norm, and a final one ends the stack

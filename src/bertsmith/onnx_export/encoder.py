@@ -6,6 +6,8 @@ is wrong, so the fused operators are written directly. As in the encoder, tokens
 SkipLayerNormalization is avoided: on the CPU it is scalar code, and takes six times as long as two Adds and a norm.
 """
 
+from functools import partial
+
 import torch
 from torch import nn
 
@@ -16,6 +18,8 @@ from bertsmith.model.spec import Activation
 from bertsmith.onnx_export.graph import FUSED, Graph, Inputs
 from bertsmith.onnx_export.indices import Indices
 from bertsmith.onnx_export.int8 import neuron_range
+from bertsmith.onnx_export.windows import read_in_windows
+from bertsmith.tasks.head import head_class
 
 FUSED_ACTIVATIONS = {"gelu": "BiasGelu", "gelu_tanh": "FastGelu"}
 ABSENT = ""  # ONNX's name for an optional input that is left out
@@ -23,6 +27,11 @@ ABSENT = ""  # ONNX's name for an optional input that is left out
 
 def add_classifier(network: Classifier, graph: Graph, inputs: Inputs) -> str:
     """Write the encoder and its head into the graph, and return the name of the logits."""
+    encode, windows = partial(_classifier, network, graph), network.spec.windows
+    return read_in_windows(graph, inputs, windows, head_class(network.task), encode) if windows else encode(inputs)
+
+
+def _classifier(network: Classifier, graph: Graph, inputs: Inputs) -> str:
     indices = Indices(graph, inputs.mask)
     hidden = _embeddings(graph, network.encoder.embeddings, inputs, indices)
     for sublayer, first_only in network.encoder.sublayers():

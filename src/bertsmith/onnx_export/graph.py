@@ -58,12 +58,24 @@ class Graph:
         for key, value in properties.items():
             self._model.metadata_props.add(key=key, value=value)
 
-    def branch(self, write: Callable[[], str]) -> onnx.GraphProto:
+    def replace_if(
+        self, condition: str, values: Sequence[str], write: Callable[[], Sequence[str]], dtype: int = TensorProto.FLOAT
+    ) -> list[str]:
+        """Return `values`, or what `write` computes in their place. Its nodes run only if the condition holds."""
+        branches: dict[str, Any] = {
+            "then_branch": self._branch(write, dtype),
+            "else_branch": self._branch(lambda: [self.node("Identity", each) for each in values], dtype),
+        }
+        names = [f"If_{next(self._numbers)}" for _ in values]
+        self._nodes.append(helper.make_node("If", [condition], names, names[0], **branches))
+        return names
+
+    def _branch(self, write: Callable[[], Sequence[str]], dtype: int) -> onnx.GraphProto:
         """Collect the nodes that `write` adds into a branch of an If. Its constants stay in the main graph."""
         outer, branch = self._nodes, onnx.GraphProto()
         self._nodes = branch.node
-        branch.name = write()
-        branch.output.append(helper.make_tensor_value_info(branch.name, TensorProto.FLOAT, None))
+        branch.output.extend(helper.make_tensor_value_info(name, dtype, None) for name in write())
+        branch.name = branch.output[0].name
         self._nodes = outer
         return branch
 

@@ -153,8 +153,4 @@ def add_cascade(cascade: Cascade, graph: Graph, inputs: Inputs) -> str:
         better = add_classifier(cascade.encoder, graph, Inputs(ids, mask, token_types))
         return node("ScatterND", logits, node("Unsqueeze", answers, [1]), better)
 
-    branches = {
-        "then_branch": graph.branch(with_encoder),
-        "else_branch": graph.branch(lambda: node("Identity", logits)),
-    }
-    return node("If", node("Greater", node("Size", rows), 0), **branches)
+    return graph.replace_if(node("Greater", node("Size", rows), 0), [logits], lambda: [with_encoder()])[0]

@@ -94,9 +94,9 @@ class TextOptions(Options):
     ] = ()
     no_header: Annotated[bool, flag("", "The first row is data.")] = False
     encoding: Annotated[str, flag("NAME", "The text encoding of the data files.")] = "utf-8"
-    max_length: Annotated[int | None, flag("N", "Truncate each row to N tokens. Default: the model's own.", ge=1)] = (
-        None
-    )
+    max_length: Annotated[
+        int | None, flag("N", "Truncate each row to N tokens. Default: only where the model must.", ge=1)
+    ] = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,7 +140,9 @@ class DeviceOptions(Options):
 class StepOptions(DeviceOptions):
     section = "training"
 
-    batch_size: Annotated[int, flag("N", "Examples per optimizer step, over all processes.", ge=1)] = 32
+    batch_size: Annotated[
+        int, flag("N", "Examples per optimizer step, over all processes; fewer if they are long.", ge=1)
+    ] = 32
     accumulate: Annotated[
         int | None, flag("N", "Gradient accumulation: micro-batches per step. Default: by the step's tokens.", ge=1)
     ] = None

@@ -64,7 +64,7 @@ def load_embedder(options: EmbedOptions) -> Embedder:
     modules = SentenceTransformerFolder(options.model, locate(options.model))
     settings = modules.text_settings()
     own_length = min(settings.max_seq_length or model.manifest.max_length, model.manifest.length_limit)
-    model = replace(model, manifest=model.manifest.with_length(options.max_length or own_length))
+    model = replace(model, manifest=replace(model.manifest, windows=None).with_length(options.max_length or own_length))
     prompt = _choose_prompt(settings, options)
     limit_length(model.tokenizer, model.manifest.max_length, pair=False)
     if settings.do_lower_case:

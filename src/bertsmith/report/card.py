@@ -38,7 +38,9 @@ class Card:
     classes: Sequence[str]
     family: str
     layers: int
-    max_length: int
+    max_length: int  # of a row, or of a window
+    in_windows: bool = False  # a longer document is read in windows,
+    cut_length: int | None = None  # up to this many tokens
     sample: str  # a text that its tokenizer takes
     takes_pairs: bool
     cuts_texts: bool  # into pairs or characters, which transformers' pipelines would not

@@ -3,7 +3,6 @@
 from rich.console import Console
 from rich.table import Table
 
-from bertsmith.registry import TASKS, LabelKind
 from bertsmith.report.compression.text import compress_summary
 from bertsmith.report.profile.text import profile_tables
 from bertsmith.report.quantities import by_data, format_score, format_size, metric_title, overall
@@ -104,7 +103,7 @@ def _check_table(result: CheckResult) -> Table:
         lines["values"] = ", ".join(f"{name} {value:.6g}" for name, value in result.values.items())
     if result.tokens:
         lines["tokens"] = "median {median:,}, 95% up to {p95:,}, longest {longest:,}".format(**result.tokens)
-        fate = "covered by windows" if (result.task, LabelKind.TAGS) in TASKS.items() else "cut"
+        fate = "cut" if result.too_long_are_cut else "covered by windows"
         lines["too long"] = f"{result.share_too_long:.1%} would be {fate} at {result.tokens['limit']:,} tokens"
     lines["duplicates"] = f"{result.duplicates:,}"
     lines["conflicting labels"] = f"{result.conflicts:,}"

@@ -15,7 +15,7 @@ from bertsmith.data.cuts import random_cuts
 from bertsmith.data.examples import Examples, Text
 from bertsmith.data.schema.labels import class_names, fits, matches
 from bertsmith.data.segmentation import Segmentation
-from bertsmith.data.tokens import Tokens, locate_rows, tokenize
+from bertsmith.data.tokens import Tokens, locate_rows, report_cut, tokenize_counting_cuts
 from bertsmith.registry import TaskName
 from bertsmith.report.scores.findings import MAX_MISTAKES, Choices, Counts, Mistake, Values
 from bertsmith.report.wording import Wording
@@ -30,6 +30,7 @@ class Dataset:
     example_ids: np.ndarray  # [rows]: the example that each belongs to
     targets: np.ndarray | None  # [answers, ...]; None without labels
     names: Sequence[str] = ()  # what the targets index: the model's classes or tags, then those that it lacks
+    truncated: int = 0  # how many rows the tokenizer cut, before any were taken
 
     def take(self, rows: np.ndarray) -> "Dataset":
         targets = None if self.targets is None else self.targets[self.tokens.answer_indices(rows)]
@@ -114,7 +115,10 @@ class Task(ABC):
     def unlabelled(self, tokenizer: Tokenizer, texts: Sequence[Text], source: str | None = None) -> Dataset:
         """Tokenize texts. If their `source` is named, warn of rows that are truncated."""
         texts = [next(random_cuts(text)) for text in texts] if self.split_text else texts
-        return Dataset(tokenize(tokenizer, texts, source), np.arange(len(texts)), None)
+        tokens, truncated = tokenize_counting_cuts(tokenizer, texts)
+        if source and truncated:
+            report_cut(source, truncated, len(texts), tokenizer.truncation["max_length"])
+        return Dataset(tokens, np.arange(len(texts)), None, truncated=truncated)
 
     def encode(self, tokenizer: Tokenizer, examples: Examples) -> Dataset:
         """Tokenize examples, and turn their labels, if they have any, into targets."""

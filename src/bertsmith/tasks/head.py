@@ -65,6 +65,23 @@ class TaskHead(ABC):
         """Write `doubt` into a graph."""
 
     @staticmethod
+    def pool_windows(logits: Tensor, present: Tensor) -> Tensor:
+        """Reduce the logits of each row's windows [rows, most, outputs] to the row's own, by softmax pooling.
+
+        An output is the mean of its windows' logits, each weighted by its exponential. One sure window outweighs many
+        that say little, and windows that say about as much are averaged. `present` [rows, most, 1] is 1, or 0 for
+        padding, which repeats a window. One window's logits stay exactly as they are.
+        """
+        return (logits * (logits + present.log()).softmax(1)).sum(1)
+
+    @staticmethod
+    def write_pool_windows(graph: "Graph", logits: str, present: str) -> str:
+        """Write `pool_windows` into a graph."""
+        node = graph.node
+        weights = node("Softmax", node("Add", logits, node("Log", present)), axis=1)
+        return node("ReduceSum", node("Mul", logits, weights), [1], keepdims=0)
+
+    @staticmethod
     def write_output(graph: "Graph", logits: str, mask: str, outputs: int) -> None:
         """End the graph, given the network's logits [answers, outputs] and the attention mask."""
         graph.output("logits", logits, ["batch", outputs])

@@ -16,6 +16,7 @@ from bertsmith.compression.distill.tracing import HiddenStates, needs_full_last_
 from bertsmith.compression.prune.pruning import fit_residual
 from bertsmith.compression.recipe.schema import Distillation, Weight
 from bertsmith.data.batching import by_length, take_within
+from bertsmith.data.documents import window_lengths
 from bertsmith.data.tokens import Tokens
 from bertsmith.finetuning.job import check_finite, lower_confidence_bound
 from bertsmith.inference.predictor import run
@@ -95,11 +96,11 @@ class DistillationJob:
         for rows in (sample[part] for part in by_length(tokens.lengths[sample])):
             batch = _Batch(rows, rows, counts=True, step=0)
             student_trace = HiddenStates.of(
-                student.network, Packed.of(self._add_noise(tokens, batch), device), full_last_layer=True
+                student.network, self._pack(student.network, tokens, batch), full_last_layer=True
             )
             teacher_trace, padding = (
                 self._run_teacher(batch, full_last_layer=True),
-                RowPadding(tokens.lengths[rows], device),
+                RowPadding(self._window_lengths(rows), device),
             )
             for index in student.projections:
                 match = student.matches[int(index)]
@@ -159,14 +160,14 @@ class DistillationJob:
     def _loss(self, batch: _Batch) -> Tensor:
         """Return the weighted terms of the loss, [terms]."""
         data, network, matches = self.data, self.student.network, self.student.matches
-        inputs = Packed.of(self._add_noise(data.training.tokens, batch), network.device)
+        inputs = self._pack(network, data.training.tokens, batch)
         if data.settings.mode == "layerwise":
             return self._layerwise_loss(batch, inputs)[None] * batch.counts
         student_trace = HiddenStates.of(
             network, inputs, full_last_layer=needs_full_last_layer(network, matches, "student")
         )
         terms: dict[str, Tensor] = {}
-        logits = student_trace.logits()  # in the task head's unit
+        logits = self._row_logits(student_trace, batch)  # in the task head's unit
         if self._runs_teacher:
             teacher_trace = self._run_teacher(
                 batch, full_last_layer=needs_full_last_layer(self._teacher, matches, "teacher")
@@ -174,7 +175,11 @@ class DistillationJob:
             terms |= self._match_losses(batch, student_trace, teacher_trace)
         if "soft" in self._terms:
             cached = self.reads_soft_labels
-            target = send(data.soft_labels.of(batch.rows), network.device) if cached else teacher_trace.logits()
+            target = (
+                send(data.soft_labels.of(batch.rows), network.device)
+                if cached
+                else self._row_logits(teacher_trace, batch)
+            )
             total = soft_label_loss(logits, target / data.task_head.unit, data.task.name, data.settings)
             answers = data.training.tokens.answers[batch.step_rows].sum()
             terms["soft"] = total * (self._weight_at(data.settings.soft_weight, batch) / answers)
@@ -194,39 +199,54 @@ class DistillationJob:
     def _match_losses(
         self, batch: _Batch, student_trace: HiddenStates, teacher_trace: HiddenStates
     ) -> dict[str, Tensor]:
-        lengths, device = self.data.training.tokens.lengths, student_trace.network.device
-        all_tokens, first_tokens = RowPadding(lengths[batch.rows], device), RowPadding(np.ones_like(batch.rows), device)
+        lengths, step_lengths = map(self._window_lengths, (batch.rows, batch.step_rows))
+        device = student_trace.network.device
+        all_tokens, first_tokens = RowPadding(lengths, device), RowPadding(np.ones_like(lengths), device)
         terms: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=device))
         for index, match in enumerate(self.student.matches):
             loss, rows = MATCH_LOSSES[match.loss], first_tokens if reads_first_token(match) else all_tokens
             projected = self.student.project(index, student_trace.read(match, match.student, rows))
-            count = len(batch.step_rows) if reads_first_token(match) else loss.count(lengths[batch.step_rows])
+            count = len(step_lengths) if reads_first_token(match) else loss.count(step_lengths)
             total = loss.total(projected, teacher_trace.read(match, match.teacher, rows), rows)
             terms[match.loss] = terms[match.loss] + total * (self._weight_at(match.weight, batch) / count)
         return terms
 
     def _layerwise_loss(self, batch: _Batch, inputs: Packed) -> Tensor:
         """Train one layer to map the teacher's input to its output. Layers take equal turns, from the bottom up."""
-        network, tokens = self.student.network, self.data.training.tokens
+        network, step_lengths = self.student.network, self._window_lengths(batch.step_rows)
         layer = batch.step * len(network.spec.heads) // max(self.steps, batch.step + 1)
         below, above = self.data.pairs[layer : layer + 2]
         teacher_trace = self._run_teacher(batch, full_last_layer=True, depth=max(below, above))
         output = run_layer(network, layer, teacher_trace.hidden[below], inputs).float()
         if layer + 1 == len(network.spec.heads) and network.spec.first_only:
-            return (output - teacher_trace.first(above)).square().mean(1).sum() / len(batch.step_rows)
-        return (output - teacher_trace.hidden[above]).square().mean(1).sum() / int(
-            tokens.lengths[batch.step_rows].sum()
-        )
+            return (output - teacher_trace.first(above)).square().mean(1).sum() / len(step_lengths)
+        return (output - teacher_trace.hidden[above]).square().mean(1).sum() / int(step_lengths.sum())
 
     @property
     def _teacher(self) -> Classifier:
         return self.data.teachers[0].network
 
-    def _add_noise(self, tokens: Tokens, batch: _Batch) -> Tokens:
-        return self.data.noise.apply(tokens, batch.rows, self.first_batch + batch.step)
+    def _pack(self, network: Classifier, tokens: Tokens, batch: _Batch) -> Packed:
+        """Add noise to the batch's rows, and pack their windows."""
+        noisy = self.data.noise.apply(tokens, batch.rows, self.first_batch + batch.step)
+        return Packed.of(network.split(noisy).windows, network.device)
+
+    def _window_lengths(self, rows: np.ndarray) -> np.ndarray:
+        """Return the lengths of the student's windows, between which states are matched."""
+        return window_lengths(self.data.training.tokens.lengths[rows], self.student.network.spec.windows)
+
+    def _row_logits(self, trace: HiddenStates, batch: _Batch) -> Tensor:
+        """Pool the logits of the student's or the first teacher's windows."""
+        network, texts = (
+            trace.network,
+            self.data.teachers[0].training if trace.network is self._teacher else self.data.training,
+        )
+        if not (windows := network.spec.windows):
+            return trace.logits()
+        return network.pool_windows(trace.logits(), windows.measure(texts.tokens.lengths[batch.rows])[0])
 
     def _run_teacher(self, batch: _Batch, *, full_last_layer: bool, depth: int | None = None) -> HiddenStates:
-        inputs = Packed.of(self._add_noise(self.data.teachers[0].training.tokens, batch), self._teacher.device)
+        inputs = self._pack(self._teacher, self.data.teachers[0].training.tokens, batch)
         return HiddenStates.of(
             self._teacher, inputs, full_last_layer=full_last_layer, depth=depth
         )  # its weights are frozen

@@ -97,7 +97,10 @@ class DistillationTrainer:
         # The teachers run only until they have seen every row.
         per_row, rows_left = self.distill_data.soft_labels.seconds_per_row, self.distill_data.soft_labels.rows_left
         return int(
-            max(seconds / (per_step + per_row * self.options.batch_size), (seconds - per_row * rows_left) / per_step)
+            max(
+                seconds / (per_step + per_row * self.distill_data.shuffle.batch_size),
+                (seconds - per_row * rows_left) / per_step,
+            )
         )
 
     def _round_rules(self, number: int) -> Recipe:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from bertsmith.data.batching import by_length, take_within
+from bertsmith.data.documents import SplitRows, Windows
 from bertsmith.data.tokens import Tokens
 from bertsmith.model.packed import Packed
 
@@ -17,15 +18,20 @@ MIN_ROWS = 200  # a classifier's last layer sees one token of each row, however 
 BATCH_TOKENS = 1024  # a backward pass keeps every layer's activations
 
 
-def split_calibration(texts: Tokens, seed: int, tokens: int = TOKENS) -> tuple[Tokens, Tokens]:
-    """Draw random rows to calibrate on, and others on which to compare a candidate with the original."""
+def split_calibration(
+    texts: Tokens, seed: int, tokens: int = TOKENS, windows: Windows | None = None
+) -> tuple[Tokens, Tokens]:
+    """Draw random rows or windows to calibrate on, and other rows on which to compare a candidate with the original."""
     order = np.random.default_rng(seed).permutation(len(texts))
     held_out = len(order) // 4
 
-    def sample(rows: np.ndarray, budget: int) -> Tokens:
-        return texts.take(take_within(rows, texts.lengths, budget, min_rows=MIN_ROWS))
+    def sample(source: Tokens, rows: np.ndarray, budget: int) -> Tokens:
+        return source.take(take_within(rows, source.lengths, budget, min_rows=MIN_ROWS))
 
-    return sample(order[held_out:], tokens), sample(order[: held_out or 1], tokens // 2)
+    calibration = sample(texts, order[held_out:], tokens)
+    if len(split := SplitRows.of(calibration, windows).windows) > len(calibration):
+        calibration = sample(split, np.random.default_rng(seed).permutation(len(split)), tokens)
+    return calibration, sample(texts, order[: held_out or 1], tokens // 2)
 
 
 def calibration_batches(tokens: Tokens, device: torch.device) -> Calibration:

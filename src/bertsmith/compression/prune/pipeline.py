@@ -20,6 +20,7 @@ from bertsmith.compression.rounds import Rounds
 from bertsmith.compression.search import Replay, Target, ToDrop, ToShare, ToSpeedup
 from bertsmith.compression.setup import CompressionSetup, ModelInputs
 from bertsmith.data.batching import Shuffle
+from bertsmith.data.documents import SplitRows
 from bertsmith.data.tokens import Tokens
 from bertsmith.distributed.world import World
 from bertsmith.finetuning.probe import MAX_PROBE_CLASSES, start_from_probe
@@ -28,6 +29,7 @@ from bertsmith.inference.predictor import run as run_network
 from bertsmith.model.io.folder import Model
 from bertsmith.options import CompressOptions
 from bertsmith.runs.folder import RunFolder
+from bertsmith.tasks.base import Dataset
 from bertsmith.training.device import choose_device
 from bertsmith.training.metrics_log import MetricsLog
 
@@ -35,6 +37,7 @@ log = logging.getLogger(__name__)
 
 # What one round leaves of the time of a cascade's encoder, and the most steps that it takes by default.
 SECOND_STAGE_SHARE, SECOND_STAGE_STEPS = 0.4, 400
+LONGEST_DISTILLED = 8192  # tokens of a row, all of whose activations a step keeps
 
 
 def prune(
@@ -51,7 +54,9 @@ def prune(
     device, student, trains = choose_device(options.device), setup.student, setup.steps != 0
     data = _distillation_data(setup, options, original, run.world, device)
     tokens = calibration.TOKENS_BEFORE_TRAINING if trains else calibration.TOKENS
-    sample, spare = calibration.split_calibration(student.texts.tokens, options.seed, tokens)
+    sample, spare = calibration.split_calibration(
+        student.texts.tokens, options.seed, tokens, student.model.manifest.windows
+    )
     if once and options.steps is None and not options.epochs:
         budget.limit_steps(SECOND_STAGE_STEPS)
     target = benchmark = None
@@ -89,9 +94,13 @@ def _distillation_data(
     world: World,
     device: torch.device,
 ) -> DistillationData:
-    student = setup.student
+    student, training = setup.student, _distilled_rows(setup, setup.student)
     teachers = [
-        Teacher(each.model.classifier().requires_grad_(False).to(device), each.texts, each.datasets.validation.tokens)
+        Teacher(
+            each.model.classifier().requires_grad_(False).to(device),
+            _distilled_rows(setup, each),
+            each.datasets.validation.tokens,
+        )
         for each in setup.teachers
     ]
     first = world.broadcast({"logits": torch.from_numpy(original.export.logits)} if original else {})["logits"]
@@ -99,15 +108,25 @@ def _distillation_data(
     return DistillationData(
         task=student.datasets.task,
         settings=setup.recipe.distillation,
-        training=student.texts,
+        training=training,
         labelled=None if student.datasets.training.targets is None else student.datasets.training,
         evaluation=student.datasets.validation,
         teachers=teachers,
         teacher_logits=np.mean([first.numpy(), *others], axis=0),
         pairs=setup.pairs,
-        shuffle=Shuffle(len(student.texts.tokens), options.batch_size, options.seed),
+        shuffle=Shuffle(len(training.tokens), student.rows_per_step(options.batch_size), options.seed),
         world=world,
     )
+
+
+def _distilled_rows(setup: CompressionSetup, inputs: ModelInputs) -> Dataset:
+    """Divide the longest documents, unless a label or another model's tokens fit only the whole of one."""
+    settings, texts, windows = setup.recipe.distillation, inputs.texts, inputs.model.manifest.windows
+    uses_labels = settings.mode == "none" or np.any(settings.hard_weight)
+    if not windows or uses_labels or not all(map(setup.student.is_aligned_with, setup.teachers)):
+        return texts
+    parts = SplitRows.of(texts.tokens, replace(windows, size=max(windows.size, LONGEST_DISTILLED)))
+    return Dataset(parts.windows, texts.example_ids.repeat(parts.counts), None)
 
 
 def _target(

@@ -32,6 +32,7 @@ from bertsmith.model.io.families import fuse
 from bertsmith.model.io.tokenizer_files import convert_tokenizer, read_saved_tokenizer, settings_to_save
 from bertsmith.model.io.weights import LANGUAGE, read_weights
 from bertsmith.model.rounding import linears, saved_quantizers
+from bertsmith.model.spec import Spec
 from bertsmith.registry import TaskName
 
 log = logging.getLogger(__name__)
@@ -60,6 +61,11 @@ class Model:
         """Whether all weights are stored as floats, and no activations are quantized."""
         return not self.compact and not self.config.rounding
 
+    @property
+    def spec(self) -> Spec:
+        """The architecture, with the windows in which the model reads long rows."""
+        return replace(self.config.spec, windows=self.manifest.windows)
+
     def plain(self) -> "Model":
         """Return the model with its weights stored as floats, and without quantization of activations."""
         return self if self.is_plain else replace(self, config=replace(self.config, rounding={}), compact={})
@@ -68,7 +74,7 @@ class Model:
         """Build the network, which shares its tensors with `weights`."""
         if not self.manifest.labels:
             raise InputError(f"{self.name} has no trained head. Train it first: bertsmith finetune.")
-        network = Classifier(self.config.spec, len(self.manifest.labels)).assign(self.weights)
+        network = Classifier(self.spec, len(self.manifest.labels)).assign(self.weights)
         for name, linear in linears(network).items():
             linear.fake_quantizers = (self.config.rounding[name],) if name in self.config.rounding else ()
         return network
@@ -156,7 +162,7 @@ class Model:
         write_json(folder / "tokenizer_config.json", settings | {"model_max_length": self.manifest.max_length})
         write_json(folder / "config.json", self.config.to_json(packed=bool(self.compact)))
         version = PLAIN_VERSION if self.is_plain else PACKED_VERSION
-        if settings["truncation_side"] == "left":  # 0.1.0 would cut on the right
+        if settings["truncation_side"] == "left" or self.manifest.windows:  # 0.1.0 would cut on the right
             version = FORMAT_VERSION
         write_manifest(folder, replace(self.manifest, format_version=version))
 
@@ -227,5 +233,5 @@ def open_model(location: Location, *, with_weights: bool = True) -> Model:
     manifest = manifest.of_encoder()
     if "head.weight" not in weights or (config.spec.has_pooler and "pooler.weight" not in weights):
         manifest = replace(manifest, labels=[])
-    limit_length(tokenizer, manifest.max_length, pair=False)
+    limit_length(tokenizer, manifest.truncation, pair=False)
     return Model(name, config, weights, tokenizer, tokenizer_config, manifest, compact, heads)

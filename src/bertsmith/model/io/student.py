@@ -8,6 +8,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from bertsmith.choices import Location
+from bertsmith.data.tokens import MAX_TOKENS
 from bertsmith.errors import InputError
 from bertsmith.inference.files import atomic
 from bertsmith.inference.hub import STUDENT_FILE, locate
@@ -17,18 +18,17 @@ from bertsmith.model.network import Network
 from bertsmith.model.student import Cascade, Student
 
 TABLE, SCALES = "encoder.embeddings.words.weight", "encoder.scales"
-STUDENT_LENGTH = 100_000  # tokens; a student has no positions, and this only bounds the memory that one row can take
 
 
 def save_student(folder: Path, encoder: Manifest, student: Student, threshold: float | None) -> None:
-    """Add a quantized student to the encoder's folder. Rows are still cut where they were when it was measured."""
+    """Add a quantized student to the encoder's folder. Rows are cut only where they were when it was measured."""
     weights, scales = student.state_dict(), student.encoder.scales
     assert scales is not None
     weights |= {SCALES: scales, TABLE: (weights[TABLE] / scales[0]).round().to(torch.int8)}
     with atomic(folder / STUDENT_FILE) as file:
         save_file(weights, file)
     stored, limit = StoredStudent(student.spec, threshold, encoder.length_limit), encoder.length_limit
-    limit = max(limit, STUDENT_LENGTH) if threshold is None else limit
+    limit = max(limit, MAX_TOKENS) if threshold is None else limit  # a student has no positions
     write_manifest(folder, replace(encoder, format_version=FORMAT_VERSION, student=stored, length_limit=limit))
 
 

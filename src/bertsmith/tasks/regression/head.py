@@ -50,5 +50,19 @@ class RegressionHead(TaskHead):
     def write_doubt(graph: "Graph", outputs: str) -> str:
         return graph.node("Gather", outputs, 1, axis=1)
 
+    @staticmethod
+    def pool_windows(logits: Tensor, present: Tensor) -> Tensor:
+        """Average the windows' mean, highest and lowest value: a deciding window may pull either way, in any unit."""
+        mean = (logits * present).sum(1) / present.sum(1)
+        return mean + (logits.amax(1) - mean + (logits.amin(1) - mean)) / 3
+
+    @staticmethod
+    def write_pool_windows(graph: "Graph", logits: str, present: str) -> str:
+        node = graph.node
+        total, count = (node("ReduceSum", each, [1], keepdims=0) for each in (node("Mul", logits, present), present))
+        mean = node("Div", total, count)
+        extremes = (node("Sub", node(each, logits, [1], keepdims=0), mean) for each in ("ReduceMax", "ReduceMin"))
+        return node("Add", mean, node("Div", node("Add", *extremes), np.float32(3)))
+
 
 HEAD = RegressionHead

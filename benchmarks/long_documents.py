@@ -1,0 +1,50 @@
+"""The default `build` on long documents whose label one sentence decides, beside its own TF-IDF baseline.
+
+A document is Wikipedia text with one customer's question from Banking77 at a random place. The label is its intent.
+"""
+
+import csv
+import random
+from pathlib import Path
+
+from benchmarks.common import bertsmith, data, read, table
+
+INTENTS = ("card_arrival", "exchange_rate", "request_refund", "change_pin")
+WORDS = 1250  # about 1,500 tokens
+DOCUMENTS = {"train": 600, "test": 300}
+FILLER = {"train": "wikitext-2-raw/wiki.test.raw", "test": "wikitext-2-raw/wiki.valid.raw"}
+
+
+def write_documents(folder: Path, part: str, count: int) -> Path:
+    """Write a part of the set. The two parts share no question and no filler."""
+    rng, words = random.Random(0), data(FILLER[part]).read_text("utf-8").split()
+    questions = [row for row in read(f"banking77/{part}.csv") if row["category"].lower() in INTENTS]
+    rng.shuffle(questions)
+    rows = [("text", "label")]
+    for number in range(count):
+        question, start = questions[number % len(questions)], rng.randrange(len(words) - WORDS)
+        text = words[start : start + WORDS]
+        gaps = [0, *(at for at, word in enumerate(text, start=1) if word == ".")]
+        text.insert(rng.choice(gaps), question["text"].strip())
+        rows.append((" ".join(text), question["category"]))
+    with (path := folder / f"{part}.csv").open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows(rows)
+    return path
+
+
+def run(scratch: Path) -> str:
+    training, test = (write_documents(scratch, part, count) for part, count in DOCUMENTS.items())
+    built = bertsmith("build", training, "--test", test, "--out", scratch / "model")
+    result, whole_run = built.result, f"{built.seconds:.0f} s, {built.peak_bytes / 1e9:.1f} GB"
+
+    def cells(side: str) -> list[str]:
+        return [f"{result[side]['test_metrics']['accuracy']:.1%}", f"{result[side]['texts_per_second']:,.0f}"]
+
+    return table(
+        ["", "Test accuracy", "Documents a second", "Whole run"],
+        [
+            ["TF-IDF", *cells("baseline"), ""],
+            ["Fine-tuned, fp32", *cells("before"), ""],
+            [f"Default `build`: {result['method']}", *cells("after"), whole_run],
+        ],
+    )
