@@ -129,7 +129,7 @@ def _skip_titles(rows: Sequence[list[str]], *, wide: bool) -> int:
 
 
 def _recurring(first: Sequence[str], below: Sequence[Row]) -> set[str]:
-    """Return those cells of the first row that occur again in their column, folded. A repeated header does not count."""
+    """Return the first row's cells, folded, that recur in their column other than in a repeated header."""
     folded = list(map(fold, first))
     rows = (row for _, cells in below if (row := list(map(fold, cells))) != folded)
     return {name for row in rows for name, cell in zip(folded, row, strict=True) if name and name == cell}
