@@ -29,7 +29,7 @@ FILES = {
     "empty.csv": b"",
     "latin.csv": "text,label\ncafé,a\n".encode("cp1252"),
     "zipped.csv": b"PK\x03\x04",
-    "headless.csv": b"The cat is here and it plays.,1\nThe ox is not here at all.,2\n",
+    "headless.csv": b"The cat is here and it plays.,cat\nThe ox is not here at all.,ox\n",
     "ragged.csv": b"text,label\ncat,a\nox,b,c\n",
     "gap.txt": b"cat\n\nox\n",
     "list.yaml": b"- 1",

@@ -1,11 +1,16 @@
 import json
 import os
+import random
+import re
 from pathlib import Path
 
 import pytest
 
 import bertsmith
 from bertsmith.cli import main
+from bertsmith.data import coverage
+from bertsmith.data.tokens import with_word_cache
+from bertsmith.inference.files import read_tokenizer
 from tests import tiny
 
 ROWS = [("cat", "a"), ("dog dog", "a"), ("", "a"), ("fig " * 9, "b"), ("cat", "b"), ("fig fig", "b"), ("dog dog", "a")]
@@ -71,6 +76,37 @@ def test_the_command(files, encoder, capsys):
     assert "longest 11" in capsys.readouterr().out
 
 
+def test_a_share_of_several_labels_is_one_of_rows(encoder, capsys):
+    assert main(["check", str(Path(__file__).parents[1] / "data/cases/onehot.csv"), "--model", str(encoder)]) == 0
+    assert re.search(r"shipping +15 +53\.6%", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("width", [1, 2])
+def test_counting_by_words_gives_the_tokenizers_lengths(encoder, monkeypatch, width):
+    monkeypatch.setattr(coverage, "CHUNK_CHARACTERS", 40)
+    monkeypatch.setattr(coverage, "MAX_COUNTED_WORDS", 5)
+    tokenizer, chance = read_tokenizer(encoder), random.Random(0)
+    tokenizer.no_truncation()
+    parts = ["cat", "dog", " ", "  ", "\n", "é", "語", ",", "[SEP]", "zq", ""]
+    texts = [tuple("".join(chance.choices(parts, k=chance.randrange(30))) for _ in range(width)) for _ in range(200)]
+    expected = [len(tokenizer.encode(*text)) for text in texts]
+    assert coverage.count_tokens(with_word_cache(tokenizer), texts).tolist() == expected
+
+
+def test_a_model_joins_the_fields_that_it_was_trained_on(tmp_path, encoder):
+    rows = [("cat", "", "a"), ("", "dog fig", "b"), ("owl", "pear", "a"), ("plum", "fig", "b")] * 2
+    path = tiny.write_table(tmp_path / "a.csv", rows, ("Subject", "Body", "label"))
+    out = tmp_path / "out"
+    bertsmith.finetune(path, out=out, model=encoder, eval=path, steps=2)
+    stored = json.loads((out / "bertsmith.json").read_text())
+    assert (stored["columns"]["text"], stored["format_version"]) == (["Subject+Body"], 3)
+    texts = ["cat", "dog fig", "owl\n\npear", "plum\n\nfig"] * 2
+    expected = [pytest.approx(each.score) for each in bertsmith.load(out).predict(texts)]
+    for data in (path, [{"text": text} for text in texts]):
+        assert [each.score for each in bertsmith.predict(out, data)] == expected
+    assert bertsmith.evaluate(out, path).examples == 8
+
+
 @pytest.mark.skipif("BERTSMITH_DATA" not in os.environ, reason="needs the public data")
 @pytest.mark.parametrize(
     ("file", "options", "examples", "task"),
@@ -82,7 +118,9 @@ def test_the_command(files, encoder, capsys):
         ("glue/STS-B/test.tsv", {"layout": "stsb"}, 1379, None),
         ("ag_news_csv/test.csv", {"layout": "ag-news"}, 7600, "classification"),
         ("trec/train_5500.label", {}, 5452, "classification"),
-        ("goemotions/dev.tsv", {"no_header": True}, 5426, "multilabel"),
+        ("goemotions/dev.tsv", {}, 5426, "multilabel"),
+        ("glue/CoLA/dev.tsv", {"label": 2}, 1043, "classification"),
+        ("smsa/valid_preprocess.tsv.gz", {}, 1260, "classification"),
         ("conll2003/eng.testb", {}, 3453, "tagging"),
         ("wnut17/emerging.test.annotated", {}, 1287, "tagging"),
         ("msra_ner/msra_test_bio", {}, 3442, "tagging"),

@@ -69,7 +69,7 @@ def test_optional_labels_are_not_guessed_against_known_columns(choose):
 @pytest.mark.parametrize(
     ("header", "kinds", "options", "message"),
     [
-        ("subject,details,label", "ppc", {}, r"several columns could hold the text \('subject', 'details'\).*--text"),
+        ("claim,evidence,label", "ppc", {}, r"several columns could hold the text \('claim', 'evidence'\).*--text"),
         ("text,category,intent", "pcc", {}, r"could hold the label \('category', 'intent'\).*--label"),
         ("text,text,label", "ppc", {}, "several columns could hold the text"),
         ("text,text,label", "ppc", {"text": "text"}, "2 columns named 'text'"),

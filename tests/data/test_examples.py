@@ -95,7 +95,7 @@ def test_an_empty_first_row_is_answered(write):
 
 
 def test_streaming_is_lazy(write):
-    texts = stream_texts(write("a.csv", "text,label\n" + "a,x\n" * 1000 + "ragged\n"), DataOptions())
+    texts = stream_texts(write("a.csv", "text,label\n" + "a,x\n" * 1000 + "a,ragged,row\n"), DataOptions())
     assert next(texts) == ("a",)
     with pytest.raises(InputError, match="line 1002"):
         list(texts)

@@ -58,7 +58,7 @@ def read_json(tmp_path):
         (["[bug]", "[idea]"], "classification", ["[bug]", "[idea]"]),
         (["[0 1 0]", "[ True False True]"], "multilabel", [("1",), ("0", "2")]),
         (["1,3,25", "4,27", "8"], "multilabel", [("1", "25", "3"), ("27", "4"), ("8",)]),
-        (["a,b", "a", "b"] * 20 + ["a;b"], "multilabel", [("a", "b"), ("a",), ("b",)] * 20 + [("a;b",)]),
+        (["a,b", "a", "b"] * 20 + ["a;b"], "multilabel", [("a", "b"), ("a",), ("b",)] * 20 + [("a", "b")]),
         (["[0, 1, 0]", "[1, 1, 0]"], "multilabel", [("1",), ("0", "1")]),
     ],
 )
@@ -82,7 +82,7 @@ def test_options_and_known_classes_settle_it(read):
         (["1.5", "NA"], "line 3.*'NA', which is not a number"),
         (["1.5", "nan"], "not a number"),
         (["1.5", "1e999"], "beyond"),
-        (["1,234.5"], "not a number"),
+        (["1,234.5"], "thousands separator"),
         (["1.5", "2,5"], "line 3.*decimals or thousands"),
         (["1,100", "2,137"], "line 2.*decimals or thousands"),
         (["950", "1,200"], "line 3.*decimals or thousands"),

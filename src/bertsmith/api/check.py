@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from bertsmith.api.verb import verb
-from bertsmith.data.coverage import sample_words
+from bertsmith.data.coverage import count_tokens, sample_words
 from bertsmith.data.cuts import check_single
 from bertsmith.data.examples import Examples
 from bertsmith.data.schema.labels import distinct
-from bertsmith.data.tokens import UNCUT, locate_rows, report_cut, with_word_cache
+from bertsmith.data.tokens import MAX_TOKENS, UNCUT, locate_rows, report_cut, with_word_cache
 from bertsmith.errors import InputError
 from bertsmith.finetuning.datasets import DataFiles, with_windows
 from bertsmith.finetuning.start_model import check_readable, choose_model
@@ -99,7 +99,9 @@ def _measure_lengths(files: DataFiles, options: CheckOptions) -> dict[str, Any]:
 
     def measure(examples: Examples) -> np.ndarray:
         with locate_rows(examples.place):
-            lengths = task.unlabelled(tokenizer, examples.texts).tokens.lengths
+            by_words = tokenizer.splits_at_spaces and not (task.per_token or task.split_text)
+            if not by_words or (lengths := count_tokens(tokenizer, examples.texts)).max() > MAX_TOKENS:
+                lengths = task.unlabelled(tokenizer, examples.texts).tokens.lengths
         if cuts:
             report_cut(examples.source, int(np.sum(lengths > limit)), len(lengths), limit)
         return lengths

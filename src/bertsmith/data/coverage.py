@@ -1,14 +1,22 @@
-"""Measure how well a tokenizer covers a text: its share of unknown tokens, and its fertility."""
+"""Measure how well a tokenizer covers a text: its share of unknown tokens, its fertility, and the rows' lengths."""
 
 import random
 import re
 import string
+from collections import Counter
 from collections.abc import Sequence
+from itertools import chain, pairwise, repeat
 
+import numpy as np
 from tokenizers import Tokenizer
+
+from bertsmith.data.tokens import locate_unknown_words
+from bertsmith.data.word_cache import ID_BYTES, CachingTokenizer
 
 SAMPLE_ROWS = 1000
 SAMPLE_CHARACTERS = 400  # of each text
+CHUNK_CHARACTERS = 100_000
+MAX_COUNTED_WORDS = 200_000
 # Links, handles and codes fall into many pieces in any language.
 PLAIN_WORD = re.compile(rf"[^\d{re.escape(string.punctuation)}]+")
 
@@ -24,15 +32,41 @@ def unknown_share(tokenizer: Tokenizer, words: Sequence[str]) -> float:
     unknown = tokenizer.token_to_id(getattr(tokenizer.model, "unk_token", None) or "<unk>")  # Unigram names none
     if unknown is None:
         return 0.0
-    lost = total = 0
-    for encoding in tokenizer.encode_batch(words, add_special_tokens=False):
+    lost, total, counts = 0, 0, Counter(words)
+    for encoding, count in zip(
+        tokenizer.encode_batch(list(counts), add_special_tokens=False), counts.values(), strict=True
+    ):
         for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
-            total += end - start
-            lost += (end - start) * (token == unknown)
+            total += count * (end - start)
+            lost += count * (end - start) * (token == unknown)
     return lost / max(total, 1)
 
 
 def fertility(tokenizer: Tokenizer, words: Sequence[str]) -> float:
     """Return the mean number of tokens in a word."""
-    plain = [bare for word in words if PLAIN_WORD.fullmatch(bare := word.rstrip(string.punctuation))]
-    return sum(map(len, tokenizer.encode_batch(plain, add_special_tokens=False))) / max(len(plain), 1)
+    plain = Counter(bare for word in words if PLAIN_WORD.fullmatch(bare := word.rstrip(string.punctuation)))
+    encodings = tokenizer.encode_batch_fast(list(plain), add_special_tokens=False)
+    return sum(len(each) * count for each, count in zip(encodings, plain.values(), strict=True)) / max(plain.total(), 1)
+
+
+def count_tokens(tokenizer: CachingTokenizer, texts: Sequence[tuple[str, ...]]) -> np.ndarray:
+    """Return each row's length in tokens as the sum over its words, for a tokenizer that `splits_at_spaces`."""
+    width = len(texts[0])
+    sides = list(chain.from_iterable(texts))
+    characters = np.fromiter(map(len, sides), np.int64, len(sides)).reshape(-1, width).sum(1).cumsum()
+    starts = np.flatnonzero(np.diff(characters // CHUNK_CHARACTERS, prepend=-1)).tolist()
+    counted: dict[str, int] = {}
+    lengths = []
+    for start, end in pairwise([*starts, len(texts)]):
+        chunk = sides[start * width : end * width]
+        words = " ".join(chunk).split(" ")
+        counts = np.fromiter(map(counted.get, words, repeat(-1)), np.int64, len(words))
+        new = np.flatnonzero(counts < 0)
+        new_words = list(map(words.__getitem__, new.tolist()))
+        with locate_unknown_words(tokenizer, texts[start:end], start):
+            counts[new] = np.fromiter(map(len, tokenizer.encode_words(new_words)), np.int64, len(new)) // ID_BYTES
+        if len(counted) < MAX_COUNTED_WORDS:
+            counted.update(zip(new_words, counts[new].tolist(), strict=True))
+        sizes = np.fromiter(map(str.count, chunk, repeat(" ")), np.int64, len(chunk)) + 1
+        lengths.append(np.add.reduceat(counts, (sizes.cumsum() - sizes)[::width]))
+    return np.concatenate(lengths) + int(tokenizer.num_special_tokens_to_add(width == 2))

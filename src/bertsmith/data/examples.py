@@ -189,8 +189,10 @@ def _read_cells(table: Table, text: TextColumns, label: int | None, *, tagging: 
     numbers = array("q")
     columns: list[list[str]] = [[] for _ in range(len(text) + (label is not None))]
     while chunk := list(islice(table.rows, CHUNK_ROWS)):
-        chunk = [row for row in chunk if row[1][text[0][0]].strip() or count_filled(row[1])]
         rows = list(map(itemgetter(1), chunk))
+        if not all(map(str.strip, map(itemgetter(text[0][0]), rows))):
+            chunk = [row for row in chunk if count_filled(row[1])]
+            rows = list(map(itemgetter(1), chunk))
         numbers.extend(map(itemgetter(0), chunk))
         for column, fields in zip(columns, text, strict=False):
             column += read_text(fields)

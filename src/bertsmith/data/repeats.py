@@ -29,7 +29,11 @@ def text_hashes(texts: Sequence[Text]) -> np.ndarray:
     """Hash each text to 64 bits, without regard to letter case, accents and spacing."""
 
     def digest(text: Text) -> bytes:
-        plain = IGNORED.sub("", unicodedata.normalize("NFKD", "".join(text)).casefold())
+        joined = "".join(text)
+        if joined.isascii():  # the same bytes, several times as fast
+            plain = "".join(joined.lower().split())
+        else:
+            plain = IGNORED.sub("", unicodedata.normalize("NFKD", joined).casefold())
         return hashlib.blake2b(plain.encode(errors="replace"), digest_size=8).digest()
 
     return np.frombuffer(b"".join(map(digest, texts)), "<u8")
@@ -85,8 +89,12 @@ class Repeats:
 
 def report_repeats(data: Examples, others: Mapping[str, Examples]) -> Repeats:
     """Count and warn of duplicates and conflicting labels in `data`, and of its overlap with the other files."""
+    # Only rows whose hash recurs are compared: a dict of a million texts is slow to build.
+    _, groups, sizes = np.unique(np.fromiter(map(hash, data.texts), np.int64), return_inverse=True, return_counts=True)
     first: dict[Text, int] = {}
-    duplicates = [row for row, text in enumerate(data.texts) if first.setdefault(text, row) != row]
+    duplicates = [
+        row for row in np.flatnonzero(sizes[groups] > 1).tolist() if first.setdefault(data.texts[row], row) != row
+    ]
     if duplicates:
         where = data.source_lines.of(*duplicates)
         log.warning(

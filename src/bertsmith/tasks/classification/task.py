@@ -36,10 +36,14 @@ class Classification(OneOfMany):
     def classes_in(cls, label: str) -> Iterable[str]:
         return (label,)
 
+    @classmethod
+    def classes(cls, examples: Examples) -> list[str]:
+        return list(examples.labels or ())
+
     def targets(self, examples: Examples) -> tuple[np.ndarray, Sequence[str]]:
         labels = self.classes(examples)
         ids = label_ids(labels, self.labels, examples.source)
-        return np.array([ids[label] for label in labels]), all_names(self.labels, ids)
+        return np.fromiter(map(ids.__getitem__, labels), np.int64, len(labels)), all_names(self.labels, ids)
 
     def positive_class(self, data: Dataset) -> str | None:
         """Of two classes, name the one called 1, true or yes, or else the rarer."""
