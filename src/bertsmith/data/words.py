@@ -80,6 +80,7 @@ def split_ideographs(word: str) -> list[tuple[int, int]]:
 def learn_forms(sentences: Iterable[Sequence[str]]) -> tuple[str, ...]:
     """Return the forms that these sentences keep whole. A form that is too rare in them is treated as usual."""
     text, _ = _simplify("\n".join(f" {' '.join(words)} " for words in sentences))
+    text = re.sub(r"(?<=://)\S+", "", text)  # a URL that is kept whole says nothing of other hyphens and slashes
 
     def is_whole(name: str) -> bool:
         whole, split = (len(re.findall(pattern, text)) for pattern in FORMS[name])

@@ -62,6 +62,9 @@ class DataFiles:
         if not schema.task:
             classes = list(set(task_class(data.task).classes(data)))
             schema = Schema(data.columns, data.task if data.labels else None, classes)
+            if data.labels and (options.eval or options.test):  # their texts are split into words as DATA's were
+                learned = task_class(data.task).learn_settings(data)
+                schema = replace(schema, segmentation=learned["segmentation"], by_character=learned["by_character"])
         elif data.labels is not None:
             schema = replace(schema, columns=data.columns)
 

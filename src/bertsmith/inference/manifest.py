@@ -74,7 +74,8 @@ class Manifest:
     @property
     def schema(self) -> Schema:
         """The schema with which to read data files for this model."""
-        return Schema(self.columns, self.task, self.labels, self.layout, self.separator)
+        words = self.segmentation or Segmentation.assumed(by_character=self.by_character)
+        return Schema(self.columns, self.task, self.labels, self.layout, self.separator, words, self.by_character)
 
     @property
     def takes_pairs(self) -> bool:

@@ -24,7 +24,7 @@ HEADER_NAMES |= {"tag", "tags", "label", "labels", "ner", "ner_tag", "ner_tags",
 
 
 def looks_like_conll(lines: Sequence[str], label: str | None) -> bool:
-    """Tell whether a file's first lines have a token each, and entity tags in the last or the `label` column."""
+    """Tell whether a file's first lines have a token each, and entity tags in some column, or in `label`."""
     blocks = list(_blocks(_csv_to_tabs(list(enumerate(lines, 1)), enumerate(lines, 1))))
     if not blocks or (dialect := _Dialect(blocks)).width < 2:
         return False
@@ -98,6 +98,22 @@ def _is_tag(cell: str) -> bool:
     return bool(TAG.fullmatch(cell))
 
 
+def _find_tag_column(rows: Sequence[list[str]]) -> int:
+    """Return the last column that holds the tags of entities, or else -1.
+
+    Some corpora put the tag first, as MIT's do, and some put an annotator or nested entities after it.
+    """
+    columns = list(zip(*rows, strict=True))
+    tagged = [at for at, column in enumerate(columns) if 2 * sum(map(_is_tag, column)) > len(rows)]
+    types = {at: Counter(tag[2:] for tag in columns[at] if len(tag) > 2 and _is_tag(tag)) for at in tagged}
+    last = len(columns) - 1
+    best = max((at for at in tagged if types[at] or at in (0, last)), default=last)
+    # GermEval's last column has only the few entities that lie inside those of the column before it.
+    if best in types and (outer := types.get(best - 1)) and types[best] and types[best].keys() <= outer.keys():
+        best -= 4 * types[best].total() < outer.total()
+    return -1 if best == last else best
+
+
 class _Dialect:
     """A file's separator, quoting, columns and header, inferred from its first blocks of lines."""
 
@@ -113,10 +129,10 @@ class _Dialect:
         self.width = widths.most_common(1)[0][0]
         self.quotes = all(QUOTED.fullmatch(cell) for cells in split for cell in cells if '"' in cell)
         sample = [cells for text in texts if len(cells := self._cells(text)) == self.width]
+        self.tags = _find_tag_column(sample)
+        self.tokens = int(self.tags == 0)
         self.last_cells = {cells[-1] for cells in sample}
-        # Some corpora, such as MIT's, put the tag first.
-        first, last = (sum(_is_tag(cells[side]) for cells in sample) for side in (0, -1))
-        self.tags, self.tokens = (0, 1) if first > len(sample) / 2 > last else (-1, 0)
+        last = sum(_is_tag(cells[-1]) for cells in sample)
         self.prefixed = 2 * last > len(sample) and any(len(cell) > 1 and _is_tag(cell) for cell in self.last_cells)
         self.start, self.header, self.titles = self._find_preamble(lines)
         self.tokens = self.tokens or int(self._is_indexed(blocks))

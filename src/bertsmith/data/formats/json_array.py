@@ -8,12 +8,14 @@ or alter a lone surrogate in any column, and name no line in their errors. ijson
 import json
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import chain
 from typing import Any, TextIO
 
-from bertsmith.data.formats.files import numbered_lines, read_text
+from bertsmith.data.formats.files import read_text
 from bertsmith.data.formats.header import fold, quote_names
-from bertsmith.data.formats.json_records import DECODER, Record, read_json_lines, tabulate
+from bertsmith.data.formats.json_records import DECODER, Record, as_object, read_json_lines_file, tabulate
 from bertsmith.data.formats.limits import MAX_CHARACTERS, check_width
 from bertsmith.data.formats.table import Request, Table
 from bertsmith.errors import InputError
@@ -27,52 +29,122 @@ REMEDY = 'Write an array of objects, like [{"text": "Hello"}], or one object a l
 
 
 def read_json(file: TextIO, request: Request) -> Table:
-    """Read an array of objects, an object that wraps one such array, or JSON Lines."""
-    cursor = _Cursor(file, request.source)
-    if cursor.peek() != "{":
-        return _read_array(cursor, request, whole=True)
-    # Only its end shows whether an object is the first of many, or wraps them.
-    members = {key: _skip(cursor) for key in cursor.keys()}  # noqa: SIM118 (it is no dict)
+    """Read an array of objects, an object that wraps one such array, a frame that pandas wrote, or JSON Lines."""
+    source = request.source
+    if not file.seekable():
+        return tabulate(_read_array(_Cursor(file, source), whole=True), request, "record")
+    cursor = _Cursor(file, source)
+    members: dict[str, str] = {}
+    if is_object := cursor.peek() == "{":  # only its end shows whether it is the first of many, or wraps them
+        members = {key: _skip(cursor) for key in cursor.each_key()}
     texts = [key for key, kind in members.items() if kind == "scalar" and fold(key) in request.text_names]
     lists = [key for key, kind in members.items() if kind == "records"]
-    more = cursor.peek()
-    file.seek(0)
-    if more or (texts and not lists) or set(members.values()) == {"scalar"}:
-        return read_json_lines(numbered_lines(file, request.source), request)
-    if len(lists) != 1 or texts:
-        raise InputError(
-            f"{request.source} is one JSON object, with the keys {quote_names(members) or 'none'}. {REMEDY}"
-        )
-    log.info(f"{request.source}: reading the list under {lists[0]!r}.")
-    cursor = _Cursor(file, request.source)
-    keys = cursor.keys()
-    while next(keys) != lists[0]:
-        _skip(cursor)
-    return _read_array(cursor, request, whole=False)
+    kinds = set(members.values())
+    if is_object and (cursor.peek() or (texts and not lists) or kinds == {"scalar"}):
+        file.seek(0)
+        return read_json_lines_file(file, request)
+    read: Callable[[_Cursor], Iterator[Record]]
+    if not is_object:
+        read = partial(_read_array, whole=True)
+    elif members.get("data") == "object" and "id" in members:  # one task of Label Studio's
+        read = _read_object
+    elif kinds == {"object"} or {"columns", "data"} <= members.keys() <= {"columns", "index", "data"}:
+        read = _read_frame
+    elif len(lists) == 1 and not texts:
+        log.info(f"{source}: reading the list under {lists[0]!r}.")
+        read = partial(_read_member, name=lists[0])
+    else:
+        raise _one_object_error(source, members)
 
-
-def _read_array(cursor: "_Cursor", request: Request, *, whole: bool) -> Table:
     def records() -> Iterator[Record]:
-        number = 0
-        for number, record in enumerate(cursor.items(), 1):
-            if not isinstance(record, dict):
-                raise InputError(f"{request.source}, record {number}: not a JSON object. {REMEDY}")
-            yield number, record
-        if whole and cursor.peek():
-            raise cursor.syntax_error("more follows the array")
-        if not number:
-            raise InputError(f"{request.source} is an empty array. {REMEDY}")
+        file.seek(0)
+        return read(_Cursor(file, source))
 
+    return tabulate(records(), request, "record", records)
+
+
+def _read_array(cursor: "_Cursor", *, whole: bool) -> Iterator[Record]:
     if not cursor.peek():
-        raise InputError(f"{request.source} is empty. {REMEDY}")
-    return tabulate(records(), request, "record")
+        raise InputError(f"{cursor.source} is empty. {REMEDY}")
+    yield from _number(cursor.items(), cursor.source)
+    if whole and cursor.peek():
+        raise cursor.syntax_error("more follows the array")
+
+
+def _read_member(cursor: "_Cursor", name: str) -> Iterator[Record]:
+    keys = cursor.each_key()
+    while next(keys) != name:
+        _skip(cursor)
+    return _read_array(cursor, whole=False)
+
+
+def _read_object(cursor: "_Cursor") -> Iterator[Record]:
+    return _number([cursor.value()], cursor.source)
+
+
+def _read_frame(cursor: "_Cursor") -> Iterator[Record]:
+    """Read what pandas writes with orient columns (its default), index or split, or Rasa's JSON. It is held whole."""
+    content = {key: _load(cursor) for key in cursor.each_key()}
+    rows: Iterable[Any]
+    match content:
+        case {"rasa_nlu_data": {"common_examples": list(examples)}}:
+            rows = examples
+        case {"columns": list(names), "data": list(data)} if all(
+            isinstance(row, list) and len(row) == len(names) for row in data
+        ):
+            rows = (dict(zip(map(str, names), row, strict=True)) for row in data)
+        case _ if not all(isinstance(each, dict) and each for each in content.values()):
+            raise _one_object_error(cursor.source, content)
+        case _ if _are_rows(list(content), list(next(iter(content.values())))):
+            rows = content.values()
+        case _:
+            index = dict.fromkeys(chain.from_iterable(content.values()))
+            check_width(len(content), cursor.source)
+            if 2 * sum(map(len, content.values())) < len(index) * len(content):  # a frame has every cell
+                raise _one_object_error(cursor.source, content)
+            rows = ({name: column.get(key) for name, column in content.items()} for key in index)
+    return _number(rows, cursor.source)
+
+
+def _are_rows(outer: list[str], inner: list[str]) -> bool:
+    """Tell whether the outer keys of a frame are its index: numbers where the inner ones are names, or else more."""
+    outer_numbers, inner_numbers = (all(map(str.isdecimal, keys)) for keys in (outer, inner))
+    return outer_numbers if outer_numbers != inner_numbers else len(outer) > len(inner)
+
+
+def _number(values: Iterable[Any], source: str) -> Iterator[Record]:
+    """Number the records. A null, which some annotation tools write for a text that was skipped, is an empty one."""
+    number = 0
+    for number, value in enumerate(values, 1):
+        if (record := {} if value is None else as_object(value)) is None:
+            raise InputError(f"{source}, record {number}: not a JSON object. {REMEDY}")
+        yield number, record
+    if not number:
+        raise InputError(f"{source} is an empty array. {REMEDY}")
+
+
+def _one_object_error(source: str, keys: Iterable[str]) -> InputError:
+    return InputError(f"{source} is one JSON object, with the keys {quote_names(keys) or 'none'}. {REMEDY}")
 
 
 def _skip(cursor: "_Cursor") -> str:
     """Skip a value, and return its kind: records, list, object or scalar."""
     if cursor.peek() == "[":
-        return "records" if {type(item) for item in cursor.items()} == {dict} else "list"
-    return "object" if isinstance(cursor.value(), dict) else "scalar"
+        are_records = {as_object(item) is not None for item in cursor.items() if item is not None}
+        return "records" if are_records == {True} else "list"
+    if cursor.peek() != "{":
+        cursor.value()
+        return "scalar"
+    for _ in cursor.each_key():
+        cursor.value()
+    return "object"
+
+
+def _load(cursor: "_Cursor") -> Any:
+    """Decode a value member by member, so that only each member is limited in size."""
+    if cursor.peek() == "{":
+        return {key: cursor.value() for key in cursor.each_key()}
+    return list(cursor.items()) if cursor.peek() == "[" else cursor.value()
 
 
 class _Cursor:
@@ -115,10 +187,9 @@ class _Cursor:
     def items(self) -> Iterator[Any]:
         return (self.value() for _ in self._members("[", "]"))
 
-    def keys(self) -> Iterator[str]:
+    def each_key(self) -> Iterator[str]:
         """Yield an object's keys. The caller must consume each key's value before it asks for the next key."""
-        for count, _ in enumerate(self._members("{", "}"), 1):
-            check_width(count, self.source)
+        for _ in self._members("{", "}"):
             if self.peek() != '"':
                 raise self.syntax_error("expected a key in double quotes")
             key = self.value()

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bertsmith.choices import LayoutName
+from bertsmith.data.annotations.exports import Expected, read_export
 from bertsmith.data.formats.header import NoHeaderError, fold
-from bertsmith.data.formats.table import ListCell, Table
+from bertsmith.data.formats.table import NESTED, ListCell, Table
 from bertsmith.data.schema.columns import Columns, find_column, make_request, word_columns
 from bertsmith.data.schema.layouts import expand_layout, open_with_layout
 from bertsmith.data.schema.reshaping import (
@@ -17,6 +18,8 @@ from bertsmith.data.schema.reshaping import (
     has_a_word_a_row,
     join_multi_hot_columns,
 )
+from bertsmith.data.schema.nested import add_nested_columns
+from bertsmith.data.segmentation import Segmentation
 from bertsmith.errors import InputError
 from bertsmith.flags import as_list
 from bertsmith.options import DataOptions
@@ -34,6 +37,8 @@ class Schema:
     classes: Sequence[str] = ()  # without a task, only a hint that labels like these are single classes
     layout: LayoutName | None = None
     separator: str | None = None
+    segmentation: Segmentation | None = None  # this and the next say how to split a text with spans into words
+    by_character: bool = False
 
 
 @contextmanager
@@ -73,6 +78,13 @@ def _open(
     options = replace(options, label=labels[0] if labels else None, separator=options.separator or schema.separator)
     request = make_request(path, options, schema.columns, task, labelled=labelled)
     with open_with_layout(request) as table:
+        known = schema.columns or Columns((), None)
+        table = add_nested_columns(table, request, [*as_list(options.text), *labels, *known.text, known.label or ""])
+        expected = Expected(label_kind(task), known.label, schema.segmentation, schema.by_character)
+        if labelled and len(labels) < 2 and not options.layout and (export := read_export(table, request, expected)):
+            table, reading = export
+            options = replace(options, text=reading.text, label=reading.label)
+            task = task or (task_for(reading.kind) if reading.kind else None)
         in_lists = any(isinstance(cell, ListCell) for _, cells in table.sample[:1] for cell in cells)
         if label_kind(task) in (None, LabelKind.TAGS) and has_a_word_a_row(table.names) and not in_lists:
             table = group_by_sentence(table, request)
@@ -82,4 +94,16 @@ def _open(
         if len(labels) > 1 and labelled:
             table = join_multi_hot_columns(table, [find_column(table, label, "--label") for label in labels])
             options = replace(options, label=MULTI_HOT_LABELS)
-        yield table, options, replace(schema, task=task, columns=word_columns(table, schema.columns, task))
+        yield table, options, replace(schema, task=task, columns=_known_columns(table, schema.columns, task))
+
+
+def _known_columns(table: Table, known: Columns | None, task: TaskName | None) -> Columns | None:
+    """Return the columns to look for first: those of words and tags if the table has such, or else `known`."""
+    if {"form", "upos"} <= set(table.names) and not (known and set(known.text) <= set(table.names)):
+        return Columns(("form",), "upos")
+    columns = word_columns(table, known, task)
+    if columns and label_kind(task) is LabelKind.TAGS and columns.text[0] in table.names:
+        words = table.names.index(columns.text[0])
+        if "text" in table.names and any(cells[words] is NESTED for _, cells in table.sample):  # Prodigy's tokens
+            return replace(columns, text=("text",))
+    return columns

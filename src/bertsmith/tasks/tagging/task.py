@@ -1,10 +1,14 @@
-"""Entities in a sentence. A target is the index of a word's tag."""
+"""Entities in a sentence. A target is the index of a word's tag.
+
+Parts of speech are entities of one word each. Their model has only B tags, so no reader of it can join two words.
+"""
 
 import re
 import sys
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from itertools import accumulate, chain, pairwise
 from typing import Any
 
@@ -13,7 +17,7 @@ from tokenizers import Tokenizer
 
 from bertsmith.data.examples import Examples, Text, Words
 from bertsmith.data.schema.labels import are_integers, class_names, fits, label_ids, matches
-from bertsmith.data.schema.tags import Span, parse_tag, spans, spans_to_tags
+from bertsmith.data.schema.tags import Span, are_parts_of_speech, are_word_tags, has_prefixes, parse_tag, spans, spans_to_tags, word_spans
 from bertsmith.data.segmentation import Segmentation
 from bertsmith.data.windows import tokenize_words
 from bertsmith.data.words import USUAL_FORMS, are_characters, find_words, split_words
@@ -37,24 +41,43 @@ class Tagging(OneOfMany):
         return (kind for kind, _, _ in spans(label))
 
     @classmethod
+    def classes(cls, examples: Examples) -> list[str]:
+        if are_word_tags(examples.labels or ()):
+            return list(chain.from_iterable(examples.labels or ()))
+        return super().classes(examples)
+
+    @classmethod
     def new_labels(cls, examples: Examples) -> list[str]:
         _refuse_numbers(examples)
         if not (kinds := cls.classes(examples)):
             raise InputError(f"{where(examples)} has no entities. Add some, or check --label.")
-        return ["O", *(f"{prefix}-{kind}" for kind in class_names(kinds, where(examples), least=1) for prefix in "BI")]
+        names = class_names(kinds, where(examples), least=1)
+        if are_word_tags(examples.labels or ()):
+            return [f"B-{name}" for name in names]
+        return ["O", *(f"{prefix}-{name}" for name in names for prefix in "BI")]
 
     @classmethod
     def learn_settings(cls, examples: Examples) -> dict[str, Any]:
         return {"by_character": are_characters(examples.texts), "segmentation": Segmentation.learn(examples.texts)}
 
+    @cached_property
+    def _tags(self) -> Sequence[str]:
+        """The model's labels, with a B before those of a part-of-speech tagger that was trained elsewhere."""
+        return [f"B-{label}" for label in self.labels] if are_parts_of_speech(self.labels) else self.labels
+
+    @property
+    def _tags_single_words(self) -> bool:
+        return all(parse_tag(tag)[0] == "B" for tag in self._tags)
+
     @property
     def _types(self) -> list[str]:
-        return sorted({kind for prefix, kind in map(parse_tag, self.labels) if prefix != "O"})
+        return sorted({kind for prefix, kind in map(parse_tag, self._tags) if prefix != "O"})
 
     def fits(self, examples: Examples) -> bool:
-        """Tell whether the head has a B and an I tag for each of its types, and those types fit the examples."""
+        """Tell whether the head has the tags that these examples need for each of its types, and those types fit."""
         tags = set(map(parse_tag, self.labels))
         complete = parse_tag("O") in tags and all((prefix, kind) in tags for kind in self._types for prefix in "BI")
+        complete = self._tags_single_words if are_word_tags(examples.labels or ()) else complete
         return complete and not _has_numbered_tags(examples) and fits(self.classes(examples), self._types)
 
     def matches(self, examples: Examples) -> bool:
@@ -100,18 +123,21 @@ class Tagging(OneOfMany):
     def targets(self, examples: Examples) -> tuple[np.ndarray, Sequence[str]]:
         """Write the file's entities, whatever its tagging scheme, as tags of the model's."""
         _refuse_numbers(examples)
-        entities, types = list(map(spans, examples.labels or [])), self._types
+        sentences, types = examples.labels or [], self._types
+        by_word = self._tags_single_words and not has_prefixes(chain.from_iterable(sentences))
+        entities = list(map(word_spans if by_word else spans, sentences))
         ids = label_ids([kind for gold in entities for kind, _, _ in gold], types, examples.source)
         kinds = {kind: types[index] if index < len(types) else kind for kind, index in ids.items()}
 
-        names, indices = list(self.labels), {parse_tag(tag): index for index, tag in enumerate(self.labels)}
+        names, indices = list(self._tags), {parse_tag(tag): index for index, tag in enumerate(self._tags)}
         has_ends = all((prefix, kind) in indices for kind in types for prefix in "ES")
         targets = []
         for gold, words in zip(entities, examples.texts, strict=True):
             at = list(accumulate((len(self._parts(word)) for word in words), initial=0))
-            for tag in spans_to_tags(
-                [(kinds[kind], at[start], at[end]) for kind, start, end in gold], at[-1], ends=has_ends
-            ):
+            parts = [(kinds[kind], at[start], at[end]) for kind, start, end in gold]
+            if by_word:  # each character of a Chinese word is answered, and scored, by itself
+                parts = [(kind, part, part + 1) for kind, start, end in parts for part in range(start, end)]
+            for tag in spans_to_tags(parts, at[-1], ends=has_ends):
                 targets.append(indices.setdefault(parse_tag(tag), len(names)))
                 if targets[-1] == len(names):
                     names.append(tag)
@@ -119,11 +145,11 @@ class Tagging(OneOfMany):
 
     def decode(self, logits: np.ndarray, data: Dataset, texts: Sequence[Text]) -> list[EntitiesPrediction]:
         tag_ids = self.decide(logits)
-        bounds = find_entities(tag_ids, self.labels, data.example_ends)
+        bounds = find_entities(tag_ids, self._tags, data.example_ends)
         scores = iter(mean_scores(top_probability(logits), *bounds).tolist())
         has_punctuation = "a," in self._forms
         predictions = []
-        for text, predicted in zip(texts, _group_entities(*bounds, tag_ids, self.labels, data), strict=True):
+        for text, predicted in zip(texts, _group_entities(*bounds, tag_ids, self._tags, data), strict=True):
             whole, offsets = self._locate_words(text) if predicted else ("", ())
             entities = []
             for kind, first, after in predicted:
@@ -168,7 +194,7 @@ class Tagging(OneOfMany):
 
     def _gold_and_predicted(self, decisions: np.ndarray, data: Dataset) -> tuple[list[list[Span]], list[list[Span]]]:
         """Return each sentence's gold entities, and its predicted ones."""
-        return _entities(data.truth, data.names, data), _entities(decisions, self.labels, data)
+        return _entities(data.truth, data.names, data), _entities(decisions, self._tags, data)
 
     def tallies(self, decisions: np.ndarray, data: Dataset) -> np.ndarray:
         both = zip(*self._gold_and_predicted(decisions, data), strict=True)
