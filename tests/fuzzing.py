@@ -29,6 +29,7 @@ from bertsmith.errors import InputError
 from bertsmith.options import DataOptions
 from bertsmith.pretraining.vocab.vectors import read_vectors
 from bertsmith.pretraining.vocab.word_list import read_word_list
+from tests import exports
 
 MOST_BYTES, MOST_SECONDS = 2 << 30, 10  # of processor time for one file, so that a busy machine changes nothing
 DOCS = Path(__file__).parent.parent / "docs"
@@ -37,6 +38,7 @@ PIECES = [
     *(b"\n\n", b"\xef\xbb\xbf", b"\xff", b"\\ud800", b"\\u0000", "²".encode(), "\u2028".encode(), "٣".encode()),
     *(b"null", b"true", b"nan", b".inf", b"-1", b"0", b"1e999", b"9" * 20, b"9" * 5000, b"[]", b"{}", b"[" * 3000),
     *(b"B-", b"O", b"-DOCSTART-", b"sep=;\n", b"text", b"label", b"&a ", b"*a", b"!!binary ", b"2001-13-45"),
+    *(b"start", b"labels", b"reject", b"__label__", b"1-2", b'""', b"[[]]", b"[{}]", "😀".encode()),
 ]
 OPTIONS = [
     *[{}] * 6,
@@ -46,6 +48,7 @@ OPTIONS = [
     {"text": (1, 2)},
     {"label": (2, 3)},
     {"encoding": "cp1252"},
+    {"text": "data.text"},
 ]
 
 
@@ -84,6 +87,11 @@ def samples():
         "conll.txt": b"1\tAda\tS-PER\n2\tran\tO\n\n1\tNew\tB-LOC\n2\tYork\tE-LOC\n",
         "a.parquet": _written(lambda file: pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), file)),
         "a.xlsx": _written(book.save),
+        "at.txt": b"it is late again .@shipping\nmy card @home was charged .@billing\nI want a refund .@billing\n",
+        "quotes.csv": b"shipping;'it is late; please help'\nlogin;I can't sign in\nshipping;'it''s crushed'\n",
+        "spill.csv": b"v1,v2,,\nham,see you soon,,\nSPAM,Win now, call us,\nspam,free entry\n#N/A,who is this,,\n",
+        "tickets.csv": b"subject,body,billing,login\nRefund,,1,0\n,I cannot sign in,0,1\nHelp,both went wrong,1,1\n",
+        **{f"{name}-{kind}{Path(name).suffix}": content.encode() for kind, name, content in exports.samples()},
     }
     matrix = np.ones((2, 3), np.float32)
     vectors = {

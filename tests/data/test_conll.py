@@ -74,6 +74,7 @@ def test_dialects_round_trip(
         "#\tweb\t[2009]\n1\tAnna\tB-PER\n2\tsings\tO\n\n#\tsource\t[2010]\n1-2\tin Rome\t_\n1\tin\tO\n2\tRome\tB-LOC",
         "token,tag\n" + CLEAN.replace("\t", ",").replace("\n\n", "\n,\n"),
         CLEAN.replace("\t", ";"),
+        "# sent_id = 0\n1\tAnna\tB-PER\t-\tuser7\n2\tsings\tO\t-\t-\n\n1\tin\tO\t-\t-\n2\tRome\tB-LOC\t-\tuser7",
         "B-PER\tAnna\nO\tsings\n\nO\tin\nB-LOC\tRome",
         "id\ttoken\ttag\n0\tAnna\tB-PER\n1\tsings\tO\n\n0\tin\tO\n1\tRome\tB-LOC",
     ],
@@ -105,6 +106,11 @@ def test_names_and_numbers():
     assert table.names == ["tokens", "2", "3", "tags"]
     assert table.sample == [(3, ["EU", "NNP", "I-NP", "I-ORG"]), (6, ["ran", "VBD", "I-VP", "O"])]
     assert table_of("word ner pos\nEU B-ORG NNP", label="NER").names == ["tokens", "ner", "tags"]
+
+
+def test_a_last_column_of_nested_entities_is_not_the_tags():
+    content = "1\tUni\tB-ORG\tO\n2\tBonn\tI-ORG\tB-LOC\n\n" + "1\tRom\tB-LOC\tO\n\n" * 5
+    assert sentences_of(table_of(content))[0] == (("Uni", "Bonn"), ("B-ORG", "I-ORG"))
 
 
 def test_tokens_alone():
@@ -141,7 +147,8 @@ def test_a_file_without_blank_lines_is_one_sentence():
         ("Anna PER\nsings O\n\nin O\nit O", None, True),
         ("Anna\tB-PER\tx\nsings\tO\ty", "2", True),
         ("word\tner\tpos\nAnna\tB-PER\tx\nsings\tO\ty", "ner", True),
-        ("Anna\tB-PER\tx\nsings\tO\ty", None, False),
+        ("Anna\tB-PER\tx\nsings\tO\ty", None, True),
+        ("1\tO\tmy order\n2\tB\tthe bill\n3\tO\tthat order", None, False),
         ("text\tlabel\ngood film\tpos\nbad\tneg", None, False),
         ("shirt\tS\ncoat\tM\nhat\tL", None, False),
         ("my order\tO\nthe bill\tB\nthat order\tO", None, False),

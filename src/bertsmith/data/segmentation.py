@@ -1,12 +1,12 @@
 """Splits a tagger's input into sentences that look like the rows of its training file."""
 
+import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, chain
 
-import numpy as np
 from pydantic import PositiveInt
 
 from bertsmith.data.words import ABBREVIATION, USUAL_FORMS, learn_forms, split_ideographs, word_shape
@@ -44,10 +44,10 @@ class Segmentation:
         by_ideograph = any(len(split_ideographs(word)) > 1 for word in set(chain.from_iterable(rows)))
         if by_ideograph:
             rows = [[word[start:end] for word in words for start, end in split_ideographs(word)] for words in rows]
-        lengths = np.fromiter(map(len, rows), np.int64)
-        usual = np.quantile(lengths, WINDOW_QUANTILE, method="higher")
-        window = int(max(usual, min(lengths.max(), WINDOW_FLOOR), WINDOW_FLOOR // 4))
-        sample = rows[: int(lengths.cumsum().searchsorted(SAMPLE_WORDS)) + 1]
+        lengths = sorted(map(len, rows))
+        usual = lengths[math.ceil(WINDOW_QUANTILE * (len(lengths) - 1))]
+        window = max(usual, min(lengths[-1], WINDOW_FLOOR), WINDOW_FLOOR // 4)
+        sample = first_rows(rows)
         forms = learn_forms(sample)
         by_sentence = sum(len(list(_after_stops(words, forms))) for words in sample) <= len(sample)
         boundaries = _learn_boundaries(sample, forms) if by_sentence else ()
@@ -67,6 +67,16 @@ class Segmentation:
     @cached_property
     def _boundaries(self) -> frozenset[str]:
         return frozenset(self.boundaries)
+
+
+def first_rows(rows: Iterable[Sequence[str]]) -> list[Sequence[str]]:
+    """Return as many rows of words as it takes to learn how they were split."""
+    sample, words = [], 0
+    for row in rows:
+        sample.append(row)
+        if (words := words + len(row)) >= SAMPLE_WORDS:
+            break
+    return sample
 
 
 def _learn_boundaries(rows: Sequence[Sequence[str]], forms: Sequence[str]) -> tuple[str, ...]:

@@ -5,11 +5,10 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import accumulate
 
 from bertsmith.data.annotations.offsets import Annotated, CharSpan
 from bertsmith.data.schema.tags import Span, spans_to_tags
-from bertsmith.data.segmentation import SAMPLE_WORDS, Segmentation
+from bertsmith.data.segmentation import Segmentation, first_rows
 from bertsmith.data.words import USUAL_FORMS, find_words, learn_forms, split_words
 
 Offsets = list[tuple[int, int]]
@@ -92,5 +91,4 @@ def _choose_forms(rows: Sequence[Annotated]) -> tuple[str, ...]:
     most = _count_cuts(cut, usual) - max(1, MIN_CUT_SHARE * sum(len(row.spans) for row in rows))
     forms = tuple(name for name in USUAL_FORMS if most < 0 or _count_cuts(cut, splitter(name)) > most)
     # The model will learn its forms from these words, and must then split raw text as it was trained.
-    sample = rows[: bisect_left(list(accumulate(len(row.text.split()) for row in rows)), SAMPLE_WORDS) + 1]
-    return learn_forms(find_words(row.text, by_character=False, forms=forms) for row in sample)
+    return learn_forms(first_rows(find_words(row.text, by_character=False, forms=forms) for row in rows))

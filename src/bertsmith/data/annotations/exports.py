@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 
 TOOLS = (LABEL_STUDIO_TASKS, LABEL_STUDIO_ANNOTATIONS, PRODIGY, SPACY, DOCCANO)
 CLASS_NAMES = (*LABELS[0], *LABELS[1], "cats")
+SPAN_NAMES = ("label", "labels", "entities", "spans", "ents")
 MIN_SPANS_TO_REFUSE = 10
 
 
@@ -130,7 +131,8 @@ def _choose_label(
         if has_classes:
             other = "classes, add --task classification" if tagging else "spans, add --task tagging"
             log.info(f"{source} has both classes and spans. For the {other} or --label.")
-    candidates = spans if tagging else classes
+    empty = [key for name, key in names.items() if name in SPAN_NAMES and _has_no_spans(rows, key, expected)]
+    candidates = (spans or empty) if tagging else classes
     for tier in [fold(expected.label or "")], LABELS[0]:
         candidates = [key for key in candidates if fold(key) in tier] or candidates
     if len(candidates) > 1:

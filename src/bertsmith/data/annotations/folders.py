@@ -32,7 +32,7 @@ def read_folder(request: Request) -> Table:
     if not files or (tables := [file for file, _ in files if extension(file) in TABLES]):
         held = f", and {tables[0]} is no plain text" if files else ""
         raise InputError(
-            f"{root} is a folder{held}. Give a file in it, or give it a folder for each class, with a file for each text."
+            f"{root} is a folder{held}. Give a file in it, or put each text in a file, in its class's folder."
         )
     if classes and (loose := [each.name for each in entries if not each.is_dir()]):
         log.warning(f"{root}: left out the files that are in no class's folder ({quote_names(loose, 5)}).")

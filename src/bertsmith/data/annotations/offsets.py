@@ -11,6 +11,8 @@ ENDS = (("start", "end"), ("start_offset", "end_offset"), ("start_char", "end_ch
 LABEL_KEYS = ("labels", "label", "entity_group", "entity", "type", "tag")
 OFFSET = re.compile(r"(-?[0-9]{1,18})(\.0+)?")
 ASTRAL = re.compile("[\U00010000-\U0010ffff]")  # two units each in UTF-16
+ODD, SUSPECT, WRONG = 1, 2, 1000  # how much a sign counts against a span
+INSIDE_WORD = re.compile(r"[^\W\u2e80-\u9fff]{2}")  # Han and kana do not show where words end
 MAX_SHIFT = 1000  # how far from its offset a span's own text is looked for
 
 
@@ -63,15 +65,14 @@ def _parse_span(item: Any) -> list[CharSpan] | None:
 def to_code_points(rows: Sequence[Annotated]) -> tuple[list[Annotated], list[int]]:
     """Make all offsets count Python's characters. Also return the numbers of the rows that counted UTF-16 units.
 
-    No format says which it counts, and some tools have done both. So each row takes the count by which its spans
-    fit the text better, and where both fit alike, the one that more rows took.
+    No format says which it counts, and some tools have done both. So the file takes the count by which its spans
+    fit their words better, and a row takes the other only if its spans cannot be right by that one.
     """
     converted = [_from_utf16(row) for row in rows]
     gains = [0 if new == old else _misfits(old) - _misfits(new) for old, new in zip(rows, converted, strict=True)]
-    usual = sum(gain > 0 for gain in gains) > sum(gain < 0 for gain in gains)
-    chosen = [
-        new if gain > 0 or (usual and not gain) else old for old, new, gain in zip(rows, converted, gains, strict=True)
-    ]
+    in_utf16 = sum(max(-SUSPECT, min(SUSPECT, gain)) for gain in gains) > 0
+    least = -WRONG / 2 if in_utf16 else WRONG / 2
+    chosen = [new if gain > least else old for old, new, gain in zip(rows, converted, gains, strict=True)]
     changed = [old.number for old, new in zip(rows, chosen, strict=True) if old != new]
     return [row._replace(spans=[_to_quote(row.text, span) for span in row.spans]) for row in chosen], changed
 
@@ -86,14 +87,16 @@ def _from_utf16(row: Annotated) -> Annotated:
 
 
 def _misfits(row: Annotated) -> int:
-    """Count the signs that a row's offsets are wrong."""
+    """Weigh the signs that a row's offsets are wrong."""
     text, count = row.text, 0
     for start, end, _, quote in row.spans:
         if not 0 <= start < end <= len(text) or (quote and text[start:end] != quote):
-            count += 10
+            count += WRONG
         else:
-            count += sum(at > 0 and text[at - 1 : at + 1].isalnum() and at < len(text) for at in (start, end))
-            count += (not text[start].isalnum()) + (not text[end - 1].isalnum())
+            count += sum(SUSPECT for at in (start, end) if at and INSIDE_WORD.match(text, at - 1))
+            count += sum(
+                SUSPECT if edge.isspace() else ODD * (not edge.isalnum()) for edge in (text[start], text[end - 1])
+            )
     return count
 
 

@@ -11,7 +11,16 @@ from typing import Any, TextIO
 from bertsmith.data.formats.files import Line, Row, numbered_lines
 from bertsmith.data.formats.header import fold, quote_names
 from bertsmith.data.formats.limits import MAX_CHARACTERS, check_width, too_long_error
-from bertsmith.data.formats.table import NESTED, SAMPLE_ROWS, JsonLiteral, ListCell, Request, Table, TypedRow, UnusableCell
+from bertsmith.data.formats.table import (
+    NESTED,
+    SAMPLE_ROWS,
+    JsonLiteral,
+    ListCell,
+    Request,
+    Table,
+    TypedRow,
+    UnusableCell,
+)
 from bertsmith.errors import InputError
 from bertsmith.flags import as_list
 

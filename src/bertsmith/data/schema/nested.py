@@ -43,9 +43,11 @@ def cell_value(cells: list[str], column: int, *, parse: bool = True) -> Any:
         with suppress(json.JSONDecodeError, RecursionError):
             return DECODER.decode(cell)
         # pandas writes lists to CSV in Python's notation.
-        with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
-            with warnings.catch_warnings(action="ignore"):
-                return DECODER.decode(json.dumps(ast.literal_eval(cell.strip())))
+        with (
+            suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            return DECODER.decode(json.dumps(ast.literal_eval(cell.strip())))
     return cell
 
 

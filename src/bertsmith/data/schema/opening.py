@@ -12,13 +12,13 @@ from bertsmith.data.formats.header import NoHeaderError, fold
 from bertsmith.data.formats.table import NESTED, ListCell, Table
 from bertsmith.data.schema.columns import Columns, find_column, make_request, word_columns
 from bertsmith.data.schema.layouts import expand_layout, open_with_layout
+from bertsmith.data.schema.nested import add_nested_columns
 from bertsmith.data.schema.reshaping import (
     MULTI_HOT_LABELS,
     group_by_sentence,
     has_a_word_a_row,
     join_multi_hot_columns,
 )
-from bertsmith.data.schema.nested import add_nested_columns
 from bertsmith.data.segmentation import Segmentation
 from bertsmith.errors import InputError
 from bertsmith.flags import as_list
@@ -77,6 +77,7 @@ def _open(
     task = schema.task or requested
     options = replace(options, label=labels[0] if labels else None, separator=options.separator or schema.separator)
     request = make_request(path, options, schema.columns, task, labelled=labelled)
+    request = replace(request, has_layout=bool(schema.layout))
     with open_with_layout(request) as table:
         known = schema.columns or Columns((), None)
         table = add_nested_columns(table, request, [*as_list(options.text), *labels, *known.text, known.label or ""])

@@ -17,7 +17,16 @@ from tokenizers import Tokenizer
 
 from bertsmith.data.examples import Examples, Text, Words
 from bertsmith.data.schema.labels import are_integers, class_names, fits, label_ids, matches
-from bertsmith.data.schema.tags import Span, are_parts_of_speech, are_word_tags, has_prefixes, parse_tag, spans, spans_to_tags, word_spans
+from bertsmith.data.schema.tags import (
+    Span,
+    are_parts_of_speech,
+    are_word_tags,
+    has_prefixes,
+    parse_tag,
+    spans,
+    spans_to_tags,
+    word_spans,
+)
 from bertsmith.data.segmentation import Segmentation
 from bertsmith.data.windows import tokenize_words
 from bertsmith.data.words import USUAL_FORMS, are_characters, find_words, split_words
