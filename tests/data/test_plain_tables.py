@@ -52,7 +52,7 @@ def read(tmp_path):
 )
 def test_cases_with_one_class(name, options, row, text, caplog):
     examples = read_examples(CASES / name, DataOptions(**options))
-    assert Counter(examples.labels) == {"billing": 10, "login": 7, "shipping": 7}
+    assert Counter(examples.labels) == {"billing": 8, "login": 8, "shipping": 8}
     assert examples.texts[row] == (text,)
     assert ("joined to the text again (line 7)" in caplog.text) == name.startswith("spill")
 
@@ -61,7 +61,7 @@ def test_cases_with_one_class(name, options, row, text, caplog):
 def test_cases_with_several_labels(name, caplog):
     examples = read_examples(CASES / name, DataOptions())
     assert (examples.task, len(examples.texts), examples.labels.count(())) == ("multilabel", 28, 4)
-    assert Counter(chain(*examples.labels)) == {"billing": 11, "login": 11, "shipping": 15}
+    assert Counter(chain(*examples.labels)) == {"billing": 11, "login": 9, "shipping": 15}
     assert not caplog.messages
 
 

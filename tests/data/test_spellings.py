@@ -46,7 +46,11 @@ def read(tmp_path):
         (["a\u200bb", "a\u200bb", "ab", "c\u200e"], ["ab"] * 3 + ["c"], r"'a\u200bb' as 'ab'"),
         (["a\xa0b", "a b", "a b", "c"], ["a b"] * 3 + ["c"], r"'a\xa0b' as 'a b'"),
         (["a", "#N/A", "\u200b", "#REF!", "N/A"], ["a", "N/A"], "left out 3 rows"),
-        (["a|B", "b", "b", "A|a", "a"], [("a", "b"), ("b",), ("b",), ("a",), ("a",)], "'A' as 'a'; 'B' as 'b'"),
+        (
+            ["a|B", "b", "a|b", "A", "a", "B|b"],
+            [("a", "b"), ("b",), ("a", "b"), ("a",), ("a",), ("b",)],
+            "'A' as 'a'; 'B' as 'b'",
+        ),
         (["a|b", "a;c", "b, c", "a", "b", "c"], [("a", "b"), ("a", "c"), ("b", "c"), ("a",), ("b",), ("c",)], "mixes"),
     ],
 )
@@ -61,7 +65,7 @@ def test_spellings_are_merged_and_reported(read, caplog, cells, labels, warning)
         ["Yes", "Yes, partly"],
         ["Yes", "No", "Yes, partly", "No, partly"],
         ["Yes", "No", "Partly", "Yes, partly"],
-        ["Agree", "Agree, strongly", "Disagree", "Disagree, strongly"],
+        ["Solved", "Solved, partly", "Refunded", "Refunded, partly"],
         ["250.0", "250.00"],
         ["250.0", "401.9"],
         ["1.000", "2.000"],
@@ -82,6 +86,7 @@ def test_scores_that_repeat_are_no_codes(read):
 
 
 def test_a_qualified_answer_among_several_labels(read):
+    assert read(["billing", "login", "billing, urgent", "login, urgent"]).task == "multilabel"
     assert read(["Yes, partly", "Yes, partly", "Yes|late", "late", "Yes"]).labels[:3] == [("Yes, partly",)] * 2 + [
         ("Yes", "late")
     ]

@@ -30,6 +30,7 @@ from bertsmith.data.formats.standard_input import read_standard_input
 from bertsmith.data.formats.table import Request, Table
 from bertsmith.data.formats.text_tables import (
     find_labelled_reader,
+    has_header,
     looks_like_trec,
     read_delimited,
     read_plain,

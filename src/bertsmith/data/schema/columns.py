@@ -179,7 +179,9 @@ def label_column(
     indices = _find_by_name(table, free, [trained, *LABELS])
     if not indices:
         indices = [index for index in _candidates(table, free) if _could_be_classes(_sample_values(table, index))]
-        if table.headerless and not indices:  # scores need not repeat
+        if table.headerless and len(indices) > 1:  # a few rows' numbers could pass for classes
+            indices = [index for index in indices if are_classes(_sample_values(table, index))] or indices
+        elif table.headerless and not indices:  # scores need not repeat
             indices = [index for index in _candidates(table, free) if _are_decimals(_sample_values(table, index))]
         # A file that may lack labels can have other columns all the same: guess only with nothing against it.
         if indices and not required and (trained or len(indices) > 1):
@@ -213,7 +215,7 @@ def _infer_text(table: Table, known: Columns | None, free: Sequence[int], *, has
         if text := _match_names(table, free, names):
             return text
     labels = _find_by_name(table, free, [[known.label] if known and known.label else [], *LABELS])
-    free = [index for index in free if index not in labels]
+    free = [index for index in free if index not in labels or (table.headerless and _is_text(table, index))]
     width = len(known.text) if known else 1
     if width == 2 or (not known and any(fold(table.names[index]) in (*LABELS[0], "score") for index in labels)):
         for names in JUDGED_PAIRS:

@@ -26,7 +26,8 @@ UNQUOTED_LIST = re.compile(r"[\[{]([^\[\]{}]*)[\]}]|\(([\d\s]*,[\d\s,]*)\)")
 SEPARATORS = "|;,"  # in this order: a comma is the likeliest to be part of a name
 LARGEST_VALUE = 1e15
 GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(?:(?:\.\d{3})+,\d+|(?:,\d{3})+\.\d+|(?:\.\d{3}){2,})")  # as in 1.200,50
-ANSWERS = {"yes", "no", "maybe"}
+ANSWERS = {"yes", "no", "maybe", "agree", "disagree", "ja", "nein", "oui", "non", "sí", "sì", "sim", "não"}
+QUALIFIER = re.compile(r"(?:part|most|ful|strong|slight|probab|definite)ly|somewhat|(?:but|with|without|not|if) .*")
 UNLABELLED = (-1, -100)  # among ids, by the conventions of Hugging Face datasets and of PyTorch
 BOOLEANS = {"0": False, "1": True, "false": False, "true": True}
 
@@ -93,6 +94,8 @@ def _qualified(cells: set[str]) -> set[str]:
     parts = {cell: [part.strip() for part in cell.split(", ")] for cell in cells if ", " in cell}
     firsts = {each[0] for each in parts.values()}
     labels = firsts | {part.strip() for cell in cells - parts.keys() for part in re.split("[|;,]", cell)}
+    lasts = Counter(each[-1] for each in parts.values())
+    labels |= {last for last, count in lasts.items() if count > 1 and not QUALIFIER.fullmatch(last)}
     qualifies = all(len(each) == 2 and each[1] not in labels for each in parts.values())
     return set(parts) if qualifies or firsts <= ANSWERS else set()
 
