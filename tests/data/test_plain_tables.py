@@ -84,6 +84,19 @@ def test_a_text_may_hold_the_delimiter(tmp_path_factory, delimiter, middles, lab
     assert pairs(read_from(tmp_path_factory.getbasetemp(), content, "a.txt")) == rows
 
 
+@pytest.mark.parametrize(("name", "title", "pattern"), [("a.tsv", "", "{1};{0}"), ("a.txt", "Messages\n", "{1}\t{0}")])
+def test_no_header_in_an_untidy_file(read, name, title, pattern):
+    assert pairs(read(title + lines(pattern, ROWS * 2), name)) == ROWS * 2
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.txt"])
+@pytest.mark.parametrize("text", ["@airline {}", "{} @airline"])
+@pytest.mark.parametrize("pattern", ["{1},{0}", "{0};{1}"])
+def test_a_mention_is_no_label(read, name, text, pattern):
+    rows = [(text.format(each), label) for each, label in ROWS]
+    assert pairs(read(lines(pattern, rows), name)) == rows
+
+
 def test_numbers_as_labels_without_a_header(read):
     assert read(lines("{1} {0}", [(text, n % 2) for n, (text, _) in enumerate(ROWS)]), "a.txt").labels == ["0", "1"] * 4
     scores = [n / 4 for n in range(1, 13)]
@@ -151,6 +164,7 @@ def test_a_row_may_omit_its_empty_last_cells(read, caplog):
         ("text,label,,\n" + lines("{0},{1},,") + "one, two, three,ham\n", "one, two, three", "joined.*line 10"),
         ("label,text,Unnamed: 2\n" + lines("{1},{0},") + "ham,one, two\n", "one, two", "joined.*line 10"),
         (lines("{1},{0},,") + "ham,one, two,\n", "one, two", "joined.*line 9"),
+        ("text,,label\n" + lines("{0},,{1}") + "one,two,ham\n", "one", "not used.*line 10"),
         ("text,label,\n" + lines("{0},{1},") + "one,ham,ask Ann\n", "one", "not used.*line 10"),
     ],
 )
@@ -184,6 +198,11 @@ def test_merged_label_cells(tmp_path):
 )
 def test_a_column_for_each_label(read, content, labels):
     assert read(content).labels == labels
+
+
+def test_a_stray_value_among_flags_is_named(read):
+    with pytest.raises(InputError, match="line 18: 'd' holds 'n/a'"):
+        read("text,a,b,c,d\n" + lines("{0},1,0,1,0") * 2 + "last,1,0,0,n/a\n")
 
 
 def test_flags_beside_a_column_of_classes_decide_nothing(read):

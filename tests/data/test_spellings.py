@@ -42,6 +42,7 @@ def read(tmp_path):
     ("cells", "labels", "warning"),
     [
         (["SPAM", "Spam", "Spam", "ham"], ["Spam"] * 3 + ["ham"], "'SPAM' as 'Spam'"),
+        (["late.", "late", "late", "bug"], ["late"] * 3 + ["bug"], "'late.' as 'late'"),
         (["TRUE", "true", "true", "false"], ["true"] * 3 + ["false"], "'TRUE' as 'true'"),
         (["a\u200bb", "a\u200bb", "ab", "c\u200e"], ["ab"] * 3 + ["c"], r"'a\u200bb' as 'ab'"),
         (["a\xa0b", "a b", "a b", "c"], ["a b"] * 3 + ["c"], r"'a\xa0b' as 'a b'"),
@@ -126,6 +127,7 @@ def test_tags_keep_their_case(tmp_path):
         (["1.200", "12.500", "3"], ";", "line 2.*'1.200', whose point may mark decimals or thousands"),
         (["950", "1.200", "12.500"], ",", "line 3.*decimals or thousands"),
         (["950", "1.200,50", "12,5"], ";", "line 3.*thousands separator"),
+        (["950,25", "1 200,50"], ";", "line 3.*thousands separator"),
         (["1.5", "1,5", "2.5"] * 3, ";", "line 3.*other rows write with a point"),
     ],
 )

@@ -311,7 +311,9 @@ def _read_labels(column: LabelCells, kind: LabelKind | None, *, trained: bool) -
 
 def _kind_by_notation(column: LabelCells) -> LabelKind | None:
     """Return the kind of label where the way in which numbers are written shows it: codes, or grouped thousands."""
-    if fold(column.column) not in SCORE_NAMES and not column.separator and are_codes(column.counts):
+    if column.separator or any(isinstance(cell, ListCell) for cell in column.counts):
+        return None
+    if fold(column.column) not in SCORE_NAMES and are_codes(column.counts):
         log.info(f"{column.where}: the numbers are taken as codes of classes. For amounts, add --task regression.")
         return LabelKind.CLASS
     numbers = all(GROUPED.fullmatch(cell) or NUMBER.fullmatch(cell) for cell in column.counts)

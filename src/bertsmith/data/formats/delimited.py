@@ -29,7 +29,7 @@ def parse(lines: Iterable[str], delimiter: str, quote: str = '"', *, strict: boo
         # An apostrophe within a cell is often escaped or left single. NUL, which no line holds, stands in for it.
         edge = re.escape(delimiter)
         apostrophe = re.compile(rf"\\'(?!$)|(?<=[^{edge}'])(?<!{edge} )'(?=[^{edge}'\n])")
-        lines = (apostrophe.sub("\0", line) for line in lines)
+        lines = (apostrophe.sub("\0", re.sub("' +$", "'", line)) for line in lines)
     return csv.reader(lines, delimiter=delimiter, quotechar=quote, strict=strict, skipinitialspace=True)
 
 
@@ -38,7 +38,7 @@ def find_quote(lines: Sequence[str], delimiter: str) -> str:
     edge = re.escape(delimiter)
     quoted_cell = re.compile(rf"(?:^|{edge}) ?'((?:\\'|''|[^']|'(?!{edge}|$))*+)'(?={edge}|$)")
     lines = [line for line in lines if line.strip()]
-    quoted = [quoted_cell.findall(line) for line in lines]
+    quoted = [quoted_cell.findall(line.rstrip()) for line in lines]
     needed = any(delimiter in cell or "''" in cell for cells in quoted for cell in cells)
     if not (needed or (len(lines) > 1 and all(quoted[1:]))):
         return '"'

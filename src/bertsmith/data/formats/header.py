@@ -81,8 +81,9 @@ def split_header(rows: Iterator[Row], request: Request, unit: str = "line") -> T
     if _has_known_name(header[1], sample, request):
         return Table(source, [name.strip() for name in header[1]], sample, rows, unit=unit)
     if not _looks_like_data(header[1], sample):
-        names = quote_names(header[1])
-        log.warning(f"{source}: took {unit} {header[0]} as the header ({names}). If it is data, add --no-header.")
+        if not _names_numbers(header[1], sample):
+            names = quote_names(header[1])
+            log.warning(f"{source}: took {unit} {header[0]} as the header ({names}). If it is data, add --no-header.")
         return Table(source, [name.strip() for name in header[1]], sample, rows, unit=unit)
     below = [] if source == STDIN or _is_like(header[1], sample) else list(islice(rows, ROWS_TO_RECUR))
     is_data = request.trained_headerless or _is_like(header[1], below or sample)
@@ -146,6 +147,12 @@ def _looks_like_data(first: Sequence[str], sample: Sequence[Row]) -> bool:
     return bool(_recurring(first, sample)) or any(
         NUMBER.fullmatch(cell) or cell.count(" ") > 2 or cell.endswith((*".?!。",)) for cell in map(fold, first)
     )
+
+
+def _names_numbers(first: Sequence[str], sample: Sequence[Row]) -> bool:
+    """Tell whether a row has a word above a column of numbers, as only a header does."""
+    columns = zip(first, *(cells for _, cells in sample), strict=True)
+    return any(name.strip() and len(values) > 1 and all(map(NUMBER.fullmatch, values)) for name, *values in columns)
 
 
 def _is_like(first: Sequence[str], below: Sequence[Row]) -> bool:

@@ -45,8 +45,13 @@ def read_delimited(lines: Iterator[Line], request: Request, delimiters: str) -> 
         if no_header
         else find_named_header(texts, stated[1] if stated else _with_other_delimiters(delimiters), expected)
     )
-    if not (header or stated) and (side := _label_side(texts, "@")) is not None:
-        return _read_split_once(lines, request, "@", side)
+    # A label at the edge of each line proves its delimiter too, whatever the extension says.
+    for other in () if header or stated else "@" + DELIMITERS * all(delimiters[0] not in text for text in texts):
+        if other not in delimiters and (side := _label_side(texts, other)) is not None:
+            if other == "@":
+                return _read_split_once(lines, request, other, side)
+            delimiters = other
+            break
     start, delimiter = header or find_by_shape(texts, delimiters, titles=not no_header)
     rows = read_rows(islice(lines, start, None), delimiter, source, find_quote(texts[start:], delimiter))
     table = replace(split_header(rows, request), delimiter=delimiter)
@@ -90,23 +95,20 @@ def _split_once(line: str, delimiter: str, side: int) -> list[str]:
 
 
 def _label_side(lines: Sequence[str], delimiter: str) -> int | None:
-    """Return the side, 0 or 1, on which the delimiter parts a label from the prose of nearly every line."""
+    """Return the side, 0 or 1, on which the delimiter separates a label from the prose of nearly every line."""
     lines = [line for line in lines if line.strip()]
+    # Prose has spaces too, also after each comma, and may have a mention or end in an e-mail address.
+    in_prose = {" ": " ", ",": ", ", "@": r"(?<![^\s,;|\"'])@\w|@[\w-]+\.\w"}.get(delimiter)
     for side in (0, 1):
         rows = [cells for line in lines if len(cells := _split_once(line, delimiter, side)) == 2]
         labels, texts = ([cells[at].strip() for cells in rows] for at in (side, 1 - side))
-        if len(rows) < 0.9 * len(lines) or not is_prose(texts):
+        if len(rows) < 0.9 * len(lines) or not is_prose(texts) or 2 * count_filled(labels) <= len(rows):
             continue
-        # Prose has spaces too, also after each comma, and may end in an e-mail address.
-        if delimiter == " ":
-            plain = not side and all(map(str.isdecimal, labels)) and are_classes(labels)
-        elif delimiter == "," and 2 * sum(cells[1].startswith(" ") for cells in rows) > len(rows):
-            plain = all(map(str.isdecimal, labels)) and are_classes(labels)
-        else:
-            plain = _are_labels(labels) and not (
-                delimiter == "@" and 2 * sum("." in each for each in labels) > len(labels)
-            )
-        if plain:
+        starts = ((delimiter.join(cells), len(cells[0])) for cells in rows)
+        if not in_prose or 2 * sum(bool(re.compile(in_prose).match(*start)) for start in starts) <= len(rows):
+            if _are_labels(labels):
+                return side
+        elif all(map(str.isdecimal, labels)) and are_classes(labels) and not (side and delimiter == " "):
             return side
     return None
 
@@ -134,7 +136,10 @@ def _read_split_once(lines: Iterator[Line], request: Request, delimiter: str, si
             return number, cells
         return number, [cells[0], ""] if side else ["", cells[0]]
 
-    rows = (row(number, line) for number, line in lines if line.strip())
+    head, lines = request.start(lines)
+    if start := next(index for index, (_, line) in enumerate(head) if delimiter in line):
+        log.warning(f"{request.source}: left out the lines above line {head[start][0]}, which have no label.")
+    rows = (row(number, line) for number, line in islice(lines, start, None) if line.strip())
     return replace(split_header(rows, request), delimiter=delimiter)
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -40,7 +41,7 @@ DOCUMENT = re.compile(r"(?:ticket|issue|bug|case|incident|e?mail|message|post|ar
 TEXTS = (
     ("text",),
     ("sentence", "utterance", "message", "review", "comment", "content", "body", "tweet", "query", "question"),
-    ("note_text",),
+    ("note_text", "comment_text"),
 )
 LABELS = (
     ("label", "labels", "gold_label"),
@@ -153,7 +154,7 @@ def multi_hot_columns(table: Table, known: Columns | None, text: Sequence[int]) 
     others = [index for index in free if index not in flags and are_classes(_sample_values(table, index))]
     if by_name or len(flags) < 2 or len(flags) <= 2 * len(others):
         return []
-    if any(not BOOLEANS[class_name(cell).lower()] for index in flags for cell in _sample_values(table, index)):
+    if any(class_name(cell).lower() in ("0", "false") for index in flags for cell in _sample_values(table, index)):
         return flags
     # Where only the ones are written, a rare label's column starts out empty.
     empty = [index for index in range(flags[0], len(table.names)) if not _sample_values(table, index)]
@@ -321,9 +322,13 @@ def _find_by_contents(table: Table, free: Sequence[int], width: int) -> list[int
 
 
 def _flag_columns(table: Table, among: Iterable[int]) -> list[int]:
-    """Return the columns that hold only 0, 1, true and false."""
-    columns = ((index, set(_sample_values(table, index))) for index in among)
-    return [index for index, cells in columns if cells and all(class_name(cell).lower() in BOOLEANS for cell in cells)]
+    """Return the columns of 0, 1, true and false. A stray value is reported when it is read, and loses no label."""
+
+    def are_flags(cells: Sequence[str]) -> bool:
+        flags = sum(count for cell, count in Counter(cells).items() if class_name(cell).lower() in BOOLEANS)
+        return flags > 0.9 * len(cells)
+
+    return [index for index in among if are_flags(_sample_values(table, index))]
 
 
 def find_column(table: Table, column: str, option: str) -> int:

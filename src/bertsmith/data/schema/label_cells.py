@@ -25,7 +25,11 @@ QUOTED_LIST = re.compile(rf"[\[({{]\s*+(?:(?:{QUOTED})[\s,]*+)*+[\])}}]")
 UNQUOTED_LIST = re.compile(r"[\[{]([^\[\]{}]*)[\]}]|\(([\d\s]*,[\d\s,]*)\)")
 SEPARATORS = "|;,"  # in this order: a comma is the likeliest to be part of a name
 LARGEST_VALUE = 1e15
-GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(?:(?:\.\d{3})+,\d+|(?:,\d{3})+\.\d+|(?:\.\d{3}){2,})")  # as in 1.200,50
+THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+# Numbers with a thousands separator that no list has: 1.200,50, 1,200.50, 1.200.000 and 1 200.
+GROUPED = re.compile(
+    r"[-+]?[1-9]\d{0,2}(?:(?:\.\d{3})+,\d+|(?:,\d{3})+\.\d+|(?:\.\d{3}){2,}|(?:[\s']\d{3})+(?:[.,]\d+)?)"
+)
 ANSWERS = {"yes", "no", "maybe", "agree", "disagree", "ja", "nein", "oui", "non", "sí", "sì", "sim", "não"}
 QUALIFIER = re.compile(r"(?:part|most|ful|strong|slight|probab|definite)ly|somewhat|(?:but|with|without|not|if) .*")
 UNLABELLED = (-1, -100)  # among ids, by the conventions of Hugging Face datasets and of PyTorch
@@ -122,30 +126,31 @@ def _parse_classes(column: LabelCells, known: set[str]) -> list[str]:
 
 def _parse_numbers(column: LabelCells, _: set[str]) -> list[float]:
     cells = {cell: normalize_minus(trim(cell)) for cell in column.counts}
-    marked = {mark: [cell for cell in cells.values() if mark in cell] for mark in ".,"}
-    thousands = {mark: all(re.fullmatch(r"[-+]?[1-9]\d{0,2}[.,]\d{3}", cell) for cell in marked[mark]) for mark in ".,"}
-    # Where a comma marks decimals, as in most files with semicolons, a point marks thousands.
-    hundreds = any(re.fullmatch(r"\d{3}", cell) for cell in cells.values())
-    doubtful = {",": thousands[","] or bool(marked["."]), ".": thousands["."] and (column.delimiter == ";" or hundreds)}
-    values = {}
-    for given, cell in cells.items():
-        problem, remedy = None, "Write it as in 1234.5."
+    numbers = list(filter(NUMBER.fullmatch, cells.values()))
+    commas, points = ([cell for cell in numbers if mark in cell] for mark in ",.")
+    doubtful = set(commas if points or all(map(THOUSANDS.fullmatch, commas)) else ())
+    # A point marks thousands where a comma marks decimals, as in most files with semicolons; or after 950, in 1.200.
+    if all(map(THOUSANDS.fullmatch, points)) and (
+        column.delimiter == ";" or any(len(n) == 3 and n.isdecimal() for n in numbers)
+    ):
+        doubtful.update(points)
+
+    def parse(given: str) -> float:
+        cell, remedy = cells[given], "Write it as in 1234.5."
         if GROUPED.fullmatch(cell):
             problem = "which has a thousands separator"
         elif not NUMBER.fullmatch(cell):
             problem, remedy = "which is not a number", "Write it as in 1234.5, or empty the cell."
-        elif mark := next(
-            (name for mark, name in ((",", "comma"), (".", "point")) if mark in cell and doubtful[mark]), None
-        ):
-            problem, remedy = (
-                f"whose {mark} may mark decimals or thousands",
-                "Write it as in 1200, or as in 1.2 or 1.2340.",
-            )
+        elif cell in doubtful:
+            problem = f"whose {'comma' if ',' in cell else 'point'} may mark decimals or thousands"
+            remedy = "Write thousands as in 1200, and decimals as in 1.2 or 1.2340."
         elif abs(value := float(cell.replace(",", "."))) > LARGEST_VALUE:
             problem, remedy = f"which is beyond {LARGEST_VALUE:g}", "Use a larger unit."
-        if problem:
-            raise column.error(column.cells.index(given), problem, remedy)
-        values[given] = value
+        else:
+            return value
+        raise column.error(column.cells.index(given), problem, remedy)
+
+    values = {cell: parse(cell) for cell in cells}
     return list(map(values.__getitem__, column.cells))
 
 

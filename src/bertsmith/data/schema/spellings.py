@@ -23,8 +23,8 @@ FORMULA_ERRORS = frozenset({"#N/A", "#NV", "#N/D", "#REF!", "#VALUE!", "#NAME?",
 
 
 def label_key(label: str) -> str:
-    """Return what all spellings of a label share."""
-    return fold(UNSEEN.sub("", label))
+    """Return what all spellings of a label share, whatever their case, invisible characters and final period."""
+    return re.sub(r"(?<=[^\W\d]{2})\.$", "", fold(UNSEEN.sub("", label)))
 
 
 def is_blank(cell: str) -> bool:
@@ -79,7 +79,7 @@ def unify_spellings(counts: Mapping[str, int], known: Collection[str], where: st
     if merged:
         more = f"; and {len(merged) - 10:,} more" * (len(merged) > 10)
         log.warning(
-            f"{where}: labels that differ only in case, spacing or invisible characters are one class. Read "
+            f"{where}: labels that differ only in case, spacing, a period or invisible characters are one class. Read "
             f"{'; '.join(sorted(merged)[:10])}{more}. To keep them apart, list all classes in --classes FILE."
         )
     return {label: classes.get(label_key(name), name) for label, name in names.items()}

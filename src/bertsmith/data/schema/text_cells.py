@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 
 from bertsmith.data.formats.delimited import count_filled
 from bertsmith.data.formats.files import Row
@@ -56,12 +57,20 @@ def is_codes(cell: str) -> bool:
 def rejoin_spilled(table: Table, text: TextColumns, label: int | None = None) -> Table:
     """Mend the rows whose text, cut at an unquoted delimiter, has spilled into the unnamed columns at the end.
 
-    Any other cell in those columns is left out, with a warning.
+    Any other cell in such a column is left out, with a warning.
     """
     column, named = max(map(max, text)), len(table.names)
     while named > max(column, label or 0) + 1 and UNNAMED.fullmatch(fold(table.names[named - 1])):
         named -= 1
-    if named == len(table.names):
+    # An unnamed column that is always filled is an index.
+    inner = [
+        index
+        for index in range(named)
+        if UNNAMED.fullmatch(fold(table.names[index]))
+        and index not in (label, *chain(*text))
+        and not all(cells[index].strip() for _, cells in table.sample if count_filled(cells))
+    ]
+    if named == len(table.names) and not inner:
         return table
     whole = [cells for _, cells in table.sample if not count_filled(cells[named:])]
     last_values = {cells[named - 1].strip() for cells in whole}
@@ -80,8 +89,8 @@ def rejoin_spilled(table: Table, text: TextColumns, label: int | None = None) ->
         counts = [0, 0]  # of the rows left as they are, and of those mended
         numbers: list[list[int]] = [[], []]
         for number, cells in table.rows:
-            if filled := [index for index in range(named, len(cells)) if cells[index].strip()]:
-                mended = mend(cells, filled[-1] + 1)
+            if filled := [index for index in chain(inner, range(named, len(cells))) if cells[index].strip()]:
+                mended = filled[0] >= named and mend(cells, filled[-1] + 1)
                 counts[mended] += 1
                 numbers[mended].extend([number] * (counts[mended] <= LINES_SHOWN))
             yield number, cells
