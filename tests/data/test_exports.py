@@ -119,6 +119,8 @@ def test_an_export_with_nothing_annotated_says_so(read):
 
 def test_prodigys_rejections_of_a_single_label_are_the_other_class(read):
     rows = [question(n, answer, answer, label="SPAM") for n, answer in enumerate(["accept", "reject", "ignore"])]
+    typed = [*rows[:2], question(2, "a", "Accept ", label="SPAM"), question(3, "b", "maybe", label="SPAM")]
+    assert read("a.jsonl", jsonl(typed))[1:] == [("reject", "not SPAM"), ("a", "SPAM")]
     assert read("a.jsonl", jsonl(rows)) == [("accept", "SPAM"), ("reject", "not SPAM")]
     assert [label for _, label in read("a.jsonl", jsonl(rows), label="answer")] == ["accept", "reject", "ignore"]
 
@@ -138,8 +140,9 @@ def test_spacys_cats(read):
 
 
 def test_doccanos_unannotated_rows_and_a_class_with_a_hash(read):
-    content = "id,text,label,Comments\n1,one,C#,\n2,two,,\n3,three,Java,\n"
+    content = "ID,Text,Label,Comments\n1,one,C#,\n2,two,,\n3,three,Java,\n"
     assert read("a.csv", content) == [("one", "C#"), ("three", "Java")]
+    assert read("a.csv", content + "4,four,Go#Java,", text=2, label=3)[-1] == ("four", ("Go", "Java"))
 
 
 def test_rasa(read):

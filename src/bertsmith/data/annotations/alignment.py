@@ -68,6 +68,10 @@ def _count_cuts(rows: Sequence[Annotated], split: Splitter) -> int:
     return sum(cuts for row in rows if row.spans for _, _, cuts in _cover(row.spans, split(row.text)))
 
 
+def _many_cuts(rows: Sequence[Annotated]) -> float:
+    return max(1, MIN_CUT_SHARE * sum(len(row.spans) for row in rows))
+
+
 def _split_at_spaces(text: str) -> Offsets:
     return [match.span() for match in re.finditer(r"\S+", text)]
 
@@ -77,7 +81,7 @@ def _are_tokenized(rows: Sequence[Annotated]) -> bool:
     alone, attached = (
         sum(len(re.findall(rf"{before}[,.](?!\S)", row.text)) for row in rows) for before in (" ", r"\w\w")
     )
-    return alone > 4 * attached and not _count_cuts(rows, _split_at_spaces)
+    return alone > 4 * attached and _count_cuts(rows, _split_at_spaces) < _many_cuts(rows)
 
 
 def _choose_forms(rows: Sequence[Annotated]) -> tuple[str, ...]:
@@ -88,7 +92,7 @@ def _choose_forms(rows: Sequence[Annotated]) -> tuple[str, ...]:
 
     usual = splitter()
     cut = [row for row in rows if _count_cuts([row], usual)]
-    most = _count_cuts(cut, usual) - max(1, MIN_CUT_SHARE * sum(len(row.spans) for row in rows))
+    most = _count_cuts(cut, usual) - _many_cuts(rows)
     forms = tuple(name for name in USUAL_FORMS if most < 0 or _count_cuts(cut, splitter(name)) > most)
     # The model will learn its forms from these words, and must then split raw text as it was trained.
     return learn_forms(first_rows(find_words(row.text, by_character=False, forms=forms) for row in rows))

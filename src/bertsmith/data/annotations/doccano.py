@@ -6,12 +6,12 @@ from bertsmith.data.annotations.tool import Export, Fields, Tool, objects
 from bertsmith.data.formats.json_records import Record
 
 LABELS = ("label", "labels", "cats", "annotations", "entities")  # by version and kind of project
-OWN_KEYS = {"Comments", "annotation_approver"}
+OWN_KEYS = {"comments", "annotation_approver"}
 
 
 def _recognizes(sample: Sequence[Fields]) -> bool:
     keys = sample[0].keys()
-    if "id" not in keys or keys.isdisjoint(LABELS):
+    if "id" not in keys or keys.isdisjoint(("text", "data")) or keys.isdisjoint(LABELS):
         return False
     if any("user" in each for row in sample for each in objects(row.get("annotations"))):
         return True
@@ -27,7 +27,7 @@ def _read(rows: Iterable[Record]) -> Export:
 
 
 def _fields(row: Fields) -> Fields:
-    fields = {key: value for key, value in row.items() if key not in OWN_KEYS}
+    fields = dict(row)
     if isinstance(joined := row.get("label"), str) and "#" in joined and all(joined.split("#")):  # C# is one class
         fields["label"] = joined.split("#")
     if (votes := objects(row.get("annotations"))) and "start_offset" not in votes[0]:

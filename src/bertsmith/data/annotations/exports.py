@@ -83,16 +83,25 @@ def read_export(table: Table, request: Request, expected: Expected) -> tuple[Tab
 
 
 def _column_name(table: Table, column: str, option: str) -> str:
-    """Replace a position by a name, since the columns will move."""
-    return table.names[find_column(table, column, option)] or column if column.isdecimal() else column
+    """Return a column's folded name, also for a position, since the columns will move."""
+    return _folded_names(table)[find_column(table, column, option)] if column.isdecimal() else fold(column)
+
+
+def _folded_names(table: Table) -> list[str]:
+    """Fold the columns' names. A name that an earlier column has, or none, gives way to the position."""
+    first = {fold(name): at for at, name in reversed(list(enumerate(table.names)))}
+    return [
+        name if name and first[name] == at else f"column {at + 1}" for at, name in enumerate(map(fold, table.names))
+    ]
 
 
 def _records(table: Table, rows: Iterable[Row], request: Request) -> Iterable[Record]:
-    texts = [fold(name) in request.text_names - {"data"} for name in table.names]  # a text may look like JSON
+    names = _folded_names(table)
+    texts = [name in request.text_names and name != "data" for name in names]  # a text may look like JSON
     for number, cells in rows:
         if count_filled(cells) and cells != table.names:
             values = (cell_value(cells, column, parse=not is_text) for column, is_text in enumerate(texts))
-            yield number, dict(zip(table.names, values, strict=True))
+            yield number, dict(zip(names, values, strict=True))
 
 
 def _keys(rows: Iterable[Fields]) -> list[str]:
@@ -104,7 +113,7 @@ def _span_columns(rows: Sequence[Fields]) -> list[str]:
     spans: dict[str, None] = {}
     for row in rows:
         nested = (key for key, value in row.items() if key not in spans and not isinstance(value, str))
-        spans |= dict.fromkeys(key for key in nested if fold(key) not in WORDS and parse_spans(row[key]))
+        spans |= dict.fromkeys(key for key in nested if key not in WORDS and parse_spans(row[key]))
     return list(spans)
 
 
@@ -117,24 +126,24 @@ def _choose_label(
     source: str, rows: Sequence[Fields], labels: list[str], spans: list[str], given: str | None, expected: Expected
 ) -> str | None:
     """Choose among the columns of annotations. Return None to leave the choice to the usual names."""
-    names = {fold(key): key for key in _keys(rows)}
     if given is not None:
-        return names.get(fold(given), given)
-    if names.keys() & WORDS and any(_is_word_list(row.get(names.get(name, ""))) for name in TAGS for row in rows[:1]):
+        return given
+    keys = _keys(rows)
+    if set(keys) & set(WORDS) and any(_is_word_list(rows[0].get(name)) for name in TAGS):
         return None
     classes = [key for key in labels if key not in spans]
-    usual = [key for name, key in names.items() if name in CLASS_NAMES and key not in spans]
+    usual = [key for key in keys if key in CLASS_NAMES and key not in spans]
     has_classes = any(row.get(key) for key in (classes if labels else usual) for row in rows)
     tagging = expected.kind is LabelKind.TAGS
     if expected.kind is None and spans:
-        tagging = not has_classes or any(fold(key) in LABELS[0] for key in spans)
+        tagging = not has_classes or any(key in LABELS[0] for key in spans)
         if has_classes:
             other = "classes, add --task classification" if tagging else "spans, add --task tagging"
             log.info(f"{source} has both classes and spans. For the {other} or --label.")
-    empty = [key for name, key in names.items() if name in SPAN_NAMES and _has_no_spans(rows, key, expected)]
+    empty = [key for key in keys if key in SPAN_NAMES and _has_no_spans(rows, key, expected)]
     candidates = (spans or empty) if tagging else classes
     for tier in [fold(expected.label or "")], LABELS[0]:
-        candidates = [key for key in candidates if fold(key) in tier] or candidates
+        candidates = [key for key in candidates if key in tier] or candidates
     if len(candidates) > 1:
         raise InputError(f"{source} has annotations in {quote_names(candidates)}. Choose one with --label.")
     return candidates[0] if candidates else None
@@ -168,8 +177,8 @@ def _span_text(source: str, rows: Sequence[Fields], request: Request, given: Seq
     keys = _keys(rows)
     sizes = {key: sum(len(value) for row in rows if isinstance(value := row.get(key), str)) for key in keys}
     texts = [key for key in keys if sizes[key]]
-    for tier in map(fold, given), request.trained_names, ["text"], request.text_names, map(fold, texts):
-        if matches := [key for name in tier for key in texts if fold(key) == name]:
+    for tier in given, request.trained_names, ["text"], request.text_names, texts:
+        if matches := [key for key in texts if key in tier]:
             return max(matches, key=sizes.__getitem__)
         if given:
             break
@@ -254,4 +263,11 @@ def _tabulate(table: Table, export: Export) -> Table:
     unlabelled = [(at, [*[""] * len(names), str(at)]) for at in sorted(chain(*export.unlabelled.values()))]
     rows = merge(map(to_row, export.records), unlabelled, key=itemgetter(0))
     sample = list(map(to_row, export.records[:SAMPLE_ROWS]))
-    return replace(table, names=[*names, "row id"], sample=sample, rows=iter(rows), schema=None)
+    spellings = dict(zip(_folded_names(table), table.names, strict=True))
+    return replace(
+        table,
+        names=[*(spellings.get(name) or name for name in names), "row id"],
+        sample=sample,
+        rows=iter(rows),
+        schema=None,
+    )

@@ -5,6 +5,7 @@ from itertools import chain
 from typing import Any
 
 from bertsmith.data.annotations.tool import Export, Fields, Tool, objects
+from bertsmith.data.formats.header import fold
 from bertsmith.data.formats.json_records import Record
 
 ANNOTATIONS = ("annotations", "completions")  # the second before version 1.0
@@ -30,7 +31,8 @@ def _read_tasks(tasks: Iterable[Record]) -> Export:
         export.add_majority(number, list(map(_answers, done)))
         labels |= dict.fromkeys(export.records[-1][1])
         # The table has a column for each key of `data`, and for each path that an option names.
-        texts.append({key: value for key, value in task.items() if key in task["data"] or "." in key})
+        data_keys = set(map(fold, task["data"]))
+        texts.append({key: value for key, value in task.items() if key in data_keys or "." in key})
     # Data that was imported under a control's name must not stand in for a missing answer.
     blank = dict.fromkeys(labels, "")
     export.records = [(at, data | blank | answers) for data, (at, answers) in zip(texts, export.records, strict=True)]
@@ -47,7 +49,7 @@ def _answers(annotation: Fields) -> Fields:
     values: dict[str, list[Fields]] = {}
     for result in objects(annotation.get("result")):
         if isinstance(result.get("from_name"), str) and isinstance(result.get("value"), dict):
-            values.setdefault(result["from_name"], []).append(result["value"])
+            values.setdefault(fold(result["from_name"]), []).append(result["value"])
     return {name: answer for name, each in values.items() if (answer := _answer(each)) is not None}
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from bertsmith.data.annotations.tool import Export, Fields, Tool, objects, yes_or_no
+from bertsmith.data.formats.header import fold
 from bertsmith.data.formats.json_records import Record
 
 ANSWERS = ("accept", "reject", "ignore")
@@ -12,8 +13,12 @@ ONE_SPAN_VIEWS = ("ner", "spans", "pos")  # each asks about a single span of a t
 
 
 def _recognizes(sample: Sequence[Fields]) -> bool:
-    answers = [row.get("answer") for row in sample if row.get("answer")]
-    return bool(answers) and all(each in ANSWERS for each in answers) and any(key in sample[0] for key in LABELS)
+    answers = [_answer(row) for row in sample if row.get("answer")]
+    return 2 * sum(each in ANSWERS for each in answers) > len(answers) and any(key in sample[0] for key in LABELS)
+
+
+def _answer(row: Fields) -> str:
+    return fold(str(row.get("answer")))
 
 
 def _read(rows: Iterable[Record]) -> Export:
@@ -23,7 +28,7 @@ def _read(rows: Iterable[Record]) -> Export:
         match row.get("config"):
             case {"choice_style": "multiple"}:
                 export.multilabel = True
-        questions.append((number, row.get("answer"), _text_of(number, row), row.get("_view_id"), _fields(row)))
+        questions.append((number, _answer(row), _text_of(number, row), row.get("_view_id"), _fields(row)))
     export.labels = [key for key in LABELS if any(fields.get(key) for *_, fields in questions)]
     if "accept" in export.labels and "label" in export.labels:  # beside options, the label is a heading
         export.labels.remove("label")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from bertsmith.data.formats.json_records import Record
 
-Fields = dict[str, Any]  # a row by column name: strings, lists and objects, with "" for an empty cell
+Fields = dict[str, Any]  # a row by folded column name: strings, lists and objects, with "" for an empty cell
 
 
 @dataclass
