@@ -4,7 +4,7 @@ A tool is a `Tool` and an entry in `TOOLS`. Character spans are read from any ta
 """
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from heapq import merge
 from itertools import chain
@@ -95,7 +95,7 @@ def _folded_names(table: Table) -> list[str]:
     ]
 
 
-def _records(table: Table, rows: Iterable[Row], request: Request) -> Iterable[Record]:
+def _records(table: Table, rows: Iterable[Row], request: Request) -> Iterator[Record]:
     names = _folded_names(table)
     texts = [name in request.text_names and name != "data" for name in names]  # a text may look like JSON
     for number, cells in rows:

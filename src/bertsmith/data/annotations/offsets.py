@@ -51,7 +51,7 @@ def _parse_span(item: Any) -> list[CharSpan] | None:
             labels, quote = [label], None
         case dict() if (ends := [keys for keys in ENDS if keys[0] in item]) and item.keys() & LABEL_KEYS:
             start, end = map(item.get, ends[0])
-            given = next((item[key] for key in LABEL_KEYS if item.get(key) is not None), [])
+            given: Any = next((item[key] for key in LABEL_KEYS if item.get(key) is not None), [])
             labels, quote = given if isinstance(given, list) else [given], item.get("text")
         case _:
             return None
