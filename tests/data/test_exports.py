@@ -50,7 +50,7 @@ def read(tmp_path):
     ],
 )
 def test_whole_files(name, kind, rows, left_out, classes):
-    examples = read_examples(Path(__file__).parent / "exported" / name, DataOptions())
+    examples = read_examples(Path(__file__).parent / "cases" / name, DataOptions())
     counts = Counter(task_class(kind).classes(examples))
     assert (examples.task, len(examples.texts), examples.left_out) == (kind, rows or len(examples.texts), left_out)
     assert classes in (None, counts, set(counts))
