@@ -35,7 +35,8 @@ def write_documents(folder: Path, part: str, count: int) -> Path:
 def run(scratch: Path) -> str:
     training, test = (write_documents(scratch, part, count) for part, count in DOCUMENTS.items())
     built = bertsmith("build", training, "--test", test, "--out", scratch / "model")
-    result, whole_run = built.result, f"{built.seconds:.0f} s, {built.peak_bytes / 1e9:.1f} GB"
+    result, baseline = built.result, built.result["baseline"]
+    whole_run = f"{built.seconds:.0f} s, {built.peak_bytes / 1e9:.1f} GB"
 
     def cells(side: str) -> list[str]:
         return [f"{result[side]['test_metrics']['accuracy']:.1%}", f"{result[side]['texts_per_second']:,.0f}"]
@@ -43,7 +44,7 @@ def run(scratch: Path) -> str:
     return table(
         ["", "Test accuracy", "Documents a second", "Whole run"],
         [
-            ["TF-IDF", *cells("baseline"), ""],
+            ["TF-IDF", f"{baseline['test_score']:.1%}", f"{baseline['texts_per_second']:,.0f}", ""],
             ["Fine-tuned, fp32", *cells("before"), ""],
             [f"Default `build`: {result['method']}", *cells("after"), whole_run],
         ],

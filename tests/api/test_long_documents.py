@@ -3,6 +3,7 @@
 import json
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -39,8 +40,8 @@ def reader(tuned, files, tmp_path_factory):
 
 
 def assert_same(found, expected, tolerance=1e-4):
-    assert [each["label"] for each in found] == [each["label"] for each in expected]
-    assert [each["score"] for each in found] == pytest.approx([each["score"] for each in expected], abs=tolerance)
+    assert [each.label for each in found] == [each.label for each in expected]
+    assert [each.score for each in found] == pytest.approx([each.score for each in expected], abs=tolerance)
 
 
 def served(folder, monkeypatch):
@@ -49,7 +50,7 @@ def served(folder, monkeypatch):
     (snippet,) = (each for each in re.findall("```python\n(.*?)```", page, re.DOTALL) if "InferenceSession" in each)
     monkeypatch.chdir(folder.parent)
     exec(snippet, names)
-    return [{"label": label, "score": score} for label, score in names["predict"](TEXTS)]
+    return [SimpleNamespace(label=label, score=score) for label, score in names["predict"](TEXTS)]
 
 
 def test_the_end_of_a_document_decides_unless_it_is_cut_which_is_reported(reader, files, caplog):

@@ -9,7 +9,8 @@ from bertsmith import InputError
 from bertsmith.data.batching import Shuffle, as_they_arrive, by_length, in_chunks
 from bertsmith.data.repeats import text_hashes
 from bertsmith.data.splits import hold_out
-from bertsmith.data.tokens import _encode, limit_length, tokenize
+from bertsmith.data.tokens import _encode, limit_length
+from bertsmith.tasks.classification.task import Classification
 from tests import tiny
 
 quick = settings(max_examples=40, derandomize=True, deadline=None)
@@ -47,7 +48,7 @@ def test_tokens_equal_transformers_with_the_longer_side_cut_first(caplog, monkey
     monkeypatch.setattr("bertsmith.data.tokens.CHUNK_ROWS", 5)
     tokenizer, texts, order = tiny.tokenizer("bert").backend_tokenizer, tiny.pairs(), np.arange(12)[::-1]
     limit_length(tokenizer, 24, pair=True)
-    found = tokenize(tokenizer, texts, "t.csv").take(order).padded()
+    found = Classification([]).unlabelled(tokenizer, texts, "t.csv").tokens.take(order).padded()
     expected = tiny.tokenizer("bert")(texts[::-1], truncation=True, max_length=24, padding=True, return_tensors="np")
     for name, array in found.items():
         np.testing.assert_array_equal(array, expected[name] * expected["attention_mask"])
@@ -103,5 +104,6 @@ def test_long_pairs_are_cut_as_the_tokenizer_would_but_keep_few_windows(first, s
 def test_only_rows_that_lose_tokens_are_reported_as_cut(caplog):
     tokenizer = tiny.tokenizer("bert").backend_tokenizer
     limit_length(tokenizer, 6, pair=True)
-    tokenize(tokenizer, [("cat " * 4,), ("cat " * 5,), ("cat", "dog dog"), ("cat " * 9, "dog " * 9)], "t.csv")
+    texts = [("cat " * 4,), ("cat " * 5,), ("cat", "dog dog"), ("cat " * 9, "dog " * 9)]
+    Classification([]).unlabelled(tokenizer, texts, "t.csv")
     assert caplog.messages == ["t.csv: 2 of 4 rows are longer than 6 tokens, and are cut there."]

@@ -55,6 +55,14 @@ class Windows:
         counts = np.maximum(1, -(-(text - self.overlap) // (self.room - self.overlap)))
         return counts, -(-(text + (counts - 1) * self.overlap) // counts)
 
+    def cut_out(self, tokens: Tokens, rows: np.ndarray, skipped: np.ndarray, widths: np.ndarray) -> Tokens:
+        """Return `widths` tokens of each row's text, after `skipped` ones, between the row's special tokens."""
+        first, end = tokens.starts[rows], tokens.starts[rows] + tokens.lengths[rows]
+        starts = np.stack([first, first + self.opening + skipped, end - self.closing], 1)  # [rows, 3]
+        sizes = np.stack(np.broadcast_arrays(self.opening, widths, self.closing), 1)
+        taken = ranges(starts.ravel(), sizes.ravel())
+        return Tokens(tokens.ids[taken], tokens.token_type_ids[taken], sizes.sum(1))
+
 
 @dataclass(frozen=True)
 class SplitRows:
@@ -72,12 +80,7 @@ class SplitRows:
         spare = tokens.lengths - windows.special - widths  # [rows]: the tokens of text that a window leaves out
         row = np.repeat(np.arange(len(tokens)), counts)  # [windows]
         skipped = concat_aranges(counts) * spare[row] // np.maximum(counts - 1, 1)[row]
-        # [windows, 3]: the opening, the text and the closing
-        starts = [tokens.starts[row], tokens.starts[row] + windows.opening + skipped]
-        starts.append((tokens.starts + tokens.lengths)[row] - windows.closing)
-        sizes = np.stack(np.broadcast_arrays(windows.opening, widths[row], windows.closing), 1)
-        taken = ranges(np.stack(starts, 1).ravel(), sizes.ravel())
-        return SplitRows(Tokens(tokens.ids[taken], tokens.token_type_ids[taken], sizes.sum(1)), counts)
+        return SplitRows(windows.cut_out(tokens, row, skipped, widths[row]), counts)
 
     @cached_property
     def _starts(self) -> np.ndarray:

@@ -10,9 +10,10 @@ import numpy as np
 from torch import Tensor
 
 from bertsmith.data.batching import Shuffle
-from bertsmith.data.documents import rows_per_step
+from bertsmith.data.documents import SplitRows, rows_per_step
 from bertsmith.distributed.world import World
 from bertsmith.errors import InputError
+from bertsmith.finetuning.excerpts import Excerpts
 from bertsmith.finetuning.frozen import FrozenLayerCache
 from bertsmith.inference.predictor import run
 from bertsmith.kernels.attention import send
@@ -30,9 +31,10 @@ MIN_VARIANCE = 0.05  # a few rows that are all right do not make a score certain
 
 @dataclass(frozen=True)
 class _Batch:
+    source: SplitRows  # all training rows, or this step's excerpts
+    rows: np.ndarray  # of `source`
     targets: Tensor
     step_targets: float  # the loss's divisor: the targets of all processes in this step
-    rows: np.ndarray
     repeats: bool  # whether this process sees the average row more than once
 
 
@@ -123,24 +125,30 @@ def supervised_job(
     lengths, split_rows = training.tokens.lengths, network.split(training.tokens)
     shuffle = Shuffle(len(lengths), rows_per_step(options.batch_size, lengths, network.spec.windows), options.seed)
     frozen = FrozenLayerCache(network, options.freeze, split_rows.windows) if options.freeze else None
+    excerpts = Excerpts.of(training, task_head.task, network.spec.windows)
     probed: Baseline | None = None
-
-    def batch(rows: np.ndarray, step_targets: float, repeats: bool) -> _Batch:
-        return _Batch(send(task_head.targets(training.take(rows)), network.device), step_targets, rows, repeats)
 
     def loss(batch: _Batch) -> Tensor:
         def forward(inputs: Packed, windows: np.ndarray) -> Tensor:
             return frozen.logits(inputs, windows, repeats=batch.repeats) if frozen else network(inputs)
 
-        logits = network.read_rows(split_rows, batch.rows, forward, default_pass_tokens(network.device))
+        logits = network.read_rows(batch.source, batch.rows, forward, default_pass_tokens(network.device))
         return task_head.loss(logits, batch.targets) / batch.step_targets
 
     def step(state: TrainingState) -> Step[_Batch]:
-        rows = shuffle.batch(state.steps)
-        splits, counts = micro_batches(rows, lengths, options.accumulate, world, network.device)
-        targets = int(training.tokens.answers[rows].sum()) * task_head.targets_per_answer if counts else math.inf
+        rows = places = shuffle.batch(state.steps)
+        tokens, source = training.tokens, split_rows
         repeats = state.planned_steps > shuffle.steps_per_epoch * world.size
-        return Step([batch(split, targets, repeats) for split in splits], len(rows), int(lengths[rows].sum()))
+        if excerpts and (shorter := excerpts.at(rows, state.steps, state.planned_steps, options.seed)):
+            tokens, source, places, repeats = shorter, network.split(shorter), np.arange(len(rows)), False
+        splits, counts = micro_batches(places, tokens.lengths, options.accumulate, world, network.device)
+        total = int(tokens.answers[places].sum()) * task_head.targets_per_answer if counts else math.inf
+
+        def batch(part: np.ndarray) -> _Batch:
+            targets = task_head.targets(training.take(part if source is split_rows else rows[part]))
+            return _Batch(source, part, send(targets, network.device), total, repeats)
+
+        return Step(list(map(batch, splits)), len(rows), int(tokens.lengths[places].sum()))
 
     def prepare() -> float | None:
         nonlocal probed

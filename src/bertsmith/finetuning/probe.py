@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from bertsmith.data.batching import by_length, take_within
-from bertsmith.data.documents import Windows
 from bertsmith.data.splits import stratified_order
 from bertsmith.data.tokens import Tokens
 from bertsmith.distributed.world import World
+from bertsmith.finetuning.excerpts import Excerpts
 from bertsmith.finetuning.job import Baseline
 from bertsmith.finetuning.lbfgs import minimize
 from bertsmith.inference.predictor import run
@@ -35,7 +35,6 @@ log = logging.getLogger(__name__)
 MAX_TOKENS = 64_000
 MAX_ANSWERS = 40_000
 MIN_ROWS_PER_CLASS = 20
-MIN_DOCUMENTS = 200  # a document has one label, however many tokens it has
 MAX_PROBE_CLASSES = 1500  # the fit's time and memory grow with their square
 RESCALING_ROWS = 256
 FAR_OFF = 2  # times the squared error of the mean, which a head that knows nothing yet has too
@@ -56,7 +55,9 @@ def start_from_probe(
     dtype: torch.dtype = torch.float32,
 ) -> Baseline:
     """Fit the head by L2-regularized regression on the encoder's states, which are computed in `dtype`."""
-    sample, evaluation = _sample(training, task_head, network.spec.windows, seed), _subsample(evaluation, seed)
+    if excerpts := Excerpts.of(training, task_head.task, network.spec.windows):
+        training = excerpts.shortest()
+    sample, evaluation = _sample(training, task_head, seed), _subsample(evaluation, seed)
     split, val_split = network.split(sample.tokens), network.split(evaluation.tokens)
     states = _states(network, split.windows, world, dtype)
     if new_pooler and network.pooler is not None:
@@ -103,15 +104,13 @@ def rescale_if_far_off(network: Classifier, task_head: TaskHead, training: Datas
         log.warning("The model's values are much further from the labels than their mean is, so its head is rescaled.")
 
 
-def _sample(training: Dataset, task_head: TaskHead, windows: Windows | None, seed: int) -> Dataset:
+def _sample(training: Dataset, task_head: TaskHead, seed: int) -> Dataset:
     """Draw the rows to fit on, stratified by class."""
     task, tokens = task_head.task, training.tokens
     order = stratified_order(training.truth if TASKS[task.name] is LabelKind.CLASS else np.zeros(len(tokens)), seed)
     if task.per_token:
         return training.take(take_within(order, tokens.answers, MAX_ANSWERS, min_rows=1))
     min_rows = MIN_ROWS_PER_CLASS * max(len(task.labels), 2)
-    if windows and tokens.lengths.max() > windows.size:
-        min_rows = max(min_rows, MIN_DOCUMENTS)
     return training.take(take_within(order, tokens.lengths, MAX_TOKENS, min_rows=min_rows))
 
 

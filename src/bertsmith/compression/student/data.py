@@ -16,6 +16,7 @@ from bertsmith.compression.setup import ModelInputs
 from bertsmith.compression.student.vectors import NEIGHBOURS, TokenVectorSource
 from bertsmith.data.batching import take_within
 from bertsmith.data.tokens import Tokens, concat_aranges
+from bertsmith.finetuning.excerpts import Excerpts
 from bertsmith.inference.predictor import Runnable, make_batch_map, run
 from bertsmith.report.terminal import progress
 
@@ -62,7 +63,7 @@ class StudentData:
         """Return edited rows of about so many tokens. A longer list starts with any shorter one."""
         while len(self._edits) < _blocks(tokens):
             rng = np.random.default_rng([self._seed, len(self._edits)])
-            self._edits.append(edit_rows(self.real, self._neighbours, BLOCK_TOKENS, rng))
+            self._edits.append(edit_rows(self._sources, self._neighbours, BLOCK_TOKENS, rng))
         return reduce(Tokens.followed_by, self._edits[: _blocks(tokens)])
 
     def edited_logits(self, tokens: int) -> np.ndarray:
@@ -70,6 +71,13 @@ class StudentData:
         if missing := self._edits[len(self._edit_logits) : _blocks(tokens)]:
             self._edit_logits += self._label("edited rows", missing)
         return np.concatenate(self._edit_logits[: _blocks(tokens)])
+
+    @cached_property
+    def _sources(self) -> Tokens:
+        """The rows that are edited. A random excerpt of a long document seldom holds what decides it."""
+        datasets = self._teacher.datasets
+        excerpts = Excerpts.of(datasets.training, datasets.task, self._teacher.model.manifest.windows)
+        return self.real.followed_by(excerpts.shortest().tokens) if excerpts else self.real
 
     @cached_property
     def _neighbours(self) -> np.ndarray:
