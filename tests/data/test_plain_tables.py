@@ -260,3 +260,30 @@ def test_a_file_with_only_some_of_the_trained_fields(read, caplog):
     assert not caplog.messages
     assert read("details,notes,label\nx,y,a\n", schema=schema).texts == [("x",)]
     assert "only a part of the text that training used ('subject+details')" in caplog.text
+
+
+def test_a_tagger_reads_one_column(tmp_path):
+    (tmp_path / "a.csv").write_text("title,text\nNews,Ann is in Rome\n")
+    assert list(stream_texts(tmp_path / "a.csv", DataOptions(), Schema(task="tagging"))) == [("Ann is in Rome",)]
+
+
+NAMES = ["", "id", "subject", "title", "text", "body", "description", "comment", "label", "quality", "x", "a b c d"]
+CELLS = ["the text number {n}", "class{0}", "{0}", "{n}", "{n}.5", "", "\"['a', 'b']\"", "a|b{0}", "#N/A"]
+
+
+@settings(derandomize=True, max_examples=150, deadline=None, database=None)
+@given(
+    st.lists(st.tuples(st.sampled_from(NAMES), st.sampled_from(CELLS)), min_size=1, max_size=5),
+    st.booleans(),
+    st.sampled_from([None, Columns(("subject+body",), "label"), Columns(("2",), "1")]),
+)
+def test_training_and_prediction_read_the_same_texts(tmp_path_factory, columns, header, known):
+    names, cells = (",".join(each) for each in zip(*columns, strict=True))
+    folder, rows = tmp_path_factory.getbasetemp(), lines(cells, [[n % 2] for n in range(12)])
+    try:
+        examples = read_from(folder, f"{names}\n" * header + rows, schema=Schema(known))
+    except InputError:
+        return
+    if examples.task != "tagging" and "#N/A" not in cells:
+        streamed = stream_texts(folder / "a.csv", DataOptions(), Schema(examples.columns, examples.task))
+        assert set(examples.texts) <= set(streamed)

@@ -3,9 +3,10 @@
 import logging
 from collections import Counter
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
+from tokenizers import Tokenizer
 
 from bertsmith.api.verb import verb
 from bertsmith.data.coverage import count_tokens, sample_words
@@ -101,7 +102,7 @@ def _measure_lengths(files: DataFiles, options: CheckOptions) -> dict[str, Any]:
         with locate_rows(examples.place):
             by_words = tokenizer.splits_at_spaces and not (task.per_token or task.split_text)
             if not by_words or (lengths := count_tokens(tokenizer, examples.texts)).max() > MAX_TOKENS:
-                lengths = task.unlabelled(tokenizer, examples.texts).tokens.lengths
+                lengths = task.unlabelled(cast(Tokenizer, tokenizer), examples.texts).tokens.lengths
         if cuts:
             report_cut(examples.source, int(np.sum(lengths > limit)), len(lengths), limit)
         return lengths

@@ -6,6 +6,7 @@ import string
 from collections import Counter
 from collections.abc import Sequence
 from itertools import chain, pairwise, repeat
+from typing import cast
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -63,7 +64,7 @@ def count_tokens(tokenizer: CachingTokenizer, texts: Sequence[tuple[str, ...]]) 
         counts = np.fromiter(map(counted.get, words, repeat(-1)), np.int64, len(words))
         new = np.flatnonzero(counts < 0)
         new_words = list(map(words.__getitem__, new.tolist()))
-        with locate_unknown_words(tokenizer, texts[start:end], start):
+        with locate_unknown_words(cast(Tokenizer, tokenizer), texts[start:end], start):
             counts[new] = np.fromiter(map(len, tokenizer.encode_words(new_words)), np.int64, len(new)) // ID_BYTES
         if len(counted) < MAX_COUNTED_WORDS:
             counted.update(zip(new_words, counts[new].tolist(), strict=True))

@@ -96,7 +96,7 @@ def read_examples(
     with open_with_schema(path, options, schema or Schema(), labelled=True) as (table, options, schema):
         if not table.sample and not table.plain and str(path) != "-":
             raise InputError(f"{table.source} has a header but no rows. Add one example a row.")
-        text = text_columns(table, options, schema.columns)
+        text = text_columns(table, options, schema.columns, schema.task)
         table, label = _choose_label(table, options, schema, list(chain(*text)), required=require_labels)
         kind = label_kind(schema.task) or (LabelKind.TAGS if _is_tagged(table, text, label) else None)
         tagging = kind is LabelKind.TAGS
@@ -227,7 +227,7 @@ def open_rows(
     Of columns that are joined, only the last counts as the text's, so that a title is passed on with the others.
     """
     with open_with_schema(path, options, schema, labelled=False) as (table, options, schema):
-        text = text_columns(table, options, schema.columns)
+        text = text_columns(table, options, schema.columns, schema.task)
         log_columns(table, named(table, text, None))
         yield table, [fields[-1] for fields in text], _text_rows(rejoin_spilled(table, text), text, schema)
 

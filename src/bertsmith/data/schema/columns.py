@@ -113,7 +113,9 @@ def holds_lists(table: Table, index: int) -> bool:
     return any(isinstance(cell, ListCell) for cell in cells) or (bool(cells) and all(map(parse_quoted_list, cells)))
 
 
-def text_columns(table: Table, options: DataOptions, known: Columns | None) -> TextColumns:
+def text_columns(
+    table: Table, options: DataOptions, known: Columns | None, task: TaskName | None = None
+) -> TextColumns:
     """Return the columns of the text, or of each of a pair: from --text, or else inferred."""
     if table.plain:
         return [[index] for index in range(len(table.names))]
@@ -125,7 +127,8 @@ def text_columns(table: Table, options: DataOptions, known: Columns | None) -> T
         label = None if options.label is None else find_column(table, str(options.label), "--label")
         flags = _flag_columns(table, range(len(table.names)))
         free = [index for index in range(len(table.names)) if index != label and (index not in flags or len(flags) < 2)]
-        text = _infer_text(table, known, free, has_label=label is not None or len(flags) > 1)
+        join = label_kind(task) is not LabelKind.TAGS  # an entity's offsets count within one cell
+        text = _infer_text(table, known, free, has_label=label is not None or len(flags) > 1, join=join)
     if known and len(text) != len(known.text):
         expected = "a pair of texts" if len(known.text) == 2 else "one text"
         raise InputError(
@@ -210,7 +213,9 @@ def _check_layout(table: Table, options: DataOptions, columns: Sequence[str]) ->
         )
 
 
-def _infer_text(table: Table, known: Columns | None, free: Sequence[int], *, has_label: bool) -> TextColumns:
+def _infer_text(
+    table: Table, known: Columns | None, free: Sequence[int], *, has_label: bool, join: bool
+) -> TextColumns:
     """Infer the text columns among `free`: by the names from training, by usual names, or by their contents."""
     for names in [known.text, *PAIRS] if known else PAIRS:
         if text := _match_names(table, free, names):
@@ -222,7 +227,8 @@ def _infer_text(table: Table, known: Columns | None, free: Sequence[int], *, has
         for names in JUDGED_PAIRS:
             if (text := _match_names(table, free, names)) and is_prose(_sample_values(table, text[1][0])):
                 return text
-    fields = _document_fields(table, free, has_label=has_label or bool(labels)) if width == 1 else []
+    has_label = has_label or bool(labels)
+    fields = _document_fields(table, free, has_label=has_label) if join and width == 1 else []
     if len(fields) < 2 and len(fields := _find_by_name(table, free, TEXTS)) > 1:
         raise _undecided_error(table, "text", fields)
     if not fields and known and width == 1 and len(known.fields) > 1:
@@ -231,15 +237,10 @@ def _infer_text(table: Table, known: Columns | None, free: Sequence[int], *, has
     used = list(chain(*text))
     if known and len(known.fields) > max(width, len(used)) and _find_by_name(table, used, [known.fields]):
         log.warning(f"{table.source} has only a part of the text that training used ({quote_names(known.text)}).")
-    elif not known and (
-        unused := [
-            index
-            for index in _candidates(table, free)
-            if index not in used and _is_other_text(table, index, has_label=has_label or bool(labels))
-        ]
-    ):
+    others = [] if known else [index for index in _candidates(table, free) if index not in used]
+    if unused := [table.names[index] for index in others if _is_other_text(table, index, has_label=has_label)]:
         log.warning(
-            f"{table.source}: the text in {quote_names(table.names[index] for index in unused)} is not used. "
+            f"{table.source}: the text in {quote_names(unused)} is not used. "
             "To join columns, give --text as in subject+body; for a pair of texts, give it twice."
         )
     return text
@@ -283,7 +284,7 @@ def _field_name(name: str) -> str:
 def _document_fields(table: Table, free: Sequence[int], *, has_label: bool) -> list[int]:
     """Return the columns that are the fields of one document, titles first. Repeated names give none."""
     order = (*TITLES, *BODIES)
-    names = {index: _field_name(table.names[index]) for index in free if not holds_lists(table, index)}
+    names = {index: _field_name(table.names[index]) for index in free}
     fields = sorted((index for index in names if names[index] in order), key=lambda index: order.index(names[index]))
     if len({fold(table.names[index]) for index in fields}) < len(fields):
         return []
@@ -305,7 +306,7 @@ def _document_fields(table: Table, free: Sequence[int], *, has_label: bool) -> l
         doubtful = titles > 1 if names[index] in TITLES else names[index] == "description" and len(bodies) > 1
         return are_classes(values[index]) and (doubtful or (not has_label and names[index] in TITLES))
 
-    return [index for index in fields if not (index in names and is_class(index))]
+    return [index for index in fields if not (is_class(index) or holds_lists(table, index))]
 
 
 def _find_by_contents(table: Table, free: Sequence[int], width: int) -> list[int]:

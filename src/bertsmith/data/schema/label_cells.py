@@ -169,7 +169,9 @@ def _parse_label_sets(column: LabelCells, known: set[str]) -> list[tuple[str, ..
 
     rows = {cell: split(cell) for cell in counts}
     if not column.separator:
-        rows |= _split_mixed(column, {cell: row for cell, row in rows.items() if isinstance(cell, str)}, whole)
+        rows.update(
+            _split_mixed(column, {cell: row for cell, row in rows.items() if isinstance(cell, str)}, whole).items()
+        )
     width = len(column.id_names or column.classes or max(rows.values(), key=len))
     flags = {cell: [BOOLEANS.get(class_name(each).lower()) for each in row] for cell, row in rows.items()}
     if width > 1 and all(len(row) in (0, width) and None not in row for row in flags.values()):
