@@ -87,7 +87,7 @@ def test_counting_by_words_gives_the_tokenizers_lengths(encoder, monkeypatch, wi
     monkeypatch.setattr(coverage, "MAX_COUNTED_WORDS", 5)
     tokenizer, chance = read_tokenizer(encoder), random.Random(0)
     tokenizer.no_truncation()
-    parts = ["cat", "dog", " ", "  ", "\n", "é", "語", ",", "[SEP]", "zq", ""]
+    parts = ["cat", "dog", " ", "  ", "\n", "é", "語", ",", "[SEP]", "zq", "", "CAT", "a" * 101]
     texts = [tuple("".join(chance.choices(parts, k=chance.randrange(30))) for _ in range(width)) for _ in range(200)]
     expected = [len(tokenizer.encode(*text)) for text in texts]
     assert coverage.count_tokens(with_word_cache(tokenizer), texts).tolist() == expected

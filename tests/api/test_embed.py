@@ -215,7 +215,7 @@ def test_nothing_is_overwritten_unasked_and_the_input_never(encoder, notes, tmp_
 
 
 def test_a_late_fault_leaves_no_file(encoder, tmp_path):
-    data = tiny.write_table(tmp_path / "a.csv", [*tiny.rows(300), ["ragged"]])
+    data = tiny.write_table(tmp_path / "a.csv", [*tiny.rows(300), ["a", "ragged", "row"]])
     with pytest.raises(InputError, match="line 302"):
         embed(encoder, data, out=tmp_path / "a.npy")
     assert list(tmp_path.iterdir()) == [data]

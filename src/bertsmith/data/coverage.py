@@ -12,12 +12,12 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from bertsmith.data.tokens import locate_unknown_words
-from bertsmith.data.word_cache import ID_BYTES, CachingTokenizer
+from bertsmith.data.word_cache import CachingTokenizer
 
 SAMPLE_ROWS = 1000
 SAMPLE_CHARACTERS = 400  # of each text
 CHUNK_CHARACTERS = 100_000
-MAX_COUNTED_WORDS = 200_000
+MAX_COUNTED_WORDS = 50_000  # the common words come early, and a larger dict is slower
 # Links, handles and codes fall into many pieces in any language.
 PLAIN_WORD = re.compile(rf"[^\d{re.escape(string.punctuation)}]+")
 
@@ -65,9 +65,10 @@ def count_tokens(tokenizer: CachingTokenizer, texts: Sequence[tuple[str, ...]]) 
         new = np.flatnonzero(counts < 0)
         new_words = list(map(words.__getitem__, new.tolist()))
         with locate_unknown_words(cast(Tokenizer, tokenizer), texts[start:end], start):
-            counts[new] = np.fromiter(map(len, tokenizer.encode_words(new_words)), np.int64, len(new)) // ID_BYTES
+            found = tokenizer.count_ids(set(new_words))
+        counts[new] = list(map(found.__getitem__, new_words))
         if len(counted) < MAX_COUNTED_WORDS:
-            counted.update(zip(new_words, counts[new].tolist(), strict=True))
+            counted |= found
         sizes = np.fromiter(map(str.count, chunk, repeat(" ")), np.int64, len(chunk)) + 1
         lengths.append(np.add.reduceat(counts, (sizes.cumsum() - sizes)[::width]))
     return np.concatenate(lengths) + int(tokenizer.num_special_tokens_to_add(width == 2))

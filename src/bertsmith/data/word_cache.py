@@ -6,7 +6,7 @@ import sys
 from array import array
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
-from itertools import chain
+from itertools import chain, filterfalse
 from typing import Any
 
 import numpy as np
@@ -82,6 +82,14 @@ class CachingTokenizer:
         """Return each word's packed ids, as it has them after a space."""
         return list(map(self._cache_with(set(words)).__getitem__, words))
 
+    def count_ids(self, words: Collection[str]) -> dict[str, int]:
+        """Return each word's number of ids. Plain words, which may be a million serial numbers, bypass the cache."""
+        counts = self._ascii_encoder.count_plain(words) if self._ascii_encoder else {}
+        others = list(filterfalse(counts.__contains__, words))
+        return counts | {
+            word: len(ids) // ID_BYTES for word, ids in zip(others, self.encode_words(others), strict=True)
+        }
+
     def _cache_with(self, words: set[str]) -> dict[str, bytes]:
         """Return the cache, once it holds all of `words`."""
         cache = self._cache
@@ -127,6 +135,11 @@ class _AsciiWordPiece:
         added = {token.content[:1].lower() for token in tokenizer.get_added_tokens_decoder().values()}
         characters = string.ascii_letters + string.digits + string.punctuation
         self._characters = frozenset(each for each in characters if each.lower() not in added)
+
+    def count_plain(self, words: Collection[str]) -> dict[str, int]:
+        """Return the number of ids of each word that has only letters and digits."""
+        plain = list(filter(self._characters.issuperset, filter(str.isalnum, words)))
+        return dict(zip(plain, map(len, map(self._model.tokenize, map(self._normalize, plain))), strict=True))
 
     def add_words(self, words: Collection[str], cache: dict[str, bytes]) -> None:
         """Add those of the words that it can encode to the cache."""

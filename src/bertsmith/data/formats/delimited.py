@@ -68,10 +68,10 @@ def read_rows(lines: Iterator[Line], delimiter: str, source: str, quote: str = '
     yield start, first
     data_width, warned = None, False
     for row in rows:
-        number, cells = row
-        if data_width and len(cells) == width:
+        if data_width and len(row[1]) == width:
             yield row
             continue
+        number, cells = row
         if width > 1 and len(cells) <= 1 and not count_filled(cells):
             continue  # with one column, a blank line is the only way to write an empty cell
         if count_filled(cells):
