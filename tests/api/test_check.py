@@ -2,6 +2,7 @@ import json
 import os
 import random
 import re
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -79,6 +80,16 @@ def test_the_command(files, encoder, capsys):
 def test_a_share_of_several_labels_is_one_of_rows(encoder, capsys):
     assert main(["check", str(Path(__file__).parents[1] / "data/cases/onehot.csv"), "--model", str(encoder)]) == 0
     assert re.search(r"shipping +15 +53\.6%", capsys.readouterr().out)
+
+
+def test_a_sample_misses_no_long_row(tmp_path, encoder, monkeypatch):
+    rows = [*tiny.rows(300), ("fig " * 20, "a"), ("ox " * 30, "a"), ("語 " * 12, "a")]
+    path = tiny.write_table(tmp_path / "a.csv", rows)
+    whole = bertsmith.check(path, model=encoder, max_length=12)
+    monkeypatch.setattr(import_module("bertsmith.api.check"), "SAMPLE_ROWS", 20)
+    sampled = bertsmith.check(path, model=encoder, max_length=12)
+    assert (sampled.tokens["longest"], sampled.share_too_long) == (whole.tokens["longest"], whole.share_too_long)
+    assert sampled.warnings == whole.warnings
 
 
 @pytest.mark.parametrize("width", [1, 2])

@@ -7,9 +7,10 @@ from typing import Any, cast
 
 import numpy as np
 from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 
 from bertsmith.api.verb import verb
-from bertsmith.data.coverage import count_tokens, sample_words
+from bertsmith.data.coverage import count_tokens, most_tokens, sample_words
 from bertsmith.data.cuts import check_single
 from bertsmith.data.examples import Examples
 from bertsmith.data.schema.labels import distinct
@@ -26,6 +27,7 @@ from bertsmith.tasks.base import task_class
 log = logging.getLogger(__name__)
 
 NO_LIMIT = 10**9
+SAMPLE_ROWS = 100_000
 
 
 @verb(CheckOptions)
@@ -98,16 +100,31 @@ def _measure_lengths(files: DataFiles, options: CheckOptions) -> dict[str, Any]:
         model.tokenizer.enable_truncation(NO_LIMIT)
     tokenizer = with_word_cache(model.tokenizer)
 
-    def measure(examples: Examples) -> np.ndarray:
-        with locate_rows(examples.place):
+    def count(examples: Examples, rows: np.ndarray) -> np.ndarray:
+        texts = list(map(examples.texts.__getitem__, rows.tolist()))
+        with locate_rows(lambda row: examples.place(rows[row])):
             by_words = tokenizer.splits_at_spaces and not (task.per_token or task.split_text)
-            if not by_words or (lengths := count_tokens(tokenizer, examples.texts)).max() > MAX_TOKENS:
-                lengths = task.unlabelled(cast(Tokenizer, tokenizer), examples.texts).tokens.lengths
-        if cuts:
-            report_cut(examples.source, int(np.sum(lengths > limit)), len(lengths), limit)
-        return lengths
+            if by_words and (lengths := count_tokens(tokenizer, texts)).max() <= MAX_TOKENS:
+                return lengths
+            return task.unlabelled(cast(Tokenizer, tokenizer), texts).tokens.lengths
 
-    lengths, *_ = map(measure, (files.data, *files.others.values()))
-    median, p95, longest = np.quantile(lengths, [0.5, 0.95, 1], method="higher").tolist()
-    tokens = {"median": median, "p95": p95, "longest": longest, "limit": limit}
-    return {"tokens": tokens, "share_too_long": float(np.mean(lengths > limit)), "too_long_are_cut": cuts}
+    def measure(examples: Examples) -> tuple[dict[str, int], float]:
+        """Return the quantiles, of a sample if the file is large, and the exact share of rows that are too long."""
+        rows = np.arange(len(examples.texts))
+        # A list of words may lack one in any row, and must see them all.
+        may_sample = len(rows) > SAMPLE_ROWS and not (task.per_token or isinstance(tokenizer.model, WordLevel))
+        sample = np.sort(np.random.default_rng(0).choice(rows, SAMPLE_ROWS, replace=False)) if may_sample else rows
+        lengths = count(examples, sample)
+        median, p95 = np.quantile(lengths, [0.5, 0.95], method="higher").tolist()
+        if may_sample:
+            may_be_longer = most_tokens(examples.texts) > min(limit, lengths.max())
+            may_be_longer[sample] = False
+            if may_be_longer.any():
+                lengths = np.concatenate([lengths, count(examples, rows[may_be_longer])])
+        too_long = int(np.sum(lengths > limit))
+        if cuts:
+            report_cut(examples.source, too_long, len(rows), limit)
+        return {"median": median, "p95": p95, "longest": int(lengths.max()), "limit": limit}, too_long / len(rows)
+
+    (tokens, share), *_ = map(measure, (files.data, *files.others.values()))
+    return {"tokens": tokens, "share_too_long": share, "too_long_are_cut": cuts}

@@ -16,6 +16,7 @@ from bertsmith.data.word_cache import CachingTokenizer
 
 SAMPLE_ROWS = 1000
 SAMPLE_CHARACTERS = 400  # of each text
+MAX_ADDED_TOKENS = 6  # four special ones in a pair, and a space before each text
 CHUNK_CHARACTERS = 100_000
 MAX_COUNTED_WORDS = 50_000  # the common words come early, and a larger dict is slower
 # Links, handles and codes fall into many pieces in any language.
@@ -72,3 +73,8 @@ def count_tokens(tokenizer: CachingTokenizer, texts: Sequence[tuple[str, ...]]) 
         sizes = np.fromiter(map(str.count, chunk, repeat(" ")), np.int64, len(chunk)) + 1
         lengths.append(np.add.reduceat(counts, (sizes.cumsum() - sizes)[::width]))
     return np.concatenate(lengths) + int(tokenizer.num_special_tokens_to_add(width == 2))
+
+
+def most_tokens(texts: Sequence[tuple[str, ...]]) -> np.ndarray:
+    """Return a bound on each row's length in tokens: one for each byte, and those that a tokenizer adds."""
+    return np.fromiter(map(len, map(str.encode, map(" ".join, texts))), np.int64, len(texts)) + MAX_ADDED_TOKENS
