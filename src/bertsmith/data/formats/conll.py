@@ -10,6 +10,7 @@ from bertsmith.data.formats.delimited import parse
 from bertsmith.data.formats.files import Line, Row
 from bertsmith.data.formats.header import MAX_TITLE_LINES, fold, quote_names
 from bertsmith.data.formats.table import ListCell, Request, Table, positions
+from bertsmith.data.schema.tags import are_parts_of_speech
 from bertsmith.errors import InputError
 from bertsmith.flags import as_list
 
@@ -24,20 +25,25 @@ HEADER_NAMES |= {"tag", "tags", "label", "labels", "ner", "ner_tag", "ner_tags",
 
 
 def looks_like_conll(lines: Sequence[str], label: str | None) -> bool:
-    """Tell whether a file's first lines have a token each, and entity tags in some column, or in `label`."""
+    """Tell whether a file's first lines have a token each, and tags in some column, or in `label`."""
     blocks = list(_blocks(_csv_to_tabs(list(enumerate(lines, 1)), enumerate(lines, 1))))
     if not blocks or (dialect := _Dialect(blocks)).width < 2:
         return False
     names = {fold(name): index for index, name in chain(enumerate(positions(dialect.width)), enumerate(dialect.header))}
-    column = names.get(fold(label or ""), dialect.tags)
     rows = [cells for block in blocks for _, cells in dialect.rows(block)]
-    tags = [cells[column] for cells in rows if len(cells) == dialect.width and " " not in cells[dialect.tokens].strip()]
+    words = [cells for cells in rows if len(cells) == dialect.width and " " not in cells[dialect.tokens].strip()]
+    columns = {dialect.tags, names.get(fold(label or ""), dialect.tags)}
+    return any(_are_tags([cells[at] for cells in words], len(rows), in_sentences=len(blocks) > 1) for at in columns)
+
+
+def _are_tags(tags: Sequence[str], lines: int, *, in_sentences: bool) -> bool:
     outside = tags.count("O") + tags.count("o")
-    if len(blocks) > 1 and outside > len(rows) / 2:  # the IO scheme has no prefixes to know it by
+    # The IO scheme and parts of speech have no prefixes to know them by.
+    if in_sentences and (outside > lines / 2 or (are_parts_of_speech(tags) and len(tags) >= 0.75 * lines)):
         return True
     # Classes may be called S, M and L, or E-mail.
     has_entity_tags = outside or any(tag.upper().startswith(("B-", "I-", "B_", "I_", "S-", "U-")) for tag in tags)
-    return bool(has_entity_tags) and sum(map(_is_tag, tags)) >= 0.75 * len(rows)
+    return bool(has_entity_tags) and sum(map(_is_tag, tags)) >= 0.75 * lines
 
 
 def read_conll(lines: Iterator[Line], request: Request) -> Table:
