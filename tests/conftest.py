@@ -86,3 +86,21 @@ def exported(tuned, tmp_path_factory):
     out = tmp_path_factory.mktemp("exported")
     bertsmith.export(tuned, out=out)
     return out
+
+
+@pytest.fixture(scope="session")
+def of_each_task(encoder, tmp_path_factory):
+    """By task, an exported model whose head is only probed, and its training file."""
+    folder, made = tmp_path_factory.mktemp("tasks"), {}
+    labels = {
+        "classification": lambda _, label: label,
+        "regression": lambda text, _: len(text) / 4,
+        "multilabel": lambda text, label: label + "|old" * ("old" in text),
+        "tagging": lambda text, label: " ".join("O" if word in tiny.FILLERS else f"B-{label}" for word in text.split()),
+    }
+    for task, label in labels.items():
+        data = tiny.write_table(folder / f"{task}.csv", [(row[0], label(*row)) for row in tiny.rows(90)])
+        bertsmith.finetune(data, out=folder / f"{task}-tuned", model=encoder, task=task, steps=0, device="cpu")
+        bertsmith.export(folder / f"{task}-tuned", out=folder / task)
+        made[task] = folder / task, data
+    return made

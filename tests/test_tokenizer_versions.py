@@ -147,7 +147,7 @@ def test_the_limit_on_the_tokenizers_threads_holds(exported, monkeypatch):
 
 def test_what_needs_version_0_says_how_to_get_it(bert, table, tmp_path):
     for arguments in (["finetune", table, "--model", bert, "--out", tmp_path / "out"], ["predict", bert, table]):
-        done = command_with_version_1(*arguments)
+        done = command_with_version_1(*arguments, hidden=())
         assert done.returncode == 2 and "pip install 'tokenizers<0.24'" in done.stderr
     assert not (tmp_path / "out").exists()
 

@@ -18,11 +18,15 @@ from bertsmith.results import (
     EvaluateResult,
     ExportResult,
     FinetuneResult,
+    LabelScore,
     LabelsPrediction,
     Measurement,
     Prediction,
+    Predictions,
     PretrainResult,
     ProfileResult,
+    TopLabelsPrediction,
+    TopPrediction,
     ValuePrediction,
 )
 
@@ -54,12 +58,16 @@ __all__ = [
     "FinetuneResult",
     "GradientExchange",
     "InputError",
+    "LabelScore",
     "LabelsPrediction",
     "Measurement",
     "Prediction",
+    "Predictions",
     "PretrainResult",
     "ProfileResult",
     "TextEncoder",
+    "TopLabelsPrediction",
+    "TopPrediction",
     "ValuePrediction",
     "build",
     "check",
@@ -82,6 +90,8 @@ def __getattr__(name: str) -> Any:
     if name in __all__:
         module = _CLASSES.get(name, f"api.{name}")
         with _preserve_global_state():
+            if name not in _WORK_WITH_TOKENIZERS_1 or name in _CLASSES:
+                import_module("bertsmith.installation").require_full_install(name)
             if name not in _WORK_WITH_TOKENIZERS_1:
                 import_module("bertsmith.data.tokenizer_versions").require_version_0(name)
             return getattr(import_module(f"bertsmith.{module}"), name)

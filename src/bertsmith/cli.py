@@ -83,7 +83,13 @@ def _run(verb: str, as_json: bool, given: dict[str, Any]) -> None:
                 write(predictions)
                 sys.stdout.flush()
         return
-    result = getattr(bertsmith, verb)(**given)
+    function = getattr(bertsmith, verb)
+    if verb == "embed":  # only a program can take the vectors without a file
+        from bertsmith.api.verb import resolve
+
+        if resolve(options.EmbedOptions, given).out is None:
+            raise InputError("--out is required.")
+    result = function(**given)
     under_torchrun = launched_processes() and given.get("workers") != "1"
     if under_torchrun and os.environ["RANK"] != "0" and issubclass(VERBS[verb], options.ProcessOptions):
         return  # process 0 speaks for all

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
 from bertsmith.errors import InputError
 
@@ -55,3 +55,20 @@ class Flags:
             given = [flag_name(name) for name in group if getattr(self, name, None) is not None]
             if len(given) > 1:
                 raise InputError(f"{' and '.join(given)} exclude each other. Give one of them.")
+
+
+FlagsT = TypeVar("FlagsT", bound=Flags)
+
+
+def validate(kind: type[FlagsT], given: dict[str, Any]) -> FlagsT:
+    """Build options from keywords, and name the flag of a wrong one."""
+    try:
+        return TypeAdapter(kind).validate_python(given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        if not first["loc"]:
+            raise first["ctx"]["error"] from None
+        name = flag_name(str(first["loc"][0]))
+        if first["type"] == "missing":
+            raise InputError(f"{name} is required.") from None
+        raise InputError(f"{name} {first['input']!s:.80}: {first['msg'].replace('Input', 'the value')}.") from None

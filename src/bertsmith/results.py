@@ -1,7 +1,13 @@
 """What each verb returns. With --json, the command prints the same fields. Metrics are fractions."""
 
+import json
+import sys
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pprint import pformat
+from typing import Any
+
+from bertsmith.errors import InputError
 
 Metrics = dict[str, float]
 
@@ -43,7 +49,64 @@ class EntitiesPrediction:
     entities: list[Entity]
 
 
+@dataclass(frozen=True, slots=True)
+class LabelScore:
+    label: str
+    score: float
+
+
+@dataclass(frozen=True, slots=True)
+class TopPrediction(Prediction):
+    top: list[LabelScore]  # the --top-k likeliest labels, the likeliest first
+
+
+@dataclass(frozen=True, slots=True)
+class TopLabelsPrediction(LabelsPrediction):
+    top: list[LabelScore]  # likewise, whether or not they are among `labels`
+
+
 Answer = Prediction | ValuePrediction | LabelsPrediction | EntitiesPrediction
+
+
+def answer_fields(answer: Any) -> dict[str, Any]:
+    """Return a dataclass's fields. `asdict` copies them, which takes longer than a small model's prediction."""
+    return {name: getattr(answer, name) for name in answer.__dataclass_fields__}
+
+
+class Predictions(list[Any]):
+    """A list with a prediction for each row."""
+
+    def __init__(self, answers: Iterable[Answer] = (), columns: Sequence[str] | None = None) -> None:
+        super().__init__(answers)
+        self._columns = columns
+        self._index: Any = None
+        self._in_order: Sequence[Answer] = ()
+
+    def _keep_index(self, rows: Any = None) -> None:
+        """Remember the index of the pandas frame or series that was answered, unless its rows were joined."""
+        pandas = sys.modules.get("pandas")
+        if pandas and isinstance(rows, pandas.DataFrame | pandas.Series) and len(rows) == len(self):
+            self._index, self._in_order = rows.index, tuple(self)
+
+    def to_json(self) -> str:
+        """Return a JSON array, with the objects that `predict --json` prints."""
+        return json.dumps(self, default=answer_fields)
+
+    def to_dicts(self) -> list[dict[str, Any]]:
+        """Return the predictions as plain dicts and lists."""
+        return json.loads(self.to_json())
+
+    def to_frame(self) -> Any:
+        """Return a pandas frame with a column for each field, and the index of the frame or series that was given."""
+        import pandas
+
+        index = self._index
+        if index is not None:  # the list may have been sorted since
+            positions = {id(answer): at for at, answer in enumerate(self._in_order)}
+            if not positions.keys() >= set(map(id, self)):
+                raise InputError("Predictions were added that have no index. Join their frames, with pandas.concat.")
+            index = index[[positions[id(answer)] for answer in self]]
+        return pandas.DataFrame(self.to_dicts(), index, self._columns and list(self._columns))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,6 +171,7 @@ class EmbedResult(_Result):
     examples: int
     dimensions: int
     pooling: str
+    vectors: Any = field(default=None, compare=False)  # without `out`, a float32 array [examples, dimensions]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -79,7 +79,7 @@ def test_both_backends_agree(tuned, exported, unseen_table):
 def test_load_answers_empty_and_overlong_texts(exported):
     model = bertsmith.load(exported)
     assert model.predict([]) == []
-    with pytest.raises(bertsmith.InputError, match="one column"):
+    with pytest.raises(bertsmith.InputError, match="a dict for each row"):
         model.predict({"text": ["cat", "dog"]})
     assert model.predict("cat dog") == model.predict(["cat dog"])
     assert len(model.predict(["", "cat " * 5000])) == 2

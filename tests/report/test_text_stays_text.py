@@ -94,7 +94,7 @@ def test_in_a_spreadsheet(odd, tmp_path, name, delimiter):
     answers = bertsmith.predict(*odd, out=tmp_path / name)
     assert {each.label for each in answers} == set(ODD.values())
     _, *rows = csv.reader(io.StringIO((tmp_path / name).read_text(encoding="utf-8")), delimiter=delimiter)
-    assert [label for label, _ in rows] == ["'" * (each.label == ODD["animal"]) + each.label for each in answers]
+    assert [label for label, *_ in rows] == ["'" * (each.label == ODD["animal"]) + each.label for each in answers]
 
 
 def test_what_counts_as_a_formula():

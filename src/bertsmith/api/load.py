@@ -14,6 +14,7 @@ from bertsmith.inference.files import read_tokenizer
 from bertsmith.inference.hub import ONNX_FILE, fetch_onnx, locate
 from bertsmith.inference.manifest import MANIFEST, owns_graph, read_manifest
 from bertsmith.inference.predictor import LoadedModel, Predictor, Runnable, assemble_model
+from bertsmith.installation import require_full_install
 
 log = logging.getLogger(__name__)
 
@@ -77,6 +78,7 @@ def _read_model(
     elif backend == "onnx":
         raise InputError(f"{model} has no model.onnx from bertsmith. Write one: bertsmith export {model} --out DIR")
     else:
+        require_full_install("--backend torch" if backend else f"{model}, which has no model.onnx from bertsmith,")
         if not manifest:
             require_version_0(f"{model}, which bertsmith did not write,")
         from bertsmith.model.io.student import open_network

@@ -3,27 +3,25 @@
 import inspect
 import io
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, ParamSpec, TypeVar, cast
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
-from bertsmith.data.formats.files import extension, use_in_memory_files
-from bertsmith.data.formats.records import write_records
+from bertsmith.data.formats.files import extension
 from bertsmith.data.formats.table import SAMPLE_ROWS
 from bertsmith.distributed.environment import launched_processes
 from bertsmith.errors import InputError
-from bertsmith.flags import as_list, flag_name
+from bertsmith.flags import as_list, validate
 from bertsmith.global_state import preserve_global_state
 from bertsmith.inference.config_file import SUFFIXES, normalize_key, read_config_file, suggest_name
 from bertsmith.inference.cores import limited_torch_threads
-from bertsmith.inference.files import explain_full_disk
+from bertsmith.inference.inputs import write_temporary_files
 from bertsmith.options import PATH_OPTIONS, Options, ProcessOptions
 from bertsmith.pretraining.corpus.files import TABLE_TYPES, TEXT_TYPES
+from bertsmith.results import Predictions
 
 # The options that accept rows in memory.
 SINGLE_INPUTS, MULTIPLE_INPUTS = ("data", "test", "unlabelled"), ("eval", "corpus")
@@ -46,21 +44,6 @@ def extract_rows(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, It
         else:
             keywords[option] = extract(given[option], option)
     return keywords, rows
-
-
-@contextmanager
-def _write_temporary_files(rows: Mapping[str, Iterable[Any]]) -> Iterator[None]:
-    """Write each name's rows to a temporary file, which readers then find under that name."""
-    if not rows:
-        yield
-        return
-    with TemporaryDirectory(prefix="bertsmith-") as folder:  # which only this user can open
-        files = {name: Path(folder, f"{at}.jsonl") for at, name in enumerate(rows)}
-        for name, path in files.items():
-            with explain_full_disk(path):
-                write_records(rows[name], path, name)
-        with use_in_memory_files({name: str(path) for name, path in files.items()}):
-            yield
 
 
 def _are_several(value: Any, *, may_be_texts: bool) -> bool:
@@ -99,8 +82,11 @@ def verb(
             given, rows = extract_rows(signature.bind_partial(*args, **keywords).arguments)
             with preserve_global_state(), limited_torch_threads():
                 options = resolve(cast(type[OptionsT], kind), given, defaults)
-                with _write_temporary_files(rows):
-                    return _run_in_workers(run, options) or run(options)
+                with write_temporary_files(rows):
+                    result = _run_in_workers(run, options) or run(options)
+            if isinstance(result, Predictions):
+                result._keep_index(*rows.values())
+            return result
 
         public.__name__, public.__qualname__, public.__module__ = run.__name__, run.__qualname__, run.__module__
         public.__doc__ = kind.__doc__
@@ -136,16 +122,7 @@ def resolve(kind: type[OptionsT], given: dict[str, Any], defaults: Defaults | No
     given |= {name: _expand_home(given[name]) for name in PATH_OPTIONS if name in given}
     if defaults:
         given = override(defaults(given))
-    try:
-        return TypeAdapter(kind).validate_python(given)
-    except ValidationError as error:
-        first = error.errors()[0]
-        if not first["loc"]:
-            raise first["ctx"]["error"] from None
-        name = flag_name(str(first["loc"][0]))
-        if first["type"] == "missing":
-            raise InputError(f"{name} is required.") from None
-        raise InputError(f"{name} {first['input']!s:.80}: {first['msg'].replace('Input', 'the value')}.") from None
+    return validate(kind, given)
 
 
 def _expand_home(value: Any) -> Any:

@@ -1,6 +1,8 @@
 """Turns texts into predictions, through either backend."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from itertools import chain, pairwise
@@ -11,18 +13,28 @@ from typing import Any, NamedTuple, Protocol, cast
 import numpy as np
 from tokenizers import Tokenizer
 
-from bertsmith.data.batching import CHUNK_ROWS, by_length, prefetch_one
-from bertsmith.data.examples import Text, Words
+from bertsmith.choices import LayoutName
+from bertsmith.data.batching import CHUNK_ROWS, by_length, in_chunks, prefetch_one
+from bertsmith.data.examples import Text, TextRow, Words
 from bertsmith.data.formats.json_records import SURROGATE
+from bertsmith.data.formats.records import is_missing
 from bertsmith.data.tokens import Tokens, limit_length, locate_rows, with_word_cache
 from bertsmith.errors import InputError
+from bertsmith.flags import validate
 from bertsmith.global_state import preserve_global_state
+from bertsmith.inference.inputs import stream_table, write_temporary_files
 from bertsmith.inference.manifest import Manifest
 from bertsmith.inference.session import BatchMap, Goal, Session
-from bertsmith.results import Answer
-from bertsmith.tasks.base import Task
+from bertsmith.options import DataOptions
+from bertsmith.results import Answer, Predictions
+from bertsmith.tasks.base import Dataset, Task, task_wording
+
+log = logging.getLogger(__name__)
 
 FIRST_CHUNK_ROWS = 256  # the other cores are idle until it is tokenized
+IN_MEMORY = "data (in memory)"
+
+Decode = Callable[[np.ndarray, Dataset, Sequence[Text]], Sequence[Any]]  # as `Task.decode`
 
 
 class Runnable(Protocol):
@@ -99,11 +111,28 @@ class Chunk(NamedTuple):
     texts: Sequence[object]  # as `Predictor.predict` takes them
     place: Callable[[int], str]  # names a row in messages
 
+    @classmethod
+    def of(cls, rows: Sequence[TextRow]) -> "Chunk":
+        texts = [text[0] if len(text) == 1 and not isinstance(text, Words) else text for text, _, _ in rows]
+        return cls(texts, lambda index: rows[index].place)
+
+
+def choose_answers(task: Task, top_k: int | None) -> tuple[Decode, tuple[str, ...]]:
+    """Return the function that makes predictions of logits, and the names of their fields."""
+    fields, with_top = task_wording(task.name).headings, task.with_top
+    if top_k is None:
+        return task.decode, fields
+    if with_top is None:
+        raise InputError(f"--top-k ranks a row's labels, and a model for {task.name} gives none. Leave it out.")
+    if not isinstance(top_k, int | np.integer) or top_k < 1:
+        raise InputError(f"--top-k {top_k!r:.80}: give a whole number from 1.")
+    return lambda logits, *rest: with_top(task.decode(logits, *rest), logits, top_k), (*fields, "top")
+
 
 def predict_chunks(
-    model: LoadedModel, task: Task, chunks: Iterable[Chunk], *, prefetch: bool
-) -> Iterator[list[Answer]]:
-    """Yield each chunk's predictions.
+    model: LoadedModel, task: Task, chunks: Iterable[Chunk], *, prefetch: bool, decode: Decode | None = None
+) -> Iterator[list[Any]]:
+    """Yield each chunk's predictions, or what another `decode` than the task's makes of its logits.
 
     With `prefetch`, the next chunk is read and tokenized while the model runs, so predictions wait for it to arrive.
     """
@@ -117,7 +146,7 @@ def predict_chunks(
             place = chunk.place(int(data.example_ids[data.tokens.lengths.argmin()]))
             raise InputError(f"{place} has no tokens, so this model cannot answer it. Leave it out.")
         logits = _submit(network, data.tokens, batch_map)
-        return lambda: list(task.decode(check_classes(logits()), data, rows))
+        return lambda: list((decode or task.decode)(check_classes(logits()), data, rows))
 
     def check_classes(logits: np.ndarray) -> np.ndarray:
         if logits.shape[1] != len(manifest.labels):
@@ -141,7 +170,7 @@ def _parse_rows(chunk: Chunk, task: Task, manifest: Manifest) -> list[Text]:
             return list(zip(texts if task.per_token else map(str.strip, texts)))
 
     def parse(index: int, text: object) -> Text:
-        strings = tuple(text) if isinstance(text, list | tuple) else (text,)
+        strings = tuple(text) if isinstance(text, list | tuple | np.ndarray) else (text,)
         if not (task.per_token or len(strings) in sizes) or not all(isinstance(each, str) for each in strings):
             kinds = " or ".join(("a string", "a pair of strings")[size - 1] for size in sizes)
             expected = "a string or a list of words" if task.per_token else kinds
@@ -155,7 +184,10 @@ def _parse_rows(chunk: Chunk, task: Task, manifest: Manifest) -> list[Text]:
             return strings if isinstance(text, str) else Words(strings)
         return tuple(map(str.strip, strings))
 
-    return [parse(index, text) for index, text in enumerate(chunk.texts)]
+    if missing := [index for index, text in enumerate(chunk.texts) if is_missing(text)]:
+        log.warning(f"{chunk.place(missing[0])} is missing. Such rows are answered as empty texts.")
+    empty = ("",) * sizes[0] if not task.per_token else ""
+    return [parse(index, empty if is_missing(text) else text) for index, text in enumerate(chunk.texts)]
 
 
 class Predictor:
@@ -163,6 +195,7 @@ class Predictor:
 
     def __init__(self, model: LoadedModel) -> None:
         self._model, self._task, self._has_run = model, model.manifest.make_task(), False
+        self._answers = choose_answers(self._task, None)
 
     @property
     def labels(self) -> list[str]:
@@ -172,18 +205,60 @@ class Predictor:
     def task(self) -> str:
         return self._model.manifest.task
 
-    def predict(self, texts: Iterable[str | Sequence[str]]) -> list[Any]:
-        """Return a prediction for each text, each (first, second) pair, or each list of words to tag."""
-        if hasattr(texts, "columns") or isinstance(texts, Mapping):  # these iterate over their columns' names
-            raise InputError('predict takes the texts themselves. Give it one column, such as table["text"].')
-        rows = [texts] if isinstance(texts, str) else list(texts)
+    def predict(
+        self,
+        texts: Iterable[Any] | os.PathLike[str],
+        *,
+        top_k: int | None = None,
+        text: str | int | Sequence[str | int] | None = None,
+        no_header: bool | None = None,
+        encoding: str | None = None,
+        layout: LayoutName | None = None,
+    ) -> Predictions:
+        """Return a prediction for each text, each (first, second) pair, or each list of words to tag.
 
+        Dicts, a frame, a dataset or a `Path` are read as `bertsmith.predict` reads them. A string is always a text.
+        """
+        decode, fields = self._answers if top_k is None else choose_answers(self._task, top_k)
+        rows: Any = [texts] if isinstance(texts, str) else texts
+        if not isinstance(rows, list) and not _is_table(rows):
+            rows = list(rows)
+        reading = {"text": text, "no_header": no_header, "encoding": encoding, "layout": layout}
+        given = {name: value for name, value in reading.items() if value is not None}
+        if not isinstance(rows, list) or (rows and isinstance(rows[0], Mapping)):
+            answers = self._answer_table(rows, validate(DataOptions, given) if given else DataOptions(), decode)
+        elif given and rows:
+            raise InputError(f"{', '.join(given)} is for a table, and these are texts. Give a file as a pathlib.Path.")
+        else:
+            answers = self._answer_texts(rows, decode)
+        predictions = Predictions(answers, fields)
+        if not isinstance(texts, list):
+            predictions._keep_index(texts)
+        return predictions
+
+    def _answer_texts(self, rows: list[Any], decode: Decode) -> list[Answer]:
         def chunk(bounds: tuple[int, int]) -> Chunk:
             return Chunk(rows[slice(*bounds)], lambda index: f"Text {bounds[0] + index + 1}")
 
         ends = [*range(FIRST_CHUNK_ROWS, len(rows) - FIRST_CHUNK_ROWS // 2, CHUNK_ROWS), len(rows)] if rows else []
-        chunks = map(chunk, pairwise([0, *ends]))
         # tokenizers reads its number of threads at first use.
         with nullcontext() if self._has_run else preserve_global_state():
             self._has_run |= bool(rows)
-            return list(chain.from_iterable(predict_chunks(self._model, self._task, chunks, prefetch=True)))
+            return self._answer(map(chunk, pairwise([0, *ends])), decode)
+
+    def _answer_table(self, data: Any, options: DataOptions, decode: Decode) -> list[Answer]:
+        if isinstance(data, Sized) and not len(data):  # a batch may be empty
+            return []
+        path = Path(data).expanduser().absolute() if isinstance(data, os.PathLike) else None
+        with preserve_global_state(), write_temporary_files({} if path else {IN_MEMORY: data}):
+            _, rows = stream_table(path or IN_MEMORY, options, self._model.manifest.schema)
+            return self._answer(map(Chunk.of, in_chunks(rows)), decode)
+
+    def _answer(self, chunks: Iterable[Chunk], decode: Decode) -> list[Answer]:
+        return list(chain.from_iterable(predict_chunks(self._model, self._task, chunks, prefetch=True, decode=decode)))
+
+
+def _is_table(data: object) -> bool:
+    """Tell a file, a frame or a dataset from rows. A Series has an attribute for each label of its index."""
+    kind = type(data)
+    return isinstance(data, os.PathLike | Mapping) or hasattr(kind, "columns") or hasattr(kind, "column_names")

@@ -4,14 +4,13 @@ import csv
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import TextIO
 
 import numpy as np
 
 from bertsmith.data.examples import TextRow
 from bertsmith.data.formats.table import JsonLiteral
 from bertsmith.data.schema.other_columns import OtherColumns, as_json
-from bertsmith.inference.writers import as_text
+from bertsmith.inference.writers import as_text, open_output
 
 EMBEDDING = "embedding"
 
@@ -43,7 +42,7 @@ def _npy(path: Path, _: OtherColumns, dimensions: int) -> Iterator[Write]:
 @contextmanager
 def rows_writer(path: Path, others: OtherColumns, _: int) -> Iterator[Write]:
     """Write the rows' cells as CSV, without their vectors."""
-    with _open_text(path) as file:
+    with open_output(path) as file:
         table = csv.writer(file)
         table.writerow(map(as_text, others.names))
         yield lambda rows, _: table.writerows([as_text(cell or "") for cell in others.of(row)] for row in rows)
@@ -56,19 +55,20 @@ def _json_lines(path: Path, others: OtherColumns, _: int) -> Iterator[Write]:
         numbers = JsonLiteral(f"[{', '.join(vector.astype(str).tolist())}]")
         return as_json({**dict(zip(others.names, others.of(row), strict=True)), EMBEDDING: numbers}) + "\n"
 
-    with _open_text(path) as file:
+    with open_output(path) as file:
         yield lambda rows, vectors: file.writelines(map(line, rows, vectors))
 
 
-def _open_text(path: Path) -> TextIO:
-    """Open a file to write as UTF-8. Half a surrogate pair, which JSON input may hold, is written as its escape."""
-    return path.open("w", encoding="utf-8", errors="backslashreplace", newline="")
+@contextmanager
+def _parquet(path: Path, others: OtherColumns, dimensions: int) -> Iterator[Write]:
+    import pyarrow as pa  # slow to import
 
+    from bertsmith.inference.parquet_file import parquet_writer
 
-def _parquet(path: Path, others: OtherColumns, dimensions: int) -> AbstractContextManager[Write]:
-    from bertsmith.inference.vector_parquet import parquet_writer  # pyarrow is slow to import
-
-    return parquet_writer(path, others, EMBEDDING, dimensions)
+    with parquet_writer(path, others, after=[pa.field(EMBEDDING, pa.list_(pa.float32(), dimensions))]) as write:
+        yield lambda rows, vectors: write(
+            rows, [pa.FixedSizeListArray.from_arrays(vectors.astype(np.float32).ravel(), dimensions)]
+        )
 
 
 WRITERS: dict[str, Writer] = {".npy": _npy, ".parquet": _parquet, ".jsonl": _json_lines}

@@ -120,11 +120,14 @@ class PredictOptions(EvaluateOptions):
     """Answer each row of a file, or of standard input."""
 
     section = "output"
-    common = ("out", "text", "overwrite")
+    common = ("out", "text", "top_k", "overwrite")
 
     data: Texts
     _: KW_ONLY
-    out: Annotated[Location | None, flag("FILE", "Write the predictions to a .jsonl, .csv or .tsv file.")] = None
+    out: Annotated[
+        Location | None, flag("FILE", "Write each answer with its row to a .csv, .tsv, .jsonl, .parquet or .xlsx file.")
+    ] = None
+    top_k: Annotated[int | None, flag("K", "Add each row's K likeliest labels, with their scores.", ge=1)] = None
     overwrite: Annotated[bool, flag("", "Replace the file at --out.")] = False
 
 
@@ -138,7 +141,9 @@ class EmbedOptions(DeviceOptions, TextOptions):
     model: Model
     data: Texts
     _: KW_ONLY
-    out: Annotated[Location, flag("FILE", "A .npy, .parquet or .jsonl file to write.")]
+    out: Annotated[Location | None, flag("FILE", "A .npy, .parquet or .jsonl file to write. The command needs it.")] = (
+        None
+    )
     overwrite: Annotated[bool, flag("", "Replace the file at --out.")] = False
     pooling: Annotated[
         Pooling | None, flag("NAME", "How token states are pooled. Default: the model's own modules, or else mean.")

@@ -91,6 +91,12 @@ def open_texts(embedder: Embedder, options: EmbedOptions) -> Iterator[tuple[Tabl
         yield table, text_columns, chain(head, rows)
 
 
+def gather_vectors(embedder: Embedder, table: Table, rows: Iterator[TextRow]) -> np.ndarray:
+    """Return the vectors of all rows [rows, dimensions]."""
+    none = np.empty((0, embedder.network.dimensions), np.float32)
+    return np.concatenate([none, *(vectors for _, vectors in _embed_chunks(embedder, table, rows))], dtype=np.float32)
+
+
 def write_vectors(
     embedder: Embedder, table: Table, text_columns: list[int], rows: Iterator[TextRow], out: Path, options: EmbedOptions
 ) -> int:
@@ -99,23 +105,33 @@ def write_vectors(
     others = OtherColumns(table, text_columns, taken=() if vectors_only else (EMBEDDING,))
     sidecar = _choose_sidecar(out, others, options) if vectors_only else None
     files = [(WRITERS[out.suffix.lower()], out), *([(rows_writer, sidecar)] if sidecar else [])]
-    count, truncated, last_logged = 0, 0, time.monotonic()
+    count = 0
     with ExitStack() as stack:
         # All files are complete and closed before the first is renamed.
         partials = [(writer, stack.enter_context(atomic(path))) for writer, path in files]
         writes = [stack.enter_context(writer(path, others, embedder.network.dimensions)) for writer, path in partials]
-        for chunk in in_chunks(rows):
-            vectors, too_long = embedder.embed(chunk)
+        for chunk, vectors in _embed_chunks(embedder, table, rows):
             for write in writes:
                 write(chunk, vectors)
-            count, truncated = count + len(chunk), truncated + too_long
-            if time.monotonic() - last_logged >= SECONDS_BETWEEN_LINES:
-                last_logged = time.monotonic()
-                log.info(f"Embedded {format_count(count, 'row')} so far")
-    report_cut(table.source, truncated, count, embedder.model.manifest.max_length)
+            count += len(chunk)
     also = f", and the other columns to {sidecar}" if sidecar else ""
     log.info(f"Wrote {format_count(count, 'vector')} to {out}{also}")
     return count
+
+
+def _embed_chunks(
+    embedder: Embedder, table: Table, rows: Iterator[TextRow]
+) -> Iterator[tuple[list[TextRow], np.ndarray]]:
+    """Yield chunks of rows with their vectors, and log the progress and the rows that were truncated."""
+    count, truncated, last_logged = 0, 0, time.monotonic()
+    for chunk in in_chunks(rows):
+        vectors, too_long = embedder.embed(chunk)
+        yield chunk, vectors
+        count, truncated = count + len(chunk), truncated + too_long
+        if time.monotonic() - last_logged >= SECONDS_BETWEEN_LINES:
+            last_logged = time.monotonic()
+            log.info(f"Embedded {format_count(count, 'row')} so far")
+    report_cut(table.source, truncated, count, embedder.model.manifest.max_length)
 
 
 def _choose_prompt(settings: TextSettings, options: EmbedOptions) -> str:

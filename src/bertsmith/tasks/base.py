@@ -19,7 +19,7 @@ from bertsmith.data.tokens import Tokens, locate_rows, tokenize
 from bertsmith.registry import TaskName
 from bertsmith.report.scores.findings import MAX_MISTAKES, Choices, Counts, Mistake, Values
 from bertsmith.report.wording import Wording
-from bertsmith.results import Answer, Metrics
+from bertsmith.results import Answer, LabelScore, Metrics
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,8 @@ class Task(ABC):
     counts_answers: ClassVar[bool] = True  # its score moves in steps of one right answer
     # An estimate of the drop from two models' logits alone, where the task has one.
     expected_drop: ClassVar[Callable[..., float] | None] = None
+    # Adds the k likeliest labels to predictions, given their logits, where a row has a score for each label.
+    with_top: ClassVar[Callable[..., Sequence[Answer]] | None] = None
 
     labels: Sequence[str]  # the model's outputs
     by_character: bool = False
@@ -244,6 +246,13 @@ def counts_by_name(names: Sequence[str], *indices: np.ndarray) -> dict[str, Coun
     """Count each class among the correct answers, the predicted ones and the targets, given in that order."""
     counts = zip(*(np.bincount(each, minlength=len(names)).tolist() for each in indices), strict=True)
     return {name: Counts(*each) for name, each in zip(names, counts, strict=True) if any(each)}
+
+
+def top_labels(labels: Sequence[str], logits: np.ndarray, scores: np.ndarray, k: int) -> list[list[LabelScore]]:
+    """Return each row's k likeliest labels. The logits rank them, since scores round to 0 and 1."""
+    order = np.argsort(-logits, axis=1, kind="stable")[:, :k]
+    rows = zip(order.tolist(), np.take_along_axis(scores, order, 1).tolist(), strict=True)
+    return [list(map(LabelScore, map(labels.__getitem__, indices), row)) for indices, row in rows]
 
 
 def worst(badness: np.ndarray) -> list[int]:

@@ -21,14 +21,17 @@ BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())
 
 
 class _ParquetRow(TypedRow):
-    __slots__ = ("batch", "offset")
+    __slots__ = ("_values", "batch", "offset")
 
-    def __init__(self, cells: Iterable[str], batch: pa.RecordBatch, offset: int) -> None:
+    def __init__(self, cells: Iterable[str], batch: pa.RecordBatch, offset: int, values: dict[int, list[Any]]) -> None:
+        """The rows of a batch share `values`, so that a column is converted once, and only if it is asked for."""
         super().__init__(cells)
-        self.batch, self.offset = batch, offset
+        self.batch, self.offset, self._values = batch, offset, values
 
     def value(self, column: int) -> Any:
-        return _to_json_values(self.batch.column(column).slice(self.offset, 1))[0]
+        if column not in self._values:
+            self._values[column] = _to_json_values(self.batch.column(column))
+        return self._values[column][self.offset]
 
 
 def read_parquet(binary: BinaryIO, request: Request) -> Table:
@@ -68,8 +71,9 @@ def _rows(file: pq.ParquetFile, request: Request) -> Iterator[Row]:
             for cells in columns:
                 if max(map(len, cells), default=0) > MAX_CHARACTERS:
                     raise too_long_error(f"{source}, row {number + cells.index(max(cells, key=len))}")
+            values: dict[int, list[Any]] = {}
             for offset, row in enumerate(zip(*columns, strict=True)):
-                yield number + offset, _ParquetRow(row, batch, offset)
+                yield number + offset, _ParquetRow(row, batch, offset, values)
             number += batch.num_rows
 
 

@@ -28,6 +28,7 @@ from bertsmith.data.formats.table import Request, Table
 from bertsmith.data.formats.text_tables import has_header, looks_like_trec, read_delimited, read_plain, read_trec
 from bertsmith.data.schema.reshaping import has_a_word_a_row
 from bertsmith.errors import InputError
+from bertsmith.installation import require_pyarrow
 
 Reader = Callable[[Iterator[Line], Request], Table]
 
@@ -63,6 +64,7 @@ def open_table(request: Request, reader: Reader | None = None) -> Iterator[Table
 
 
 def _read_parquet(file: BinaryIO, request: Request) -> Table:
+    require_pyarrow(request.source)
     from bertsmith.data.formats.parquet import read_parquet  # pyarrow is slow to import
 
     return read_parquet(file, request)

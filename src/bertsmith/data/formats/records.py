@@ -52,7 +52,7 @@ def _is_instance(value: object, library: str, *classes: str) -> bool:
 def _to_record(row: object, place: str) -> dict[str, Any]:
     if isinstance(row, Mapping):
         return {str(name): value for name, value in row.items()}
-    if isinstance(row, str) or _is_missing(row):
+    if isinstance(row, str) or is_missing(row):
         return {"text": row}
     raise InputError(
         f"{place} is a {type(row).__name__}. Give each row as a text, or as a dict such as "
@@ -92,7 +92,7 @@ def _converter(feature: Any) -> Callable[[Any], Any]:
     return lambda value: value
 
 
-def _is_missing(value: object) -> bool:
+def is_missing(value: object) -> bool:
     if isinstance(value, float):
         return value != value
     return value is None or type(value).__name__ in ("NAType", "NaTType")
@@ -103,7 +103,7 @@ def _as_json(value: Any) -> Any:
 
     One with no text form becomes an object, which is an error only in a column that is read.
     """
-    if _is_missing(value):
+    if is_missing(value):
         return None
     if isinstance(value, np.floating):
         return float(str(value))

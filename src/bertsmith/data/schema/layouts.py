@@ -110,7 +110,8 @@ def _join_columns(table: Table, layout: Layout, request: Request) -> Table:
     skipped = _has_header(table, columns[-1][0], request)
     sample, rows = (map(row, islice(each, skipped, None)) for each in (table.sample, table.rows))
     classes = {layout.label: table.classes.get(table.names[columns[-1][0]], ())}
-    return replace(table, names=[*layout.text, layout.label], sample=list(sample), rows=rows, classes=classes)
+    names = [*layout.text, layout.label]
+    return replace(table, names=names, sample=list(sample), rows=rows, classes=classes, schema=None)
 
 
 def _has_header(table: Table, label: int, request: Request) -> bool:

@@ -1,4 +1,4 @@
-"""Pass on the columns beside the text, for `embed` to write with the vectors."""
+"""Pass on the input's columns, for `predict` and `embed` to write beside what they compute."""
 
 import json
 import logging
@@ -13,9 +13,11 @@ from bertsmith.errors import InputError
 
 log = logging.getLogger(__name__)
 
+NOT_FLAT = (bool, dict, list, ListCell)
+
 
 class OtherColumns:
-    """The columns that are not text. Their `names` differ from each other and from `taken`, even ignoring case."""
+    """The columns that are not in `text`. Their `names` differ from each other and from `taken`, even ignoring case."""
 
     def __init__(self, table: Table, text: Sequence[int], taken: Iterable[str]) -> None:
         self.columns = [index for index in range(len(table.names)) if index not in text]
@@ -42,6 +44,15 @@ class OtherColumns:
         except RecursionError:
             raise InputError(f"{row.place}: a value is nested too deeply to be passed on. Remove it.") from None
 
+    def by_column(self, rows: Sequence[TextRow]) -> Iterable[Sequence[str | None]]:
+        """Return the same values for several rows, a column at a time."""
+        cells = [row.cells for row in rows]
+        if set(map(type, cells)) == {list}:  # as from CSV, whose cells need no look of their own
+            columns = [[each[at] for each in cells] for at in self.columns]
+            if all(set(map(type, column)) == {str} for column in columns):
+                return columns
+        return zip(*map(self.of, rows), strict=True)
+
 
 def as_json(value: Any) -> str:
     """Serialize a value like `json.dumps`, but write a `JsonLiteral` without quotes."""
@@ -53,4 +64,4 @@ def as_json(value: Any) -> str:
 
 
 def _flatten(value: Any) -> str | None:
-    return JsonLiteral(as_json(value)) if isinstance(value, bool | dict | list | ListCell) else value
+    return JsonLiteral(as_json(value)) if isinstance(value, NOT_FLAT) else value

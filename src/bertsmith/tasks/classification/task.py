@@ -9,7 +9,7 @@ from bertsmith.data.examples import Examples, Text
 from bertsmith.data.schema.labels import label_ids
 from bertsmith.data.splits import class_weights
 from bertsmith.report.scores.findings import Choices, Confusion, Mistake
-from bertsmith.results import Metrics, Prediction
+from bertsmith.results import Metrics, Prediction, TopPrediction
 from bertsmith.tasks.base import (
     Dataset,
     OneOfMany,
@@ -18,6 +18,7 @@ from bertsmith.tasks.base import (
     f1,
     probabilities,
     ratio,
+    top_labels,
     top_probability,
     worst,
 )
@@ -54,6 +55,10 @@ class Classification(OneOfMany):
     def decode(self, logits: np.ndarray, data: Dataset, texts: Sequence[Text]) -> list[Prediction]:
         labels = map(self.labels.__getitem__, self.decide(logits).tolist())
         return list(map(Prediction, labels, top_probability(logits).tolist()))
+
+    def with_top(self, answers: Sequence[Prediction], logits: np.ndarray, k: int) -> list[TopPrediction]:
+        tops = top_labels(self.labels, logits, probabilities(logits), k)
+        return [TopPrediction(each.label, each.score, top) for each, top in zip(answers, tops, strict=True)]
 
     def all_metrics(self, decisions: np.ndarray, data: Dataset) -> Metrics:
         """Compute the metrics from counts per class: scikit-learn's confusion matrix is quadratic in the classes."""

@@ -11,8 +11,8 @@ from bertsmith.data.schema.labels import label_ids
 from bertsmith.data.tokens import concat_aranges
 from bertsmith.errors import InputError
 from bertsmith.report.scores.findings import Choices, Confusion, Mistake
-from bertsmith.results import LabelsPrediction, Metrics
-from bertsmith.tasks.base import Dataset, Task, all_names, counts_by_name, f1, ratio, worst
+from bertsmith.results import LabelsPrediction, Metrics, TopLabelsPrediction
+from bertsmith.tasks.base import Dataset, Task, all_names, counts_by_name, f1, ratio, top_labels, worst
 
 MAX_LABELS_PER_ROW = 1000
 MAX_CONFUSIONS_PER_ROW = 100  # a row with more tells of no particular confusion
@@ -48,6 +48,11 @@ class Multilabel(Task):
         labels, scores = [self.labels[index] for index in classes.tolist()], _sigmoid(logits[rows, classes]).tolist()
         bounds = rows.searchsorted(np.arange(len(logits) + 1)).tolist()
         return [LabelsPrediction(labels[start:end], scores[start:end]) for start, end in pairwise(bounds)]
+
+    def with_top(self, answers: Sequence[LabelsPrediction], logits: np.ndarray, k: int) -> list[TopLabelsPrediction]:
+        with np.errstate(over="ignore"):  # far below 0, the score is rightly 0
+            tops = top_labels(self.labels, logits, _sigmoid(logits), k)
+        return [TopLabelsPrediction(each.labels, each.scores, top) for each, top in zip(answers, tops, strict=True)]
 
     def all_metrics(self, decisions: np.ndarray, data: Dataset) -> Metrics:
         correct, predicted, target = tallies = self.tallies(decisions, data)

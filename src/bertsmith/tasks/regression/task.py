@@ -59,11 +59,9 @@ class Regression(Task):
         return list(map(ValuePrediction, self.decide(logits).tolist()))
 
     def all_metrics(self, decisions: np.ndarray, data: Dataset) -> Metrics:
-        from scipy.stats import rankdata  # takes a second, and prediction has no need of it
-
         return {
             "pearson": _pearson(decisions, data.truth),
-            "spearman": _pearson(rankdata(decisions), rankdata(data.truth)),
+            "spearman": _pearson(_ranks(decisions), _ranks(data.truth)),
             "rmse": np.sqrt(np.square(decisions - data.truth).mean()),
         }
 
@@ -110,6 +108,12 @@ class Regression(Task):
 def _moments(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     x, y = x - np.median(x), y - np.median(y)  # or a large mean would drown the differences
     return np.stack([np.ones(len(x)), x, y, x * x, y * y, x * y])
+
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    """Rank values from 1. Equal ones share the mean of their ranks."""
+    _, inverse, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return (counts.cumsum() - (counts - 1) / 2)[inverse]
 
 
 def _pearson(x: np.ndarray, y: np.ndarray) -> float:

@@ -1,0 +1,43 @@
+"""Opens what is to be answered: a file, standard input, or rows in memory."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from bertsmith.choices import Location
+from bertsmith.data.examples import TextRow, open_rows
+from bertsmith.data.formats.files import use_in_memory_files
+from bertsmith.data.formats.records import write_records
+from bertsmith.data.formats.table import Table
+from bertsmith.data.schema.opening import Schema
+from bertsmith.inference.files import explain_full_disk
+from bertsmith.options import DataOptions
+
+
+def stream_table(data: Location, options: DataOptions, schema: Schema) -> tuple[Table, Iterator[TextRow]]:
+    """Return a file's table and its rows. The rows close the file: a thread may still be waiting for one of them."""
+
+    def read() -> Iterator[Any]:
+        with open_rows(data, options, schema) as (table, _, rows):
+            yield table
+            yield from rows
+
+    items = read()
+    return next(items), items
+
+
+@contextmanager
+def write_temporary_files(rows: Mapping[str, Iterable[Any]]) -> Iterator[None]:
+    """Write each name's rows to a temporary file, which readers then find under that name."""
+    if not rows:
+        yield
+        return
+    with TemporaryDirectory(prefix="bertsmith-") as folder:  # which only this user can open
+        files = {name: Path(folder, f"{at}.jsonl") for at, name in enumerate(rows)}
+        for name, path in files.items():
+            with explain_full_disk(path):
+                write_records(rows[name], path, name)
+        with use_in_memory_files({name: str(path) for name, path in files.items()}):
+            yield
