@@ -43,8 +43,8 @@ demo: install
 	$(BIN)/bertsmith predict runs/demo examples/data/new_tickets.txt > runs/demo-answers.txt
 	@paste runs/demo-answers.txt examples/data/new_tickets.txt
 
-bench: install
-	$(BIN)/python -m benchmarks $(ONLY)
+bench: $(TOKENIZERS_1)/installed
+	BERTSMITH_TOKENIZERS_1=$(TOKENIZERS_1) $(BIN)/python -m benchmarks $(ONLY)
 
 bench-gpu: install
 	$(BIN)/python -m benchmarks.gpu

@@ -1,15 +1,22 @@
-"""`predict` beside bare ONNX Runtime loops, and its start-up."""
+"""`predict` beside bare ONNX Runtime loops, its start-up, and a million rows under tokenizers 1.0.
+
+The last alone, for a classifier: python -m benchmarks.predict MODEL [ROWS]
+"""
 
 import csv
 import os
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
+import psutil
 import torch
 from tokenizers import Tokenizer
 
@@ -28,6 +35,7 @@ TINY_MODEL = "google/bert_uncased_L-2_H-128_A-2"
 DEV = "glue/SST-2/dev.tsv"
 ROUNDS = 3
 BATCH_TOKENS = 1024
+MANY_ROWS = 1_000_000
 
 Feed = dict[str, np.ndarray]
 
@@ -40,7 +48,63 @@ def run(scratch: Path) -> str:
         "BERT, 2 layers of width 128": (_export(_tiny(scratch), scratch / "tiny"), 30_000),
     }
     speeds = [[name, f"{rows:,}", *_speed(folder, rows, scratch)] for name, (folder, rows) in models.items()]
-    return table(["Rows/s, int8", "Rows", "`predict`", "Plain loop", "Tuned loop", "Start-up, s"], speeds)
+    headings = ["Rows/s, int8", "Rows", "`predict`", "Plain loop", "Tuned loop", "Start-up, s"]
+    return f"{table(headings, speeds)}\n\n{many_rows(_default_build(scratch), scratch)}"
+
+
+def many_rows(folder: Path, scratch: Path, rows: int = MANY_ROWS) -> str:
+    """Time whole processes from file to file. A tenth of the rows shows whether memory grows."""
+    path = [os.environ["BERTSMITH_TOKENIZERS_1"], *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(path), "OMP_NUM_THREADS": str(usable_cores())}
+    source, ours, theirs = (scratch / f"many-{name}.csv" for name in ("rows", "ours", "theirs"))
+    commands = (
+        ["-m", "bertsmith", "predict", folder, source, "--out", ours, "--overwrite"],
+        [Path(__file__).with_name("bare_loop.py"), folder, source, theirs],
+    )
+    lines = []
+    for count in (rows // 10, rows):
+        with source.open("w", newline="", encoding="utf-8") as file:
+            csv.writer(file).writerows([("id", "text"), *enumerate(_texts(count))])
+        runs = [[_time_and_peak(command, environment) for command in commands] for _ in range(ROUNDS)]
+        (seconds, peak), (bare_seconds, _) = np.median(runs, axis=0)
+        _check_same_answers(ours, theirs)
+        rates = (f"{count / each:,.0f}" for each in (seconds, bare_seconds))
+        lines.append([f"{count:,}", *rates, f"{bare_seconds / seconds:.0%}", f"{peak / 1e6:.0f}"])
+    return table(["Rows", "`predict`, rows/s", "Bare loop", "Share", "Peak memory, MB"], lines)
+
+
+def _default_build(scratch: Path) -> Path:
+    """Return the Banking77 model that the benchmark `fast` has kept, or else build it."""
+    kept = Path(os.environ.get("BERTSMITH_RUNS") or scratch, "Banking77/small")
+    if (kept / "model.onnx").exists():
+        return kept
+    common.bertsmith("build", data("banking77/train.csv"), "--out", scratch / "banking")
+    return scratch / "banking"
+
+
+def _time_and_peak(arguments: Sequence[object], environment: dict[str, str]) -> tuple[float, int]:
+    """Run Python, and return its seconds and its peak memory. That is sampled: the system's would count the parent's."""
+    started, peak = time.perf_counter(), 0
+    process = psutil.Popen([sys.executable, *map(str, arguments)], env=environment)
+    while process.poll() is None:
+        time.sleep(0.02)
+        peak = max(peak, process.memory_info().rss)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, process.args)
+    return time.perf_counter() - started, peak
+
+
+def _check_same_answers(*paths: Path) -> None:
+    with paths[0].open(newline="", encoding="utf-8") as first, paths[1].open(newline="", encoding="utf-8") as second:
+        pairs = zip(csv.DictReader(first), csv.DictReader(second), strict=True)
+        same = np.mean([(ours["id"], ours["label"]) == (theirs["id"], theirs["label"]) for ours, theirs in pairs])
+    if same < 0.999:
+        raise RuntimeError(f"predict and the bare loop agree on only {same:.2%} of the rows.")
+
+
+def _texts(rows: int) -> list[str]:
+    every = [row["text"] for row in read("banking77/train.csv")]
+    return list(islice(cycle(np.random.default_rng(0).permutation(every).tolist()), rows))
 
 
 def _export(model: str | Path, out: Path) -> Path:
@@ -61,8 +125,7 @@ def _tiny(scratch: Path) -> Path:
 
 
 def _speed(folder: Path, rows: int, scratch: Path) -> list[str]:
-    every = [row["text"] for row in read("banking77/train.csv")]
-    texts = list(islice(cycle(np.random.default_rng(0).permutation(every).tolist()), rows))
+    texts = _texts(rows)
     large, small = _write(scratch / "large.csv", texts), _write(scratch / "small.csv", texts[:1])
     plain, single, cores = _session(folder, threads=0), _session(folder, threads=1), usable_cores()
     by_rows = _batches(folder, plain, texts, lambda _: BATCH_SIZE)
@@ -117,3 +180,8 @@ def _race(*contenders: Callable[[], object]) -> np.ndarray:
             contender()
             seconds[index, number] = time.perf_counter() - started
     return seconds
+
+
+if __name__ == "__main__":
+    with TemporaryDirectory() as temporary:
+        print(many_rows(Path(sys.argv[1]), Path(temporary), *map(int, sys.argv[2:])))

@@ -85,7 +85,7 @@ def test_a_name_that_is_taken_gets_its_position(exported, tmp_path, caplog):
 
 
 def test_lines_of_text_and_a_header_alone(exported, tmp_path):
-    (tmp_path / "new.txt").write_text("cat\n\nred\n")
+    (tmp_path / "new.txt").write_bytes(b"cat\r\n\nred\n")
     bertsmith.predict(exported, tmp_path / "new.txt", out=tmp_path / "out.csv")
     assert [row["text"] for row in read(tmp_path / "out.csv")] == ["cat", "", "red"]
     for suffix in WRITERS:
@@ -176,7 +176,7 @@ def test_a_loaded_model_takes_what_predict_takes(exported, tmp_path):
 
 def test_an_index_survives(exported):
     model = bertsmith.load(exported)
-    indices = pd.Index([5, 5, *range(10)]), pd.MultiIndex.from_product(["abc", range(4)], names=["x", "y"])
+    indices = pd.Index([5, 5, *range(10)]), pd.MultiIndex.from_product([list("abc"), range(4)], names=["x", "y"])
     for index in indices:
         frame = pd.DataFrame({"text": TEXTS}, index)
         expected = pd.DataFrame(model.predict(TEXTS), index)

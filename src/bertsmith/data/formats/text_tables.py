@@ -78,6 +78,7 @@ def read_plain(lines: Iterator[Line], request: Request) -> Table:
         log.warning(f"{request.source} has no header with the --text column, and is read as one text a line.")
 
     def row(number: int, line: str) -> Row:
+        line = line.rstrip("\r\n")
         cells = line.split("\t") if request.pair else [line]
         if len(cells) != width and count_filled(cells):
             raise InputError(f"{request.source}, line {number}: expected a pair. Put one tab between the two texts.")
