@@ -83,7 +83,7 @@ def _default_build(scratch: Path) -> Path:
 
 
 def _time_and_peak(arguments: Sequence[object], environment: dict[str, str]) -> tuple[float, int]:
-    """Run Python, and return its seconds and its peak memory. That is sampled: the system's would count the parent's."""
+    """Run Python, and return its seconds and its peak memory, sampled: the system's would count the parent's."""
     started, peak = time.perf_counter(), 0
     process = psutil.Popen([sys.executable, *map(str, arguments)], env=environment)
     while process.poll() is None:
