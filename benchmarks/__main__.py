@@ -18,6 +18,7 @@ BENCHMARKS = (
     "recovery",
     "build",
     "predict",
+    "serve",
     "training",
     "accuracy",
     "tasks",

@@ -24,6 +24,7 @@ COMMANDS = {
     "evaluate": "evaluate {model} {data}",
     "predict": "predict {model} {data} --out new.csv",
     "embed": "embed {model} {data} --out new.npy",
+    "serve": "serve {model} --port 0",
 }
 FILES = {
     "empty.csv": b"",
@@ -69,7 +70,7 @@ def refusal(samples, monkeypatch, capsys):
     return message
 
 
-@pytest.mark.parametrize("verb", [verb for verb in VERBS if verb != "export"])
+@pytest.mark.parametrize("verb", [verb for verb in VERBS if "{data}" in COMMANDS[verb]])
 def test_wrong_data(refusal, verb):
     for data, remedy in {
         "nowhere.csv": "Check the path",

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from bertsmith.api.predict import predict
     from bertsmith.api.pretrain import pretrain
     from bertsmith.api.profile import profile
+    from bertsmith.api.serve import serve
     from bertsmith.distributed.hook import GradientExchange
     from bertsmith.pretraining.text_encoder import TextEncoder
 
@@ -72,9 +73,10 @@ __all__ = [
     "predict",
     "pretrain",
     "profile",
+    "serve",
 ]
 _CLASSES = {"GradientExchange": "distributed.hook", "TextEncoder": "pretraining.text_encoder"}
-_WORK_WITH_TOKENIZERS_1 = ("evaluate", "load", "predict", "GradientExchange")
+_WORK_WITH_TOKENIZERS_1 = ("evaluate", "load", "predict", "serve", "GradientExchange")
 
 
 def __getattr__(name: str) -> Any:

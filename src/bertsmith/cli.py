@@ -35,6 +35,7 @@ VERBS: dict[str, type[options.Options]] = {
     "evaluate": options.EvaluateOptions,
     "predict": options.PredictOptions,
     "embed": options.EmbedOptions,
+    "serve": options.ServeOptions,
 }
 WRONG_PATH = (errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG)  # any look at a path can meet these
 
@@ -70,7 +71,7 @@ def _fail(status: int, error: BaseException, message: str) -> int:
 
 
 def _run(verb: str, as_json: bool, given: dict[str, Any]) -> None:
-    """Run a verb and print its result. Predictions are printed as they come."""
+    """Run a verb and print its result. Predictions are printed as they come, and a server's URL at its start."""
     if verb == "predict":
         from bertsmith.api.predict import stream
         from bertsmith.api.verb import resolve
@@ -82,6 +83,15 @@ def _run(verb: str, as_json: bool, given: dict[str, Any]) -> None:
             if as_json or not resolved.out:
                 write(predictions)
                 sys.stdout.flush()
+        return
+    if verb == "serve":
+        from bertsmith.api.serve import start
+        from bertsmith.api.verb import resolve
+
+        with start(resolve(options.ServeOptions, given)) as (url, wait_for_signal):
+            if as_json:
+                print(json.dumps({"url": url}), flush=True)
+            wait_for_signal()
         return
     result = getattr(bertsmith, verb)(**given)
     under_torchrun = launched_processes() and given.get("workers") != "1"

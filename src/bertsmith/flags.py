@@ -12,7 +12,7 @@ from bertsmith.errors import InputError
 # The headings in --help, in order.
 SECTIONS = (
     "common options", "data", "evaluation", "model", "objectives", "embedding", "profiling", "training", "compression",
-    "distillation", "output", "hardware", "distributed training", "general",
+    "distillation", "output", "limits", "hardware", "distributed training", "general",
 )  # fmt: skip
 
 

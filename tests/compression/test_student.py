@@ -67,7 +67,7 @@ def graph_logits(folder, texts, side="right"):
     session = onnxruntime.InferenceSession(folder / "model.onnx")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     inputs = tokenizer(texts, padding=True, padding_side=side, return_tensors="np", return_token_type_ids=True)
-    (logits,) = session.run(None, {each.name: inputs[each.name] for each in session.get_inputs()})
+    (logits,) = session.run(["logits"], {each.name: inputs[each.name] for each in session.get_inputs()})
     return [
         row[mask == 1] if row.ndim == 2 else row for row, mask in zip(logits, inputs["attention_mask"], strict=True)
     ]

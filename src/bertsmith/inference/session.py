@@ -18,6 +18,7 @@ from bertsmith.inference.cores import usable_cores
 
 BATCH_TOKENS = 1024  # fewer leave the cost of each operator's call unshared, and more fall out of the cache
 BATCH_TOKENS_KEY = "batch_tokens"  # in the metadata of a graph whose tokens are cheap, however long the row
+DEFERRED = "deferred"  # a cascade's second output [rows]: 1 where the encoder has answered
 SMALL_GRAPH_BYTES = 50_000_000  # up to here, a second copy of the weights is worth its memory
 
 Goal = Literal["latency", "throughput", "both"]
@@ -33,6 +34,15 @@ def import_onnxruntime() -> ModuleType:
     import onnxruntime
 
     return onnxruntime
+
+
+def keep_to_one_core(keep: bool = True) -> None:
+    """Say whether this thread is one of several that run batches, and so must leave the other cores to the others."""
+    _thread.is_worker = keep
+
+
+def _is_worker() -> bool:
+    return getattr(_thread, "is_worker", False)
 
 
 class Session:
@@ -59,11 +69,15 @@ class Session:
             elif stated:  # its operators are too small to share between cores
                 del self._session, self._worker_session
                 self._session = self._worker_session = _open(graph, threads := 1)
-        self._workers = cores // threads
+        self.workers = cores // threads
+        self.is_int8 = "processor" in self._session.get_modelmeta().custom_metadata_map
+        self._outputs = ["logits", *(each.name for each in self._session.get_outputs() if each.name == DEFERRED)]
+        # Of a cascade: the rows that it has run, and how many of them it deferred.
+        self.deferrals, self._counting = (0, 0) if DEFERRED in self._outputs else None, threading.Lock()
 
     def batches(self, lengths: np.ndarray) -> list[np.ndarray]:
         """Group rows of like length. Large batches are made smaller where there would be under two for each worker."""
-        size = min(self.batch_tokens, max(BATCH_TOKENS, int(lengths.sum()) // (2 * self._workers)))
+        size = min(self.batch_tokens, max(BATCH_TOKENS, int(lengths.sum()) // (2 * self.workers)))
         return by_length(lengths, max_rows=size, max_tokens=size)
 
     @contextmanager
@@ -72,14 +86,14 @@ class Session:
 
         A run releases the interpreter's lock, so the caller can tokenize meanwhile.
         """
-        few = 1 if self._worker_session is self._session else max(2, self._workers // 2)
+        few = 1 if self._worker_session is self._session else max(2, self.workers // 2)
         pool: ThreadPoolExecutor | None = None
 
         def batch_map(function: Callable[[Any], np.ndarray], batches: Sequence[Any]) -> Iterable[np.ndarray]:
             nonlocal pool
-            if len(batches) <= few:
+            if len(batches) <= few or _is_worker():
                 return map(function, batches)
-            pool = pool or ThreadPoolExecutor(self._workers, initializer=lambda: setattr(_thread, "is_worker", True))
+            pool = pool or ThreadPoolExecutor(self.workers, initializer=keep_to_one_core)
             return pool.map(function, batches)
 
         try:
@@ -99,8 +113,11 @@ class Session:
         words = None if tokens.word_starts is None else np.flatnonzero(padded["attention_mask"])[tokens.word_starts]
 
         def run() -> np.ndarray:
-            session = self._worker_session if hasattr(_thread, "is_worker") else self._session
-            (logits,) = session.run(["logits"], inputs)  # in tagging, [rows, longest, classes]
+            session = self._worker_session if _is_worker() else self._session
+            logits, *deferred = session.run(self._outputs, inputs)  # in tagging, [rows, longest, classes]
+            if self.deferrals:
+                with self._counting:
+                    self.deferrals = self.deferrals[0] + len(tokens), self.deferrals[1] + deferred[0].tolist().count(1)
             return logits if words is None else logits.reshape(-1, logits.shape[-1]).take(words, axis=0)
 
         return run

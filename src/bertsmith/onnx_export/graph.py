@@ -198,9 +198,9 @@ class Graph:
         return self.node("Mul", rows, self.node("Gather", scales, indices))
 
     def output(self, name: str, value: str, shape: Sequence[str | int]) -> None:
-        """Declare `value` an output of the graph, under `name`."""
+        """Declare `value` an output of the graph, under `name`. The one declared last comes first, as logits must."""
         self._graph.node.append(helper.make_node("Identity", [value], [name]))
-        self._graph.output.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, shape))
+        self._graph.output.insert(0, helper.make_tensor_value_info(name, TensorProto.FLOAT, shape))
 
     def serialize(self) -> bytes:
         return self._model.SerializeToString()

@@ -11,7 +11,7 @@ from onnx import TensorProto
 from torch import Tensor, nn
 
 from bertsmith.data.tokens import Tokens
-from bertsmith.inference.session import BATCH_TOKENS_KEY
+from bertsmith.inference.session import BATCH_TOKENS_KEY, DEFERRED
 from bertsmith.model.packed import Packed
 from bertsmith.model.student import LARGEST_ACTIVATION, LARGEST_GATE, WINDOW, Cascade, Student
 from bertsmith.onnx_export.encoder import add_classifier
@@ -141,6 +141,7 @@ def add_cascade(cascade: Cascade, graph: Graph, inputs: Inputs) -> str:
     if student.per_token:
         doubts = node("ReduceMax", node("Reshape", doubts, node("Shape", slots.real)), [1], keepdims=0)
     doubtful = node("Greater", doubts, np.float32(cascade.threshold))  # [rows]
+    graph.output(DEFERRED, node("Cast", doubtful, to=TensorProto.FLOAT), ["batch"])
     rows = _places(graph, doubtful)
 
     def with_encoder() -> str:

@@ -25,6 +25,7 @@ from bertsmith.options.verbs import (
     PredictOptions,
     PretrainOptions,
     ProfileOptions,
+    ServeOptions,
 )
 
 __all__ = [
@@ -47,6 +48,7 @@ __all__ = [
     "PretrainOptions",
     "ProcessOptions",
     "ProfileOptions",
+    "ServeOptions",
     "SplitOptions",
     "TextOptions",
     "TrainingOptions",

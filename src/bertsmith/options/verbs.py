@@ -175,3 +175,23 @@ class ProfileOptions(ProcessOptions, StepOptions, DataOptions, OutOptions):
     freeze: Annotated[int, flag("N", "Freeze the embeddings and the lowest N layers.", ge=0)] = 0
     steps: Annotated[int, flag("N", "Timed steps of each exchange in a round; fewer of slow ones.", ge=1)] = 4
     rounds: Annotated[int, flag("N", "How often the exchanges take turns.", ge=1)] = 2
+
+
+@dataclass(frozen=True)
+class ServeOptions(DeviceOptions):
+    """Answer requests over HTTP, with the API of Text Embeddings Inference."""
+
+    section = "limits"
+    common = ("host", "port", "backend")
+
+    model: Model
+    _: KW_ONLY
+    host: Annotated[
+        str, flag("ADDRESS", "Where to listen. Any but loopback needs a key in BERTSMITH_API_KEY.", min_length=1)
+    ] = "127.0.0.1"
+    port: Annotated[int, flag("N", "The port; 0 takes a free one.", ge=0, le=65535)] = 8080
+    backend: Annotated[Backend | None, flag("NAME", "The runtime. Default: onnx if the folder has model.onnx.")] = None
+    max_length: Annotated[int | None, flag("N", "Tokens in a row. Default: the model's own.", ge=1)] = None
+    max_client_batch_size: Annotated[int, flag("N", "Inputs in a request.", ge=1)] = 32
+    max_concurrent_requests: Annotated[int, flag("N", "Requests in progress; more get a 429.", ge=1)] = 512
+    payload_limit: Annotated[int, flag("BYTES", "The size of a request's body.", ge=1)] = 2_000_000

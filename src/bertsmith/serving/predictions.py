@@ -1,0 +1,128 @@
+"""Answers a batch of requests to /predict with one pass of the model."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from pydantic_core import to_json
+
+from bertsmith.data.examples import Text
+from bertsmith.data.tokens import encodable_sample, tokenize_counting_cuts
+from bertsmith.errors import InputError
+from bertsmith.inference.predictor import LoadedModel, Predictor, make_batch_map, run
+from bertsmith.registry import LabelKind, label_kind
+from bertsmith.results import Answer, EntitiesPrediction
+from bertsmith.serving.protocol import INPUTS, EntityGroup, Failure, Function, PredictRequest, RequestError
+from bertsmith.tasks.base import probabilities
+
+FUNCTIONS: dict[Function, Callable[[np.ndarray], np.ndarray]] = {
+    "softmax": probabilities,
+    "sigmoid": lambda logits: np.exp(-np.logaddexp(0, -logits)),
+    "none": np.asarray,
+}
+USUAL_FUNCTIONS: dict[LabelKind | None, Function] = {LabelKind.CLASSES: "sigmoid", LabelKind.NUMBER: "none"}
+
+
+class Reply(NamedTuple):
+    body: bytes
+    predictions: Sequence[Answer]  # for the metrics
+
+
+class PredictService:
+    """Checks requests against a model, and answers them. Several threads may call it at once."""
+
+    def __init__(self, model: LoadedModel) -> None:
+        self._model, self._task, manifest = model, model.manifest.make_task(), model.manifest
+        self.function = USUAL_FUNCTIONS.get(label_kind(manifest.task), "softmax")
+        self.texts_per_input = [len(manifest.columns.text)] if manifest.columns else [1, 2]
+        if self._task.per_token:  # two texts would be read as two words
+            self.texts_per_input = [1]
+        self.sample = PredictRequest(inputs=[encodable_sample(model.tokenizer, "a b")] * self.texts_per_input[0])
+        # A model that cannot run is refused now, and any other is warm for the first request.
+        Predictor(model).predict([row[0] if len(row) == 1 else row for row in self.sample.rows])
+
+    def check(self, request: PredictRequest) -> None:
+        """Refuse what this model does not take, before it joins a batch."""
+        if not all(len(row) in self.texts_per_input for row in request.rows):
+            kind = "single texts, not pairs" if 1 in self.texts_per_input else "pairs, not single texts"
+            raise RequestError(Failure.INVALID, f"This model takes {kind}. `inputs` is {INPUTS}.")
+        if self._task.per_token and request.raw_scores:
+            raise RequestError(Failure.INVALID, "raw_scores: an entity has a probability, and no logit.")
+
+    def answer(self, requests: Sequence[PredictRequest]) -> list[Reply | RequestError]:
+        logits, predictions = self._predict([row for request in requests for row in self._texts(request)])
+        describe = self._entities(predictions) if self._task.per_token else self._label_scores(logits)
+        bounds = pairwise(accumulate((len(request.rows) for request in requests), initial=0))
+        return [
+            self._refuse_truncation(request)
+            or Reply(to_json(describe(request, slice(*rows))), predictions[slice(*rows)])
+            for request, rows in zip(requests, bounds, strict=True)
+        ]
+
+    def _texts(self, request: PredictRequest) -> list[Text]:
+        """Return the rows as a file's are read. A tagger's keep their spaces, which its offsets count."""
+        return [tuple(row if self._task.per_token else map(str.strip, row)) for row in request.rows]
+
+    def _predict(self, rows: Sequence[Text]) -> tuple[np.ndarray, Sequence[Answer]]:
+        network, data = self._model.network, self._task.unlabelled(self._model.tokenizer, rows)
+        if not data.tokens.lengths.all():  # only a tokenizer that adds no special tokens leaves a row with none
+            raise InputError("A text has no tokens, so this model cannot answer it.")
+        if len(data.tokens) == 1:
+            logits = network.logits(data.tokens)
+        else:
+            with make_batch_map(network) as batch_map:
+                logits = run(network, data.tokens, batch_map=batch_map)
+        if not np.isfinite(logits).all():
+            raise FloatingPointError("a logit is not finite")
+        return logits, self._task.decode(logits, data, rows)
+
+    def _label_scores(self, logits: np.ndarray) -> Callable[[PredictRequest, slice], Any]:
+        """Rank the whole batch's labels, and return a function that picks out one request's."""
+        order, labels = np.argsort(-logits, axis=1, kind="stable"), self._task.labels
+        ranked = np.take_along_axis(logits, order, 1)
+        scores_by = cache(lambda function: FUNCTIONS[function](ranked))
+
+        def describe(request: PredictRequest, rows: slice) -> Any:
+            given = request.parameters
+            function = "none" if request.raw_scores else (given and given.function_to_apply) or self.function
+            chosen = rows, slice(given.top_k if given else None)
+            answers = [
+                [{"score": score, "label": labels[index]} for score, index in zip(*row, strict=True)]
+                for row in zip(scores_by(function)[chosen].tolist(), order[chosen].tolist(), strict=True)
+            ]
+            return answers if request.is_batch or given else answers[0]
+
+        return describe
+
+    @staticmethod
+    def _entities(predictions: Sequence[Any]) -> Callable[[PredictRequest, slice], Any]:
+        def describe(request: PredictRequest, rows: slice) -> Any:
+            answers = predictions[rows]
+            if request.parameters:
+                ignored = set(request.parameters.ignore_labels or ())
+                answers = [_entity_groups(answer, ignored) for answer in answers]
+            return answers if request.is_batch else answers[0]
+
+        return describe
+
+    def _refuse_truncation(self, request: PredictRequest) -> RequestError | None:
+        """Return an error if the model cuts a text, and the request allows no cut or only one on the other side."""
+        tokenizer, side = self._model.tokenizer, request.truncation_direction
+        if self._task.per_token or not tokenizer.truncation:  # a tagger reads all of a text, in windows
+            return None
+        limit, own_side = tokenizer.truncation["max_length"], tokenizer.truncation["direction"]
+        if request.truncate is not False and (side or own_side).lower() == own_side:
+            return None
+        if not tokenize_counting_cuts(tokenizer, self._texts(request))[1]:
+            return None
+        remedy = f"Shorten it, or allow a cut on the {own_side}: leave out truncate and truncation_direction."
+        return RequestError(
+            Failure.INVALID, f"An input has more than the {limit} tokens that the model reads. {remedy}"
+        )
+
+
+def _entity_groups(answer: EntitiesPrediction, ignored: set[str]) -> list[EntityGroup]:
+    kept = (each for each in answer.entities if each.label not in ignored)
+    return [EntityGroup(each.label, each.score, each.text, each.start, each.end) for each in kept]

@@ -1,0 +1,41 @@
+from functools import cache
+
+import pytest
+import transformers
+
+import bertsmith
+from tests import tiny
+from tests.serving.servers import serve
+
+TAGS = ["O", "B-animal", "I-animal", "B-<b>fruit</b>"]
+HEADS = {
+    "classification": {},
+    "multilabel": {"problem_type": "multi_label_classification"},
+    "regression": {"problem_type": "regression", "id2label": {0: "value"}},
+    "tagging": {"kind": transformers.AutoModelForTokenClassification, "id2label": dict(enumerate(TAGS))},
+    "many labels": {"id2label": {n: f'<img src=x onerror="document.title={n}">\n\\' for n in range(12)}},
+}
+
+
+@pytest.fixture(autouse=True)
+def no_key(monkeypatch):
+    monkeypatch.delenv("BERTSMITH_API_KEY", raising=False)
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """Give the folder of an exported model with random weights. transformers' own is beside it, in `stock`."""
+
+    @cache
+    def model(name):
+        folder = tmp_path_factory.mktemp("served")
+        bertsmith.export(tiny.save(folder / "stock", **HEADS[name]), out=folder / "model")
+        return folder / "model"
+
+    return model
+
+
+@pytest.fixture
+def client(models):
+    with serve(models("classification")) as client:
+        yield client
