@@ -20,7 +20,7 @@ from bertsmith.inference.predictor import LoadedModel
 from bertsmith.inference.session import Session
 from bertsmith.options import ServeOptions
 from bertsmith.report.terminal import printable
-from bertsmith.results import EntitiesPrediction
+from bertsmith.results import EntitiesPrediction, LabelScore
 from bertsmith.serving.batcher import Batcher
 from bertsmith.serving.guards import AccessControl, Admission
 from bertsmith.serving.metrics import Metrics
@@ -33,7 +33,6 @@ from bertsmith.serving.protocol import (
     Failure,
     Info,
     Labels,
-    LabelScore,
     PredictRequest,
     RequestError,
 )

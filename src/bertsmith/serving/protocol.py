@@ -115,12 +115,6 @@ class PredictRequest(BaseModel):
 
 
 @dataclass
-class LabelScore:
-    score: float
-    label: str
-
-
-@dataclass
 class EntityGroup:
     """An entity, as the Hugging Face Inference API names its fields."""
 
