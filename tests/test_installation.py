@@ -6,8 +6,11 @@ import sys
 import tarfile
 import tomllib
 import zipfile
+from contextlib import closing
+from http.client import HTTPConnection
 from importlib import metadata
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 from packaging.requirements import Requirement
@@ -73,18 +76,22 @@ def light_packages(light_wheel, tmp_path_factory):
     return folder
 
 
+def light_python(packages, code):
+    """Return the command that runs `code` where no other packages can be seen."""
+    start = f"import sys; sys.path.append({str(packages)!r}); from bertsmith.cli import main"
+    return [sys.executable, "-I", "-S", "-c", f"{start}\n{code}"]
+
+
 def in_light_install(packages, commands):
-    """Run commands in one process that sees no other packages. Return each one's status, output and errors."""
+    """Run commands in one process. Return each one's status, output and errors."""
     code = """
-import contextlib, io, json, sys
-sys.path.append(sys.argv[1])
-from bertsmith.cli import main
+import contextlib, io, json
 for command in json.load(sys.stdin):
     with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as errors:
         status = main(command)
     print(json.dumps([status, out.getvalue(), errors.getvalue()]))
 """
-    command, given = [sys.executable, "-I", "-S", "-c", code, packages], json.dumps(commands, default=str)
+    command, given = light_python(packages, code), json.dumps(commands, default=str)
     done = subprocess.run(command, input=given, cwd=packages.parent, stdout=subprocess.PIPE, text=True, check=True)
     return list(map(json.loads, done.stdout.splitlines()))
 
@@ -132,6 +139,19 @@ def test_the_light_install_predicts_and_evaluates_every_task(light_packages, of_
         assert list(map(json.loads, answers.splitlines())) == close
         assert json.loads(scores)["metrics"] == pytest.approx(bertsmith.evaluate(model, data).metrics, abs=1e-4)
         assert "90 examples (onnx)" in summary
+
+
+def test_the_light_install_serves(light_packages, of_each_task):
+    model, _ = of_each_task["classification"]
+    command = [*light_python(light_packages, "sys.exit(main())"), "serve", model, "--port", "0", "--json"]
+    with subprocess.Popen(command, cwd=light_packages.parent, stdout=subprocess.PIPE) as server:
+        try:
+            with closing(HTTPConnection(urlsplit(json.loads(server.stdout.readline())["url"]).netloc)) as client:
+                client.request("POST", "/predict", '{"inputs": "cat dog"}', {"Content-Type": "application/json"})
+                best, *_ = json.load(client.getresponse())
+        finally:
+            server.terminate()
+    assert best == pytest.approx(bertsmith.load(model).predict("cat dog").to_dicts()[0], abs=1e-4)
 
 
 def test_what_the_light_install_cannot_do_says_what_to_install(light_packages, of_each_task, bert, tmp_path):
