@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from setuptools import find_packages, setup
+from setuptools import find_namespace_packages, setup
 from setuptools.command.sdist import sdist
 
 SOURCE = "src" if Path("PKG-INFO").exists() else "../src"
@@ -16,4 +16,10 @@ class SdistWithSource(sdist):
         shutil.copytree(package, Path(base_dir, "src", "bertsmith"), ignore=caches, dirs_exist_ok=True)
 
 
-setup(package_dir={"": SOURCE}, packages=find_packages(SOURCE), cmdclass={"sdist": SdistWithSource})
+setup(
+    package_dir={"": SOURCE},
+    packages=find_namespace_packages(SOURCE),
+    cmdclass={"sdist": SdistWithSource},
+    # pip would not replace a wheel with another of the same version. The full install's metadata lies in ../src.
+    options={"egg_info": {"tag_build": "+runtime", "egg_base": "."}},
+)
