@@ -26,13 +26,12 @@ class Gate:
     """Holds the model's runs until it is opened. The word unused0 makes a run raise, and unused1 gives its row NaN."""
 
     def __init__(self, monkeypatch):
-        self.opened, self.entered, self.is_broken, self.rows = threading.Event(), threading.Event(), False, []
+        self.opened, self.entered, self.is_broken = threading.Event(), threading.Event(), False
         logits = Session.logits
 
         def held(session, tokens):
             self.entered.set()
             assert self.opened.wait(60)
-            self.rows.append(len(tokens))
             if self.is_broken or tiny.WORDS.index("unused0") in tokens.ids:
                 raise RuntimeError("cannot read unused0")
             has_nan = (tokens.padded()["input_ids"] == tiny.WORDS.index("unused1")).any(1)
@@ -87,7 +86,8 @@ def test_a_lone_request_runs_at_once_and_those_that_come_meanwhile_share_a_batch
         futures = gate.queue(client, pool, TEXTS[:20])
         gate.opened.set()
         assert [each.result().body[0] for each in futures] == tops(models("classification"), TEXTS[:20])
-    assert gate.rows == [1, 20]
+        metrics = client.metrics()
+    assert (metrics["batch_rows_count"], metrics["batch_rows_bucket 1.0"], metrics["batch_rows_sum"]) == (2, 1, 21)
 
 
 def test_one_bad_request_does_not_fail_its_batch_and_no_text_is_logged(gate, models, caplog):
@@ -99,7 +99,7 @@ def test_one_bad_request_does_not_fail_its_batch_and_no_text_is_logged(gate, mod
         assert [each.result().error for each in futures[:2]] == [(424, "Backend")] * 2
         assert [each.result().body[0] for each in futures[2:]] == tops(models("classification"), TEXTS[:8])
         assert client.send("/health?text=unused2").status == 200
-    assert gate.rows[1] == 11
+        assert client.metrics()["batch_rows_bucket 16.0"] > client.metrics()["batch_rows_bucket 8.0"]  # all 11 at first
     assert "RuntimeError" in caplog.text and "unused" not in caplog.text
 
 

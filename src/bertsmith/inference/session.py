@@ -77,7 +77,8 @@ class Session:
 
     def batches(self, lengths: np.ndarray) -> list[np.ndarray]:
         """Group rows of like length. Large batches are made smaller where there would be under two for each worker."""
-        size = min(self.batch_tokens, max(BATCH_TOKENS, int(lengths.sum()) // (2 * self.workers)))
+        # Few rows differ more in length, and padding them to one would take a fifth more time.
+        size = min(self.batch_tokens, max(self.batch_tokens // 4, int(lengths.sum()) // (2 * self.workers)))
         return by_length(lengths, max_rows=size, max_tokens=size)
 
     @contextmanager
