@@ -13,7 +13,7 @@ HEADS = {
     "multilabel": {"problem_type": "multi_label_classification"},
     "regression": {"problem_type": "regression", "id2label": {0: "value"}},
     "tagging": {"kind": transformers.AutoModelForTokenClassification, "id2label": dict(enumerate(TAGS))},
-    "many labels": {"id2label": {n: f'<img src=x onerror="document.title={n}">\n\\' for n in range(12)}},
+    "many labels": {"id2label": {n: f'<img src=x onerror="document.title={n}">%b 5%, \n\\' for n in range(12)}},
 }
 
 

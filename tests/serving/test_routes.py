@@ -173,11 +173,13 @@ def test_the_deferred_share_is_that_of_the_answers_that_are_the_encoders(tuned, 
     assert [each.name for each in outputs] == ["logits", "deferred"]
     with serve(exported) as encoder, serve(tmp_path / "cascade") as cascade:
         answers = [each.predict(BATCH, raw_scores=True).body for each in (encoder, cascade)]
+        alone = [cascade.predict(text, raw_scores=True).body[0]["score"] for text in TEXTS]
         metrics = cascade.metrics()
+    assert alone == pytest.approx([row[0]["score"] for row in answers[1]], abs=1e-4)
     logits = np.array([[[each["score"] for each in row] for row in rows] for rows in answers])
     deferred = np.isclose(*logits, atol=1e-4).all(1).sum()
     assert 0 < deferred < 30
-    assert (metrics["deferred_rows_total"], metrics["cascade_rows_total"]) == (deferred, 30)
+    assert (metrics["deferred_rows_total"], metrics["cascade_rows_total"]) == (2 * deferred, 60)
     assert metrics["deferred_share"] == pytest.approx(deferred / 30)
 
 

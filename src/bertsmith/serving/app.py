@@ -55,7 +55,11 @@ class Api:
     def __init__(self, model: LoadedModel, options: ServeOptions) -> None:
         self._model, self._options, self._service = model, options, PredictService(model)
         self._session = model.network if isinstance(model.network, Session) else None
-        self._batcher = Batcher(self._answer, self._session.workers if self._session else 1)
+        workers, is_quick = (
+            self._session.workers if self._session else 1,
+            bool(self._session and model.manifest.student),
+        )
+        self._batcher = Batcher(self._answer, workers, is_quick=is_quick)
         self._admission = Admission(options.max_concurrent_requests, options.payload_limit)
         self._metrics = Metrics(model, lambda: self._admission.requests)
         self._has_failed = False

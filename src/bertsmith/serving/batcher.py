@@ -16,6 +16,7 @@ from bertsmith.serving.protocol import Failure, RequestError
 log = logging.getLogger(__name__)
 
 BATCH_BYTES = 16_384  # of bodies; a larger batch is no faster, and all of it waits for its end
+INLINE_BYTES = 512
 
 Request = TypeVar("Request")
 Reply = TypeVar("Reply")
@@ -30,8 +31,12 @@ class _Waiting(NamedTuple, Generic[Request, Reply]):
 class Batcher(Generic[Request, Reply]):
     """Runs `answer` on batches of requests in worker threads. All its state belongs to the event loop's thread."""
 
-    def __init__(self, answer: Callable[[Sequence[Request]], Sequence[Reply | RequestError]], workers: int) -> None:
+    def __init__(
+        self, answer: Callable[[Sequence[Request]], Sequence[Reply | RequestError]], workers: int, *, is_quick: bool
+    ) -> None:
+        """With `is_quick`, a small batch takes less time than waking a worker, so the loop runs it if it is alone."""
         self._answer, self.workers, self._idle = answer, workers, workers
+        self._inline_bytes = INLINE_BYTES if is_quick else -1
         self._pool = ThreadPoolExecutor(workers, "bertsmith-batch")
         self._queue: deque[_Waiting[Request, Reply]] = deque()
 
@@ -52,7 +57,11 @@ class Batcher(Generic[Request, Reply]):
             batch = self._take(math.ceil(len(self._queue) / self._idle))
             alone = self._idle == self.workers and not self._queue
             self._idle -= 1
-            self._pool.submit(self._work, batch, alone)
+            if alone and sum(each.size for each in batch) <= self._inline_bytes:
+                keep_to_one_core()  # waking the other cores would take as long, too
+                self._finish(batch, self._answer_or_split([each.request for each in batch]))
+            else:
+                self._pool.submit(self._work, batch, alone)
 
     def _take(self, most: int) -> list[_Waiting[Request, Reply]]:
         batch = [self._queue.popleft()]

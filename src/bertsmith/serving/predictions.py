@@ -1,8 +1,7 @@
 """Answers a batch of requests to /predict with one pass of the model."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +23,8 @@ FUNCTIONS: dict[Function, Callable[[np.ndarray], np.ndarray]] = {
 }
 USUAL_FUNCTIONS: dict[LabelKind | None, Function] = {LabelKind.CLASSES: "sigmoid", LabelKind.NUMBER: "none"}
 
+Write = Callable[[PredictRequest, slice], bytes]  # a request's JSON, given its rows in the batch
+
 
 class Reply(NamedTuple):
     body: bytes
@@ -36,6 +37,9 @@ class PredictService:
     def __init__(self, model: LoadedModel) -> None:
         self._model, self._task, manifest = model, model.manifest.make_task(), model.manifest
         self.function = USUAL_FUNCTIONS.get(label_kind(manifest.task), "softmax")
+        # With many labels, making a dict of each would take as long as a student's whole answer.
+        names = (to_json(label).replace(b"%", b"%%") for label in manifest.labels)
+        self._templates = np.array([b'{"score":%b,"label":' + name + b"}" for name in names], object)
         self.texts_per_input = [len(manifest.columns.text)] if manifest.columns else [1, 2]
         if self._task.per_token:  # two texts would be read as two words
             self.texts_per_input = [1]
@@ -53,11 +57,10 @@ class PredictService:
 
     def answer(self, requests: Sequence[PredictRequest]) -> list[Reply | RequestError]:
         logits, predictions = self._predict([row for request in requests for row in self._texts(request)])
-        describe = self._entities(predictions) if self._task.per_token else self._label_scores(logits)
-        bounds = pairwise(accumulate((len(request.rows) for request in requests), initial=0))
+        write = self._write_entities(predictions) if self._task.per_token else self._write_scores(logits)
+        bounds = starmap(slice, pairwise(accumulate((len(request.rows) for request in requests), initial=0)))
         return [
-            self._refuse_truncation(request)
-            or Reply(to_json(describe(request, slice(*rows))), predictions[slice(*rows)])
+            self._refuse_truncation(request) or Reply(write(request, rows), predictions[rows])
             for request, rows in zip(requests, bounds, strict=True)
         ]
 
@@ -78,34 +81,32 @@ class PredictService:
             raise FloatingPointError("a logit is not finite")
         return logits, self._task.decode(logits, data, rows)
 
-    def _label_scores(self, logits: np.ndarray) -> Callable[[PredictRequest, slice], Any]:
-        """Rank the whole batch's labels, and return a function that picks out one request's."""
-        order, labels = np.argsort(-logits, axis=1, kind="stable"), self._task.labels
-        ranked = np.take_along_axis(logits, order, 1)
-        scores_by = cache(lambda function: FUNCTIONS[function](ranked))
+    def _write_scores(self, logits: np.ndarray) -> Write:
+        """Rank the whole batch's labels, and return a function that writes one request's."""
+        order = (-logits).argsort(kind="stable")
+        ranked = logits[np.arange(len(order))[:, None], order]
+        usual = FUNCTIONS[self.function](ranked)
 
-        def describe(request: PredictRequest, rows: slice) -> Any:
+        def write(request: PredictRequest, rows: slice) -> bytes:
             given = request.parameters
-            function = "none" if request.raw_scores else (given and given.function_to_apply) or self.function
-            chosen = rows, slice(given.top_k if given else None)
-            answers = [
-                [{"score": score, "label": labels[index]} for score, index in zip(*row, strict=True)]
-                for row in zip(scores_by(function)[chosen].tolist(), order[chosen].tolist(), strict=True)
-            ]
-            return answers if request.is_batch or given else answers[0]
+            function = "none" if request.raw_scores else given.function_to_apply if given else None
+            scores = FUNCTIONS[function](ranked[rows]) if function else usual[rows]
+            top = slice(given.top_k if given else None)
+            lists = b",".join(map(_fill, self._templates[order[rows, top]].tolist(), scores[:, top].tolist()))
+            return b"[%b]" % lists if request.is_batch or given else lists
 
-        return describe
+        return write
 
     @staticmethod
-    def _entities(predictions: Sequence[Any]) -> Callable[[PredictRequest, slice], Any]:
-        def describe(request: PredictRequest, rows: slice) -> Any:
+    def _write_entities(predictions: Sequence[Any]) -> Write:
+        def write(request: PredictRequest, rows: slice) -> bytes:
             answers = predictions[rows]
             if request.parameters:
                 ignored = set(request.parameters.ignore_labels or ())
                 answers = [_entity_groups(answer, ignored) for answer in answers]
-            return answers if request.is_batch else answers[0]
+            return to_json(answers if request.is_batch else answers[0])
 
-        return describe
+        return write
 
     def _refuse_truncation(self, request: PredictRequest) -> RequestError | None:
         """Return an error if the model cuts a text, and the request allows no cut or only one on the other side."""
@@ -121,6 +122,11 @@ class PredictService:
         return RequestError(
             Failure.INVALID, f"An input has more than the {limit} tokens that the model reads. {remedy}"
         )
+
+
+def _fill(templates: list[bytes], scores: list[float]) -> bytes:
+    """Write one row's list of labels and scores."""
+    return b"[%b]" % (b",".join(templates) % tuple(to_json(scores)[1:-1].split(b",")))
 
 
 def _entity_groups(answer: EntitiesPrediction, ignored: set[str]) -> list[EntityGroup]:
