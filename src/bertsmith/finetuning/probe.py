@@ -16,6 +16,7 @@ from bertsmith.data.batching import by_length, take_within
 from bertsmith.data.splits import stratified_order
 from bertsmith.data.tokens import Tokens
 from bertsmith.distributed.world import World
+from bertsmith.finetuning.excerpts import Excerpts
 from bertsmith.finetuning.job import Baseline
 from bertsmith.finetuning.lbfgs import minimize
 from bertsmith.inference.predictor import run
@@ -54,29 +55,38 @@ def start_from_probe(
     dtype: torch.dtype = torch.float32,
 ) -> Baseline:
     """Fit the head by L2-regularized regression on the encoder's states, which are computed in `dtype`."""
+    if excerpts := Excerpts.of(training, task_head.task, network.spec.windows):
+        training = excerpts.shortest()
     sample, evaluation = _sample(training, task_head, seed), _subsample(evaluation, seed)
-    states = _states(network, sample.tokens, world, dtype)
+    split, val_split = network.split(sample.tokens), network.split(evaluation.tokens)
+    states = _states(network, split.windows, world, dtype)
     if new_pooler and network.pooler is not None:
         _init_pooler(network.pooler, network.spec.pooler_activation, states)
 
-    pooled = network.pool(states)  # [answers, hidden]
+    pooled = network.pool(states)  # [answers or windows, hidden]
     mean, std = pooled.mean(0), _clamped_std(pooled)
-    val_pooled = network.pool(_states(network, evaluation.tokens, world, dtype))
+    val_pooled = network.pool(_states(network, val_split.windows, world, dtype))
     features, val_features = (pooled - mean) / std, (val_pooled - mean) / std
     targets, val_targets = (send(task_head.targets(data), network.device) for data in (sample, evaluation))
+
+    def training_loss(logits: Tensor) -> Tensor:
+        return task_head.loss(network.pool_windows(logits, split.counts), targets) / len(targets)
+
+    def val_logits(weight: Tensor, bias: Tensor) -> Tensor:
+        return network.pool_windows(nn.functional.linear(val_features, weight, bias), val_split.counts)
 
     # From the strongest penalty down, each fit starts from the last, until the evaluation loss stops falling.
     weight, bias, lowest = torch.zeros_like(network.head.weight), network.head.bias.clone(), torch.inf
     for penalty in PENALTIES:
-        solution = _fit(features, lambda logits: task_head.loss(logits, targets), weight, bias, penalty)
-        loss = float(replace(task_head, smoothing=0).loss(nn.functional.linear(val_features, *solution), val_targets))
+        solution = _fit(features, training_loss, weight, bias, penalty)
+        loss = float(replace(task_head, smoothing=0).loss(val_logits(*solution), val_targets))
         if loss >= lowest:
             break
         (weight, bias), lowest = solution, loss
     network.head.weight.copy_(weight / std)
     network.head.bias.copy_(bias - network.head.weight @ mean)
 
-    task, logits = task_head.task, nn.functional.linear(val_features, weight, bias).cpu().numpy() * task_head.unit
+    task, logits = task_head.task, val_logits(weight, bias).cpu().numpy() * task_head.unit
     metrics = task.metrics(decisions := task.decide(logits + task.tune_bias(logits, evaluation)), evaluation)
     log.info(f"The head starts from a probe on {len(sample.tokens):,} rows: {describe(metrics, most=1)}")
     return Baseline.of(task, decisions, evaluation)
@@ -145,7 +155,7 @@ def _init_pooler(pooler: nn.Linear, activation: str, states: Tensor) -> None:
 
 @torch.enable_grad()
 def _fit(
-    features: Tensor, total_loss: Callable[[Tensor], Tensor], weight: Tensor, bias: Tensor, penalty: float
+    features: Tensor, mean_loss: Callable[[Tensor], Tensor], weight: Tensor, bias: Tensor, penalty: float
 ) -> tuple[Tensor, Tensor]:
     """Fit a linear layer by L-BFGS from `weight` and `bias`, with an L2 penalty."""
 
@@ -154,7 +164,7 @@ def _fit(
 
     def loss_and_gradient(flat: Tensor) -> tuple[float, Tensor]:
         weight, bias = split(flat := flat.detach().requires_grad_())
-        loss = total_loss(nn.functional.linear(features, weight, bias)) / len(features)
+        loss = mean_loss(nn.functional.linear(features, weight, bias))
         loss += penalty / 2 * weight.square().sum()
         return loss.item(), torch.autograd.grad(loss, flat)[0]
 
