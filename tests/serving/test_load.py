@@ -152,6 +152,15 @@ def test_a_large_body_is_refused_before_it_is_read(client):
     assert client.send("/predict", body * 3).status == 413
 
 
+def test_headers_that_do_not_end_are_refused(client):
+    with closing(client.connect()) as connection:
+        for _ in range(3):  # the limit is for each request
+            connection.request("GET", "/health", headers={"Cookie": "a" * 60_000})
+            assert receive(connection).status == 200
+        connection.send(b"GET /health HTTP/1.1\r\nCookie: ".ljust(guards.HEADER_BYTES + 1, b"a"))
+        assert connection.sock.recv(100).startswith(b"HTTP/1.1 400")
+
+
 def test_a_client_that_stalls_or_leaves_gives_its_place_back(models, monkeypatch):
     with serve(models("classification"), max_concurrent_requests=1) as client:
         with begin(client, 100, b"{"):

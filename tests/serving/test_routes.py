@@ -57,6 +57,13 @@ def test_texts_pairs_and_batches_get_transformers_scores_best_first(models, task
         assert client.predict(BATCH, raw_scores=True).body == [ranked(labels, row) for row in logits]
 
 
+def test_any_label_survives(models):
+    with serve(models("many labels")) as client:
+        labels = [each["label"] for each in client.predict("cat").body]
+        assert sorted(labels) == sorted(bertsmith.load(models("many labels")).labels)
+        assert client.metrics()[f"labels_total {labels[0]}"] == 1
+
+
 def test_a_tagger_answers_as_predict_does_however_long_the_text(models):
     texts = [*TEXTS, "  😀 cat\n\nplum ", " ", LONG]
     expected = [{"entities": entities(each)} for each in bertsmith.load(models("tagging")).predict(texts)]
@@ -86,6 +93,18 @@ def test_a_long_text_is_cut_as_in_predict_unless_the_request_forbids_it(models):
         for fields in ({"truncate": False}, {"truncation_direction": "Left"}):
             assert client.predict("cat " * 8, **fields).status == 200
             assert client.predict([["cat"], ["cat " * 9]], **fields).error == (422, "Validation")
+
+
+def test_a_model_of_long_documents_reads_them_whole_up_to_the_limit(encoder, tmp_path):
+    table = tiny.write_table(tmp_path / "a.csv", [(f"{text} " * 50, label) for text, label in tiny.rows(30)])
+    bertsmith.finetune(table, out=tmp_path / "tuned", model=encoder, steps=0)
+    bertsmith.export(tmp_path / "tuned", out=tmp_path / "model")
+    texts = [LONG * 20 + "red plum " * 200, LONG * 20, "cat"]
+    expected = [pytest.approx(each.score, abs=1e-6) for each in bertsmith.load(tmp_path / "model").predict(texts)]
+    with serve(tmp_path / "model") as client:
+        scores = [row[0]["score"] for row in client.predict([[text] for text in texts], truncate=False).body]
+        assert scores == expected and scores[0] != expected[1]
+        assert client.predict("cat " * client.send("/info").body["max_input_length"]).error == (422, "Tokenizer")
 
 
 @pytest.mark.parametrize(

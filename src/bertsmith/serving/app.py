@@ -16,6 +16,7 @@ from starlette.types import ASGIApp
 
 from bertsmith import __version__
 from bertsmith.data.batching import PASS_TOKENS
+from bertsmith.data.tokens import MAX_TOKENS
 from bertsmith.inference.predictor import LoadedModel
 from bertsmith.inference.session import Session
 from bertsmith.options import ServeOptions
@@ -101,7 +102,7 @@ class Api:
             model_dtype="int8" if session and session.is_int8 else "float32",
             model_type={"classifier": Labels({str(index): label for index, label in enumerate(manifest.labels)}, ids)},
             max_concurrent_requests=options.max_concurrent_requests,
-            max_input_length=manifest.max_length,
+            max_input_length=min(manifest.truncation, MAX_TOKENS),
             max_batch_tokens=max(manifest.max_length, session.batch_tokens if session else PASS_TOKENS),
             max_client_batch_size=options.max_client_batch_size,
             auto_truncate=True,

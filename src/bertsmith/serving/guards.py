@@ -10,13 +10,35 @@ from functools import lru_cache
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from bertsmith.serving.protocol import JSON, Failure, RequestError
 
 KEY_VARIABLE = "BERTSMITH_API_KEY"
 BODY_SECONDS = 30  # a client that stalls would keep its place in the queue, and hold up a shutdown
+HEADER_BYTES = 65_536
 QUEUED_BODIES = 16  # the queue holds as many bytes as this number of the largest bodies
 HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([^:\[\]]+))(?::\d*)?")
+
+
+class BoundedHeaders(HttpToolsProtocol):
+    """uvicorn's HTTP parser, which by itself would keep a URL or headers of any length, before any key is checked."""
+
+    _pending = 0  # bytes that have come since a body's last one, or a request's
+
+    def data_received(self, data: bytes) -> None:
+        self._pending += len(data)
+        super().data_received(data)
+        if self._pending > HEADER_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The headers are over the limit of {HEADER_BYTES:,} bytes.")
+
+    def on_body(self, body: bytes) -> None:
+        self._pending = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._pending = 0
+        super().on_message_complete()
 
 
 class AccessControl:

@@ -62,11 +62,13 @@ class Parameters(BaseModel):
 
     model_config = ConfigDict(strict=True, extra="forbid")
 
-    top_k: int | None = Field(None, ge=1, description="Only so many labels.")
-    function_to_apply: Function | None = Field(None, description="What turns logits into scores. Default: the task's.")
-    aggregation_strategy: Literal["simple", "first"] = Field("first", description="Both give whole entities.")
+    top_k: int | None = Field(default=None, ge=1, description="Only so many labels.")
+    function_to_apply: Function | None = Field(
+        default=None, description="What turns logits into scores. Default: the task's."
+    )
+    aggregation_strategy: Literal["simple", "first"] = Field(default="first", description="Both give whole entities.")
     ignore_labels: Annotated[list[str], Field(fail_fast=True)] | None = Field(
-        None, description="Entity types to leave out."
+        default=None, description="Entity types to leave out."
     )
 
 
@@ -74,13 +76,14 @@ class PredictRequest(BaseModel):
     model_config = ConfigDict(strict=True, json_schema_extra={"examples": [{"inputs": "I was charged twice"}]})
 
     inputs: str | Row | Annotated[list[Row], Field(fail_fast=True)] = Field(description=f"Either {INPUTS}.")
-    raw_scores: bool = Field(False, description="Give logits in place of probabilities.")
-    truncate: bool | None = Field(None, description="With false, a text that the model would cut is refused.")
+    raw_scores: bool = Field(default=False, description="Give logits in place of probabilities.")
+    truncate: bool | None = Field(default=None, description="With false, a text that the model would cut is refused.")
     truncation_direction: Literal["Left", "Right", "left", "right"] | None = Field(
-        None, description="A text that the model would cut on the other side is refused."
+        default=None, description="A text that the model would cut on the other side is refused."
     )
     parameters: Parameters | None = Field(
-        None, description="With this field, the answer has the shape that huggingface_hub's InferenceClient reads."
+        default=None,
+        description="With this field, the answer has the shape that huggingface_hub's InferenceClient reads.",
     )
 
     @classmethod
