@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal
@@ -12,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 
 from bertsmith.data.batching import by_length
-from bertsmith.data.tokens import Tokens
+from bertsmith.data.tokens import MAX_TOKENS, Tokens
 from bertsmith.errors import InputError
 from bertsmith.inference.cores import usable_cores
 
@@ -25,6 +25,20 @@ Goal = Literal["latency", "throughput", "both"]
 BatchMap = Callable[[Callable[[Any], np.ndarray], Sequence[Any]], Iterable[np.ndarray]]  # as `map`
 
 _thread = threading.local()
+# However many cores there are, the long documents that run at once take no more memory than one at the limit.
+PERMIT_TOKENS = 5000
+_permits, _queue = threading.Semaphore(MAX_TOKENS // PERMIT_TOKENS), threading.Lock()
+
+
+@contextmanager
+def _memory_for(tokens: int) -> Iterator[None]:
+    """Wait until a batch of so many tokens may run. Usual batches need no permit."""
+    with ExitStack() as held:
+        if permits := min(tokens, MAX_TOKENS) // PERMIT_TOKENS:
+            with _queue:  # or two batches could each hold a part of what the other waits for
+                for _ in range(permits):
+                    held.enter_context(_permits)
+        yield
 
 
 def import_onnxruntime() -> ModuleType:
@@ -53,7 +67,7 @@ class Session:
     """
 
     def __init__(self, graph: Path | bytes, *, goal: Goal = "latency", max_length: int = 0) -> None:
-        """`max_length` is that of the longest row. With the goal "both", a large graph gets what suits it best."""
+        """`max_length` is the most that attention spans. With the goal "both", a large graph gets what suits it."""
         cores = usable_cores()
         # Attention over a long row takes so much memory that only one may run at a time.
         short_rows = max_length <= BATCH_TOKENS
@@ -77,7 +91,8 @@ class Session:
 
     def batches(self, lengths: np.ndarray) -> list[np.ndarray]:
         """Group rows of like length. Large batches are made smaller where there would be under two for each worker."""
-        size = min(self.batch_tokens, max(BATCH_TOKENS, int(lengths.sum()) // (2 * self.workers)))
+        # Few rows differ more in length, and padding them to one would take a fifth more time.
+        size = min(self.batch_tokens, max(self.batch_tokens // 4, int(lengths.sum()) // (2 * self.workers)))
         return by_length(lengths, max_rows=size, max_tokens=size)
 
     @contextmanager
@@ -114,7 +129,8 @@ class Session:
 
         def run() -> np.ndarray:
             session = self._worker_session if _is_worker() else self._session
-            logits, *deferred = session.run(self._outputs, inputs)  # in tagging, [rows, longest, classes]
+            with _memory_for(len(tokens.ids)):
+                logits, *deferred = session.run(self._outputs, inputs)  # in tagging, [rows, longest, classes]
             if self.deferrals:
                 with self._counting:
                     self.deferrals = self.deferrals[0] + len(tokens), self.deferrals[1] + deferred[0].tolist().count(1)
