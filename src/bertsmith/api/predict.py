@@ -9,13 +9,13 @@ from itertools import chain
 
 from bertsmith.api.load import load_model
 from bertsmith.api.verb import verb
-from bertsmith.data.batching import as_they_arrive, in_chunks
+from bertsmith.data.batching import as_they_arrive
 from bertsmith.data.examples import TextRow
 from bertsmith.data.formats.files import disk_path
 from bertsmith.data.schema.other_columns import OtherColumns
 from bertsmith.errors import InputError
 from bertsmith.inference.files import atomic
-from bertsmith.inference.inputs import stream_table
+from bertsmith.inference.inputs import in_large_chunks, stream_table
 from bertsmith.inference.predictor import Chunk, choose_answers, predict_chunks
 from bertsmith.inference.writers import WRITERS, check_out_path
 from bertsmith.options import PredictOptions
@@ -46,7 +46,7 @@ def stream(options: PredictOptions) -> Iterator[list[Answer]]:
     unanswered: deque[list[TextRow]] = deque()
 
     def read() -> Iterator[Chunk]:
-        for chunk in in_chunks(rows) if bulk else as_they_arrive(rows):
+        for chunk in in_large_chunks(rows) if bulk else as_they_arrive(rows):
             unanswered.append(chunk)
             yield Chunk.of(chunk)
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from bertsmith.choices import Location
+from bertsmith.data.batching import CHUNK_ROWS, in_chunks
 from bertsmith.data.examples import TextRow, open_rows
 from bertsmith.data.formats.files import use_in_memory_files
 from bertsmith.data.formats.records import write_records
@@ -14,6 +16,8 @@ from bertsmith.data.formats.table import Table
 from bertsmith.data.schema.opening import Schema
 from bertsmith.inference.files import explain_full_disk
 from bertsmith.options import DataOptions
+
+LARGE_CHUNK_ROWS, LARGE_CHUNK_CHARACTERS = 4096, 1_000_000
 
 
 def stream_table(data: Location, options: DataOptions, schema: Schema) -> tuple[Table, Iterator[TextRow]]:
@@ -26,6 +30,19 @@ def stream_table(data: Location, options: DataOptions, schema: Schema) -> tuple[
 
     items = read()
     return next(items), items
+
+
+def in_large_chunks(rows: Iterator[TextRow]) -> Iterator[list[TextRow]]:
+    """Group rows as `in_chunks` does, but take more where they are short.
+
+    Short rows fill only a few batches, whose lengths then differ so much that padding adds a quarter to the work.
+    """
+    for chunk in in_chunks(rows):
+        if len(chunk) == CHUNK_ROWS:
+            characters = len(chunk) + sum(map(len, chain.from_iterable(row.cells for row in chunk)))
+            size = min(LARGE_CHUNK_ROWS, CHUNK_ROWS * LARGE_CHUNK_CHARACTERS // characters)
+            chunk.extend(islice(rows, max(0, size - CHUNK_ROWS)))
+        yield chunk
 
 
 @contextmanager

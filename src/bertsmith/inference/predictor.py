@@ -14,7 +14,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from bertsmith.choices import LayoutName
-from bertsmith.data.batching import CHUNK_ROWS, by_length, in_chunks, prefetch_one
+from bertsmith.data.batching import CHUNK_ROWS, by_length, prefetch_one
 from bertsmith.data.examples import Text, TextRow, Words
 from bertsmith.data.formats.json_records import SURROGATE
 from bertsmith.data.formats.records import is_missing
@@ -22,7 +22,7 @@ from bertsmith.data.tokens import Tokens, limit_length, locate_rows, report_cut,
 from bertsmith.errors import InputError
 from bertsmith.flags import validate
 from bertsmith.global_state import preserve_global_state
-from bertsmith.inference.inputs import stream_table, write_temporary_files
+from bertsmith.inference.inputs import in_large_chunks, stream_table, write_temporary_files
 from bertsmith.inference.manifest import Manifest
 from bertsmith.inference.session import BatchMap, Goal, Session
 from bertsmith.options import DataOptions
@@ -262,7 +262,7 @@ class Predictor:
         path = Path(data).expanduser().absolute() if isinstance(data, os.PathLike) else None
         with preserve_global_state(), write_temporary_files({} if path else {IN_MEMORY: data}):
             _, rows = stream_table(path or IN_MEMORY, options, self._model.manifest.schema)
-            return self._answer(map(Chunk.of, in_chunks(rows)), decode)
+            return self._answer(map(Chunk.of, in_large_chunks(rows)), decode)
 
     def _answer(self, chunks: Iterable[Chunk], decode: Decode) -> list[Answer]:
         return list(chain.from_iterable(predict_chunks(self._model, self._task, chunks, prefetch=True, decode=decode)))
