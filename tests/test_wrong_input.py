@@ -24,6 +24,7 @@ COMMANDS = {
     "evaluate": "evaluate {model} {data}",
     "predict": "predict {model} {data} --out new.csv",
     "embed": "embed {model} {data} --out new.npy",
+    "serve": "serve {model} --port 0",
 }
 FILES = {
     "empty.csv": b"",
@@ -69,7 +70,7 @@ def refusal(samples, monkeypatch, capsys):
     return message
 
 
-@pytest.mark.parametrize("verb", [verb for verb in VERBS if verb != "export"])
+@pytest.mark.parametrize("verb", [verb for verb in VERBS if "{data}" in COMMANDS[verb]])
 def test_wrong_data(refusal, verb):
     for data, remedy in {
         "nowhere.csv": "Check the path",
@@ -145,7 +146,8 @@ def test_wrong_model(refusal, verb):
         ("build finetune compress pretrain", "--test ''", "--test is empty"),
         ("finetune", "--config windows.yaml", "single quotes"),
         ("pretrain", "--store loop", "Name another folder"),
-        ("predict embed", "--out new.xlsx", "ends in"),
+        ("predict embed", "--out new.xls", "ends in"),
+        ("predict", "--top-k 0", "greater than or equal to 1"),
         ("predict embed", "--out nowhere/new.jsonl", "Make it"),
         ("build compress", "--recipe broken.yaml", "line 1"),
         ("compress", "--teacher encoder", "Fine-tune it"),

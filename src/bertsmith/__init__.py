@@ -18,11 +18,15 @@ from bertsmith.results import (
     EvaluateResult,
     ExportResult,
     FinetuneResult,
+    LabelScore,
     LabelsPrediction,
     Measurement,
     Prediction,
+    Predictions,
     PretrainResult,
     ProfileResult,
+    TopLabelsPrediction,
+    TopPrediction,
     ValuePrediction,
 )
 
@@ -38,6 +42,7 @@ if TYPE_CHECKING:
     from bertsmith.api.predict import predict
     from bertsmith.api.pretrain import pretrain
     from bertsmith.api.profile import profile
+    from bertsmith.api.serve import serve
     from bertsmith.distributed.hook import GradientExchange
     from bertsmith.pretraining.text_encoder import TextEncoder
 
@@ -54,12 +59,16 @@ __all__ = [
     "FinetuneResult",
     "GradientExchange",
     "InputError",
+    "LabelScore",
     "LabelsPrediction",
     "Measurement",
     "Prediction",
+    "Predictions",
     "PretrainResult",
     "ProfileResult",
     "TextEncoder",
+    "TopLabelsPrediction",
+    "TopPrediction",
     "ValuePrediction",
     "build",
     "check",
@@ -72,9 +81,10 @@ __all__ = [
     "predict",
     "pretrain",
     "profile",
+    "serve",
 ]
 _CLASSES = {"GradientExchange": "distributed.hook", "TextEncoder": "pretraining.text_encoder"}
-_WORK_WITH_TOKENIZERS_1 = ("evaluate", "load", "predict", "GradientExchange")
+_WORK_WITH_TOKENIZERS_1 = ("evaluate", "load", "predict", "serve", "GradientExchange")
 
 
 def __getattr__(name: str) -> Any:
@@ -82,6 +92,8 @@ def __getattr__(name: str) -> Any:
     if name in __all__:
         module = _CLASSES.get(name, f"api.{name}")
         with _preserve_global_state():
+            if name not in _WORK_WITH_TOKENIZERS_1 or name in _CLASSES:
+                import_module("bertsmith.installation").require_full_install(name)
             if name not in _WORK_WITH_TOKENIZERS_1:
                 import_module("bertsmith.data.tokenizer_versions").require_version_0(name)
             return getattr(import_module(f"bertsmith.{module}"), name)

@@ -38,6 +38,7 @@ from bertsmith.data.formats.text_tables import (
 )
 from bertsmith.data.schema.reshaping import has_a_word_a_row
 from bertsmith.errors import InputError
+from bertsmith.installation import require_pyarrow
 
 Reader = Callable[[Iterator[Line], Request], Table]
 
@@ -76,6 +77,7 @@ def open_table(request: Request, reader: Reader | None = None) -> Iterator[Table
 
 
 def _read_parquet(file: BinaryIO, request: Request) -> Table:
+    require_pyarrow(request.source)
     from bertsmith.data.formats.parquet import read_parquet  # pyarrow is slow to import
 
     return read_parquet(file, request)
