@@ -46,7 +46,7 @@ def start(*arguments, flags=()):
         (GOOD, ["--epochs", "1", "--steps", "1"], "exclude each other"),
         (GOOD, ["--speedup", "2", "--max-drop", "1"], "exclude each other"),
         (GOOD, ["--compress-steps", "-5"], "--compress-steps -5"),
-        (GOOD, ["--max-length", "1000"], "at most 66"),
+        (GOOD, ["--max-length", "100001"], "at most 100000"),
         (GOOD, ["--max-length", "2"], "no room"),
         (GOOD, ["--device", "cuda:99"], "--device cpu"),
         (GOOD, ["--epoch", "1"], "--epoch"),

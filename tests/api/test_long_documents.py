@@ -72,7 +72,8 @@ def test_both_backends_and_the_serving_snippet_agree(reader, tmp_path, monkeypat
 @pytest.mark.parametrize("method", ["student", "cascade", "prune"])
 def test_a_compressed_model_reads_to_the_end(reader, files, tmp_path, monkeypatch, method):
     monkeypatch.setattr("bertsmith.compression.prune.pipeline.LONGEST_DISTILLED", 95)
-    target = {"speedup": 1.05, "steps": 4} if method == "prune" else {"steps": 40, "max_drop": 30}
+    (recipe := tmp_path / "recipe.yaml").write_text("rounds: [{heads: [4, 3, 4], widths: [48, 48, 48]}]\nint8: true\n")
+    target = {"recipe": recipe, "distill": "hidden", "steps": 4} if method == "prune" else {"steps": 40, "max_drop": 30}
     out = tmp_path / "model"
     result = bertsmith.compress(reader, files[0], out=out, test=files[1], method=method, **target, **QUICK)
     assert result.after.test_metrics["accuracy"] > 0.6

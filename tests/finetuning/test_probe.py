@@ -15,7 +15,7 @@ def test_the_fit_equals_scikit_learn():
     torch.manual_seed(0)
     features = torch.randn(200, 6)
     targets = (features[:, :3] + torch.randn(200, 3)).argmax(1)
-    loss = partial(torch.nn.functional.cross_entropy, target=targets, reduction="sum")
+    loss = partial(torch.nn.functional.cross_entropy, target=targets)
     weight, bias = _fit(features, loss, torch.zeros(3, 6), torch.zeros(3), 0.05)
     expected = LogisticRegression(C=1 / (0.05 * 200), tol=1e-8).fit(features, targets)
     np.testing.assert_allclose(weight, expected.coef_, atol=2e-3)

@@ -259,7 +259,7 @@ def test_a_wrong_exchange_is_refused(options, tmp_path, wrong, message):
 
 def test_input_that_the_workers_refuse_is_one_error_and_leaves_no_folder(options, tmp_path, capfd):
     with pytest.raises(InputError, match="more than this model can read"):
-        bertsmith.finetune(**options, max_length=999, out=tmp_path / "out", workers=2)
+        bertsmith.finetune(**options, max_length=999_999, out=tmp_path / "out", workers=2)
     assert not (tmp_path / "out").exists() and "Traceback" not in capfd.readouterr().err
 
 

@@ -116,7 +116,7 @@ class Task(ABC):
         """Tokenize texts. If their `source` is named, warn of rows that are truncated."""
         texts = [next(random_cuts(text)) for text in texts] if self.split_text else texts
         tokens, truncated = tokenize_counting_cuts(tokenizer, texts)
-        if source and truncated:
+        if source and tokenizer.truncation:
             report_cut(source, truncated, len(texts), tokenizer.truncation["max_length"])
         return Dataset(tokens, np.arange(len(texts)), None, truncated=truncated)
 
