@@ -7,11 +7,11 @@ BuildResult: after agreement all_deferred_per_second baseline before candidates 
 Candidate: accepted name score speedup steps
 CascadePoint: deferred score speedup
 CheckResult: conflicts duplicates examples label_column labels left_out overlap share_too_long task text_columns
-  tokens values warnings
+  tokens too_long_are_cut values warnings
 CompressResult: after agreement all_deferred_per_second baseline before candidates cascade_curve compressed
   deferred drop_interval drop_metric heads int8 layers method metrics_after_cleaning metrics_before_cleaning
   original rare_classes speedup steps target_met test_drop_interval train_seconds widths
-EmbedResult: dimensions examples pooling
+EmbedResult: dimensions examples pooling vectors
 EntitiesPrediction: entities
 Entity: end label score start text
 EvaluateResult: backend beats_constant examples metrics positive_label trained_on unseen_metrics
@@ -25,13 +25,19 @@ GradientExchange.__init__: 1:model! 2:name loss_scale overlap seed timeout
 GradientExchange.close: ''
 GradientExchange.load_state_dict: 1:state!
 GradientExchange.state_dict: ''
+LabelScore: label score
 LabelsPrediction: labels scores
 LinearBaseline: score test_score texts_per_second training_share
 Measurement: beats_constant bytes examples_per_second latency_ms metrics metrics_by_file positive_label
   test_metrics texts_per_second
 Prediction: label score
+Predictions: to_dicts to_frame to_json
+Predictions.__init__: 1:answers 2:columns
+Predictions.to_dicts: ''
+Predictions.to_frame: ''
+Predictions.to_json: ''
 Predictor: labels predict task
-Predictor.predict: 1:texts!
+Predictor.predict: 1:texts! encoding layout no_header text top_k
 PretrainResult: beats_constant best_step examples_per_second exchange metrics metrics_by_file positive_label
   processes steps test_metrics tokens tokens_by_objective tokens_per_second train_seconds unigram_entropy
 ProfileResult: bandwidth_mbit batch_size device exchanges forecasts latency_ms model parameters processes
@@ -42,11 +48,13 @@ TextEncoder.__init__: 1:model! mask_share max_length max_predictions pooling
 TextEncoder.embed: 1:texts!
 TextEncoder.forward: 1:texts!
 TextEncoder.save: 1:folder!
+TopLabelsPrediction: labels scores top
+TopPrediction: label score top
 ValuePrediction: value
 bertsmith: BuildResult CheckResult CompressResult EmbedResult EntitiesPrediction Entity EvaluateResult
-  ExportResult FinetuneResult GradientExchange InputError LabelsPrediction Measurement Prediction PretrainResult
-  ProfileResult TextEncoder ValuePrediction build check compress embed evaluate export finetune load predict
-  pretrain profile
+  ExportResult FinetuneResult GradientExchange InputError LabelScore LabelsPrediction Measurement Prediction
+  Predictions PretrainResult ProfileResult TextEncoder TopLabelsPrediction TopPrediction ValuePrediction
+  build check compress embed evaluate export finetune load predict pretrain profile serve
 bertsmith build: --accumulate --batch-size --bucket-mb --classes --clip --compile --compress-minutes --compress-steps
   --config --device --distill --dropout --encoding --epochs --eval --eval-every --exchange --freeze --from-scratch
   --head-init --help --json --label --label-smoothing --layer-decay --layout --lr --max-drop --max-length
@@ -74,7 +82,7 @@ bertsmith finetune: --accumulate --batch-size --bucket-mb --classes --clip --com
   --save-every --schedule --seed --separator --split-text --steps --task --test --text --timeout --track
   --upload --warmup --weight-decay --workers -h 1:data
 bertsmith predict: --backend --classes --config --device --encoding --help --json --label --layout --max-length
-  --no-header --out --overwrite --separator --task --text -h 1:model 2:data
+  --no-header --out --overwrite --separator --task --text --top-k -h 1:model 2:data
 bertsmith pretrain: --accumulate --always-mlm --batch-size --bucket-mb --checkpoint-activations --clip
   --code-offset --codes --compile --config --device --documents --dropout --encoding --epochs --eval --eval-every
   --exchange --help --json --layer-decay --lr --mask-share --mask-unit --max-length --max-predictions
@@ -86,6 +94,8 @@ bertsmith pretrain: --accumulate --always-mlm --batch-size --bucket-mb --checkpo
 bertsmith profile: --accumulate --batch-size --bucket-mb --classes --config --device --dropout --encoding
   --exchanges --freeze --help --json --label --layout --length --max-length --model --no-header --out
   --overwrite --precision --rounds --separator --steps --task --text --timeout --upload --workers -h 1:data
+bertsmith serve: --backend --config --device --help --host --json --max-client-batch-size --max-concurrent-requests
+  --max-length --payload-limit --port -h 1:model
 build: 1:data! accumulate batch_size bucket_mb classes clip compile compress_minutes compress_steps config
   device distill dropout encoding epochs eval eval_every exchange freeze from_scratch head_init label
   label_smoothing layer_decay layout lr max_drop max_length method minutes model new_head no_bias_correction
@@ -109,7 +119,7 @@ compress: 1:model! 2:data! accumulate batch_size bucket_mb classes clip compile 
   minutes no_bias_correction no_header out! overlap overwrite patience precision processor recipe report_examples
   save_every schedule seed separator speedup steps student task teacher temperature test text timeout
   track unlabelled upload vocab_size warmup weight_decay workers
-embed: 1:model! 2:data! config device encoding max_length no_header out! overwrite pooling prompt prompt_name
+embed: 1:model! 2:data! config device encoding max_length no_header out overwrite pooling prompt prompt_name
   text
 evaluate: 1:model! 2:data! backend classes config device encoding label layout max_length no_header separator
   task text
@@ -121,7 +131,7 @@ finetune: 1:data! accumulate batch_size bucket_mb classes clip compile config de
   warmup weight_decay workers
 load: 1:model! backend device max_length
 predict: 1:model! 2:data! backend classes config device encoding label layout max_length no_header out
-  overwrite separator task text
+  overwrite separator task text top_k
 pretrain: 1:corpus! accumulate always_mlm batch_size bucket_mb checkpoint_activations clip code_offset
   codes compile config device documents dropout encoding epochs eval eval_every exchange layer_decay lr
   mask_share mask_unit max_length max_predictions minutes model no_aux no_bias_correction no_header objectives
@@ -131,3 +141,5 @@ pretrain: 1:corpus! accumulate always_mlm batch_size bucket_mb checkpoint_activa
 profile: 1:data accumulate batch_size bucket_mb classes config device dropout encoding exchanges freeze
   label layout length max_length model no_header out! overwrite precision rounds separator steps task
   text timeout upload workers
+serve: 1:model! backend config device host max_client_batch_size max_concurrent_requests max_length payload_limit
+  port
