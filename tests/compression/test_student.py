@@ -234,3 +234,11 @@ def test_the_deferred_share_keeps_the_drop_on_new_rows_with_few_validation_rows(
         share = next(each for each in SHARES if deferral.estimated_drop(each, 0) <= 0.01)
         drops.append(0.05 * np.exp(-10 * share))
     assert 0.004 < np.mean(drops) < 0.01 and np.quantile(drops, 0.9) < 0.016
+
+
+@pytest.mark.parametrize(("share", "deferred"), [(0.1, 1), (0.2, 5), (0.5, 5), (0.6, 6), (0.7, 10)])
+def test_rows_of_the_same_doubt_lie_clear_of_the_threshold_on_one_side(share, deferred):
+    doubts = np.array([0.9, 0.5, 0.5, 0.5, 0.5000001, 0.3, 0.1, 0.1, 0.1, 0.1], np.float32)
+    deferral = Deferral(None, None, None, None, doubts)
+    assert len(deferral.deferred_rows(share)) == deferred
+    assert np.abs(doubts - deferral.threshold(share)).min() > 0.09

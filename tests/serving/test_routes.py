@@ -189,7 +189,7 @@ def test_the_deferred_share_is_that_of_the_answers_that_are_the_encoders(tuned, 
     (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
     bertsmith.compress(tuned, table, out=tmp_path / "cascade", recipe=tmp_path / "recipe.yaml")
     outputs = onnxruntime.InferenceSession(tmp_path / "cascade/model.onnx").get_outputs()
-    assert [each.name for each in outputs] == ["logits", "deferred"]
+    assert [each.name for each in outputs] == ["logits"]
     with serve(exported) as encoder, serve(tmp_path / "cascade") as cascade:
         answers = [each.predict(BATCH, raw_scores=True).body for each in (encoder, cascade)]
         alone = [cascade.predict(text, raw_scores=True).body[0]["score"] for text in TEXTS]

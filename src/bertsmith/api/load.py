@@ -14,6 +14,7 @@ from bertsmith.inference.files import read_tokenizer
 from bertsmith.inference.hub import ONNX_FILE, fetch_onnx, locate
 from bertsmith.inference.manifest import MANIFEST, owns_graph, read_manifest
 from bertsmith.inference.predictor import LoadedModel, Predictor, Runnable, assemble_model
+from bertsmith.inference.session import with_deferred_output
 from bertsmith.installation import require_full_install
 
 log = logging.getLogger(__name__)
@@ -30,14 +31,20 @@ def load(
 
 
 def load_model(
-    model: Location, backend: Backend | None, device: str, max_length: int | None, *, bulk: bool = False
+    model: Location,
+    backend: Backend | None,
+    device: str,
+    max_length: int | None,
+    *,
+    bulk: bool = False,
+    count_deferred: bool = False,
 ) -> LoadedModel:
     """Read a model for prediction. `bulk` says that many rows will come, so no memory is spent on latency."""
     # A run may replace the model meanwhile, and files of two models must never be mixed.
     for _ in range(ATTEMPTS):
         before = _file_identities(Path(model))
         try:
-            loaded = _read_model(model, backend, device, max_length, bulk=bulk)
+            loaded = _read_model(model, backend, device, max_length, bulk=bulk, count_deferred=count_deferred)
         except (InputError, OSError):
             if _file_identities(Path(model)) == before:
                 raise
@@ -59,7 +66,7 @@ def _file_identities(folder: Path) -> list[tuple[int, int]]:
 
 
 def _read_model(
-    model: Location, backend: Backend | None, device: str, max_length: int | None, *, bulk: bool
+    model: Location, backend: Backend | None, device: str, max_length: int | None, *, bulk: bool, count_deferred: bool
 ) -> LoadedModel:
     if backend not in (None, "onnx", "torch"):
         raise InputError(f"--backend {backend} is unknown. Use onnx or torch.")
@@ -70,11 +77,13 @@ def _read_model(
     if graph and not owns_graph(folder, graph):
         log.warning(f"{graph} is not used: this model was saved without one, so it is another's. Remove it.")
         graph = None
-    network: Runnable | Path
+    network: Runnable | Path | bytes
     if graph and manifest:
         if device not in ("auto", "cpu"):
             raise InputError(f"--device {device}: model.onnx runs on the CPU. Add --backend torch.")
-        network, tokenizer = graph, read_tokenizer(folder)
+        is_cascade = manifest.student and manifest.student.threshold is not None
+        network = with_deferred_output(graph) if count_deferred and is_cascade else graph
+        tokenizer = read_tokenizer(folder)
     elif backend == "onnx":
         raise InputError(f"{model} has no model.onnx from bertsmith. Write one: bertsmith export {model} --out DIR")
     else:

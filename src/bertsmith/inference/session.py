@@ -18,7 +18,7 @@ from bertsmith.inference.cores import usable_cores
 
 BATCH_TOKENS = 1024  # fewer leave the cost of each operator's call unshared, and more fall out of the cache
 BATCH_TOKENS_KEY = "batch_tokens"  # in the metadata of a graph whose tokens are cheap, however long the row
-DEFERRED = "deferred"  # a cascade's second output [rows]: 1 where the encoder has answered
+DEFERRED = "deferred"  # a value inside a cascade's graph [rows]: true where the encoder answers
 SMALL_GRAPH_BYTES = 50_000_000  # up to here, a second copy of the weights is worth its memory
 
 Goal = Literal["latency", "throughput", "both"]
@@ -133,10 +133,21 @@ class Session:
                 logits, *deferred = session.run(self._outputs, inputs)  # in tagging, [rows, longest, classes]
             if self.deferrals:
                 with self._counting:
-                    self.deferrals = self.deferrals[0] + len(tokens), self.deferrals[1] + deferred[0].tolist().count(1)
+                    self.deferrals = self.deferrals[0] + len(tokens), self.deferrals[1] + int(deferred[0].sum())
             return logits if words is None else logits.reshape(-1, logits.shape[-1]).take(words, axis=0)
 
         return run
+
+
+def with_deferred_output(graph: Path) -> bytes:
+    """Return a cascade's graph with a second output, from which a session counts the deferred rows.
+
+    The file has `logits` alone, as servers expect. Protocol Buffers merges messages that are joined end to end.
+    """
+    addition = DEFERRED.encode()
+    for field in (1, 12, 7):  # ValueInfoProto.name, in GraphProto.output, in ModelProto.graph
+        addition = bytes([field << 3 | 2, len(addition)]) + addition
+    return graph.read_bytes() + addition
 
 
 def _open(graph: Path | bytes, threads: int) -> Any:

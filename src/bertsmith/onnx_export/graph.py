@@ -209,10 +209,14 @@ class Graph:
         rows = self.node("Cast", self.node("Gather", self._pack_integers(integers), indices), to=TensorProto.FLOAT)
         return self.node("Mul", rows, self.node("Gather", scales, indices))
 
-    def output(self, name: str, value: str, shape: Sequence[str | int]) -> None:
-        """Declare `value` an output of the graph, under `name`. The one declared last comes first, as logits must."""
+    def rename(self, value: str, name: str) -> str:
+        """Give a value a name by which others can find it, and return that name."""
         self._graph.node.append(helper.make_node("Identity", [value], [name]))
-        self._graph.output.insert(0, helper.make_tensor_value_info(name, TensorProto.FLOAT, shape))
+        return name
+
+    def output(self, name: str, value: str, shape: Sequence[str | int]) -> None:
+        """Declare `value` an output of the graph, under `name`."""
+        self._graph.output.append(helper.make_tensor_value_info(self.rename(value, name), TensorProto.FLOAT, shape))
 
     def serialize(self) -> bytes:
         return self._model.SerializeToString()

@@ -141,8 +141,7 @@ def add_cascade(cascade: Cascade, graph: Graph, inputs: Inputs) -> str:
     if student.per_token:
         doubts = node("ReduceMax", node("Reshape", doubts, node("Shape", slots.real)), [1], keepdims=0)
     doubtful = node("Greater", doubts, np.float32(cascade.threshold))  # [rows]
-    graph.output(DEFERRED, node("Cast", doubtful, to=TensorProto.FLOAT), ["batch"])
-    rows = _places(graph, doubtful)
+    rows = _places(graph, graph.rename(doubtful, DEFERRED))
 
     def with_encoder() -> str:
         ids, mask = node("Gather", inputs.ids, rows), node("Gather", inputs.mask, rows)

@@ -71,10 +71,17 @@ class Deferral:
     doubts: np.ndarray  # [rows]
 
     def threshold(self, share: float) -> float:
-        """Return the doubt above which that share of the rows lies. It is between two rows, so that none is a tie."""
+        """Return a doubt above which at least that share of the rows lies.
+
+        It is in a gap between two rows' doubts. At that of a row or its copies, rounding would choose their answer.
+        """
+        if not share:
+            return math.inf
         ordered = np.sort(self.doubts)[::-1].astype(float)
-        count = min(len(ordered) - 1, math.ceil(share * len(ordered) - 1e-9))
-        return float(ordered[max(0, count - 1) : count + 1].mean()) if share else math.inf
+        ordered = np.append(ordered, ordered[-1] - 1 - abs(ordered[-1]))
+        gaps = np.flatnonzero(~np.isclose(ordered[:-1], ordered[1:], rtol=1e-4, atol=1e-6))
+        last = gaps[min(len(gaps) - 1, np.searchsorted(gaps + 1, share * len(self.doubts) - 1e-9))]
+        return float(ordered[last : last + 2].mean())
 
     def deferred_rows(self, share: float) -> np.ndarray:
         return np.flatnonzero(self.doubts > self.threshold(share))
