@@ -25,6 +25,7 @@ import uvloop
 from benchmarks.common import BATCH_SIZE, bertsmith, read, spread, table
 from benchmarks.default_sets import write_set
 from bertsmith import load
+from bertsmith.inference.cores import usable_cores
 
 TURNS = 3
 TURN_SECONDS = 4.0
@@ -93,6 +94,7 @@ def _models(scratch: Path) -> tuple[Path, Path]:
 @contextmanager
 def _start(module: str, *arguments: object) -> Iterator[Server]:
     environment = os.environ | {"BERTSMITH_API_KEY": "", "ORT_DISABLE_TELEMETRY": "1"}
+    environment["OMP_NUM_THREADS"] = str(usable_cores())  # the same for every server
     command = [sys.executable, "-m", module, *map(str, arguments)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
         try:

@@ -1,9 +1,11 @@
 """The servers that a user would write: FastAPI around model.onnx, or around transformers' pipeline.
 
-Run as: python -m benchmarks.serve_peers onnx|pipeline FOLDER. Each gives the best label only, at /def and at /async.
+Each gives the best label only, at /def and at /async.
+Run as: OMP_NUM_THREADS=CORES python -m benchmarks.serve_peers onnx|pipeline FOLDER
 """
 
 import json
+import os
 import socket
 import sys
 from collections.abc import Callable
@@ -27,7 +29,9 @@ def onnx(folder: Path) -> Classify:
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    session = onnxruntime.InferenceSession(folder / "model.onnx")
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = int(os.environ["OMP_NUM_THREADS"])  # its default ignores a container's quota
+    session = onnxruntime.InferenceSession(folder / "model.onnx", settings)
     labels = json.loads((folder / "config.json").read_bytes())["id2label"]
 
     def classify(text: str) -> list[dict[str, Any]]:
@@ -57,6 +61,7 @@ def main(kind: str, folder: str) -> None:
         return classify(body.inputs)
 
     listener = socket.create_server(("127.0.0.1", 0))
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)  # as on a port that uvicorn opens itself
     print(json.dumps({"url": f"http://127.0.0.1:{listener.getsockname()[1]}"}), flush=True)
     uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
 

@@ -1,4 +1,5 @@
 import threading
+from types import SimpleNamespace
 
 import onnx
 import pytest
@@ -6,6 +7,7 @@ import pytest
 import bertsmith
 from bertsmith.api.predict import stream
 from bertsmith.data.batching import CHUNK_ROWS
+from bertsmith.inference.inputs import in_large_chunks
 from bertsmith.inference.session import BATCH_TOKENS, Session
 from bertsmith.options import PredictOptions
 from bertsmith.tasks.base import probabilities
@@ -55,7 +57,16 @@ def test_a_file_is_read_one_chunk_ahead_and_no_thread_outlives_its_reader(export
     assert set(threading.enumerate()) <= before
 
 
-def test_a_failure_in_a_lane_reaches_the_caller_and_leaves_no_file(exported, large, tmp_path, monkeypatch):
+def test_a_chunk_of_long_rows_has_few_of_them():
+    texts = ["cat"] * 10_000 + ["cat " * 5000] * 300
+    rows = [SimpleNamespace(cells=[str(number), text]) for number, text in enumerate(texts)]
+    chunks = list(in_large_chunks(iter(rows)))
+    assert [row for chunk in chunks for row in chunk] == rows
+    assert [len(chunk) for chunk in chunks[:5]] == [16, 64, 256, 1024, 4096]
+    assert max(sum(len(row.cells[1]) for row in chunk) for chunk in chunks) < 1_500_000
+
+
+def test_a_failure_in_a_worker_reaches_the_caller_and_leaves_no_file(exported, large, tmp_path, monkeypatch):
     def failing(*_):
         raise MemoryError
 

@@ -1,6 +1,8 @@
 """A classifier reads a long row in windows: against transformers on hand-made windows, and in the graph."""
 
+import json
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -8,6 +10,7 @@ import pytest
 import torch
 from scipy.special import softmax
 
+from bertsmith.data.batching import PASS_TOKENS
 from bertsmith.data.documents import SplitRows, Windows, window_lengths
 from bertsmith.data.tokens import Tokens
 from bertsmith.inference.session import Session
@@ -82,11 +85,23 @@ def test_the_graph_answers_each_row_as_pytorch_does_alone_whichever_side_is_padd
         np.testing.assert_allclose(session.run(["logits"], inputs)[0], alone, atol=1e-4)
 
 
-@pytest.mark.parametrize("int8", [False, True])
-def test_short_rows_get_the_same_bits_as_without_windows(bert, int8):
+@pytest.mark.parametrize("lengths", [[PASS_TOKENS * 3, 7, 40], [16] * (PASS_TOKENS // 16 + 1)], ids=["long", "many"])
+def test_the_graph_encodes_a_limited_number_of_tokens_at_a_time(bert, tmp_path, lengths):
+    network, tokens, settings = classifier(bert), tiny.random_tokens(lengths), onnxruntime.SessionOptions()
+    settings.enable_profiling, settings.profile_file_prefix = True, str(tmp_path / "profile")
+    session = onnxruntime.InferenceSession(build_graph(network, int8=False), settings)
+    np.testing.assert_allclose(session.run(["logits"], tokens.padded())[0], network.logits(tokens), atol=1e-4)
+    runs = [each.get("args", {}) for each in json.loads(Path(session.end_profiling()).read_bytes())]
+    shapes = [each["input_type_shape"][0]["float"] for each in runs if each.get("op_name") == "LayerNormalization"]
+    assert PASS_TOKENS - WINDOWS.size < max(shape[0] for shape in shapes) <= PASS_TOKENS
+
+
+@pytest.mark.parametrize(("int8", "processor"), [(False, "any"), (True, "any"), (True, "vnni")])
+def test_short_rows_get_the_same_bits_as_without_windows(bert, int8, processor):
     networks, tokens = [classifier(bert), classifier(bert, None)], tiny.random_tokens([18, 3, 9])
     np.testing.assert_array_equal(*(each.logits(tokens) for each in networks))
-    np.testing.assert_array_equal(*(Session(build_graph(each, int8=int8)).logits(tokens) for each in networks))
+    graphs = (build_graph(each, int8=int8, processor=processor) for each in networks)
+    np.testing.assert_array_equal(*(Session(each).logits(tokens) for each in graphs))
 
 
 def test_a_document_of_many_passes_gets_its_gradient_without_keeping_their_activations(bert):

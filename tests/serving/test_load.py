@@ -27,11 +27,12 @@ class Gate:
 
     def __init__(self, monkeypatch):
         self.opened, self.entered, self.is_broken = threading.Event(), threading.Event(), False
-        logits = Session.logits
+        self.holds, logits = lambda tokens: True, Session.logits
 
         def held(session, tokens):
-            self.entered.set()
-            assert self.opened.wait(60)
+            if self.holds(tokens):
+                self.entered.set()
+                assert self.opened.wait(60)
             if self.is_broken or tiny.WORDS.index("unused0") in tokens.ids:
                 raise RuntimeError("cannot read unused0")
             has_nan = (tokens.padded()["input_ids"] == tiny.WORDS.index("unused1")).any(1)
@@ -88,6 +89,18 @@ def test_a_lone_request_runs_at_once_and_those_that_come_meanwhile_share_a_batch
         assert [each.result().body[0] for each in futures] == tops(models("classification"), TEXTS[:20])
         metrics = client.metrics()
     assert (metrics["batch_rows_count"], metrics["batch_rows_bucket 1.0"], metrics["batch_rows_sum"]) == (2, 1, 21)
+
+
+def test_a_short_text_does_not_wait_for_long_ones(gate, models):
+    with serve(models("classification")) as client, ThreadPoolExecutor(3) as pool:
+        gate.holds = lambda tokens: len(tokens.ids) > 10
+        futures = [pool.submit(client.predict, "cat " * 5000) for _ in range(3)]
+        client.wait_for_queue(3)
+        assert gate.entered.wait(60)
+        assert client.predict("owl").body[:1] == tops(models("classification"), ["owl"])
+        assert not any(each.done() for each in futures)
+        gate.opened.set()
+        assert [each.result().body[:1] for each in futures] == [tops(models("classification"), ["cat " * 5000])] * 3
 
 
 def test_one_bad_request_does_not_fail_its_batch_and_no_text_is_logged(gate, models, caplog):

@@ -16,6 +16,7 @@ from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi import checks
 
 import bertsmith
+from bertsmith.serving import predictions as service
 from tests import tiny
 from tests.serving.servers import serve
 
@@ -105,6 +106,18 @@ def test_a_model_of_long_documents_reads_them_whole_up_to_the_limit(encoder, tmp
         scores = [row[0]["score"] for row in client.predict([[text] for text in texts], truncate=False).body]
         assert scores == expected and scores[0] != expected[1]
         assert client.predict("cat " * client.send("/info").body["max_input_length"]).error == (422, "Tokenizer")
+        refused = client.predict([["cat " * 49_998], ["cat " * 49_999]])
+        assert refused.error == (422, "Validation") and "100,001 tokens" in refused.body["error"]
+
+
+def test_a_request_may_have_a_full_batch_of_tokens_and_a_tagger_no_more(models, monkeypatch):
+    monkeypatch.setattr(service, "MAX_TOKENS", 100)
+    with serve(models("classification"), max_client_batch_size=3) as client:
+        assert client.send("/info").body["max_request_tokens"] == 3 * 66
+        assert client.predict([[LONG]] * 3).status == 200
+    with serve(models("tagging"), max_client_batch_size=1) as client:
+        assert client.send("/info").body["max_input_length"] == 100
+        assert client.predict("cat " * 70).status == 200 and client.predict(LONG).error == (422, "Validation")
 
 
 @pytest.mark.parametrize(
@@ -141,7 +154,19 @@ def test_info_has_what_teis_schema_requires_and_no_path(client, models):
     }.items()  # fmt: skip
     labels = client.send("/info").body["model_type"]["classifier"]
     assert labels["id2label"] == {"0": "animal", "1": "colour", "2": "fruit"} and labels["label2id"]["fruit"] == 2
-    assert client.send("/embed", "{}").status == 404 and client.send("/predict").error == (405, "Validation")
+    assert client.send("/nothing", "{}").status == 404 and client.send("/predict").error == (405, "Validation")
+
+
+@pytest.mark.parametrize("path", ["/embed", "/rerank", "/v1/embeddings"])
+def test_the_routes_of_other_models_get_teis_error(client, path):
+    assert client.send(path, '{"inputs": "cat"}').error == (424, "Backend")
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_a_request_that_offers_http2_as_javas_client_does_is_answered(client, chunked):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2_Settings": "AAMAAABkAAQBAAAA"}
+    body = json.dumps({"inputs": (text := "cat\r\nUpgrade: h2c\r\n")}).encode()
+    assert client.send("/predict", iter([body]) if chunked else body, **offer).body == client.predict(text).body
 
 
 def test_inference_client_classifies_and_tags(models, monkeypatch):

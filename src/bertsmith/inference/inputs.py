@@ -8,7 +8,6 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from bertsmith.choices import Location
-from bertsmith.data.batching import CHUNK_ROWS, in_chunks
 from bertsmith.data.examples import TextRow, open_rows
 from bertsmith.data.formats.files import use_in_memory_files
 from bertsmith.data.formats.records import write_records
@@ -17,7 +16,7 @@ from bertsmith.data.schema.opening import Schema
 from bertsmith.inference.files import explain_full_disk
 from bertsmith.options import DataOptions
 
-LARGE_CHUNK_ROWS, LARGE_CHUNK_CHARACTERS = 4096, 1_000_000
+LEAST_CHUNK_ROWS, LARGE_CHUNK_ROWS, LARGE_CHUNK_CHARACTERS = 16, 4096, 1_000_000
 
 
 def stream_table(data: Location, options: DataOptions, schema: Schema) -> tuple[Table, Iterator[TextRow]]:
@@ -33,16 +32,23 @@ def stream_table(data: Location, options: DataOptions, schema: Schema) -> tuple[
 
 
 def in_large_chunks(rows: Iterator[TextRow]) -> Iterator[list[TextRow]]:
-    """Group rows as `in_chunks` does, but take more where they are short.
+    """Group rows into chunks that start small, and grow to a limit on their rows or on their characters.
 
-    Short rows fill only a few batches, whose lengths then differ so much that padding adds a quarter to the work.
+    Fewer short rows would fill only a few batches, whose lengths differ so much that padding adds a quarter.
     """
-    for chunk in in_chunks(rows):
-        if len(chunk) == CHUNK_ROWS:
-            characters = len(chunk) + sum(map(len, chain.from_iterable(row.cells for row in chunk)))
-            size = min(LARGE_CHUNK_ROWS, CHUNK_ROWS * LARGE_CHUNK_CHARACTERS // characters)
-            chunk.extend(islice(rows, max(0, size - CHUNK_ROWS)))
+    size = LEAST_CHUNK_ROWS
+    while True:
+        chunk: list[TextRow] = []
+        characters = 0
+        while len(chunk) < size and characters < LARGE_CHUNK_CHARACTERS:
+            if not (more := list(islice(rows, LEAST_CHUNK_ROWS))):
+                break
+            chunk += more
+            characters += sum(map(len, chain.from_iterable([row.cells for row in more])))
+        if not chunk:
+            return
         yield chunk
+        size = min(4 * size, LARGE_CHUNK_ROWS)
 
 
 @contextmanager

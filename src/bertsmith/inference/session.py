@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal
@@ -12,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 
 from bertsmith.data.batching import by_length
-from bertsmith.data.tokens import MAX_TOKENS, Tokens
+from bertsmith.data.tokens import Tokens
 from bertsmith.errors import InputError
 from bertsmith.inference.cores import usable_cores
 
@@ -25,20 +25,6 @@ Goal = Literal["latency", "throughput", "both"]
 BatchMap = Callable[[Callable[[Any], np.ndarray], Sequence[Any]], Iterable[np.ndarray]]  # as `map`
 
 _thread = threading.local()
-# However many cores there are, the long documents that run at once take no more memory than one at the limit.
-PERMIT_TOKENS = 5000
-_permits, _queue = threading.Semaphore(MAX_TOKENS // PERMIT_TOKENS), threading.Lock()
-
-
-@contextmanager
-def _memory_for(tokens: int) -> Iterator[None]:
-    """Wait until a batch of so many tokens may run. Usual batches need no permit."""
-    with ExitStack() as held:
-        if permits := min(tokens, MAX_TOKENS) // PERMIT_TOKENS:
-            with _queue:  # or two batches could each hold a part of what the other waits for
-                for _ in range(permits):
-                    held.enter_context(_permits)
-        yield
 
 
 def import_onnxruntime() -> ModuleType:
@@ -129,8 +115,7 @@ class Session:
 
         def run() -> np.ndarray:
             session = self._worker_session if _is_worker() else self._session
-            with _memory_for(len(tokens.ids)):
-                logits, *deferred = session.run(self._outputs, inputs)  # in tagging, [rows, longest, classes]
+            logits, *deferred = session.run(self._outputs, inputs)  # in tagging, [rows, longest, classes]
             if self.deferrals:
                 with self._counting:
                     self.deferrals = self.deferrals[0] + len(tokens), self.deferrals[1] + int(deferred[0].sum())

@@ -28,7 +28,9 @@ ABSENT = ""  # ONNX's name for an optional input that is left out
 def add_classifier(network: Classifier, graph: Graph, inputs: Inputs) -> str:
     """Write the encoder and its head into the graph, and return the name of the logits."""
     encode, windows = partial(_classifier, network, graph), network.spec.windows
-    return read_in_windows(graph, inputs, windows, head_class(network.task), encode) if windows else encode(inputs)
+    if windows is None:
+        return encode(inputs)
+    return read_in_windows(graph, inputs, windows, head_class(network.task), network.outputs, encode)
 
 
 def _classifier(network: Classifier, graph: Graph, inputs: Inputs) -> str:

@@ -70,8 +70,17 @@ class Graph:
         self._nodes.append(helper.make_node("If", [condition], names, names[0], **branches))
         return names
 
+    def loop(self, times: str, start: Input, write: Callable[[str, str], str]) -> str:
+        """Return a float value after so many turns. `write` computes the next from the turn's number and the last."""
+        turn, goes_on, value = (f"Loop_{next(self._numbers)}" for _ in range(3))
+        body, typed = self._branch(lambda: [write(turn, value)], TensorProto.FLOAT), helper.make_tensor_value_info
+        condition = typed(goes_on, TensorProto.BOOL, [])
+        body.input.extend([typed(turn, TensorProto.INT64, []), condition, typed(value, TensorProto.FLOAT, None)])
+        body.output.insert(0, condition)
+        return self.node("Loop", times, np.True_, start, body=body)
+
     def _branch(self, write: Callable[[], Sequence[str]], dtype: int) -> onnx.GraphProto:
-        """Collect the nodes that `write` adds into a branch of an If. Its constants stay in the main graph."""
+        """Collect the nodes that `write` adds into the subgraph of an If or Loop. Constants stay in the main graph."""
         outer, branch = self._nodes, onnx.GraphProto()
         self._nodes = branch.node
         branch.output.extend(helper.make_tensor_value_info(name, dtype, None) for name in write())

@@ -1,19 +1,21 @@
 """Long documents in the graph: their rows are split as in `data.documents`, and their windows' logits are pooled.
 
-Both happen in branches that a batch of short rows skips.
+Both happen in branches that a batch of short rows skips. Between them, the encoder runs in a loop.
 """
 
 from collections.abc import Callable
 
+import numpy as np
 from onnx import TensorProto
 
+from bertsmith.data.batching import PASS_TOKENS
 from bertsmith.data.documents import Windows
 from bertsmith.onnx_export.graph import Graph, Inputs
 from bertsmith.tasks.head import TaskHead
 
 
 def read_in_windows(
-    graph: Graph, inputs: Inputs, windows: Windows, head: type[TaskHead], encode: Callable[[Inputs], str]
+    graph: Graph, inputs: Inputs, windows: Windows, head: type[TaskHead], outputs: int, encode: Callable[[Inputs], str]
 ) -> str:
     """Return the logits [rows, outputs]. `encode` writes the network that gives each window's."""
     is_long = graph.node("Greater", graph.node("Shape", inputs.mask, start=1), windows.size)
@@ -21,8 +23,24 @@ def read_in_windows(
     ids, mask, *token_types = graph.replace_if(
         is_long, names, lambda: _split(graph, inputs, windows), TensorProto.INT64
     )
-    logits = encode(Inputs(ids, mask, token_types[0] if token_types else None))
+    logits = _in_passes(graph, Inputs(ids, mask, token_types[0] if token_types else None), outputs, encode)
     return graph.replace_if(is_long, [logits], lambda: [_pool(graph, logits, inputs.mask, windows, head)])[0]
+
+
+def _in_passes(graph: Graph, inputs: Inputs, outputs: int, encode: Callable[[Inputs], str]) -> str:
+    """Encode a few windows at a time, so that memory does not grow with a document. A usual batch takes one pass."""
+    node = graph.node
+    size = node("Max", node("Div", PASS_TOKENS, node("Shape", inputs.mask, start=1)), 1)  # [1]: the rows of a pass
+
+    def write(turn: str, earlier: str) -> str:
+        first = node("Mul", turn, size)
+        end = node("Add", first, size)
+        ids, mask = (node("Slice", each, first, end) for each in (inputs.ids, inputs.mask))
+        token_types = inputs.token_types and node("Slice", inputs.token_types, first, end)
+        return node("Concat", earlier, encode(Inputs(ids, mask, token_types)), axis=0)
+
+    passes = node("Div", node("Add", node("Shape", inputs.mask, end=1), node("Sub", size, 1)), size)
+    return graph.loop(node("Squeeze", passes), np.zeros((0, outputs), np.float32), write)
 
 
 def _count(graph: Graph, mask: str, windows: Windows) -> tuple[str, str, str]:

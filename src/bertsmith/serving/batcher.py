@@ -94,6 +94,8 @@ class Batcher(Generic[Request, Reply]):
 
 
 def _explain(error: BaseException) -> RequestError:
+    if isinstance(error, RequestError):
+        return RequestError(error.failure, str(error))  # without its traceback, which holds the tokens
     if isinstance(error, InputError):
         return RequestError(Failure.UNREADABLE, str(error))
     # Its message may quote the text, so only the text's sender gets that.

@@ -18,17 +18,19 @@ KEY_VARIABLE = "BERTSMITH_API_KEY"
 BODY_SECONDS = 30  # a client that stalls would keep its place in the queue, and hold up a shutdown
 HEADER_BYTES = 65_536
 QUEUED_BODIES = 16  # the queue holds as many bytes as this number of the largest bodies
+HTTP2_OFFER = re.compile(rb"(\r\nupgrad)e(: h2c\r\n)", re.IGNORECASE)
 HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([^:\[\]]+))(?::\d*)?")
 
 
-class BoundedHeaders(HttpToolsProtocol):
-    """uvicorn's HTTP parser, which by itself would keep a URL or headers of any length, before any key is checked."""
+class HttpProtocol(HttpToolsProtocol):
+    """Parses HTTP as uvicorn does, but limits the URL and headers, which are kept before any key is checked."""
 
     _pending = 0  # bytes that have come since a body's last one, or a request's
 
     def data_received(self, data: bytes) -> None:
         self._pending += len(data)
-        super().data_received(data)
+        # Java's client offers HTTP/2 in this header, and the parser would then drop the body. JSON has no such line.
+        super().data_received(HTTP2_OFFER.sub(rb"\1_\2", data) if b"h2c" in data else data)
         if self._pending > HEADER_BYTES and not self.transport.is_closing():
             self.send_400_response(f"The headers are over the limit of {HEADER_BYTES:,} bytes.")
 

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic_core import to_json
 
 from bertsmith.data.examples import Text
-from bertsmith.data.tokens import encodable_sample, tokenize_counting_cuts
+from bertsmith.data.tokens import MAX_TOKENS, encodable_sample, tokenize_counting_cuts
 from bertsmith.errors import InputError
 from bertsmith.inference.predictor import LoadedModel, Predictor, make_batch_map, run
 from bertsmith.registry import LabelKind, label_kind
@@ -34,8 +34,10 @@ class Reply(NamedTuple):
 class PredictService:
     """Checks requests against a model, and answers them. Several threads may call it at once."""
 
-    def __init__(self, model: LoadedModel) -> None:
+    def __init__(self, model: LoadedModel, max_inputs: int) -> None:
         self._model, self._task, manifest = model, model.manifest.make_task(), model.manifest
+        # A body within its limit can hold two million tokens, which take an encoder minutes.
+        self.max_tokens = max(MAX_TOKENS, max_inputs * manifest.max_length)
         self.function = USUAL_FUNCTIONS.get(label_kind(manifest.task), "softmax")
         # With many labels, making a dict of each would take as long as a student's whole answer.
         names = (to_json(label).replace(b"%", b"%%") for label in manifest.labels)
@@ -72,6 +74,9 @@ class PredictService:
         network, data = self._model.network, self._task.unlabelled(self._model.tokenizer, rows)
         if not data.tokens.lengths.all():  # only a tokenizer that adds no special tokens leaves a row with none
             raise InputError("A text has no tokens, so this model cannot answer it.")
+        if (count := len(data.tokens.ids)) > self.max_tokens:  # the batcher then tries each request alone
+            limit = f"and the limit for a request is {self.max_tokens:,}. Send fewer or shorter texts."
+            raise RequestError(Failure.INVALID, f"`inputs` has {count:,} tokens, {limit}")
         if len(data.tokens) == 1:
             logits = network.logits(data.tokens)
         else:

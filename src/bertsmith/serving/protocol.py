@@ -26,9 +26,10 @@ class Failure(Enum):
     TOO_SLOW = 408, "Validation", "The body did not arrive in time."
     TOO_LARGE = 413, "Validation", "The body is too large."
     WRONG_TYPE = 415, "Validation", "The Content-Type is not application/json."
-    INVALID = 422, "Validation", "A field is invalid, or the batch is too large."
+    INVALID = 422, "Validation", "A field is invalid, or the request has too many inputs or tokens."
     UNREADABLE = 422, "Tokenizer", "The model cannot read a text."
     MODEL_FAILED = 424, "Backend", "The model failed."
+    WRONG_MODEL = 424, "Backend", "This route is for another kind of model. Use /predict."
     OVERLOADED = 429, "Overloaded", "The queue is full. Try again later."
     UNHEALTHY = 503, "Unhealthy", "The model fails on any text."
 
@@ -152,3 +153,4 @@ class Info:
     scores: Function  # what turns the logits into scores
     texts_per_input: list[int]  # 1, 2 for a pair, or both
     payload_limit: int
+    max_request_tokens: int  # in all of its inputs

@@ -15,7 +15,7 @@ from bertsmith.errors import InputError
 from bertsmith.inference.predictor import LoadedModel
 from bertsmith.options import ServeOptions
 from bertsmith.serving.app import Api, make_app
-from bertsmith.serving.guards import KEY_VARIABLE, BoundedHeaders
+from bertsmith.serving.guards import KEY_VARIABLE, HttpProtocol
 from bertsmith.training.interrupts import handling
 
 IDLE_SECONDS = 75  # longer than load balancers keep a connection, or they would send on one that is being closed
@@ -67,7 +67,7 @@ def serving(model: LoadedModel, listener: Listener, options: ServeOptions) -> It
     with closing(Api(model, options)) as api, ThreadPoolExecutor(1, "bertsmith-server") as thread:
         config = uvicorn.Config(
             make_app(api, loopback_name=listener.loopback_name, key=listener.key),
-            http=BoundedHeaders,
+            http=HttpProtocol,
             ws="none",
             lifespan="off",
             log_config=None,
