@@ -84,7 +84,7 @@ def test_a_student_learns_each_task_and_torch_answers_as_its_graph(teachers, tmp
     assert result.after.metrics[result.drop_metric] > result.before.metrics[result.drop_metric] - 0.05 > 0.7
     graph, weights = (bertsmith.load(tmp_path / "small", backend=each).predict(TEXTS) for each in ("onnx", "torch"))
     assert numbers(graph) == pytest.approx(numbers(weights), rel=0.01, abs=0.01) and numbers(graph)
-    assert "MultiHeadAttention" not in {node.op_type for node in onnx.load(tmp_path / "small/model.onnx").graph.node}
+    assert b"MultiHeadAttention" not in (tmp_path / "small/model.onnx").read_bytes()
 
 
 @pytest.mark.parametrize("task", TASKS)
