@@ -78,9 +78,7 @@ def measure_set(name: str, folder: Path) -> Figures:
         _result(Path(teacher), "finetune", training, "--test", test)
     result = _result(small, "compress", teacher, training, "--test", test, *classes, *flags)
     metric = result["drop_metric"]
-    teacher_score, score = (
-        bertsmith("evaluate", model, test, *classes).result["metrics"][metric] for model in (teacher, small)
-    )
+    teacher_score, score = (result[side]["test_metrics"][metric] for side in ("before", "after"))
     return {
         "method": result["method"],
         "deferred": result["deferred"],

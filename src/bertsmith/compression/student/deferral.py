@@ -77,10 +77,10 @@ class Deferral:
         """
         if not share:
             return math.inf
-        ordered = np.sort(self.doubts)[::-1].astype(float)
-        ordered = np.append(ordered, ordered[-1] - 1 - abs(ordered[-1]))
+        least = float(self.doubts.min())
+        ordered = np.append(np.sort(self.doubts)[::-1].astype(float), least - 1 - abs(least))
         gaps = np.flatnonzero(~np.isclose(ordered[:-1], ordered[1:], rtol=1e-4, atol=1e-6))
-        last = gaps[min(len(gaps) - 1, np.searchsorted(gaps + 1, share * len(self.doubts) - 1e-9))]
+        last = gaps[min(len(gaps) - 1, int(np.searchsorted(gaps + 1, share * len(self.doubts) - 1e-9)))]
         return float(ordered[last : last + 2].mean())
 
     def deferred_rows(self, share: float) -> np.ndarray:
