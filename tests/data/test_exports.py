@@ -86,6 +86,7 @@ def test_label_studio_gives_one_answer_for_each_task(read, tmp_path, caplog):
     ]
     assert read("a.json", tasks) == [("cancelled", "a"), ("majority", "b"), ("latest", "a"), ("truth", "b")]
     assert "2 rows without a label: skipped or not annotated in Label Studio (records 5, 6)" in caplog.text
+    assert "left out 1 row with an empty text or label (record 7)" in caplog.text
     assert "disagree on 2 texts (records 2, 3)" in caplog.text
     assert len(list(stream_texts(tmp_path / "a.json", DataOptions()))) == len(tasks)
     assert read("a.json", tasks, text="data.text") == read("a.json", tasks)
@@ -143,6 +144,32 @@ def test_doccanos_unannotated_rows_and_a_class_with_a_hash(read):
     content = "ID,Text,Label,Comments\n1,one,C#,\n2,two,,\n3,three,Java,\n"
     assert read("a.csv", content) == [("one", "C#"), ("three", "Java")]
     assert read("a.csv", content + "4,four,Go#Java,", text=2, label=3)[-1] == ("four", ("Go", "Java"))
+
+
+def test_a_hash_after_a_space_is_part_of_a_name(read):
+    assert read("a.csv", "id,text,label,comments\n1,one,line #1,\n2,two,line #2,\n")[0] == ("one", "line #1")
+
+
+@pytest.mark.parametrize(("unmarked", "kept"), [(3, 23), (40, 20)])
+def test_doccanos_texts_that_nobody_has_reached(read, unmarked, kept):
+    marks = [[[0, 4, "LOC"]] * (n % 2) for n in range(20)] + [[]] * unmarked
+    rows = [{"id": n, "text": f"Rome {n}", "label": each} for n, each in enumerate(marks)]
+    assert len(read("a.jsonl", jsonl(row | {"Comments": []} for row in rows))) == kept
+    assert len(read("a.jsonl", jsonl(rows))) == len(rows)
+
+
+@pytest.mark.parametrize(
+    ("label", "others"),
+    [
+        ("label", {"meta": {"choices": ["x", "y"]}}),
+        ("label", {"cats": {"x": 0.3, "y": 0.7}}),
+        ("sentiment", {"id": 1, "entities": ["x", "y"], "comments": 3}),
+        ("rating", {"entities": [{"start": 0, "end": 3, "type": "url"}]}),
+    ],
+)
+def test_an_ordinary_file_is_no_export(read, label, others):
+    rows = [("one", "1"), ("two", "2")]
+    assert read("a.jsonl", jsonl({"text": text, label: name} | others for text, name in rows)) == rows
 
 
 def test_rasa(read):

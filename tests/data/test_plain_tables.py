@@ -222,7 +222,7 @@ def test_one_hot_columns_as_single_classes(read):
     ("header", "kinds", "text"),
     [
         ("body,subject,label", "ppc", ["subject+body"]),
-        ("Ticket Subject,Ticket Description,category", "cpc", ["Ticket Subject+Ticket Description"]),
+        ("Ticket Subject,Ticket Description,category", "opc", ["Ticket Subject+Ticket Description"]),
         ("Summary,Description,Comment,team", "pppc", ["Summary+Description"]),
         ("title,description,body,label", "pppc", ["title+description+body"]),
         ("product_title,review_headline,review_body,stars", "pppc", ["review_headline+review_body"]),
@@ -234,11 +234,57 @@ def test_one_hot_columns_as_single_classes(read):
         ("title,premise,hypothesis,label", "pppc", ["premise", "hypothesis"]),
         ("title,question,answer,label", "pppc", ["question", "answer"]),
         ("question,answer,category", "ppc", ["question"]),
+        ("question,answer,label", "pdc", ["question"]),
+        ("question,answer,label", "ppn", ["question"]),
+        ("text,title,label", "pdc", ["text"]),
+        ("message,details,category", "pdc", ["message"]),
+        ("subject,body,summary,label", "ppdc", ["subject+body"]),
     ],
 )
 def test_which_fields_are_joined(read, header, kinds, text):
-    cells = {"p": "{0}", "c": "{1}"}
-    assert list(read(f"{header}\n" + lines(",".join(map(cells.get, kinds)))).columns.text) == text
+    # Prose, the class, its description, other classes, and many classes.
+    cells = {
+        "p": "{0}",
+        "c": "{1}",
+        "d": "this one is filed under {1} by the people at the desk",
+        "o": "{2}",
+        "n": "{n}",
+    }
+    rows = [(*row, "ab"[n < 4]) for n, row in enumerate(ROWS)]
+    assert list(read(f"{header}\n" + lines(",".join(map(cells.get, kinds)), rows)).columns.text) == text
+
+
+def test_the_description_of_one_of_many_classes_is_not_joined(read, caplog):
+    rows = [(f"the text number {n}", f"class {n % 70}") for n in range(100)]
+    assert pairs(read("text,label,description\n" + lines("{0},{1},all about {1}", rows))) == rows
+    assert "'description' is not used" in caplog.text
+
+
+def test_a_title_and_a_body_without_a_header(read):
+    body = "and a body that goes on for a good deal longer than its title does {n}"
+    assert read(lines("{1},{0}," + body)).columns == Columns(("2+3",), "1")
+    for pair in ("{1},{0}?," + body, "{1},{0},another text number {n}"):
+        with pytest.raises(InputError, match="several columns could hold the text"):
+            read(lines(pair))
+
+
+def test_colas_columns(read):
+    rows = [(text, n % 2, "" if n % 2 else "*", "ab"[n < 4]) for n, (text, _) in enumerate(ROWS)]
+    assert read(lines("{3}\t{1}\t{2}\t{0}", rows), "a.tsv").columns == Columns(("4",), "2")
+    with pytest.raises(InputError, match="several columns could hold the label"):
+        read(lines("{3}\t{1}\t{0}", rows), "a.tsv")
+
+
+@pytest.mark.parametrize(("pattern", "text"), [("{0};Thanks", "{0};Thanks"), ("2 {0}", "2 {0}"), ("{0};{1}", "{0}")])
+def test_prediction_splits_off_only_the_models_labels(tmp_path, pattern, text):
+    (tmp_path / "a.txt").write_text(lines(pattern))
+    schema = Schema(Columns(("1",), "2"), "classification", ["ham", "spam"])
+    assert list(stream_texts(tmp_path / "a.txt", DataOptions(), schema)) == [(text.format(*row),) for row in ROWS]
+
+
+def test_apostrophes_in_unquoted_cells_are_no_quotes(read):
+    rows = [("'' good '' or '' bad ''", "ham"), ("'s a fine film", "spam"), *ROWS, ("it is the boys'", "ham")]
+    assert pairs(read("text\tlabel\n" + lines("{0}\t{1}", rows), "a.tsv")) == rows
 
 
 def test_either_field_may_be_empty(read):

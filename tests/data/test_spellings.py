@@ -44,6 +44,8 @@ def read(tmp_path):
         (["SPAM", "Spam", "Spam", "ham"], ["Spam"] * 3 + ["ham"], "'SPAM' as 'Spam'"),
         (["late.", "late", "late", "bug"], ["late"] * 3 + ["bug"], "'late.' as 'late'"),
         (["TRUE", "true", "true", "false"], ["true"] * 3 + ["false"], "'TRUE' as 'true'"),
+        (["y", "Y", "n"] * 2, ["Y", "Y", "n"] * 2, "'y' as 'Y'"),
+        (["A+"] * 9 + ["a+", "a+", "B"], ["A+"] * 11 + ["B"], "'a+' as 'A+'"),
         (["a\u200bb", "a\u200bb", "ab", "c\u200e"], ["ab"] * 3 + ["c"], r"'a\u200bb' as 'ab'"),
         (["a\xa0b", "a b", "a b", "c"], ["a b"] * 3 + ["c"], r"'a\xa0b' as 'a b'"),
         (["a", "#N/A", "\u200b", "#REF!", "N/A"], ["a", "N/A"], "left out 3 rows"),
@@ -67,6 +69,7 @@ def test_spellings_are_merged_and_reported(read, caplog, cells, labels, warning)
         ["Yes", "No", "Yes, partly", "No, partly"],
         ["Yes", "No", "Partly", "Yes, partly"],
         ["Solved", "Solved, partly", "Refunded", "Refunded, partly"],
+        ["C", "C.", "c", "A+", "a+", "mW", "MW"],
         ["250.0", "250.00"],
         ["250.0", "401.9"],
         ["1.000", "2.000"],
@@ -98,6 +101,7 @@ def test_a_qualified_answer_among_several_labels(read):
     [
         (["bug", "Bug", "bug"], ["Bug", "bug"], [1, 0, 1]),
         (["bug", "bug", "BUG"], ["Bug", "bug"], [1, 1, 2]),
+        (["M", "m", "M", "m"], ["F", "M"], [1, 1, 1, 1]),
         (["a\u200b", "a"], ["a", "a\u200b"], [1, 0]),
         (["SPAM", "Spam\u200b", "ha\xadm"], ["ham", "spam"], [1, 1, 0]),
         (["250.0"], ["250", "250.0", "250.00"], [1]),
@@ -116,9 +120,23 @@ def test_listed_classes_stay_apart(read, tmp_path):
     assert read(["Am", "AM", "Am"], classes=tmp_path / "classes.txt").labels == ["Am", "AM", "Am"]
 
 
-def test_tags_keep_their_case(tmp_path):
-    (tmp_path / "a.conll").write_text("a B-Gene\nb B-GENE\nc O\n")
-    assert read_examples(tmp_path / "a.conll", DataOptions()).labels == [("B-Gene", "B-GENE", "O")]
+@pytest.mark.parametrize(
+    ("model", "second"), [((), "B-LOC"), (("O", "B-LOC", "I-LOC"), "B-LOC"), (("O", "B-LOC", "B-loc"), "B-loc")]
+)
+def test_an_entity_type_is_one_in_any_case_unless_the_model_has_both(tmp_path, model, second):
+    (tmp_path / "a.conll").write_text("a B-LOC\nb I-LOC\nc B-loc\nd O\n")
+    examples = read_examples(tmp_path / "a.conll", DataOptions(), Schema(None, "tagging", model))
+    assert examples.labels == [("B-LOC", "I-LOC", second, "O")]
+
+
+def test_a_total_is_left_out(read, caplog):
+    values = [n / 4 for n in range(1, 20)]
+    assert read([*values, 47]).labels == [*values, 47]
+    assert read([0, 0, 0.5, 0.5], task="regression").labels == [0, 0, 0.5, 0.5]
+    examples = read([*values, 47.5])
+    assert (examples.labels, examples.left_out, len(examples.texts)) == (values, 1, len(values))
+    assert len(caplog.messages) == 1
+    assert "left out 1 row with the total of the others (line 21)" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 import torch
 from scipy.special import softmax
 
-from bertsmith.data.documents import SplitRows, Windows, window_lengths
+from bertsmith.data.documents import SplitRows, Windows, rows_per_step, window_lengths
 from bertsmith.data.tokens import Tokens
 from bertsmith.inference.session import Session
 from bertsmith.model.classifier import Classifier
@@ -20,6 +20,10 @@ WINDOWS = Windows(18, 1, 1)  # 16 tokens of text, of which a window shares at le
 # A row's length, and where its windows begin and end.
 BY_HAND = {5: [(1, 4)], 18: [(1, 17)], 19: [(1, 12), (7, 18)], 42: [(1, 17), (13, 29), (25, 41)]}
 TOKENS = tiny.random_tokens([42, 5, 19, 18])
+
+
+def test_only_the_default_batch_size_shrinks_for_long_rows():
+    assert [rows_per_step(size, np.full(99, 2048), WINDOWS) for size in (32, 16, 64)] == [8, 16, 64]
 
 
 def classifier(folder, windows=WINDOWS, task="classification"):

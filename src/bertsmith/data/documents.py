@@ -1,4 +1,4 @@
-"""Splits the row of a long document into overlapping windows that fit the encoder.
+"""Split the row of a long document into overlapping windows that fit the encoder.
 
 A document is one row of tokens everywhere else. Only the classifier splits it, and pools its windows' logits.
 """
@@ -12,6 +12,7 @@ from pydantic import Field
 from tokenizers import Tokenizer
 
 from bertsmith.data.tokens import Tokens, concat_aranges, ranges, with_word_cache
+from bertsmith.options.groups import StepOptions
 
 OVERLAP = 32  # tokens, so that most sentences lie whole in some window
 # Where most rows must be split anyway: one sentence stands out more in a short window, and attention costs less.
@@ -100,8 +101,8 @@ def window_lengths(lengths: np.ndarray, windows: Windows | None) -> np.ndarray:
 
 
 def rows_per_step(batch_size: int, lengths: np.ndarray, windows: Windows | None) -> int:
-    """Return --batch-size, or for long documents as many rows as have the tokens of that many full rows."""
-    if windows is None:
+    """Return --batch-size. Its default shrinks for long documents, to as many as have the tokens of that many rows."""
+    if windows is None or batch_size != StepOptions.batch_size:
         return batch_size
     within_budget = round(batch_size * max(STEP_ROW_TOKENS, windows.size) / float(lengths.mean()))
     return min(batch_size, max(LEAST_STEP_ROWS, within_budget))

@@ -1,8 +1,9 @@
 """Read a file as labelled examples, or as a stream of texts to predict on."""
 
 import logging
+import math
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import chain, compress, islice
@@ -134,7 +135,11 @@ def read_examples(
         columns, labels = replace(columns, label=None), None
     else:
         kept, labels = kept.select(labelled), list(compress(labels, labelled))
-    _report_left_out(table, columns, rows.numbers, kept.numbers, headers)
+    reasons = {"the header again": headers}
+    if labels and kind is LabelKind.NUMBER and _ends_in_total(labels):
+        reasons["the total of the others"] = [kept.numbers[-1]]
+        kept, labels = kept.select([True] * (len(labels) - 1) + [False]), labels[:-1]
+    _report_left_out(table, columns, rows.numbers, kept.numbers, reasons)
     texts: Iterable[Text] = zip(*kept.columns[: len(text)], strict=True)
     examples = Examples(
         table.source,
@@ -142,7 +147,7 @@ def read_examples(
         [_parse_sentence(each, split=label is not None) for each in kept.columns[0]] if tagging else list(texts),
         labels,
         schema.task or (task_for(kind) if kind else DEFAULT_TASK),
-        left_out=len(rows.numbers) - len(kept.numbers),
+        left_out=table.left_out + len(rows.numbers) - len(kept.numbers),
         source_lines=SourceLines(table.unit, kept.numbers),
         class_order=id_names if (options.classes or kind is LabelKind.CLASS) and not are_integers(id_names) else (),
     )
@@ -324,17 +329,23 @@ def _has_empty_list(cells: Sequence[str]) -> bool:
     return any(items is not None and not items for items in map(parse_list, set(cells)))
 
 
+def _ends_in_total(values: Sequence[float]) -> bool:
+    """Tell whether the last value is the sum of the others, as a spreadsheet's last row often is."""
+    *others, last = values
+    return abs(last) > 2 * max(map(abs, others), default=math.inf) and math.isclose(last, sum(others), rel_tol=1e-3)
+
+
 def _report_left_out(
-    table: Table, columns: Columns, rows: Sequence[int], kept: Sequence[int], headers: Sequence[int]
+    table: Table, columns: Columns, rows: Sequence[int], kept: Sequence[int], reasons: Mapping[str, Sequence[int]]
 ) -> None:
-    """Warn of the rows that are not kept. All are given by their numbers."""
+    """Warn of the rows that are not kept, which have one of the `reasons` or lack a cell. All are given by number."""
     source = table.source
     if not kept:
         needed = "a text" if columns.label is None else f"both a text and a label ({columns.label!r})"
         raise InputError(f"{source} has no row with {needed}. Fill it in, or choose columns with --text and --label.")
     missing = "an empty text" if columns.label is None else "an empty text or label"
-    incomplete = sorted(set(rows).difference(kept, headers)) if len(rows) > len(kept) + len(headers) else []
-    for reason, numbers in ((missing, incomplete), ("the header again", headers)):
+    incomplete = sorted(set(rows).difference(kept, *reasons.values())) if len(rows) > len(kept) else []
+    for reason, numbers in ((missing, incomplete), *reasons.items()):
         if numbers:
             where = SourceLines(table.unit, numbers).of(*range(len(numbers)))
             log.warning(f"{source}: left out {format_count(len(numbers), 'row')} with {reason} ({where}).")

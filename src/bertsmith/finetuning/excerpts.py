@@ -1,4 +1,4 @@
-"""Excerpts of long documents, from which training starts, around the words that go with each one's label.
+"""Cut excerpts from long documents for training to start from, around the words that go with each one's label.
 
 One label for thousands of tokens does not say which sentence it is about. Given whole documents from the start, an
 encoder learns their other sentences by heart before it finds that one. Counting words finds it at once.

@@ -1,5 +1,6 @@
 """Supervised training and its evaluation, as a Job for the training loop."""
 
+import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,6 +26,8 @@ from bertsmith.tasks.base import Dataset, Task
 from bertsmith.tasks.comparison import contributions
 from bertsmith.tasks.head import TaskHead
 from bertsmith.training.job import Job, Step, TrainingState, default_pass_tokens, micro_batches
+
+log = logging.getLogger(__name__)
 
 MIN_VARIANCE = 0.05  # a few rows that are all right do not make a score certain
 
@@ -124,6 +127,8 @@ def supervised_job(
     """Build the Job that trains on the labels. `probe` initializes the head, unless the run is resumed."""
     lengths, split_rows = training.tokens.lengths, network.split(training.tokens)
     shuffle = Shuffle(len(lengths), rows_per_step(options.batch_size, lengths, network.spec.windows), options.seed)
+    if shuffle.batch_size < min(options.batch_size, len(lengths)):
+        log.info(f"Long documents: a step takes {shuffle.batch_size} of them, not {options.batch_size} (--batch-size)")
     frozen = FrozenLayerCache(network, options.freeze, split_rows.windows) if options.freeze else None
     excerpts = Excerpts.of(training, task_head.task, network.spec.windows)
     probed: Baseline | None = None

@@ -141,7 +141,7 @@ class StepOptions(DeviceOptions):
     section = "training"
 
     batch_size: Annotated[
-        int, flag("N", "Examples per optimizer step, over all processes; fewer if they are long.", ge=1)
+        int, flag("N", "Examples per optimizer step, over all processes. The default shrinks if they are long.", ge=1)
     ] = 32
     accumulate: Annotated[
         int | None, flag("N", "Gradient accumulation: micro-batches per step. Default: by the step's tokens.", ge=1)

@@ -1,5 +1,6 @@
-"""Read the classes in doccano's exports. Its spans need no reader of their own."""
+"""Read the classes in doccano's exports, and find the texts that nobody has annotated yet."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 from bertsmith.data.annotations.tool import Export, Fields, Tool, objects
@@ -7,6 +8,8 @@ from bertsmith.data.formats.json_records import Record
 
 LABELS = ("label", "labels", "cats", "annotations", "entities")  # by version and kind of project
 OWN_KEYS = {"comments", "annotation_approver"}
+IN_A_NAME = re.compile(r"(?<![^\s#])#|#(?!\S)")  # as in C# or "line #1"; any other joins classes
+CHANCE = 1e-6  # of so many texts in a row that have nothing to annotate
 
 
 def _recognizes(sample: Sequence[Fields]) -> bool:
@@ -22,13 +25,26 @@ def _recognizes(sample: Sequence[Fields]) -> bool:
 
 def _read(rows: Iterable[Record]) -> Export:
     export = Export([(number, _fields(row)) for number, row in rows])
-    export.labels = [key for key in LABELS if any(row.get(key) for _, row in export.records)]
+    keys = [key for key in LABELS if any(row.get(key) for _, row in export.records)]
+    export.labels = [key for key in keys if key != "entities"]  # spans are found in any table
+    if not OWN_KEYS.isdisjoint(export.records[0][1]):
+        reached = _count_reached([any(row.get(key) != [] for key in keys) for _, row in export.records])
+        for number, _ in export.records[reached:]:
+            export.leave_out(number, "after the last that was annotated in doccano")
+        del export.records[reached:]
     return export
+
+
+def _count_reached(annotated: Sequence[bool]) -> int:
+    """Return how many texts the annotators have seen. An export has the others too, as if nothing applied to them."""
+    reached = max((at for at, each in enumerate(annotated, 1) if each), default=len(annotated))
+    share_empty = (reached - sum(annotated) + 1) / (reached + 2)
+    return reached if share_empty ** (len(annotated) - reached) < CHANCE else len(annotated)
 
 
 def _fields(row: Fields) -> Fields:
     fields = dict(row)
-    if isinstance(joined := row.get("label"), str) and "#" in joined and all(joined.split("#")):  # C# is one class
+    if isinstance(joined := row.get("label"), str) and "#" in joined and not IN_A_NAME.search(joined):
         fields["label"] = joined.split("#")
     if (votes := objects(row.get("annotations"))) and "start_offset" not in votes[0]:
         fields["annotations"] = sorted({str(each.get("label")) for each in votes})

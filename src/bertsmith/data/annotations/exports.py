@@ -6,9 +6,7 @@ A tool is a `Tool` and an entry in `TOOLS`. Character spans are read from any ta
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from heapq import merge
 from itertools import chain
-from operator import itemgetter
 
 from bertsmith.data.annotations.alignment import Aligner, choose_splitter
 from bertsmith.data.annotations.doccano import DOCCANO
@@ -32,7 +30,7 @@ from bertsmith.registry import LabelKind
 log = logging.getLogger(__name__)
 
 TOOLS = (LABEL_STUDIO_TASKS, LABEL_STUDIO_ANNOTATIONS, PRODIGY, SPACY, DOCCANO)
-CLASS_NAMES = (*LABELS[0], *LABELS[1], "cats")
+CLASS_NAMES = (*chain(*LABELS), "cats")
 SPAN_NAMES = ("label", "labels", "entities", "spans", "ents")
 MIN_SPANS_TO_REFUSE = 10
 
@@ -245,7 +243,7 @@ def _report(table: Table, export: Export) -> None:
     if not export.records:
         raise InputError(f"{table.source} has only {'; '.join(reasons) or 'empty rows'}. Annotate some.")
     for reason in reasons:
-        log.warning(f"{table.source} has {reason}.")
+        log.warning(f"{table.source}: left out {reason}.")
     if export.disputed:
         log.warning(
             f"{table.source}: annotations disagree on {format_count(len(export.disputed), 'text')} "
@@ -254,20 +252,17 @@ def _report(table: Table, export: Export) -> None:
 
 
 def _tabulate(table: Table, export: Export) -> Table:
-    """Make the records a table. A row without a label has only an id, so that it is counted as left out."""
     names = _keys(fields for _, fields in export.records)
 
     def to_row(record: Record) -> Row:
-        return record[0], [*(to_cell(record[1].get(name)) for name in names), ""]
+        return record[0], [to_cell(record[1].get(name)) for name in names]
 
-    unlabelled = [(at, [*[""] * len(names), str(at)]) for at in sorted(chain(*export.unlabelled.values()))]
-    rows = merge(map(to_row, export.records), unlabelled, key=itemgetter(0))
-    sample = list(map(to_row, export.records[:SAMPLE_ROWS]))
     spellings = dict(zip(_folded_names(table), table.names, strict=True))
     return replace(
         table,
-        names=[*(spellings.get(name) or name for name in names), "row id"],
-        sample=sample,
-        rows=iter(rows),
+        names=[spellings.get(name) or name for name in names],
+        sample=list(map(to_row, export.records[:SAMPLE_ROWS])),
+        rows=map(to_row, export.records),
         schema=None,
+        left_out=sum(map(len, export.unlabelled.values())),
     )

@@ -1,10 +1,9 @@
 """Read Label Studio's exports: JSON, with a task a row, and JSON-MIN, CSV and TSV, with an annotation a row."""
 
 from collections.abc import Iterable, Sequence
-from itertools import chain
 from typing import Any
 
-from bertsmith.data.annotations.tool import Export, Fields, Tool, objects
+from bertsmith.data.annotations.tool import Export, Fields, Tool, has_plain_label, objects
 from bertsmith.data.formats.header import fold
 from bertsmith.data.formats.json_records import Record
 
@@ -77,8 +76,9 @@ def _essentials(region: Any) -> Any:
 def _are_annotations(sample: Sequence[Fields]) -> bool:
     if {"annotation_id", "annotator", "id"} <= sample[0].keys():
         return True
-    values = chain.from_iterable(row.values() for row in sample)  # a copy may have kept only two columns
-    return any(isinstance(value, dict) and value.keys() == {"choices"} for value in values)
+    # A copy may have kept only two columns.
+    keys = {key for row in sample for key, value in row.items() if isinstance(value, dict) and {*value} == {"choices"}}
+    return bool(keys) and not has_plain_label(sample, besides=keys)
 
 
 def _read_annotations(rows: Iterable[Record]) -> Export:

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from bertsmith.data.annotations.tool import Export, Fields, Tool, yes_or_no
+from bertsmith.data.annotations.tool import Export, Fields, Tool, has_plain_label, yes_or_no
 from bertsmith.data.formats.header import NUMBER
 from bertsmith.data.formats.json_records import Record
 
 
 def _recognizes(sample: Sequence[Fields]) -> bool:
-    return any(isinstance(row.get("cats"), dict) and row["cats"] for row in sample)
+    return any(isinstance(row.get("cats"), dict) and row["cats"] for row in sample) and not has_plain_label(sample)
 
 
 def _read(rows: Iterable[Record]) -> Export:

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -41,6 +41,12 @@ class Tool(NamedTuple):
 def objects(value: Any) -> list[Fields]:
     """Return the objects in a list, and none for any other value."""
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def has_plain_label(sample: Sequence[Fields], besides: Collection[str] = ()) -> bool:
+    """Tell whether a column that is called `label` or `labels` holds plain text, as in an ordinary table."""
+    keys = {"label", "labels"}.difference(besides)
+    return any(isinstance(row.get(key), str) and row[key] for row in sample for key in keys)
 
 
 def yes_or_no(label: str, applies: bool) -> list[str]:

@@ -51,8 +51,10 @@ def find_quote(lines: Sequence[str], delimiter: str) -> str:
         single, double = count_widths("'"), count_widths('"')
     except csv.Error:  # an overlong cell: reading the rows reports it, with its line
         return '"'
-    has_double = any(re.search(rf'(?:^|{edge}) ?"', quoted_cell.sub(delimiter, line)) for line in lines)
-    return "'" if single < double or (single == double and not has_double) else '"'
+    # Whatever quotes with apostrophes leaves none outside its quotes, and starts no cell with the other quote.
+    outside = (quoted_cell.sub(delimiter, line.rstrip()) for line in lines)
+    contradicted = any(re.search(rf"'|(?:^|{edge}) ?\"", rest) for rest in outside)
+    return "'" if single < double or (single == double and not contradicted) else '"'
 
 
 def read_rows(lines: Iterator[Line], delimiter: str, source: str, quote: str = '"') -> Iterator[Row]:

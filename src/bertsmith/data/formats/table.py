@@ -47,6 +47,7 @@ class Request:
     trained_names: frozenset[str] = frozenset()  # those of `text_names` that the model was trained with
     trained_headerless: bool = False  # the model was trained on a labelled table that had no header
     has_layout: bool = False  # the model's layout says how to read a file without a header, so nothing is inferred
+    classes: Sequence[str] = ()  # the model's
 
     @property
     def source(self) -> str:
@@ -82,6 +83,7 @@ class Table:
     classes: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by column, the names that it gives its ids
     delimiter: str = ""  # of a CSV or TSV file
     headerless: bool = False  # the first row is data
+    left_out: int = 0  # rows that are not among `rows`, and of which the reader has warned
 
 
 class UnusableCell(str):

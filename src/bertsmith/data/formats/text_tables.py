@@ -71,7 +71,7 @@ def find_labelled_reader(lines: Sequence[str], request: Request) -> Callable[[It
         widths = {line.count(delimiter) + 1 for line in lines}
         if delimiter == "\t" and len(widths) == 1 and min(widths) > 1 + request.pair and _has_class_column(lines):
             return partial(read_delimited, delimiters=delimiter)
-        if side is None or request.pair:
+        if side is None or request.pair or not (request.labelled or _has_known_labels(lines, delimiter, side, request)):
             continue
         quoted = find_quote(lines, delimiter) == "'" or any(_is_quoted(line, delimiter) for line in lines)
         if delimiter in DELIMITERS and (
@@ -80,6 +80,16 @@ def find_labelled_reader(lines: Sequence[str], request: Request) -> Callable[[It
             return partial(read_delimited, delimiters=delimiter)
         return partial(_read_split_once, delimiter=delimiter, side=side)
     return None
+
+
+def _has_known_labels(lines: Sequence[str], delimiter: str, side: int, request: Request) -> bool:
+    """Tell whether lines to predict on have the model's classes or their ids on one side, and not more of the text."""
+    if delimiter == "\t" or not request.classes:
+        return True
+    classes = set(map(fold, request.classes))
+    edges = [fold(_split_once(line, delimiter, side)[-side]).strip("\"'") for line in lines]
+    known = ((edge.isdecimal() and delimiter != " ") or classes & {edge, *re.split("[|;,]", edge)} for edge in edges)
+    return 2 * sum(map(bool, known)) > len(lines)
 
 
 def _is_quoted(line: str, delimiter: str) -> bool:

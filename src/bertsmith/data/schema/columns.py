@@ -33,10 +33,12 @@ PAIRS = (
 )
 # These are a pair only beside a label or a score. Beside a category, or alone, the first is the text.
 JUDGED_PAIRS = (("question", "answer"), ("query", "passage"), ("query", "document"))
+MOST_GRADES = 5  # of how well such a pair fits; more classes are topics
 # The fields of one document, in the order in which they are joined. A name may start with the kind of document.
 TITLES = ("subject", "subjectline", "title", "headline", "summary", "shortdescription")
 BODIES = ("description", "abstract", "body", "bodytext", "selftext", "details", "text", "content", "message", "review")
 DOCUMENT = re.compile(r"(?:ticket|issue|bug|case|incident|e?mail|message|post|article|news|review|question)(?=.)")
+NO_TITLE = re.compile(r"[.?!。\uff1f]$|\d:\d\d")  # but a sentence, or a time
 # Tiers of usual names. The first tier with a match decides; two matches in it are ambiguous.
 TEXTS = (
     ("text",),
@@ -128,7 +130,7 @@ def text_columns(
         flags = _flag_columns(table, range(len(table.names)))
         free = [index for index in range(len(table.names)) if index != label and (index not in flags or len(flags) < 2)]
         join = label_kind(task) is not LabelKind.TAGS  # an entity's offsets count within one cell
-        text = _infer_text(table, known, free, has_label=label is not None or len(flags) > 1, join=join)
+        text = _infer_text(table, known, free, [label] if label is not None else flags * (len(flags) > 1), join=join)
     if known and len(text) != len(known.text):
         expected = "a pair of texts" if len(known.text) == 2 else "one text"
         raise InputError(
@@ -185,6 +187,7 @@ def label_column(
         indices = [index for index in _candidates(table, free) if _could_be_classes(_sample_values(table, index))]
         if table.headerless and len(indices) > 1:  # a few rows' numbers could pass for classes
             indices = [index for index in indices if are_classes(_sample_values(table, index))] or indices
+            indices = [index for index in _flag_columns(table, indices) if _has_remarks(table, index)] or indices
         elif table.headerless and not indices:  # scores need not repeat
             indices = [index for index in _candidates(table, free) if _are_decimals(_sample_values(table, index))]
         # A file that may lack labels can have other columns all the same: guess only with nothing against it.
@@ -214,25 +217,31 @@ def _check_layout(table: Table, options: DataOptions, columns: Sequence[str]) ->
 
 
 def _infer_text(
-    table: Table, known: Columns | None, free: Sequence[int], *, has_label: bool, join: bool
+    table: Table, known: Columns | None, free: Sequence[int], given: Sequence[int], *, join: bool
 ) -> TextColumns:
-    """Infer the text columns among `free`: by the names from training, by usual names, or by their contents."""
+    """Infer the text columns among `free`: by the names from training, by usual names, or by their contents.
+
+    `given` are the label columns that are already known.
+    """
     for names in [known.text, *PAIRS] if known else PAIRS:
         if text := _match_names(table, free, names):
             return text
     labels = _find_by_name(table, free, [[known.label] if known and known.label else [], *LABELS])
     free = [index for index in free if index not in labels or (table.headerless and _is_text(table, index))]
     width = len(known.text) if known else 1
-    if width == 2 or (not known and any(fold(table.names[index]) in (*LABELS[0], "score") for index in labels)):
-        for names in JUDGED_PAIRS:
-            if (text := _match_names(table, free, names)) and is_prose(_sample_values(table, text[1][0])):
-                return text
-    has_label = has_label or bool(labels)
-    fields = _document_fields(table, free, has_label=has_label) if join and width == 1 else []
+    for names in JUDGED_PAIRS:
+        if not (text := _match_names(table, free, names)) or not is_prose(_sample_values(table, text[1][0])):
+            continue
+        if width == 2 or (not known and any(_grades(table, index, text[1][0]) for index in labels)):
+            return text
+    has_label = bool(given or labels)
+    fields = _document_fields(table, free, given or labels) if join and width == 1 else []
     if len(fields) < 2 and len(fields := _find_by_name(table, free, TEXTS)) > 1:
         raise _undecided_error(table, "text", fields)
     if not fields and known and width == 1 and len(known.fields) > 1:
         fields = _find_by_name(table, free, [known.fields])
+    if not fields and table.headerless and join and width == 1:
+        fields = _unnamed_title_and_body(table, free)
     text = [fields] if fields else [[index] for index in _find_by_contents(table, free, width)]
     used = list(chain(*text))
     if known and len(known.fields) > max(width, len(used)) and _find_by_name(table, used, [known.fields]):
@@ -244,6 +253,26 @@ def _infer_text(
             "To join columns, give --text as in subject+body; for a pair of texts, give it twice."
         )
     return text
+
+
+def _grades(table: Table, label: int, answer: int) -> bool:
+    """Tell whether a label says how well an answer fits, and is not the topic that the answer was written for."""
+    name, values = fold(table.names[label]), _sample_values(table, label)
+    graded = name == "score" or (name in LABELS[0] and (len(set(values)) <= MOST_GRADES or _are_decimals(values)))
+    return graded and not _is_same_for_each_class(table, answer, label)
+
+
+def _is_same_for_each_class(table: Table, index: int, label: int) -> bool:
+    """Tell whether a column has one value for all rows of a class, as the class's name or description has."""
+    rows = [(cells[label], cells[index]) for _, cells in table.sample if cells[label].strip() and cells[index].strip()]
+    return len(dict(rows)) == len(set(rows)) < 0.9 * len(rows) - 1
+
+
+def _has_remarks(table: Table, flag: int) -> bool:
+    """Tell whether the column after one of 0 and 1 is filled just where that is 0, as with CoLA's asterisks."""
+    rows = [cells[flag : flag + 2] for _, cells in table.sample]
+    agree = [(cells[0].strip() == "0") == bool("".join(cells[1:]).strip()) for cells in rows]
+    return sum(agree) > 0.9 * len(rows) and len({cells[0] for cells in rows}) > 1
 
 
 def _is_other_text(table: Table, index: int, *, has_label: bool) -> bool:
@@ -281,7 +310,7 @@ def _field_name(name: str) -> str:
     return bare[kind.end() :] if (kind := DOCUMENT.match(bare)) else bare
 
 
-def _document_fields(table: Table, free: Sequence[int], *, has_label: bool) -> list[int]:
+def _document_fields(table: Table, free: Sequence[int], labels: Sequence[int]) -> list[int]:
     """Return the columns that are the fields of one document, titles first. Repeated names give none."""
     order = (*TITLES, *BODIES)
     names = {index: _field_name(table.names[index]) for index in free}
@@ -297,16 +326,27 @@ def _document_fields(table: Table, free: Sequence[int], *, has_label: bool) -> l
     values = {index: _sample_values(table, index) for index in fields}
     fields = [index for index in fields if not values[index] or not all(map(NUMBER.fullmatch, values[index]))]
     # A subject may be the label, or a topic beside a title. A description may be that of the label.
-    has_label = has_label or any(
-        are_classes(_sample_values(table, at)) for at in _candidates(table, free) if at not in fields
-    )
+    labels = labels or [
+        at for at in _candidates(table, free) if at not in fields and are_classes(_sample_values(table, at))
+    ]
     titles = sum(names[index] in TITLES for index in fields)
 
     def is_class(index: int) -> bool:
         doubtful = titles > 1 if names[index] in TITLES else names[index] == "description" and len(bodies) > 1
-        return are_classes(values[index]) and (doubtful or (not has_label and names[index] in TITLES))
+        return are_classes(values[index]) and (doubtful or (not labels and names[index] in TITLES))
 
-    return [index for index in fields if not (is_class(index) or holds_lists(table, index))]
+    fields = [index for index in fields if not (is_class(index) or holds_lists(table, index))]
+    return [at for at in fields if not any(_is_same_for_each_class(table, at, label) for label in labels)] or fields
+
+
+def _unnamed_title_and_body(table: Table, free: Sequence[int]) -> list[int]:
+    """Return the two columns of prose if the first holds titles: far shorter, all different, and no sentences."""
+    prose = {at: values for at in _candidates(table, free) if is_prose(values := _sample_values(table, at))}
+    if len(prose) != 2:
+        return []
+    titles, bodies = prose.values()
+    bare = {title for title in titles if not NO_TITLE.search(title)}
+    return list(prose) if len(bare) > 0.8 * len(titles) and 3 * len("".join(titles)) < len("".join(bodies)) else []
 
 
 def _find_by_contents(table: Table, free: Sequence[int], width: int) -> list[int]:

@@ -15,6 +15,7 @@ from bertsmith.data.formats.header import NUMBER, fold, quote_names
 from bertsmith.data.formats.table import ListCell, SourceLines
 from bertsmith.data.schema.labels import INTEGER
 from bertsmith.data.schema.spellings import is_blank, label_key, trim, unify_spellings, without_zeros
+from bertsmith.data.schema.tags import parse_tag
 from bertsmith.errors import InputError
 from bertsmith.registry import LabelKind
 
@@ -212,19 +213,26 @@ def _normalize_tag(tag: str) -> str:
     return re.sub(r"^(?![BIES][-_])(.+)[-_]([BIES])$", r"\2-\1", class_name(tag))  # PER-B is B-PER
 
 
-def _parse_tags(column: LabelCells, _: set[str]) -> list[tuple[str, ...]]:
+def _parse_tags(column: LabelCells, known: set[str]) -> list[tuple[str, ...]]:
     normalize = cache(_normalize_tag)  # and each distinct tag is stored once
     rows = [
         tuple(map(normalize, cell.split() if (items := parse_list(cell)) is None else items)) for cell in column.cells
     ]
-    distinct = set(chain.from_iterable(rows))
+    counts = Counter(chain.from_iterable(rows))
+    distinct = set(counts)
     bare = {tag for tag in distinct if not re.fullmatch(r"(?i)[OBIESLUM]|[BIESLUM][-_].*", tag)}
     # Where entities have prefixes, a tag without one is a typo, such as a zero for an O.
     wrong = bare if any(tag.upper().startswith(("B-", "B_", "I-", "I_")) for tag in distinct) else bare & {""}
     for row, tags in enumerate(rows if wrong else ()):
         if invalid := wrong.intersection(tags):
             raise column.error(row, "which is no tag", "Write it as in O, B-PER or I-PER.", quote_names([min(invalid)]))
-    return rows
+    typed = {tag for tag in distinct - bare if len(tag) > 2}
+    types: Counter[str] = Counter()
+    for tag in typed:
+        types[tag[2:]] += counts[tag]
+    names = unify_spellings(types, {*known, *(parse_tag(tag)[1] for tag in known)}, column.where)
+    respelled = {tag: tag[:2] + names[tag[2:]] for tag in typed if names[tag[2:]] != tag[2:]}
+    return [tuple(respelled.get(tag, tag) for tag in tags) for tags in rows] if respelled else rows
 
 
 PARSERS: dict[LabelKind, Callable[[LabelCells, set[str]], list[Any]]] = {

@@ -77,7 +77,7 @@ def _open(
     task = schema.task or requested
     options = replace(options, label=labels[0] if labels else None, separator=options.separator or schema.separator)
     request = make_request(path, options, schema.columns, task, labelled=labelled)
-    request = replace(request, has_layout=bool(schema.layout))
+    request = replace(request, has_layout=bool(schema.layout), classes=schema.classes)
     with open_with_layout(request) as table:
         known = schema.columns or Columns((), None)
         table = add_nested_columns(table, request, [*as_list(options.text), *labels, *known.text, known.label or ""])

@@ -17,6 +17,7 @@ INVISIBLE = (
 UNSEEN = re.compile(f"[{INVISIBLE}\ufe00-\ufe0f]")  # and variation selectors, which are no fault in an emoji's name
 BLANK = re.compile(rf"[\s{INVISIBLE}]*")
 DECIMAL = re.compile(r"(-?\d{1,18})\.(\d{1,18})")
+YES_OR_NO = {"y", "n", "t", "f", "no", "ok", "ja", "si", "sí"}
 DIAGNOSIS = re.compile(r"(?:\d{3}|[A-Z]\d{2,3})(?:\.\d{1,4})?")
 # What a spreadsheet writes for a formula that has no value. A workbook's reader gives an empty cell for these.
 FORMULA_ERRORS = frozenset({"#N/A", "#NV", "#N/D", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!"})
@@ -68,9 +69,10 @@ def unify_spellings(counts: Mapping[str, int], known: Collection[str], where: st
         names[label] = name = name if name in known else wholes.get(trim(name), name)
         spellings[label_key(name)][name] += counts[label]
     known_keys = Counter(map(label_key, known))
+    by_case = all(_are_symbols(group) for group in spellings.values() if len(group) > 1)
     classes, merged = {}, []
     for key, group in spellings.items():
-        if known_keys[key] > 1:
+        if known_keys[key] > 1 or (by_case and len(group) > 1 and not known_keys[key]):
             continue
         best = min(group, key=lambda name: (name not in known, bool(UNSEEN.search(name)), -group[name], name))
         classes[key] = best if best in known else trim(best)
@@ -83,6 +85,13 @@ def unify_spellings(counts: Mapping[str, int], known: Collection[str], where: st
             f"{'; '.join(sorted(merged)[:10])}{more}. To keep them apart, list all classes in --classes FILE."
         )
     return {label: classes.get(label_key(name), name) for label, name in names.items()}
+
+
+def _are_symbols(spellings: Counter[str]) -> bool:
+    """Tell whether case has a meaning, as in M and m or mW and MW: the names are that short, and none is a slip."""
+    name, *others = set(map(str.casefold, spellings))
+    common = min(spellings.values()) >= max(2, max(spellings.values()) / 4)
+    return not others and len(name) <= 2 and name not in YES_OR_NO and common
 
 
 def are_codes(counts: Mapping[str, int]) -> bool:
