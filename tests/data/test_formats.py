@@ -327,7 +327,7 @@ def test_headerless_rows_whatever_the_extension(tmp_path, name, content):
     ("content", "labelled"), [(TREC, False), ("text\tlabel\na\tb\n", False), ("well, question\nyes, no\n", True)]
 )
 def test_a_txt_file_stays_one_text_a_line(tmp_path, content, labelled):
-    assert read(tmp_path, "a.txt", content, labelled=labelled)[1:] == [[line] for line in content.splitlines(True)]
+    assert read(tmp_path, "a.txt", content, labelled=labelled)[1:] == [[line] for line in content.splitlines()]
 
 
 @pytest.mark.parametrize(

@@ -152,6 +152,11 @@ def test_only_the_embedding_rows_in_use_have_a_residual(options, two, tmp_path):
     assert len(state["network.encoder.embeddings.words.weight:residual"]) == len(tiny.WORDS) - len(tiny.UNUSED) - 2
 
 
+def test_a_signal_to_one_process_in_the_last_step_stops_all(options, two, tmp_path):
+    errors = two.run(on_host, "finetune", tmp_path, options | {"steps": 2}, (0, 2, faults.interrupt))
+    assert list(map(type, errors)) == [KeyboardInterrupt] * 2
+
+
 def test_what_a_clock_decides_is_decided_once(options, two, tmp_path):
     options = options | {"exchange": "auto", "steps": None, "minutes": 0.005}
     two.run(on_host, "finetune", tmp_path, options, (0, 16, faults.interrupt))

@@ -74,7 +74,9 @@ def test_a_model_loses_nothing_when_it_is_opened_and_saved(recorded, tmp_path, n
     for file in Path(name).glob("*.safetensors"):
         torch.testing.assert_close(load_file(tmp_path / file.name), load_file(file), rtol=0, atol=0)
     for file in ("config.json", "bertsmith.json"):
-        assert json.loads((tmp_path / file).read_text()).items() >= json.loads(Path(name, file).read_text()).items()
+        stored = json.loads(Path(name, file).read_text())
+        stored.pop("onnx_crc32", None)  # the graph is not saved with the weights
+        assert json.loads((tmp_path / file).read_text()).items() >= stored.items()
 
 
 def test_a_finished_run_gives_its_result_again(recorded):

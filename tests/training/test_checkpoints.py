@@ -254,7 +254,7 @@ def test_a_full_disk_is_explained_and_loses_no_checkpoint(run, assert_resumes, t
 
 def test_a_full_disk_is_one_message_and_status_1(run, capsys):
     flags = [str(word) for name, value in run.options.items() for word in (flag_name(name), value)]
-    with faults.small_disk() as fill, before("bertsmith.compression.benchmark.write_onnx", 6, fill):
+    with faults.small_disk() as fill, before("bertsmith.compression.output.write_onnx", 1, fill):
         status = faults.main(["build", str(run.data), *flags, "--method", "prune", "--max-drop", "100"])
     assert status == 1
     assert capsys.readouterr().err.splitlines()[-1] == (

@@ -143,6 +143,8 @@ class _Run:
                     show(min(state.done, state.planned) - first, f"step {step:,}, loss {losses['loss']:.4f}")
             best.restore()  # the last checkpoint needs only the best weights
             self._checkpoints.save(state.steps, self._components, per_rank={"stepper"})
+            if any(world.sum(interrupted())):  # in the last step
+                raise KeyboardInterrupt
 
     def _should_evaluate(self, before: int) -> bool:
         """Tell whether to evaluate after the step that began when `before` steps or tokens were done."""
