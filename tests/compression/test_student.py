@@ -242,3 +242,14 @@ def test_rows_of_the_same_doubt_lie_clear_of_the_threshold_on_one_side(share, de
     deferral = Deferral(None, None, None, None, doubts)
     assert len(deferral.deferred_rows(share)) == deferred
     assert np.abs(doubts - deferral.threshold(share)).min() > 0.09
+
+
+@pytest.mark.parametrize(("int8_speedup", "ships_int8"), [(0.9, True), (0.2, False)])
+def test_a_cascade_defers_to_int8_unless_fp32_is_much_faster(teachers, tmp_path, monkeypatch, int8_speedup, ships_int8):
+    def throughputs(original, candidate, tokens):
+        return [1.0, 1000.0 if candidate.batch_tokens > original.batch_tokens else int8_speedup]
+
+    monkeypatch.setattr("bertsmith.compression.student.search.serving_throughputs", throughputs)
+    options = {"method": "cascade", "steps": 20, "max_drop": 2}
+    bertsmith.compress(*teachers("classification"), out=tmp_path / "out", **options)
+    assert yaml.safe_load((tmp_path / "out/recipe.yaml").read_text())["int8"] == ships_int8

@@ -54,6 +54,8 @@ ENCODER_TIME_FOR_LARGER_STUDENT = 0.75
 # From these deferred shares on, pruning the encoder once is worth a try, and then a whole search of its sizes.
 SHARE_FOR_PRUNING, SHARE_FOR_PRUNING_SEARCH = 0.3, 0.6
 LABELLER_DROP = 0.02  # the int8 teacher labels the rows, unless it loses more than this
+# An fp32 encoder makes a cascade four times as large, and int8 is far faster on most other processors.
+FP32_MARGIN = 1.5
 NEGLIGIBLE_DROP = 0.005  # under --speedup
 TIME_SHARES = 0.2, 0.45  # under --minutes, of what is left, for each student; pruning gets the rest
 CURVE_SHARES = 0.0, 0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.6, 0.8
@@ -307,11 +309,13 @@ class StudentSearch:
             if choice.student or choice.encoder is not self._encoders[0]:
                 self._note(choice, None if target else finalists[-1][1])
         met = [choice for choice, meets in finalists if meets]
-        by_speed = bool(met) != bool(target)
-        return max(
-            met or [choice for choice, _ in finalists],
-            key=lambda choice: (choice.speedup,) if by_speed else (-choice.drop, choice.speedup),
-        )
+        choices = met or [choice for choice, _ in finalists]
+        if bool(met) == bool(target):
+            return max(choices, key=lambda choice: (-choice.drop, choice.speedup))
+        return max(choices, key=lambda choice: choice.speedup / (FP32_MARGIN if self._defers_to_fp32(choice) else 1))
+
+    def _defers_to_fp32(self, choice: _Choice) -> bool:
+        return bool(choice.student and choice.share) and choice.encoder is self._encoders[0]
 
     def _replayed(self) -> _Choice:
         (student,), recipe = self._students, self._setup.recipe
