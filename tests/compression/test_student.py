@@ -14,7 +14,7 @@ import yaml
 import bertsmith
 from bertsmith import InputError
 from bertsmith.compression.student import vectors
-from bertsmith.compression.student.deferral import SHARES, Deferral
+from bertsmith.compression.student.deferral import SHARES, Deferral, has_unseen_entities
 from bertsmith.data.tokens import Tokens
 from bertsmith.tasks.base import Dataset
 from bertsmith.tasks.classification.task import Classification
@@ -253,3 +253,17 @@ def test_a_cascade_defers_to_int8_unless_fp32_is_much_faster(teachers, tmp_path,
     options = {"method": "cascade", "steps": 20, "max_drop": 2}
     bertsmith.compress(*teachers("classification"), out=tmp_path / "out", **options)
     assert yaml.safe_load((tmp_path / "out/recipe.yaml").read_text())["int8"] == ships_int8
+
+
+def test_only_sentences_with_an_entitys_word_that_training_lacks_count_as_unseen():
+    def sentences(*rows):
+        """A word is its ids and its tag. 1 and 2 open and close a row."""
+        ids = [np.array([1, *(piece for word, _ in row for piece in word), 2], np.int32) for row in rows]
+        starts = [[False, *(not at for word, _ in row for at in range(len(word))), False] for row in rows]
+        flat = np.concatenate(ids)
+        tokens = Tokens(flat, 0 * flat, np.array(list(map(len, ids))), np.concatenate(starts))
+        return Dataset(tokens, np.arange(len(rows)), np.array([tag for row in rows for _, tag in row]))
+
+    the, name, longer_name, number = ((5,), 0), ((6, 7), 1), ((6, 7, 8), 1), ((9,), 0)
+    validation = sentences([name, the], [the, longer_name], [the, number], [((6,), 1), the])
+    assert has_unseen_entities(validation, sentences([the, name])).tolist() == [False, True, False, True]

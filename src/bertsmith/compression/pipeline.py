@@ -56,6 +56,7 @@ def compress(setup: CompressionSetup, options: CompressOptions, run: RunFolder[A
 
 
 def _measure_original(inputs: ModelInputs) -> MeasuredModel:
+    log.info("Exporting and scoring the original")
     return MeasuredModel.of(inputs, inputs.benchmark_data.export(inputs.model.classifier(), int8=False))
 
 

@@ -6,11 +6,13 @@ Both estimates are raised by a part of their standard error: fewer rows then cos
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
+from bertsmith.data.tokens import Tokens
 from bertsmith.tasks.base import Dataset, Task
 from bertsmith.tasks.comparison import losses
 
@@ -58,6 +60,27 @@ def example_losses(task: Task, teacher: np.ndarray, other: np.ndarray, data: Dat
     if not task.has_classes:
         return [np.square(before - after) / max(2 * before.var(), 1e-30)]  # which adds up to 1 less their correlation
     return [np.array([float(differs.any()) for differs in data.by_example(before != after)])]
+
+
+def has_unseen_entities(validation: Dataset, training: Dataset) -> np.ndarray:
+    """Mark the examples in which a word of an entity is not in the training text. Only a tagger's data has any."""
+    if validation.tokens.word_starts is None or validation.targets is None:
+        return np.zeros(0, bool)
+    seen, (tags, counts) = set(_words(training.tokens)), np.unique(validation.truth, return_counts=True)
+    unseen = np.array([word not in seen for word in _words(validation.tokens)], bool)
+    return np.array(
+        [each.any() for each in validation.by_example(unseen & (validation.truth != tags[counts.argmax()]))]
+    )
+
+
+def _words(tokens: Tokens) -> Iterator[bytes]:
+    """Yield the ids of each word. A row's last token closes it, and is part of no word."""
+    assert tokens.word_starts is not None
+    starts = np.flatnonzero(tokens.word_starts)
+    ends = np.minimum(
+        np.append(starts[1:], len(tokens.ids)), np.repeat(tokens.starts + tokens.lengths - 1, tokens.answers)
+    )
+    return (tokens.ids[start : max(start + 1, end)].tobytes() for start, end in zip(starts, ends, strict=True))
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from bertsmith.compression.qat.schedules import has_rules
 from bertsmith.compression.recipe.schema import UNPRUNED, StudentRecipe
 from bertsmith.compression.setup import CompressionSetup
 from bertsmith.compression.student.data import StudentData
-from bertsmith.compression.student.deferral import SHARES, Deferral, example_losses
+from bertsmith.compression.student.deferral import SHARES, Deferral, example_losses, has_unseen_entities
 from bertsmith.compression.student.job import Validation, train_student
 from bertsmith.compression.student.plan import (
     SIZES,
@@ -56,6 +56,8 @@ SHARE_FOR_PRUNING, SHARE_FOR_PRUNING_SEARCH = 0.3, 0.6
 LABELLER_DROP = 0.02  # the int8 teacher labels the rows, unless it loses more than this
 # An fp32 encoder makes a cascade four times as large, and int8 is far faster on most other processors.
 FP32_MARGIN = 1.5
+# Held-out sentences share documents, and so names, with the training rows, which a student learns by heart.
+UNSEEN_TOLERANCE = 2  # times --max-drop, on the sentences with other names
 NEGLIGIBLE_DROP = 0.005  # under --speedup
 TIME_SHARES = 0.2, 0.45  # under --minutes, of what is left, for each student; pruning gets the rest
 CURVE_SHARES = 0.0, 0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.6, 0.8
@@ -131,6 +133,7 @@ class StudentSearch:
         self._students: list[_Student] = []
         self._tried: dict[str, Candidate] = {}
         self._rare_answers: dict[str, np.ndarray] = {}
+        self._unseen = np.flatnonzero(has_unseen_entities(self._data, original.datasets.training))
         self._encoders = self._whole_encoders()
 
     def train_students(self, lines: MetricsLog) -> Pruning:
@@ -328,6 +331,12 @@ class StudentSearch:
         if choice.drop > limit or self._lost_recall(choice) > RARE_TOLERANCE * limit:
             return False
         lost = example_losses(self._task, self._original.export.logits, choice.logits, self._data)
+        # Unless one of those sentences would decide.
+        if (
+            len(self._unseen) * UNSEEN_TOLERANCE * limit >= 1
+            and lost[0][self._unseen].mean() > UNSEEN_TOLERANCE * limit
+        ):
+            return False
         return all(each.mean() <= limit + 1e-9 for each in lost)
 
     def _lost_recall(self, choice: _Choice) -> float:
