@@ -19,7 +19,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bertsmith.data.formats import json_array, limits
+from bertsmith.data.formats import limits
+from bertsmith.data.formats.json import array as json_array
 from bertsmith.data.formats.readers import open_table
 from bertsmith.data.formats.table import ListCell, Request, UnusableCell
 from bertsmith.data.formats.text_tables import read_headerless, read_trec

@@ -16,7 +16,7 @@ from tokenizers import Tokenizer
 from bertsmith.choices import LayoutName
 from bertsmith.data.batching import CHUNK_ROWS, by_length, prefetch_one
 from bertsmith.data.examples import Text, TextRow, Words
-from bertsmith.data.formats.json_records import SURROGATE
+from bertsmith.data.formats.json.records import SURROGATE
 from bertsmith.data.formats.records import is_missing
 from bertsmith.data.tokens import Tokens, limit_length, locate_rows, report_cut, with_word_cache
 from bertsmith.errors import InputError

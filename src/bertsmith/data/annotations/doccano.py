@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from bertsmith.data.annotations.tool import Export, Fields, Tool, objects
-from bertsmith.data.formats.json_records import Record
+from bertsmith.data.formats.json.records import Record
 
 LABELS = ("label", "labels", "cats", "annotations", "entities")  # by version and kind of project
 OWN_KEYS = {"comments", "annotation_approver"}

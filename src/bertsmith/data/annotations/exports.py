@@ -18,7 +18,7 @@ from bertsmith.data.annotations.tool import Export, Fields
 from bertsmith.data.formats.delimited import count_filled
 from bertsmith.data.formats.files import Row
 from bertsmith.data.formats.header import fold, quote_names
-from bertsmith.data.formats.json_records import Record, to_cell
+from bertsmith.data.formats.json.records import Record, to_cell
 from bertsmith.data.formats.table import SAMPLE_ROWS, Request, SourceLines, Table, UnusableCell, format_count
 from bertsmith.data.schema.columns import LABELS, TAGS, WORDS, find_column
 from bertsmith.data.schema.nested import cell_value

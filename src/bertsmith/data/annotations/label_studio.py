@@ -5,7 +5,7 @@ from typing import Any
 
 from bertsmith.data.annotations.tool import Export, Fields, Tool, has_plain_label, objects
 from bertsmith.data.formats.header import fold
-from bertsmith.data.formats.json_records import Record
+from bertsmith.data.formats.json.records import Record
 
 ANNOTATIONS = ("annotations", "completions")  # the second before version 1.0
 BOOKKEEPING = {"id", "annotation_id", "annotator", "created_at", "updated_at", "lead_time", "agreement"}

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from bertsmith.data.annotations.tool import Export, Fields, Tool, objects, yes_or_no
 from bertsmith.data.formats.header import fold
-from bertsmith.data.formats.json_records import Record
+from bertsmith.data.formats.json.records import Record
 
 ANSWERS = ("accept", "reject", "ignore")
 LABELS = ("accept", "label", "spans")  # of the interfaces choice, classification, and ner or spans

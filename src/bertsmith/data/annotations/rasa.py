@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from bertsmith.data.formats.files import Line
-from bertsmith.data.formats.json_records import Record, tabulate
+from bertsmith.data.formats.json.records import Record, tabulate
 from bertsmith.data.formats.table import Request, SourceLines, Table
 from bertsmith.errors import InputError
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from bertsmith.data.annotations.tool import Export, Fields, Tool, has_plain_label, yes_or_no
 from bertsmith.data.formats.header import NUMBER
-from bertsmith.data.formats.json_records import Record
+from bertsmith.data.formats.json.records import Record
 
 
 def _recognizes(sample: Sequence[Fields]) -> bool:

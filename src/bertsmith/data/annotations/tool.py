@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from bertsmith.data.formats.json_records import Record
+from bertsmith.data.formats.json.records import Record
 
 Fields = dict[str, Any]  # a row by folded column name: strings, lists and objects, with "" for an empty cell
 

@@ -24,8 +24,8 @@ from bertsmith.data.formats.files import (
     random_access,
 )
 from bertsmith.data.formats.header import DELIMITERS, MAX_TITLE_LINES
-from bertsmith.data.formats.json_array import read_json
-from bertsmith.data.formats.json_records import read_json_lines_file
+from bertsmith.data.formats.json.array import read_json
+from bertsmith.data.formats.json.records import read_json_lines_file
 from bertsmith.data.formats.standard_input import read_standard_input
 from bertsmith.data.formats.table import Request, Table
 from bertsmith.data.formats.text_tables import (

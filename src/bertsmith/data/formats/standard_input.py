@@ -14,7 +14,7 @@ from bertsmith.data.formats.header import (
     quote_names,
     split,
 )
-from bertsmith.data.formats.json_records import read_json_lines
+from bertsmith.data.formats.json.records import read_json_lines
 from bertsmith.data.formats.table import Request, Table
 from bertsmith.data.formats.text_tables import read_delimited, read_plain
 from bertsmith.data.schema.columns import IDENTIFIER

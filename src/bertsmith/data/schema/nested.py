@@ -11,7 +11,7 @@ from typing import Any
 
 from bertsmith.data.formats.files import Row
 from bertsmith.data.formats.header import fold
-from bertsmith.data.formats.json_records import DECODER, to_cell
+from bertsmith.data.formats.json.records import DECODER, to_cell
 from bertsmith.data.formats.limits import MAX_CHARACTERS, check_width, too_long_error
 from bertsmith.data.formats.table import NESTED, ListCell, Request, Table, TypedRow
 

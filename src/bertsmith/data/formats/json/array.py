@@ -15,7 +15,7 @@ from typing import Any, TextIO
 
 from bertsmith.data.formats.files import read_text
 from bertsmith.data.formats.header import fold, quote_names
-from bertsmith.data.formats.json_records import DECODER, Record, as_object, read_json_lines_file, tabulate
+from bertsmith.data.formats.json.records import DECODER, Record, as_object, read_json_lines_file, tabulate
 from bertsmith.data.formats.limits import MAX_CHARACTERS, check_width
 from bertsmith.data.formats.table import Request, Table
 from bertsmith.errors import InputError

@@ -1,0 +1,1 @@
+"""JSON and JSON Lines files, read as tables."""
