@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -234,6 +235,18 @@ def test_the_deferred_share_keeps_the_drop_on_new_rows_with_few_validation_rows(
         share = next(each for each in SHARES if deferral.estimated_drop(each, 0) <= 0.01)
         drops.append(0.05 * np.exp(-10 * share))
     assert 0.004 < np.mean(drops) < 0.01 and np.quantile(drops, 0.9) < 0.016
+
+
+def test_a_loss_on_unseen_names_counts_though_gains_on_seen_ones_hide_it():
+    at, truth = np.arange(3000), np.zeros(3000, int)
+    unseen, doubtful = at % 10 == 0, at < 600
+    teacher_wrong, student_wrong = doubtful & (at % 10 == 1), doubtful & unseen
+    logits = (np.eye(2)[wrong.astype(int)] for wrong in (teacher_wrong, student_wrong))
+    blind = Deferral(Classification(["a", "b"]), Dataset(Tokens(at, at, np.ones_like(at)), at, truth), *logits, -at)
+    aware = replace(blind, unseen=np.flatnonzero(unseen))
+    assert blind.estimated_drop(0, 0) < 0.01
+    assert aware.estimated_drop(0, 0) == pytest.approx(0.2 / 3, abs=0.01)
+    assert aware.estimated_drop(0.3, 0) < 0.01
 
 
 @pytest.mark.parametrize(("share", "deferred"), [(0.1, 1), (0.2, 5), (0.5, 5), (0.6, 6), (0.7, 10)])

@@ -7,7 +7,7 @@ Both estimates are raised by a part of their standard error: fewer rows then cos
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -23,6 +23,10 @@ STANDARD_ERRORS = 0.7
 PRIOR_GAIN, PRIOR_ROWS = 0.5, 4
 PRIOR_RANK = 0.12  # of one made-up difference, so that rows without any do not prove that there is none
 DECAY_RATES = np.geomspace(0.01, 200, 400)
+# Held-out sentences share documents, and so names, with the training rows, which a student learns by heart. In new
+# documents, about this share of the sentences has a name that training lacks.
+UNSEEN_SHARE = 1 / 3
+MIN_UNSEEN = 50  # of fewer such sentences, one would decide
 
 
 @dataclass(frozen=True)
@@ -92,6 +96,7 @@ class Deferral:
     teacher_logits: np.ndarray
     logits: np.ndarray
     doubts: np.ndarray  # [rows]
+    unseen: np.ndarray = field(default_factory=lambda: np.zeros(0, int))  # the examples of `has_unseen_entities`
 
     def threshold(self, share: float) -> float:
         """Return a doubt above which at least that share of the rows lies.
@@ -126,7 +131,8 @@ class Deferral:
     def _estimates(self) -> list[DropEstimate]:
         doubts = np.maximum.reduceat(self.doubts, np.flatnonzero(np.diff(self.data.example_ids, prepend=-1)))
         ranks = (np.argsort(-doubts, kind="stable").argsort() + 0.5) / len(doubts)
-        return [
-            DropEstimate.fit(lost, ranks)
-            for lost in example_losses(self.task, self.teacher_logits, self.logits, self.data)
-        ]
+        lost = example_losses(self.task, self.teacher_logits, self.logits, self.data)
+        estimates = [DropEstimate.fit(each, ranks) for each in lost]
+        if len(self.unseen) >= MIN_UNSEEN:
+            estimates.append(DropEstimate.fit(UNSEEN_SHARE * lost[0][self.unseen], ranks[self.unseen]))
+        return estimates

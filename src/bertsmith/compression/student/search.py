@@ -56,8 +56,6 @@ SHARE_FOR_PRUNING, SHARE_FOR_PRUNING_SEARCH = 0.3, 0.6
 LABELLER_DROP = 0.02  # the int8 teacher labels the rows, unless it loses more than this
 # An fp32 encoder makes a cascade four times as large, and int8 is far faster on most other processors.
 FP32_MARGIN = 1.5
-# Held-out sentences share documents, and so names, with the training rows, which a student learns by heart.
-UNSEEN_TOLERANCE = 2  # times --max-drop, on the sentences with other names
 NEGLIGIBLE_DROP = 0.005  # under --speedup
 TIME_SHARES = 0.2, 0.45  # under --minutes, of what is left, for each student; pruning gets the rest
 CURVE_SHARES = 0.0, 0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.6, 0.8
@@ -279,7 +277,8 @@ class StudentSearch:
             before, after = self._throughputs(Session(build_graph(network, int8=int8)))
             speedups[int8] = after / before
         network.spec = replace(network.spec, int8=max(speedups, key=speedups.__getitem__))
-        deferral = Deferral(self._task, self._data, logits, run(network, tokens), network.all_doubts(tokens))
+        answers = run(network, tokens), network.all_doubts(tokens)
+        deferral = Deferral(self._task, self._data, logits, *answers, self._unseen)
         recipe = replace(recipe, int8=network.spec.int8)
         return _Student(name, network, recipe, state, deferral, max(speedups.values()))
 
@@ -331,12 +330,6 @@ class StudentSearch:
         if choice.drop > limit or self._lost_recall(choice) > RARE_TOLERANCE * limit:
             return False
         lost = example_losses(self._task, self._original.export.logits, choice.logits, self._data)
-        # Unless one of those sentences would decide.
-        if (
-            len(self._unseen) * UNSEEN_TOLERANCE * limit >= 1
-            and lost[0][self._unseen].mean() > UNSEEN_TOLERANCE * limit
-        ):
-            return False
         return all(each.mean() <= limit + 1e-9 for each in lost)
 
     def _lost_recall(self, choice: _Choice) -> float:
