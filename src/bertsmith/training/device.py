@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import torch
 
@@ -21,16 +22,48 @@ MIN_BF16_WIDTH = 256  # on a CPU, narrower models lose more in converting than t
 
 def choose_device(name: str) -> torch.device:
     """Resolve --device. Under torchrun, each process of a machine takes a GPU of its own."""
-    if name == "auto":
+    is_auto = name == "auto"
+    if is_auto:
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cuda" and "LOCAL_RANK" in os.environ:
         name = f"cuda:{os.environ['LOCAL_RANK']}"
     if not re.fullmatch(r"cpu|cuda(:(0|[1-9]\d?))?", name):
         raise InputError(f"--device {name} is unknown. Use auto, cpu, cuda or cuda:N.")
-    device = torch.device(name)
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+    if (device := torch.device(name)).type == "cpu":
+        return device
+    if (device.index or 0) >= torch.cuda.device_count():
         raise InputError(f"--device {name}: PyTorch sees {torch.cuda.device_count()} GPUs here. Use --device cpu.")
-    return device
+    if _has_kernels(torch.cuda.get_device_capability(device)):
+        return device
+    gpu = torch.cuda.get_device_name(device)
+    cause = f"This build of PyTorch, for CUDA {torch.version.cuda}, has no kernels for the {gpu}"
+    if not is_auto or "LOCAL_RANK" in os.environ:  # the other processes may have GPUs that work
+        raise InputError(f"{cause}. Install a build that has, or use --device cpu.")
+    _warn_once(f"{cause}, so the CPU is used. To use the GPU, install a build that has.")
+    return torch.device("cpu")
+
+
+def _has_kernels(capability: tuple[int, int]) -> bool:
+    """Tell whether PyTorch was compiled for a GPU of this compute capability.
+
+    Machine code (sm_80) runs on later GPUs of the same major version, and PTX (compute_80) on all later ones. The
+    suffix a binds either to one version, and f to one major version.
+    """
+    if torch.version.cuda is None:  # ROCm names its targets in another way
+        return True
+    for kind, major, minor, suffix in re.findall(
+        r"(sm|compute)_(\d+)(\d)([af]?)", " ".join(torch.cuda.get_arch_list())
+    ):
+        built = int(major), int(minor)
+        same_major = built[0] == capability[0] or (kind == "compute" and not suffix)
+        if capability == built or (capability > built and same_major and suffix != "a"):
+            return True
+    return False
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning(message)
 
 
 def choose_dtype(precision: Precision, device: torch.device, width: int = 0) -> torch.dtype:
