@@ -45,7 +45,8 @@ def test_dimensions_that_never_vary_go_first(bert):
 def test_transformers_can_hold_a_narrowed_model(family_folder, tmp_path):
     model = open_model(family_folder)
     assert (16 in possible_widths(model.config.spec)) == (model.config.spec.embedding_size == 32)
-    smaller = slice_units(model.classifier(), [torch.arange(n) for n in (3, 64, 1, 8, 0, 64)])
+    kept = [0, 2, 3], range(64), [3], range(8), [], range(64)
+    smaller = slice_units(model.classifier(), [torch.tensor(each, dtype=torch.int64) for each in kept])
     (tmp_path / "narrow").mkdir()
     model.holding(narrow_network(smaller, range(4, 28))).save(tmp_path / "narrow")
     bertsmith.export(tmp_path / "narrow", out=tmp_path / "stock", format="transformers")

@@ -38,6 +38,12 @@ def word_piece(kind=transformers.BertTokenizer):
     return kind(numbered(tokens), do_lower_case=False)
 
 
+def mpnet_word_piece():
+    tokens = word_piece().get_vocab()
+    vocab = numbered([*ROBERTA_SPECIALS, *sorted(tokens, key=tokens.get), "<mask>"])
+    return transformers.MPNetTokenizer(vocab, do_lower_case=False)
+
+
 def byte_level():
     trainer = trainers.BpeTrainer(initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False)
     learnt = trained(models.BPE(), pre_tokenizers.ByteLevel(), trainer)
@@ -57,6 +63,7 @@ TOKENIZERS = {
     "distilbert": lambda: word_piece(transformers.DistilBertTokenizer),
     "electra": word_piece,
     "modernbert": byte_level,
+    "mpnet": mpnet_word_piece,
     "roberta": byte_level,
     "xlm-roberta": unigram,
 }

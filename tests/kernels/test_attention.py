@@ -10,37 +10,42 @@ from bertsmith.kernels.attention import AttentionLayout, attention, pooling_atte
 CPU = torch.device("cpu")
 
 
-def twin(query, key, value, lengths, first_only, sliding_window):
+def twin(query, key, value, lengths, first_only, sliding_window, bias):
     results = []
     for q, k, v in zip(
         query.split(1 if first_only else lengths), key.split(lengths), value.split(lengths), strict=True
     ):
-        far = (torch.arange(len(q))[:, None] - torch.arange(len(k))).abs() > (sliding_window or len(k))
-        weights = (torch.einsum("qhd,khd->hqk", q, k) / q.shape[-1] ** 0.5).masked_fill(far, -torch.inf).softmax(-1)
+        distances = torch.arange(len(q))[:, None] - torch.arange(len(k))
+        scores = torch.einsum("qhd,khd->hqk", q, k) / q.shape[-1] ** 0.5
+        scores = scores if bias is None else scores + bias[:, distances + max(lengths) - 1]
+        weights = scores.masked_fill(distances.abs() > (sliding_window or len(k)), -torch.inf).softmax(-1)
         results.append(torch.einsum("hqk,khd->qhd", weights, v))
     return torch.cat(results)
 
 
-def check(lengths, first_only, dropout_p, sliding_window=None):
+def check(lengths, first_only, dropout_p, sliding_window=None, biased=False):
     torch.manual_seed(0)
     sizes = (len(lengths) if first_only else sum(lengths), sum(lengths), sum(lengths))
     inputs = [torch.randn(size, 2, 4, requires_grad=True) for size in sizes]
+    bias = torch.randn(2, 2 * max(lengths) - 1, requires_grad=True) if biased else None
     ours = attention(
         *inputs,
         AttentionLayout.of(np.array(lengths), CPU),
         first_only=first_only,
         dropout_p=dropout_p,
         sliding_window=sliding_window,
+        bias=bias,
     )
-    theirs, upstream = twin(*inputs, lengths, first_only, sliding_window), torch.randn_like(ours)
+    theirs, upstream = twin(*inputs, lengths, first_only, sliding_window, bias), torch.randn_like(ours)
+    inputs += [bias] * biased
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(*(torch.autograd.grad(result, inputs, upstream) for result in (ours, theirs)))
 
 
 @settings(max_examples=30, derandomize=True, deadline=None)
-@given(st.lists(st.integers(1, 70), min_size=1, max_size=12), st.booleans())
-def test_equals_attention_row_by_row(lengths, first_only):
-    check(lengths, first_only, dropout_p=0.0)
+@given(st.lists(st.integers(1, 70), min_size=1, max_size=12), st.booleans(), st.booleans())
+def test_equals_attention_row_by_row(lengths, first_only, biased):
+    check(lengths, first_only, dropout_p=0.0, biased=biased)
 
 
 @settings(max_examples=40, derandomize=True, deadline=None)
@@ -74,10 +79,12 @@ def test_the_padded_path_with_dropout_is_the_same_but_for_the_mask(monkeypatch):
     check([60, 3, 4, 58, 1, 20], first_only=False, dropout_p=0.1)
     check([60, 3, 4, 58, 1, 20], first_only=True, dropout_p=0.1)
     check([60, 3, 4, 41, 1, 20], first_only=False, dropout_p=0.1, sliding_window=7)
+    check([60, 3, 4, 58, 1, 20], first_only=False, dropout_p=0.1, biased=True)
 
 
 def test_a_row_too_long_for_the_kernel_takes_the_padded_path():
     check([module.LONGEST + 1, 3, 20], first_only=False, dropout_p=0.0)
+    check([module.LONGEST + 1, 3, 20], first_only=False, dropout_p=0.0, biased=True)
 
 
 def test_short_rows_are_not_padded_to_a_long_one():

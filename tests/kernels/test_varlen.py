@@ -30,17 +30,20 @@ def flash_as_documented(
     return torch.cat(results)
 
 
-def result_and_gradients(first_only, sliding_window, device="cpu", dtype=torch.float32):
+def result_and_gradients(first_only, sliding_window, device="cpu", dtype=torch.float32, biased=False):
     torch.manual_seed(0)
     queries = len(LENGTHS) if first_only else sum(LENGTHS)
     sizes = queries, queries, sum(LENGTHS), sum(LENGTHS)
     upstream, *inputs = (torch.randn(size, 2, 16).bfloat16().to(device, dtype).requires_grad_() for size in sizes)
+    bias = torch.randn(2, 2 * max(LENGTHS) - 1).to(device).requires_grad_() if biased else None
     result = attention(
         *inputs,
         AttentionLayout.of(np.array(LENGTHS), torch.device(device)),
         first_only=first_only,
         sliding_window=sliding_window,
+        bias=bias,
     )
+    inputs += [bias] * biased
     return [each.float().cpu() for each in (result, *torch.autograd.grad(result, inputs, upstream))]
 
 
@@ -60,7 +63,7 @@ def test_under_autocast_each_family_gives_the_kernel_16_bits(family_folder, monk
     monkeypatch.setattr(varlen, "_flash", flash_as_documented)
     with torch.autocast("cpu", torch.bfloat16):
         torch.testing.assert_close(network(batch), expected, rtol=0, atol=0.1)
-    assert types == {torch.bfloat16}
+    assert types == (set() if network.spec.bias_columns else {torch.bfloat16})  # it takes no bias
 
 
 @pytest.mark.cuda
@@ -72,6 +75,15 @@ def test_a_gpu_equals_the_cpu(first_only, sliding_window, dtype):
         result_and_gradients(first_only, sliding_window),
     )
     torch.testing.assert_close(found, expected, rtol=0.03, atol=0.03 if dtype == torch.bfloat16 else 0.004)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("first_only", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_with_a_bias_a_gpu_equals_the_cpu(first_only, dtype):
+    found = result_and_gradients(first_only, None, "cuda", dtype, biased=True)
+    expected = result_and_gradients(first_only, None, biased=True)
+    torch.testing.assert_close(found, expected, rtol=0.03, atol=0.1 if dtype == torch.bfloat16 else 0.004)
 
 
 @pytest.mark.cuda

@@ -13,6 +13,7 @@ from bertsmith.kernels.band import Band
 from bertsmith.kernels.compiled import has_kernel
 from bertsmith.kernels.dropout import dropout
 from bertsmith.kernels.precision import autocast_to
+from bertsmith.kernels.relative_bias import bias_matrix
 from bertsmith.kernels.row_attention import LONGEST, row_attention
 
 # One more group costs about as much time as this many padded tokens.
@@ -107,13 +108,16 @@ def attention(
     first_only: bool,
     dropout_p: float = 0.0,
     sliding_window: int | None = None,
+    bias: Tensor | None = None,
 ) -> Tensor:
     """Compute attention within each row, on query, key and value [tokens, heads, head size].
 
     With `first_only`, the query and the result have one token per row.
     With a `sliding_window`, a token sees only that many others on each side.
+    Without one, a `bias` by distance may be added to the scores, as in `relative_bias`. FlashAttention takes none.
     """
-    if varlen.accepts(value):
+    assert bias is None or sliding_window is None
+    if bias is None and varlen.accepts(value):
         rows = layout.bounds, layout.longest
         return varlen.attention(
             query, key, value, *rows, first_only=first_only, dropout_p=dropout_p, window=sliding_window
@@ -121,7 +125,7 @@ def attention(
     if sliding_window is not None and layout.longest <= sliding_window + 1:
         sliding_window = None
     if has_kernel(value) and not first_only and sliding_window is None and layout.longest <= LONGEST:
-        return row_attention(query, key, value, layout.bounds, dropout_p)
+        return row_attention(query, key, value, layout.bounds, dropout_p, bias)
     _, heads, size = key.shape
     to_groups, to_tokens = layout.by_head(heads)
 
@@ -131,6 +135,8 @@ def attention(
 
     def attend(group: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         mask = layout.masks[group]
+        if bias is not None:
+            mask = mask + bias_matrix(bias, query.shape[2], key.shape[2])
         if sliding_window is None or mask.shape[-1] <= sliding_window + 1:
             return _padded_attention(query, key, value, mask, dropout_p)
         if first_only:
@@ -150,7 +156,7 @@ def attention(
 
 
 def pooling_attention(
-    query: Tensor, states: Tensor, layout: AttentionLayout, dropout_p: float
+    query: Tensor, states: Tensor, layout: AttentionLayout, dropout_p: float, bias: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Attend from each row's queries [rows, heads, hidden] to its states [tokens, hidden], as both keys and values.
 
@@ -161,7 +167,8 @@ def pooling_attention(
     mixed, sums = [], []
     for group_query, part, mask in zip(queries, parts, layout.masks, strict=True):
         padded = part.unflatten(0, (len(mask), -1))  # [rows, length, hidden]
-        weights = dropout((_matmul(group_query, padded.mT) + mask[:, 0].to(states.dtype)).softmax(-1), dropout_p)
+        added = mask[:, 0] if bias is None else mask[:, 0] + bias_matrix(bias, 1, mask.shape[-1])[:, 0]
+        weights = dropout((_matmul(group_query, padded.mT) + added.to(states.dtype)).softmax(-1), dropout_p)
         mixed.append(_matmul(weights, padded))
         sums.append(weights.sum(-1, keepdim=True))
     return torch.cat(mixed).index_select(0, layout.unsort_rows), torch.cat(sums).index_select(0, layout.unsort_rows)

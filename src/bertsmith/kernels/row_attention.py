@@ -18,9 +18,16 @@ from bertsmith.kernels.tiles import LANES, multiply, round_up
 LONGEST = 512  # beyond it, a head's scores leave the cache, and keeping them all takes too much memory
 
 
-def row_attention(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, dropout_p: float) -> Tensor:
-    """Compute attention on query, key and value [tokens, heads, head size], with row starts `bounds` [rows + 1]."""
+def row_attention(
+    query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, dropout_p: float, bias: Tensor | None = None
+) -> Tensor:
+    """Compute attention on query, key and value [tokens, heads, head size], with row starts `bounds` [rows + 1].
+
+    A `bias` by distance is added to the scores, as in `relative_bias`.
+    """
     operands = [each.to(value.dtype).contiguous() for each in (query, key, value)]
+    # An empty bias stands for none, so that the kernels are compiled only once.
+    operands.append((value.new_empty(value.shape[1], 0) if bias is None else bias).float().contiguous())
     needs_grad = torch.is_grad_enabled() and any(each.requires_grad for each in operands)
     return _RowAttention.apply(*operands, bounds, Mask.draw(dropout_p), needs_grad)
 
@@ -28,13 +35,14 @@ def row_attention(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, dro
 class _RowAttention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, mask: Mask, needs_grad: bool
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, bias: Tensor, bounds: Tensor, mask: Mask, needs_grad: bool
     ) -> Tensor:
         lengths = np.diff(bounds.numpy()).astype(np.int64)
         ctx.offsets = np.cumsum([0, *lengths * (lengths + -lengths % LANES)])  # where each row's weights start
         ctx.mask, result = mask, torch.empty_like(value)
         weights = value.new_empty(value.shape[1], ctx.offsets[-1] if needs_grad else 0, dtype=torch.float32)
-        _forward(query, key, value, bounds, ctx.offsets, *mask, weights, result)
+        _forward(query, key, value, bias, bounds, ctx.offsets, *mask, weights, result)
+        ctx.distances = bias.shape[1]
         ctx.save_for_backward(query, key, value, bounds, weights)
         return result
 
@@ -43,8 +51,9 @@ class _RowAttention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         *inputs, bounds, weights = ctx.saved_tensors
         gradients = [torch.empty_like(each) for each in inputs]
-        _backward(grad.contiguous(), *inputs, bounds, ctx.offsets, *ctx.mask, weights, *gradients)
-        return *gradients, None, None, None
+        grad_bias = weights.new_zeros(len(weights), len(bounds) - 1, ctx.distances)  # by row, so threads share nothing
+        _backward(grad.contiguous(), *inputs, bounds, ctx.offsets, *ctx.mask, weights, *gradients, grad_bias)
+        return *gradients, grad_bias.sum(1), None, None, None
 
 
 @inner_jit()
@@ -75,6 +84,7 @@ def _head_forward(
     query: np.ndarray,
     key: np.ndarray,
     value: np.ndarray,
+    bias: np.ndarray,
     first: int,
     length: int,
     head: int,
@@ -91,7 +101,12 @@ def _head_forward(
     _load(key, first, length, head, operand)
     multiply(operand, transposed, scores, length, size, length)
 
-    highest, total, scale = scores[0].copy(), np.zeros(padded, f32), f32(1) / np.sqrt(f32(size))
+    root = np.sqrt(f32(size))
+    for k in range(length if len(bias) else 0):
+        start = len(bias) // 2 - k
+        for q in range(length):
+            scores[k, q] += bias[np.uint64(start + q)] * root  # the scores are not scaled yet
+    highest, total, scale = scores[0].copy(), np.zeros(padded, f32), f32(1) / root
     for k in range(length):
         for q in range(padded):
             highest[q] = scores[k, q] if scores[k, q] > highest[q] else highest[q]
@@ -124,6 +139,7 @@ def _head_backward(
     mask: tuple[int, int, np.float32],
     weights: np.ndarray,
     gradients: tuple[np.ndarray, np.ndarray, np.ndarray],
+    grad_bias: np.ndarray,
 ) -> None:
     (query, key, value), (grad_query, grad_key, grad_value) = inputs, gradients
     size, padded = query.shape[2], round_up(length)
@@ -138,7 +154,8 @@ def _head_backward(
     _load(value, first, length, head, scratch)
     multiply(scratch, transposed, grad_scores, length, size, length)
 
-    mean, scale = np.zeros(padded, f32), f32(1) / np.sqrt(f32(size))
+    root = np.sqrt(f32(size))
+    mean, scale = np.zeros(padded, f32), f32(1) / root
     for k in range(length):
         start = offset + k * padded
         for q in range(padded):
@@ -149,6 +166,10 @@ def _head_backward(
         start = offset + k * padded
         for q in range(padded):
             grad_scores[k, q] = (grad_scores[k, q] - weights[np.uint64(start + q)] * mean[q]) * scale
+    for k in range(length if len(grad_bias) else 0):
+        start = len(grad_bias) // 2 - k
+        for q in range(length):
+            grad_bias[np.uint64(start + q)] += grad_scores[k, q] * root
 
     multiply(dropped, operand, scratch, length, length, size)
     _store(scratch, first, length, head, grad_value)
@@ -165,6 +186,7 @@ def _forward(
     query: np.ndarray,
     key: np.ndarray,
     value: np.ndarray,
+    bias: np.ndarray,
     bounds: np.ndarray,
     offsets: np.ndarray,
     threshold: int,
@@ -178,7 +200,7 @@ def _forward(
         head, row = divmod(np.int64(job), rows)
         first, length = np.int64(bounds[row]), np.int64(bounds[row + 1] - bounds[row])
         offset, mask = head * offsets[-1] + offsets[row], (threshold, mask_key, keep_scale)
-        _head_forward(query, key, value, first, length, head, offset, mask, flat, result)
+        _head_forward(query, key, value, bias[head], first, length, head, offset, mask, flat, result)
 
 
 @kernel
@@ -196,6 +218,7 @@ def _backward(
     grad_query: np.ndarray,
     grad_key: np.ndarray,
     grad_value: np.ndarray,
+    grad_bias: np.ndarray,
 ) -> None:
     rows, flat = len(bounds) - 1, weights.ravel()
     for job in numba.prange(len(weights) * rows):
@@ -203,5 +226,14 @@ def _backward(
         first, length = np.int64(bounds[row]), np.int64(bounds[row + 1] - bounds[row])
         offset, mask = head * offsets[-1] + offsets[row], (threshold, mask_key, keep_scale)
         _head_backward(
-            grad, (query, key, value), first, length, head, offset, mask, flat, (grad_query, grad_key, grad_value)
+            grad,
+            (query, key, value),
+            first,
+            length,
+            head,
+            offset,
+            mask,
+            flat,
+            (grad_query, grad_key, grad_value),
+            grad_bias[head, row],
         )

@@ -13,6 +13,7 @@ from bertsmith.kernels.dropout import dropout
 from bertsmith.kernels.gelu import linear_gelu
 from bertsmith.kernels.linear import linear
 from bertsmith.kernels.precision import operand_dtype
+from bertsmith.kernels.relative_bias import BUCKETS, buckets
 from bertsmith.kernels.residual import linear_add_norm
 from bertsmith.kernels.rotary import rotate
 from bertsmith.model.packed import Packed
@@ -61,6 +62,14 @@ class Embedding(nn.Embedding):
         """Skip initialization. On the meta device, torch's own would import its compiler, which takes seconds."""
 
 
+class RelativeBias(nn.Module):
+    """The relative position bias that MPNet's layers share. It is no `Embedding`, so that it is never quantized."""
+
+    def __init__(self, columns: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(BUCKETS, columns))
+
+
 class Embeddings(nn.Module):
     """The sum of word, position and token type embeddings, normalized and projected to the hidden size."""
 
@@ -73,6 +82,8 @@ class Embeddings(nn.Module):
         self.segments = Embedding(spec.type_vocab_size, spec.embedding_size) if spec.type_vocab_size else None
         self.norm = nn.LayerNorm(spec.embedding_size, spec.norm_eps, bias=spec.norm_bias)
         self.widen = Linear(spec.embedding_size, spec.hidden_size) if spec.embedding_size != spec.hidden_size else None
+        # Attention applies it. It is here so that it freezes with the lowest layers, whose output depends on it.
+        self.relative_bias = RelativeBias(spec.bias_columns) if spec.bias_columns else None
 
     def forward(self, batch: Packed, offset: Tensor | None = None) -> Tensor:
         x = self.words(batch.ids)  # [tokens, embedding]
@@ -112,6 +123,10 @@ class Sublayer(nn.Module):
         """Return the residual [tokens, hidden] and the units' activations [tokens, units * unit size]."""
         raise NotImplementedError
 
+    def sliced_buffers(self, units: Tensor) -> dict[str, Tensor]:
+        """Return the buffers, by name, of a copy that has only these units, which are in ascending order."""
+        return {}
+
     def merge(self, residual: Tensor, activations: Tensor) -> Tensor:
         """Project the activations to the hidden size, and add them to the residual."""
         output, dropout_p = self.output, self.dropout_p * self.training
@@ -127,7 +142,10 @@ class Sublayer(nn.Module):
 
 
 class Attention(Sublayer):
-    def __init__(self, spec: Spec, layer: int) -> None:
+    # Once heads are pruned, each one's column of the relative bias: one-hot [heads, columns], and never trained.
+    bias_columns: Tensor | None
+
+    def __init__(self, spec: Spec, layer: int, relative_bias: RelativeBias | None) -> None:
         heads, bias, normed = spec.heads[layer], spec.attention_bias, layer > 0 or not spec.norm_first
         super().__init__(spec, heads, spec.head_size, spec.attention_output_dropout, bias=bias, normed=normed)
         self.attention_dropout = spec.attention_dropout
@@ -136,6 +154,27 @@ class Attention(Sublayer):
         self.query = Linear(spec.hidden_size, heads * spec.head_size, bias)
         self.key = Linear(spec.hidden_size, heads * spec.head_size, bias)
         self.value = Linear(spec.hidden_size, heads * spec.head_size, bias)
+        self._relative_bias = (relative_bias,)  # in a tuple, where nn.Module does not look for weights
+        is_pruned = spec.bias_columns not in (0, heads)
+        self.register_buffer("bias_columns", torch.empty(heads, spec.bias_columns) if is_pruned else None)
+
+    def bias_by_bucket(self) -> Tensor | None:
+        """Return the relative position bias of this layer's heads [heads, buckets], if the model has one."""
+        if (shared := self._relative_bias[0]) is None:
+            return None
+        if self.bias_columns is None:
+            return shared.weight.T
+        return (self.bias_columns[:, None] * shared.weight).sum(2)  # autocast would round a matrix product
+
+    def bias_by_distance(self, batch: Packed) -> Tensor | None:
+        bias = self.bias_by_bucket()
+        return None if bias is None else bias.index_select(1, buckets(batch.layout.longest, bias.device))
+
+    def sliced_buffers(self, units: Tensor) -> dict[str, Tensor]:
+        if (shared := self._relative_bias[0]) is None or len(units) == shared.weight.shape[1]:
+            return {}
+        columns = torch.eye(self.units, device=shared.weight.device) if self.bias_columns is None else self.bias_columns
+        return {"bias_columns": columns[units]}
 
     def apply_rotary(self, x: Tensor, batch: Packed) -> Tensor:
         """Rotate queries or keys [tokens, heads, head size] by their positions, if the layer has rotary positions."""
@@ -143,14 +182,14 @@ class Attention(Sublayer):
 
     def expand(self, hidden: Tensor, batch: Packed, first_only: bool) -> tuple[Tensor, Tensor]:
         residual = hidden.index_select(0, batch.first) if first_only else hidden
-        query_input = self.pre_norm(residual)
-        if not self.units:
-            return residual, query_input[:, :0]  # through the norm, whose gradient DDP waits for
+        query_input, bias = self.pre_norm(residual), self.bias_by_distance(batch)
+        if not self.units:  # through the norm and the bias, whose gradients DDP waits for
+            return residual, query_input[:, :0] if bias is None else query_input[:, :0] + bias[:, 0]
         hidden = self.pre_norm(hidden) if first_only else query_input
         if not self.query.fake_quantizers == self.key.fake_quantizers == self.value.fake_quantizers:
             products = self.query(query_input), self.key(hidden), self.value(hidden)
         elif first_only and self.training and self.rope_theta is None and hidden.is_cpu:
-            return residual, self._attend_from_first(query_input, self.key.fake_quantize(hidden), batch)
+            return residual, self._attend_from_first(query_input, self.key.fake_quantize(hidden), batch, bias)
         else:
             shared = self.key.fake_quantize(hidden).to(operand_dtype(hidden))  # or each product would convert it anew
             query = self.query(query_input) if first_only else self.query.project(shared)
@@ -167,10 +206,11 @@ class Attention(Sublayer):
             first_only=first_only,
             dropout_p=dropout_p,
             sliding_window=self.sliding_window,
+            bias=bias,
         )
         return residual, mixed.flatten(1)
 
-    def _attend_from_first(self, query_input: Tensor, hidden: Tensor, batch: Packed) -> Tensor:
+    def _attend_from_first(self, query_input: Tensor, hidden: Tensor, batch: Packed, bias: Tensor | None) -> Tensor:
         """Attend from each row's first token without computing any token's key or value.
 
         With one query per row, it is cheaper to take the query through the key matrix, and the mixed states through the
@@ -182,7 +222,7 @@ class Attention(Sublayer):
         heads = (self.units, self.unit_size)
         query = self.query(query_input).unflatten(1, heads) * self.unit_size**-0.5
         query = torch.einsum("rhs,hsx->rhx", query, self.key.weight.unflatten(0, heads))
-        states, sums = pooling_attention(query, hidden, batch.layout, self.attention_dropout)
+        states, sums = pooling_attention(query, hidden, batch.layout, self.attention_dropout, bias)
         mixed = torch.einsum("rhx,hsx->rhs", states, self.value.weight.unflatten(0, heads))
         return (mixed + sums * self.value.bias.view(heads)).flatten(1)
 
@@ -207,9 +247,9 @@ class FeedForward(Sublayer):
 
 
 class Layer(nn.Module):
-    def __init__(self, spec: Spec, layer: int) -> None:
+    def __init__(self, spec: Spec, layer: int, relative_bias: RelativeBias | None) -> None:
         super().__init__()
-        self.attention = Attention(spec, layer)
+        self.attention = Attention(spec, layer, relative_bias)
         self.feed_forward = FeedForward(spec, spec.intermediate_sizes[layer])
 
     def forward(self, hidden: Tensor, batch: Packed, selected: Tensor | None) -> Tensor:
@@ -225,7 +265,9 @@ class Encoder(nn.Module):
         super().__init__()
         self.width, self._first_only = spec.hidden_size, spec.first_only
         self.embeddings = Embeddings(spec)
-        self.layers = nn.ModuleList(Layer(spec, layer) for layer in range(len(spec.heads)))
+        self.layers = nn.ModuleList(
+            Layer(spec, layer, self.embeddings.relative_bias) for layer in range(len(spec.heads))
+        )
         self.final_norm = hidden_norm(spec, present=spec.norm_first)
 
     def sublayers(self) -> Iterator[tuple[Sublayer, bool]]:

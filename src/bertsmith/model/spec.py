@@ -1,4 +1,4 @@
-"""The settings that make the one encoder a BERT, a RoBERTa, a ModernBERT or a pruned copy of one."""
+"""The settings that make the one encoder a BERT, a RoBERTa, an MPNet, a ModernBERT or a pruned copy of one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -23,7 +23,7 @@ class Spec:
     heads: tuple[int, ...]  # per layer; with 0, the sublayer has only its bias and norm
     intermediate_sizes: tuple[int, ...]  # feed-forward neurons per layer; likewise
     positions: int
-    first_position: int  # RoBERTa counts from the padding id + 1
+    first_position: int  # RoBERTa and MPNet count from the padding id + 1
     type_vocab_size: int  # 0 where there are no token type embeddings
     activation: Activation
     pooler_activation: Activation
@@ -33,6 +33,7 @@ class Spec:
     attention_output_dropout: float
     task: TaskName = DEFAULT_TASK
     windows: Windows | None = None  # how the classifier splits a long row; stored in the manifest
+    bias_columns: int = 0  # of MPNet's relative position bias: one for each head of a layer before any pruning
 
     # From here on the defaults are BERT's, and only ModernBERT departs from them.
     norm_first: bool = False  # pre-norm: the first sublayer has no norm, and a final one ends the stack

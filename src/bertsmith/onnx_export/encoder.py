@@ -12,12 +12,13 @@ import torch
 from torch import nn
 
 from bertsmith.model.classifier import Classifier
-from bertsmith.model.encoder import Attention, Embeddings, FeedForward, Linear, Norm, Sublayer
+from bertsmith.model.encoder import Attention, Embeddings, Encoder, FeedForward, Linear, Norm, Sublayer
 from bertsmith.model.rounding import saved_quantizers
 from bertsmith.model.spec import Activation
 from bertsmith.onnx_export.graph import FUSED, Graph, Inputs
 from bertsmith.onnx_export.indices import Indices
 from bertsmith.onnx_export.int8 import neuron_range
+from bertsmith.onnx_export.relative_bias import BiasMatrices
 from bertsmith.onnx_export.windows import read_in_windows
 from bertsmith.tasks.head import head_class
 
@@ -33,15 +34,21 @@ def add_classifier(network: Classifier, graph: Graph, inputs: Inputs) -> str:
     return read_in_windows(graph, inputs, windows, head_class(network.task), network.outputs, encode)
 
 
-def _classifier(network: Classifier, graph: Graph, inputs: Inputs) -> str:
-    indices = Indices(graph, inputs.mask)
-    hidden = _embeddings(graph, network.encoder.embeddings, inputs, indices)
-    for sublayer, first_only in network.encoder.sublayers():
+def add_encoder(encoder: Encoder, graph: Graph, inputs: Inputs, indices: Indices) -> str:
+    """Write the encoder into the graph, and return the name of its last states."""
+    hidden = _embeddings(graph, encoder.embeddings, inputs, indices)
+    biases = BiasMatrices(graph, indices)
+    for sublayer, first_only in encoder.sublayers():
         if isinstance(sublayer, Attention):
-            hidden = _attention(graph, sublayer, hidden, indices, first_only=first_only)
+            hidden = _attention(graph, sublayer, hidden, indices, biases, first_only=first_only)
         elif isinstance(sublayer, FeedForward):
             hidden = _feed_forward(graph, sublayer, hidden)
-    hidden = _norm(graph, network.encoder.final_norm, hidden)
+    return _norm(graph, encoder.final_norm, hidden)
+
+
+def _classifier(network: Classifier, graph: Graph, inputs: Inputs) -> str:
+    indices = Indices(graph, inputs.mask)
+    hidden = add_encoder(network.encoder, graph, inputs, indices)
     if network.spec.mean_pooling and not network.spec.per_token:
         means = graph.node(
             "MatMul", indices.mean_weights(), graph.node("Gather", hidden, indices.rows.keys)
@@ -70,7 +77,9 @@ def _embeddings(graph: Graph, embeddings: Embeddings, inputs: Inputs, indices: I
     return x if embeddings.widen is None else _linear(graph, x, embeddings.widen)
 
 
-def _attention(graph: Graph, sublayer: Attention, hidden: str, indices: Indices, *, first_only: bool) -> str:
+def _attention(
+    graph: Graph, sublayer: Attention, hidden: str, indices: Indices, biases: BiasMatrices, *, first_only: bool
+) -> str:
     node = graph.node
     residual = query_input = node("Gather", hidden, indices.first) if first_only else hidden
     if not sublayer.units:
@@ -102,7 +111,9 @@ def _attention(graph: Graph, sublayer: Attention, hidden: str, indices: Indices,
     value = node("Gather", product(hidden, sublayer.value), slots.keys)
     bias = torch.cat([sublayer.query.bias, sublayer.key.bias, sublayer.value.bias]) if theta is None else ABSENT
     settings = {"num_heads": sublayer.units, "mask_filter_value": -1e30, "domain": FUSED}
-    mixed = node("MultiHeadAttention", query, key, value, bias, slots.mask, **settings)
+    by_bucket = sublayer.bias_by_bucket()
+    relative_bias = () if by_bucket is None else (biases.of(by_bucket, first_only=first_only),)
+    mixed = node("MultiHeadAttention", query, key, value, bias, slots.mask, *relative_bias, **settings)
     mixed = node("Flatten", mixed, axis=2)  # [slots, or rows; heads * head size]
     if not first_only:
         mixed = node("Gather", mixed, slots.of_token)

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from bertsmith.compression.prune.calibration import Calibration
+from bertsmith.errors import InputError
 from bertsmith.model.classifier import Classifier
-from bertsmith.model.encoder import Sublayer
+from bertsmith.model.encoder import Attention, Sublayer
 from bertsmith.model.spec import Spec
 from bertsmith.report.terminal import progress
 
@@ -15,6 +16,7 @@ Kept = list[Tensor]  # per sublayer from the bottom up, the indices of its remai
 
 # The old weights count as much as this many tokens for each column that is fitted.
 RIDGE = 0.1
+RELATIVE_BIAS = "encoder.embeddings.relative_bias.weight"
 
 
 def slice_units(network: Classifier, kept: Kept) -> Classifier:
@@ -25,7 +27,8 @@ def slice_units(network: Classifier, kept: Kept) -> Classifier:
     names = {module: name for name, module in network.named_modules()}
     weights = network.state_dict()
     for (sublayer, _), units in zip(network.encoder.sublayers(), kept, strict=True):
-        columns = (units[:, None] * sublayer.unit_size + torch.arange(sublayer.unit_size)).flatten()
+        columns = _unit_columns(units, sublayer.unit_size)
+        weights |= {f"{names[sublayer]}.{name}": each for name, each in sublayer.sliced_buffers(units).items()}
         for linear in sublayer.children():
             for name, weight in linear.named_parameters(names[linear]):
                 if linear is sublayer.output:
@@ -35,6 +38,11 @@ def slice_units(network: Classifier, kept: Kept) -> Classifier:
     return Classifier(replace(network.spec, heads=heads, intermediate_sizes=widths), network.head.out_features).assign(
         weights
     )
+
+
+def _unit_columns(units: Tensor, unit_size: int) -> Tensor:
+    """Return where these units' activations lie among those of their sublayer."""
+    return (units[:, None] * unit_size + torch.arange(unit_size)).flatten()
 
 
 def _add_biases(network: Classifier) -> Classifier:
@@ -51,9 +59,31 @@ def pad_units(network: Classifier, spec: Spec) -> Classifier:
     """Pad a network with all-zero units to the shapes of `spec`. It computes the same function."""
     wide = Classifier(spec, network.head.out_features)
     weights = {name: torch.zeros(weight.shape) for name, weight in wide.state_dict().items()}
-    for name, weight in network.state_dict().items():
+    for name, weight in (_heads_at_their_bias(network, spec) if spec.bias_columns else network.state_dict()).items():
         weights[name][tuple(map(slice, weight.shape))] = weight
     return wide.assign(weights)
+
+
+def _heads_at_their_bias(network: Classifier, spec: Spec) -> dict[str, Tensor]:
+    """Return the weights with each head moved to its column of the relative bias, of which unused columns go."""
+    weights = network.state_dict()
+    layers = {name: each for name, each in network.named_modules() if isinstance(each, Attention)}
+    chosen = [weights.pop(f"{name}.bias_columns", torch.eye(each.units)) for name, each in layers.items()]
+    used = torch.cat([each.nonzero()[:, 1] for each in chosen]).unique()
+    if len(used) > spec.bias_columns or any(each.count_nonzero() != len(each) for each in chosen):
+        raise InputError(
+            f"transformers cannot hold this pruned MPNet: its heads use {len(used)} columns of the relative position "
+            f"bias, and there each of the {spec.bias_columns} heads of a layer has one. Use --format onnx."
+        )
+    weights[RELATIVE_BIAS] = weights[RELATIVE_BIAS][:, used]
+    for (name, sublayer), one_hot in zip(layers.items(), chosen, strict=True):
+        places = _unit_columns(one_hot[:, used].nonzero()[:, 1], spec.head_size)
+        for key, weight in sublayer.named_parameters(name):
+            if not key.endswith(("norm.weight", "norm.bias", "output.bias")):
+                axis, shape = int(weight is sublayer.output.weight), list(weight.shape)
+                shape[axis] = len(used) * spec.head_size
+                weights[key] = torch.zeros(shape).index_copy(axis, places, weight.detach())
+    return weights
 
 
 @torch.no_grad()

@@ -36,6 +36,7 @@ class _OwnSettings:
     widths: tuple[NonNegativeInt, ...]
     rounding: dict[str, Rounding] = field(default_factory=dict)  # by transformers' module names
     head_size: PositiveInt | None = None  # where the heads do not divide the hidden size among them
+    bias_columns: PositiveInt | None = None  # of a relative position bias, which keeps them all in a narrowed model
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class ModelConfig:
         """Whether the model has the shapes that transformers would give it."""
         return all(
             getattr(self.spec, name) == getattr(self.unpruned, name)
-            for name in ("heads", "intermediate_sizes", "head_size")
+            for name in ("heads", "intermediate_sizes", "head_size", "bias_columns")
         )
 
     @property
@@ -88,9 +89,8 @@ class ModelConfig:
         if width != self.spec.hidden_size:
             stock |= {self.family.width_key: width, self.family.heads_key: width // shapes.head_size}
             stock |= {"embedding_size": shapes.embedding_size} if "embedding_size" in stock else {}
-        sizes = {
-            name: getattr(shapes, name) for name in ("heads", "intermediate_sizes", "hidden_size", "embedding_size")
-        }
+        names = "heads", "intermediate_sizes", "hidden_size", "embedding_size", "bias_columns"
+        sizes = {name: getattr(shapes, name) for name in names}
         biases = {key: getattr(shapes, key) for key in BIAS_KEYS if getattr(shapes, key) != getattr(self.spec, key)}
         return replace(self, stock=stock | biases, spec=replace(self.spec, **sizes, **biases))
 
@@ -118,7 +118,8 @@ class ModelConfig:
             rounding = {self.stock_module(name): each for name, each in self.rounding.items()}
             spec = self.spec
             own = _OwnSettings(self.stock["model_type"], spec.heads, spec.intermediate_sizes, rounding, spec.head_size)
-            config |= {"model_type": OWN_TYPE, OWN_TYPE: asdict(own)}
+            settings = asdict(replace(own, bias_columns=spec.bias_columns or None))
+            config |= {"model_type": OWN_TYPE, OWN_TYPE: {key: v for key, v in settings.items() if v is not None}}
         return config
 
 
@@ -181,6 +182,8 @@ def _apply_own_settings(config: ModelConfig, own: _OwnSettings, name: str) -> Mo
     spec = replace(
         config.spec, heads=own.heads, intermediate_sizes=own.widths, head_size=own.head_size or config.spec.head_size
     )
+    if spec.bias_columns:
+        spec = replace(spec, bias_columns=own.bias_columns or spec.bias_columns)
     layers = linears(Classifier(spec, len(config.labels))) if own.rounding else {}
     own_names = {config.stock_module(module): module for module, linear in layers.items() if linear.weight.numel()}
     if unknown := own.rounding.keys() - own_names.keys():

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from bertsmith.errors import InputError
+from bertsmith.kernels.relative_bias import BUCKETS
 from bertsmith.model.spec import Activation, Spec
 
 # Matrices that a family's files hold as one. Here each part is a linear layer, named as `Wqkv.query` is.
@@ -85,6 +86,15 @@ def _roberta(config: Config) -> Spec:
     return replace(_bert(config), first_position=config["pad_token_id"] + 1)
 
 
+def _mpnet(config: Config) -> Spec:
+    if (buckets := config["relative_attention_num_buckets"]) != BUCKETS:
+        raise InputError(f"its relative_attention_num_buckets is {buckets}, and only {BUCKETS} works")
+    # transformers takes 1 for the padding id, whatever the config says.
+    return replace(
+        _bert({**config, "type_vocab_size": 0}), first_position=2, bias_columns=config["num_attention_heads"]
+    )
+
+
 def _electra(config: Config) -> Spec:
     return replace(_bert(config), embedding_size=config["embedding_size"], pooler_activation="gelu")
 
@@ -144,6 +154,7 @@ BERT_EMBEDDINGS = {
     "norm": "embeddings.LayerNorm",
     "widen": "embeddings_project",
 }
+MPNET_EMBEDDINGS = BERT_EMBEDDINGS | {"relative_bias": "encoder.relative_attention_bias"}
 MODERNBERT_EMBEDDINGS = {"words": "embeddings.tok_embeddings", "norm": "embeddings.norm"}
 BERT_LAYER = {
     "attention.query": "encoder.layer.{}.attention.self.query",
@@ -164,6 +175,14 @@ DISTILBERT_LAYER = {
     "feed_forward.input": "transformer.layer.{}.ffn.lin1",
     "feed_forward.output": "transformer.layer.{}.ffn.lin2",
     "feed_forward.norm": "transformer.layer.{}.output_layer_norm",
+}
+MPNET_LAYER = BERT_LAYER | {
+    "attention": "encoder.layer.{}.attention",
+    "attention.query": "encoder.layer.{}.attention.attn.q",
+    "attention.key": "encoder.layer.{}.attention.attn.k",
+    "attention.value": "encoder.layer.{}.attention.attn.v",
+    "attention.output": "encoder.layer.{}.attention.attn.o",
+    "attention.norm": "encoder.layer.{}.attention.LayerNorm",
 }
 MODERNBERT_LAYER = {
     "attention.query": "layers.{}.attn.Wqkv.query",
@@ -263,6 +282,7 @@ FAMILIES = {
     "roberta": Family("Roberta", "roberta", _roberta, BERT_LAYER, ROBERTA_TOP, ROBERTA_LM),
     "xlm-roberta": Family("XLMRoberta", "roberta", _roberta, BERT_LAYER, ROBERTA_TOP, ROBERTA_LM),
     "electra": Family("Electra", "electra", _electra, BERT_LAYER, ROBERTA_TOP, ELECTRA_LM),
+    "mpnet": Family("MPNet", "mpnet", _mpnet, MPNET_LAYER, ROBERTA_TOP, ROBERTA_LM, embeddings=MPNET_EMBEDDINGS),
     "modernbert": Family(
         "ModernBert",
         "model",
