@@ -29,6 +29,7 @@ from bertsmith.errors import InputError
 from bertsmith.options import DataOptions
 from bertsmith.pretraining.vocab.vectors import read_vectors
 from bertsmith.pretraining.vocab.word_list import read_word_list
+from bertsmith.retrieval.reading import read_search_data
 from tests import exports
 
 MOST_BYTES, MOST_SECONDS = 2 << 30, 10  # of processor time for one file, so that a busy machine changes nothing
@@ -50,6 +51,28 @@ OPTIONS = [
     {"encoding": "cp1252"},
     {"text": "data.text"},
 ]
+SEARCH_OPTIONS = [*[{}] * 4, {"text": (1, 2)}, {"text": (1, 2, 3)}, {"no_header": True, "text": (1, 2), "label": 3}]
+SEARCH_TABLES = {
+    "graded.csv": b'query,passage,label\nwhat purrs,"a cat, mostly",2\nwhat purrs,a dog,0\nwhat hoots,an owl,1\n',
+    "scored.tsv": b"sentence1\tsentence2\tscore\na cat\ta kitten\t4.5\na cat\tan owl\t0\n",
+    "pairs.txt": b"what purrs\ta cat\nwhat hoots\tan owl\n",
+    "triplets.jsonl": b'{"query": "what purrs", "pos": ["a cat"], "neg": ["a dog", "an owl"]}\n' * 2,
+}
+BEIR = {
+    "beir/corpus.jsonl": b'{"_id": "a", "title": "Cats", "text": "They purr."}\n{"_id": 2, "text": "Owls hoot."}\n',
+    "beir/queries.jsonl": b'{"_id": "1", "text": "what purrs"}\n{"_id": "q", "text": "what hoots"}\n',
+    "beir/qrels/test.tsv": b"query-id\tcorpus-id\tscore\n1\ta\t2\n1\t2\t0\nq\t2\t1\n",
+}
+
+
+def _beir(path, _):
+    """Read the folder of one damaged file, whose other files are whole."""
+    root = next(folder for folder in path.parents if folder.name == "beir")
+    for name, content in BEIR.items():
+        if (file := root.parent / name) != path:
+            file.parent.mkdir(exist_ok=True)
+            file.write_bytes(content)
+    return list(read_search_data(root, DataOptions()).corpus)
 
 
 def _table(path, draw):
@@ -105,6 +128,8 @@ def samples():
     recipes = {f"recipe-{n}.{kind}": text.encode() for n, (kind, text) in enumerate(blocks)}
     groups = [
         (_table, tables),
+        (lambda path, draw: read_search_data(path, DataOptions(**draw.choice(SEARCH_OPTIONS))), SEARCH_TABLES),
+        (_beir, BEIR),
         (lambda path, _: read_vectors(path, None, "utf-8"), vectors),
         (lambda path, _: read_word_list(path, "utf-8"), {"vocabulary.csv": b'word,id\nthe,0\n",",1\ncat,2\n'}),
         (lambda path, _: read_recipe(path), recipes),
@@ -148,6 +173,7 @@ def main(rounds, seed):
     signal.signal(signal.SIGPROF, _too_slow)
     with TemporaryDirectory() as folder:
         for name, (read, content) in files.items():
+            Path(folder, name).parent.mkdir(exist_ok=True)
             for turn in range(rounds):
                 draw = random.Random(f"{seed} {name} {turn}")
                 (path := Path(folder, name)).write_bytes(damaged(content, draw))

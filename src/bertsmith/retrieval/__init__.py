@@ -1,0 +1,1 @@
+"""Data for search, exact search, and its metrics. `reading` and `evaluation` are the ways in. No torch."""
