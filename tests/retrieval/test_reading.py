@@ -60,6 +60,7 @@ def test_a_folder_means_its_test_or_train_split_and_a_file_names_one(tmp_path, m
     "qrels",
     [
         "1\td1\t2\n1\td2\t0\n",
+        HEADER + "1.0\td1\t2.0\n1.0\td2\t0.0\n",
         "1\t0\td1\t2\n1\t0\td2\t0\n",
         "\ufeffScore\tQuery ID\tdoc_id\r\n2.0\t1\td1\r\n\r\n0\t1\t d2\r\n",
         "query-id,corpus-id,score\n1,d1,2\nquery-id,corpus-id,score\n1,d2,0\n",

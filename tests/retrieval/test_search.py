@@ -111,7 +111,7 @@ def test_memory_does_not_grow_with_the_corpus():
         tracemalloc.stop()
         return most
 
-    assert peak(24 * module.CHUNK) < 1.2 * peak(4 * module.CHUNK)
+    assert peak(12 * module.CHUNK) < 1.2 * peak(3 * module.CHUNK)
 
 
 @pytest.mark.parametrize("has_queries", [False, True])

@@ -2,7 +2,7 @@
 
 import logging
 from array import array
-from collections.abc import Iterator, Set
+from collections.abc import Container, Iterable, Iterator, Set
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +14,7 @@ from bertsmith.data.formats.files import extension
 from bertsmith.data.formats.header import NoHeaderError, quote_names
 from bertsmith.data.formats.readers import open_table
 from bertsmith.data.formats.table import Request, Table, format_count
-from bertsmith.data.schema.spellings import is_blank
+from bertsmith.data.schema.spellings import is_blank, without_zeros
 from bertsmith.data.schema.text_cells import pick_cell
 from bertsmith.errors import InputError
 from bertsmith.options import DataOptions
@@ -47,11 +47,12 @@ def read_beir(path: Path, encoding: str, *, training: bool) -> Collection:
     options = DataOptions(encoding=encoding)
     corpus = _Entries(corpus_file, options, DOCUMENT_IDS)
     judgments, faults = _read_qrels(qrels, options)
-    _, queries = _Entries(queries_file, options, QUERY_IDS).scan({each.query for each in judgments})
-    size, documents = corpus.scan({each.document for each in judgments})
+    _, queries = _Entries(queries_file, options, QUERY_IDS).scan(_spellings(each.query for each in judgments))
+    size, documents = corpus.scan(_spellings(each.document for each in judgments))
 
     usable = []
-    for each in judgments:
+    for row, query, document, grade in judgments:
+        each = Judgment(row, _as_spelt_in(queries, query), _as_spelt_in(documents, document), grade)
         if not queries.get(each.query):
             faults.leave_out(each.row, f"for a query that is missing or empty in {queries_file.name}")
         elif each.document not in documents and training:
@@ -67,6 +68,15 @@ def read_beir(path: Path, encoding: str, *, training: bool) -> Collection:
     log.info(f"{qrels}: {len(grades):,} judged queries, and {format_count(size, 'document')}")
     texts = {query: queries[query] for query in grades}
     return Collection(str(qrels), texts, grades, Corpus(size, corpus.documents), faults.left_out)
+
+
+def _spellings(ids: Iterable[str]) -> set[str]:
+    """Add 7 beside an id such as 7.0, which a data frame may have made of it."""
+    return {spelling for name in set(ids) for spelling in (name, without_zeros(name))}
+
+
+def _as_spelt_in(known: Container[str], name: str) -> str:
+    return name if name in known else without_zeros(name)
 
 
 def _find_table(folder: Path, stem: str, remedy: str = "") -> Path:

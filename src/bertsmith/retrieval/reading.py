@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from bertsmith.data.formats.files import disk_path
 from bertsmith.errors import InputError
 from bertsmith.flags import as_list
 from bertsmith.options import DataOptions
@@ -12,7 +13,7 @@ from bertsmith.retrieval.tables import read_table
 
 def read_search_data(path: str | Path, options: DataOptions, *, training: bool = False) -> SearchData:
     """Read a BEIR folder, one of its qrels files, or a table. In `training`, a folder means its train split."""
-    if not is_beir(Path(path)):
+    if not is_beir(disk_path(path)):
         return read_table(path, options)
     if as_list(options.text) or options.label is not None or options.layout:
         raise InputError(
