@@ -22,6 +22,7 @@ from bertsmith.model.io.folder import open_model
 from bertsmith.model.packed import Packed
 from bertsmith.onnx_export.export import build_graph
 from tests import tiny
+from tests.compression import test_rules as rules
 from tests.compression.test_compress import recipe
 
 CPU = torch.device("cpu")
@@ -60,6 +61,14 @@ def test_heads_keep_their_columns_through_two_prunings_a_folder_and_the_graph(mp
     network = open_model(tmp_path).classifier()
     np.testing.assert_array_equal(network.logits(TOKENS), expected)
     np.testing.assert_allclose(Session(build_graph(network, int8=False)).logits(TOKENS), expected, atol=1e-5)
+
+
+def test_packed_storage_keeps_the_bias_and_its_columns_exact(mpnet, tmp_path):
+    packed, _ = rules.trained(open_model(mpnet), rules.weights(2, (".",)) | rules.heads(("attn.o",)))
+    packed.save(tmp_path)
+    reopened = open_model(tmp_path)
+    assert reopened.compact and BIAS not in reopened.compact and max(reopened.spec.heads) < 4
+    np.testing.assert_array_equal(reopened.classifier().logits(TOKENS), packed.classifier().logits(TOKENS))
 
 
 def test_without_any_head_the_bias_still_has_a_gradient_for_ddp(mpnet):
