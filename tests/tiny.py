@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from bertsmith.data.tokens import Tokens
 
-FAMILIES = ["bert", "distilbert", "roberta", "xlm-roberta", "electra", "modernbert"]
+FAMILIES = ["bert", "distilbert", "roberta", "xlm-roberta", "electra", "mpnet", "modernbert"]
 LABELS = ["animal", "colour", "fruit"]
 TOPICS = {
     "animal": ["cat", "dog", "fox", "owl"],

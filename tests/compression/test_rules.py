@@ -150,7 +150,7 @@ def test_rules_work_on_a_pruned_model_of_each_family(family_folder):
     model = open_model(family_folder)
     model = model.holding(slice_units(model.classifier(), [torch.arange(count) for count in (0, 5, 3, 0, 1, 64)]))
     blocks = weights(2, (".",), groups=16) | activations(static=True) | sparse(0.5, (".",), block="2:4")
-    blocks |= rows(("intermediate|lin1|Wi",), ()) | heads(("attention.out|attn.Wo",), num_heads=4, method="topk")
+    blocks |= rows(("intermediate|lin1|Wi",), ()) | heads(("attention.out|attn.o|attn.Wo",), num_heads=4, method="topk")
     cleaned, before = trained(model, blocks)
     assert (cleaned.config.spec.heads, cleaned.config.spec.intermediate_sizes) == ((0, 2, 1), (2, 0, 20))
     assert_close_but_for_ties(cleaned.classifier().logits(TOKENS), before)

@@ -133,7 +133,7 @@ def test_the_guard_notices_a_wait(wait):
 
 @each_device
 @pytest.mark.parametrize("packed", [True, False], ids=["packed", "padded"])
-@pytest.mark.parametrize("family", ["bert", "modernbert"])
+@pytest.mark.parametrize("family", ["bert", "mpnet", "modernbert"])
 def test_fine_tuning(device, family, packed, few, tmp_path, monkeypatch):
     if not packed:
         monkeypatch.setattr(varlen, "LARGEST_HEAD", 0)

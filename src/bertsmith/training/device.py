@@ -92,6 +92,9 @@ class CompiledLayers:
     def if_possible(encoder: Encoder, device: torch.device, dtype: torch.dtype) -> "CompiledLayers | None":
         """Compile the layers if FlashAttention can run. Padded attention would be recompiled for every batch."""
         attention = next(each for each in encoder.modules() if isinstance(each, Attention))
+        if encoder.embeddings.relative_bias is not None:
+            log.warning("--compile is ignored: it needs FlashAttention, which takes no relative position bias.")
+            return None
         if varlen.supports(device, dtype, attention.unit_size):
             return CompiledLayers(encoder)
         log.warning("--compile is ignored: it needs FlashAttention, and so an Ampere or newer GPU and 16 bits.")

@@ -49,8 +49,9 @@ class Optimizer:
         self._parameters = trainable(network)
         self._groups: dict[tuple[float, float], list[str]] = defaultdict(list)
         self._lr_scales = {name: options.layer_decay ** depth_below_head(name, layers) for name in self._parameters}
-        # Biases and norms are vectors.
-        self._decays = {name: options.weight_decay * (each.ndim > 1) for name, each in self._parameters.items()}
+        # Norms and biases do not decay. All are vectors but MPNet's relative bias.
+        decays = {name: each.ndim > 1 and "bias" not in name for name, each in self._parameters.items()}
+        self._decays = {name: options.weight_decay * decays[name] for name in decays}
         for name in self._parameters:
             self._groups[self._lr_scales[name], self._decays[name]].append(name)
         self._state: dict[str, dict[str, Tensor]] = {}

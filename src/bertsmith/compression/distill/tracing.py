@@ -12,6 +12,7 @@ from torch.nn.functional import layer_norm
 from bertsmith.compression.distill.matches import MATCH_LOSSES, RowPadding, States
 from bertsmith.compression.recipe.schema import Layers, Match
 from bertsmith.kernels.precision import autocast_to
+from bertsmith.kernels.relative_bias import bias_matrix
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.encoder import Attention
 from bertsmith.model.packed import Packed
@@ -82,4 +83,6 @@ class HiddenStates:
         )
         query, key = (padding.pad(each.flatten(1)).unflatten(2, heads).transpose(1, 2) for each in rotated)
         with autocast_to(torch.float32, x.device):  # before they are scaled, the products can overflow fp16
-            return query.float() @ key.float().mT * attention.unit_size**-0.5
+            scores = query.float() @ key.float().mT * attention.unit_size**-0.5
+        bias = attention.bias_by_distance(self.batch)
+        return scores if bias is None else scores + bias_matrix(bias, *scores.shape[2:])

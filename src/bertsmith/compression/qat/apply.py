@@ -142,6 +142,11 @@ class QatController(nn.Module):
             if packed := self._compact(name, weight, slices.get(name)):
                 compact[name] = packed
             weights[name] = packed.expand() if packed else _slice(weight, slices.get(name)).cpu()
+        for units in self._units:
+            sublayer = self._network.get_submodule(units.name)
+            assert isinstance(sublayer, Sublayer)
+            for name, buffer in sublayer.sliced_buffers(units.kept(self._final_step)).items():
+                weights[f"{units.name}.{name}"] = buffer.cpu()
         for linear in self._linears.values():
             linear.fake_quantizers = ()
 

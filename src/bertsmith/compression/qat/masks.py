@@ -122,6 +122,9 @@ class UnitPruner(GradualPruner):
         inputs = {name: (0, rows) for names in self._inputs for name in names}
         return inputs | {f"{self.name}.output.weight": (1, rows)}
 
+    def kept(self, step: int) -> Tensor:
+        return self.keep_mask(step).nonzero()[:, 0]
+
     def _rows(self, step: int) -> Tensor:
         return self.keep_mask(step).repeat_interleave(self._unit_size)
 

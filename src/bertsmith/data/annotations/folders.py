@@ -24,6 +24,8 @@ def read_folder(request: Request) -> Table:
     entries = _entries(root)
     classes = [entry for entry in entries if entry.is_dir()]
     names = {each.name.lower() for each in classes}
+    if "qrels" in names and any(each.name.lower().startswith("corpus.") for each in entries):
+        raise InputError(f"{root} is a BEIR folder, which has no classes. Use it with an embedding model.")
     if names and (names <= SPLITS or {"train", "test"} <= names):
         raise InputError(f"{root} is a folder of splits ({quote_names(sorted(names))}). Give a folder or file in it.")
     files = [(file, folder.name) for folder in classes for file in _files(folder, ())]
