@@ -13,19 +13,26 @@ class LabelKind(Enum):
     TAGS = auto()  # one for each word
 
 
-TaskName = Literal["classification", "regression", "multilabel", "tagging"]
+TaskName = Literal["classification", "regression", "multilabel", "tagging", "embedding"]
 # Where several tasks have the same kind of label, the first is the one inferred from a file.
 TASKS: dict[TaskName, LabelKind] = {
     "classification": LabelKind.CLASS,
     "regression": LabelKind.NUMBER,
     "multilabel": LabelKind.CLASSES,
     "tagging": LabelKind.TAGS,
+    "embedding": LabelKind.NUMBER,  # how alike the two texts of a pair are
 }
+VectorTask = Literal["embedding"]  # any encoder can do it, without training
+VECTOR_TASK: VectorTask = "embedding"
 
 
 def label_kind(task: TaskName | None) -> LabelKind | None:
     """Return a task's kind of label, or None while the task is not known."""
     return None if task is None else TASKS[task]
+
+
+def gives_vectors(task: TaskName | None) -> bool:
+    return task == VECTOR_TASK
 
 
 def task_for(kind: LabelKind) -> TaskName:

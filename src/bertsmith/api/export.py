@@ -10,6 +10,7 @@ from bertsmith.data.tokens import encodable_sample
 from bertsmith.errors import InputError
 from bertsmith.inference.hub import ONNX_FILE, locate, pinned_commits
 from bertsmith.inference.manifest import read_manifest
+from bertsmith.model.io.embedder import choose_head
 from bertsmith.model.io.folder import MODEL_FILES, Model, open_model
 from bertsmith.onnx_export.export import SAMPLE_TEXTS, check_size, write_onnx
 from bertsmith.options import ExportOptions
@@ -36,11 +37,16 @@ def export(options: ExportOptions) -> ExportResult:
             return run.earlier_result
         with pinned_commits({}):
             model = open_model(options.model)
+            if as_onnx or not model.heads or options.task or options.pooling:  # or a language model stays one
+                model = choose_head(model, options.model, options.task, options.pooling)
             record_commits(run)
         if (stored := read_manifest(locate(options.model))) and stored.student:
             log.info(f"{model.name} answers with a student. What is exported is the encoder that it keeps beside it.")
-        if as_onnx or not model.heads:
-            model.classifier()  # refuses a model with no trained head
+        if not model.has_head and (as_onnx or not model.heads):
+            raise InputError(
+                f"{model.name} has no trained head. Train it first: bertsmith finetune. "
+                "To export its vectors, add --task embedding."
+            )
         if as_onnx:
             check_size(model, int8=options.int8)
         else:
@@ -60,7 +66,8 @@ def export(options: ExportOptions) -> ExportResult:
                     model.classifier(), path, sample, int8=options.int8, processor=options.processor
                 )
             model.save(folder)
-        write_card(run, model, None, options.model)
+        same_task = not stored or stored.task == model.manifest.task
+        write_card(run, model, None, options.model, inherits_scores=same_task)
         size = (run.path / (ONNX_FILE if as_onnx else "model.safetensors")).stat().st_size
         return run.finish(ExportResult(format=options.format, bytes=size, relative_error=relative_error))
 
@@ -79,7 +86,7 @@ def _for_transformers(model: Model) -> Model:
             f"transformers cannot hold {model.name}: its heads do not divide its width among them. "
             "Fine-tune it, and use --format onnx."
         )
-    if not model.manifest.labels:
+    if not model.has_head:
         raise InputError(f"{model.name} is pruned, and can be filled up for transformers only once it is fine-tuned.")
     log.warning("transformers has no pruned shapes. Zeros fill them up: same answers, but larger and slower.")
     return model.holding(pad_units(model.classifier(), model.config.unpruned))

@@ -22,7 +22,9 @@ def serve(options: ServeOptions) -> None:
 def start(options: ServeOptions) -> Iterator[tuple[str, Callable[[], None]]]:
     """Serve during the block. Yield the URL, and a function that waits until a signal has stopped the server."""
     with listen(options.host, options.port) as listener:  # first, since a model can take long to download
-        model = load_model(options.model, options.backend, options.device, options.max_length, count_deferred=True)
+        model = load_model(
+            options.model, options.backend, options.device, options.max_length, count_deferred=True, task=options.task
+        )
         url = listener.url
         with serving(model, listener, options) as wait_for_signal:
             log.info(f"Serving {options.model} at {url}. Open it to try a text; the API is described at /docs.")

@@ -18,6 +18,11 @@ RECIPE_FILE = "recipe.yaml"
 ONNX_FILE = "model.onnx"
 STUDENT_FILE = "student.safetensors"
 HEADS_FILE = "heads.safetensors"  # of the pretraining objectives that transformers does not know
+# What sentence-transformers adds to an encoder's folder, with a subfolder for each module that has settings.
+MODULES_FILE, SENTENCE_MODEL_FILE, TRANSFORMER_FILE = EMBEDDER_FILES = (
+    "modules.json", "config_sentence_transformers.json", "sentence_bert_config.json",
+)  # fmt: skip
+MODULE_FILE = re.compile(r"\d+_(Pooling|Dense|LayerNorm)/(config\.json|model\.safetensors)")
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 VOCABULARY_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "sentencepiece.bpe.model")
 SMALL_FILES = (
@@ -41,6 +46,17 @@ def pinned_commits(known: Mapping[str, str]) -> Iterator[None]:
 def used_commits() -> dict[str, str]:
     """Return the commit of each Hub name that was used within `pinned_commits`."""
     return dict(_COMMITS.get())
+
+
+def is_embedder_file(name: str) -> bool:
+    """Tell whether a path within a model's folder is one that bertsmith writes for sentence-transformers."""
+    return name in EMBEDDER_FILES or bool(MODULE_FILE.fullmatch(name))
+
+
+def embedder_files(folder: Path) -> list[str]:
+    """List those files of a folder."""
+    paths = (*folder.glob("*.json"), *folder.glob("[0-9]*_*/*"))
+    return sorted(filter(is_embedder_file, (path.relative_to(folder).as_posix() for path in paths)))
 
 
 def locate(location: Location) -> Path:

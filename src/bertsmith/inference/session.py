@@ -12,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 
 from bertsmith.data.batching import by_length
-from bertsmith.data.tokens import Tokens
+from bertsmith.data.tokens import PROMPT_LENGTHS, Tokens
 from bertsmith.errors import InputError
 from bertsmith.inference.cores import usable_cores
 
@@ -71,7 +71,7 @@ class Session:
                 self._session = self._worker_session = _open(graph, threads := 1)
         self.workers = cores // threads
         self.is_int8 = "processor" in self._session.get_modelmeta().custom_metadata_map
-        self._outputs = ["logits", *(each.name for each in self._session.get_outputs() if each.name == DEFERRED)]
+        self._outputs = [each.name for each in self._session.get_outputs()]  # the logits or vectors, and DEFERRED
         # Of a cascade: the rows that it has run, and how many of them it deferred.
         self.deferrals, self._counting = (0, 0) if DEFERRED in self._outputs else None, threading.Lock()
 
@@ -111,6 +111,8 @@ class Session:
         """Pad a batch, and return a function that computes its logits and hardly needs the interpreter's lock."""
         padded = tokens.padded()
         inputs = {name: padded[name] for name in self._inputs}
+        if tokens.prompt_lengths is not None:
+            inputs[PROMPT_LENGTHS] = tokens.prompt_lengths
         words = None if tokens.word_starts is None else np.flatnonzero(padded["attention_mask"])[tokens.word_starts]
 
         def run() -> np.ndarray:

@@ -30,6 +30,10 @@ class Classifier(Network):
             self.pooler_norm = hidden_norm(spec, present=spec.shared_pooler)
             self.head = Linear(spec.hidden_size, classes)
 
+    def with_spec(self, spec: Spec) -> "Classifier":
+        """Build a network of this kind in other shapes, on the meta device."""
+        return Classifier(spec, self.outputs)
+
     def assign(self, weights: Mapping[str, Tensor]) -> "Classifier":
         """Adopt these tensors as the weights, and switch to evaluation mode."""
         self.load_state_dict(weights, assign=True)
@@ -93,7 +97,7 @@ class Classifier(Network):
             return self.pool_windows(run(windows), counts)
         passes = np.array_split(windows, min(len(windows), lengths.sum() // pass_tokens))
         # `checkpoint` learns from its tensors which device's random state to restore.
-        on_device = self.head.bias
+        on_device = self.encoder.embeddings.norm.weight
         logits = [checkpoint(lambda each, _: run(each), each, on_device, use_reentrant=False) for each in passes]
         return self.pool_windows(torch.cat(logits), counts)
 

@@ -19,6 +19,7 @@ class Packed:
     first: Tensor  # [rows]: where each row starts
     layout: AttentionLayout
     word_starts: Tensor | None  # [words]: in tagging, the index of each word's first token
+    prompt_lengths: Tensor | None = None  # [rows]: the first tokens, which an embedder does not pool
     _angles: dict[tuple[float, int], RotaryAngles] = field(default_factory=dict, init=False)
 
     @property
@@ -56,4 +57,5 @@ class Packed:
             send(tokens.starts, device),
             AttentionLayout.of(tokens.lengths, device),
             word_starts,
+            None if tokens.prompt_lengths is None else send(tokens.prompt_lengths, device),
         )

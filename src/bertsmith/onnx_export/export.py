@@ -11,10 +11,12 @@ from bertsmith.errors import InputError
 from bertsmith.inference.files import atomic
 from bertsmith.inference.session import Session
 from bertsmith.model.classifier import Classifier
+from bertsmith.model.embedder import Embedder
 from bertsmith.model.io.folder import Model
 from bertsmith.model.network import Network
 from bertsmith.model.rounding import linears
 from bertsmith.model.student import Cascade
+from bertsmith.onnx_export.embedder import add_embedder
 from bertsmith.onnx_export.encoder import add_classifier
 from bertsmith.onnx_export.graph import Graph, Inputs
 from bertsmith.onnx_export.int8 import fake_quantize_network
@@ -26,6 +28,7 @@ FP32_TOLERANCE = 1e-3
 INT8_TOLERANCE = 0.1
 STUDENT_TOLERANCE = 0.02  # PyTorch rounds as its graph does, but for a few ties
 ROUNDING_ERRORS_ALLOWED = 3
+LEAST_VECTOR_SIZE = 1e-6
 
 # Where the user gives no text, the comparison runs on these, which are of mixed length.
 SAMPLE_TEXTS = (
@@ -47,7 +50,7 @@ def add_network(network: Network, graph: Graph, inputs: Inputs) -> str:
     raise NotImplementedError(type(network))
 
 
-for writer in (add_classifier, add_student, add_cascade):
+for writer in (add_classifier, add_embedder, add_student, add_cascade):
     add_network.register(writer)
 
 
@@ -70,7 +73,8 @@ def write_onnx(network: Network, path: Path, sample: Tokens, *, int8: bool, proc
     exact = network.logits(sample)
     if not np.isfinite(exact).all():
         raise InputError("The model's logits are not finite, so it cannot be exported. Train it again.")
-    size = max(1.0, _rms(exact))  # a model that is unsure of everything has logits near 0
+    # A model that is unsure of everything has logits near 0. A vector's numbers are small because they are many.
+    size = max(LEAST_VECTOR_SIZE if isinstance(network, Embedder) else 1.0, _rms(exact))
     expected, allowed = exact, STUDENT_TOLERANCE * size
     if isinstance(network, Classifier):
         expected, allowed = _expected_logits(network, sample, size, int8=int8, processor=processor)
@@ -100,7 +104,7 @@ def _expected_logits(
         expected = fake_quantize_network(network, processor).logits(sample)
         allowed = INT8_TOLERANCE * size + ROUNDING_ERRORS_ALLOWED * _rms(expected - exact)
     if any(linear.fake_quantizers for linear in linears(network).values()):  # the model's own rounding has ties too
-        unrounded = Classifier(network.spec, network.outputs).assign(network.state_dict())
+        unrounded = network.with_spec(network.spec).assign(network.state_dict())
         allowed += ROUNDING_ERRORS_ALLOWED * _rms(unrounded.logits(sample) - exact)
     return expected, allowed
 

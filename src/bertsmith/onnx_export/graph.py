@@ -93,6 +93,12 @@ class Graph:
         self._graph.input.append(helper.make_tensor_value_info(name, TensorProto.INT64, ["batch", "sequence"]))
         return name
 
+    def optional_input(self, name: str) -> str:
+        """Declare an input of an integer for each row, which is 0 if it is left out."""
+        self._graph.input.append(helper.make_tensor_value_info(name, TensorProto.INT64, [None]))
+        self._graph.initializer.append(numpy_helper.from_array(np.zeros(1, np.int64), name))
+        return name
+
     def node(self, operator: str, *inputs: Input, **attributes: Any) -> str:
         """Add an operator, and return the name of its output. Of TopK's two, that is the values."""
         name = f"{operator}_{next(self._numbers)}"

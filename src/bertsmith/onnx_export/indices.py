@@ -29,9 +29,9 @@ class Indices:
         self._lengths = node("ReduceSum", mask, [1], keepdims=0)  # [rows]
         self._longest = node("ReduceMax", self._lengths, keepdims=0)
         self.first = node("CumSum", self._lengths, 0, exclusive=1)  # [rows]
-        self._columns = node("Range", 0, self._longest, 1)
-        self._last = node("Unsqueeze", node("Sub", self._lengths, 1), [1])  # [rows, 1]
-        within_row = node("Min", self._columns, self._last)
+        self.columns = node("Range", 0, self._longest, 1)
+        self.last = node("Unsqueeze", node("Sub", self._lengths, 1), [1])  # [rows, 1]
+        within_row = node("Min", self.columns, self.last)
         self._row = node("Div", self.real, node("Shape", mask, start=1))  # [tokens]
         lengths = node("Cast", self._lengths, to=TensorProto.INT32)
         tokens = node("Add", node("Unsqueeze", self.first, [1]), within_row)
@@ -55,7 +55,7 @@ class Indices:
         """Return the positions [tokens, 1], and the cosines and sines [longest, head size / 2]."""
         if theta not in self._angles:
             node = self._node
-            columns = node("Unsqueeze", node("Cast", self._columns, to=TensorProto.FLOAT), [1])
+            columns = node("Unsqueeze", node("Cast", self.columns, to=TensorProto.FLOAT), [1])
             angles = node("Mul", columns, frequencies(theta, head_size))
             self._angles[theta] = node("Unsqueeze", self.positions, [1]), node("Cos", angles), node("Sin", angles)
         return self._angles[theta]
@@ -63,7 +63,7 @@ class Indices:
     def mean_weights(self) -> str:
         """Return each slot's weight in its row's mean [rows, 1, longest]."""
         node = self._node
-        real = node("Cast", node("LessOrEqual", self._columns, self._last), to=TensorProto.FLOAT)
+        real = node("Cast", node("LessOrEqual", self.columns, self.last), to=TensorProto.FLOAT)
         return node("Unsqueeze", node("Div", real, node("ReduceSum", real, [1])), [1])
 
     def _band(self, window: int) -> Slots:
@@ -72,7 +72,7 @@ class Indices:
         whole = node("LessOrEqual", self._longest, WHOLE_ROW_WINDOWS * window)
         block, margin = node("Where", whole, self._longest, window), node("Where", whole, 0, window)
         starts = node("Unsqueeze", node("Range", 0, self._longest, block), [1])  # [blocks, 1]
-        first, last = node("Unsqueeze", self.first, [1, 2]), node("Unsqueeze", self._last, [2])  # [rows, 1, 1]
+        first, last = node("Unsqueeze", self.first, [1, 2]), node("Unsqueeze", self.last, [2])  # [rows, 1, 1]
 
         def tokens_at(offsets: str) -> tuple[str, str]:
             """Return the nearest token, and whether the offset is within the row: both [rows * blocks, offsets]."""

@@ -12,11 +12,13 @@ from torch import Tensor, nn
 from bertsmith.choices import Location, Pooling
 from bertsmith.data.tokens import Tokens, limit_length, tokenize
 from bertsmith.errors import InputError
+from bertsmith.model.embedder import pool
 from bertsmith.model.io.folder import open_model
+from bertsmith.model.packed import Packed
 from bertsmith.pretraining.network import PretrainingNetwork
 from bertsmith.pretraining.objectives.batches import LabelledRows
 from bertsmith.pretraining.objectives.edits import EditedText, Masking
-from bertsmith.pretraining.pooling import dimensions, embed_tokens, heads_for, pool_embeddings
+from bertsmith.pretraining.objectives.heads import PROJECTION_SIZE, QuickThoughtsHead
 from bertsmith.pretraining.start import strip_head
 from bertsmith.pretraining.vocab.vocabulary import Vocabulary
 
@@ -48,10 +50,10 @@ class TextEncoder(nn.Module):
         limit_length(start.tokenizer, self._model.manifest.max_length, pair=False)
         self._vocabulary = Vocabulary.of(start.tokenizer, start.tokenizer_config, start.name)
         self._pooling, self._masking = pooling, Masking(mask_share, max_predictions=max_predictions)
-        self._network = PretrainingNetwork(start, ["mlm", *heads_for(pooling)], seed=_seed())
+        self._network = PretrainingNetwork(start, ["mlm", *["rg"] * (pooling == "projection")], seed=_seed())
         if start.manifest.fixed_vectors:
             self._network.fix_vectors(self._vocabulary.special)
-        self.dimensions = dimensions(self._network, pooling)
+        self.dimensions = PROJECTION_SIZE if pooling == "projection" else self._network.spec.hidden_size
         self.train()
 
     def forward(self, texts: Sequence[str]) -> Encoded:
@@ -68,11 +70,12 @@ class TextEncoder(nn.Module):
         batch = rows.batch(np.arange(len(tokens)), network.device)
         states = network.encoder(batch.inputs)
         total = network.losses(states.index_select(0, batch.positions), batch)["mlm"]
-        return Encoded(total / max(1, rows.count("mlm")), pool_embeddings(network, states, tokens, self._pooling))
+        return Encoded(total / max(1, rows.count("mlm")), self._pool(states, batch.inputs))
 
     def embed(self, texts: Sequence[str]) -> Tensor:
         """Embed the texts without masking them."""
-        return embed_tokens(self._network, self._tokens(texts), self._pooling)
+        batch = Packed.of(self._tokens(texts), self._network.device)
+        return self._pool(self._network.encoder(batch, first_only=self._pooling != "mean"), batch)
 
     def save(self, folder: Location) -> None:
         """Write a model folder for `embed`, `finetune` or `pretrain`."""
@@ -81,6 +84,13 @@ class TextEncoder(nn.Module):
             raise InputError(f"{path} is in use. Give a new or empty folder.")
         path.mkdir(parents=True, exist_ok=True)
         self._network.to_model(self._model).save(path)
+
+    def _pool(self, states: Tensor, batch: Packed) -> Tensor:
+        if self._pooling != "projection":
+            return pool(states, batch, ["mean"]) if self._pooling == "mean" else batch.first_tokens(states)
+        head = self._network.heads["rg"]
+        assert isinstance(head, QuickThoughtsHead)
+        return head.project(self._network.pool(batch.first_tokens(states)))
 
     def _tokens(self, texts: Sequence[str]) -> Tokens:
         rows = [] if isinstance(texts, str) else list(texts)

@@ -1,9 +1,10 @@
 """The routes: the API, its OpenAPI document, and the pages."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import resources
 from pathlib import Path, PurePath
+from typing import Any, TypeVar
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic_core import to_json
@@ -19,29 +20,40 @@ from bertsmith.data.batching import PASS_TOKENS
 from bertsmith.data.tokens import MAX_TOKENS
 from bertsmith.inference.predictor import LoadedModel
 from bertsmith.inference.session import Session
+from bertsmith.inference.text_model import ACTIVATIONS, can_rerank, rank
 from bertsmith.options import ServeOptions
 from bertsmith.report.terminal import printable
 from bertsmith.results import EntitiesPrediction, LabelScore
 from bertsmith.serving.batcher import BATCH_BYTES, Batcher
+from bertsmith.serving.embeddings import EmbedService, Vectors
 from bertsmith.serving.guards import AccessControl, Admission
 from bertsmith.serving.metrics import Metrics
 from bertsmith.serving.openapi import Operation, document
 from bertsmith.serving.predictions import PredictService, Reply
 from bertsmith.serving.protocol import (
     JSON,
+    Body,
+    EmbeddingModel,
+    EmbedRequest,
     EntityGroup,
     ErrorResponse,
     Failure,
     Info,
     Labels,
+    OpenAIRequest,
+    OpenAIResponse,
     PredictRequest,
+    RankedText,
     RequestError,
+    RerankRequest,
 )
+
+BodyT = TypeVar("BodyT", bound=Body)
 
 PAGES = {"/": "index.html", "/docs": "docs.html"}
 PAGES |= {f"/static/{name}": name for name in ("index.js", "docs.js", "shared.js", "style.css")}
 DOCUMENT_PATHS = ("/openapi.json", "/api-doc/openapi.json")  # the second is TEI's
-OTHER_MODELS_PATHS = ("/embed", "/rerank", "/v1/embeddings")  # TEI answers these with 424 for a classifier
+MODEL_PATHS = ("/predict", "/embed", "/v1/embeddings", "/rerank")  # TEI answers those of other models with 424
 MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css"}
 PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
@@ -56,7 +68,10 @@ class Api:
 
     def __init__(self, model: LoadedModel, options: ServeOptions) -> None:
         self._model, self._options = model, options
-        self._service = PredictService(model, options.max_client_batch_size)
+        name = Path(options.model).resolve().name if Path(options.model).is_dir() else str(options.model)
+        self._name = printable(name)  # where the folder lies is not the clients' business
+        service = EmbedService if model.manifest.embedding else PredictService
+        self._service: EmbedService | PredictService = service(model, options.max_client_batch_size)
         self._session = model.network if isinstance(model.network, Session) else None
         workers = self._session.workers if self._session else 1
         self._batcher = Batcher(self._answer, workers, is_quick=bool(self._session and model.manifest.student))
@@ -67,12 +82,23 @@ class Api:
         self._has_failed = False
 
     def operations(self) -> list[Operation]:
-        answers = list[LabelScore] | list[list[LabelScore]]
-        entities = EntitiesPrediction | list[EntitiesPrediction] | list[EntityGroup] | list[list[EntityGroup]]
-        response = entities if self._model.manifest.make_task().per_token else answers
+        """List the routes that this model answers, with its main one first."""
+        manifest = self._model.manifest
         failures = [each for each in Failure if each not in (Failure.UNHEALTHY, Failure.NO_KEY, Failure.WRONG_MODEL)]
+        if manifest.embedding:
+            own = [
+                Operation("/embed", self.embed, EmbedRequest, list[list[float]], failures),
+                Operation("/v1/embeddings", self.openai_embed, OpenAIRequest, OpenAIResponse, failures),
+            ]
+        else:
+            answers = list[LabelScore] | list[list[LabelScore]]
+            entities = EntitiesPrediction | list[EntitiesPrediction] | list[EntityGroup] | list[list[EntityGroup]]
+            response = entities if manifest.make_task().per_token else answers
+            own = [Operation("/predict", self.predict, PredictRequest, response, failures)]
+        if can_rerank(manifest):
+            own.append(Operation("/rerank", self.rerank, RerankRequest, list[RankedText], failures))
         return [
-            Operation("/predict", self.predict, PredictRequest, response, failures),
+            *own,
             Operation("/info", self.info, response=Info),
             Operation("/health", self.health, failures=[Failure.UNHEALTHY], public=True),
             Operation("/metrics", self.metrics),
@@ -80,30 +106,69 @@ class Api:
 
     async def predict(self, request: Request) -> Response:
         """Answer a text, a pair or a batch: with each label's score, best first, or with a tagger's entities."""
+        return await self._respond(request, PredictRequest, lambda body: body, lambda _, reply: reply.body)
+
+    async def embed(self, request: Request) -> Response:
+        """Give a vector for each text."""
+        return await self._respond(request, EmbedRequest, lambda body: body, lambda _, reply: reply.for_tei())
+
+    async def openai_embed(self, request: Request) -> Response:
+        """Give a vector of length 1 for each text, as OpenAI's API does."""
+        return await self._respond(
+            request,
+            OpenAIRequest,
+            lambda body: EmbedRequest(inputs=body.input, dimensions=body.dimensions),
+            lambda body, reply: reply.for_openai(body, self._name),
+        )
+
+    async def rerank(self, request: Request) -> Response:
+        """Score each text as an answer to the query, and give them best first."""
+
+        def as_pairs(body: RerankRequest) -> PredictRequest:
+            if not body.query:
+                raise RequestError(Failure.EMPTY, "`query` cannot be empty")
+            return PredictRequest(inputs=body.rows, **body.model_dump(include={"truncate", "truncation_direction"}))
+
+        def write(body: RerankRequest, reply: Reply) -> bytes:
+            ranks = rank(reply.predictions, ACTIVATIONS["Identity" if body.raw_scores else "Sigmoid"])
+            if not body.return_text:
+                return to_json(ranks)
+            return to_json([RankedText(each.index, each.score, body.texts[each.index]) for each in ranks])
+
+        return await self._respond(request, RerankRequest, as_pairs, write)
+
+    async def _respond(
+        self, request: Request, kind: type[BodyT], ask: Callable[[BodyT], Any], write: Callable[[BodyT, Any], bytes]
+    ) -> Response:
+        """Answer a body of this `kind`. `ask` makes the service's request of it, and `write` the JSON of the reply."""
         started = time.perf_counter()
         try:
             async with self._admission.body(request) as body:
-                parsed = PredictRequest.parse(body, self._options.max_client_batch_size)
-                self._service.check(parsed)
+                parsed = kind.parse(body, self._options.max_client_batch_size)
+                self._service.check(asked := ask(parsed))
                 batcher = self._batcher if len(body) <= BATCH_BYTES else self._large_batcher
-                reply = await batcher.submit(parsed, len(body))
+                reply = await batcher.submit(asked, len(body))
         except RequestError as error:
-            return self._fail(error)
+            return self._fail(error, kind)
         if isinstance(reply, RequestError):
-            return self._fail(reply)
-        self._metrics.count_answer(reply.predictions, time.perf_counter() - started)
-        return Response(reply.body, media_type=JSON)
+            return self._fail(reply, kind)
+        answer = write(parsed, reply)
+        predictions = reply.predictions if isinstance(reply, Reply) else ()
+        self._metrics.count_answer(len(parsed.rows), predictions, time.perf_counter() - started)
+        return Response(answer, media_type=JSON)
 
     async def info(self, _: Request) -> Response:
         """Describe the model and the server's limits."""
-        manifest, options, session = self._model.manifest, self._options, self._session
+        manifest, options, session, service = self._model.manifest, self._options, self._session, self._service
         ids = {label: index for index, label in enumerate(manifest.labels)}
-        name = Path(options.model).resolve().name if Path(options.model).is_dir() else str(options.model)
-        longest = self._service.max_tokens if manifest.make_task().per_token else min(manifest.truncation, MAX_TOKENS)
+        labels = Labels({str(index): label for index, label in enumerate(manifest.labels)}, ids)
+        own = manifest.embedding
+        embedding = EmbeddingModel("+".join(own.modes), own.dimensions, list(own.prompts)) if own else None
+        longest = service.max_tokens if manifest.make_task().per_token else min(manifest.truncation, MAX_TOKENS)
         info = Info(
-            model_id=printable(name),  # where the folder lies is not the clients' business
+            model_id=self._name,
             model_dtype="int8" if session and session.is_int8 else "float32",
-            model_type={"classifier": Labels({str(index): label for index, label in enumerate(manifest.labels)}, ids)},
+            model_type={"embedding": embedding} if embedding else {"classifier": labels},
             max_concurrent_requests=options.max_concurrent_requests,
             max_input_length=longest,
             max_batch_tokens=max(manifest.max_length, session.batch_tokens if session else PASS_TOKENS),
@@ -112,10 +177,10 @@ class Api:
             tokenization_workers=self._batcher.workers,
             version=__version__,
             task=manifest.task,
-            scores=self._service.function,
-            texts_per_input=self._service.texts_per_input,
+            scores=service.function,
+            texts_per_input=service.texts_per_input,
             payload_limit=options.payload_limit,
-            max_request_tokens=self._service.max_tokens,
+            max_request_tokens=service.max_tokens,
         )
         return Response(to_json(info), media_type=JSON)
 
@@ -133,14 +198,14 @@ class Api:
         self._batcher.close()
         self._large_batcher.close()
 
-    def _answer(self, requests: Sequence[PredictRequest]) -> list[Reply | RequestError]:
+    def _answer(self, requests: Sequence[Any]) -> Sequence[Reply | Vectors | RequestError]:
         self._metrics.batch_rows.observe(sum(len(request.rows) for request in requests))
         return self._service.answer(requests)
 
-    def _fail(self, error: RequestError) -> Response:
+    def _fail(self, error: RequestError, kind: type[Body]) -> Response:
         self._has_failed |= error.failure is Failure.MODEL_FAILED
         self._metrics.count_error(error.failure.status)
-        return error.response()
+        return error.response(for_openai=kind is OpenAIRequest)
 
 
 def make_app(api: Api, *, loopback_name: str | None, key: bytes) -> ASGIApp:
@@ -149,7 +214,14 @@ def make_app(api: Api, *, loopback_name: str | None, key: bytes) -> ASGIApp:
     routes = [Route(each.path, each.handler, methods=[each.method]) for each in operations]
     # As in TEI, the root stands for the model's main route. InferenceClient posts there.
     routes.append(Route("/", operations[0].handler, methods=["POST"]))
-    routes += [Route(path, _wrong_model, methods=["POST"]) for path in OTHER_MODELS_PATHS]
+    own = [each.path for each in operations if each.request]
+
+    async def wrong_model(_: Request) -> Response:
+        return RequestError(
+            Failure.WRONG_MODEL, f"{Failure.WRONG_MODEL.description} Use {' or '.join(own)}."
+        ).response()
+
+    routes += [Route(path, wrong_model, methods=["POST"]) for path in MODEL_PATHS if path not in own]
     files = {path: ((static / name).read_bytes(), MEDIA_TYPES[PurePath(name).suffix]) for path, name in PAGES.items()}
     files |= dict.fromkeys(DOCUMENT_PATHS, (to_json(document(operations, __version__, has_key=bool(key))), JSON))
 
@@ -161,10 +233,6 @@ def make_app(api: Api, *, loopback_name: str | None, key: bytes) -> ASGIApp:
     app = Starlette(routes=routes, exception_handlers={HTTPException: _no_such_route})
     public = {*files, *(each.path for each in operations if each.public)}
     return AccessControl(app, loopback_name=loopback_name, key=key, public=public)
-
-
-async def _wrong_model(_: Request) -> Response:
-    return RequestError(Failure.WRONG_MODEL).response()
 
 
 async def _no_such_route(_: Request, error: Exception) -> Response:

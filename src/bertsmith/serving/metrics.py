@@ -36,9 +36,9 @@ class Metrics(Collector):
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
 
-    def count_answer(self, predictions: Sequence[Answer], seconds: float) -> None:
+    def count_answer(self, rows: int, predictions: Sequence[Answer], seconds: float) -> None:
         self._statuses[200] += 1
-        self._rows += len(predictions)
+        self._rows += rows
         self._seconds.observe(seconds)
         for prediction in predictions:
             for label in _labels_of(prediction):

@@ -1,8 +1,9 @@
 """The bodies of requests, answers and errors. They are TEI's, and the OpenAPI document is made from them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import to_json
@@ -14,6 +15,7 @@ INPUTS = 'a text, a pair ["first", "second"], or a batch [["one text"], ["anothe
 ErrorType = Literal["Empty", "Validation", "Tokenizer", "Backend", "Overloaded", "Unhealthy", "Unauthorized"]
 Function = Literal["softmax", "sigmoid", "none"]
 Row = Annotated[list[str], Field(min_length=1, max_length=2)]
+Texts = Annotated[list[str], Field(fail_fast=True)]
 
 
 class Failure(Enum):
@@ -29,7 +31,7 @@ class Failure(Enum):
     INVALID = 422, "Validation", "A field is invalid, or the request has too many inputs or tokens."
     UNREADABLE = 422, "Tokenizer", "The model cannot read a text."
     MODEL_FAILED = 424, "Backend", "The model failed."
-    WRONG_MODEL = 424, "Backend", "This route is for another kind of model. Use /predict."
+    WRONG_MODEL = 424, "Backend", "This route is for another kind of model."
     OVERLOADED = 429, "Overloaded", "The queue is full. Try again later."
     UNHEALTHY = 503, "Unhealthy", "The model fails on any text."
 
@@ -41,8 +43,14 @@ HEADERS = {Failure.NO_KEY: {"WWW-Authenticate": "Bearer"}, Failure.OVERLOADED: {
 
 
 @dataclass
+class OpenAIError:
+    message: str
+    type: ErrorType
+
+
+@dataclass
 class ErrorResponse:
-    error: str
+    error: str | OpenAIError  # the second only from /v1/embeddings, whose clients look there for the message
     error_type: ErrorType
 
 
@@ -53,8 +61,9 @@ class RequestError(Exception):
         super().__init__(message or failure.description)
         self.failure = failure
 
-    def response(self) -> Response:
-        body = to_json({"error": str(self), "error_type": self.failure.error_type})
+    def response(self, *, for_openai: bool = False) -> Response:
+        kind = self.failure.error_type
+        body = to_json(ErrorResponse(OpenAIError(str(self), kind) if for_openai else str(self), kind))
         return Response(body, self.failure.status, HEADERS.get(self.failure), JSON)
 
 
@@ -73,38 +82,56 @@ class Parameters(BaseModel):
     )
 
 
-class PredictRequest(BaseModel):
-    model_config = ConfigDict(strict=True, json_schema_extra={"examples": [{"inputs": "I was charged twice"}]})
+class Body(BaseModel):
+    """A request's body."""
 
-    inputs: str | Row | Annotated[list[Row], Field(fail_fast=True)] = Field(description=f"Either {INPUTS}.")
-    raw_scores: bool = Field(default=False, description="Give logits in place of probabilities.")
-    truncate: bool | None = Field(default=None, description="With false, a text that the model would cut is refused.")
-    truncation_direction: Literal["Left", "Right", "left", "right"] | None = Field(
-        default=None, description="A text that the model would cut on the other side is refused."
-    )
-    parameters: Parameters | None = Field(
-        default=None,
-        description="With this field, the answer has the shape that huggingface_hub's InferenceClient reads.",
-    )
+    inputs_field: ClassVar[tuple[str, str]]  # the field that has the rows, and what it takes
 
     @classmethod
     def parse(cls, body: bytearray, max_rows: int) -> Self:
+        name, expected = cls.inputs_field
         try:
             request = cls.model_validate_json(body)
         except ValidationError as error:
             first = error.errors(include_input=False, include_url=False)[0]
             if first["type"] == "json_invalid":
                 raise RequestError(Failure.NOT_JSON, f"{first['msg']}.") from None
-            if first["loc"][:1] in ((), ("inputs",)):
-                raise RequestError(Failure.INVALID, f'Send {{"inputs": ...}} with {INPUTS}.') from None
+            if first["loc"][:1] in ((), (name,)):
+                raise RequestError(Failure.INVALID, f'Send {{"{name}": ...}} with {expected}.') from None
             raise RequestError(Failure.INVALID, f"{'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
         if len(request.rows) > max_rows:
             raise RequestError(
                 Failure.INVALID, f"batch size {len(request.rows)} > maximum allowed batch size {max_rows}"
             )
         if not request.rows or not all(map(any, request.rows)):
-            raise RequestError(Failure.EMPTY, "`inputs` cannot be empty")
+            raise RequestError(Failure.EMPTY, f"`{name}` cannot be empty")
         return request
+
+    @property
+    def rows(self) -> Sequence[Sequence[str]]:
+        raise NotImplementedError
+
+
+Truncate = Annotated[bool | None, Field(description="With false, a text that the model would cut is refused.")]
+TruncationDirection = Annotated[
+    Literal["Left", "Right", "left", "right"] | None,
+    Field(description="A text that the model would cut on the other side is refused."),
+]
+Dimensions = Annotated[int | None, Field(ge=1, description="Keep only the first so many numbers of each vector.")]
+
+
+class PredictRequest(Body):
+    model_config = ConfigDict(strict=True, json_schema_extra={"examples": [{"inputs": "I was charged twice"}]})
+    inputs_field = "inputs", INPUTS
+
+    inputs: str | Row | Annotated[list[Row], Field(fail_fast=True)] = Field(description=f"Either {INPUTS}.")
+    raw_scores: bool = Field(default=False, description="Give logits in place of probabilities.")
+    truncate: Truncate = None
+    truncation_direction: TruncationDirection = None
+    parameters: Parameters | None = Field(
+        default=None,
+        description="With this field, the answer has the shape that huggingface_hub's InferenceClient reads.",
+    )
 
     @property
     def is_batch(self) -> bool:
@@ -116,6 +143,84 @@ class PredictRequest(BaseModel):
         if isinstance(self.inputs, str):
             return [[self.inputs]]
         return self.inputs if self.is_batch else [self.inputs]  # type: ignore[return-value, list-item]
+
+
+class EmbedRequest(Body):
+    model_config = ConfigDict(strict=True, json_schema_extra={"examples": [{"inputs": "I was charged twice"}]})
+    inputs_field = "inputs", "a text or a list of texts"
+
+    inputs: str | Texts = Field(description="A text, or a list of texts.")
+    normalize: bool = Field(default=True, description="Scale each vector to length 1. With false, it is the model's.")
+    dimensions: Dimensions = None
+    prompt_name: str | None = Field(default=None, description="One of the model's prompts. Default: its default one.")
+    truncate: Truncate = None
+    truncation_direction: TruncationDirection = None
+
+    @property
+    def rows(self) -> list[str]:
+        return [self.inputs] if isinstance(self.inputs, str) else self.inputs
+
+
+class OpenAIRequest(Body):
+    model_config = ConfigDict(strict=True, json_schema_extra={"examples": [{"input": "I was charged twice"}]})
+    inputs_field = "input", "a text or a list of texts. Token ids are another tokenizer's, so they cannot be read"
+
+    input: str | Texts = Field(description="A text, or a list of texts.")
+    model: str | None = Field(default=None, description="Ignored: the server has one model.")
+    encoding_format: Literal["float", "base64"] | None = Field(
+        default=None, description="With base64, a vector is its little-endian float32 numbers."
+    )
+    dimensions: Dimensions = None
+
+    @property
+    def rows(self) -> list[str]:
+        return [self.input] if isinstance(self.input, str) else self.input
+
+
+class RerankRequest(Body):
+    model_config = ConfigDict(
+        strict=True, json_schema_extra={"examples": [{"query": "refund", "texts": ["Get your money back", "Log in"]}]}
+    )
+    inputs_field = "texts", "a list of texts, and a `query`"
+
+    query: str
+    texts: Texts
+    raw_scores: bool = Field(default=False, description="Give logits in place of their sigmoids.")
+    return_text: bool = Field(default=False, description="Give each text with its score.")
+    truncate: Truncate = None
+    truncation_direction: TruncationDirection = None
+
+    @property
+    def rows(self) -> list[list[str]]:
+        return [[self.query, text] for text in self.texts]
+
+
+@dataclass
+class RankedText:
+    index: int
+    score: float
+    text: str | None = None  # left out without `return_text`
+
+
+@dataclass
+class OpenAIEmbedding:
+    embedding: list[float] | str
+    index: int
+    object: Literal["embedding"] = "embedding"
+
+
+@dataclass
+class Usage:
+    prompt_tokens: int
+    total_tokens: int
+
+
+@dataclass
+class OpenAIResponse:
+    data: list[OpenAIEmbedding]
+    model: str
+    usage: Usage
+    object: Literal["list"] = "list"
 
 
 @dataclass
@@ -135,13 +240,22 @@ class Labels:
     label2id: dict[str, int]
 
 
+@dataclass
+class EmbeddingModel:
+    """An embedder. Only `pooling` is TEI's."""
+
+    pooling: str
+    dimensions: int
+    prompt_names: list[str]
+
+
 @dataclass(kw_only=True)
 class Info:
     """The model and the server's limits. The fields from `task` on are not TEI's."""
 
     model_id: str
     model_dtype: str
-    model_type: dict[Literal["classifier"], Labels]
+    model_type: dict[Literal["classifier", "embedding"], Labels | EmbeddingModel]
     max_concurrent_requests: int
     max_input_length: int
     max_batch_tokens: int

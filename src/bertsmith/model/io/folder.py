@@ -23,12 +23,15 @@ from bertsmith.inference.manifest import (
     PLAIN_VERSION,
     Manifest,
     read_manifest,
+    rerank_activation,
     write_manifest,
 )
 from bertsmith.model.classifier import Classifier
+from bertsmith.model.embedder import Embedder
 from bertsmith.model.io.compact import FLOAT_BITS, Compact
 from bertsmith.model.io.config import ModelConfig, read_config
 from bertsmith.model.io.families import fuse
+from bertsmith.model.io.sentence_transformers import SentenceTransformerFolder, read_layer_weights, write_modules
 from bertsmith.model.io.tokenizer_files import convert_tokenizer, read_saved_tokenizer, settings_to_save
 from bertsmith.model.io.weights import LANGUAGE, read_weights
 from bertsmith.model.rounding import linears, saved_quantizers
@@ -45,7 +48,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Model:
-    """The contents of a model folder. `manifest.labels` is empty if there is no trained head among the weights."""
+    """The contents of a model folder. `manifest.labels` is empty for an embedder, and without a trained head."""
 
     name: str
     config: ModelConfig
@@ -62,8 +65,15 @@ class Model:
         return not self.compact and not self.config.rounding
 
     @property
+    def has_head(self) -> bool:
+        """Whether the model gives answers: those of a trained head, or an embedder's vectors."""
+        return bool(self.manifest.labels or self.manifest.embedding)
+
+    @property
     def spec(self) -> Spec:
         """The architecture, with the windows in which the model reads long rows."""
+        if self.manifest.embedding:
+            return Embedder(self.config.spec, self.manifest.embedding).spec
         return replace(self.config.spec, windows=self.manifest.windows)
 
     def plain(self) -> "Model":
@@ -71,10 +81,13 @@ class Model:
         return self if self.is_plain else replace(self, config=replace(self.config, rounding={}), compact={})
 
     def classifier(self) -> Classifier:
-        """Build the network, which shares its tensors with `weights`."""
-        if not self.manifest.labels:
+        """Build the network, which shares its tensors with `weights`. That of an embedder is an `Embedder`."""
+        if not self.has_head:
             raise InputError(f"{self.name} has no trained head. Train it first: bertsmith finetune.")
-        network = Classifier(self.spec, len(self.manifest.labels)).assign(self.weights)
+        if settings := self.manifest.embedding:
+            network = Embedder(self.config.spec, settings).assign(_without(self.weights, ("pooler",)))
+        else:
+            network = Classifier(self.spec, len(self.manifest.labels)).assign(self.weights)
         for name, linear in linears(network).items():
             linear.fake_quantizers = (self.config.rounding[name],) if name in self.config.rounding else ()
         return network
@@ -86,6 +99,8 @@ class Model:
         updated = replace(
             self, config=replace(self.config.with_shapes(network.spec), rounding=rounding), weights=weights
         )
+        if isinstance(network, Embedder):
+            updated = replace(updated, manifest=replace(self.manifest, embedding=network.settings))
         return updated if updated._packing_matches() else replace(updated, compact={})
 
     def with_layers(self, layers: Sequence[int]) -> "Model":
@@ -126,7 +141,7 @@ class Model:
             weights=_without(self.weights, dropped),
             compact=_without(self.compact, dropped),
             heads={},
-            manifest=replace(self.manifest, task=task, labels=labels, positive_label=positive_label),
+            manifest=replace(self.manifest, task=task, labels=labels, positive_label=positive_label, embedding=None),
         )
 
     def weights_bytes(self) -> int:
@@ -160,8 +175,12 @@ class Model:
             self.tokenizer, self.tokenizer_config, uses_token_types=self.config.spec.type_vocab_size > 1
         )
         write_json(folder / "tokenizer_config.json", settings | {"model_max_length": self.manifest.max_length})
-        write_json(folder / "config.json", self.config.to_json(packed=bool(self.compact)))
+        config = self.config.to_json(packed=bool(self.compact))
         version = PLAIN_VERSION if self.is_plain else PACKED_VERSION
+        if embedding := self.manifest.embedding:  # 0.1.0 has no such task
+            write_modules(folder, embedding, self.weights, self.config.spec.hidden_size, self.manifest.max_length)
+            config["architectures"], version = [f"{self.config.family.title}Model"], FORMAT_VERSION
+        write_json(folder / "config.json", config)
         if settings["truncation_side"] == "left" or self.manifest.windows:  # 0.1.0 would cut on the right
             version = FORMAT_VERSION
         if self.manifest.joins_fields:  # 0.1.0 would read only one of them
@@ -179,7 +198,8 @@ class Model:
     def _stored_tensors(self) -> dict[str, Tensor]:
         """Return the tensors of model.safetensors, under transformers' names."""
         stock_name = partial(self.config.family.stock_name, per_token=self.config.spec.per_token)
-        stored = {stock_name(name): w.contiguous() for name, w in self.weights.items() if name not in self.compact}
+        weights = _without(self.weights, ("head.",) if self.manifest.embedding else ())  # see `write_modules`
+        stored = {stock_name(name): w.contiguous() for name, w in weights.items() if name not in self.compact}
         for name, each in self.compact.items():
             # Copies, since safetensors refuses the tensors that a repeated layer shares.
             stored |= {f"{stock_name(name)}.{part}": tensor.clone() for part, tensor in each.parts.items()}
@@ -216,6 +236,8 @@ def open_model(location: Location, *, with_weights: bool = True) -> Model:
     if with_weights:
         fetch_weights(location, folder)
         weights, compact, heads, unused = read_weights(folder, config, name)
+        if manifest and manifest.embedding:
+            weights |= read_layer_weights(location, folder, manifest.embedding, config.spec.hidden_size)
         if unused:
             log.info(f"{name}: unused weights: {', '.join(sorted({key.rpartition('.')[0] for key in unused}))}")
     tokenizer, tokenizer_config = (
@@ -232,7 +254,10 @@ def open_model(location: Location, *, with_weights: bool = True) -> Model:
         limit = config.spec.max_length
         length = int(min(limit, tokenizer_config["model_max_length"]))
         manifest = Manifest(task=config.task, labels=config.labels, max_length=length, length_limit=limit)
-    manifest = manifest.of_encoder()
+        # In config.json it is handed on to every folder that is saved, and CrossEncoder looks there too.
+        if len(config.labels) == 1 and (activation := SentenceTransformerFolder(location, folder).rerank_activation):
+            config = replace(config, stock={**config.stock, "sentence_transformers": {"activation_fn": activation}})
+    manifest = replace(manifest.of_encoder(), rerank_activation=rerank_activation(config.stock))
     if "head.weight" not in weights or (config.spec.has_pooler and "pooler.weight" not in weights):
         manifest = replace(manifest, labels=[])
     limit_length(tokenizer, manifest.truncation, pair=False)

@@ -7,15 +7,17 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from bertsmith.choices import Location
+from bertsmith.choices import Location, Pooling
 from bertsmith.data.tokens import MAX_TOKENS
 from bertsmith.errors import InputError
 from bertsmith.inference.files import atomic
 from bertsmith.inference.hub import STUDENT_FILE, locate
 from bertsmith.inference.manifest import FORMAT_VERSION, Manifest, StoredStudent, read_manifest, write_manifest
-from bertsmith.model.io.folder import Model, open_model
+from bertsmith.model.io.embedder import open_for_task
+from bertsmith.model.io.folder import Model
 from bertsmith.model.network import Network
 from bertsmith.model.student import Cascade, Student
+from bertsmith.registry import TaskName
 
 TABLE, SCALES = "encoder.embeddings.words.weight", "encoder.scales"
 
@@ -32,11 +34,13 @@ def save_student(folder: Path, encoder: Manifest, student: Student, threshold: f
     write_manifest(folder, replace(encoder, format_version=FORMAT_VERSION, student=stored, length_limit=limit))
 
 
-def open_network(location: Location) -> tuple[Network, Model]:
+def open_network(
+    location: Location, task: TaskName | None = None, pooling: Pooling | None = None
+) -> tuple[Network, Model]:
     """Open the network that answers as the folder's model.onnx does, and the model with the folder's own manifest."""
-    model, folder = open_model(location), locate(location)
+    model, folder = open_for_task(location, task, pooling), locate(location)
     encoder, manifest = model.classifier(), read_manifest(folder)
-    if not (manifest and (stored := manifest.student)):
+    if pooling or not (manifest and manifest.task == encoder.task and (stored := manifest.student)):
         return encoder, model
     student = Student(stored.spec, encoder.task, encoder.outputs, takes_token_types=encoder.takes_token_types)
     try:

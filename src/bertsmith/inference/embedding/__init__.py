@@ -1,0 +1,1 @@
+"""Vectors from texts and from files."""

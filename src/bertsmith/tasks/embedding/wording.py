@@ -1,0 +1,11 @@
+"""What reports and cards say of an embedder."""
+
+from bertsmith.report.wording import Wording
+
+WORDING = Wording(
+    title="Text embedder",
+    purpose="It gives each {text} a vector.",
+    pipeline="sentence-similarity",
+    examples="pairs",
+    worst="The pairs whose cosine fits their score least.",
+)
