@@ -84,7 +84,7 @@ def test_a_tagger_embeds_lists_of_words(tmp_path):
 
 def test_standard_input_with_progress_and_one_warning_of_cuts(encoder, tmp_path, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "bertsmith")
-    monkeypatch.setattr("bertsmith.pretraining.embedding.SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr("bertsmith.inference.embedding.rows.SECONDS_BETWEEN_LINES", 0)
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"cat dog fox\ncat dog\n" * 20)))
     embed(encoder, "-", out=tmp_path / "a.npy", max_length=4)
     assert np.load(tmp_path / "a.npy") == expected(encoder, [("cat dog",)] * 40)

@@ -34,6 +34,15 @@ def expected(model, texts=TEXTS, **options):
     return pytest.approx(SentenceTransformer(str(model), device="cpu").encode(texts, **options), abs=1e-4)
 
 
+def check_export(model, out, embed):
+    """The graph, and sentence-transformers on the new folder, give the vectors of the old one."""
+    bertsmith.export(model, out=out)
+    wanted = expected(model)
+    assert SentenceTransformer(str(out), device="cpu").encode(TEXTS) == wanted
+    (out / "model.safetensors").unlink()
+    assert embed(out) == wanted
+
+
 @pytest.fixture
 def embed(tmp_path):
     data = tiny.write_table(tmp_path / "a.csv", [(n, text, "big dog") for n, text in enumerate(TEXTS)], ("n", "x", "y"))
@@ -65,11 +74,13 @@ def test_every_pooling_mode_with_a_default_prompt(encoder, embed, tmp_path, pool
     model = save(tmp_path / "model", encoder, pooling=pooling, include_prompt=include_prompt, **settings)
     assert embed(model) == expected(model)
     assert embed(model, prompt="") == expected(model, prompt="")
+    check_export(model, tmp_path / "out", embed)
 
 
 def test_every_family(family_folder, embed, tmp_path):
     model = save(tmp_path / "model", family_folder, modules.Normalize(), pooling="cls")
     assert embed(model) == expected(model)
+    check_export(model, tmp_path / "out", embed)
 
 
 def test_layers_after_pooling_and_a_shortened_vector(encoder, embed, tmp_path):
@@ -84,6 +95,7 @@ def test_layers_after_pooling_and_a_shortened_vector(encoder, embed, tmp_path):
     ]
     model = save(tmp_path / "model", encoder, *layers, truncate_dim=10)
     assert embed(model) == expected(model)
+    check_export(model, tmp_path / "out", embed)
 
 
 def test_the_files_of_early_releases(encoder, embed, tmp_path):
@@ -108,6 +120,7 @@ def test_the_files_of_early_releases(encoder, embed, tmp_path):
         (model / name).write_text(json.dumps(content))
     torch.save(modules.Dense(64, 8).state_dict(), model / "2_Dense/pytorch_model.bin")
     assert embed(model) == expected(model)
+    check_export(model, tmp_path / "out", embed)
     edit(model / "sentence_bert_config.json", max_seq_length=20)
     longer = expected(model)
     edit(model / "sentence_bert_config.json", max_seq_length=12)

@@ -117,6 +117,11 @@ def test_a_projection_that_was_trained_jointly_is_saved(notes, given, tmp_path):
     assert (words(tmp_path / "joint")[4:] == VECTORS).all()
     bertsmith.embed(tmp_path / "joint", given["corpus"], out=tmp_path / "found.npy", pooling="projection")
     np.testing.assert_allclose(np.load(tmp_path / "found.npy")[:8], encoder.embed(texts).detach(), atol=1e-5)
+    bertsmith.export(tmp_path / "joint", out=tmp_path / "graph", pooling="projection")
+    np.testing.assert_allclose(
+        bertsmith.load(tmp_path / "graph").embed(texts), encoder.embed(texts).detach(), atol=1e-5
+    )
+    assert bertsmith.load(notes).embed(texts).shape == (8, 10)
     with pytest.raises(bertsmith.InputError, match="no trained projection"):
         bertsmith.embed(notes, given["corpus"], out=tmp_path / "none.npy", pooling="projection")
     with pytest.raises(bertsmith.InputError, match="in use"):

@@ -13,6 +13,7 @@ HEADS = {
     "multilabel": {"problem_type": "multi_label_classification"},
     "regression": {"problem_type": "regression", "id2label": {0: "value"}},
     "tagging": {"kind": transformers.AutoModelForTokenClassification, "id2label": dict(enumerate(TAGS))},
+    "embedding": {"kind": transformers.AutoModel},
     "many labels": {"id2label": {n: f'<img src=x onerror="document.title={n}">%b 5%, \n\\' for n in range(12)}},
 }
 
@@ -29,7 +30,8 @@ def models(tmp_path_factory):
     @cache
     def model(name):
         folder = tmp_path_factory.mktemp("served")
-        bertsmith.export(tiny.save(folder / "stock", **HEADS[name]), out=folder / "model")
+        task = name if name == "embedding" else None
+        bertsmith.export(tiny.save(folder / "stock", **HEADS[name]), out=folder / "model", task=task)
         return folder / "model"
 
     return model

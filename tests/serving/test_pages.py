@@ -56,6 +56,16 @@ def test_scores_are_bars_and_labels_stay_text(visit, models):
         expect(page.locator("#answer")).to_be_empty()
 
 
+def test_an_embedder_compares_two_texts(visit, models):
+    first, second = bertsmith.load(models("embedding")).embed(["my old cat", "a red plum"])
+    with visit("embedding") as page:
+        page.fill("#first", "my old cat")
+        page.fill("#second", "a red plum")
+        expect(page.locator(".value")).to_have_text(
+            f"{first @ second / (first @ first * (second @ second)) ** 0.5:.3f}"
+        )
+
+
 def test_entities_are_marked_in_the_text_which_stays_text(visit, models):
     text = "😀😀 my cat <script>document.title = 1</script>\n<b>old</b> plum &amp; a fig"
     entities = bertsmith.load(models("tagging")).predict([text])[0].entities
