@@ -12,6 +12,7 @@ from importlib import metadata
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import numpy as np
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -139,6 +140,15 @@ def test_the_light_install_predicts_and_evaluates_every_task(light_packages, of_
         assert list(map(json.loads, answers.splitlines())) == close
         assert json.loads(scores)["metrics"] == pytest.approx(bertsmith.evaluate(model, data).metrics, abs=1e-4)
         assert "90 examples (onnx)" in summary
+
+
+def test_the_light_install_embeds(light_packages, encoder, table, tmp_path):
+    bertsmith.export(encoder, out=tmp_path / "model", task="embedding")
+    ((status, _, errors),) = in_light_install(
+        light_packages, [["embed", tmp_path / "model", table, "--out", tmp_path / "a.npy"]]
+    )
+    assert status == 0, errors
+    assert np.load(tmp_path / "a.npy") == pytest.approx(bertsmith.embed(encoder, table).vectors, abs=1e-4)
 
 
 def test_the_light_install_serves(light_packages, of_each_task):

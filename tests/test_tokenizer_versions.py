@@ -132,6 +132,21 @@ def test_evaluate_scores_alike_and_counts_only_rows_that_lose_tokens(exported, t
     assert "1 of 12 rows are longer than 12 tokens" in done.stderr
 
 
+def test_embed_gives_the_same_vectors_and_refuses_text_that_it_cannot_read(encoder, tmp_path):
+    bertsmith.export(encoder, out=(model := tmp_path / "model"), task="embedding")
+    code = f"""
+import bertsmith
+found = [bertsmith.embed(sys.argv[1], {TEXTS[1:]!a}, prompt="my ").vectors.tolist()]
+try:
+    bertsmith.embed(sys.argv[1], ["words unheard of"])
+except bertsmith.InputError as error:
+    print(json.dumps([*found, str(error)]))
+"""
+    vectors, refusal = last_line(run_with_version_1(code, model))
+    assert vectors == rounded(bertsmith.embed(model, TEXTS[1:], prompt="my ").vectors.tolist())
+    assert "cannot read 100%" in refusal
+
+
 def test_an_unknown_code_is_named(exported, tmp_path):
     folder = with_tokenizer(exported, tmp_path / "coded", code_tokenizer(30, 4))
     done = command_with_version_1("predict", folder, "-", input="5 6\n5,34,6\n")

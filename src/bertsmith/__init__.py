@@ -84,7 +84,7 @@ __all__ = [
     "serve",
 ]
 _CLASSES = {"GradientExchange": "distributed.hook", "TextEncoder": "pretraining.text_encoder"}
-_WORK_WITH_TOKENIZERS_1 = ("evaluate", "load", "predict", "serve", "GradientExchange")
+_WORK_WITH_TOKENIZERS_1 = ("embed", "evaluate", "load", "predict", "serve", "GradientExchange")
 
 
 def __getattr__(name: str) -> Any:

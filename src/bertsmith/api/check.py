@@ -10,14 +10,14 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
 from bertsmith.api.verb import verb
-from bertsmith.data.coverage import count_tokens, most_tokens, sample_words
+from bertsmith.data.coverage import check_readable, count_tokens, most_tokens, sample_words
 from bertsmith.data.cuts import check_single
 from bertsmith.data.examples import Examples
 from bertsmith.data.schema.labels import distinct
 from bertsmith.data.tokens import MAX_TOKENS, UNCUT, locate_rows, report_cut, with_word_cache
 from bertsmith.errors import InputError
 from bertsmith.finetuning.datasets import DataFiles, with_windows
-from bertsmith.finetuning.start_model import check_readable, choose_model
+from bertsmith.finetuning.start_model import choose_model
 from bertsmith.model.io.folder import open_model
 from bertsmith.options import CheckOptions
 from bertsmith.report.terminal import collect_warnings
@@ -87,7 +87,7 @@ def _measure_lengths(files: DataFiles, options: CheckOptions) -> dict[str, Any]:
         log.warning(f"Lengths in tokens were not measured. {error}")
         return {"tokens": None, "share_too_long": None, "too_long_are_cut": None}
     try:
-        check_readable(model, files.data.source, words)
+        check_readable(model.name, model.tokenizer, files.data.source, words)
     except InputError as error:
         log.warning(f"Training would stop here. {error}")
     manifest = replace(model.manifest, columns=files.data.columns, split_text=bool(options.split_text))

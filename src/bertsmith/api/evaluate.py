@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 @verb(EvaluateOptions)
 def evaluate(options: EvaluateOptions) -> EvaluateResult:
-    model = load_model(options.model, options.backend, options.device, options.max_length, bulk=True)
+    model = load_model(options.model, options.backend, options.device, options.max_length, bulk=True, task=options.task)
     task = model.manifest.make_task(options.layout)
     examples = read_examples(options.data, options, model.manifest.schema)
     data = task.encode(model.tokenizer, examples)

@@ -1,5 +1,6 @@
 """Measure how well a tokenizer covers a text: its share of unknown tokens, its fertility, and the rows' lengths."""
 
+import logging
 import random
 import re
 import string
@@ -11,14 +12,23 @@ from typing import cast
 import numpy as np
 from tokenizers import Tokenizer
 
+from bertsmith.choices import MULTILINGUAL_MODEL
+from bertsmith.data.tokenizer_versions import IS_VERSION_0, is_word_list
 from bertsmith.data.tokens import locate_unknown_words
 from bertsmith.data.word_cache import CachingTokenizer
+from bertsmith.errors import InputError
+
+log = logging.getLogger(__name__)
 
 SAMPLE_ROWS = 1000
 SAMPLE_CHARACTERS = 400  # of each text
 MAX_ADDED_TOKENS = 6  # four special ones in a pair, and a space before each text
 CHUNK_CHARACTERS = 100_000
 MAX_COUNTED_WORDS = 50_000  # the common words come early, and a larger dict is slower
+BYTE_LEVEL_MODEL = "answerdotai/ModernBERT-base"  # its tokenizer has no unknown text
+# Shares of unknown characters. English tweets have 0.1%, Japanese about 17% and Chinese 61%.
+NOTABLE_UNKNOWN, MAX_UNKNOWN = 0.1, 0.25
+MAX_UNKNOWN_IN_WORD_LIST = 0.9  # a list of whole words lacks many by design
 # Links, handles and codes fall into many pieces in any language.
 PLAIN_WORD = re.compile(rf"[^\d{re.escape(string.punctuation)}]+")
 
@@ -35,6 +45,13 @@ def unknown_share(tokenizer: Tokenizer, words: Sequence[str]) -> float:
     if unknown is None:
         return 0.0
     lost, total, counts = 0, 0, Counter(words)
+    if not IS_VERSION_0:  # which has no offsets, so a word's tokens share its characters evenly
+        rows = tokenizer.encode_batch_fast(list(counts), add_special_tokens=False)
+        sizes, shares = (
+            [len(word) * count for word, count in counts.items()],
+            [row.ids.count(unknown) / max(len(row), 1) for row in rows],
+        )
+        return float(np.dot(sizes, shares)) / max(sum(sizes), 1)
     for encoding, count in zip(
         tokenizer.encode_batch(list(counts), add_special_tokens=False), counts.values(), strict=True
     ):
@@ -42,6 +59,20 @@ def unknown_share(tokenizer: Tokenizer, words: Sequence[str]) -> float:
             total += count * (end - start)
             lost += count * (end - start) * (token == unknown)
     return lost / max(total, 1)
+
+
+def check_readable(name: str, tokenizer: Tokenizer, source: str, words: Sequence[str], flag: str = "--model ") -> None:
+    """Refuse a model that would see unknown tokens in place of the text."""
+    unknown, word_list = unknown_share(tokenizer, words), is_word_list(tokenizer)
+    better = BYTE_LEVEL_MODEL if name == MULTILINGUAL_MODEL else MULTILINGUAL_MODEL
+    message = (
+        f"{name} cannot read {unknown:.0%} of the characters in {source}: they become its unknown token. "
+        f"Give a model that can, such as {flag}{better}."
+    )
+    if unknown >= (MAX_UNKNOWN_IN_WORD_LIST if word_list else MAX_UNKNOWN):
+        raise InputError(message)
+    if unknown >= NOTABLE_UNKNOWN and not word_list:
+        log.warning(message)
 
 
 def fertility(tokenizer: Tokenizer, words: Sequence[str]) -> float:

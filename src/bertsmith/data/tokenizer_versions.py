@@ -54,7 +54,8 @@ class TokenizerAdapter:
 
     @cached_property
     def model(self) -> SimpleNamespace:
-        return SimpleNamespace(unk_token=component_settings(self._editable.model).get("unk_token"))
+        settings = component_settings(self._editable.model)
+        return SimpleNamespace(unk_token=settings.get("unk_token"), type=settings.get("type"))
 
     @property
     def truncation(self) -> dict[str, Any] | None:
@@ -87,6 +88,12 @@ class TokenizerAdapter:
         for part in component_settings(processor)["single"] if processor else [{}]:
             mask += [1] * len(part["ids"]) if "ids" in part else [0] * (len(row) - self.full_length(""))
         return MaskedEncoding(row.ids, mask)
+
+
+def is_word_list(tokenizer: Tokenizer) -> bool:
+    """Tell whether the tokenizer knows only whole words."""
+    model = tokenizer.model
+    return isinstance(model, tokenizers.models.WordLevel) if IS_VERSION_0 else bool(model.type == "WordLevel")
 
 
 def component_settings(component: Any) -> dict[str, Any]:

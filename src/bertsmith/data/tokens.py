@@ -26,6 +26,7 @@ CHUNK_ROWS = 2048
 CHUNK_CHARACTERS = 500_000
 MAX_TOKENS = 100_000  # of a document; it bounds the memory that one row can take
 UNCUT = 2**31 - 1  # a tokenizer keeps the side on which it truncates only together with a length
+PROMPT_LENGTHS = "prompt_lengths"  # an optional input of some embedders' graphs
 CODE = r"[^\s,(){}\[\]]+|\[[A-Z]+\]"  # a note may be written as a list; the brackets of [MASK] are not a list's
 
 
@@ -37,6 +38,7 @@ class Tokens:
     token_type_ids: np.ndarray  # [tokens]; 1 in the second text of a pair
     lengths: np.ndarray  # [rows]
     word_starts: np.ndarray | None = None  # [tokens]; in tagging, True at each token that answers for a word
+    prompt_lengths: np.ndarray | None = None  # [rows]: the first tokens, which an embedder does not pool
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -71,11 +73,12 @@ class Tokens:
     def take(self, rows: np.ndarray) -> "Tokens":
         chosen = self.token_indices(rows)
         word_starts = None if self.word_starts is None else self.word_starts[chosen]
-        return Tokens(self.ids[chosen], self.token_type_ids[chosen], self.lengths[rows], word_starts)
+        prompt_lengths = None if self.prompt_lengths is None else self.prompt_lengths[rows]
+        return Tokens(self.ids[chosen], self.token_type_ids[chosen], self.lengths[rows], word_starts, prompt_lengths)
 
     def followed_by(self, more: "Tokens") -> "Tokens":
-        arrays = ((getattr(self, each.name), getattr(more, each.name)) for each in fields(self))
-        return Tokens(*(np.concatenate(pair) for pair in arrays if pair[0] is not None))
+        arrays = {each.name: (getattr(self, each.name), getattr(more, each.name)) for each in fields(self)}
+        return Tokens(**{name: np.concatenate(pair) for name, pair in arrays.items() if pair[0] is not None})
 
     def padded(self) -> dict[str, np.ndarray]:
         """Return the [rows, longest] inputs that transformers and model.onnx take."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from bertsmith import __version__
 from bertsmith.choices import Location
-from bertsmith.data.coverage import sample_words
+from bertsmith.data.coverage import check_readable, sample_words
 from bertsmith.data.cuts import check_single
 from bertsmith.data.examples import Examples
 from bertsmith.data.formats.header import quote_names
@@ -21,7 +21,7 @@ from bertsmith.finetuning.datasets import DataFiles, Datasets, fit_windows, with
 from bertsmith.finetuning.job import Baseline, Evaluator, supervised_job
 from bertsmith.finetuning.probe import MAX_PROBE_CLASSES, rescale_if_far_off, start_from_probe
 from bertsmith.finetuning.start import default_epochs, default_lr, scale_head, starting_network
-from bertsmith.finetuning.start_model import check_ids_are_named, check_readable
+from bertsmith.finetuning.start_model import check_ids_are_named
 from bertsmith.inference.manifest import read_manifest
 from bertsmith.kernels.attention import send
 from bertsmith.model.classifier import Classifier
@@ -101,7 +101,7 @@ def prepare(files: DataFiles, options: FinetuneOptions, started_by: str = __vers
     start = open_model(options.model, with_weights=not options.from_scratch)
     if options.freeze > (layers := len(start.config.spec.heads)):
         raise InputError(f"--freeze {options.freeze}: {start.name} has only {layers} layers.")
-    check_readable(start, data.source, sample_words(data.texts))
+    check_readable(start.name, start.tokenizer, data.source, sample_words(data.texts))
     if not start.is_plain:
         log.info(f"{start.name} is stored packed. It trains, and is saved, as plain floats.")
     model = _with_head(start.plain(), data, labels, options)

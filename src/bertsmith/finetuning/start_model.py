@@ -6,10 +6,9 @@ from dataclasses import replace
 from typing import TypeVar
 
 from tokenizers import Tokenizer
-from tokenizers.models import WordLevel
 
 from bertsmith.choices import DEFAULT_MODEL, MULTILINGUAL_MODEL
-from bertsmith.data.coverage import fertility, sample_words, unknown_share
+from bertsmith.data.coverage import NOTABLE_UNKNOWN, fertility, sample_words, unknown_share
 from bertsmith.data.examples import Examples
 from bertsmith.data.formats.header import quote_names
 from bertsmith.data.schema.labels import are_unnamed
@@ -24,10 +23,6 @@ log = logging.getLogger(__name__)
 
 OptionsT = TypeVar("OptionsT", bound=FinetuneOptions | ProfileOptions)
 
-BYTE_LEVEL_MODEL = "answerdotai/ModernBERT-base"  # its tokenizer has no unknown text
-# Shares of unknown characters. English tweets have 0.1%, Japanese about 17% and Chinese 61%.
-NOTABLE_UNKNOWN, MAX_UNKNOWN = 0.1, 0.25
-MAX_UNKNOWN_IN_WORD_LIST = 0.9  # a list of whole words lacks many by design
 # English has 1.0 to 1.2 tokens a word, and up to this the other tokenizer need not be downloaded.
 ENGLISH_FERTILITY = 1.25
 # The English tokenizer's tokens for each of the multilingual one's: under 1 in English, jargon too; 1.8 in Indonesian.
@@ -55,20 +50,6 @@ def choose_model(source: str, words: Sequence[str]) -> str:
         return DEFAULT_MODEL
     log.info(f"{source}: the default model is {MULTILINGUAL_MODEL}, since the English one {reason}.")
     return MULTILINGUAL_MODEL
-
-
-def check_readable(model: Model, source: str, words: Sequence[str], flag: str = "--model ") -> None:
-    """Refuse a model that would see unknown tokens in place of the text."""
-    unknown, word_list = unknown_share(model.tokenizer, words), isinstance(model.tokenizer.model, WordLevel)
-    better = BYTE_LEVEL_MODEL if model.name == MULTILINGUAL_MODEL else MULTILINGUAL_MODEL
-    message = (
-        f"{model.name} cannot read {unknown:.0%} of the characters in {source}: they become its unknown token. "
-        f"Give a model that can, such as {flag}{better}."
-    )
-    if unknown >= (MAX_UNKNOWN_IN_WORD_LIST if word_list else MAX_UNKNOWN):
-        raise InputError(message)
-    if unknown >= NOTABLE_UNKNOWN and not word_list:
-        log.warning(message)
 
 
 def check_ids_are_named(model: Model, data: Examples, labels: Sequence[str]) -> None:

@@ -24,6 +24,8 @@ from bertsmith.errors import InputError
 from bertsmith.inference.files import read_json, refuse_newer, write_json
 from bertsmith.registry import DEFAULT_TASK, TaskName
 from bertsmith.tasks.base import Task, task_class
+from bertsmith.tasks.embedding.settings import EmbeddingSettings
+from bertsmith.tasks.embedding.task import Embedding
 
 MANIFEST = "bertsmith.json"
 GRAPH_CHECKSUM = "onnx_crc32"  # not a field of `Manifest`, since models that start from this one inherit those
@@ -63,6 +65,8 @@ class Manifest:
     length_limit: int  # the most tokens that the model has positions for
     windows: Windows | None = None  # in which a document is read to its end
     cut_length: int | None = None  # with `windows`: a --max-length at which rows are truncated all the same
+    embedding: EmbeddingSettings | None = None  # an embedder's, which has no `labels`
+    rerank_activation: str | None = None  # a cross-encoder's class of torch.nn; stored only in config.json
     columns: Columns | None = None  # this and the next two are None for a model that was trained elsewhere
     held_out: HeldOut | None = None
     trained_texts: TrainedTexts | None = None
@@ -97,6 +101,8 @@ class Manifest:
 
     def make_task(self, layout: LayoutName | None = None) -> Task:
         """Build the model's task. A `layout` replaces the stored one in the choice of metrics."""
+        if self.embedding:
+            return Embedding.of(self.embedding)
         layout = layout or self.layout
         first_metrics = LAYOUTS[layout].metrics if layout else ()
         segmentation = self.segmentation or Segmentation.assumed(by_character=self.by_character)
@@ -136,9 +142,10 @@ def read_manifest(folder: Path) -> Manifest | None:
         return None
     stored = read_json(path)
     refuse_newer(path, stored.get("format_version"), FORMAT_VERSION)
-    labels = class_labels(read_json(folder / "config.json"))
+    config = read_json(folder / "config.json")
+    stored |= {"labels": class_labels(config), "rerank_activation": rerank_activation(config)}
     try:
-        return TypeAdapter(Manifest).validate_python(stored | {"labels": labels})
+        return TypeAdapter(Manifest).validate_python(stored)
     except ValidationError as error:
         first_error = error.errors()[0]
         raise InputError(
@@ -147,7 +154,8 @@ def read_manifest(folder: Path) -> Manifest | None:
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    write_json(folder / MANIFEST, {name: value for name, value in asdict(manifest).items() if name != "labels"})
+    in_config = ("labels", "rerank_activation")
+    write_json(folder / MANIFEST, {name: value for name, value in asdict(manifest).items() if name not in in_config})
 
 
 def record_graph(folder: Path, graph: Path) -> None:
@@ -177,6 +185,13 @@ def _checksum(path: Path) -> str:
         while block := file.read(1 << 20):
             checksum = zlib.crc32(block, checksum)
     return f"{checksum:08x}"
+
+
+def rerank_activation(config: Mapping[str, Any]) -> str | None:
+    """Return the function that config.json names for a cross-encoder's scores, by today's key or the earlier one."""
+    own = config.get("sentence_transformers")
+    named = (isinstance(own, dict) and own.get("activation_fn")) or config.get("sbert_ce_default_activation_function")
+    return str(named) if named else None
 
 
 def class_labels(config: Mapping[str, Any]) -> list[str]:

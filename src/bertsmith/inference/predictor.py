@@ -158,7 +158,7 @@ def predict_chunks(
         return lambda: list((decode or task.decode)(check_classes(logits()), data, rows))
 
     def check_classes(logits: np.ndarray) -> np.ndarray:
-        if logits.shape[1] != len(manifest.labels):
+        if not manifest.embedding and logits.shape[1] != len(manifest.labels):
             raise InputError(
                 f"The model has {logits.shape[1]} classes. Name each of them in its config.json's id2label."
             )

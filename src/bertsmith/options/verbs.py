@@ -31,10 +31,15 @@ from bertsmith.options.groups import (
     TrainingOptions,
     TuningOptions,
 )
+from bertsmith.registry import VectorTask
 
 Model = Annotated[Location, flag("MODEL", "A bertsmith folder, a transformers folder or a Hugging Face Hub name.")]
 Data = Annotated[Source, flag("DATA", "A table (CSV, TSV, JSON, Parquet, xlsx) or a CoNLL file.")]
 Texts = Annotated[Source, flag("DATA", "A table, a .txt file with one text a line, or - for standard input.")]
+AsEmbedder = Annotated[VectorTask | None, flag("NAME", "Give any encoder's vectors. Default: the model's own task.")]
+PoolingOption = Annotated[
+    Pooling | None, flag("NAME", "How token states are pooled. Default: the model's own modules, or else mean.")
+]
 
 
 @dataclass(frozen=True)
@@ -100,6 +105,8 @@ class ExportOptions(ProcessorOptions, OutOptions):
     _: KW_ONLY
     format: Annotated[Literal["onnx", "transformers"], flag("NAME", "What to write.")] = "onnx"
     int8: Annotated[bool, flag("", "Quantize the ONNX graph to 8-bit integers.")] = False
+    task: AsEmbedder = None
+    pooling: PoolingOption = None
 
 
 @dataclass(frozen=True)
@@ -145,9 +152,7 @@ class EmbedOptions(DeviceOptions, TextOptions):
         None
     )
     overwrite: Annotated[bool, flag("", "Replace the file at --out.")] = False
-    pooling: Annotated[
-        Pooling | None, flag("NAME", "How token states are pooled. Default: the model's own modules, or else mean.")
-    ] = None
+    pooling: PoolingOption = None
     prompt: Annotated[str | None, flag("TEXT", "Goes before each text. Default: the model's default prompt.")] = None
     prompt_name: Annotated[str | None, flag("NAME", "One of the model's own prompts, such as query.")] = None
 
@@ -197,6 +202,7 @@ class ServeOptions(DeviceOptions):
     port: Annotated[int, flag("N", "The port; 0 takes a free one.", ge=0, le=65535)] = 8080
     backend: Annotated[Backend | None, flag("NAME", "The runtime. Default: onnx if the folder has model.onnx.")] = None
     max_length: Annotated[int | None, flag("N", "Tokens in a row. Default: the model's own.", ge=1)] = None
+    task: AsEmbedder = None
     max_client_batch_size: Annotated[int, flag("N", "Inputs in a request.", ge=1)] = 32
     max_concurrent_requests: Annotated[int, flag("N", "Requests in progress; more get a 429.", ge=1)] = 512
     payload_limit: Annotated[int, flag("BYTES", "The size of a request's body.", ge=1)] = 2_000_000

@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 
 from bertsmith.choices import Location
-from bertsmith.data.coverage import sample_words
+from bertsmith.data.coverage import check_readable, sample_words
 from bertsmith.data.formats.table import format_count
 from bertsmith.data.tokens import limit_length
 from bertsmith.errors import InputError
-from bertsmith.finetuning.start_model import check_readable
 from bertsmith.flags import as_list, flag_name
 from bertsmith.inference.files import lies_in
 from bertsmith.model.io.folder import Model, open_model
@@ -185,7 +184,7 @@ def _start_model(corpus: Corpus, options: PretrainOptions) -> tuple[Model, int]:
     if not options.size:
         assert options.model
         model = start.strip_head(open_model(options.model))
-        check_readable(model, corpus.name, sample_corpus(corpus))
+        check_readable(model.name, model.tokenizer, corpus.name, sample_corpus(corpus))
         manifest = model.manifest
         # A model of coded notes or other fixed vectors goes on at the length that it had.
         usual = (

@@ -35,6 +35,7 @@ class Card:
 
     wording: Wording
     has_head: bool  # False for an encoder that was only pretrained
+    gives_vectors: bool = False
     classes: Sequence[str]
     family: str
     layers: int
@@ -78,7 +79,7 @@ def _seal(text: str) -> str:
 
 def _front_matter(card: Card, scores: dict[str, Metrics]) -> dict[str, Any]:
     front: dict[str, Any] = {
-        "library_name": "transformers" if card.stock else "bertsmith",
+        "library_name": "sentence-" * card.gives_vectors + "transformers" if card.stock else "bertsmith",
         "pipeline_tag": card.wording.pipeline,
         "tags": ["bertsmith", *["onnx"] * card.onnx],
     }

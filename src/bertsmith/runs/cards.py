@@ -25,7 +25,12 @@ T = TypeVar("T")
 
 
 def write_card(
-    run: RunFolder[Any], model: Model, result: Scores | CompressResult | None, start: Location | None
+    run: RunFolder[Any],
+    model: Model,
+    result: Scores | CompressResult | None,
+    start: Location | None,
+    *,
+    inherits_scores: bool = True,
 ) -> None:
     """Write README.md. `result` is None for an export, and `start` is None for weights that began at random."""
     base, manifest = _base_model(start), model.manifest
@@ -34,11 +39,12 @@ def write_card(
     def compose() -> str:
         compression = result if isinstance(result, CompressResult) else None
         scores = result.after if isinstance(result, CompressResult) else result
-        if result is None and start:
+        if result is None and start and inherits_scores:
             scores = _read_record(start, Scores, "result", "after") or _read_record(start, Scores, "result")
         card = Card(
-            wording=task_wording(manifest.task) if manifest.labels else ENCODER,
-            has_head=bool(manifest.labels),
+            wording=task_wording(manifest.task) if model.has_head else ENCODER,
+            has_head=model.has_head,
+            gives_vectors=bool(manifest.embedding),
             classes=manifest.labels if task_class(manifest.task).has_classes else (),
             family=model.config.family.title,
             layers=len(model.config.spec.heads),

@@ -29,7 +29,15 @@ from bertsmith.inference.files import (
     scratch_for,
     write_json,
 )
-from bertsmith.inference.hub import HEADS_FILE, ONNX_FILE, RECIPE_FILE, STUDENT_FILE
+from bertsmith.inference.hub import (
+    EMBEDDER_FILES,
+    HEADS_FILE,
+    ONNX_FILE,
+    RECIPE_FILE,
+    STUDENT_FILE,
+    embedder_files,
+    is_embedder_file,
+)
 from bertsmith.inference.manifest import record_graph
 from bertsmith.model.io.folder import MODEL_FILES
 from bertsmith.options import INPUT_OPTIONS, OutOptions
@@ -184,6 +192,9 @@ class RunFolder(Generic[Result]):
                 folder.mkdir()
             yield folder
             record_graph(folder, folder / ONNX_FILE)
+            if unlisted := [name for name in embedder_files(folder) if name not in self._record["files"]]:
+                self._record["files"] += unlisted  # an embedder's files depend on its modules
+                write_json(self.path / RUN_FILE, without_paths(self._record))
             documents = set(DOCUMENTS).intersection(self._record["files"])
             swap_in(folder, self.path, _removable_files(self.path, [ONNX_FILE, STUDENT_FILE, *documents]))
 
@@ -237,7 +248,7 @@ class RunFolder(Generic[Result]):
     def _upload(self, files: Sequence[str]) -> None:
         if self._options.upload:  # run.json last: where it is, the rest is too
             try:
-                upload(self._out, [*files, RUN_FILE], self._options.upload, OUR_FILES)
+                upload(self._out, [*files, RUN_FILE], self._options.upload, {*OUR_FILES, *EMBEDDER_FILES})
             except OSError as error:
                 if self._options.overwrite:
                     error.add_note("Leave out --overwrite then.")
@@ -287,9 +298,8 @@ class RunFolder(Generic[Result]):
     @property
     def _earlier_files(self) -> list[str]:
         """This run's files that the earlier record lists too. An earlier release may have written fewer."""
-        return self._without_absent_documents(
-            [name for name in self._record["files"] if name in self._earlier["files"]]
-        )
+        names = [*self._record["files"], *filter(is_embedder_file, self._earlier["files"])]
+        return self._without_absent_documents([name for name in names if name in self._earlier["files"]])
 
     def _without_absent_documents(self, names: Sequence[str]) -> list[str]:
         return [name for name in names if name not in self._documents or (self.path / name).exists()]
@@ -331,7 +341,8 @@ def _holds_model(folder: Path) -> bool:
 
 def _removable_files(folder: Path, names: Iterable[str]) -> list[str]:
     """Return those of `names` that a run may remove, so that an edited run.json cannot delete any other file."""
-    return [name for name in OUR_FILES.intersection(names) if name != CARD_FILE or is_untouched(folder / name)]
+    ours = {name for name in names if name in OUR_FILES or is_embedder_file(name)}
+    return [name for name in ours if name != CARD_FILE or is_untouched(folder / name)]
 
 
 def _remove_partials(folder: Path) -> None:

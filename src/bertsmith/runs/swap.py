@@ -8,9 +8,11 @@ import logging
 import os
 import shutil
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from bertsmith.inference.files import explain_full_disk, sync
+from bertsmith.inference.hub import embedder_files
 from bertsmith.runs.record import RUN_FILE
 
 log = logging.getLogger(__name__)
@@ -31,7 +33,7 @@ def swap_in(source: Path, folder: Path, obsolete: Iterable[str]) -> None:
         (swap / "obsolete").mkdir(parents=True)
         for name in obsolete:
             if not (source / name).exists():
-                (swap / "obsolete" / name).touch()
+                with_parent(swap / "obsolete" / name).touch()
     for path in (swap / "obsolete", swap, folder):
         sync(path)
     source.replace(swap / "new")  # from here on, the swap is only ever completed
@@ -43,8 +45,7 @@ def complete_swap(folder: Path) -> None:
     """Finish a swap that has begun. Do nothing if there is none."""
     swap = folder / SWAP
     if (swap / "new").is_dir():
-        obsolete = [file.name for file in (swap / "obsolete").iterdir()]
-        new = sort_files(file.name for file in (swap / "new").iterdir() if file.is_file())
+        obsolete, new = _files(swap / "obsolete"), _files(swap / "new")
         try:
             _switch_links(folder, [*obsolete, *new])
         except OSError as error:  # FAT, mounted buckets, and Windows for most users
@@ -55,11 +56,26 @@ def complete_swap(folder: Path) -> None:
             (folder / name).unlink(missing_ok=True)
         for name in new:
             sync(folder)  # a power cut must not undo the order
-            (swap / "new" / name).replace(folder / name)
+            (swap / "new" / name).replace(with_parent(folder / name))
+        for subfolder in {(folder / name).parent for name in (*obsolete, *new)} - {folder}:
+            with suppress(OSError):  # it stays unless it is empty
+                sync(subfolder)
+                subfolder.rmdir()
         sync(folder)
         (swap / "new").replace(swap / "done")
     if swap.exists():
         shutil.rmtree(swap)
+
+
+def with_parent(path: Path) -> Path:
+    """Make the subfolder that an embedder's file lies in."""
+    path.parent.mkdir(exist_ok=True)
+    return path
+
+
+def _files(folder: Path) -> list[str]:
+    """List a folder's files. Of its subfolders only an embedder's count, and so not the checkpoints."""
+    return sort_files({*(file.name for file in folder.iterdir() if file.is_file()), *embedder_files(folder)})
 
 
 def _switch_links(folder: Path, names: Sequence[str]) -> None:
@@ -78,11 +94,11 @@ def _switch_links(folder: Path, names: Sequence[str]) -> None:
     point(current, Path("old"))
     for name in names:
         if (folder / name).exists() and not (swap / "old" / name).exists():
-            os.link((folder / name).resolve(), swap / "old" / name)
+            os.link((folder / name).resolve(), with_parent(swap / "old" / name))
     sync(swap / "old")
     sync(swap)
     for name in names:
-        point(folder / name, Path(SWAP, "current", name))
+        point(with_parent(folder / name), Path(*[".."] * name.count("/"), SWAP, "current", name))
     sync(folder)
     point(current, Path("new"))
     sync(swap)

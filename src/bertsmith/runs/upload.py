@@ -24,7 +24,7 @@ from bertsmith.redaction import LOGIN, cause_without_secrets, without_secrets
 from bertsmith.report.card import CARD_FILE, is_sealed
 from bertsmith.runs.lock import locked
 from bertsmith.runs.record import RUN_FILE, validate_record
-from bertsmith.runs.swap import CONFIG_FILE, complete_swap, sort_files, swap_in
+from bertsmith.runs.swap import CONFIG_FILE, complete_swap, sort_files, swap_in, with_parent
 
 log = logging.getLogger(__name__)
 
@@ -113,7 +113,7 @@ class _Destination:
     def put(self, file: Path, name: str) -> None:
         # Object stores, the asynchronous ones, have no folders: there makedirs would create a mistyped bucket.
         if not self.remote.async_impl:
-            self.remote.makedirs(self.root or "/", exist_ok=True)
+            self.remote.makedirs(self.path(name).rpartition("/")[0] or "/", exist_ok=True)
         self.remote.put_file(str(file), self.path(name))  # put would expand glob characters
 
     def move(self, old: str, new: str) -> None:
@@ -137,7 +137,7 @@ def _send(folder: Path, names: Sequence[str], destination: _Destination, run_fil
         with scratch_for(local / "upload") as scratch:
             (copy := scratch / f"files{PARTIAL}").mkdir()
             for name in names:
-                sync(shutil.copyfile(folder / name, copy / name))
+                sync(shutil.copyfile(folder / name, with_parent(copy / name)))
             swap_in(copy, local, existing)
     return len(names)
 
@@ -185,7 +185,8 @@ def _send_remotely(folder: Path, names: Sequence[str], destination: _Destination
 
 
 def _partial(name: str) -> str:
-    return f".{name}{PARTIAL}"
+    subfolder, slash, file = name.rpartition("/")
+    return f"{subfolder}{slash}.{file}{PARTIAL}"
 
 
 def _s3_settings() -> dict[str, Any]:

@@ -113,7 +113,7 @@ class DistillationTrainer:
         data, steps = self.distill_data, round.steps or 0
         # A teacher's states have no dropout, and the few passes of a recovery do not overfit.
         dropout = 0.0 if self.options.dropout is None and data.settings.mode != "none" else self.options.dropout
-        network = Classifier(with_dropout(pruned.spec, dropout), pruned.head.out_features).assign(pruned.state_dict())
+        network = pruned.with_spec(with_dropout(pruned.spec, dropout)).assign(pruned.state_dict())
         scale_head(network, 1 / data.task_head.unit)
         unfreeze(network)
         if data.settings.mode == "layerwise":

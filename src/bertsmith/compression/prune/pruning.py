@@ -35,9 +35,7 @@ def slice_units(network: Classifier, kept: Kept) -> Classifier:
                     weights[name] = weight[:, columns] if weight.ndim == 2 else weight + 0
                 elif isinstance(linear, nn.Linear):
                     weights[name] = weight[columns]
-    return Classifier(replace(network.spec, heads=heads, intermediate_sizes=widths), network.head.out_features).assign(
-        weights
-    )
+    return network.with_spec(replace(network.spec, heads=heads, intermediate_sizes=widths)).assign(weights)
 
 
 def _unit_columns(units: Tensor, unit_size: int) -> Tensor:
@@ -49,7 +47,7 @@ def _add_biases(network: Classifier) -> Classifier:
     """Add zero biases where there are none, since a bias stands in for the mean of the pruned units."""
     if network.spec.attention_bias and network.spec.mlp_bias:
         return network
-    biased = Classifier(replace(network.spec, attention_bias=True, mlp_bias=True), network.head.out_features)
+    biased = network.with_spec(replace(network.spec, attention_bias=True, mlp_bias=True))
     weights = network.state_dict()
     missing = {name: empty.shape for name, empty in biased.state_dict().items() if name not in weights}
     return biased.assign(weights | {name: torch.zeros(shape, device=network.device) for name, shape in missing.items()})
@@ -57,7 +55,7 @@ def _add_biases(network: Classifier) -> Classifier:
 
 def pad_units(network: Classifier, spec: Spec) -> Classifier:
     """Pad a network with all-zero units to the shapes of `spec`. It computes the same function."""
-    wide = Classifier(spec, network.head.out_features)
+    wide = network.with_spec(spec)
     weights = {name: torch.zeros(weight.shape) for name, weight in wide.state_dict().items()}
     for name, weight in (_heads_at_their_bias(network, spec) if spec.bias_columns else network.state_dict()).items():
         weights[name][tuple(map(slice, weight.shape))] = weight

@@ -16,14 +16,17 @@ async function connect() {
   info = await read(response);
   document.title = byId("model").textContent = info.model_id;
   const count = labels().length;
-  byId("about").textContent = [info.task, count > 1 && `${count} labels`].filter(Boolean).join(" · ");
-  byId("pair").hidden = !info.texts_per_input.includes(2);
+  const embedding = info.model_type.embedding;
+  const size = embedding && `${embedding.dimensions} dimensions`;
+  byId("about").textContent = [info.task, count > 1 && `${count} labels`, size].filter(Boolean).join(" · ");
+  byId("pair").hidden = !embedding && !info.texts_per_input.includes(2);
   byId("second").placeholder = info.texts_per_input.includes(1) ? "Only for a pair" : "";
+  if (embedding) byId("second").placeholder = "A text to compare it with";
   byId("texts").hidden = false;
   byId("first").focus();
 }
 
-const labels = () => Object.values(info.model_type.classifier.id2label);
+const labels = () => Object.values(info.model_type.classifier?.id2label ?? {});
 
 async function read(response) {
   const body = await response.json();
@@ -45,7 +48,8 @@ async function ask() {
   try {
     byId("error").textContent = "";
     const isComplete = texts.every((text) => text.trim());
-    const answer = isComplete && (await read(await send("predict", JSON.stringify({ inputs: texts }))));
+    const route = info.model_type.embedding ? "embed" : "predict";
+    const answer = isComplete && (await read(await send(route, JSON.stringify({ inputs: texts }))));
     byId("answer").replaceChildren(...(answer ? view(answer, texts[0]) : []));
   } catch (error) {
     fail(error);
@@ -60,9 +64,17 @@ function fail(error) {
 }
 
 function view(answer, text) {
+  if (info.model_type.embedding) return vectors(...answer);
   if (answer.entities) return entities(answer.entities, text);
   if (info.scores === "none") return [element("p", { className: "value" }, String(+answer[0].score.toPrecision(6)))];
   return bars(answer);
+}
+
+function vectors(first, second) {
+  const note = (text) => element("p", { className: "note" }, text);
+  if (!second) return [note(`[${first.slice(0, FIRST_BARS).map((x) => x.toFixed(3)).join(", ")}${first.length > FIRST_BARS ? ", …" : ""}]`)];
+  const cosine = first.reduce((sum, x, index) => sum + x * second[index], 0); // the server normalizes them
+  return [element("p", { className: "value" }, cosine.toFixed(3)), note("Cosine similarity")];
 }
 
 const percent = (score) => `${(100 * score).toFixed(1)}%`;
