@@ -14,6 +14,7 @@ from bertsmith.data.formats.files import extension
 from bertsmith.data.formats.header import NoHeaderError, quote_names
 from bertsmith.data.formats.readers import open_table
 from bertsmith.data.formats.table import Request, Table, format_count
+from bertsmith.data.schema.columns import Columns
 from bertsmith.data.schema.spellings import is_blank, without_zeros
 from bertsmith.data.schema.text_cells import pick_cell
 from bertsmith.errors import InputError
@@ -34,6 +35,12 @@ POSITIONS = {3: (0, 1, 2), 4: (0, 2, 3)}  # of the two ids and the grade, by the
 def is_beir(path: Path) -> bool:
     """Tell whether a path is meant as a BEIR folder, or as the judgments of one of its splits."""
     return path.is_dir() or path.absolute().parent.name.lower() == QRELS
+
+
+def has_beir_layout(path: Path) -> bool:
+    """Tell whether a path can be nothing else: judgments lie in qrels, beside a corpus."""
+    root = path if path.is_dir() else path.absolute().parent.parent
+    return is_beir(path) and (root / QRELS).is_dir() and any(root.glob("[Cc]orpus.*"))
 
 
 def read_beir(path: Path, encoding: str, *, training: bool) -> Collection:
@@ -67,7 +74,8 @@ def read_beir(path: Path, encoding: str, *, training: bool) -> Collection:
     faults.warn()
     log.info(f"{qrels}: {len(grades):,} judged queries, and {format_count(size, 'document')}")
     texts = {query: queries[query] for query in grades}
-    return Collection(str(qrels), texts, grades, Corpus(size, corpus.documents), faults.left_out)
+    reading = faults.reading(Columns((queries_file.name, corpus_file.name), qrels.name))
+    return Collection(str(qrels), texts, grades, Corpus(size, corpus.documents), faults.left_out, reading=reading)
 
 
 def _spellings(ids: Iterable[str]) -> set[str]:

@@ -3,12 +3,13 @@
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from bertsmith.data.formats.table import SourceLines, format_count
+from bertsmith.data.schema.columns import Columns
 from bertsmith.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,15 @@ class Corpus:
 
 
 @dataclass(frozen=True)
+class Reading:
+    """What `check` tells of how a file was read."""
+
+    columns: Columns
+    duplicates: int = 0  # of an earlier pair of texts
+    conflicts: int = 0  # those of them that have another grade or score
+
+
+@dataclass(frozen=True)
 class Collection:
     """Queries, each with at least one positive, and the corpus in which to search for them."""
 
@@ -44,6 +54,13 @@ class Collection:
     judgments: Mapping[str, Grades]  # by query id, in the order of `queries`
     corpus: Corpus
     left_out: int  # rows, of which the reader has warned
+    reading: Reading | None = field(default=None, kw_only=True, compare=False)
+
+    def positives(self, query: str) -> list[str]:
+        return [document for document, grade in self.judgments[query].items() if grade > 0]
+
+    def negatives(self, query: str) -> list[str]:
+        return [document for document, grade in self.judgments[query].items() if grade <= 0]
 
 
 @dataclass(frozen=True)
@@ -60,6 +77,7 @@ class ScoredPairs:
     scores: np.ndarray  # as in the file, on any scale
     has_queries: bool  # whether the first of a pair is a query, and not a text like the second
     left_out: int
+    reading: Reading | None = field(default=None, kw_only=True, compare=False)
 
 
 SearchData = Collection | ScoredPairs
@@ -77,6 +95,7 @@ class Faults:
 
     def __init__(self, source: str, unit: str) -> None:
         self.source, self.unit, self.left_out = source, unit, 0
+        self.duplicates = self.conflicts = 0
         self._counts: Counter[str] = Counter()
         self._rows: dict[str, list[int]] = defaultdict(list)
 
@@ -89,6 +108,9 @@ class Faults:
     def leave_out(self, row: int, reason: str) -> None:
         self.left_out += 1
         self.note(row, f"left out {reason}")
+
+    def reading(self, columns: Columns) -> Reading:
+        return Reading(columns, self.duplicates, self.conflicts)
 
     def warn(self) -> None:
         for sentence in self._sentences():
@@ -116,7 +138,9 @@ def group_by_query(judgments: Sequence[Judgment], faults: Faults) -> dict[str, d
             faults.leave_out(row, "for a query that has no positive")
             continue
         grades = grouped.setdefault(query, {})
+        faults.duplicates += document in grades
         if grades.get(document, grade) != grade:
+            faults.conflicts += 1
             faults.note(row, "against an earlier grade for the same query and document; the higher one counts")
         grades[document] = max(grade, grades.get(document, grade))
     if not grouped:

@@ -21,7 +21,13 @@ def vectors(embed: Embed, texts: Sequence[str], query: bool, *, cosine: bool) ->
     found = np.asarray(embed(list(texts), query), np.float32)
     if not np.isfinite(found).all():
         raise InputError("The model's vectors are not finite, so nothing can be ranked. Train it again.")
-    return found / np.linalg.norm(found, axis=1, keepdims=True).clip(1e-12) if cosine else found
+    return cut(found, None, cosine=cosine)
+
+
+def cut(found: np.ndarray, width: int | None, *, cosine: bool) -> np.ndarray:
+    """Keep the first `width` dimensions, or all. For the cosine, scale what is left to length 1."""
+    found = found[..., :width]
+    return found / np.linalg.norm(found, axis=-1, keepdims=True).clip(1e-12) if cosine else found
 
 
 def search(embed: Embed, queries: Mapping[str, str], corpus: Corpus, k: int, *, cosine: bool = True) -> Run:
@@ -29,23 +35,36 @@ def search(embed: Embed, queries: Mapping[str, str], corpus: Corpus, k: int, *, 
 
     As in BEIR, a query never finds the document that has its own id: some corpora hold the queries too.
     """
+    return search_by_width(embed, queries, corpus, k, [None], cosine=cosine)[None]
+
+
+def search_by_width(
+    embed: Embed, queries: Mapping[str, str], corpus: Corpus, k: int, widths: Sequence[int | None], *, cosine: bool
+) -> dict[int | None, Run]:
+    """Search with the vectors cut to each of these widths, in one pass over the corpus."""
     ids, texts = list(queries), list(queries.values())
-    blocks = [
-        _Best(ids[at : at + CHUNK], vectors(embed, texts[at : at + CHUNK], True, cosine=cosine), k)
-        for at in range(0, len(ids), CHUNK)
-    ]
+    blocks: dict[int | None, list[_Best]] = {width: [] for width in widths}
+    for at in range(0, len(ids), CHUNK):
+        embedded = vectors(embed, texts[at : at + CHUNK], True, cosine=False)
+        for width, own in blocks.items():
+            own.append(_Best(ids[at : at + CHUNK], cut(embedded, width, cosine=cosine), k))
     documents, done = iter(corpus), 0
     with progress("Searching", corpus.size) as show:
         while chunk := sorted(islice(documents, CHUNK)):
             names, passages = zip(*chunk, strict=True)
-            embedded = vectors(embed, passages, False, cosine=cosine)
-            for block in blocks:
-                block.offer(names, embedded)
+            embedded = vectors(embed, passages, False, cosine=False)
+            for width, own in blocks.items():
+                narrow = cut(embedded, width, cosine=cosine)
+                for block in own:
+                    block.offer(names, narrow)
             show(done := done + len(chunk), "")
     return {
-        query: {name: score for score, name in sorted(heap, reverse=True)}
-        for block in blocks
-        for query, heap in zip(block.ids, block.heaps, strict=True)
+        width: {
+            query: {name: score for score, name in sorted(heap, reverse=True)}
+            for block in own
+            for query, heap in zip(block.ids, block.heaps, strict=True)
+        }
+        for width, own in blocks.items()
     }
 
 

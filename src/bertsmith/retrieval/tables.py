@@ -3,7 +3,8 @@
 import logging
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +14,7 @@ import numpy as np
 from bertsmith.data.formats.files import Row
 from bertsmith.data.formats.header import NUMBER, fold, quote_names
 from bertsmith.data.formats.table import ListCell, Request, Table
-from bertsmith.data.schema.columns import IDENTIFIER, PAIRS, find_column, text_columns
+from bertsmith.data.schema.columns import IDENTIFIER, PAIRS, find_column, named, text_columns
 from bertsmith.data.schema.label_cells import parse_quoted_list
 from bertsmith.data.schema.layouts import expand_layout, open_with_layout
 from bertsmith.data.schema.spellings import is_blank
@@ -54,7 +55,7 @@ SIMILAR_PAIRS = [pair for pair in PAIRS if pair[0] not in (*QUERIES, "premise")]
 
 
 @dataclass(frozen=True)
-class _Columns:
+class PairColumns:
     first: Sequence[int]  # those that are joined to make the text
     second: Sequence[int]
     negatives: TextColumns
@@ -80,13 +81,8 @@ def read_table(path: str | Path, options: DataOptions) -> SearchData:
     query or, under a name that says nothing, recurs. Otherwise they are scored pairs.
     """
     options = expand_layout(options)
-    texts, labels = list(map(str, as_list(options.text))), list(map(str, as_list(options.label or ())))
-    if len(texts) == 1 or len(labels) > 1:
-        raise InputError("Give --text twice for a pair, or three times for a triplet, and --label at most once.")
-    text_names = header_names([*texts, *QUERIES, *PASSAGES, "negative", *chain(*SIMILAR_PAIRS)])
-    request = Request(path, options, text_names, header_names([*labels, *GRADES, *SCORES]), pair=True)
-    with open_with_layout(request) as table:
-        columns, faults = _find_columns(table, options, labels), Faults(table.source, table.unit)
+    with open_pairs(path, options) as table:
+        columns, faults = find_columns(table, options), Faults(table.source, table.unit)
         rows = list(_read_rows(rejoin_spilled(table, columns.texts, columns.label), columns, faults))
     if not rows:
         raise faults.refusal("has no row that can be used", "Fill in each row's texts.")
@@ -95,31 +91,40 @@ def read_table(path: str | Path, options: DataOptions) -> SearchData:
     used = [*chain(*columns.texts), *([] if columns.label is None else [columns.label])]
     kind = {Collection: "queries and passages", Triplets: "triplets", ScoredPairs: "scored pairs"}[type(data)]
     log.info(f"{table.source}: {kind}, from the columns {quote_names(table.names[at] for at in used)}")
-    return data
+    return replace(data, reading=faults.reading(named(table, columns.texts, columns.label)))
 
 
-def _find_columns(table: Table, options: DataOptions, labels: Sequence[str]) -> _Columns:
+def open_pairs(path: str | Path, options: DataOptions) -> AbstractContextManager[Table]:
+    texts, labels = as_list(options.text), as_list(options.label or ())
+    if len(texts) == 1 or len(labels) > 1:
+        raise InputError("Give --text twice for a pair, or three times for a triplet, and --label at most once.")
+    text_names = header_names([*texts, *QUERIES, *PASSAGES, "negative", *chain(*SIMILAR_PAIRS)])
+    return open_with_layout(Request(path, options, text_names, header_names([*labels, *GRADES, *SCORES]), pair=True))
+
+
+def find_columns(table: Table, options: DataOptions) -> PairColumns:
+    labels = as_list(options.label or ())
     is_given = bool(as_list(options.text)) or table.plain
     first, second, *negatives = text_columns(table, options, None) if is_given else _named_pair(table)
     if not negatives:
-        named = (at for at, name in enumerate(table.names) if NEGATIVE.fullmatch(column_key(name)))
-        negatives = [[at] for at in named if at not in (*first, *second)]
+        by_name = (at for at, name in enumerate(table.names) if NEGATIVE.fullmatch(column_key(name)))
+        negatives = [[at] for at in by_name if at not in (*first, *second)]
     used = {*first, *second, *chain(*negatives)}
     if labels:
         label = find_column(table, labels[0], "--label")
         if negatives or label in used:
             raise InputError(f"{table.source}: --label needs two texts in other columns, and no negatives beside them.")
-        return _Columns(first, second, [], label)
+        return PairColumns(first, second, [], label)
     if negatives:
-        return _Columns(first, second, negatives, None)
+        return PairColumns(first, second, negatives, None)
     if (found := column_named(table, GRADES + SCORES)) is not None and found not in used:
-        return _Columns(first, second, [], found)
+        return PairColumns(first, second, [], found)
     if numeric := [name for at, name in enumerate(table.names) if at not in used and _could_be_label(table, at)]:
         doubt = f"{table.source}: without a label every row is a match, and {quote_names(numeric)} could be one."
         if not is_given:
             raise InputError(f"{doubt} Give it with --label, or give both texts with --text to do without.")
         log.warning(f"{doubt} If so, give it with --label.")
-    return _Columns(first, second, [], None)
+    return PairColumns(first, second, [], None)
 
 
 def _named_pair(table: Table) -> TextColumns:
@@ -139,7 +144,7 @@ def _could_be_label(table: Table, column: int) -> bool:
     return bool(values) and are_numbers and not IDENTIFIER.fullmatch(fold(table.names[column]))
 
 
-def _read_rows(table: Table, columns: _Columns, faults: Faults) -> Iterator[_Row]:
+def _read_rows(table: Table, columns: PairColumns, faults: Faults) -> Iterator[_Row]:
     has_lists = columns.label is None and (columns.negatives or column_key(table.names[columns.second[0]]) in POSITIVES)
     for row in filled_rows(table):
         firsts, seconds = _texts(table, row, columns.first), _texts(table, row, columns.second, lists=bool(has_lists))
@@ -161,7 +166,7 @@ def _texts(table: Table, row: Row, fields: Sequence[int], *, lists: bool = False
     return [text.strip() for text in items if not is_blank(text.strip())]
 
 
-def _without_labels(rows: Sequence[_Row], columns: _Columns, faults: Faults) -> Collection:
+def _without_labels(rows: Sequence[_Row], columns: PairColumns, faults: Faults) -> Collection:
     judgments, triplets = [], []
     for number, query, seconds, negatives, _ in rows:
         if not (positives := [text for text in seconds if text != query]):
@@ -178,7 +183,7 @@ def _without_labels(rows: Sequence[_Row], columns: _Columns, faults: Faults) -> 
     return Triplets(**vars(collection), rows=rows_kept) if rows_kept else collection
 
 
-def _labelled(rows: Sequence[_Row], table: Table, columns: _Columns, faults: Faults) -> SearchData:
+def _labelled(rows: Sequence[_Row], table: Table, columns: PairColumns, faults: Faults) -> SearchData:
     assert columns.label is not None
     cells = label_cells(table, columns.label, [row.number for row in rows], [row.label for row in rows])
     scores, name = parse_scores(cells), fold(table.names[columns.first[0]])
@@ -187,6 +192,8 @@ def _labelled(rows: Sequence[_Row], table: Table, columns: _Columns, faults: Fau
         if min(scores) == max(scores):
             raise InputError(f"{cells.where} has the same score in every row. Add others, or remove the column.")
         pairs = [(row.first, row.seconds[0]) for row in rows]
+        faults.duplicates = len(pairs) - len(set(pairs))
+        faults.conflicts = len(set(zip(pairs, scores, strict=True))) - len(set(pairs))
         return ScoredPairs(table.source, pairs, np.array(scores), name in QUERIES, faults.left_out)
     judgments = []
     for row, score in zip(rows, scores, strict=True):

@@ -6,6 +6,5 @@ WORDING = Wording(
     title="Text embedder",
     purpose="It gives each {text} a vector.",
     pipeline="sentence-similarity",
-    examples="pairs",
-    worst="The pairs whose cosine fits their score least.",
+    examples="queries",
 )
