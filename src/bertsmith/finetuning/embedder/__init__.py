@@ -1,0 +1,1 @@
+"""Fine-tuning for vectors: `files` reads, `pipeline` prepares and trains."""
