@@ -12,16 +12,22 @@ from bertsmith.compression.progress import SearchResult
 from bertsmith.compression.recipe.file import TRAINING_NAMES, write_recipe
 from bertsmith.compression.setup import CompressionSetup, ModelInputs
 from bertsmith.data.splits import rare_classes
+from bertsmith.data.tokens import Tokens
+from bertsmith.finetuning.abstention import fit_abstention
+from bertsmith.finetuning.calibration import fit_scale, sample_rows
 from bertsmith.finetuning.datasets import Datasets
 from bertsmith.finetuning.pipeline import FinetunedModel
 from bertsmith.flags import flag_name
 from bertsmith.inference.hub import ONNX_FILE, RECIPE_FILE, STUDENT_FILE
+from bertsmith.inference.manifest import FORMAT_VERSION, read_manifest, write_manifest
+from bertsmith.inference.predictor import Runnable
 from bertsmith.inference.predictor import run as run_network
+from bertsmith.inference.session import Session
 from bertsmith.model.io.folder import MODEL_FILES, Model, open_model
 from bertsmith.model.io.student import save_student
 from bertsmith.model.network import Network
-from bertsmith.model.student import Cascade
-from bertsmith.onnx_export.export import write_onnx
+from bertsmith.model.student import Cascade, Student
+from bertsmith.onnx_export.export import build_graph, write_onnx
 from bertsmith.options import CompressOptions
 from bertsmith.report.compression.page import compress_page
 from bertsmith.report.scores.findings import Choices, Findings
@@ -35,8 +41,17 @@ from bertsmith.training.metrics_log import METRICS_FILE, MetricsLog
 log = logging.getLogger(__name__)
 
 OUTPUTS = [*MODEL_FILES, METRICS_FILE, STUDENT_FILE, ONNX_FILE, RECIPE_FILE, *DOCUMENTS]
-BESIDE_A_RECIPE = ("student", "teacher", "unlabelled", "max_length")
+BESIDE_A_RECIPE = ("student", "teacher", "unlabelled", "max_length", "min_precision", "out_of_scope")
 CLEANING_TOLERANCE = 0.05  # of the logits' size: where activations are rounded, a few ties can fall the other way
+
+
+@dataclass(frozen=True)
+class _Scaled:
+    network: Runnable
+    scale: float
+
+    def logits(self, tokens: Tokens) -> np.ndarray:
+        return self.network.logits(tokens) * self.scale
 
 
 @dataclass(frozen=True)
@@ -48,28 +63,30 @@ class MeasuredModel:
     texts: BenchmarkData
     export: OnnxModel
     test_predictions: np.ndarray | None
+    scale: float = 1.0  # the calibration that the graph lacks, and the predictions have
 
     @staticmethod
-    def of(inputs: ModelInputs, export: OnnxModel) -> "MeasuredModel":
-        datasets, texts, test = inputs.datasets, inputs.benchmark_data, inputs.datasets.test
-        on_test = run_network(export.session, test.tokens, datasets.task.condense) if test else None
-        return MeasuredModel(inputs.model, datasets, texts, export, on_test)
+    def of(inputs: ModelInputs, export: OnnxModel, scale: float = 1.0) -> "MeasuredModel":
+        datasets = inputs.datasets.with_abstention(inputs.model.manifest.abstention)
+        test, condense = datasets.test, datasets.task.condense
+        on_test = run_network(export.session, test.tokens, lambda logits: condense(logits * scale)) if test else None
+        return MeasuredModel(inputs.model, datasets, inputs.benchmark_data, export, on_test, scale)
 
     @property
     def predictions(self) -> np.ndarray:
-        return self.datasets.task.condense(self.export.logits)
+        return self.datasets.task.condense(self.export.logits * self.scale)
 
     def findings(self, *, quoting: bool) -> Findings | None:
         return self.datasets.findings(self.predictions, self.test_predictions, quoting=quoting)
 
     def measurement(self, examples_per_second: float, latency_ms: float) -> Measurement:
-        texts = list(self.datasets.texts.values())
+        texts, network = list(self.datasets.texts.values()), _Scaled(self.export.session, self.scale)
         return Measurement(
             bytes=len(self.export.graph),
             examples_per_second=examples_per_second,
             latency_ms=latency_ms,
             texts_per_second=texts_per_second(self.export, self.model, texts, examples_per_second),
-            **self.datasets.scores(self.export.session, self.predictions, test_predictions=self.test_predictions),
+            **self.datasets.scores(network, self.predictions, test_predictions=self.test_predictions),
         )
 
 
@@ -106,16 +123,63 @@ class CompressedModel:
     def _write_model(self, folder: Path) -> MeasuredModel:
         setup, chosen, options = self.setup, self.chosen, self.options
         inputs = replace(setup.student, model=chosen.encoder) if chosen.encoder else setup.teachers[0]
-        inputs.model.save(folder)
+        model = inputs.model.with_logit_scale(self._encoder_scale(inputs))
+        inputs = replace(inputs, model=model)
+        model.save(folder)
         network: Network | None = chosen.student
         if chosen.student:
+            chosen.student.spec = replace(chosen.student.spec, logit_scale=self._student_scale(chosen.student))
             if chosen.threshold is not None:
                 network = Cascade(chosen.student, inputs.model.classifier(), chosen.threshold)
             save_student(folder, inputs.model.manifest, chosen.student, chosen.threshold)
         network, int8 = network or inputs.model.classifier(), chosen.recipe.exports_int8
         sample = inputs.benchmark_data.verification_sample(network)
         write_onnx(network, folder / ONNX_FILE, sample, int8=int8, processor=options.processor)
-        return MeasuredModel.of(inputs, inputs.benchmark_data.load(folder / ONNX_FILE))
+        return self._with_threshold(MeasuredModel.of(inputs, inputs.benchmark_data.load(folder / ONNX_FILE)), folder)
+
+    @property
+    def _has_unseen_labels(self) -> bool:
+        """Whether the validation rows can tell how often a model is right."""
+        datasets, recorded = self.before.datasets, self.before.model.manifest.held_out
+        unseen = datasets.split.unseen or recorded == datasets.split.held_out
+        return bool(unseen) and datasets.validation.targets is not None
+
+    def _encoder_scale(self, inputs: ModelInputs) -> float:
+        """Calibrate the encoder on all validation rows. The few that a cascade defers would leave it to chance."""
+        chosen, data = self.chosen, inputs.datasets.validation
+        if not inputs.datasets.task.has_classes:
+            return 1.0
+        network: Runnable = self.before.export.session
+        if chosen.encoder:
+            int8, processor = chosen.recipe.exports_int8, self.options.processor
+            network = Session(build_graph(inputs.model.classifier(), int8=int8, processor=processor))
+        return self._fit_scale(network, data, sample_rows(data, len(inputs.model.manifest.labels)))
+
+    def _student_scale(self, student: Student) -> float:
+        """Calibrate the student on the rows that it answers."""
+        data, threshold = self.before.datasets.validation, self.chosen.threshold
+        rows = sample_rows(data, student.outputs)
+        if threshold is not None:
+            rows = rows[student.all_doubts(data.tokens.take(rows)) <= threshold]
+        return self._fit_scale(student, data, rows) if len(rows) else 1.0
+
+    def _fit_scale(self, network: Runnable, data: Dataset, rows: np.ndarray) -> float:
+        """Fit to the labels of these validation rows, or failing that to the original's scores."""
+        before, sample, reference = self.before, data.take(rows), None
+        logits = run_network(network, sample.tokens)
+        if not self._has_unseen_labels:
+            # Another tokenizer can split a tagger's examples into other rows, but they have the same words.
+            reference = before.export.logits[data.tokens.answer_indices(rows)] * before.scale
+        return fit_scale(before.datasets.task, logits, sample, reference)
+
+    def _with_threshold(self, after: MeasuredModel, folder: Path) -> MeasuredModel:
+        """Choose the threshold for abstaining from the shipped graph's own scores, and store it."""
+        datasets = after.datasets.with_abstention(self.before.model.manifest.abstention)
+        predictions = after.predictions if self._has_unseen_labels else None
+        abstention = fit_abstention(datasets, after.export.session, predictions, self.options.min_precision)
+        if abstention and (stored := read_manifest(folder)):
+            write_manifest(folder, replace(stored, abstention=abstention, format_version=FORMAT_VERSION))
+        return replace(after, datasets=datasets.with_abstention(abstention))
 
     def _write_recipe(self, path: Path) -> None:
         options, recipe = self.options, self.chosen.recipe
@@ -180,7 +244,7 @@ class CompressedModel:
         if (uncleaned := self.chosen.uncleaned_logits) is None:
             return result
         task, data = self.setup.student.datasets.task, self.setup.student.datasets.validation
-        cleaned = run_network(open_model(folder).classifier(), data.tokens)
+        cleaned = run_network(open_model(folder).with_logit_scale(1).classifier(), data.tokens)
         error = np.sqrt(np.square(cleaned - uncleaned).mean() / max(1, np.square(uncleaned).mean()))
         if error > CLEANING_TOLERANCE:
             log.warning(f"Cleaning has changed the logits by {error:.0%}. Compare the scores before and after it.")

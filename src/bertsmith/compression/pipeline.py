@@ -26,8 +26,11 @@ def compress(setup: CompressionSetup, options: CompressOptions, run: RunFolder[A
     All processes take part in pruning. Only the first measures, trains students, and has something to ship.
     """
     world, budget = run.world, Budget(setup.steps, options.minutes)
+    # Distillation's temperatures and learning rates suit the logits that training left, so calibration is undone.
+    first, scale = setup.teachers[0], setup.teachers[0].model.manifest.logit_scale
+    setup = replace(setup, teachers=[replace(first, model=first.model.with_logit_scale(1)), *setup.teachers[1:]])
     with world.share_errors(no_timeout=True):
-        original = _measure_original(setup.teachers[0]) if world.first else None
+        original = _measure_original(setup.teachers[0], scale) if world.first else None
         budget.reserve_as_much_again()
         baseline = measure_baseline(setup.files, original.datasets) if original else None
 
@@ -55,9 +58,9 @@ def compress(setup: CompressionSetup, options: CompressOptions, run: RunFolder[A
     return CompressedModel(setup, options, original, result, baseline, lines)
 
 
-def _measure_original(inputs: ModelInputs) -> MeasuredModel:
+def _measure_original(inputs: ModelInputs, scale: float) -> MeasuredModel:
     log.info("Exporting and scoring the original")
-    return MeasuredModel.of(inputs, inputs.benchmark_data.export(inputs.model.classifier(), int8=False))
+    return MeasuredModel.of(inputs, inputs.benchmark_data.export(inputs.model.classifier(), int8=False), scale)
 
 
 def _check_pruned(result: SearchResult, setup: CompressionSetup, options: CompressOptions) -> SearchResult:

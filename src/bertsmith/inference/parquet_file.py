@@ -22,6 +22,7 @@ ANSWER_SCHEMA = pa.schema(
     [
         LABEL,
         SCORE,
+        ("abstain", pa.bool_()),
         ("value", pa.float64()),
         ("labels", pa.list_(pa.string())),
         ("scores", pa.list_(pa.float64())),

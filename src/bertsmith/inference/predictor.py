@@ -117,9 +117,13 @@ class Chunk(NamedTuple):
         return cls(texts, lambda index: rows[index].place)
 
 
-def choose_answers(task: Task, top_k: int | None) -> tuple[Decode, tuple[str, ...]]:
-    """Return the function that makes predictions of logits, and the names of their fields."""
-    fields, with_top = task_wording(task.name).headings, task.with_top
+def choose_answers(task: Task, top_k: int | None, *, for_file: bool = True) -> tuple[Decode, tuple[str, ...]]:
+    """Return the function that makes predictions of logits, and the names of their fields.
+
+    A file has the column `abstain` only if the model has a threshold, since programs may count on the columns' places.
+    """
+    abstains = bool(task.abstention) if for_file else task.can_abstain
+    fields, with_top = task_wording(task.name).headings + ("abstain",) * abstains, task.with_top
     if top_k is None:
         return task.decode, fields
     if with_top is None:
@@ -205,7 +209,7 @@ class Predictor:
 
     def __init__(self, model: LoadedModel) -> None:
         self._model, self._task, self._has_run = model, model.manifest.make_task(), False
-        self._answers = choose_answers(self._task, None)
+        self._answers = choose_answers(self._task, None, for_file=False)
 
     @property
     def labels(self) -> list[str]:
@@ -229,7 +233,7 @@ class Predictor:
 
         Dicts, a frame, a dataset or a `Path` are read as `bertsmith.predict` reads them. A string is always a text.
         """
-        decode, fields = self._answers if top_k is None else choose_answers(self._task, top_k)
+        decode, fields = self._answers if top_k is None else choose_answers(self._task, top_k, for_file=False)
         rows: Any = [texts] if isinstance(texts, str) else texts
         if not isinstance(rows, list) and not _is_table(rows):
             rows = list(rows)

@@ -49,6 +49,7 @@ _to_json = json.JSONEncoder(default=answer_fields, ensure_ascii=False).encode
 CELLS: dict[str, Callable[[Any], str]] = {
     "label": str,
     "score": lambda score: JsonLiteral(f"{score:.6f}"),
+    "abstain": lambda abstain: JsonLiteral("true" if abstain else "false"),
     "value": lambda value: JsonLiteral(f"{value:.7g}"),
     "labels": "|".join,
     "scores": lambda scores: "|".join([f"{score:.6f}" for score in scores]),
@@ -66,7 +67,8 @@ def plain_lines(file: TextIO) -> Print:
     """Return a writer of tab-separated lines for a terminal."""
 
     def line(answer: Answer) -> str:
-        return "\t".join(printable(" ".join(cell.split())) for cell in _terminal_cells(answer)) + "\n"
+        cells = _terminal_cells(answer) + ["abstain"] * (isinstance(answer, Prediction) and answer.abstain)
+        return "\t".join(printable(" ".join(cell.split())) for cell in cells) + "\n"
 
     return lambda answers: file.writelines(map(line, answers))
 
@@ -125,7 +127,7 @@ def _workbook(path: Path, fields: Sequence[str], others: OtherColumns) -> Iterat
 
 
 @contextmanager
-def _json_lines(path: Path, _: Sequence[str], others: OtherColumns) -> Iterator[Write]:
+def _json_lines(path: Path, fields: Sequence[str], others: OtherColumns) -> Iterator[Write]:
     keys = [f", {_to_ascii_json(name)}: " for name in others.names]
 
     def value(cell: str | None) -> str:
@@ -135,7 +137,7 @@ def _json_lines(path: Path, _: Sequence[str], others: OtherColumns) -> Iterator[
 
     def line(answer: Answer, *cells: str | None) -> str:
         given = "".join([key + value(cell) for key, cell in zip(keys, cells, strict=True)])
-        return f"{_to_ascii_json(answer_fields(answer))[:-1]}{given}}}\n"
+        return f"{_to_ascii_json({name: getattr(answer, name) for name in fields})[:-1]}{given}}}\n"
 
     with open_output(path) as file:
         yield lambda rows, answers: file.writelines(map(line, answers, *others.by_column(rows)))

@@ -2,6 +2,7 @@
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 
+from bertsmith.report.confidence import describe_confidence
 from bertsmith.report.terminal import printable
 
 
@@ -17,6 +18,7 @@ _TEMPLATES = Environment(
     undefined=StrictUndefined,
     trim_blocks=True,
 )
+_TEMPLATES.globals["describe_confidence"] = describe_confidence
 
 
 def render(template: str, /, **values: object) -> str:

@@ -5,6 +5,7 @@ from rich.table import Table
 
 from bertsmith.registry import TASKS, LabelKind
 from bertsmith.report.compression.text import compress_summary
+from bertsmith.report.confidence import describe_confidence
 from bertsmith.report.profile.text import profile_tables
 from bertsmith.report.quantities import by_data, format_score, format_size, metric_title, overall
 from bertsmith.report.terminal import figures_table, one_line, printable
@@ -56,7 +57,7 @@ def print_summary(result: object) -> None:
         case EmbedResult():
             out.print(f"Wrote {result.examples:,} vectors of {result.dimensions:,} numbers ({result.pooling} pooling).")
         case FinetuneResult():
-            out.print(_metrics_table(by_data(result), result.positive_label))
+            out.print(_metrics_table(by_data(result), result.positive_label), *describe_confidence(result), sep="\n")
             out.print(
                 f"{result.steps:,} steps in {result.train_seconds:,.0f} s, "
                 f"{result.examples_per_second:,.0f} examples/s. Kept the weights of step {result.best_step:,}."
@@ -65,7 +66,7 @@ def print_summary(result: object) -> None:
             rows = {f"{result.examples:,} examples ({result.backend})": result.metrics}
             if result.unseen_metrics:
                 rows["those not trained on"] = result.unseen_metrics
-            out.print(_metrics_table(rows, result.positive_label))
+            out.print(_metrics_table(rows, result.positive_label), *describe_confidence(result), sep="\n")
         case ExportResult(relative_error=None):
             out.print(f"Wrote model.safetensors, {format_size(result.bytes)}.")
         case ExportResult():

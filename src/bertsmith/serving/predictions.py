@@ -40,8 +40,9 @@ class PredictService:
         self.max_tokens = max(MAX_TOKENS, max_inputs * manifest.max_length)
         self.function = USUAL_FUNCTIONS.get(label_kind(manifest.task), "softmax")
         # With many labels, making a dict of each would take as long as a student's whole answer.
-        names = (to_json(label).replace(b"%", b"%%") for label in manifest.labels)
-        self._templates = np.array([b'{"score":%b,"label":' + name + b"}" for name in names], object)
+        starts = [b'{"score":%b,"label":' + to_json(label).replace(b"%", b"%%") for label in manifest.labels]
+        ends = [b',"abstain":false}', b',"abstain":true}'] if manifest.abstention else [b"}"]
+        self._templates = np.array([start + end for end in ends for start in starts], object)
         self.texts_per_input = [len(manifest.columns.text)] if manifest.columns else [1, 2]
         if self._task.per_token:  # two texts would be read as two words
             self.texts_per_input = [1]
@@ -59,7 +60,7 @@ class PredictService:
 
     def answer(self, requests: Sequence[PredictRequest]) -> list[Reply | RequestError]:
         logits, predictions = self._predict([row for request in requests for row in self._texts(request)])
-        write = self._write_entities(predictions) if self._task.per_token else self._write_scores(logits)
+        write = self._write_entities(predictions) if self._task.per_token else self._write_scores(logits, predictions)
         bounds = starmap(slice, pairwise(accumulate((len(request.rows) for request in requests), initial=0)))
         return [
             self._refuse_truncation(request) or Reply(write(request, rows), predictions[rows])
@@ -86,11 +87,13 @@ class PredictService:
             raise FloatingPointError("a logit is not finite")
         return logits, self._task.decode(logits, data, rows)
 
-    def _write_scores(self, logits: np.ndarray) -> Write:
+    def _write_scores(self, logits: np.ndarray, predictions: Sequence[Any]) -> Write:
         """Rank the whole batch's labels, and return a function that writes one request's."""
         order = (-logits).argsort(kind="stable")
         ranked = logits[np.arange(len(order))[:, None], order]
         usual = FUNCTIONS[self.function](ranked)
+        if self._task.abstention:  # the second half of the templates
+            order += logits.shape[1] * np.array([[each.abstain] for each in predictions])
 
         def write(request: PredictRequest, rows: slice) -> bytes:
             given = request.parameters

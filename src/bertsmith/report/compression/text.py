@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 from rich.text import Text
 
+from bertsmith.report.confidence import describe_confidence
 from bertsmith.report.quantities import by_data, by_numbered_data, format_score, format_size, metric_title, overall
 from bertsmith.report.terminal import figures_table, one_line
 from bertsmith.results import CompressResult, Shape
@@ -228,6 +229,7 @@ def compress_summary(result: CompressResult) -> list[RenderableType]:
     for row in comparison(result, naming_files=True):
         table.add_row(*map(one_line, row))
     details = [*what_was_shipped(result), *_what_was_done(result), agreement(result), *baseline(result)]
+    details += describe_confidence(result.after)
     return [table, *details, "", Text(f"{headline(result)}.", "bold"), *uncertainty(result), *missed_target(result)]
 
 

@@ -13,7 +13,7 @@ MAX_NAMES = 10  # labels or entities, on each side of a mistake
 BINS = 10
 THRESHOLDS = (0.0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
 RANGES = 5
-MAX_POINTS = 600  # in a plot of values
+MAX_POINTS = 600  # in a plot
 
 
 class Bin(NamedTuple):
@@ -54,7 +54,14 @@ def bins(answers: Choices) -> list[Bin]:
 
 def calibration_error(answers: Choices) -> float:
     """Return the expected calibration error: the mean distance of a bin's score from its share of right answers."""
-    return sum(each.rows * abs(each.score - each.right) for each in bins(answers)) / max(1, len(answers.scores))
+    return float(sum(each.rows * abs(each.score - each.right) for each in bins(answers)) / max(1, len(answers.scores)))
+
+
+def precision_curve(answers: Choices) -> tuple[np.ndarray, np.ndarray]:
+    """Return the coverage and the precision at each threshold, from the highest down."""
+    order = np.argsort(-answers.scores)
+    kept = np.flatnonzero(np.diff(answers.scores[order], append=-1)) + 1  # equal scores stay together
+    return kept / len(order), answers.right[order].cumsum()[kept - 1] / kept
 
 
 def thresholds(answers: Choices) -> list[Threshold]:

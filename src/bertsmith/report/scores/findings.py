@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bertsmith.report.wording import Wording
+from bertsmith.results import Abstention
 
 MAX_MISTAKES = 25
 
@@ -85,6 +86,7 @@ class Findings:
     interval: tuple[float, float]  # the metric's, at 95%
     quotes: Sequence[Quote] = ()  # the worst mistakes on the evaluation rows; only with --report-examples
     on_test: bool = False  # all but the quotes are of --test
+    abstention: Abstention | None = None
 
     def describe_rows(self) -> str:
         return f"the {self.examples:,} {'test' if self.on_test else 'evaluation'} {self.wording.examples}"

@@ -8,11 +8,13 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from bertsmith.report.figures import GREY, LINE_COLORS, STYLE, WIDTH, svg
-from bertsmith.report.scores.breakdown import MAX_POINTS, bins
+from bertsmith.report.figures import GREY, LINE_COLORS, STYLE, WIDTH, format_score_axis, svg
+from bertsmith.report.scores.breakdown import MAX_POINTS, bins, precision_curve
 from bertsmith.report.scores.findings import Choices, Values
+from bertsmith.results import Abstention
 
 MIN_JOINED = 10  # answers in a bin: a line through smaller ones would draw the eye to chance
+LEAST_COVERAGE = 0.05
 SQUARE: dict[str, Any] = {"left": 0.17, "right": 0.96, "top": 0.97, "bottom": 0.13}
 COLORS = LINE_COLORS[1::-1]  # the last model's is blue, whether or not one comes before it
 
@@ -34,6 +36,32 @@ def calibration_plot(models: Mapping[str, Choices]) -> str:
     axes.grid()
     if len(models) > 1:
         axes.legend(loc="upper left")
+    return svg(figure)
+
+
+@matplotlib.rc_context(STYLE)
+def precision_plot(models: Mapping[str, Choices], abstention: Abstention | None) -> str:
+    """Plot precision against coverage, and mark the last model's threshold."""
+    figure = Figure(figsize=(WIDTH / 2, 3.6))
+    axes = figure.subplots(gridspec_kw=SQUARE)
+    for (name, answers), color in zip(models.items(), COLORS[-len(models) :], strict=True):
+        if len(answers.scores):
+            coverage, precision = precision_curve(answers)
+            # One mistake among the first few answers would set the scale.
+            first = min(int(coverage.searchsorted(LEAST_COVERAGE)), len(coverage) - 1)
+            shown = np.unique(np.linspace(first, len(coverage) - 1, MAX_POINTS).round().astype(int))
+            style = "-" if len(shown) > 1 else "."
+            axes.plot(coverage[shown], precision[shown], style, color=color, linewidth=1.2, label=name, clip_on=False)
+    if abstention and abstention.min_precision:
+        axes.axhline(abstention.min_precision, linestyle=":", color=GREY, linewidth=1.2)
+    if abstention and (kept := answers.scores >= abstention.min_score).any():
+        axes.plot(kept.mean(), answers.right[kept].mean(), "o", color=color, clip_on=False)
+    axes.set(xlabel="coverage", xticks=np.linspace(0, 1, 5), xlim=(0, 1), ylim=(min(axes.get_ylim()[0], 0.95), 1))
+    axes.xaxis.set_major_formatter("{x:.0%}")
+    format_score_axis(axes, "precision")
+    axes.grid()
+    if len(models) > 1:
+        axes.legend(loc="lower left")
     return svg(figure)
 
 

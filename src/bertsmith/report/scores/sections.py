@@ -11,7 +11,11 @@ def score_sections(findings: Findings | None, before: Findings | None = None) ->
     """Render the findings as HTML. `before` holds the original's, on the same rows."""
     if findings is None:
         return ""
-    from bertsmith.report.scores.plots import calibration_plot, values_plot  # matplotlib is slow to import
+    from bertsmith.report.scores.plots import (
+        calibration_plot,
+        precision_plot,
+        values_plot,
+    )  # matplotlib is slow to import
 
     models = ({"before": before.answers} if before else {}) | {"after": findings.answers}
     choices = {name: each for name, each in models.items() if isinstance(each, Choices)}
@@ -25,6 +29,7 @@ def score_sections(findings: Findings | None, before: Findings | None = None) ->
         answers=findings.answers,
         before=before and before.answers,
         plot=plot,
+        precision_plot=precision_plot(choices, findings.abstention) if plot and not values else None,
         breakdown=breakdown,
         longest=LONGEST_QUOTE,
     )

@@ -68,10 +68,10 @@ function view(answer, text) {
 const percent = (score) => `${(100 * score).toFixed(1)}%`;
 
 function bars(scores) {
-  const rows = scores.slice(0, showsAll ? undefined : FIRST_BARS).map(({ label, score }, rank) => {
+  const rows = scores.slice(0, showsAll ? undefined : FIRST_BARS).map(({ label, score, abstain }, rank) => {
     const bar = element("b");
     bar.style.width = `${100 * score}%`;
-    const isChosen = info.scores === "sigmoid" ? score > 0.5 : rank === 0;
+    const isChosen = info.scores === "sigmoid" ? score > 0.5 : rank === 0 && !abstain;
     return element(
       "li",
       { className: isChosen ? "chosen" : "" },
@@ -81,12 +81,14 @@ function bars(scores) {
     );
   });
   const list = element("ol", { className: "bars" }, rows);
-  if (scores.length <= FIRST_BARS) return [list];
+  const note = "The model abstains: no label's score reaches its threshold.";
+  const parts = scores[0].abstain ? [element("p", { className: "abstain" }, note), list] : [list];
+  if (scores.length <= FIRST_BARS) return parts;
   const onclick = () => {
     showsAll = !showsAll;
     byId("answer").replaceChildren(...bars(scores));
   };
-  return [list, element("button", { className: "link", onclick }, showsAll ? "Show fewer" : `Show all ${scores.length}`)];
+  return [...parts, element("button", { className: "link", onclick }, showsAll ? "Show fewer" : `Show all ${scores.length}`)];
 }
 
 function entities(found, text) {

@@ -1,5 +1,6 @@
 """A softmax over the classes, trained by cross-entropy."""
 
+import math
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -7,6 +8,7 @@ import numpy as np
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from bertsmith.tasks.base import NO_CLASS
 from bertsmith.tasks.head import TaskHead
 
 if TYPE_CHECKING:
@@ -15,10 +17,13 @@ if TYPE_CHECKING:
 
 class ClassificationHead(TaskHead):
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        classes = logits.shape[1]
-        return cross_entropy(
-            logits, targets.clamp(max=classes), ignore_index=classes, reduction="sum", label_smoothing=self.smoothing
-        )
+        """Compute the cross-entropy. A text that is out of scope is pulled towards an even distribution."""
+        classes, has_none = logits.shape[1], targets == NO_CLASS
+        known = targets.clamp(max=classes).masked_fill(has_none, classes)
+        loss = cross_entropy(logits, known, ignore_index=classes, reduction="sum", label_smoothing=self.smoothing)
+        if not self.task.can_abstain:
+            return loss
+        return loss + ((logits.logsumexp(1) - logits.mean(1) - math.log(classes)) * has_none).sum()
 
     @staticmethod
     def soft_loss(logits: Tensor, teacher_logits: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from bertsmith.results import Metrics, Prediction, TopPrediction
 from bertsmith.tasks.base import (
     Dataset,
     OneOfMany,
+    ScoredAnswers,
     all_names,
     counts_by_name,
     f1,
@@ -32,6 +33,7 @@ class Classification(OneOfMany):
     name = "classification"
     problem_type = "single_label_classification"
     metric = "accuracy"
+    can_abstain = True
 
     @classmethod
     def classes_in(cls, label: str) -> Iterable[str]:
@@ -58,11 +60,29 @@ class Classification(OneOfMany):
 
     def decode(self, logits: np.ndarray, data: Dataset, texts: Sequence[Text]) -> list[Prediction]:
         labels = map(self.labels.__getitem__, self.decide(logits).tolist())
-        return list(map(Prediction, labels, top_probability(logits).tolist()))
+        scores = top_probability(logits)
+        return list(map(Prediction, labels, scores.tolist(), self._abstains(scores).tolist()))
+
+    def _abstains(self, scores: np.ndarray) -> np.ndarray:
+        return scores < (self.abstention.min_score if self.abstention else 0)
 
     def with_top(self, answers: Sequence[Prediction], logits: np.ndarray, k: int) -> list[TopPrediction]:
         tops = top_labels(self.labels, logits, probabilities(logits), k)
-        return [TopPrediction(each.label, each.score, top) for each, top in zip(answers, tops, strict=True)]
+        return [TopPrediction(a.label, a.score, a.abstain, top=top) for a, top in zip(answers, tops, strict=True)]
+
+    def scored_answers(self, logits: np.ndarray, data: Dataset) -> list[ScoredAnswers]:
+        rows, classes = np.arange(len(logits)), self.decide(logits)
+        right = None if data.targets is None else classes == data.truth
+        return [ScoredAnswers(lambda each: probabilities(each)[rows, classes], right)]
+
+    def prediction_metrics(self, predictions: np.ndarray, data: Dataset) -> Metrics:
+        """With a threshold, add the share of the rows that are answered, and the share of those that are right."""
+        metrics = super().prediction_metrics(predictions, data)
+        if not self.abstention:
+            return metrics
+        answered, right = ~self._abstains(predictions[:, 1]), self.decisions(predictions) == data.truth
+        precision = ratio(right[answered].sum(), answered.sum())
+        return metrics | {"coverage": float(answered.mean()), "precision": float(precision)}
 
     def all_metrics(self, decisions: np.ndarray, data: Dataset) -> Metrics:
         """Compute the metrics from counts per class: scikit-learn's confusion matrix is quadratic in the classes."""

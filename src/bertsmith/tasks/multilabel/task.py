@@ -12,7 +12,7 @@ from bertsmith.data.tokens import concat_aranges
 from bertsmith.errors import InputError
 from bertsmith.report.scores.findings import Choices, Confusion, Mistake
 from bertsmith.results import LabelsPrediction, Metrics, TopLabelsPrediction
-from bertsmith.tasks.base import Dataset, Task, all_names, counts_by_name, f1, ratio, top_labels, worst
+from bertsmith.tasks.base import Dataset, ScoredAnswers, Task, all_names, counts_by_name, f1, ratio, top_labels, worst
 
 MAX_LABELS_PER_ROW = 1000
 MAX_CONFUSIONS_PER_ROW = 100  # a row with more tells of no particular confusion
@@ -50,9 +50,17 @@ class Multilabel(Task):
         return [LabelsPrediction(labels[start:end], scores[start:end]) for start, end in pairwise(bounds)]
 
     def with_top(self, answers: Sequence[LabelsPrediction], logits: np.ndarray, k: int) -> list[TopLabelsPrediction]:
-        with np.errstate(over="ignore"):  # far below 0, the score is rightly 0
-            tops = top_labels(self.labels, logits, _sigmoid(logits), k)
+        tops = top_labels(self.labels, logits, _sigmoid(logits), k)
         return [TopLabelsPrediction(each.labels, each.scores, top) for each, top in zip(answers, tops, strict=True)]
+
+    def scored_answers(self, logits: np.ndarray, data: Dataset) -> list[ScoredAnswers]:
+        """Keep the labels that are given apart from the others, which are many more, and would outweigh them."""
+        target = None if data.targets is None else self._multi_hot(logits, data)[1][:, : len(self.labels)]
+
+        def of(chosen: np.ndarray) -> ScoredAnswers:
+            return ScoredAnswers(lambda each: _sigmoid(each[chosen]), None if target is None else target[chosen])
+
+        return [of(self.decide(logits)), of(~self.decide(logits))]
 
     def all_metrics(self, decisions: np.ndarray, data: Dataset) -> Metrics:
         correct, predicted, target = tallies = self.tallies(decisions, data)
@@ -120,7 +128,8 @@ class Multilabel(Task):
 
 
 def _sigmoid(logits: np.ndarray) -> np.ndarray:
-    return 1 / (1 + np.exp(-logits))
+    with np.errstate(over="ignore"):  # far below 0, the score is rightly 0
+        return 1 / (1 + np.exp(-logits))
 
 
 def _class_names(chosen: np.ndarray, data: Dataset) -> list[str]:

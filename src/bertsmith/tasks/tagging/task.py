@@ -33,7 +33,7 @@ from bertsmith.data.words import USUAL_FORMS, are_characters, find_words, split_
 from bertsmith.errors import InputError
 from bertsmith.report.scores.findings import Choices, Mistake
 from bertsmith.results import EntitiesPrediction, Entity, Metrics
-from bertsmith.tasks.base import Dataset, OneOfMany, f1, top_probability, where, worst
+from bertsmith.tasks.base import Dataset, OneOfMany, ScoredAnswers, f1, probabilities, top_probability, where, worst
 from bertsmith.tasks.tagging.entities import confusions, entity_counts, entity_metrics, find_entities, mean_scores
 
 BLANK_LINE = re.compile(r"\n[^\S\n]*\n|\u2029")
@@ -168,6 +168,13 @@ class Tagging(OneOfMany):
                 entities.append(Entity(kind, start, end, whole[start:end], next(scores)))
             predictions.append(EntitiesPrediction(entities))
         return predictions
+
+    def scored_answers(self, logits: np.ndarray, data: Dataset) -> list[ScoredAnswers]:
+        """Return the entities. Words outside them have no score in a prediction."""
+        words, tag_ids = np.arange(len(logits)), self.decide(logits)
+        bounds = find_entities(tag_ids, self._tags, data.example_ends)
+        right = None if data.targets is None else self.breakdown(self.condense(logits), data).right
+        return [ScoredAnswers(lambda each: mean_scores(probabilities(each)[words, tag_ids], *bounds), right)]
 
     def all_metrics(self, decisions: np.ndarray, data: Dataset) -> Metrics:
         return entity_metrics(*self._gold_and_predicted(decisions, data))
