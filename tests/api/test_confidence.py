@@ -185,6 +185,15 @@ def test_a_precision_that_the_rows_cannot_show_is_said_everywhere(tuned, table, 
     assert json.loads((tmp_path / "run.json").read_text())["result"]["abstention"]["shown"] is False
 
 
+def test_build_with_only_texts_out_of_scope_has_a_threshold_too(encoder, table, tmp_path):
+    (tmp_path / "recipe.yaml").write_text("int8: true")
+    options = {"model": encoder, "steps": 0, "compress_steps": 2, "recipe": tmp_path / "recipe.yaml"}
+    result = bertsmith.build(table, out=tmp_path / "out", out_of_scope=strange_texts(30, 0), **options)
+    for abstention in (result.finetune.abstention, result.after.abstention):
+        assert abstention.min_precision is None and abstention.rows > 50 and 0 < abstention.out_of_scope_rows < 20
+    assert "It abstains below" in (tmp_path / "out/report.html").read_text()
+
+
 def test_without_labels_compression_keeps_to_the_originals_scores(careful, tmp_path):
     (tmp_path / "int8.yaml").write_text("int8: true")
     options = {"out": tmp_path / "out", "steps": 0, "recipe": tmp_path / "int8.yaml"}

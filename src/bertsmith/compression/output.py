@@ -141,8 +141,9 @@ class CompressedModel:
     def _has_unseen_labels(self) -> bool:
         """Whether the validation rows can tell how often a model is right."""
         datasets, recorded = self.before.datasets, self.before.model.manifest.held_out
-        unseen = datasets.split.unseen or recorded == datasets.split.held_out
-        return bool(unseen) and datasets.validation.targets is not None
+        split = datasets.split
+        held_out = split.held_out.rows and (split.unseen or recorded == split.held_out)
+        return bool(self.setup.files.evaluations or held_out) and datasets.validation.targets is not None
 
     def _encoder_scale(self, inputs: ModelInputs) -> float:
         """Calibrate the encoder on all validation rows. The few that a cascade defers would leave it to chance."""

@@ -26,7 +26,7 @@ def fit_abstention(
     task, out_of_scope, earlier = datasets.task, datasets.out_of_scope, datasets.task.abstention
     if not (min_precision or out_of_scope or earlier):
         return None
-    min_precision = min_precision or (earlier and earlier.min_precision)
+    min_precision = min_precision or (earlier.min_precision if earlier else None)
     if predictions is None:  # a calibrated score is then the only evidence
         same_aim = earlier and earlier.min_precision == min_precision
         min_score = earlier.min_score if earlier and same_aim else min_precision or EVEN_ODDS

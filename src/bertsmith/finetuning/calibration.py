@@ -38,21 +38,22 @@ def calibrate(
 
     Return the model that holds it, the datasets with that model's task, and its predictions on the validation rows.
     """
-    task, data, unseen = datasets.task, datasets.validation, datasets.split.unseen is not False
+    task, data = datasets.task, datasets.validation
+    has_unseen_labels = data.targets is not None and datasets.split.unseen is not False
     rows = sample_rows(data, network.outputs)
     sample = data.take(rows)
     if logits is None:
         of_sample = run(network, sample.tokens, batch_map=world.map)
     else:
         of_sample = logits[data.tokens.answer_indices(rows)]
-    scale = fit_scale(task, of_sample, sample) if unseen else 1.0
+    scale = fit_scale(task, of_sample, sample) if has_unseen_labels else 1.0
     scale_head(network, scale)
     network.spec = replace(network.spec, logit_scale=scale)
     if logits is not None:
         predictions = task.condense(logits * scale)
     else:
         predictions = run(network, data.tokens, task.condense, world.map)
-    abstention = fit_abstention(datasets, network, predictions if unseen else None, min_precision)
+    abstention = fit_abstention(datasets, network, predictions if has_unseen_labels else None, min_precision)
     manifest = replace(model.manifest, logit_scale=scale, abstention=abstention)
     return replace(model.holding(network), manifest=manifest), datasets.with_abstention(abstention), predictions
 

@@ -19,7 +19,7 @@ def describe_confidence(scores: Scores | EvaluateResult) -> list[str]:
     if "coverage" in metrics:
         precision = f", with a precision of {metrics['precision']:.1%}" * bool(metrics["coverage"])
         lines[-1] += f" It answers {metrics['coverage']:.1%} of {rows}{precision}."
-    return lines + [missed_precision(abstention)] * (not abstention.shown)
+    return lines if abstention.shown else [*lines, missed_precision(abstention)]
 
 
 def missed_precision(abstention: Abstention) -> str:
