@@ -22,6 +22,7 @@ BENCHMARKS = (
     "training",
     "accuracy",
     "tasks",
+    "abstaining",
     "long_documents",
     "masked_lm",
     "exchange_accuracy",

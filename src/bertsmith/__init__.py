@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from bertsmith.errors import InputError
 from bertsmith.global_state import preserve_global_state as _preserve_global_state
 from bertsmith.results import (
+    Abstention,
     BuildResult,
     CheckResult,
     CompressResult,
@@ -48,6 +49,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0"
 __all__ = [
+    "Abstention",
     "BuildResult",
     "CheckResult",
     "CompressResult",

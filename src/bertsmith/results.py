@@ -22,6 +22,7 @@ class _Result:
 class Prediction:
     label: str
     score: float  # the label's probability
+    abstain: bool = False  # whether the score is below the model's threshold, if it has one
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +58,7 @@ class LabelScore:
 
 @dataclass(frozen=True, slots=True)
 class TopPrediction(Prediction):
-    top: list[LabelScore]  # the --top-k likeliest labels, the likeliest first
+    top: list[LabelScore] = field(kw_only=True)  # the --top-k likeliest labels, the likeliest first
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,6 +129,18 @@ class CheckResult(_Result):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Abstention:
+    """The score below which a classifier abstains, and what the rows that chose it show."""
+
+    min_score: float
+    min_precision: float | None = None  # None with only --out-of-scope
+    shown: bool = True  # False if the rows cannot show `min_precision`
+    precision_bound: float | None = None  # the lower confidence bound; None without labelled, unseen rows
+    rows: int = 0
+    out_of_scope_rows: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
 class EvaluateResult(_Result):
     examples: int
     metrics: Metrics
@@ -136,6 +149,8 @@ class EvaluateResult(_Result):
     positive_label: str | None = None  # of two classes, the one that f1 is about
     trained_on: int = 0  # about how many of the examples the model was trained on
     unseen_metrics: Metrics | None = None  # if any, the metrics on examples that it was not trained on
+    calibration_error: float | None = None  # None for a model without scores
+    abstention: Abstention | None = None  # with one, the metrics include coverage and precision
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,6 +162,9 @@ class Scores(_Result):
     test_metrics: Metrics | None = None
     beats_constant: bool = True  # False if an answer that ignores the text scores as high, on those rows or --test
     positive_label: str | None = None  # of two classes, the one that f1 is about
+    calibration_error: float | None = None  # None without labels, or for a model without scores
+    test_calibration_error: float | None = None
+    abstention: Abstention | None = None  # with one, the metrics include coverage and precision
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -80,7 +80,8 @@ def test_the_terms_are_those_of_transformers_models(tuned, bert, few, tmp_path, 
     texts = [row[:1] for row in labelled] + more
     inputs = tiny.oracle_inputs(bert, texts)
     ours, theirs = (tiny.oracle(each)(**inputs, output_hidden_states=True) for each in (bert, tuned))
-    wanted = (theirs.logits.detach().numpy() + np.roll(tiny.oracle_logits(second, texts), 1, 1)) / 2
+    uncalibrated = theirs.logits.detach().numpy() / open_model(tuned).manifest.logit_scale
+    wanted = (uncalibrated + np.roll(tiny.oracle_logits(second, texts), 1, 1)) / 2
     divergences = rel_entr(probabilities(wanted / 3), (ours.logits / 3).softmax(1).detach().numpy())
     soft = 9 * divergences.sum(1).mean()
     hard = torch.nn.functional.cross_entropy(ours.logits[:33], torch.arange(33) % 3)
@@ -99,7 +100,8 @@ def test_a_layer_is_trained_alone_between_the_teachers_states(tuned, few, tmp_pa
     ours = oracle(**inputs, output_hidden_states=True).hidden_states[1]
     assert found["loss/layer"] == pytest.approx((ours - wanted)[inputs["attention_mask"] == 1].square().mean().item())
     before, after = open_model(tuned).with_layers([1, 2]).weights, open_model(tmp_path / "out").weights
-    assert {name[:17] for name in after if not after[name].equal(before[name])} == {"encoder.layers.0."}
+    changed = {name[:17] for name in after if not after[name].equal(before[name])}
+    assert changed - {"head.weight", "head.bias"} == {"encoder.layers.0."}  # the head is calibrated anew
 
 
 @pytest.mark.parametrize("same_tokens", [True, False])

@@ -17,6 +17,7 @@ from bertsmith import InputError
 from bertsmith.compression.student import vectors
 from bertsmith.compression.student.deferral import SHARES, Deferral, has_unseen_entities
 from bertsmith.data.tokens import Tokens
+from bertsmith.inference.manifest import read_manifest
 from bertsmith.tasks.base import Dataset
 from bertsmith.tasks.classification.task import Classification
 from tests import faults, tiny
@@ -97,9 +98,11 @@ def test_a_cascade_gives_each_row_the_students_or_the_encoders_answer_whatever_i
     assert (result.method, result.deferred) == ("cascade", pytest.approx(0.3, abs=0.08))
 
     cascade, student, encoder = (graph_logits(tmp_path / name, TEXTS) for name in ("cascade", "student", "encoder"))
+    both, alone, whole = (read_manifest(tmp_path / name) for name in ("cascade", "student", "encoder"))
+    factors = both.student.spec.logit_scale / alone.student.spec.logit_scale, both.logit_scale / whole.logit_scale
     same = [
-        [np.allclose(*pair, rtol=1e-4, atol=1e-3) for pair in zip(cascade, each, strict=True)]
-        for each in (student, encoder)
+        [np.allclose(one, factor * other, rtol=1e-4, atol=1e-3) for one, other in zip(cascade, each, strict=True)]
+        for each, factor in zip((student, encoder), factors, strict=True)
     ]
     assert np.logical_xor(*same).all() and 0.05 < np.mean(same[1]) < 0.9
 

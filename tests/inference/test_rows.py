@@ -189,7 +189,7 @@ def test_an_index_survives(exported):
     answers += model.predict(TEXTS)
     with pytest.raises(bertsmith.InputError, match="concat"):
         answers.to_frame()
-    assert list(model.predict(frame[:0]).to_frame()) == ["label", "score"]
+    assert list(model.predict(frame[:0]).to_frame()) == ["label", "score", "abstain"]
 
 
 def test_predictions_are_a_list_that_turns_into_json_and_a_frame(of_each_task):

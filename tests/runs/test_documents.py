@@ -49,7 +49,8 @@ def calls(monkeypatch, owner, name):
 
 def test_a_tuned_folder_tells_of_its_run_and_of_no_text_or_path(tuned, encoder, table):
     found, metrics = sections(page(tuned)), record(tuned)["result"]["metrics"]
-    assert list(found) == ["Scores", "Training", "Scores by class", "Most confused", "Calibration"]
+    headings = ["Scores", "Training", "Scores by class", "Most confused", "Calibration", "Precision against coverage"]
+    assert list(found) == headings
     assert table_rows(found["Scores"])[1] == " | ".join(["eval", *(f"{each:.2%}" for each in metrics.values())])
     assert sorted(row.split()[0] for row in table_rows(found["Scores by class"])[1:]) == tiny.LABELS
     assert {"training loss", "accuracy", "kept"} <= plot_texts(page(tuned))[0]

@@ -1,15 +1,20 @@
+from dataclasses import replace
 from functools import cache
+from statistics import median
 
 import pytest
 import transformers
 
 import bertsmith
+from bertsmith.inference.manifest import read_manifest, write_manifest
+from bertsmith.results import Abstention
 from tests import tiny
 from tests.serving.servers import serve
 
 TAGS = ["O", "B-animal", "I-animal", "B-<b>fruit</b>"]
 HEADS = {
     "classification": {},
+    "abstaining": {},
     "multilabel": {"problem_type": "multi_label_classification"},
     "regression": {"problem_type": "regression", "id2label": {0: "value"}},
     "tagging": {"kind": transformers.AutoModelForTokenClassification, "id2label": dict(enumerate(TAGS))},
@@ -32,6 +37,10 @@ def models(tmp_path_factory):
         folder = tmp_path_factory.mktemp("served")
         task = name if name == "embedding" else None
         bertsmith.export(tiny.save(folder / "stock", **HEADS[name]), out=folder / "model", task=task)
+        if name == "abstaining":
+            answers = bertsmith.load(folder / "model").predict([text for text, _ in tiny.rows(30, seed=3, longest=20)])
+            abstention = Abstention(min_score=median(each.score for each in answers))
+            write_manifest(folder / "model", replace(read_manifest(folder / "model"), abstention=abstention))
         return folder / "model"
 
     return model

@@ -8,6 +8,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import bertsmith
+from tests import tiny
 from tests.serving.servers import serve
 
 CHROMIUM = os.environ.get("BERTSMITH_CHROMIUM") or shutil.which("chromium")
@@ -117,3 +118,13 @@ def test_the_api_page_lists_each_route_and_can_try_it(visit):
             operation.get_by_role("button").click()
             expect(operation.locator("pre")).to_contain_text("200 OK")
         assert '"label":"animal"' in page.locator("pre").first.text_content()
+
+
+def test_the_page_says_when_the_model_abstains(visit, models):
+    texts = [text for text, _ in tiny.rows(30, seed=3, longest=20)]
+    flags = [each.abstain for each in bertsmith.load(models("abstaining")).predict(texts)]
+    with visit("abstaining") as page:
+        for abstain in (True, False):
+            page.fill("#first", texts[flags.index(abstain)])
+            expect(page.locator(".abstain")).to_have_count(int(abstain))
+            expect(page.locator(".chosen")).to_have_count(int(not abstain))

@@ -252,3 +252,13 @@ def test_schemathesis_finds_no_500_and_nothing_that_the_document_lacks(models, t
 
             send()
     assert {200, 422} <= statuses <= {200, 400, 415, 422}
+
+
+def test_a_model_with_a_threshold_says_where_it_abstains(models):
+    expected = bertsmith.load(models("abstaining")).predict(TEXTS)
+    assert {each.abstain for each in expected} == {True, False}
+    with serve(models("abstaining")) as client:
+        answers = client.predict(BATCH).body
+        assert [{each["abstain"] for each in row} for row in answers] == [{each.abstain} for each in expected]
+        assert [row[0]["label"] for row in answers] == [each.label for each in expected]
+        assert "abstain" in client.send("/openapi.json").body["components"]["schemas"]["AbstainingScore"]["required"]

@@ -18,6 +18,7 @@ from bertsmith import InputError
 from bertsmith.cli import main
 from bertsmith.data.batching import Shuffle
 from bertsmith.data.schema.tags import spans, spans_to_tags
+from bertsmith.model.io.folder import open_model
 from tests import tiny
 from tests.report.reading import run_snippets, sections
 
@@ -178,6 +179,7 @@ def test_steps_in_several_passes_equal_a_plain_loop_on_transformers_own_loss(tas
     plain |= {"batch_size": 8, "accumulate": 3, "lr": 1e-3, "schedule": "constant", "warmup": 0, "weight_decay": 0}
     for steps in (0, 6):
         bertsmith.finetune(data, out=tmp_path / str(steps), model=encoder, steps=steps, **plain)
+        open_model(tmp_path / str(steps)).with_logit_scale(1).save(tmp_path / str(steps))
 
     model = TAGGER.from_pretrained(tmp_path / "0") if task == "tagging" else tiny.oracle(tmp_path / "0")
     if task == "multilabel":  # a saved head's bias also holds the tuned threshold, which is one for all labels

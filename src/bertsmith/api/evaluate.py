@@ -25,7 +25,7 @@ def evaluate(options: EvaluateOptions) -> EvaluateResult:
     examples = read_examples(options.data, options, model.manifest.schema)
     data = task.encode(model.tokenizer, examples)
     with make_batch_map(model.network) as mapper:
-        decisions = run(model.network, data.tokens, task.decide, mapper)
+        predictions = run(model.network, data.tokens, task.condense, mapper)
     task = replace(task, positive_label=task.positive_class(data))
 
     seen, trained_on = trained_rows(examples, model.manifest)
@@ -36,13 +36,15 @@ def evaluate(options: EvaluateOptions) -> EvaluateResult:
             "so its scores on the whole file are too high. Evaluate it on rows that it has not seen."
         )
         if len(rows := np.flatnonzero(~seen[data.example_ids])):
-            unseen_metrics = task.metrics(decisions[data.tokens.answer_indices(rows)], data.take(rows))
+            unseen_metrics = task.prediction_metrics(predictions[data.tokens.answer_indices(rows)], data.take(rows))
     return EvaluateResult(
         examples=len(examples.texts),
-        metrics=task.metrics(decisions, data),
+        metrics=task.prediction_metrics(predictions, data),
         backend="onnx" if isinstance(model.network, Session) else "torch",
-        beats_constant=task.beats_constant(decisions, data),
+        beats_constant=task.beats_constant(task.decisions(predictions), data),
         positive_label=task.positive_label,
         trained_on=trained_on,
         unseen_metrics=unseen_metrics,
+        calibration_error=task.calibration_error(predictions, data),
+        abstention=task.abstention,
     )

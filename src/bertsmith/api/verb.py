@@ -24,7 +24,7 @@ from bertsmith.pretraining.corpus.files import TABLE_TYPES, TEXT_TYPES
 from bertsmith.results import Predictions
 
 # The options that accept rows in memory.
-SINGLE_INPUTS, MULTIPLE_INPUTS = ("data", "test", "unlabelled"), ("eval", "corpus")
+SINGLE_INPUTS, MULTIPLE_INPUTS = ("data", "test", "unlabelled", "out_of_scope"), ("eval", "corpus")
 
 
 def extract_rows(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Iterable[Any]]]:

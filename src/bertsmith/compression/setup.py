@@ -89,7 +89,8 @@ class CompressionSetup:
 
 def _starting_model(model: Model, texts: Dataset, recipe: Recipe) -> Model:
     """Keep the layers and the vocabulary that the recipe asks for."""
-    model = model.plain().with_layers(recipe.layers) if recipe.layers else model.plain()
+    model = model.plain().with_logit_scale(1)
+    model = model.with_layers(recipe.layers) if recipe.layers else model
     return prune_vocabulary(model, texts.tokens.ids, recipe.vocab_size) if recipe.vocab_size else model
 
 
@@ -106,6 +107,8 @@ def prepare(model: Model, inputs: CompressionInputs, encoded: Datasets, options:
         with only_errors():
             encoded = Datasets.encode(files, model, options.layout, encoded.split)
     unlabelled = _unlabelled_for_training(inputs, encoded.split.held_out)
+    if encoded.out_of_scope and (options.distill or recipe.distillation.mode) != "none":
+        unlabelled = encoded.out_of_scope.texts + unlabelled
     excerpts = rare_excerpts(files.data, options.seed) if options.targets_max_drop else None
 
     def tokenize_for(reader: Model) -> ModelInputs:
@@ -197,11 +200,11 @@ def _align_with(other: Model, model: Model, *, keep_head: bool) -> Model:
         order = list(map(actual.labels.index, expected.labels))
         head = {name: other.weights[name][order] for name in ("head.weight", "head.bias")}
         other = replace(other.plain(), weights={**other.weights, **head})
-    other = other.for_task(expected.task, expected.labels, keep_head=keep_head)
+    other = other.with_logit_scale(1).for_task(expected.task, expected.labels, keep_head=keep_head)
     limit = actual.length_limit
     windows = expected.windows and Windows.of(other.tokenizer, min(expected.windows.size, limit))
     manifest = replace(expected, max_length=min(expected.max_length, limit), length_limit=limit, windows=windows)
-    return with_length(replace(other, manifest=manifest), None)
+    return with_length(replace(other, manifest=replace(manifest, logit_scale=1.0)), None)
 
 
 def _resolve_distillation(
@@ -217,7 +220,7 @@ def _resolve_distillation(
         plain = (
             has_labels and settings == Distillation() and not (options.teacher or options.unlabelled or options.student)
         )
-        settings = replace(settings, mode="none" if plain else "logits")
+        settings = replace(settings, mode="none" if plain and not options.out_of_scope else "logits")
     elif settings.mode is None:
         settings = replace(settings, mode="hidden" if aligned else "logits")
         if not aligned:

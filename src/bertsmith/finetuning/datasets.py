@@ -29,13 +29,14 @@ from bertsmith.data.splits import (
 from bertsmith.data.tokens import limit_length, tokenize
 from bertsmith.distributed.world import ALONE, World
 from bertsmith.errors import InputError
+from bertsmith.finetuning.out_of_scope import OutOfScope, read_out_of_scope
 from bertsmith.flags import as_list
 from bertsmith.inference.manifest import Manifest, trained_rows
 from bertsmith.inference.predictor import Runnable, run
 from bertsmith.model.io.folder import Model
 from bertsmith.options import CheckOptions, CompressOptions, FinetuneOptions
 from bertsmith.report.scores.findings import Findings, Quote
-from bertsmith.results import Metrics
+from bertsmith.results import Abstention, Metrics
 from bertsmith.tasks.base import Dataset, Task, task_class, task_wording
 from bertsmith.tasks.comparison import score_interval
 
@@ -49,6 +50,7 @@ class DataFiles:
     data: Examples
     evaluations: dict[str, Examples]
     test: Examples | None
+    out_of_scope: list[Text] = field(default_factory=list)
 
     @staticmethod
     def read(
@@ -73,7 +75,11 @@ class DataFiles:
             return read_examples(path, options, schema, require_labels=labelled != "none")
 
         evaluations = {path: read_other(path) for path in as_list(options.eval)}
-        return DataFiles(data, evaluations, read_other(options.test) if options.test else None)
+        files = DataFiles(data, evaluations, read_other(options.test) if options.test else None)
+        if isinstance(options, CheckOptions):
+            return files
+        texts = read_out_of_scope(options, schema.task or data.task, data, files.others.values())
+        return replace(files, out_of_scope=texts)
 
     @property
     def others(self) -> dict[str, Examples]:
@@ -90,7 +96,8 @@ class DataFiles:
             return fingerprint([*examples.texts, examples.labels, *examples.class_order])
 
         evaluations = [digest(examples) for examples in self.evaluations.values()]
-        return {"data": digest(self.data), "eval": evaluations, "test": digest(self.test) if self.test else None}
+        digests = {"data": digest(self.data), "eval": evaluations, "test": digest(self.test) if self.test else None}
+        return digests | {"out-of-scope": fingerprint(self.out_of_scope) if self.out_of_scope else None}
 
     @property
     def strata(self) -> list[str]:
@@ -150,6 +157,7 @@ class Datasets:
     test: Dataset | None
     texts: Mapping[int, Text] = field(default_factory=dict)  # of `validation`, by example id
     source_lines: SourceLines = field(default_factory=SourceLines)  # where those are in their file
+    out_of_scope: OutOfScope | None = None
 
     @staticmethod
     def encode(files: DataFiles, model: Model, layout: LayoutName | None, split: Split | int) -> "Datasets":
@@ -171,7 +179,16 @@ class Datasets:
         texts = {row: source.texts[row] for row in example_ids.tolist()}
         counts = _class_counts(files.data, data)
         task = replace(task, rare_labels=[name for name in rare_classes(counts) if name in task.labels])
-        return Datasets(task, split, _oversample(data, files, counts), evaluations, test, texts, source.source_lines)
+        datasets = Datasets(
+            task, split, _oversample(data, files, counts), evaluations, test, texts, source.source_lines
+        )
+        if not files.out_of_scope:
+            return datasets
+        sizes = len(data.tokens), len(datasets.validation.tokens)
+        return replace(datasets, out_of_scope=OutOfScope.split(files.out_of_scope, task, model.tokenizer, *sizes))
+
+    def with_abstention(self, abstention: Abstention | None) -> "Datasets":
+        return replace(self, task=replace(self.task, abstention=abstention))
 
     def record_training(self, manifest: Manifest, files: DataFiles) -> Manifest:
         """Return the manifest of a model that has been trained on these rows too."""
@@ -213,17 +230,17 @@ class Datasets:
     ) -> dict[str, Any]:
         """Compute the fields of `Scores`. `predictions` holds the network's answers on `validation`."""
 
-        def decide(data: Dataset) -> np.ndarray:
+        def predict(data: Dataset) -> np.ndarray:
             if data is self.validation:
-                return task.decisions(predictions)
+                return predictions
             if data is self.test and test_predictions is not None:
-                return task.decisions(test_predictions)
-            return run(network, data.tokens, task.decide, world.map)
+                return test_predictions
+            return run(network, data.tokens, task.condense, world.map)
 
         def score(data: Dataset) -> tuple[Metrics, bool]:
             if data.targets is None:
                 return {}, True
-            return task.metrics(decisions := decide(data), data), task.beats_constant(decisions, data)
+            return task.prediction_metrics(each := predict(data), data), task.beats_constant(task.decisions(each), data)
 
         task = self.task
         by_file = {name: score(data) for name, data in self.evaluations.items()}
@@ -235,6 +252,9 @@ class Datasets:
             "test_metrics": test_metrics,
             "beats_constant": beats_constant and test_beats_constant,
             "positive_label": task.positive_class(self.validation) if metrics else None,
+            "calibration_error": task.calibration_error(predictions, self.validation),
+            "test_calibration_error": task.calibration_error(test_predictions, self.test),
+            "abstention": task.abstention,
         }
 
     def findings(
@@ -250,7 +270,8 @@ class Datasets:
             return None
         examples, interval = len(np.unique(data.example_ids)), score_interval(task, task.decisions(predictions), data)
         answers = task.breakdown(predictions, data)
-        return Findings(task_wording(task.name), examples, answers, task.metric, interval, quotes, data is self.test)
+        wording, on_test = task_wording(task.name), data is self.test
+        return Findings(wording, examples, answers, task.metric, interval, quotes, on_test, task.abstention)
 
 
 def _class_counts(data: Examples, training: Dataset) -> Counter[str]:

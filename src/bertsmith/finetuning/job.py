@@ -14,6 +14,7 @@ from bertsmith.data.batching import Shuffle
 from bertsmith.data.documents import SplitRows, rows_per_step
 from bertsmith.distributed.world import World
 from bertsmith.errors import InputError
+from bertsmith.finetuning.calibration import MAX_LOGITS
 from bertsmith.finetuning.excerpts import Excerpts
 from bertsmith.finetuning.frozen import FrozenLayerCache
 from bertsmith.inference.predictor import run
@@ -77,6 +78,7 @@ class Answers(NamedTuple):
 
     predictions: np.ndarray  # with the bias in them
     bias: np.ndarray  # the tuned threshold, which is yet to be added to the head
+    logits: np.ndarray | None = None  # with the bias too; None if they are too many to keep
 
 
 class Evaluator:
@@ -108,11 +110,12 @@ class Evaluator:
     def _predict(self) -> Answers:
         task, unit = self._task_head.task, self._task_head.unit
         predict = partial(run, self._network, self.data.tokens, batch_map=self._world.map)
-        if not task.has_threshold:  # with many classes, all logits of a large file would not fit into memory
+        # With many classes, all logits of a large file would not fit into memory.
+        if not task.has_threshold and self.data.tokens.answers.sum() * self._network.outputs > MAX_LOGITS:
             return Answers(predict(lambda logits: task.condense(check_finite(logits) * unit)), np.zeros(1, np.float32))
-        logits = predict(check_finite)
+        logits = predict(check_finite) * unit
         bias = task.tune_bias(logits, self.data)
-        return Answers(task.condense(logits + bias), bias)
+        return Answers(task.condense(logits + bias), bias, logits + bias)
 
 
 def supervised_job(

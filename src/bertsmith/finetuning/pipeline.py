@@ -17,6 +17,7 @@ from bertsmith.data.formats.header import quote_names
 from bertsmith.data.formats.table import format_count
 from bertsmith.data.schema.opening import Schema
 from bertsmith.errors import InputError
+from bertsmith.finetuning.calibration import calibrate
 from bertsmith.finetuning.datasets import DataFiles, Datasets, fit_windows, with_length, with_windows
 from bertsmith.finetuning.job import Baseline, Evaluator, supervised_job
 from bertsmith.finetuning.probe import MAX_PROBE_CLASSES, rescale_if_far_off, start_from_probe
@@ -104,7 +105,7 @@ def prepare(files: DataFiles, options: FinetuneOptions, started_by: str = __vers
     check_readable(start.name, start.tokenizer, data.source, sample_words(data.texts))
     if not start.is_plain:
         log.info(f"{start.name} is stored packed. It trains, and is saved, as plain floats.")
-    model = _with_head(start.plain(), data, labels, options)
+    model = _with_head(start.plain().with_logit_scale(1), data, labels, options)
 
     if options.from_scratch:
         model = replace(model, manifest=replace(model.manifest, held_out=None, trained_texts=None))
@@ -170,6 +171,7 @@ def finetune(model: Model, datasets: Datasets, options: FinetuneOptions, run: Ru
     device = choose_device(options.device)
     task_head = make_head(datasets.task, datasets.training, options.label_smoothing)
     network = build_network(model, task_head, options)
+    training = datasets.out_of_scope.added_to(datasets.training) if datasets.out_of_scope else datasets.training
 
     new_modules = list(
         dict.fromkeys(name.partition(".")[0] for name in network.state_dict() if name not in model.weights)
@@ -185,7 +187,7 @@ def finetune(model: Model, datasets: Datasets, options: FinetuneOptions, run: Ru
 
     def probe() -> Baseline | None:
         if use_probe:
-            data = datasets.training, datasets.validation
+            data = training, datasets.validation
             return start_from_probe(
                 network, task_head, *data, run.world, new_pooler="pooler" in new_modules, seed=options.seed, dtype=dtype
             )
@@ -194,15 +196,16 @@ def finetune(model: Model, datasets: Datasets, options: FinetuneOptions, run: Ru
         return None
 
     evaluator = Evaluator(network, task_head, datasets.validation, run.world)
-    job = supervised_job(network, task_head, datasets.training, evaluator, options, run.world, probe)
+    job = supervised_job(network, task_head, training, evaluator, options, run.world, probe)
     lr = options.lr or default_lr(
         network.spec.hidden_size, options.exchange, random_head=bool(new_modules) and not use_probe
     )
     epochs = partial(default_epochs, job.steps_per_epoch)
     outcome = train(TrainingSetup(job, options, run.world, options.seed), run.path, peak_lr=lr, epochs=epochs)
-    predictions, bias = evaluator.best_answers()
+    _, bias, logits = evaluator.best_answers()
     scale_head(network, task_head.unit)
     network.head.bias.detach().add_(send(bias, device))
+    model, datasets, predictions = calibrate(model, network, datasets, options.min_precision, run.world, logits)
     run.note(
         task=datasets.task.name, lr=lr, steps=outcome.steps, device=str(device), max_length=model.manifest.max_length
     )
@@ -213,4 +216,4 @@ def finetune(model: Model, datasets: Datasets, options: FinetuneOptions, run: Ru
     result = FinetuneResult(**outcome.figures(), processes=run.world.size, **scores)
     if not result.beats_constant:
         log.warning(NO_BETTER_THAN_CONSTANT)
-    return FinetunedModel(model.holding(network), result, datasets, predictions, options, test_predictions)
+    return FinetunedModel(model, result, datasets, predictions, options, test_predictions)

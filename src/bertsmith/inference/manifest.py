@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
-from pydantic import TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 
 from bertsmith.choices import LayoutName
 from bertsmith.data.documents import Windows
@@ -23,6 +23,7 @@ from bertsmith.data.tokens import MAX_TOKENS, UNCUT
 from bertsmith.errors import InputError
 from bertsmith.inference.files import read_json, refuse_newer, write_json
 from bertsmith.registry import DEFAULT_TASK, TaskName
+from bertsmith.results import Abstention
 from bertsmith.tasks.base import Task, task_class
 from bertsmith.tasks.embedding.settings import EmbeddingSettings
 from bertsmith.tasks.embedding.task import Embedding
@@ -32,6 +33,8 @@ GRAPH_CHECKSUM = "onnx_crc32"  # not a field of `Manifest`, since models that st
 PLAIN_VERSION = 1
 PACKED_VERSION = 2  # only for packed weights or quantized activations, so that earlier releases open other folders
 FORMAT_VERSION = 3  # only for folders that 0.1.0 would misread
+
+LogitScale = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class StudentSpec:
     width: int
     dilations: tuple[int, ...]  # one for each convolution
     int8: bool  # whether its graph multiplies in integers; the weights are int8 either way
+    logit_scale: LogitScale = 1.0  # calibrates its logits; its doubt is that of the outputs without it
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,8 @@ class Manifest:
     separator: str | None = None
     fixed_vectors: bool = False  # the word embeddings are a user's own, and training leaves them alone
     student: StoredStudent | None = None
+    logit_scale: LogitScale = 1.0  # by which calibration has multiplied the weights of the encoder's head
+    abstention: Abstention | None = None
 
     @property
     def schema(self) -> Schema:
@@ -106,9 +112,10 @@ class Manifest:
         layout = layout or self.layout
         first_metrics = LAYOUTS[layout].metrics if layout else ()
         segmentation = self.segmentation or Segmentation.assumed(by_character=self.by_character)
-        return task_class(self.task)(
+        task = task_class(self.task)(
             self.labels, self.by_character, self.split_text, first_metrics, self.positive_label, (), segmentation
         )
+        return replace(task, abstention=self.abstention)
 
     def of_encoder(self) -> "Manifest":
         """Return the manifest without its student, for work that starts from the folder's encoder."""

@@ -70,7 +70,8 @@ class Classifier(Network):
         padded = send(counts.cumsum()[:, None] - 1 - last + np.minimum(numbers, last), logits.device)  # [rows, most]
         present = send((numbers <= last).astype(np.float32)[:, :, None], logits.device)
         gathered = logits.index_select(0, padded.flatten()).unflatten(0, padded.shape)
-        return head_class(self.task).pool_windows(gathered, present)
+        scale = self.spec.logit_scale  # calibration must not change how the windows are weighted
+        return head_class(self.task).pool_windows(gathered / scale, present) * scale
 
     def read(self, tokens: Tokens) -> Tensor:
         return self.read_rows(self.split(tokens), np.arange(len(tokens)), lambda batch, _: self(batch))

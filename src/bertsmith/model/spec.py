@@ -33,6 +33,7 @@ class Spec:
     attention_output_dropout: float
     task: TaskName = DEFAULT_TASK
     windows: Windows | None = None  # how the classifier splits a long row; stored in the manifest
+    logit_scale: float = 1.0  # calibration's factor in the head's weights; likewise
     bias_columns: int = 0  # of MPNet's relative position bias: one for each head of a layer before any pruning
 
     # From here on the defaults are BERT's, and only ModernBERT departs from them.

@@ -104,7 +104,7 @@ class Student(Network):
         return doubts
 
     def _answers(self, outputs: Tensor, batch: Packed) -> Tensor:
-        logits = outputs[:, : self.outputs]
+        logits = outputs[:, : self.outputs] * self.spec.logit_scale
         return logits if batch.word_starts is None else logits.index_select(0, batch.word_starts)
 
 

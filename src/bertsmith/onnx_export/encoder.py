@@ -20,7 +20,6 @@ from bertsmith.onnx_export.indices import Indices
 from bertsmith.onnx_export.int8 import neuron_range
 from bertsmith.onnx_export.relative_bias import BiasMatrices
 from bertsmith.onnx_export.windows import read_in_windows
-from bertsmith.tasks.head import head_class
 
 FUSED_ACTIVATIONS = {"gelu": "BiasGelu", "gelu_tanh": "FastGelu"}
 ABSENT = ""  # ONNX's name for an optional input that is left out
@@ -31,7 +30,7 @@ def add_classifier(network: Classifier, graph: Graph, inputs: Inputs) -> str:
     encode, windows = partial(_classifier, network, graph), network.spec.windows
     if windows is None:
         return encode(inputs)
-    return read_in_windows(graph, inputs, windows, head_class(network.task), network.outputs, encode)
+    return read_in_windows(graph, inputs, windows, network, encode)
 
 
 def add_encoder(encoder: Encoder, graph: Graph, inputs: Inputs, indices: Indices) -> str:

@@ -124,7 +124,7 @@ def _logits(student: Student, graph: Graph, slots: _Slots, outputs: str) -> str:
         outputs = graph.node("Gather", outputs, _places(graph, graph.node("Reshape", slots.real, [-1])))
     if student.head.out_features > student.outputs:
         outputs = graph.node("Slice", outputs, [0], [student.outputs], [1])
-    return outputs
+    return graph.node("Mul", outputs, np.float32(student.spec.logit_scale))
 
 
 def add_student(student: Student, graph: Graph, inputs: Inputs) -> str:

@@ -10,12 +10,13 @@ from onnx import TensorProto
 
 from bertsmith.data.batching import PASS_TOKENS
 from bertsmith.data.documents import Windows
+from bertsmith.model.classifier import Classifier
 from bertsmith.onnx_export.graph import Graph, Inputs
-from bertsmith.tasks.head import TaskHead
+from bertsmith.tasks.head import head_class
 
 
 def read_in_windows(
-    graph: Graph, inputs: Inputs, windows: Windows, head: type[TaskHead], outputs: int, encode: Callable[[Inputs], str]
+    graph: Graph, inputs: Inputs, windows: Windows, network: Classifier, encode: Callable[[Inputs], str]
 ) -> str:
     """Return the logits [rows, outputs]. `encode` writes the network that gives each window's."""
     is_long = graph.node("Greater", graph.node("Shape", inputs.mask, start=1), windows.size)
@@ -23,8 +24,8 @@ def read_in_windows(
     ids, mask, *token_types = graph.replace_if(
         is_long, names, lambda: _split(graph, inputs, windows), TensorProto.INT64
     )
-    logits = _in_passes(graph, Inputs(ids, mask, token_types[0] if token_types else None), outputs, encode)
-    return graph.replace_if(is_long, [logits], lambda: [_pool(graph, logits, inputs.mask, windows, head)])[0]
+    logits = _in_passes(graph, Inputs(ids, mask, token_types[0] if token_types else None), network.outputs, encode)
+    return graph.replace_if(is_long, [logits], lambda: [_pool(graph, logits, inputs.mask, windows, network)])[0]
 
 
 def _in_passes(graph: Graph, inputs: Inputs, outputs: int, encode: Callable[[Inputs], str]) -> str:
@@ -81,9 +82,11 @@ def _split(graph: Graph, inputs: Inputs, windows: Windows) -> list[str]:
     ]
 
 
-def _pool(graph: Graph, logits: str, mask: str, windows: Windows, head: type[TaskHead]) -> str:
+def _pool(graph: Graph, logits: str, mask: str, windows: Windows, network: Classifier) -> str:
     node = graph.node
     _, counts, present = _count(graph, mask, windows)
     numbers = node("Min", _up_to_largest(graph, counts), node("Sub", counts, 1))
     padded = node("Gather", logits, node("Add", node("CumSum", counts, 0, exclusive=1), numbers))
-    return head.write_pool_windows(graph, padded, node("Unsqueeze", node("Cast", present, to=TensorProto.FLOAT), [2]))
+    present = node("Unsqueeze", node("Cast", present, to=TensorProto.FLOAT), [2])
+    scale = np.float32(network.spec.logit_scale)
+    return node("Mul", head_class(network.task).write_pool_windows(graph, node("Div", padded, scale), present), scale)

@@ -26,7 +26,7 @@ from bertsmith.registry import TaskName
 
 INPUT_OPTIONS = (
     "data", "model", "eval", "test", "config", "recipe", "student", "teacher", "unlabelled",
-    "corpus", "tokenizer", "vocab", "vectors", "classes",
+    "corpus", "tokenizer", "vocab", "vectors", "classes", "out_of_scope",
 )  # fmt: skip
 PATH_OPTIONS = (*INPUT_OPTIONS, "out", "store")
 
@@ -127,6 +127,16 @@ class SplitOptions(Options):
     ] = ()
     test: Annotated[Source | None, flag("DATA", "Test data: scored at the end, never used for choices.")] = None
     seed: Seed = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class AbstentionOptions(Options):
+    section = "evaluation"
+
+    min_precision: Annotated[
+        float | None, flag("P", "Abstain on doubtful rows, so that this share of the answers is right.", gt=0, lt=1)
+    ] = None
+    out_of_scope: Annotated[Source | None, flag("DATA", "Texts that belong to no class, to abstain on.")] = None
 
 
 @dataclass(frozen=True, kw_only=True)

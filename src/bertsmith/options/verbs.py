@@ -12,6 +12,7 @@ from bertsmith.choices import (
 )
 from bertsmith.flags import Count, flag
 from bertsmith.options.groups import (
+    AbstentionOptions,
     CorpusOptions,
     DataOptions,
     DeviceOptions,
@@ -56,7 +57,9 @@ class PretrainOptions(ObjectiveOptions, StartOptions, TrainingOptions, SplitOpti
 
 
 @dataclass(frozen=True)
-class FinetuneOptions(TuningOptions, TrainingOptions, SplitOptions, DataOptions, ReportOptions, OutOptions):
+class FinetuneOptions(
+    TuningOptions, TrainingOptions, AbstentionOptions, SplitOptions, DataOptions, ReportOptions, OutOptions
+):
     """Train a classifier, a regressor or a tagger on a labelled file."""
 
     common: ClassVar[Sequence[str]] = ("out", "test", "text", "label", "model", "epochs", "minutes", "overwrite")
@@ -66,7 +69,14 @@ class FinetuneOptions(TuningOptions, TrainingOptions, SplitOptions, DataOptions,
 
 @dataclass(frozen=True)
 class CompressOptions(
-    DistillOptions, TargetOptions, TrainingOptions, SplitOptions, DataOptions, ReportOptions, OutOptions
+    DistillOptions,
+    TargetOptions,
+    TrainingOptions,
+    AbstentionOptions,
+    SplitOptions,
+    DataOptions,
+    ReportOptions,
+    OutOptions,
 ):
     """Prune, distil and quantize a trained model into a small, measured ONNX model."""
 

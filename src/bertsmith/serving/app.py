@@ -32,6 +32,7 @@ from bertsmith.serving.openapi import Operation, document
 from bertsmith.serving.predictions import PredictService, Reply
 from bertsmith.serving.protocol import (
     JSON,
+    AbstainingScore,
     Body,
     EmbeddingModel,
     EmbedRequest,
@@ -91,7 +92,9 @@ class Api:
                 Operation("/v1/embeddings", self.openai_embed, OpenAIRequest, OpenAIResponse, failures),
             ]
         else:
-            answers = list[LabelScore] | list[list[LabelScore]]
+            answers: object = list[LabelScore] | list[list[LabelScore]]
+            if manifest.abstention:
+                answers = list[AbstainingScore] | list[list[AbstainingScore]]
             entities = EntitiesPrediction | list[EntitiesPrediction] | list[EntityGroup] | list[list[EntityGroup]]
             response = entities if manifest.make_task().per_token else answers
             own = [Operation("/predict", self.predict, PredictRequest, response, failures)]

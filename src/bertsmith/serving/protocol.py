@@ -224,6 +224,15 @@ class OpenAIResponse:
 
 
 @dataclass
+class AbstainingScore:
+    """A label of a model that has a threshold. `abstain` is about the input, and the same for all its labels."""
+
+    label: str
+    score: float
+    abstain: bool
+
+
+@dataclass
 class EntityGroup:
     """An entity, as the Hugging Face Inference API names its fields."""
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib import import_module
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -17,9 +17,12 @@ from bertsmith.data.schema.labels import class_names, fits, matches
 from bertsmith.data.segmentation import Segmentation
 from bertsmith.data.tokens import Tokens, locate_rows, report_cut, tokenize_counting_cuts
 from bertsmith.registry import TaskName
+from bertsmith.report.scores.breakdown import calibration_error
 from bertsmith.report.scores.findings import MAX_MISTAKES, Choices, Counts, Mistake, Values
 from bertsmith.report.wording import Wording
-from bertsmith.results import Answer, LabelScore, Metrics
+from bertsmith.results import Abstention, Answer, LabelScore, Metrics
+
+NO_CLASS = -1  # the target of a text that is out of scope
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,13 @@ class Dataset:
         return np.split(answers, self.example_ends[:-1])
 
 
+class ScoredAnswers(NamedTuple):
+    """Answers whose scores are to be calibrated."""
+
+    scores: Callable[[np.ndarray], np.ndarray]  # their probabilities under any logits for the same rows
+    right: np.ndarray | None  # None without labels
+
+
 @dataclass(frozen=True)
 class Task(ABC):
     """A kind of prediction. An instance belongs to a model; the class methods look at a file before there is one."""
@@ -62,6 +72,7 @@ class Task(ABC):
     metric: ClassVar[str]  # the one that `score` gives, and in which a drop is measured
     per_token: ClassVar[bool] = False
     has_classes: ClassVar[bool] = True  # its outputs have names, where a regressor has one number
+    can_abstain: ClassVar[bool] = False
     counts_answers: ClassVar[bool] = True  # its score moves in steps of one right answer
     # An estimate of the drop from two models' logits alone, where the task has one.
     expected_drop: ClassVar[Callable[..., float] | None] = None
@@ -75,6 +86,7 @@ class Task(ABC):
     positive_label: str | None = None  # of two classes, as the training rows decided it
     rare_labels: Sequence[str] = ()  # among the training rows
     segmentation: Segmentation | None = None  # a tagger's; with None, a text is read whole
+    abstention: Abstention | None = None
 
     @classmethod
     def classes_in(cls, label: Any) -> Iterable[str]:
@@ -135,6 +147,21 @@ class Task(ABC):
         """Compute all metrics, with those of the layout first."""
         scores = self.all_metrics(decisions, data)
         return {name: float(scores[name]) for name in (*self.first_metrics, *scores) if name in scores}
+
+    def prediction_metrics(self, predictions: np.ndarray, data: Dataset) -> Metrics:
+        """Compute `metrics` from the result of `condense`, and those that need the scores too."""
+        return self.metrics(self.decisions(predictions), data)
+
+    def calibration_error(self, predictions: np.ndarray | None, data: Dataset | None) -> float | None:
+        """Return the expected calibration error of the predictions' scores, if they have scores and labels."""
+        if predictions is None or data is None or data.targets is None or not self.has_classes:
+            return None
+        answers = self.breakdown(predictions, data)
+        return calibration_error(answers) if isinstance(answers, Choices) and len(answers.scores) else None
+
+    def scored_answers(self, logits: np.ndarray, data: Dataset) -> list[ScoredAnswers]:
+        """Return each kind of answer that has a score."""
+        return []
 
     def selection_tallies(self, decisions: np.ndarray, data: Dataset) -> np.ndarray:
         """Return the tallies of the score by which models are chosen, where `metric` alone could hide a bad model."""

@@ -57,6 +57,9 @@ class StudentData:
             self._real_logits[tokens] = np.concatenate(
                 self._label("rows of the text", list(map(self.real.take, parts)))
             )
+            if (datasets := self._teacher.datasets).out_of_scope:  # these follow the labelled rows
+                places = rows - len(datasets.training.tokens)
+                self._real_logits[tokens][(places >= 0) & (places < len(datasets.out_of_scope.texts))] = 0
         return self._real_logits[tokens]
 
     def edited(self, tokens: int) -> Tokens:

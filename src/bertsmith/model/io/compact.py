@@ -74,6 +74,11 @@ class Compact:
             values = torch.zeros(self.shape.numel()).masked_scatter_(self._mask(), values)
         return values.view(self.shape)
 
+    def scaled(self, factor: float) -> "Compact":
+        """Multiply the matrix by a factor."""
+        name = "scales" if "scales" in self.parts else "values"
+        return Compact(self.shape, {**self.parts, name: self.parts[name] * factor})
+
     def fits(self, matrix: Tensor | None) -> bool:
         """Tell whether this expands to exactly `matrix`."""
         return matrix is not None and matrix.shape == self.shape and torch.equal(matrix.cpu(), self.expand())

@@ -74,11 +74,21 @@ class Model:
         """The architecture, with the windows in which the model reads long rows."""
         if self.manifest.embedding:
             return Embedder(self.config.spec, self.manifest.embedding).spec
-        return replace(self.config.spec, windows=self.manifest.windows)
+        return replace(self.config.spec, windows=self.manifest.windows, logit_scale=self.manifest.logit_scale)
 
     def plain(self) -> "Model":
         """Return the model with its weights stored as floats, and without quantization of activations."""
         return self if self.is_plain else replace(self, config=replace(self.config, rounding={}), compact={})
+
+    def with_logit_scale(self, scale: float) -> "Model":
+        """Return the model with its head's weights at `scale` times what training left. 1 undoes calibration."""
+        if (factor := scale / self.manifest.logit_scale) == 1:
+            return self
+        packed = {name: each.scaled(factor) for name, each in self.compact.items() if name.startswith("head.")}
+        head = {name: weight * factor for name, weight in self.weights.items() if name.startswith("head.")}
+        weights = {**self.weights, **head, **{name: each.expand() for name, each in packed.items()}}
+        manifest = replace(self.manifest, logit_scale=scale)
+        return replace(self, weights=weights, compact={**self.compact, **packed}, manifest=manifest)
 
     def classifier(self) -> Classifier:
         """Build the network, which shares its tensors with `weights`. That of an embedder is an `Embedder`."""
@@ -132,6 +142,7 @@ class Model:
             # Each word is trained with its space, so whoever serves the model must get that by default.
             self.tokenizer.pre_tokenizer.add_prefix_space = True
             settings = {**settings, "add_prefix_space": True}
+        manifest = self.manifest if keep_head else replace(self.manifest, logit_scale=1.0, abstention=None)
         return replace(
             self,
             tokenizer_config=settings,
@@ -141,7 +152,7 @@ class Model:
             weights=_without(self.weights, dropped),
             compact=_without(self.compact, dropped),
             heads={},
-            manifest=replace(self.manifest, task=task, labels=labels, positive_label=positive_label, embedding=None),
+            manifest=replace(manifest, task=task, labels=labels, positive_label=positive_label, embedding=None),
         )
 
     def weights_bytes(self) -> int:
@@ -184,6 +195,8 @@ class Model:
         if settings["truncation_side"] == "left" or self.manifest.windows:  # 0.1.0 would cut on the right
             version = FORMAT_VERSION
         if self.manifest.joins_fields:  # 0.1.0 would read only one of them
+            version = FORMAT_VERSION
+        if self.manifest.abstention:  # 0.1.0 would answer every row
             version = FORMAT_VERSION
         write_manifest(folder, replace(self.manifest, format_version=version))
 
