@@ -60,7 +60,9 @@ def evaluate_embedder(embed: Embed, data: SearchData, *, cosine: bool = True, wi
 
 
 def _of_means(values: dict[str, np.ndarray]) -> Evaluation:
-    return Evaluation(len(next(iter(values.values()))), {name: float(each.mean()) for name, each in values.items()}, values)
+    return Evaluation(
+        len(next(iter(values.values()))), {name: float(each.mean()) for name, each in values.items()}, values
+    )
 
 
 def _of_run(run: Run, data: Collection) -> Evaluation:
@@ -90,7 +92,9 @@ def _similarities(
         for start in range(0, len(rows), CHUNK):
             chunk = rows[start : start + CHUNK]
             firsts = embedded([row[0] for row in chunk], query)[:, None]
-            others = embedded([text for row in chunk for text in row[1:]], False).reshape(len(chunk), -1, firsts.shape[2])
+            others = embedded([text for row in chunk for text in row[1:]], False).reshape(
+                len(chunk), -1, firsts.shape[2]
+            )
             parts.append([(cut(firsts, at, cosine=cosine) * cut(others, at, cosine=cosine)).sum(2) for at in widths])
             show(start + len(chunk), "")
     return np.concatenate(parts, axis=1).astype(float)

@@ -46,10 +46,14 @@ def mine_negatives(
         texts = [data.queries[query] for query in chunk]
         embedded = vectors(embed, texts, True, cosine=cosine)
         outside = list(dict.fromkeys(name for query in chunk for name in data.positives(query) if name not in places))
-        more = vectors(embed, [documents[name] for name in outside], False, cosine=cosine) if outside else candidates[:0]
+        more = (
+            vectors(embed, [documents[name] for name in outside], False, cosine=cosine) if outside else candidates[:0]
+        )
         others = dict(zip(outside, more, strict=True))
         for query, key, vector, scores in zip(chunk, _keys(texts), embedded, embedded @ candidates.T, strict=True):
-            best = max(scores[places[name]] if name in places else others[name] @ vector for name in data.positives(query))
+            best = max(
+                scores[places[name]] if name in places else others[name] @ vector for name in data.positives(query)
+            )
             allowed = scores < best - MARGIN * abs(best)
             allowed[[at for each in (key, *relevant[key]) for at in copies.get(each, ())]] = False
             found = np.flatnonzero(allowed)

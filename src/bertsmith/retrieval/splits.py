@@ -46,7 +46,9 @@ def _select(data: Data, kept: np.ndarray) -> Data:
         return part
     if rows := [row for row in part.rows if row[0] in queries]:
         return replace(part, rows=rows)
-    return cast(Data, Collection(part.source, queries, part.judgments, part.corpus, part.left_out))  # none has a negative
+    return cast(
+        Data, Collection(part.source, queries, part.judgments, part.corpus, part.left_out)
+    )  # none has a negative
 
 
 def _without_reversed(training: Collection, validation: Collection) -> Collection:

@@ -124,7 +124,9 @@ class Matches(Examples):
         pairs = []
         for query, text in data.queries.items():
             pairs += [(self._query_rows[text], self._rows[name]) for name in data.positives(query)]
-            self._given.setdefault(self._query_rows[text], []).extend(map(self._rows.__getitem__, data.negatives(query)))
+            self._given.setdefault(self._query_rows[text], []).extend(
+                map(self._rows.__getitem__, data.negatives(query))
+            )
         self.pairs = np.array(list(dict.fromkeys(pairs)))
         self.mined = torch.full((len(self._query_rows), CANDIDATES * negatives * bool(self._unjudged)), -1)
 
@@ -137,9 +139,13 @@ class Matches(Examples):
         self._related = csr_array((np.ones(len(edges[0]), bool), edges))  # in both directions, and each to itself
 
     def check_batch_size(self, size: int) -> None:
-        documents = np.unique(self._groups[len(self._query_rows) :] if self._negatives else self._groups[self.pairs[:, 1]])
+        documents = np.unique(
+            self._groups[len(self._query_rows) :] if self._negatives else self._groups[self.pairs[:, 1]]
+        )
         if (self._related[np.unique(self._groups[self.pairs[:, 0]])][:, documents].sum(1) == len(documents)).all():
-            raise InputError(f"{self._data.source}: every passage matches every query, so none is a negative. Add others.")
+            raise InputError(
+                f"{self._data.source}: every passage matches every query, so none is a negative. Add others."
+            )
         if size < 2 and not self._negatives:
             raise InputError(
                 "--batch-size 1 with --negatives 0 leaves a query no negative. Give a larger batch, such as 32; "
@@ -149,7 +155,9 @@ class Matches(Examples):
     def mine(self, embed: Embed, *, cosine: bool) -> None:
         if not self._unjudged:
             return
-        log.info(f"Mining negatives for {len(self._unjudged):,} queries in {min(POOL, self._data.corpus.size):,} documents")
+        log.info(
+            f"Mining negatives for {len(self._unjudged):,} queries in {min(POOL, self._data.corpus.size):,} documents"
+        )
         found = mine_negatives(embed, self._data, self._unjudged, self.mined.shape[1], self._seed, cosine=cosine)
         rows = np.full(self.mined.shape, -1)
         for query, names in found.items():

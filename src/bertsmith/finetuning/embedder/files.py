@@ -85,7 +85,9 @@ def _has_only_texts(table: Table, columns: PairColumns, options: FinetuneOptions
     if second in (*POSITIVES, "passage", "context") and is_prose(texts):
         return True
     try:  # answers that repeat are classes
-        return label_column(table, options, None, list(chain(*text_columns(table, options, None))), required=True) is None
+        return (
+            label_column(table, options, None, list(chain(*text_columns(table, options, None))), required=True) is None
+        )
     except InputError:
         return True
 
@@ -102,7 +104,11 @@ def _suits_model(table: Table, columns: PairColumns, options: FinetuneOptions | 
     if _is_saved_embedder(options.model):
         return graded or scored
     # For pairs that it can read, such a model is also the usual start of a classifier or a regressor.
-    return graded and not as_list(options.text) and SentenceTransformerFolder(options.model, locate(options.model)).is_embedder
+    return (
+        graded
+        and not as_list(options.text)
+        and SentenceTransformerFolder(options.model, locate(options.model)).is_embedder
+    )
 
 
 def _is_saved_embedder(model: Location) -> bool:

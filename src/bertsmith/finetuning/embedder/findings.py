@@ -69,7 +69,9 @@ def _quotes(data: SearchData, found: Evaluation) -> Rows:
     documents, queries, ranks, rows = dict(data.corpus), list(data.queries), _first_ranks(data, found), []
     for at in worst(ranks - 1):
         query, rank = queries[at], f"{ranks[at]}" if ranks[at] <= DEPTH else f"over {DEPTH}"
-        positives = [name for name in (*found.run[query], *data.positives(query)) if data.judgments[query].get(name, 0) > 0]
+        positives = [
+            name for name in (*found.run[query], *data.positives(query)) if data.judgments[query].get(name, 0) > 0
+        ]
         texts = (documents.get(name, "") for name in (positives[0], next(iter(found.run[query]), "")))
         rows.append((data.queries[query], *texts, rank))
     return Rows(title, ("query", "positive", "found first", "the positive's rank"), rows)

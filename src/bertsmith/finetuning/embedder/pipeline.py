@@ -1,9 +1,9 @@
-"""Fine-tuning an embedder, from the files to a trained model: `prepare`, then `finetune`."""
+"""Fine-tuning an embedder, from the files to a trained model: `read_files`, `prepare`, `finetune`."""
 
 import logging
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from bertsmith.finetuning.embedder.files import SearchFiles
 from bertsmith.finetuning.embedder.findings import find
 from bertsmith.finetuning.embedder.job import Scorer, Validation, embedder_job
 from bertsmith.finetuning.start import default_lr, unfreeze, with_dropout
-from bertsmith.finetuning.start_model import check_readable
+from bertsmith.finetuning.start_model import check_readable, choose_model
 from bertsmith.flags import as_list
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.io.embedder import open_for_task
@@ -37,6 +37,8 @@ from bertsmith.training.metrics_log import read_metrics
 from bertsmith.training.updates import TrainingSetup
 
 log = logging.getLogger(__name__)
+
+OptionsT = TypeVar("OptionsT", bound=FinetuneOptions)
 
 OTHER_DOCUMENTS, JUDGED_NEGATIVES = 1000, 10  # in a validation corpus, beside the positives; the latter for each query
 LR_FACTOR = 0.6  # of a classifier's: 5e-5 at MiniLM's width, and at BERT's near sentence-transformers' usual 2e-5
@@ -92,6 +94,12 @@ def open_start(location: Location, max_length: int | None) -> Model:
     return replace(model, manifest=manifest)
 
 
+def read_files(options: OptionsT) -> tuple[SearchFiles, OptionsT]:
+    """Read DATA, --eval and --test, and fill in --model if it was not given."""
+    files = SearchFiles.read(options)
+    return files, replace(options, model=options.model or choose_model(files.data.source, files.sample_words()))
+
+
 def prepare(files: SearchFiles, options: FinetuneOptions) -> tuple[Model, SearchSets]:
     """Open the start model, hold out queries, and tokenize. Whatever is to be refused is refused here."""
     assert options.model
@@ -106,16 +114,7 @@ def prepare(files: SearchFiles, options: FinetuneOptions) -> tuple[Model, Search
     check_readable(model, files.data.source, files.sample_words())
     files.report_overlap(trained)
 
-    training, whole = files.data, files.evaluations
-    if not whole:
-        training, held_out = split_by_query(training, options.seed, trained)
-        whole, hashes = {"held out": held_out}, query_hashes(held_out)
-        unit = "pairs" if isinstance(held_out, ScoredPairs) else "queries"
-        log.info(f"Holding out {len(hashes):,} of {len(query_hashes(files.data)):,} {unit} to evaluate on")
-        if isinstance(held_out, ScoredPairs) and not np.ptp(held_out.scores):
-            raise InputError(f"{held_out.source} has too few pairs to hold out any that differ. Add some, or give --eval.")
-        if trained and trained.contains(hashes).all():
-            log.warning(f"{model.name} was trained on these {unit}, so the scores will be too high. Give --eval.")
+    training, whole = split(files, options.seed, trained)
     evaluations = {name: _for_validation(data) for name, data in whole.items()}
     first, validation = next(iter(whole.values())), next(iter(evaluations.values()))
     sample = None
@@ -132,6 +131,20 @@ def prepare(files: SearchFiles, options: FinetuneOptions) -> tuple[Model, Search
     cosine = uses_cosine(settings.similarity, model.name)
     sets = SearchSets(tokenizer, examples, evaluations, ids, sample, files.test, widths, cosine)
     return replace(model, manifest=replace(model.manifest, trained_texts=seen)), sets
+
+
+def split(files: SearchFiles, seed: int, trained: TrainedTexts | None) -> tuple[SearchData, dict[str, SearchData]]:
+    """Return what to train on, and what to evaluate on: the --eval files, or else queries that are held out."""
+    if files.evaluations:
+        return files.data, files.evaluations
+    training, held_out = split_by_query(files.data, seed, trained)
+    hashes, unit = query_hashes(held_out), "pairs" if isinstance(held_out, ScoredPairs) else "queries"
+    log.info(f"Holding out {len(hashes):,} of {len(query_hashes(files.data)):,} {unit} to evaluate on")
+    if isinstance(held_out, ScoredPairs) and not np.ptp(held_out.scores):
+        raise InputError(f"{held_out.source} has too few pairs to hold out any that differ. Add some, or give --eval.")
+    if trained and trained.estimate(hashes):
+        log.warning(f"The start model was trained on these {unit}, so the scores will be too high. Give --eval.")
+    return training, {"held out": held_out}
 
 
 def _for_validation(data: SearchData) -> SearchData:

@@ -1,0 +1,157 @@
+"""MiniLM on SciFact, beside sentence-transformers: its score as it is, and after tuning on the training queries.
+
+With BERTSMITH_RUNS, each part's figures are kept in search/ there, and a later run uses what is finished.
+BERTSMITH_SETS, such as "evaluate,defaults", measures only those parts, and again. BERTSMITH_SHARE, such as 0.02, tries
+the benchmark out on that share of the queries and the corpus.
+"""
+
+import csv
+import gzip
+import json
+import os
+import random
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from benchmarks.common import BATCH_SIZE, MINILM, bertsmith, data, table
+
+Figures = dict[str, float]
+
+PUBLISHED = 0.645  # nDCG@10, by MTEB
+EPOCHS, LR, WARMUP, WEIGHT_DECAY = 1, 5e-5, 0.1, 0.01  # the equal settings, which have only in-batch negatives
+
+
+def run(scratch: Path) -> str:
+    share = float(os.environ.get("BERTSMITH_SHARE", "1"))
+    root = Path(os.environ.get("BERTSMITH_RUNS") or scratch, "search" if share == 1 else f"search-{share}")
+    chosen = set(filter(None, os.environ.get("BERTSMITH_SETS", "").split(",")))
+    if unknown := chosen - set(PARTS):
+        raise SystemExit(f"BERTSMITH_SETS has {', '.join(sorted(unknown))}. It takes {', '.join(PARTS)}.")
+    folder, figures = _write_scifact(scratch / "scifact", share), {}
+    root.mkdir(parents=True, exist_ok=True)
+    for name, (_, measure) in PARTS.items():
+        path = root / f"{name}.json"
+        if name in chosen or not (chosen or path.exists()):
+            path.write_text(json.dumps(measure(folder, root / name), indent=2))
+        if path.exists():
+            figures[name] = json.loads(path.read_text())
+    return _table(figures)
+
+
+def _write_scifact(folder: Path, share: float) -> Path:
+    """Copy the data, or a share of its queries with their documents, and that share of the other documents."""
+    (folder / "qrels").mkdir(parents=True)
+    rng, judged = random.Random(0), set()
+    for split in ("train", "test"):
+        header, *lines = data(f"scifact/qrels/{split}.tsv").read_text().splitlines()
+        queries = {query for query in dict.fromkeys(line.split("\t")[0] for line in lines) if rng.random() < share}
+        lines = [line for line in lines if line.split("\t")[0] in queries]
+        judged |= {line.split("\t")[1] for line in lines}
+        (folder / f"qrels/{split}.tsv").write_text("\n".join([header, *lines]))
+    with gzip.open(data("scifact/corpus.jsonl.gz"), "rb") as file:
+        kept = [line for line in file if rng.random() < share or json.loads(line)["_id"] in judged]
+    (folder / "corpus.jsonl").write_bytes(b"".join(kept))
+    (folder / "queries.jsonl").write_bytes(data("scifact/queries.jsonl").read_bytes())
+    return folder
+
+
+def _evaluate(folder: Path, _: Path) -> Figures:
+    scored = bertsmith("evaluate", MINILM, folder)
+    return {"score": scored.result["metrics"]["ndcg@10"], "seconds": scored.seconds}
+
+
+def _finetune(folder: Path, out: Path, *flags: object) -> Figures:
+    tuned = bertsmith("finetune", folder, "--model", MINILM, "--test", folder, "--out", out, "--overwrite", *flags)
+    figures = {name: tuned.result[name] for name in ("train_seconds", "steps", "best_step")}
+    return figures | {"score": tuned.result["test_metrics"]["ndcg@10"], "seconds": tuned.seconds}
+
+
+def _equal_settings(folder: Path, out: Path) -> Figures:
+    """Train on every training query, as the peer does. A few of them serve as --eval, which then chooses nothing new."""
+    few = folder / "qrels/few.tsv"
+    few.write_text("\n".join((folder / "qrels/train.tsv").read_text().splitlines()[:101]))
+    settings = "--epochs", EPOCHS, "--lr", LR, "--warmup", WARMUP, "--weight-decay", WEIGHT_DECAY
+    return _finetune(folder, out, "--eval", few, "--negatives", 0, "--batch-size", BATCH_SIZE, *settings)
+
+
+def _read(folder: Path, split: str) -> tuple[dict[str, str], dict[str, str], dict[str, dict[str, int]]]:
+    """For the peer, which must owe nothing to our reader."""
+    corpus, queries = (
+        {row["_id"]: f"{row.get('title', '')} {row['text']}".strip() for row in map(json.loads, lines.splitlines())}
+        for lines in ((folder / name).read_bytes() for name in ("corpus.jsonl", "queries.jsonl"))
+    )
+    qrels: dict[str, dict[str, int]] = {}
+    with (folder / f"qrels/{split}.tsv").open() as file:
+        for row in csv.DictReader(file, delimiter="\t"):
+            qrels.setdefault(row["query-id"], {})[row["corpus-id"]] = int(row["score"])
+    return corpus, {query: queries[query] for query in qrels}, qrels
+
+
+def _peer_score(model: Any, folder: Path) -> float:
+    import pytrec_eval
+
+    corpus, queries, qrels = _read(folder, "test")
+    scores = model.similarity(model.encode_query([*queries.values()]), model.encode_document([*corpus.values()]))
+    found = {query: dict(zip(corpus, row, strict=True)) for query, row in zip(queries, scores.tolist(), strict=True)}
+    by_query = pytrec_eval.RelevanceEvaluator(qrels, {"ndcg_cut.10"}).evaluate(found)
+    return sum(each["ndcg_cut_10"] for each in by_query.values()) / len(by_query)
+
+
+def _peer_evaluate(folder: Path, _: Path) -> Figures:
+    from sentence_transformers import SentenceTransformer
+
+    started = time.perf_counter()
+    return {"score": _peer_score(SentenceTransformer(MINILM), folder), "seconds": time.perf_counter() - started}
+
+
+def _peer_finetune(folder: Path, out: Path) -> Figures:
+    from datasets import Dataset
+    from sentence_transformers import SentenceTransformer, SentenceTransformerTrainer
+    from sentence_transformers import SentenceTransformerTrainingArguments as Arguments
+    from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+
+    started = time.perf_counter()
+    model, (corpus, queries, qrels) = SentenceTransformer(MINILM), _read(folder, "train")
+    pairs = [{"anchor": queries[query], "positive": corpus[each]} for query in qrels for each in qrels[query]]
+    arguments = Arguments(
+        str(out),
+        num_train_epochs=EPOCHS,
+        per_device_train_batch_size=BATCH_SIZE,
+        learning_rate=LR,
+        warmup_steps=WARMUP,
+        weight_decay=WEIGHT_DECAY,
+        batch_sampler="no_duplicates",
+        save_strategy="no",
+        report_to="none",
+        dataloader_pin_memory=False,
+    )
+    loss = MultipleNegativesRankingLoss(model)
+    trained = SentenceTransformerTrainer(model, arguments, Dataset.from_list(pairs), loss=loss).train()
+    figures = {"train_seconds": trained.metrics["train_runtime"], "steps": trained.global_step}
+    return figures | {"score": _peer_score(model, folder), "seconds": time.perf_counter() - started}
+
+
+PARTS: dict[str, tuple[str, Callable[[Path, Path], Figures]]] = {
+    "evaluate": ("`evaluate`", _evaluate),
+    "peer-evaluate": ("sentence-transformers, scored by pytrec_eval", _peer_evaluate),
+    "equal": (f"`finetune --epochs {EPOCHS} --negatives 0`", _equal_settings),
+    "peer-equal": ("sentence-transformers' trainer, at those settings", _peer_finetune),
+    "defaults": ("`finetune`", _finetune),
+}
+
+
+def _table(figures: dict[str, Figures]) -> str:
+    def row(name: str, each: Figures) -> list[str]:
+        trains, start, peer = "steps" in each, figures.get("evaluate"), figures.get(f"peer-{name}")
+        training = f"{each['train_seconds']:,.0f}" if trains else ""
+        if trains and peer:
+            training += f" ({peer['train_seconds'] / each['train_seconds']:.2f} times as fast)"
+        gain = f"{100 * (each['score'] - start['score']):+.2f}" if trains and start else ""
+        steps = f"{each['steps']:,}" if trains else ""
+        return [PARTS[name][0], f"{100 * each['score']:.2f}", gain, steps, training, f"{each['seconds']:,.0f}"]
+
+    headings = "MiniLM-L6 on SciFact", "nDCG@10", "gain", "steps", "seconds in steps", "seconds in all"
+    published = ["published", f"{100 * PUBLISHED:.1f}", *[""] * 4]
+    return table(headings, [published, *(row(name, each) for name, each in figures.items())])
