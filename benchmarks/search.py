@@ -69,7 +69,7 @@ def _finetune(folder: Path, out: Path, *flags: object) -> Figures:
 
 
 def _equal_settings(folder: Path, out: Path) -> Figures:
-    """Train on every training query, as the peer does. A few of them serve as --eval, which then chooses nothing new."""
+    """Train on every training query, as the peer does. A few serve as --eval, so the last step is kept."""
     few = folder / "qrels/few.tsv"
     few.write_text("\n".join((folder / "qrels/train.tsv").read_text().splitlines()[:101]))
     settings = "--epochs", EPOCHS, "--lr", LR, "--warmup", WARMUP, "--weight-decay", WEIGHT_DECAY

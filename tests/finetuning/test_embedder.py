@@ -181,8 +181,9 @@ def test_a_query_and_its_reversed_pairs_stay_on_one_side(tmp_path):
 def test_training_helps_and_sentence_transformers_gives_the_same_vectors(run, source, beir):
     (out, result), (queries, passages) = run, map(list, zip(*PAIRS, strict=True))
     oracle, model = SentenceTransformer(str(out), device="cpu"), bertsmith.load(out)
-    assert model.embed(queries, query=True) == pytest.approx(asked := oracle.encode_query(queries), abs=1e-5)
-    assert model.embed(passages) == pytest.approx(stored := oracle.encode_document(passages), abs=1e-5)
+    asked, stored = oracle.encode_query(queries), oracle.encode_document(passages)
+    assert model.embed(queries, query=True) == pytest.approx(asked, abs=1e-5)
+    assert model.embed(passages) == pytest.approx(stored, abs=1e-5)
     qrels = {str(at): {str(at): 1} for at in range(0, len(PAIRS), 5)}
     for name, width in (("ndcg@10", 16), ("ndcg@10/8", 8)):
         scores = oracle.similarity(asked[:, :width], stored[:, :width]).tolist()

@@ -52,7 +52,7 @@ def _select(data: Data, kept: np.ndarray) -> Data:
 
 
 def _without_reversed(training: Collection, validation: Collection) -> Collection:
-    """Leave out (b, a) where (a, b) is held out: a table of paraphrases often has both, and one gives the other away."""
+    """Leave out (b, a) where (a, b) is held out: a table of paraphrases may have both, and one gives the other away."""
     held = {(document, text) for query, text in validation.queries.items() for document in validation.positives(query)}
     judgments = {
         query: {document: grade for document, grade in grades.items() if (query, document) not in held}
