@@ -13,7 +13,7 @@ class LabelKind(Enum):
     TAGS = auto()  # one for each word
 
 
-TaskName = Literal["classification", "regression", "multilabel", "tagging", "embedding"]
+TaskName = Literal["classification", "regression", "multilabel", "tagging", "embedding", "ranking"]
 # Where several tasks have the same kind of label, the first is the one inferred from a file.
 TASKS: dict[TaskName, LabelKind] = {
     "classification": LabelKind.CLASS,
@@ -21,9 +21,11 @@ TASKS: dict[TaskName, LabelKind] = {
     "multilabel": LabelKind.CLASSES,
     "tagging": LabelKind.TAGS,
     "embedding": LabelKind.NUMBER,  # how alike the two texts of a pair are
+    "ranking": LabelKind.NUMBER,  # how well a passage answers its query
 }
-VectorTask = Literal["embedding"]  # any encoder can do it, without training
-VECTOR_TASK: VectorTask = "embedding"
+SearchTask = Literal["embedding", "ranking"]  # any encoder can do the first untrained, and a cross-encoder the second
+VECTOR_TASK: SearchTask = "embedding"
+RANKING_TASK: SearchTask = "ranking"
 
 
 def label_kind(task: TaskName | None) -> LabelKind | None:
@@ -33,6 +35,10 @@ def label_kind(task: TaskName | None) -> LabelKind | None:
 
 def gives_vectors(task: TaskName | None) -> bool:
     return task == VECTOR_TASK
+
+
+def ranks(task: TaskName | None) -> bool:
+    return task == RANKING_TASK
 
 
 def task_for(kind: LabelKind) -> TaskName:

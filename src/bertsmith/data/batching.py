@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import islice
 from queue import Queue
 from threading import Thread
@@ -14,6 +14,7 @@ import numpy as np
 # Beyond this many tokens a forward pass gains no speed on a CPU, and only takes more memory.
 PASS_TOKENS = 4096
 PASS_ROWS = 32
+LONGEST_LIST = 8  # of an example's rows in one step, where its loss compares them
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,47 @@ class Shuffle:
     def batch(self, step: int) -> np.ndarray:
         epoch, place = divmod(step, self.steps_per_epoch)
         return self.order(epoch)[place * self.batch_size : (place + 1) * self.batch_size]
+
+
+@dataclass(frozen=True, eq=False)
+class ListShuffle(Shuffle):
+    """The order of examples whose rows are compared with each other, as a query's candidates are.
+
+    Each epoch visits every example once, with all its rows or a new sample of them. A batch has whole examples, as
+    many as have about `batch_size` rows.
+    """
+
+    ends: np.ndarray  # [examples]: the index after each one's last row
+    preferred: np.ndarray  # [rows]: those that fill up to half of a sample before the others are drawn
+
+    @cached_property
+    def _examples(self) -> Shuffle:
+        mean_rows = np.minimum(np.diff(self.ends, prepend=0), LONGEST_LIST).mean()
+        return Shuffle(len(self.ends), max(1, round(self.batch_size / mean_rows)), self.seed)
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self._examples.steps_per_epoch
+
+    def order(self, epoch: int) -> np.ndarray:
+        """Return all rows, example by example."""
+        return np.concatenate([self._rows(example) for example in self._examples.order(epoch)])
+
+    def batch(self, step: int) -> np.ndarray:
+        return np.concatenate([self._sample(example, step) for example in self._examples.batch(step)])
+
+    def lists(self, rows: np.ndarray) -> list[np.ndarray]:
+        """Split a batch by example."""
+        return np.split(rows, np.flatnonzero(np.diff(self.ends.searchsorted(rows, "right"))) + 1)
+
+    def _rows(self, example: int) -> np.ndarray:
+        return np.arange(self.ends[example - 1] if example else 0, self.ends[example])
+
+    def _sample(self, example: int, step: int) -> np.ndarray:
+        rows = np.random.default_rng([self.seed, step, example]).permutation(self._rows(example))
+        preferred, others = rows[self.preferred[rows]], rows[~self.preferred[rows]]
+        half = LONGEST_LIST // 2
+        return np.sort(np.concatenate([preferred[:half], others, preferred[half:]])[:LONGEST_LIST])
 
 
 @lru_cache(maxsize=2)  # a student has two orders at once

@@ -40,11 +40,17 @@ log = logging.getLogger(__name__)
 LONG_SENTENCE = 200
 CHUNK_ROWS = 256  # few, so that the rows' lists are freed before the garbage collector has to look at them
 
-Text = tuple[str, ...]  # one text, a pair, or Words
+Text = tuple[str, ...]  # one text, a pair, Words, or Candidates
 
 
 class Words(tuple[str, ...]):
     """A sentence to tag that is already split into words."""
+
+    __slots__ = ()
+
+
+class Candidates(tuple[str, ...]):
+    """A query, followed by the passages that are to be ranked for it."""
 
     __slots__ = ()
 
@@ -56,12 +62,21 @@ class Examples:
     source: str  # the file's name, for messages
     columns: Columns
     texts: list[Text]
-    # By task: a class, a number, a tuple of classes, or a tuple of tags. None if they were not required and are absent.
+    # By task: a class, a number, or a tuple of classes, tags or grades. None if they were not required and are absent.
     labels: list[Any] | None
     task: TaskName = DEFAULT_TASK
     left_out: int = 0
     source_lines: SourceLines = field(default=SourceLines(), compare=False)
     class_order: Sequence[str] = ()  # where the classes have ids, a new model keeps their order
+    repeats: tuple[int, int] = (0, 0)  # rows that the reader has merged with earlier ones, and those with other labels
+
+    @property
+    def counted(self) -> str:
+        """The number of examples, for messages."""
+        count = len(self.texts)
+        if count and isinstance(self.texts[0], Candidates):
+            return f"{count:,} {'query' if count == 1 else 'queries'}"
+        return format_count(count, "row")
 
     def place(self, row: int) -> str:
         """Return an example's file and line, for messages."""

@@ -13,7 +13,7 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from bertsmith.data.examples import Examples, Text
+from bertsmith.data.examples import Candidates, Examples, Text
 from bertsmith.data.formats.table import format_count
 
 log = logging.getLogger(__name__)
@@ -26,10 +26,10 @@ MIN_MATCHES = 4
 
 
 def text_hashes(texts: Sequence[Text]) -> np.ndarray:
-    """Hash each text to 64 bits, without regard to letter case, accents and spacing."""
+    """Hash each text to 64 bits, without regard to letter case, accents and spacing. Of candidates, the query."""
 
     def digest(text: Text) -> bytes:
-        joined = "".join(text)
+        joined = text[0] if type(text) is Candidates else "".join(text)
         if joined.isascii():  # the same bytes, several times as fast
             plain = "".join(joined.lower().split())
         else:
@@ -115,7 +115,7 @@ def report_repeats(data: Examples, others: Mapping[str, Examples]) -> Repeats:
         overlap[name] = len(seen)
         if seen:
             log.warning(
-                f"{name}: {len(seen):,} of {format_count(len(other_file.texts), 'row')} overlap with {data.source} "
+                f"{name}: {len(seen):,} of {other_file.counted} overlap with {data.source} "
                 f"({other_file.source_lines.of(*seen)}). Scores on them will be too high."
             )
-    return Repeats(len(duplicates), len(conflicts), overlap)
+    return Repeats(len(duplicates) + data.repeats[0], len(conflicts) + data.repeats[1], overlap)

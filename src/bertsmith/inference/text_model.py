@@ -11,8 +11,8 @@ import numpy as np
 from bertsmith.errors import InputError
 from bertsmith.global_state import preserve_global_state
 from bertsmith.inference.embedding.vectors import embed_texts
-from bertsmith.inference.manifest import Manifest
 from bertsmith.inference.predictor import Predictor
+from bertsmith.inference.ranking import can_rerank
 
 # By the classes of torch.nn that a cross-encoder names.
 ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -53,12 +53,6 @@ class TextModel(Predictor):
                 f"The model's scores pass through {named:.80}, which bertsmith cannot run. predict gives its logits."
             )
         return rank(self.predict([(query, text) for text in _as_list(texts)]), activation)
-
-
-def can_rerank(manifest: Manifest) -> bool:
-    """Tell whether the model gives a pair of texts one number."""
-    takes_pairs = not manifest.columns or len(manifest.columns.text) == 2
-    return takes_pairs and len(manifest.labels) == 1 and not manifest.make_task().has_classes
 
 
 def rank(predictions: Sequence[Any], activation: Callable[[np.ndarray], np.ndarray]) -> list[Rank]:

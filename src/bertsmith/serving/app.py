@@ -19,8 +19,9 @@ from bertsmith import __version__
 from bertsmith.data.batching import PASS_TOKENS
 from bertsmith.data.tokens import MAX_TOKENS
 from bertsmith.inference.predictor import LoadedModel
+from bertsmith.inference.ranking import can_rerank
 from bertsmith.inference.session import Session
-from bertsmith.inference.text_model import ACTIVATIONS, can_rerank, rank
+from bertsmith.inference.text_model import ACTIVATIONS, rank
 from bertsmith.options import ServeOptions
 from bertsmith.report.terminal import printable
 from bertsmith.results import EntitiesPrediction, LabelScore
@@ -41,6 +42,7 @@ from bertsmith.serving.protocol import (
     Failure,
     Info,
     Labels,
+    ModelKind,
     OpenAIRequest,
     OpenAIResponse,
     PredictRequest,
@@ -168,10 +170,11 @@ class Api:
         own = manifest.embedding
         embedding = EmbeddingModel("+".join(own.modes), own.dimensions, list(own.prompts)) if own else None
         longest = service.max_tokens if manifest.make_task().per_token else min(manifest.truncation, MAX_TOKENS)
+        kind: ModelKind = "embedding" if embedding else "reranker" if can_rerank(manifest) else "classifier"
         info = Info(
             model_id=self._name,
             model_dtype="int8" if session and session.is_int8 else "float32",
-            model_type={"embedding": embedding} if embedding else {"classifier": labels},
+            model_type={kind: embedding or labels},
             max_concurrent_requests=options.max_concurrent_requests,
             max_input_length=longest,
             max_batch_tokens=max(manifest.max_length, session.batch_tokens if session else PASS_TOKENS),

@@ -258,13 +258,16 @@ class EmbeddingModel:
     prompt_names: list[str]
 
 
+ModelKind = Literal["classifier", "reranker", "embedding"]
+
+
 @dataclass(kw_only=True)
 class Info:
     """The model and the server's limits. The fields from `task` on are not TEI's."""
 
     model_id: str
     model_dtype: str
-    model_type: dict[Literal["classifier", "embedding"], Labels | EmbeddingModel]
+    model_type: dict[ModelKind, Labels | EmbeddingModel]
     max_concurrent_requests: int
     max_input_length: int
     max_batch_tokens: int

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from tokenizers import Tokenizer
 
+from bertsmith.data.batching import Shuffle
 from bertsmith.data.cuts import random_cuts
 from bertsmith.data.examples import Examples, Text
 from bertsmith.data.schema.labels import class_names, fits, matches
@@ -18,7 +19,7 @@ from bertsmith.data.segmentation import Segmentation
 from bertsmith.data.tokens import Tokens, locate_rows, report_cut, tokenize_counting_cuts
 from bertsmith.registry import TaskName
 from bertsmith.report.scores.breakdown import calibration_error
-from bertsmith.report.scores.findings import MAX_MISTAKES, Choices, Counts, Mistake, Values
+from bertsmith.report.scores.findings import MAX_MISTAKES, Choices, Counts, Mistake, Ranks, Values
 from bertsmith.report.wording import Wording
 from bertsmith.results import Abstention, Answer, LabelScore, Metrics
 
@@ -27,7 +28,7 @@ NO_CLASS = -1  # the target of a text that is out of scope
 
 @dataclass(frozen=True)
 class Dataset:
-    """Examples as a network reads them. An example is one row with one answer, or in tagging several of each."""
+    """Examples as a network reads them. An example is one row with one answer, or in tagging and ranking several."""
 
     tokens: Tokens
     example_ids: np.ndarray  # [rows]: the example that each belongs to
@@ -71,11 +72,14 @@ class Task(ABC):
     single_output: ClassVar[bool | None] = False  # whether the head has exactly one output; None if it may or may not
     metric: ClassVar[str]  # the one that `score` gives, and in which a drop is measured
     per_token: ClassVar[bool] = False
+    listwise: ClassVar[bool] = False  # an example's rows are compared with each other
     has_classes: ClassVar[bool] = True  # its outputs have names, where a regressor has one number
     can_abstain: ClassVar[bool] = False
     counts_answers: ClassVar[bool] = True  # its score moves in steps of one right answer
     # An estimate of the drop from two models' logits alone, where the task has one.
     expected_drop: ClassVar[Callable[..., float] | None] = None
+    # Each example's part of such an estimate, from two models' decisions, where --max-drop can do without labels.
+    unlabelled_losses: ClassVar[Callable[..., np.ndarray] | None] = None
     # Adds the k likeliest labels to predictions, given their logits, where a row has a score for each label.
     with_top: ClassVar[Callable[..., Sequence[Answer]] | None] = None
 
@@ -113,6 +117,20 @@ class Task(ABC):
         """Return each example's stratum for the validation split: its rarest class."""
         counts = Counter(cls.classes(examples))
         return [min(cls.classes_in(label), key=counts.__getitem__, default="") for label in examples.labels or ()]
+
+    @classmethod
+    def rows_of(cls, texts: Sequence[Text]) -> Sequence[Text]:
+        """Return examples as the texts or pairs that `predict` takes."""
+        return texts
+
+    @classmethod
+    def examples_of(cls, rows: Sequence[Text]) -> Sequence[Text]:
+        """Undo `rows_of`."""
+        return rows
+
+    def shuffle(self, data: Dataset, batch_size: int, seed: int, labelled: Dataset | None = None) -> Shuffle:
+        """Return the order in which to train on the rows. `labelled` are the first of them, if `data` has no targets."""
+        return Shuffle(len(data.tokens), batch_size, seed)
 
     def positive_class(self, data: Dataset) -> str | None:
         """Name the class whose f1 is reported, if the task is a choice between two."""
@@ -229,7 +247,7 @@ class Task(ABC):
         """Compute the task's metrics."""
 
     @abstractmethod
-    def breakdown(self, predictions: np.ndarray, data: Dataset) -> Choices | Values:
+    def breakdown(self, predictions: np.ndarray, data: Dataset) -> Choices | Values | Ranks:
         """Count where the predictions are right and wrong, for a report."""
 
     @abstractmethod

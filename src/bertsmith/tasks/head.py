@@ -34,6 +34,10 @@ class TaskHead(ABC):
     def targets_per_answer(self) -> int:
         return 1
 
+    def count_targets(self, data: Dataset, rows: np.ndarray) -> int:
+        """Return the number by which the loss of these rows is divided."""
+        return int(data.tokens.answers[rows].sum()) * self.targets_per_answer
+
     def targets(self, data: Dataset) -> np.ndarray:
         return data.truth
 
@@ -50,6 +54,10 @@ class TaskHead(ABC):
     @abstractmethod
     def fisher_noise(logits: Tensor, signs: Tensor) -> Tensor:
         """Turn random signs into a direction in the logits whose covariance is their Fisher matrix."""
+
+    def order_loss(self, logits: Tensor, teacher_logits: Tensor, examples: Tensor) -> Tensor:
+        """Compute the divergence from another model's order of each example's rows, where the task has one."""
+        return logits.new_zeros(())
 
     def student_loss(self, outputs: Tensor, teacher_logits: Tensor, temperature: float) -> Tensor:
         return temperature**2 * self.soft_loss(outputs / temperature, teacher_logits / temperature)

@@ -26,7 +26,7 @@ async function connect() {
   byId("first").focus();
 }
 
-const labels = () => Object.values(info.model_type.classifier?.id2label ?? {});
+const labels = () => Object.values((info.model_type.classifier ?? info.model_type.reranker)?.id2label ?? {});
 
 async function read(response) {
   const body = await response.json();

@@ -1,0 +1,1 @@
+"""An order for the passages that may answer a query."""
