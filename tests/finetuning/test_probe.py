@@ -7,7 +7,7 @@ import transformers
 from sklearn.linear_model import LogisticRegression
 
 import bertsmith
-from bertsmith.finetuning.probe import _fit
+from bertsmith.finetuning.probe import fit_linear
 from tests import tiny
 
 
@@ -16,7 +16,7 @@ def test_the_fit_equals_scikit_learn():
     features = torch.randn(200, 6)
     targets = (features[:, :3] + torch.randn(200, 3)).argmax(1)
     loss = partial(torch.nn.functional.cross_entropy, target=targets)
-    weight, bias = _fit(features, loss, torch.zeros(3, 6), torch.zeros(3), 0.05)
+    weight, bias = fit_linear(features, loss, torch.zeros(3, 6), torch.zeros(3), 0.05)
     expected = LogisticRegression(C=1 / (0.05 * 200), tol=1e-8).fit(features, targets)
     np.testing.assert_allclose(weight, expected.coef_, atol=2e-3)
     np.testing.assert_allclose(bias, expected.intercept_, atol=2e-3)

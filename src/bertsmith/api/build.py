@@ -4,7 +4,7 @@ import logging
 from dataclasses import fields
 
 from bertsmith.api.verb import resolve, verb
-from bertsmith.compression.inputs import CompressionInputs, as_started, recipes_options
+from bertsmith.compression.inputs import CompressionInputs, as_started, check_drop_needs_no_labels, recipes_options
 from bertsmith.compression.output import OUTPUTS
 from bertsmith.compression.pipeline import compress
 from bertsmith.compression.setup import prepare as prepare_compression
@@ -43,6 +43,8 @@ def build(options: BuildOptions) -> BuildResult:
                 check_size(model, int8=False)
                 compression = as_started(_compression_options(options), run.started_by)
                 setup = prepare_compression(model, inputs, datasets, compression)
+                if datasets.validation.targets is None:
+                    check_drop_needs_no_labels(compression, setup.method)
             run.start()
             # Fine-tuning's last checkpoint stays until the end, so a run that resumes later takes no step here.
             teacher = finetune(model, datasets, options, run)

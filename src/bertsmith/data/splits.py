@@ -116,6 +116,14 @@ def hold_out(groups: np.ndarray, strata: Sequence[str], seed: int, seen: np.ndar
     return np.flatnonzero(np.isin(keys, keys[distinct[chosen]])).tolist()
 
 
+def assign_folds(groups: np.ndarray, strata: Sequence[str], count: int) -> list[np.ndarray]:
+    """Deal the rows out to `count` folds, class by class and by their hashes. Those with one hash stay together."""
+    classes = np.unique(np.array(strata, object), return_inverse=True)[1]
+    keys, first, group = np.unique(groups, return_index=True, return_inverse=True)
+    folds = np.lexsort((keys, classes[first])).argsort()[group] % count
+    return [np.flatnonzero(folds == fold) for fold in range(min(count, len(keys)))]
+
+
 def _mix(hashes: np.ndarray, seed: int) -> np.ndarray:
     """Permute 64-bit numbers, differently for each seed (the finalizer of SplitMix64)."""
     mixed = hashes + np.uint64((seed + 1) * 0x9E3779B97F4A7C15 % 2**64)

@@ -2,8 +2,8 @@
 
 import logging
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
 from itertools import chain
 from typing import Any, Literal
 
@@ -13,12 +13,13 @@ from tokenizers import Tokenizer
 from bertsmith.choices import LayoutName
 from bertsmith.data.cuts import random_cuts
 from bertsmith.data.documents import SHORT_WINDOW, Windows
-from bertsmith.data.examples import Examples, Text, read_examples
+from bertsmith.data.examples import Examples, Text, read_examples, stream_texts
 from bertsmith.data.formats.table import SourceLines, format_count
 from bertsmith.data.repeats import Repeats, TrainedTexts, report_repeats, text_hashes
 from bertsmith.data.schema.opening import Schema
 from bertsmith.data.splits import (
     HeldOut,
+    assign_folds,
     fingerprint,
     group_copies,
     hold_out,
@@ -26,7 +27,7 @@ from bertsmith.data.splits import (
     oversampling_counts,
     rare_classes,
 )
-from bertsmith.data.tokens import limit_length, tokenize
+from bertsmith.data.tokens import Tokens, limit_length, tokenize
 from bertsmith.distributed.world import ALONE, World
 from bertsmith.errors import InputError
 from bertsmith.flags import as_list
@@ -49,6 +50,9 @@ class DataFiles:
     data: Examples
     evaluations: dict[str, Examples]
     test: Examples | None
+    _: KW_ONLY
+    descriptions: Mapping[str, str] = field(default_factory=dict)  # by name, of every class in --classes
+    unlabelled: Sequence[Text] = ()
 
     @staticmethod
     def read(
@@ -56,13 +60,17 @@ class DataFiles:
         schema: Schema | None = None,
         *,
         labelled: Literal["all", "others", "none"] = "none",
+        named: Sequence[str] = (),
     ) -> "DataFiles":
-        """Read all files with DATA's schema. `labelled` says which of them are refused without labels."""
+        """Read all files with DATA's schema. `labelled` says which of them are refused without labels.
+
+        `named` are the classes of a DATA that has no labels.
+        """
         schema = schema or Schema()
         data = read_examples(options.data, options, schema, require_labels=labelled == "all")
         if not schema.task:
-            classes = list(set(task_class(data.task).classes(data)))
-            schema = Schema(data.columns, data.task if data.labels else None, classes)
+            classes = list(set(task_class(data.task).classes(data))) if data.labels else list(named)
+            schema = Schema(data.columns, data.task if data.labels or classes else None, classes)
             if data.labels and (options.eval or options.test):  # their texts are split into words as DATA's were
                 learned = task_class(data.task).learn_settings(data)
                 schema = replace(schema, segmentation=learned["segmentation"], by_character=learned["by_character"])
@@ -74,6 +82,15 @@ class DataFiles:
 
         evaluations = {path: read_other(path) for path in as_list(options.eval)}
         return DataFiles(data, evaluations, read_other(options.test) if options.test else None)
+
+    def with_unlabelled(self, options: FinetuneOptions | CompressOptions, schema: Schema) -> "DataFiles":
+        """Read --unlabelled, if it is given."""
+        if not options.unlabelled or self.unlabelled:
+            return self
+        rows = stream_texts(options.unlabelled, replace(options, text=(), label=None), schema)
+        if not (texts := [row for row in rows if any(row)]):
+            raise InputError(f"--unlabelled {options.unlabelled} holds no text. Leave it out.")
+        return replace(self, unlabelled=texts)
 
     @property
     def others(self) -> dict[str, Examples]:
@@ -87,10 +104,13 @@ class DataFiles:
         """Hash each file's examples, so that a resumed run can tell whether they changed."""
 
         def digest(examples: Examples) -> str:
-            return fingerprint([*examples.texts, examples.labels, *examples.class_order])
+            described = examples is self.data and (not examples.labels or any(self.descriptions.values()))
+            classes = self.descriptions.items() if described else ()
+            return fingerprint([*examples.texts, examples.labels, *examples.class_order, *classes])
 
         evaluations = [digest(examples) for examples in self.evaluations.values()]
-        return {"data": digest(self.data), "eval": evaluations, "test": digest(self.test) if self.test else None}
+        digests = {"data": digest(self.data), "eval": evaluations, "test": digest(self.test) if self.test else None}
+        return digests | {"unlabelled": fingerprint(self.unlabelled) if self.unlabelled else None}
 
     @property
     def strata(self) -> list[str]:
@@ -137,6 +157,15 @@ class Split:
 
     held_out: HeldOut
     unseen: bool | None  # whether the start model was kept from those rows; None if it has no record
+    folds: int = 0  # of cross-validation, in which no row is held out and each is validated
+
+
+@dataclass(frozen=True)
+class FewLabels:
+    """What a classifier with few labels learns from beside them."""
+
+    names: Dataset | None  # a row for each class whose name or description is words
+    unlabelled: Tokens | None
 
 
 @dataclass(frozen=True)
@@ -150,6 +179,9 @@ class Datasets:
     test: Dataset | None
     texts: Mapping[int, Text] = field(default_factory=dict)  # of `validation`, by example id
     source_lines: SourceLines = field(default_factory=SourceLines)  # where those are in their file
+    _: KW_ONLY
+    folds: Sequence[np.ndarray] = ()  # under cross-validation, the rows of `validation` in each
+    few_labels: FewLabels | None = None
 
     @staticmethod
     def encode(files: DataFiles, model: Model, layout: LayoutName | None, split: Split | int) -> "Datasets":
@@ -160,7 +192,10 @@ class Datasets:
         if data.targets is not None:
             task = replace(task, positive_label=task.positive_class(data))
         evaluations = {name: task.encode(model.tokenizer, examples) for name, examples in files.evaluations.items()}
-        if not evaluations:
+        folds = _folds(files, data, split.folds) if split.folds else []
+        if folds:
+            evaluations = {"cross-validated": data}
+        elif not evaluations:
             rows = split.held_out.rows
             log.info(f"Holding out {len(rows):,} of {format_count(len(files.data.texts), 'row')} to evaluate on")
             held = np.isin(data.example_ids, rows)
@@ -171,7 +206,8 @@ class Datasets:
         texts = {row: source.texts[row] for row in example_ids.tolist()}
         counts = _class_counts(files.data, data)
         task = replace(task, rare_labels=[name for name in rare_classes(counts) if name in task.labels])
-        return Datasets(task, split, _oversample(data, files, counts), evaluations, test, texts, source.source_lines)
+        training = _oversample(data, files, counts)
+        return Datasets(task, split, training, evaluations, test, texts, source.source_lines, folds=folds)
 
     def record_training(self, manifest: Manifest, files: DataFiles) -> Manifest:
         """Return the manifest of a model that has been trained on these rows too."""
@@ -251,6 +287,14 @@ class Datasets:
         examples, interval = len(np.unique(data.example_ids)), score_interval(task, task.decisions(predictions), data)
         answers = task.breakdown(predictions, data)
         return Findings(task_wording(task.name), examples, answers, task.metric, interval, quotes, data is self.test)
+
+
+def _folds(files: DataFiles, data: Dataset, count: int) -> list[np.ndarray]:
+    groups = group_copies(text_hashes(files.data.texts), data.tokens, data.example_ids)
+    if len(folds := assign_folds(groups, files.strata, count)) < 2:
+        raise InputError(f"{files.data.source} has too few different rows to hold any out. Add rows, or give --eval.")
+    log.info(f"Few labels: validating in {len(folds)} folds, then training on all {len(data.tokens):,} rows")
+    return folds
 
 
 def _class_counts(data: Examples, training: Dataset) -> Counter[str]:

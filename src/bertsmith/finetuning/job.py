@@ -78,6 +78,11 @@ class Answers(NamedTuple):
     predictions: np.ndarray  # with the bias in them
     bias: np.ndarray  # the tuned threshold, which is yet to be added to the head
 
+    @staticmethod
+    def of(task: Task, logits: np.ndarray, data: Dataset) -> "Answers":
+        bias = task.tune_bias(logits, data)
+        return Answers(task.condense(logits + bias), bias)
+
 
 class Evaluator:
     """Scores a network while it trains, and keeps its best answers, so that the final weights need not run again."""
@@ -110,9 +115,7 @@ class Evaluator:
         predict = partial(run, self._network, self.data.tokens, batch_map=self._world.map)
         if not task.has_threshold:  # with many classes, all logits of a large file would not fit into memory
             return Answers(predict(lambda logits: task.condense(check_finite(logits) * unit)), np.zeros(1, np.float32))
-        logits = predict(check_finite)
-        bias = task.tune_bias(logits, self.data)
-        return Answers(task.condense(logits + bias), bias)
+        return Answers.of(task, predict(check_finite), self.data)
 
 
 def supervised_job(

@@ -15,18 +15,22 @@ from bertsmith.data.cuts import check_single
 from bertsmith.data.examples import Examples
 from bertsmith.data.formats.header import quote_names
 from bertsmith.data.formats.table import format_count
+from bertsmith.data.schema.class_ids import read_descriptions
 from bertsmith.data.schema.opening import Schema
 from bertsmith.errors import InputError
 from bertsmith.finetuning.datasets import DataFiles, Datasets, fit_windows, with_length, with_windows
-from bertsmith.finetuning.job import Baseline, Evaluator, supervised_job
-from bertsmith.finetuning.probe import MAX_PROBE_CLASSES, rescale_if_far_off, start_from_probe
+from bertsmith.finetuning.few_labels.inputs import cross_validation, has_few_labels, with_other_texts
+from bertsmith.finetuning.few_labels.pipeline import train_on_few_labels
+from bertsmith.finetuning.few_labels.pooling import with_mean_pooling
+from bertsmith.finetuning.job import Answers, Baseline, Evaluator, supervised_job
+from bertsmith.finetuning.probe import MAX_PROBE_CLASSES, fit_new_classes, rescale_if_far_off, start_from_probe
 from bertsmith.finetuning.start import default_epochs, default_lr, scale_head, starting_network
-from bertsmith.finetuning.start_model import check_ids_are_named, check_readable
+from bertsmith.finetuning.start_model import check_ids_are_named, check_readable, grown_labels
 from bertsmith.inference.manifest import read_manifest
 from bertsmith.kernels.attention import send
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.io.folder import Model, open_model
-from bertsmith.options import FinetuneOptions
+from bertsmith.options import BuildOptions, FinetuneOptions
 from bertsmith.registry import TASKS, LabelKind
 from bertsmith.report.training_pages import finetune_page
 from bertsmith.report.wording import NO_BETTER_THAN_CONSTANT
@@ -76,8 +80,13 @@ class FinetunedModel:
 
 
 def read_files(options: FinetuneOptions) -> DataFiles:
-    """Read DATA, --eval and --test, which must all have labels."""
-    return DataFiles.read(options, Schema(classes=_earlier_classes(options)), labelled="all")
+    """Read DATA, --eval and --test, which must have labels, and --unlabelled. With --classes, DATA needs none."""
+    described = read_descriptions(options.classes, options.encoding) if options.classes else {}
+    schema = Schema(classes=_earlier_classes(options))
+    files = DataFiles.read(options, schema, labelled="others" if described else "all", named=list(described))
+    data = files.data
+    files = replace(files, descriptions=described)
+    return files.with_unlabelled(options, Schema(data.columns, data.task, layout=options.layout))
 
 
 def _earlier_classes(options: FinetuneOptions) -> list[str]:
@@ -95,7 +104,7 @@ def prepare(files: DataFiles, options: FinetuneOptions, started_by: str = __vers
     data, task = files.data, task_class(files.data.task)
     if options.split_text:
         check_single(data)
-    labels = task.new_labels(data)
+    labels = list(files.descriptions) if data.labels is None else task.new_labels(data)
     files.report_repeats()
     assert options.model
     start = open_model(options.model, with_weights=not options.from_scratch)
@@ -104,7 +113,11 @@ def prepare(files: DataFiles, options: FinetuneOptions, started_by: str = __vers
     check_readable(start, data.source, sample_words(data.texts))
     if not start.is_plain:
         log.info(f"{start.name} is stored packed. It trains, and is saved, as plain floats.")
-    model = _with_head(start.plain(), data, labels, options)
+    model = _with_head(start.plain(), data, labels, options, may_grow=started_by != "0.1.0")
+    if few := started_by != "0.1.0" and has_few_labels(model, files, options):
+        model = with_mean_pooling(model)
+    elif options.unlabelled and not isinstance(options, BuildOptions):
+        log.warning("--unlabelled is not used: it helps a new classifier with few labels, and in build the student.")
 
     if options.from_scratch:
         model = replace(model, manifest=replace(model.manifest, held_out=None, trained_texts=None))
@@ -121,8 +134,10 @@ def prepare(files: DataFiles, options: FinetuneOptions, started_by: str = __vers
     model = set_length(replace(model, manifest=manifest), options.max_length)
     outputs = f" with {len(manifest.labels):,} labels" if task.has_classes else ""
     log.info(f"Task: {data.task} of {format_count(len(data.texts), 'row')}{outputs}, from {model.name}")
-    split = files.earlier_split(model, options.seed, started_by) or options.seed
-    datasets = Datasets.encode(files, model, options.layout, split)
+    split = cross_validation(model, files, options) if few else files.earlier_split(model, options.seed, started_by)
+    datasets = Datasets.encode(files, model, options.layout, split or options.seed)
+    if few:
+        datasets = with_other_texts(datasets, model, files, options)
     if datasets.split.unseen is False:
         log.warning(
             f"{model.name} was trained on nearly all rows of {data.source}, so the scores will be too high. "
@@ -135,11 +150,17 @@ def prepare(files: DataFiles, options: FinetuneOptions, started_by: str = __vers
     return model, datasets
 
 
-def _with_head(model: Model, data: Examples, labels: list[str], options: FinetuneOptions) -> Model:
-    """Give the model a head. It keeps its own only if that was trained for the same task and labels."""
+def _with_head(model: Model, data: Examples, labels: list[str], options: FinetuneOptions, *, may_grow: bool) -> Model:
+    """Give the model a head. It keeps its own if that was trained for the same task, and knows enough of the labels."""
     manifest = model.manifest
+    if data.labels is None:
+        return model.for_task(data.task, labels, keep_head=False)
     if not options.new_head:
         check_ids_are_named(model, data, labels)
+        if may_grow and (grown := grown_labels(model, data, labels)):
+            added = quote_names(grown[len(manifest.labels) :], 5)
+            log.info(f"{model.name} keeps its head and its labels, and gains {added}. To start anew, add --new-head.")
+            return model.for_task(data.task, grown, keep_head=True)
     if options.new_head or not manifest.labels or manifest.task != data.task or not manifest.make_task().fits(data):
         return model.for_task(data.task, labels, keep_head=False)
     level = (
@@ -165,6 +186,18 @@ def build_network(model: Model, task_head: TaskHead, options: FinetuneOptions) -
     return network.to(choose_device(options.device))
 
 
+def _lacks_classes(datasets: Datasets) -> bool:
+    """Tell whether the head has classes without a training row. A tagger's rarest tags may well have none."""
+    present, task = np.unique(datasets.training.truth), datasets.task
+    kinds = [label.partition("-")[2] if task.per_token else label for label in task.labels]
+    return {kinds[index] for index in present.tolist() if index >= 0} != set(kinds)
+
+
+def _no_epochs(_: float | None) -> float:
+    log.info("Training would forget the classes that DATA has no rows of, so by default only the new ones are fitted.")
+    return 0
+
+
 def finetune(model: Model, datasets: Datasets, options: FinetuneOptions, run: RunFolder[Any]) -> FinetunedModel:
     """Start the head from a linear probe, train all weights, and keep those that score best."""
     device = choose_device(options.device)
@@ -182,6 +215,8 @@ def finetune(model: Model, datasets: Datasets, options: FinetuneOptions, run: Ru
         use_probe = False
 
     dtype = choose_dtype(options.precision, device, network.spec.hidden_size)
+    known = len(model.weights.get("head.bias", ()))
+    grows = 0 < known < network.outputs
 
     def probe() -> Baseline | None:
         if use_probe:
@@ -189,18 +224,25 @@ def finetune(model: Model, datasets: Datasets, options: FinetuneOptions, run: Ru
             return start_from_probe(
                 network, task_head, *data, run.world, new_pooler="pooler" in new_modules, seed=options.seed, dtype=dtype
             )
+        if grows:
+            fit_new_classes(network, task_head, datasets.training, known, run.world, options.seed)
         if not new_modules and not datasets.task.has_classes:
             rescale_if_far_off(network, task_head, datasets.training, options.seed)
         return None
 
-    evaluator = Evaluator(network, task_head, datasets.validation, run.world)
-    job = supervised_job(network, task_head, datasets.training, evaluator, options, run.world, probe)
     lr = options.lr or default_lr(
         network.spec.hidden_size, options.exchange, random_head=bool(new_modules) and not use_probe
     )
-    epochs = partial(default_epochs, job.steps_per_epoch)
-    outcome = train(TrainingSetup(job, options, run.world, options.seed), run.path, peak_lr=lr, epochs=epochs)
-    predictions, bias = evaluator.best_answers()
+    if datasets.few_labels:
+        outcome, logits = train_on_few_labels(network, datasets.training, datasets, options, run, lr)
+        answers = Answers.of(datasets.task, logits, datasets.validation)
+    else:
+        evaluator = Evaluator(network, task_head, datasets.validation, run.world)
+        job = supervised_job(network, task_head, datasets.training, evaluator, options, run.world, probe)
+        epochs = _no_epochs if grows and _lacks_classes(datasets) else partial(default_epochs, job.steps_per_epoch)
+        outcome = train(TrainingSetup(job, options, run.world, options.seed), run.path, peak_lr=lr, epochs=epochs)
+        answers = evaluator.best_answers()
+    predictions, bias = answers
     scale_head(network, task_head.unit)
     network.head.bias.detach().add_(send(bias, device))
     run.note(
@@ -210,7 +252,7 @@ def finetune(model: Model, datasets: Datasets, options: FinetuneOptions, run: Ru
     run.note(precision=str(dtype).removeprefix("torch."))
     test_predictions = datasets.predict_test(network, run.world)
     scores = datasets.scores(network, predictions, run.world, test_predictions)
-    result = FinetuneResult(**outcome.figures(), processes=run.world.size, **scores)
+    result = FinetuneResult(**outcome.figures(), processes=run.world.size, folds=len(datasets.folds), **scores)
     if not result.beats_constant:
         log.warning(NO_BETTER_THAN_CONSTANT)
     return FinetunedModel(model.holding(network), result, datasets, predictions, options, test_predictions)

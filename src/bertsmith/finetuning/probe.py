@@ -39,6 +39,7 @@ MAX_PROBE_CLASSES = 1500  # the fit's time and memory grow with their square
 RESCALING_ROWS = 256
 FAR_OFF = 2  # times the squared error of the mean, which a head that knows nothing yet has too
 PENALTIES = (1.0, 0.1, 0.01, 0.001)
+NEW_CLASS_PENALTY = 0.01  # on features of unit length, for the summed loss
 ITERATIONS = 40
 
 
@@ -59,13 +60,13 @@ def start_from_probe(
         training = excerpts.shortest()
     sample, evaluation = _sample(training, task_head, seed), _subsample(evaluation, seed)
     split, val_split = network.split(sample.tokens), network.split(evaluation.tokens)
-    states = _states(network, split.windows, world, dtype)
+    states = frozen_states(network, split.windows, world, dtype)
     if new_pooler and network.pooler is not None:
-        _init_pooler(network.pooler, network.spec.pooler_activation, states)
+        init_pooler(network.pooler, network.spec.pooler_activation, states)
 
     pooled = network.pool(states)  # [answers or windows, hidden]
     mean, std = pooled.mean(0), _clamped_std(pooled)
-    val_pooled = network.pool(_states(network, val_split.windows, world, dtype))
+    val_pooled = network.pool(frozen_states(network, val_split.windows, world, dtype))
     features, val_features = (pooled - mean) / std, (val_pooled - mean) / std
     targets, val_targets = (send(task_head.targets(data), network.device) for data in (sample, evaluation))
 
@@ -78,7 +79,7 @@ def start_from_probe(
     # From the strongest penalty down, each fit starts from the last, until the evaluation loss stops falling.
     weight, bias, lowest = torch.zeros_like(network.head.weight), network.head.bias.clone(), torch.inf
     for penalty in PENALTIES:
-        solution = _fit(features, training_loss, weight, bias, penalty)
+        solution = fit_linear(features, training_loss, weight, bias, penalty)
         loss = float(replace(task_head, smoothing=0).loss(val_logits(*solution), val_targets))
         if loss >= lowest:
             break
@@ -90,6 +91,31 @@ def start_from_probe(
     metrics = task.metrics(decisions := task.decide(logits + task.tune_bias(logits, evaluation)), evaluation)
     log.info(f"The head starts from a probe on {len(sample.tokens):,} rows: {describe(metrics, most=1)}")
     return Baseline.of(task, decisions, evaluation)
+
+
+@torch.no_grad()
+def fit_new_classes(
+    network: Classifier, task_head: TaskHead, training: Dataset, known: int, world: World, seed: int
+) -> None:
+    """Fit the head's rows after the first `known`, which stay as they are."""
+    sample, head = _sample(training, task_head, seed), network.head
+    split = network.split(sample.tokens)
+    features = network.pool(frozen_states(network, split.windows, world, torch.float32))
+    targets, length = send(task_head.targets(sample), network.device), features.norm(dim=1).mean()
+    old_weight, old_bias = head.weight[:known].clone(), head.bias[:known].clone()
+    old_logits, start = nn.functional.linear(features, old_weight, old_bias), head(features)[:, known:]
+    # The file may have no rows of an old class. The direction of its weights stands in for them.
+    stand_ins = length * nn.functional.normalize(old_weight - old_weight.mean(0) * (known > 1))
+
+    def loss(changes: Tensor) -> Tensor:
+        logits = torch.cat([old_logits, start + changes[: len(features)]], 1)
+        overtaking = nn.functional.softplus(changes[len(features) :]).sum(1).mean()
+        return task_head.loss(network.pool_windows(logits, split.counts), targets) / len(targets) + overtaking
+
+    zeros = torch.zeros_like(head.weight[known:]), torch.zeros_like(head.bias[known:])
+    weight, bias = fit_linear(torch.cat([features, stand_ins]) / length, loss, *zeros, NEW_CLASS_PENALTY / len(targets))
+    head.weight[known:] += weight / length
+    head.bias[known:] += bias
 
 
 @torch.no_grad()
@@ -120,7 +146,7 @@ def _subsample(evaluation: Dataset, seed: int) -> Dataset:
     return evaluation.take(np.sort(take_within(order, evaluation.tokens.answers, MAX_ANSWERS, min_rows=1)))
 
 
-def _states(network: Classifier, tokens: Tokens, world: World, dtype: torch.dtype) -> Tensor:
+def frozen_states(network: Classifier, tokens: Tokens, world: World, dtype: torch.dtype) -> Tensor:
     """Compute the states that the head reads, [answers, hidden]."""
     states = torch.empty(int(tokens.answers.sum()), network.spec.hidden_size, device=network.device)
     batches = by_length(tokens.lengths, max_rows=256, max_tokens=1024)
@@ -142,7 +168,7 @@ def _clamped_std(x: Tensor) -> Tensor:
     return std.clamp(min=0.25 * float(std.mean()) + 1e-6)
 
 
-def _init_pooler(pooler: nn.Linear, activation: str, states: Tensor) -> None:
+def init_pooler(pooler: nn.Linear, activation: str, states: Tensor) -> None:
     """Initialize a new pooler near the identity, on the linear part of its activation. A random one blurs features."""
     identity = torch.eye(states.shape[1], device=states.device)
     if pooler.bias is None:  # GELU is nearly straight around 0 too, and the norm that follows restores the scale
@@ -154,7 +180,7 @@ def _init_pooler(pooler: nn.Linear, activation: str, states: Tensor) -> None:
 
 
 @torch.enable_grad()
-def _fit(
+def fit_linear(
     features: Tensor, mean_loss: Callable[[Tensor], Tensor], weight: Tensor, bias: Tensor, penalty: float
 ) -> tuple[Tensor, Tensor]:
     """Fit a linear layer by L-BFGS from `weight` and `bias`, with an L2 penalty."""

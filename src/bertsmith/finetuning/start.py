@@ -41,6 +41,9 @@ def starting_network(
     }
     weights["head.bias"] += task_head.centre / task_head.unit
     weights |= {name: w / task_head.unit if name.startswith("head.") else w for name, w in model.weights.items()}
+    if added := classes - len(weights["head.bias"]):  # the new classes of a head that is kept
+        for name in ("head.weight", "head.bias"):
+            weights[name] = torch.cat([weights[name], weights[name].mean(0).expand(added, *weights[name].shape[1:])])
     unfreeze(network.assign(weights))
 
     if model.manifest.fixed_vectors and not from_scratch:

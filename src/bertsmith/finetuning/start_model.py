@@ -12,7 +12,7 @@ from bertsmith.choices import DEFAULT_MODEL, MULTILINGUAL_MODEL
 from bertsmith.data.coverage import fertility, sample_words, unknown_share
 from bertsmith.data.examples import Examples
 from bertsmith.data.formats.header import quote_names
-from bertsmith.data.schema.labels import are_unnamed
+from bertsmith.data.schema.labels import are_unnamed, matches
 from bertsmith.errors import InputError
 from bertsmith.finetuning.datasets import DataFiles
 from bertsmith.inference.files import read_tokenizer
@@ -81,6 +81,21 @@ def check_ids_are_named(model: Model, data: Examples, labels: Sequence[str]) -> 
             "To train its head on, give --classes FILE, with the name of each id on a line. For other classes, add "
             "--new-head."
         )
+
+
+def grown_labels(model: Model, data: Examples, labels: Sequence[str]) -> list[str] | None:
+    """Return the head's labels and then the file's new ones, if the file continues the head's work.
+
+    It does if half of either side's classes are the other's too. One shared name, such as "other", is chance. Ids
+    count only if all of the head's recur.
+    """
+    head = model.manifest
+    if not head.labels or head.task != data.task or not head.make_task().matches(data):
+        return None
+    new = [label for label in labels if not matches([label], head.labels)]
+    shared, grown = len(labels) - len(new), [*head.labels, *new]
+    least = len(head.labels) if are_unnamed(head.labels) else min(len(labels), len(head.labels)) / 2
+    return grown if new and shared >= least and replace(head, labels=grown).make_task().fits(data) else None
 
 
 def _load_tokenizer(name: str) -> Tokenizer:

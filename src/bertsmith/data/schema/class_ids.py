@@ -1,5 +1,6 @@
 """Name labels that are ids, from --classes, a Parquet file's metadata or a layout."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
@@ -23,6 +24,8 @@ def find_id_names(table: Table, label: int, options: DataOptions, schema: Schema
         if label_kind(schema.task) is LabelKind.NUMBER:
             raise InputError(f"--classes names classes, and {schema.task} has none. Leave it out.")
         given = read_classes(options.classes, options.encoding)
+        if sorted(short := [_split_line(line)[0] for line in given]) == sorted(schema.classes):
+            given = short  # the model was made from these lines, and knows the names without their descriptions
         given_folded, stored_folded = list(map(fold, given)), list(map(fold, stored))
         if given_folded != stored_folded and sorted(given_folded) == sorted(stored_folded):
             raise InputError(
@@ -46,6 +49,19 @@ def read_classes(path: Location, encoding: str) -> list[str]:
     if problem := _find_problem(list(lines), names):
         raise InputError(f"--classes {path} {problem}. Write a class a line, in the order of their ids from 0.")
     return names
+
+
+def read_descriptions(path: Location, encoding: str) -> dict[str, str]:
+    """Read each class's name, with the description that may follow a tab, or a colon and a space."""
+    lines = read_classes(path, encoding)
+    described = dict(map(_split_line, lines))
+    # In "card: lost" and "card: stolen", the colon is a part of the names.
+    return described if len(described) == len(lines) else dict.fromkeys(lines, "")
+
+
+def _split_line(line: str) -> tuple[str, str]:
+    name, *description = re.split(r"\t|:(?:\s|$)", line, maxsplit=1)
+    return (trim(name), "".join(description).strip()) if name else (line, "")
 
 
 def _clean_names(given: Iterable[str]) -> list[str]:
