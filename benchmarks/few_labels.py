@@ -1,8 +1,8 @@
 """Few labels and none: our defaults beside a logistic regression and SetFit on the same encoder, over three draws.
 
 With BERTSMITH_RUNS, each figure is kept in few-labels/ there, and a later run uses what is finished. BERTSMITH_PARTS,
-such as "regression,ours", and BERTSMITH_SETS, such as "Banking77 8", measure only those. The table holds all that is there.
-SetFit is not a dependency: `pip install setfit`.
+such as "regression,ours", and BERTSMITH_SETS, such as "Banking77 8", measure only those. The table holds all that is
+there. SetFit is not a dependency: `pip install setfit`.
 """
 
 import csv

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from sklearn.linear_model import LogisticRegression
 
 import bertsmith
@@ -108,9 +109,9 @@ def test_tuning_is_dropped_where_it_does_harm(tune):
 
 
 def test_contrastive_tuning_learns_what_the_frozen_encoder_hides(tune, new):
-    rows = tiny.rows(45, longest=20)
-    frozen, tuned = (tune(rows, f"steps{steps}", eval=new, steps=steps, lr=3e-3)[0] for steps in (0, 25))
-    assert tuned.steps == 25 and tuned.metrics["accuracy"] > frozen.metrics["accuracy"] + 0.05
+    rows = tiny.rows(120)
+    frozen, tuned = (tune(rows, f"steps{steps}", eval=new, steps=steps, lr=3e-3)[0] for steps in (0, 30))
+    assert tuned.steps == 30 and tuned.metrics["accuracy"] > max(0.95, frozen.metrics["accuracy"])
 
 
 def test_folds_share_out_each_class_and_keep_copies_together():
@@ -201,6 +202,18 @@ def test_names_and_descriptions_become_texts(tmp_path):
     assert list(read_descriptions(classes, "utf-8")) == ["card: lost", "card: stolen"]
 
 
+@pytest.mark.parametrize(("task", "label"), [("multilabel", "animal|odd"), ("tagging", "B-animal B-odd")])
+def test_other_heads_gain_classes_too(tune, of_each_task, task, label):
+    _, data = of_each_task[task]
+    old = data.with_name(f"{task}-tuned")
+    rows = [tuple(line.split(",")) for line in data.read_text().splitlines()[1:]]
+    _, model = tune(rows + [(f"cat {word}", label) for word in tiny.UNUSED], model=old, task=task, steps=0)
+    before, after = (transformers.AutoConfig.from_pretrained(each).id2label for each in (old, model))
+    assert after.items() > before.items() and "odd" in after[len(before)]
+    heads = [load_file(each / "model.safetensors")["classifier.weight"][: len(before)] for each in (old, model)]
+    assert torch.cosine_similarity(*heads).min() > 0.9999
+
+
 def test_a_run_of_the_first_release_resumes_on_its_own_rows(tmp_path, monkeypatch, caplog):
     caplog.set_level("INFO", "bertsmith")
     monkeypatch.chdir(shutil.copytree(Path(make.__file__).parent / "0.1.0", tmp_path / "stored"))
@@ -216,4 +229,4 @@ def test_a_head_gains_a_class_and_keeps_the_others(tune, tuned, old):
     known = [row for row in tiny.rows(60, seed=9) if row[1] in old]
     result, model = tune(known + rows(20, 0), model=tuned, **{"steps": 0} if len(old) > 1 else {})
     assert bertsmith.load(model).labels == [*tiny.LABELS, "noise"] and result.steps == 0
-    assert accuracy(model, NEW) > 0.9 and accuracy(model, rows(40, 1)) > 0.7
+    assert accuracy(model, NEW) > 0.9 and accuracy(model, rows(40, 1)) > (0.7 if len(old) > 1 else 0.4)

@@ -23,7 +23,13 @@ from bertsmith.finetuning.few_labels.inputs import cross_validation, has_few_lab
 from bertsmith.finetuning.few_labels.pipeline import train_on_few_labels
 from bertsmith.finetuning.few_labels.pooling import with_mean_pooling
 from bertsmith.finetuning.job import Answers, Baseline, Evaluator, supervised_job
-from bertsmith.finetuning.probe import MAX_PROBE_CLASSES, fit_new_classes, rescale_if_far_off, start_from_probe
+from bertsmith.finetuning.probe import (
+    MAX_PROBE_CLASSES,
+    lacks_classes,
+    rescale_if_far_off,
+    start_from_probe,
+    start_new_classes,
+)
 from bertsmith.finetuning.start import default_epochs, default_lr, scale_head, starting_network
 from bertsmith.finetuning.start_model import check_ids_are_named, check_readable, grown_labels
 from bertsmith.inference.manifest import read_manifest
@@ -186,13 +192,6 @@ def build_network(model: Model, task_head: TaskHead, options: FinetuneOptions) -
     return network.to(choose_device(options.device))
 
 
-def _lacks_classes(datasets: Datasets) -> bool:
-    """Tell whether the head has classes without a training row. A tagger's rarest tags may well have none."""
-    present, task = np.unique(datasets.training.truth), datasets.task
-    kinds = [label.partition("-")[2] if task.per_token else label for label in task.labels]
-    return {kinds[index] for index in present.tolist() if index >= 0} != set(kinds)
-
-
 def _no_epochs(_: float | None) -> float:
     log.info("Training would forget the classes that DATA has no rows of, so by default only the new ones are fitted.")
     return 0
@@ -225,7 +224,7 @@ def finetune(model: Model, datasets: Datasets, options: FinetuneOptions, run: Ru
                 network, task_head, *data, run.world, new_pooler="pooler" in new_modules, seed=options.seed, dtype=dtype
             )
         if grows:
-            fit_new_classes(network, task_head, datasets.training, known, run.world, options.seed)
+            start_new_classes(network, task_head, datasets.training, known, run.world, options.seed)
         if not new_modules and not datasets.task.has_classes:
             rescale_if_far_off(network, task_head, datasets.training, options.seed)
         return None
@@ -239,7 +238,8 @@ def finetune(model: Model, datasets: Datasets, options: FinetuneOptions, run: Ru
     else:
         evaluator = Evaluator(network, task_head, datasets.validation, run.world)
         job = supervised_job(network, task_head, datasets.training, evaluator, options, run.world, probe)
-        epochs = _no_epochs if grows and _lacks_classes(datasets) else partial(default_epochs, job.steps_per_epoch)
+        would_forget = grows and lacks_classes(datasets.task, datasets.training)
+        epochs = _no_epochs if would_forget else partial(default_epochs, job.steps_per_epoch)
         outcome = train(TrainingSetup(job, options, run.world, options.seed), run.path, peak_lr=lr, epochs=epochs)
         answers = evaluator.best_answers()
     predictions, bias = answers

@@ -27,7 +27,7 @@ from bertsmith.model.packed import Packed
 from bertsmith.registry import TASKS, LabelKind
 from bertsmith.report.summary import describe
 from bertsmith.report.terminal import progress
-from bertsmith.tasks.base import Dataset
+from bertsmith.tasks.base import Dataset, Task
 from bertsmith.tasks.head import TaskHead
 
 log = logging.getLogger(__name__)
@@ -39,8 +39,10 @@ MAX_PROBE_CLASSES = 1500  # the fit's time and memory grow with their square
 RESCALING_ROWS = 256
 FAR_OFF = 2  # times the squared error of the mean, which a head that knows nothing yet has too
 PENALTIES = (1.0, 0.1, 0.01, 0.001)
-NEW_CLASS_PENALTY = 0.01  # on features of unit length, for the summed loss
 ITERATIONS = 40
+NEW_CLASS_PENALTY = 0.01  # on features of unit length, for the summed loss
+IMPRINTED_GAP = 16  # in logits, between the rows of a new class and the others
+IMPRINTED_RECALL = 0.85  # of its training rows
 
 
 @torch.no_grad()
@@ -94,28 +96,49 @@ def start_from_probe(
 
 
 @torch.no_grad()
-def fit_new_classes(
+def start_new_classes(
     network: Classifier, task_head: TaskHead, training: Dataset, known: int, world: World, seed: int
 ) -> None:
     """Fit the head's rows after the first `known`, which stay as they are."""
     sample, head = _sample(training, task_head, seed), network.head
     split = network.split(sample.tokens)
     features = network.pool(frozen_states(network, split.windows, world, torch.float32))
+    if lacks_classes(task_head.task, training):
+        truth = sample.truth if len(sample.truth) == len(features) else sample.truth.repeat(split.counts, 0)
+        _imprint(head, known, features, send(truth, network.device))
+        return
     targets, length = send(task_head.targets(sample), network.device), features.norm(dim=1).mean()
-    old_weight, old_bias = head.weight[:known].clone(), head.bias[:known].clone()
-    old_logits, start = nn.functional.linear(features, old_weight, old_bias), head(features)[:, known:]
-    # The file may have no rows of an old class. The direction of its weights stands in for them.
-    stand_ins = length * nn.functional.normalize(old_weight - old_weight.mean(0) * (known > 1))
+    old_logits, start = head(features).tensor_split([known], 1)
 
     def loss(changes: Tensor) -> Tensor:
-        logits = torch.cat([old_logits, start + changes[: len(features)]], 1)
-        overtaking = nn.functional.softplus(changes[len(features) :]).sum(1).mean()
-        return task_head.loss(network.pool_windows(logits, split.counts), targets) / len(targets) + overtaking
+        logits = network.pool_windows(torch.cat([old_logits, start + changes], 1), split.counts)
+        return task_head.loss(logits, targets) / len(targets)
 
     zeros = torch.zeros_like(head.weight[known:]), torch.zeros_like(head.bias[known:])
-    weight, bias = fit_linear(torch.cat([features, stand_ins]) / length, loss, *zeros, NEW_CLASS_PENALTY / len(targets))
+    weight, bias = fit_linear(features / length, loss, *zeros, NEW_CLASS_PENALTY / len(targets))
     head.weight[known:] += weight / length
     head.bias[known:] += bias
+
+
+def lacks_classes(task: Task, training: Dataset) -> bool:
+    """Tell whether one of the task's classes has no training row. A tagger's types count, and not their tags."""
+    kinds = [label.partition("-")[2] if task.per_token else label for label in task.labels]
+    return {kinds[index] for index in np.unique(training.truth).tolist() if index >= 0} != set(kinds)
+
+
+def _imprint(head: nn.Linear, known: int, features: Tensor, truth: Tensor) -> None:
+    """Point each new row at its class's mean, so that it wins only near there.
+
+    A regression would also claim the texts of the old classes that it is shown no rows of.
+    """
+    to_beat = head(features)[:, :known].amax(1) * (truth.ndim == 1)  # with several labels a row, that is 0
+    for new in range(known, len(head.bias)):
+        own = (truth.reshape(len(truth), -1) == new).any(1)
+        if own.any() and not own.all():
+            nearness = features @ (direction := features[own].mean(0))
+            gap = (nearness[own].mean() - nearness[~own].mean()).clamp(min=float(nearness.std()) + 1e-6)
+            head.weight[new] = IMPRINTED_GAP / gap * direction
+            head.bias[new] = (to_beat - features @ head.weight[new])[own].quantile(IMPRINTED_RECALL)
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""Training on few labels: a regression, then contrastive tuning and self-training, each kept only if validation rows say so.
+"""Training on few labels: a regression, then contrastive tuning and self-training, each kept only if it helps.
 
 Under cross-validation every stage runs once for each fold, without that fold's rows, and once more on all rows.
 """
