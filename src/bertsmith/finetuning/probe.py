@@ -27,7 +27,7 @@ from bertsmith.model.packed import Packed
 from bertsmith.registry import TASKS, LabelKind
 from bertsmith.report.summary import describe
 from bertsmith.report.terminal import progress
-from bertsmith.tasks.base import Dataset
+from bertsmith.tasks.base import Dataset, Task
 from bertsmith.tasks.head import TaskHead
 
 log = logging.getLogger(__name__)
@@ -40,6 +40,9 @@ RESCALING_ROWS = 256
 FAR_OFF = 2  # times the squared error of the mean, which a head that knows nothing yet has too
 PENALTIES = (1.0, 0.1, 0.01, 0.001)
 ITERATIONS = 40
+NEW_CLASS_PENALTY = 0.01  # on features of unit length, for the summed loss
+IMPRINTED_GAP = 16  # in logits, between the rows of a new class and the others
+IMPRINTED_RECALL = 0.85  # of its training rows
 
 
 @torch.no_grad()
@@ -59,13 +62,13 @@ def start_from_probe(
         training = excerpts.shortest()
     sample, evaluation = _sample(training, task_head, seed), _subsample(evaluation, seed)
     split, val_split = network.split(sample.tokens), network.split(evaluation.tokens)
-    states = _states(network, split.windows, world, dtype)
+    states = frozen_states(network, split.windows, world, dtype)
     if new_pooler and network.pooler is not None:
-        _init_pooler(network.pooler, network.spec.pooler_activation, states)
+        init_pooler(network.pooler, network.spec.pooler_activation, states)
 
     pooled = network.pool(states)  # [answers or windows, hidden]
     mean, std = pooled.mean(0), _clamped_std(pooled)
-    val_pooled = network.pool(_states(network, val_split.windows, world, dtype))
+    val_pooled = network.pool(frozen_states(network, val_split.windows, world, dtype))
     features, val_features = (pooled - mean) / std, (val_pooled - mean) / std
     targets, val_targets = (send(task_head.targets(data), network.device) for data in (sample, evaluation))
 
@@ -78,7 +81,7 @@ def start_from_probe(
     # From the strongest penalty down, each fit starts from the last, until the evaluation loss stops falling.
     weight, bias, lowest = torch.zeros_like(network.head.weight), network.head.bias.clone(), torch.inf
     for penalty in PENALTIES:
-        solution = _fit(features, training_loss, weight, bias, penalty)
+        solution = fit_linear(features, training_loss, weight, bias, penalty)
         loss = float(replace(task_head, smoothing=0).loss(val_logits(*solution), val_targets))
         if loss >= lowest:
             break
@@ -90,6 +93,52 @@ def start_from_probe(
     metrics = task.metrics(decisions := task.decide(logits + task.tune_bias(logits, evaluation)), evaluation)
     log.info(f"The head starts from a probe on {len(sample.tokens):,} rows: {describe(metrics, most=1)}")
     return Baseline.of(task, decisions, evaluation)
+
+
+@torch.no_grad()
+def start_new_classes(
+    network: Classifier, task_head: TaskHead, training: Dataset, known: int, world: World, seed: int
+) -> None:
+    """Fit the head's rows after the first `known`, which stay as they are."""
+    sample, head = _sample(training, task_head, seed), network.head
+    split = network.split(sample.tokens)
+    features = network.pool(frozen_states(network, split.windows, world, torch.float32))
+    if lacks_classes(task_head.task, training):
+        truth = sample.truth if len(sample.truth) == len(features) else sample.truth.repeat(split.counts, 0)
+        _imprint(head, known, features, send(truth, network.device))
+        return
+    targets, length = send(task_head.targets(sample), network.device), features.norm(dim=1).mean()
+    old_logits, start = head(features).tensor_split([known], 1)
+
+    def loss(changes: Tensor) -> Tensor:
+        logits = network.pool_windows(torch.cat([old_logits, start + changes], 1), split.counts)
+        return task_head.loss(logits, targets) / len(targets)
+
+    zeros = torch.zeros_like(head.weight[known:]), torch.zeros_like(head.bias[known:])
+    weight, bias = fit_linear(features / length, loss, *zeros, NEW_CLASS_PENALTY / len(targets))
+    head.weight[known:] += weight / length
+    head.bias[known:] += bias
+
+
+def lacks_classes(task: Task, training: Dataset) -> bool:
+    """Tell whether one of the task's classes has no training row. A tagger's types count, and not their tags."""
+    kinds = [label.partition("-")[2] if task.per_token else label for label in task.labels]
+    return {kinds[index] for index in np.unique(training.truth).tolist() if index >= 0} != set(kinds)
+
+
+def _imprint(head: nn.Linear, known: int, features: Tensor, truth: Tensor) -> None:
+    """Point each new row at its class's mean, so that it wins only near there.
+
+    A regression would also claim the texts of the old classes that it is shown no rows of.
+    """
+    to_beat = head(features)[:, :known].amax(1) * (truth.ndim == 1)  # with several labels a row, that is 0
+    for new in range(known, len(head.bias)):
+        own = (truth.reshape(len(truth), -1) == new).any(1)
+        if own.any() and not own.all():
+            nearness = features @ (direction := features[own].mean(0))
+            gap = (nearness[own].mean() - nearness[~own].mean()).clamp(min=float(nearness.std()) + 1e-6)
+            head.weight[new] = IMPRINTED_GAP / gap * direction
+            head.bias[new] = (to_beat - features @ head.weight[new])[own].quantile(IMPRINTED_RECALL)
 
 
 @torch.no_grad()
@@ -120,7 +169,7 @@ def _subsample(evaluation: Dataset, seed: int) -> Dataset:
     return evaluation.take(np.sort(take_within(order, evaluation.tokens.answers, MAX_ANSWERS, min_rows=1)))
 
 
-def _states(network: Classifier, tokens: Tokens, world: World, dtype: torch.dtype) -> Tensor:
+def frozen_states(network: Classifier, tokens: Tokens, world: World, dtype: torch.dtype) -> Tensor:
     """Compute the states that the head reads, [answers, hidden]."""
     states = torch.empty(int(tokens.answers.sum()), network.spec.hidden_size, device=network.device)
     batches = by_length(tokens.lengths, max_rows=256, max_tokens=1024)
@@ -142,7 +191,7 @@ def _clamped_std(x: Tensor) -> Tensor:
     return std.clamp(min=0.25 * float(std.mean()) + 1e-6)
 
 
-def _init_pooler(pooler: nn.Linear, activation: str, states: Tensor) -> None:
+def init_pooler(pooler: nn.Linear, activation: str, states: Tensor) -> None:
     """Initialize a new pooler near the identity, on the linear part of its activation. A random one blurs features."""
     identity = torch.eye(states.shape[1], device=states.device)
     if pooler.bias is None:  # GELU is nearly straight around 0 too, and the norm that follows restores the scale
@@ -154,7 +203,7 @@ def _init_pooler(pooler: nn.Linear, activation: str, states: Tensor) -> None:
 
 
 @torch.enable_grad()
-def _fit(
+def fit_linear(
     features: Tensor, mean_loss: Callable[[Tensor], Tensor], weight: Tensor, bias: Tensor, penalty: float
 ) -> tuple[Tensor, Tensor]:
     """Fit a linear layer by L-BFGS from `weight` and `bias`, with an L2 penalty."""
