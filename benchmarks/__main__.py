@@ -22,6 +22,7 @@ BENCHMARKS = (
     "training",
     "accuracy",
     "tasks",
+    "few_labels",
     "abstaining",
     "long_documents",
     "masked_lm",

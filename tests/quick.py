@@ -4,9 +4,11 @@ import logging
 import re
 
 from bertsmith.compression import benchmark, budget
+from bertsmith.finetuning.few_labels import inputs
 
 benchmark.LEAST_SECONDS, benchmark.LEAST_ROUNDS, benchmark.SAMPLE_TOKENS = 1e-9, 1, 400
 budget.MOST_DEFAULT_STEPS = 8
+inputs.MOST_ROWS = 0  # nearly every table here would have few labels, and be trained on six times
 
 
 def _fail_on_lost_documents(*arguments, **keywords):

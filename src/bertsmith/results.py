@@ -176,6 +176,7 @@ class FinetuneResult(Scores):
     tokens_per_second: float
     processes: int = 1
     exchange: str = "allreduce"  # what --exchange auto chose, too
+    folds: int = 0  # if any, `metrics` are cross-validated, and the model was then trained on every row
 
 
 @dataclass(frozen=True, kw_only=True)

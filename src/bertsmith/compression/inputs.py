@@ -8,7 +8,7 @@ from typing import Any
 from bertsmith.choices import Location, Method
 from bertsmith.compression.recipe.file import read_recipe
 from bertsmith.compression.recipe.schema import Recipe
-from bertsmith.data.examples import Text, stream_texts, without_labels
+from bertsmith.data.examples import Text, without_labels
 from bertsmith.data.schema.opening import Schema
 from bertsmith.data.splits import fingerprint
 from bertsmith.errors import InputError
@@ -32,11 +32,8 @@ class CompressionInputs:
 
     @staticmethod
     def read(files: DataFiles, options: CompressOptions | BuildOptions, known: Schema) -> "CompressionInputs":
-        texts: list[Text] = []
-        if options.unlabelled:
-            rows = stream_texts(options.unlabelled, replace(options, text=(), label=None), known)
-            if not (texts := [row for row in rows if any(row)]):
-                raise InputError(f"--unlabelled {options.unlabelled} holds no text. Leave it out.")
+        files = files.with_unlabelled(options, known)
+        texts = list(files.unlabelled)
         return CompressionInputs(files, read_recipe(Path(options.recipe)) if options.recipe else None, texts)
 
     def fingerprints(self) -> dict[str, Any]:
@@ -45,7 +42,6 @@ class CompressionInputs:
             recipe.pop("student", None)
         return self.files.fingerprints() | {
             "recipe": fingerprint([recipe]) if recipe else None,
-            "unlabelled": fingerprint(self.unlabelled) if self.unlabelled else None,
         }
 
 
@@ -103,6 +99,14 @@ def read_inputs(model: Model, options: CompressOptions) -> CompressionInputs:
     return CompressionInputs.read(files, options, replace(model.manifest.schema, columns=files.data.columns))
 
 
+def check_drop_needs_no_labels(options: CompressOptions, method: Method) -> None:
+    """Refuse a target that only labels can show. Without them, a cascade is held to its agreement with the original."""
+    if options.targets_max_drop and (options.max_drop is not None or method == "prune"):
+        raise InputError(
+            f"{options.data} has no labels to measure a drop with. Give --label or --eval, or use --speedup."
+        )
+
+
 def tokenize_inputs(
     model: Model, inputs: CompressionInputs, options: CompressOptions, started_by: str
 ) -> tuple[Model, CompressionInputs, Datasets]:
@@ -110,12 +114,9 @@ def tokenize_inputs(
     files = inputs.files
     data, manifest = files.data, model.manifest
     model = replace(model, manifest=replace(manifest, columns=manifest.columns or data.columns))
-    # Without labels, a cascade is held to its agreement with the original.
-    needs_labels = options.max_drop is not None or choose_method(options, inputs.recipe, model.manifest) == "prune"
-    if options.targets_max_drop and needs_labels and data.labels is None and not files.evaluations:
-        raise InputError(
-            f"{options.data} has no labels to measure a drop with. Give --label or --eval, or use --speedup."
-        )
+    method = choose_method(options, inputs.recipe, model.manifest)
+    if data.labels is None and not files.evaluations:
+        check_drop_needs_no_labels(options, method)
     if (
         not options.targets_max_drop
         and options.label is None
@@ -129,7 +130,13 @@ def tokenize_inputs(
     datasets = Datasets.encode(
         files, model, options.layout, files.earlier_split(model, options.seed, started_by) or options.seed
     )
-    if not datasets.split.unseen:
+    if datasets.split.unseen is False and method != "prune":
+        log.warning(
+            f"{model.name} was trained on the rows of {options.data}, so their labels cannot measure it. A student is "
+            "held to its agreement with it instead. For scores, give --eval or --test with rows that it has not seen."
+        )
+        datasets = replace(datasets, evaluations={"held out": replace(datasets.validation, targets=None)})
+    elif not datasets.split.unseen:
         log.warning(
             f"{model.name} may have been trained on the rows of {options.data}, which would hide what is lost. "
             "Give --eval with rows that it has not seen."

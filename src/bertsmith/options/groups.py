@@ -108,12 +108,22 @@ class DataOptions(TextOptions):
         flag("COL", "The label column. Repeat it if each class has its own 0/1 column."),
     ] = None
     classes: Annotated[
-        Location | None, flag("FILE", "Names for labels that are ids: a class a line, in the order of the ids from 0.")
+        Location | None,
+        flag("FILE", "A class a line: the names of ids from 0, or all that is known of a DATA without labels."),
     ] = None
     task: Annotated[TaskName | None, flag("NAME", "The task. Default: the model's, or inferred from DATA.")] = None
     layout: Annotated[LayoutName | None, flag("NAME", "The columns and metrics of a well-known data set.")] = None
     separator: Annotated[
         str | None, flag("TEXT", "The separator between labels in a cell. Default: | or ; or a comma.", min_length=1)
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnlabelledOptions(Options):
+    section = "data"
+
+    unlabelled: Annotated[
+        Source | None, flag("DATA", "More text, without labels. It helps a model with few labels, and a student.")
     ] = None
 
 
@@ -217,7 +227,7 @@ class TrainingOptions(ExchangeOptions, StepOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TuningOptions(Options):
+class TuningOptions(UnlabelledOptions):
     section = "model"
 
     model: StartModel = None
@@ -250,7 +260,7 @@ class TargetOptions(DeviceOptions, ProcessorOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DistillOptions(Options):
+class DistillOptions(UnlabelledOptions):
     section = "distillation"
 
     distill: Annotated[
@@ -263,7 +273,6 @@ class DistillOptions(Options):
     teacher: Annotated[
         Location | Sequence[Location], flag("NAME", "One more teacher; the target is the mean of their logits.")
     ] = ()
-    unlabelled: Annotated[Source | None, flag("DATA", "More text, which the teachers label.")] = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ from bertsmith.report.confidence import describe_confidence
 from bertsmith.report.profile.text import profile_tables
 from bertsmith.report.quantities import by_data, format_score, format_size, metric_title, overall
 from bertsmith.report.terminal import figures_table, one_line, printable
-from bertsmith.report.wording import NO_BETTER_THAN_CONSTANT
+from bertsmith.report.wording import CROSS_VALIDATED, NO_BETTER_THAN_CONSTANT, NOT_MEASURED
 from bertsmith.results import (
     CheckResult,
     CompressResult,
@@ -57,7 +57,11 @@ def print_summary(result: object) -> None:
         case EmbedResult():
             out.print(f"Wrote {result.examples:,} vectors of {result.dimensions:,} numbers ({result.pooling} pooling).")
         case FinetuneResult():
-            out.print(_metrics_table(by_data(result), result.positive_label), *describe_confidence(result), sep="\n")
+            out.print(_metrics_table(rows, result.positive_label) if (rows := by_data(result)) else NOT_MEASURED)
+            if result.folds:
+                out.print(CROSS_VALIDATED.format(folds=result.folds))
+            for line in describe_confidence(result):
+                out.print(line)
             out.print(
                 f"{result.steps:,} steps in {result.train_seconds:,.0f} s, "
                 f"{result.examples_per_second:,.0f} examples/s. Kept the weights of step {result.best_step:,}."

@@ -5,7 +5,7 @@ from bertsmith.report.pages import render
 from bertsmith.report.quantities import Log
 from bertsmith.report.scores.findings import Findings
 from bertsmith.report.scores.sections import score_sections
-from bertsmith.report.wording import NO_BETTER_THAN_CONSTANT
+from bertsmith.report.wording import CROSS_VALIDATED, NO_BETTER_THAN_CONSTANT, NOT_MEASURED
 from bertsmith.results import FinetuneResult, PretrainResult
 
 
@@ -15,6 +15,8 @@ def finetune_page(result: FinetuneResult, log: Log, findings: Findings | None) -
         "training.html",
         kind="Fine-tuning",
         failure=NO_BETTER_THAN_CONSTANT,
+        not_measured=NOT_MEASURED,
+        cross_validated=CROSS_VALIDATED.format(folds=result.folds),
         result=result,
         findings=findings,
         quantities=quantities,
@@ -36,5 +38,6 @@ def finetuning_plot(result: FinetuneResult, log: Log) -> str | None:
     """Plot fine-tuning's losses and its main metric."""
     from bertsmith.report.curves import curves_plot
 
-    metric = next(iter(result.metrics))
-    return curves_plot(log, [metric], metric, kept=result.best_step) if log else None
+    metric = next(iter(result.metrics), "")
+    logged = [metric] if any(metric in line for line in log) else []  # contrastive tuning has only a loss
+    return curves_plot(log, logged, metric, kept=result.best_step) if log else None

@@ -147,7 +147,9 @@ class RunFolder(Generic[Result]):
                 error.add_note(f"To start again in {self._out}, add --overwrite.")
             else:
                 steps, hint = saved_checkpoints(self.path), " without --overwrite" * self._options.overwrite
-                saved = "The work so far" if saved_checkpoints(self.path, PLANS) else f"Step {max(steps):,}"
+                saved = (
+                    f"Step {max(steps):,}" if steps and not saved_checkpoints(self.path, PLANS) else "The work so far"
+                )
                 error.add_note(f"{saved} is saved. To resume, run the same command again{hint}.")
 
     def start(self) -> None:

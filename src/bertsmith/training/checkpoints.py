@@ -38,10 +38,10 @@ class Stateful(Protocol):
 
 CHECKPOINTS = "checkpoints"
 NAME = "step-{}.safetensors"
-# A run that trains more than once has a series for each student or round, and one for each search that orders them.
+# A run that trains more than once has a series for each student, round or fold, and for each search among them.
 SEARCH, STUDENT_PLAN = "search-", "students-"
 PLANS = f"(?:{SEARCH}|{STUDENT_PLAN})"
-ANY_SERIES = rf"(?:(?:round|student)-\d+-|{PLANS})?"
+ANY_SERIES = rf"(?:(?:round|student|fold)-\d+-|{PLANS})?"
 SECONDS_BETWEEN_SAVES = 120
 
 

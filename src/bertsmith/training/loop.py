@@ -35,7 +35,7 @@ class Stage:
     number: int  # from 1
     steps_before: int
     lines: MetricsLog
-    kind: Literal["round", "student"] = "round"
+    kind: Literal["round", "student", "fold"] = "round"
 
     @property
     def series(self) -> str:
@@ -138,7 +138,7 @@ class _Run:
                             best.offer(step, job.score(metrics))
                         if best.step == step:
                             job.when_best()
-                        log.info(f"Step {step:,}: {_format_losses(losses)}; {describe(metrics)}")
+                        log.info(f"Step {step:,}: {_format_losses(losses)}; {describe(metrics)}".removesuffix("; "))
                     self._log.add(self._position() | losses | {"lr": lr_at(before)} | metrics)
                     show(min(state.done, state.planned) - first, f"step {step:,}, loss {losses['loss']:.4f}")
             best.restore()  # the last checkpoint needs only the best weights

@@ -248,7 +248,9 @@ class StudentSearch:
         if self._options.recipe:
             return "none" if self._setup.recipe.rounds == UNPRUNED and not has_rules(self._setup.recipe) else "search"
         best = self._best()
-        if self._setup.method == "student" or self._budget.is_out_of_time(ALONE):
+        # A pruned encoder inherits what the original knows by heart, so rows that it was trained on cannot judge one.
+        seen = self._original.datasets.split.unseen is False
+        if self._setup.method == "student" or seen or self._budget.is_out_of_time(ALONE):
             return "none"
         if self._options.speedup:
             return "once" if best.drop > 2 * NEGLIGIBLE_DROP and best.speedup >= self._options.speedup else "none"
