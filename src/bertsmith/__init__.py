@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from bertsmith.errors import InputError
 from bertsmith.global_state import preserve_global_state as _preserve_global_state
 from bertsmith.results import (
+    AuditResult,
     BuildResult,
     CheckResult,
     CompressResult,
@@ -31,6 +32,7 @@ from bertsmith.results import (
 )
 
 if TYPE_CHECKING:
+    from bertsmith.api.audit import audit
     from bertsmith.api.build import build
     from bertsmith.api.check import check
     from bertsmith.api.compress import compress
@@ -48,6 +50,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0"
 __all__ = [
+    "AuditResult",
     "BuildResult",
     "CheckResult",
     "CompressResult",
@@ -70,6 +73,7 @@ __all__ = [
     "TopLabelsPrediction",
     "TopPrediction",
     "ValuePrediction",
+    "audit",
     "build",
     "check",
     "compress",

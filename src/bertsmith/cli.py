@@ -30,6 +30,7 @@ VERBS: dict[str, type[options.Options]] = {
     "compress": options.CompressOptions,
     "pretrain": options.PretrainOptions,
     "check": options.CheckOptions,
+    "audit": options.AuditOptions,
     "profile": options.ProfileOptions,
     "export": options.ExportOptions,
     "evaluate": options.EvaluateOptions,
