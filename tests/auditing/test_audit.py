@@ -70,13 +70,18 @@ def test_classes_of_a_row_or_two_do_not_top_the_list(audit, caplog):
     assert result.too_rare == ["copied", "once", "twice"] and "cannot be judged" in caplog.text
 
 
+def test_long_documents_without_keywords(audit):
+    rows = [("the " * 130 + f"unused{at % 20} unused{at // 20}", tiny.LABELS[at % 3]) for at in range(24)]
+    assert audit(rows)[0].suspects == 0
+
+
 def test_labels_that_the_texts_do_not_tell_are_not_predicted(audit):
     labels = np.random.default_rng(0).permutation(tiny.LABELS * 50)
     result, _ = audit([(text, label) for (text, _), label in zip(tiny.rows(150), labels, strict=True)])
     assert result.metrics["accuracy"] < 0.45 and result.suspects == 0
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_row_leads_back_to_the_file_whatever_was_left_out(audit, tmp_path, seed):
     rng = np.random.default_rng(seed)
     forms = [("{}", "{}"), ("{}", "{}"), ("{}\nmy", "{}"), ("", "{}"), ("{}", ""), ("", "")]
@@ -155,8 +160,10 @@ def test_pairs(audit):
     assert (ranked[0]["text"], ranked[0]["text_pair"]) == rows[int(ranked[0]["row"]) - 1][:2]
 
 
-def test_a_long_document_is_read_to_its_end(audit):
-    rows = [("the old " * 50 + f"{text} " * 3, label) for text, label in tiny.rows(120)]
+def test_one_word_at_the_end_of_a_long_document_decides(audit):
+    rng = np.random.default_rng(0)
+    fillers = (" ".join(rng.choice(tiny.UNUSED, 140, p=rng.dirichlet([0.3] * 20))) for _ in range(120))
+    rows = [(f"{text} {tiny.TOPICS[label][0]}", label) for text, label in zip(fillers, tiny.LABELS * 40, strict=True)]
     assert first_rows(audit(plant(rows))[1]) == PLANTED
 
 

@@ -1,7 +1,4 @@
-"""The two views of a file that `audit` learns from: a frozen encoder's states, and TF-IDF.
-
-Neither is fitted to the labels, so one pass serves every fold.
-"""
+"""The views of a file that `audit` learns from: a frozen encoder's states, TF-IDF, and a long document's keywords."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -13,13 +10,13 @@ import torch
 from scipy import sparse
 from sklearn.feature_extraction.text import TfidfVectorizer
 
-from bertsmith.data.documents import SplitRows
 from bertsmith.data.examples import Text
 from bertsmith.data.tokens import Tokens
 from bertsmith.distributed.world import ALONE
-from bertsmith.finetuning.probe import _states
+from bertsmith.finetuning.excerpts import _chi_squares, _classes
+from bertsmith.finetuning.probe import frozen_states
 from bertsmith.model.classifier import Classifier
-from bertsmith.tasks.base import Dataset
+from bertsmith.tasks.base import Dataset, Task
 
 MAX_WEIGHTS = 2_000_000  # of the regression on TF-IDF, whose optimizer keeps 20 copies of them
 OVERLAP_STEPS = 10
@@ -39,8 +36,8 @@ def encoder_features(network: Classifier, sides: Sequence[Dataset], dtype: torch
 
 
 def _unit_states(network: Classifier, tokens: Tokens, dtype: torch.dtype) -> np.ndarray:
-    split: SplitRows = network.split(tokens)
-    states = _states(network, split.windows, ALONE, dtype).cpu().numpy()
+    split = network.split(tokens)
+    states = frozen_states(network, split.windows, ALONE, dtype).cpu().numpy()
     if len(split.windows) > len(tokens):  # a document is the mean of its windows
         states = np.add.reduceat(states, np.cumsum(split.counts) - split.counts)
     return states / np.maximum(np.linalg.norm(states, axis=1, keepdims=True), 1e-12)
@@ -51,13 +48,17 @@ def tfidf_features(texts: Sequence[Text], sides: Sequence[Dataset], outputs: int
     if sides[0].tokens.word_starts is not None:
         terms = (each for words in texts for each in _word_terms(words))
     else:
-        rows = (np.split(side.tokens.ids, side.tokens.starts[1:]) for side in sides)
-        terms = map(_text_terms, zip(*rows, strict=True))
+        terms = (_text_terms(each) for each in _token_rows(sides))
     # The empty term keeps the vocabulary from being empty, which scikit-learn refuses.
     vectorizer = TfidfVectorizer(
         analyzer=lambda each: ["", *each], binary=True, min_df=2, max_features=MAX_WEIGHTS // outputs, dtype=np.float32
     )
     return vectorizer.fit_transform(terms)
+
+
+def _token_rows(sides: Sequence[Dataset]) -> Iterator[tuple[np.ndarray, ...]]:
+    """Yield the token ids of each example's text, or of its two."""
+    return zip(*(np.split(side.tokens.ids, side.tokens.starts[1:]) for side in sides), strict=True)
 
 
 def _text_terms(sides: Sequence[np.ndarray]) -> list[str]:
@@ -90,6 +91,19 @@ def _shape(word: str) -> str:
     """Return Xx for London, and d.d for 3.14."""
     kinds = ("X" if c.isupper() else "x" if c.isalpha() else "d" if c.isdigit() else c for c in word)
     return re.sub(r"(.)\1+", r"\1", "".join(kinds))
+
+
+def keyword_features(task: Task, sides: Sequence[Dataset], fitted: np.ndarray) -> sparse.csr_matrix:
+    """Mark the tokens that go with some label among the `fitted` documents [documents, keywords].
+
+    Where one sentence decides the label, the others drown it in a mean of states, and in TF-IDF too.
+    """
+    texts = [np.unique(np.concatenate(each)) for each in _token_rows(sides)]
+    size = max(int(side.tokens.ids.max()) for side in sides) + 1
+    chosen = [texts[row] for row in np.flatnonzero(fitted)]
+    keywords = np.unique(_chi_squares(chosen, _classes(sides[0].truth[fitted], task), size).indices)
+    ids, bounds = np.concatenate(texts), np.cumsum([0, *map(len, texts)])
+    return sparse.csr_matrix((np.ones(len(ids), np.float32), ids, bounds), (len(texts), size))[:, keywords]
 
 
 def join_sides(sides: Sequence[Dataset]) -> Dataset:

@@ -3,12 +3,14 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
 
-from bertsmith.auditing.features import encoder_features, join_sides, tfidf_features
-from bertsmith.auditing.regression import blend, cross_fit
+from bertsmith.auditing.features import encoder_features, join_sides, keyword_features, tfidf_features
+from bertsmith.auditing.regression import Folds, View, blend, cross_fit
 from bertsmith.auditing.review import Review
 from bertsmith.auditing.scores import MIN_TEXTS, SUSPECT, Verdicts, judge, rare_outputs
 from bertsmith.data.coverage import sample_words
@@ -18,7 +20,7 @@ from bertsmith.data.formats.header import quote_names
 from bertsmith.data.formats.table import format_count
 from bertsmith.data.repeats import report_repeats, text_hashes
 from bertsmith.data.schema.layouts import LAYOUTS
-from bertsmith.data.splits import group_copies
+from bertsmith.data.splits import assign_folds, group_copies
 from bertsmith.errors import InputError
 from bertsmith.finetuning.datasets import with_windows
 from bertsmith.finetuning.start import starting_network
@@ -37,7 +39,7 @@ log = logging.getLogger(__name__)
 FOLDS = 5
 MIN_DIFFERENT_TEXTS = 2 * FOLDS
 MAX_LOGITS = 100_000_000  # answers times outputs; about ten arrays of that size are held at once
-ENCODER_PENALTY, TFIDF_PENALTY = 0.4, 0.1  # beside the summed loss. The blend makes up for a poor choice.
+ENCODER_PENALTY, TFIDF_PENALTY, KEYWORD_PENALTY = 0.4, 0.1, 3.0  # fixed, since the blend rescales the logits
 MAX_CONFUSIONS = 5
 
 
@@ -52,19 +54,12 @@ def audit(review: Review, out: Path, options: AuditOptions) -> AuditResult:
     log.info(f"Task: {task.name} of {format_count(len(groups), 'row')}, read by {model.name}")
 
     owners = np.repeat(data.example_ids, data.tokens.answers)  # [answers]: each one's example
-    folds = _assign_folds(groups, task.strata(examples), options.seed)[owners]
+    folds = _make_folds(examples, task, groups, owners)
     rare = rare_outputs(task, data, groups[owners])
     if rare.all():
         raise InputError(f"No class of {examples.source} has {MIN_TEXTS} different texts to learn from. Add rows.")
-    head = make_head(task, data, smoothing=0)
-    network = starting_network(model, head, seed=options.seed).to(device).eval()
-    states = encoder_features(network, sides, choose_dtype("auto", device, model.spec.hidden_size))
-    terms = tfidf_features(examples.texts, sides, len(task.labels))
-
-    targets = head.targets(data)
-    views = [cross_fit(*each, targets, folds, head) for each in ((states, ENCODER_PENALTY), (terms, TFIDF_PENALTY))]
-    learnable = ~rare[targets] if task.has_classes and targets.ndim == 1 else np.ones(len(folds), bool)
-    verdicts = judge(task, blend(views, targets, learnable, head) * head.unit, data, rare)
+    logits = _predict_out_of_sample(examples, sides, model, task, folds, rare, device)
+    verdicts = judge(task, logits, data, rare)
 
     scores = np.array([each.max() for each in data.by_example(verdicts.scores)])  # a sentence's is its worst word's
     _write(review, out, scores, verdicts, data if task.per_token else None)
@@ -121,12 +116,12 @@ def _encode_sides(examples: Examples, task: Task, model: Model) -> list[Dataset]
 
 
 def _group_copies(examples: Examples, sides: Sequence[Dataset]) -> np.ndarray:
-    """Give each example a number from 0, which it shares with its copies."""
+    """Give each example a hash that it shares with its copies."""
     rows = join_sides(sides)
     # A pair in the other order is a copy too.
     texts = examples.texts if len(sides) == 1 else [tuple(sorted(pair, key=str.casefold)) for pair in examples.texts]
-    distinct, groups = np.unique(group_copies(text_hashes(texts), rows.tokens, rows.example_ids), return_inverse=True)
-    if len(distinct) < MIN_DIFFERENT_TEXTS:
+    groups = group_copies(text_hashes(texts), rows.tokens, rows.example_ids)
+    if len(distinct := np.unique(groups)) < MIN_DIFFERENT_TEXTS:
         raise InputError(
             f"{examples.source} has {format_count(len(distinct), 'different text')}, and each label is judged from "
             f"the others. Give at least {MIN_DIFFERENT_TEXTS}."
@@ -134,12 +129,37 @@ def _group_copies(examples: Examples, sides: Sequence[Dataset]) -> np.ndarray:
     return groups
 
 
-def _assign_folds(groups: np.ndarray, strata: Sequence[str], seed: int) -> np.ndarray:
-    """Deal the groups of each stratum out to the folds in turn. Return each example's fold."""
-    firsts = np.unique(groups, return_index=True)[1]
-    classes = np.unique(np.array(strata, object)[firsts], return_inverse=True)[1]
-    order = np.lexsort((np.random.default_rng(seed).random(len(firsts)), classes))
-    return np.asarray(order.argsort()[groups] % FOLDS)
+def _make_folds(examples: Examples, task: Task, groups: np.ndarray, owners: np.ndarray) -> Folds:
+    first_rows: dict[object, int] = {}
+    for row, key in enumerate(zip(groups.tolist(), examples.labels or (), strict=True)):
+        first_rows.setdefault(key, row)
+    held = [np.flatnonzero(np.isin(owners, rows)) for rows in assign_folds(groups, task.strata(examples), FOLDS)]
+    return Folds(held, np.isin(owners, list(first_rows.values())))
+
+
+def _predict_out_of_sample(
+    examples: Examples,
+    sides: Sequence[Dataset],
+    model: Model,
+    task: Task,
+    folds: Folds,
+    rare: np.ndarray,
+    device: torch.device,
+) -> np.ndarray:
+    """Return logits [answers, outputs], each from regressions that were fitted on the other `folds` of answers."""
+    data, head = sides[0], make_head(task, sides[0], smoothing=0)
+    network = starting_network(model, head, seed=0).to(device).eval()
+    states = encoder_features(network, sides, choose_dtype("auto", device, model.spec.hidden_size))
+    terms = tfidf_features(examples.texts, sides, len(task.labels))
+    views: list[tuple[View, float]] = [(lambda _: states, ENCODER_PENALTY), (lambda _: terms, TFIDF_PENALTY)]
+    if not task.per_token and np.median(sum(side.tokens.lengths for side in sides)) > SHORT_WINDOW:
+        views.append((partial(keyword_features, task, sides), KEYWORD_PENALTY))
+
+    log.info(f"Predicting each of {FOLDS} folds from the others")
+    targets = head.targets(data)
+    logits = [cross_fit(view, penalty, targets, folds, head) for view, penalty in views]
+    learnable = ~rare[targets] if task.has_classes and targets.ndim == 1 else np.ones(len(targets), bool)
+    return blend(logits, targets, learnable & folds.distinct, head) * head.unit
 
 
 def _write(review: Review, out: Path, scores: np.ndarray, verdicts: Verdicts, tagged: Dataset | None) -> None:

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 from scipy.special import expit
 
+from bertsmith.data.schema.tags import parse_tag
 from bertsmith.registry import TASKS, LabelKind
 from bertsmith.tasks.base import Dataset, Task, probabilities
 
 SUSPECT = 0.5  # a higher score marks a suspect
 PRIOR_ODDS = 10  # that a label is right
 OUTLIER = 3  # the error of a value that scores 0.5, in root mean squared errors
+TINY = float(np.finfo(np.float32).tiny)
 MIN_TEXTS = 3  # different ones, of a class that can be judged
 
 
@@ -32,7 +34,7 @@ def rare_outputs(task: Task, data: Dataset, groups: np.ndarray) -> np.ndarray:
         return np.zeros(1, bool)
     targets = data.truth.reshape(len(groups), -1)
     answers, slots = np.nonzero(targets >= 0)
-    distinct = np.unique(np.stack([targets[answers, slots], groups[answers]]), axis=1)
+    distinct = np.unique(np.stack([targets[answers, slots], groups.view(np.int64)[answers]]), axis=1)
     return np.bincount(distinct[0], minlength=len(task.labels)) < MIN_TEXTS
 
 
@@ -44,12 +46,26 @@ def judge(task: Task, logits: np.ndarray, data: Dataset, rare: np.ndarray) -> Ve
     if kind is LabelKind.CLASSES:
         return _judge_label_sets(task, logits, data, rare)
     truth, decisions, names = data.truth, task.decide(logits), np.array(task.labels, object)
-    scores = _scores(probabilities(logits)[np.arange(len(truth)), truth], truth, rare[truth])
+    confidence, classes = probabilities(logits)[np.arange(len(truth)), truth].astype(float), truth
+    if task.per_token:
+        confidence, classes = _by_entity(confidence, task, data)
+    scores = _scores(confidence, classes, rare[truth])
     scores = _cap_agreed(scores, decisions == truth)
     suspects = scores > SUSPECT
     confusions = Counter(zip(names[truth[suspects]], names[decisions[suspects]], strict=True))
     suggested = map(tuple, data.by_example(names[decisions])) if task.per_token else names[decisions]
     return Verdicts(scores, decisions, list(suggested), confusions)
+
+
+def _by_entity(confidence: np.ndarray, task: Task, data: Dataset) -> tuple[np.ndarray, np.ndarray]:
+    """Give each word the geometric mean of its entity's probabilities, and its entity's type for a class.
+
+    Word by word, the "of" in a long name would outrank a name that has the wrong type.
+    """
+    prefixes, kinds = zip(*map(parse_tag, task.labels), strict=True)
+    entities = np.cumsum(np.array(prefixes)[data.truth] != "I") - 1  # targets are BIO, and a word outside counts as one
+    means = np.bincount(entities, np.log(np.maximum(confidence, TINY))) / np.bincount(entities)
+    return np.exp(means)[entities], np.unique(kinds, return_inverse=True)[1][data.truth]
 
 
 def _scores(confidence: np.ndarray, classes: np.ndarray, rare: np.ndarray) -> np.ndarray:
@@ -60,7 +76,7 @@ def _scores(confidence: np.ndarray, classes: np.ndarray, rare: np.ndarray) -> np
     """
     usual = np.bincount(classes, confidence)[classes] / np.bincount(classes)[classes]
     against = usual * (1 - confidence)
-    scores = against / np.maximum(against + PRIOR_ODDS * confidence, np.finfo(float).tiny)
+    scores = against / np.maximum(against + PRIOR_ODDS * confidence, TINY)
     scores[rare] = 0 if rare.all() else scores[~rare].mean()
     return np.asarray(scores)
 
