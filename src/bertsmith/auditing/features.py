@@ -13,7 +13,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from bertsmith.data.examples import Text
 from bertsmith.data.tokens import Tokens
 from bertsmith.distributed.world import ALONE
-from bertsmith.finetuning.excerpts import _chi_squares, _classes
+from bertsmith.finetuning.excerpts import chi_squares, class_matrix
 from bertsmith.finetuning.probe import frozen_states
 from bertsmith.model.classifier import Classifier
 from bertsmith.tasks.base import Dataset, Task
@@ -101,7 +101,7 @@ def keyword_features(task: Task, sides: Sequence[Dataset], fitted: np.ndarray) -
     texts = [np.unique(np.concatenate(each)) for each in _token_rows(sides)]
     size = max(int(side.tokens.ids.max()) for side in sides) + 1
     chosen = [texts[row] for row in np.flatnonzero(fitted)]
-    keywords = np.unique(_chi_squares(chosen, _classes(sides[0].truth[fitted], task), size).indices)
+    keywords = np.unique(chi_squares(chosen, class_matrix(sides[0].truth[fitted], task), size).indices)
     ids, bounds = np.concatenate(texts), np.cumsum([0, *map(len, texts)])
     return sparse.csr_matrix((np.ones(len(ids), np.float32), ids, bounds), (len(texts), size))[:, keywords]
 

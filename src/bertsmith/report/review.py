@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from rich.table import Table
+from rich import box
+from rich.table import Column, Table
 
 from bertsmith.report.terminal import figures_table, one_line
 from bertsmith.results import AuditResult, ClassChange, Difference, EvaluateResult
@@ -23,8 +24,8 @@ def audit_summary(result: AuditResult) -> Iterator[str | Table]:
         yield "No label stands out as wrong. The file starts with the most doubtful."
         return
     if result.confusions:
-        table = Table("label", "suggested", "count", box=figures_table().box, pad_edge=False)
-        table.columns[-1].justify = "right"
+        names = Column("label", overflow="fold"), Column("suggested", overflow="fold")
+        table = Table(*names, Column("count", justify="right"), box=box.SIMPLE_HEAD, pad_edge=False)
         for label, suggested, count in result.confusions:
             table.add_row(*(one_line(name[:MAX_NAME]) or "(absent)" for name in (label, suggested)), f"{count:,}")
         yield table
