@@ -184,7 +184,7 @@ def _doubtful_words(words: Sequence[str], doubts: np.ndarray) -> str:
 def _report_rare(task: Task, examples: Examples, data: Dataset, rare: np.ndarray) -> list[str]:
     """Warn of the classes whose rows cannot be judged, and return their names."""
     given = np.isin(np.arange(len(rare)), data.truth) & task.has_classes
-    names = [task.labels[at] for at in np.flatnonzero(rare & given)]
+    names = [task.labels[at] for at in np.flatnonzero(rare & given).tolist()]
     if names:
         log.warning(
             f"{examples.source}: fewer than {MIN_TEXTS} different texts have {quote_names(names, 5)}, so those labels "

@@ -99,7 +99,7 @@ def _judge_label_sets(task: Task, logits: np.ndarray, data: Dataset, rare: np.nd
         scores = np.maximum(scores, own)
         confusions[task.labels[at], ""] = int(np.sum((own > SUSPECT) & given))
         confusions["", task.labels[at]] = int(np.sum((own > SUSPECT) & ~given))
-    suggested = [tuple(task.labels[at] for at in np.flatnonzero(row)) for row in decisions]
+    suggested = [tuple(task.labels[at] for at in np.flatnonzero(row).tolist()) for row in decisions]
     return Verdicts(scores, decisions, suggested, +confusions)
 
 
