@@ -10,6 +10,7 @@ from bertsmith.errors import InputError
 from bertsmith.global_state import preserve_global_state as _preserve_global_state
 from bertsmith.results import (
     Abstention,
+    AuditResult,
     BuildResult,
     CheckResult,
     CompressResult,
@@ -32,6 +33,7 @@ from bertsmith.results import (
 )
 
 if TYPE_CHECKING:
+    from bertsmith.api.audit import audit
     from bertsmith.api.build import build
     from bertsmith.api.check import check
     from bertsmith.api.compress import compress
@@ -50,6 +52,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 __all__ = [
     "Abstention",
+    "AuditResult",
     "BuildResult",
     "CheckResult",
     "CompressResult",
@@ -72,6 +75,7 @@ __all__ = [
     "TopLabelsPrediction",
     "TopPrediction",
     "ValuePrediction",
+    "audit",
     "build",
     "check",
     "compress",
