@@ -24,6 +24,7 @@ BENCHMARKS = (
     "tasks",
     "few_labels",
     "abstaining",
+    "audit",
     "long_documents",
     "masked_lm",
     "exchange_accuracy",

@@ -141,6 +141,36 @@ class Abstention:
 
 
 @dataclass(frozen=True, kw_only=True)
+class AuditResult(_Result):
+    examples: int
+    task: str
+    model: str
+    metrics: Metrics  # of the out-of-sample predictions, beside the labels as they are
+    beats_constant: bool  # if not, the ranking says little
+    positive_label: str | None
+    suspects: int  # the first rows of the file, whose score is over 0.5
+    confusions: list[tuple[str, str, int]]  # among those, the commonest: the label, the suggested one, and a count
+    too_rare: list[str]  # classes with too few rows to be learned
+
+
+@dataclass(frozen=True, kw_only=True)
+class Difference:
+    """One model's score less another's, on the same examples."""
+
+    metric: str
+    value: float
+    interval: tuple[float, float]  # at 95%
+    examples: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassChange:
+    count: int  # of the class's rows or entities in the file
+    f1: float
+    against_f1: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class EvaluateResult(_Result):
     examples: int
     metrics: Metrics
@@ -151,6 +181,14 @@ class EvaluateResult(_Result):
     unseen_metrics: Metrics | None = None  # if any, the metrics on examples that it was not trained on
     calibration_error: float | None = None  # None for a model without scores
     abstention: Abstention | None = None  # with one, the metrics include coverage and precision
+    against: "EvaluateResult | None" = None  # with --against, the other model's; so are all that follow
+    difference: Difference | None = None  # positive where this model is better
+    unseen_difference: Difference | None = None  # if either was trained on some examples, on those that neither was
+    classes: dict[str, ClassChange] | None = None  # the greatest loss first
+    fixed: int | None = None  # rows that only this model has right
+    broken: int | None = None  # rows that only the other has right
+    fixed_rows: list[int] | None = None  # their numbers in the file, from 1
+    broken_rows: list[int] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

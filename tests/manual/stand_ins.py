@@ -53,7 +53,7 @@ class StandIns:
         deep = getattr(options, "recipe", None)  # it may name layers of a base model
         for path in missing("model"):
             self.model(path, ("deep" if deep else "tuned") if tuned else "deep-encoder" if deep else "encoder")
-        for path in missing("teacher", "student", "tokenizer"):
+        for path in missing("teacher", "student", "tokenizer", "against"):
             self.model(path, "deep")
         for path in missing("vocab"):
             tiny.write_table(path, [(word, index) for index, word in enumerate(WORDS)], ("word", "id"))

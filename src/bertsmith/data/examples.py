@@ -26,7 +26,7 @@ from bertsmith.data.schema.columns import (
 )
 from bertsmith.data.schema.label_cells import GROUPED, LabelCells, parse_labels, parse_list, parse_quoted_list
 from bertsmith.data.schema.labels import are_integers
-from bertsmith.data.schema.opening import Schema, open_with_schema
+from bertsmith.data.schema.opening import Schema, Watch, open_with_schema
 from bertsmith.data.schema.reshaping import MULTI_HOT_LABELS, join_multi_hot_columns
 from bertsmith.data.schema.spellings import FORMULA_ERRORS, are_codes, is_blank
 from bertsmith.data.schema.task_inference import SCORE_NAMES, infer_label_kind
@@ -91,10 +91,15 @@ class _Cells:
 
 
 def read_examples(
-    path: str | Path, options: DataOptions, schema: Schema | None = None, *, require_labels: bool = True
+    path: str | Path,
+    options: DataOptions,
+    schema: Schema | None = None,
+    *,
+    require_labels: bool = True,
+    watch: Watch | None = None,
 ) -> Examples:
     """Read the rows that have a text and a label, and infer the columns and the task where they are not given."""
-    with open_with_schema(path, options, schema or Schema(), labelled=True) as (table, options, schema):
+    with open_with_schema(path, options, schema or Schema(), labelled=True, watch=watch) as (table, options, schema):
         if not table.sample and not table.plain and str(path) != "-":
             raise InputError(f"{table.source} has a header but no rows. Add one example a row.")
         text = text_columns(table, options, schema.columns, schema.task)

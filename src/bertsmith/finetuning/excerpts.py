@@ -32,9 +32,9 @@ class Excerpts:
         if not windows or documents.targets is None or np.median(tokens.lengths) <= windows.size:
             return None
         texts = [row[windows.opening : len(row) - windows.closing] for row in np.split(tokens.ids, tokens.starts[1:])]
-        classes = _classes(documents.truth, task)
+        classes = class_matrix(documents.truth, task)
         distinct = np.unique(documents.example_ids, return_index=True)[1]  # rows of rare classes have copies
-        weights = _chi_squares([texts[row] for row in distinct], classes[distinct], int(tokens.ids.max()) + 1)
+        weights = chi_squares([texts[row] for row in distinct], classes[distinct], int(tokens.ids.max()) + 1)
         centres = [_peak(text, (classes[[row]] @ weights).toarray()[0]) for row, text in enumerate(texts)]
         return Excerpts(documents, windows, np.array(centres))
 
@@ -57,14 +57,14 @@ class Excerpts:
         return self.windows.cut_out(tokens, rows, skipped, widths)
 
 
-def _classes(targets: np.ndarray, task: Task) -> sparse.csr_matrix:
+def class_matrix(targets: np.ndarray, task: Task) -> sparse.csr_matrix:
     """Mark each row's classes [rows, classes]. A regressor's are the values above the mean, and the others."""
     ids = (targets if task.has_classes else targets > targets.mean()).astype(int).reshape(len(targets), -1)
     rows, slots = np.nonzero(ids >= 0)
     return sparse.csr_matrix((np.ones(len(rows)), (rows, ids[rows, slots])), (len(ids), ids.max(initial=0) + 1))
 
 
-def _chi_squares(texts: list[np.ndarray], classes: sparse.csr_matrix, vocab_size: int) -> sparse.csr_matrix:
+def chi_squares(texts: list[np.ndarray], classes: sparse.csr_matrix, vocab_size: int) -> sparse.csr_matrix:
     """Measure how far beyond chance each token occurs in the documents of each class [classes, vocabulary]."""
     present = [np.unique(text) for text in texts]
     ids, bounds = np.concatenate(present), np.cumsum([0, *map(len, present)])

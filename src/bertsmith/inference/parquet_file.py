@@ -20,6 +20,7 @@ LABEL, SCORE = ("label", pa.string()), ("score", pa.float64())
 ENTITY = pa.struct([LABEL, ("start", pa.int64()), ("end", pa.int64()), ("text", pa.string()), SCORE])
 ANSWER_SCHEMA = pa.schema(
     [
+        ("row", pa.int64()),
         LABEL,
         SCORE,
         ("abstain", pa.bool_()),

@@ -19,7 +19,7 @@ from bertsmith.data.schema.other_columns import OtherColumns
 from bertsmith.errors import InputError
 from bertsmith.inference.xlsx_file import sheet_writer
 from bertsmith.installation import require_pyarrow
-from bertsmith.options import EmbedOptions, PredictOptions
+from bertsmith.options import AuditOptions, EmbedOptions, EvaluateOptions, PredictOptions
 from bertsmith.report.terminal import printable
 from bertsmith.results import (
     Answer,
@@ -36,6 +36,7 @@ from bertsmith.results import (
 Print = Callable[[Iterable[Answer]], None]
 Write = Callable[[Sequence[TextRow], Sequence[Answer]], None]
 Writer = Callable[[Path, Sequence[str], OtherColumns], AbstractContextManager[Write]]  # given the answers' fields
+FileOptions = PredictOptions | EmbedOptions | EvaluateOptions | AuditOptions
 
 # Some spreadsheets trim a cell first, and some take the full-width signs for the plain ones.
 FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
@@ -47,6 +48,7 @@ _to_json = json.JSONEncoder(default=answer_fields, ensure_ascii=False).encode
 
 # How each field of an answer is written in a table's cell.
 CELLS: dict[str, Callable[[Any], str]] = {
+    "row": lambda row: JsonLiteral(row),
     "label": str,
     "score": lambda score: JsonLiteral(f"{score:.6f}"),
     "abstain": lambda abstain: JsonLiteral("true" if abstain else "false"),
@@ -164,7 +166,7 @@ WRITERS: dict[str, Writer] = {
 }
 
 
-def check_out_path(given: Location, options: PredictOptions | EmbedOptions, suffixes: Collection[str]) -> Path:
+def check_out_path(given: Location, options: FileOptions, suffixes: Collection[str]) -> Path:
     """Return the path of --out, after checking that it has one of the `suffixes` and can be written."""
     out = Path(given)
     if out.suffix.lower() not in suffixes or out.is_dir():
@@ -179,7 +181,7 @@ def check_out_path(given: Location, options: PredictOptions | EmbedOptions, suff
     return out
 
 
-def check_free(path: Path, subject: str, options: PredictOptions | EmbedOptions) -> None:
+def check_free(path: Path, subject: str, options: FileOptions) -> None:
     """Refuse a path that is a folder or the input, or that exists without --overwrite."""
     if path.is_dir():
         raise InputError(f"{subject} is a folder. Choose another name.")

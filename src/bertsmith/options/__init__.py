@@ -15,6 +15,7 @@ from bertsmith.options.groups import (
     TrainingOptions,
 )
 from bertsmith.options.verbs import (
+    AuditOptions,
     BuildOptions,
     CheckOptions,
     CompressOptions,
@@ -31,6 +32,7 @@ from bertsmith.options.verbs import (
 __all__ = [
     "INPUT_OPTIONS",
     "PATH_OPTIONS",
+    "AuditOptions",
     "BuildOptions",
     "CheckOptions",
     "CompressOptions",

@@ -26,7 +26,7 @@ from bertsmith.registry import TaskName
 
 INPUT_OPTIONS = (
     "data", "model", "eval", "test", "config", "recipe", "student", "teacher", "unlabelled",
-    "corpus", "tokenizer", "vocab", "vectors", "classes", "out_of_scope",
+    "corpus", "tokenizer", "vocab", "vectors", "classes", "out_of_scope", "against",
 )  # fmt: skip
 PATH_OPTIONS = (*INPUT_OPTIONS, "out", "store")
 

@@ -120,11 +120,10 @@ class ExportOptions(ProcessorOptions, OutOptions):
 
 
 @dataclass(frozen=True)
-class EvaluateOptions(DeviceOptions, DataOptions):
-    """Score a model on a labelled file."""
+class InferenceOptions(DeviceOptions, DataOptions):
+    """What `evaluate` and `predict` share."""
 
     section = "hardware"
-    common: ClassVar[Sequence[str]] = ("text", "label")
 
     model: Model
     data: Data
@@ -133,7 +132,22 @@ class EvaluateOptions(DeviceOptions, DataOptions):
 
 
 @dataclass(frozen=True)
-class PredictOptions(EvaluateOptions):
+class EvaluateOptions(InferenceOptions):
+    """Score a model on a labelled file."""
+
+    section = "output"
+    common = ("text", "label", "against", "out")
+
+    _: KW_ONLY
+    against: Annotated[Location | None, flag("OTHER", "Compare with another model, such as the one in use.")] = None
+    out: Annotated[
+        Location | None, flag("FILE", "With --against: write the rows that are fixed or broken to a table.")
+    ] = None
+    overwrite: Annotated[bool, flag("", "Replace the file at --out.")] = False
+
+
+@dataclass(frozen=True)
+class PredictOptions(InferenceOptions):
     """Answer each row of a file, or of standard input."""
 
     section = "output"
@@ -178,6 +192,20 @@ class CheckOptions(SplitOptions, DataOptions):
     _: KW_ONLY
     model: StartModel = None
     split_text: SplitText = None
+
+
+@dataclass(frozen=True)
+class AuditOptions(DeviceOptions, DataOptions):
+    """Rank the rows of a labelled file by how likely their label is wrong."""
+
+    section = "model"
+    common = ("out", "text", "label", "model", "overwrite")
+
+    data: Data
+    _: KW_ONLY
+    out: Annotated[Location, flag("FILE", "The .csv, .tsv, .xlsx, .jsonl or .parquet file to write.")]
+    overwrite: Annotated[bool, flag("", "Replace the file at --out.")] = False
+    model: Annotated[Location | None, flag("NAME", "The encoder that reads the texts. Default: as in finetune.")] = None
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,11 @@ from bertsmith.report.compression.text import compress_summary
 from bertsmith.report.confidence import describe_confidence
 from bertsmith.report.profile.text import profile_tables
 from bertsmith.report.quantities import by_data, format_score, format_size, metric_title, overall
+from bertsmith.report.review import audit_summary, comparison_summary
 from bertsmith.report.terminal import figures_table, one_line, printable
 from bertsmith.report.wording import CROSS_VALIDATED, NO_BETTER_THAN_CONSTANT, NOT_MEASURED
 from bertsmith.results import (
+    AuditResult,
     CheckResult,
     CompressResult,
     EmbedResult,
@@ -66,6 +68,15 @@ def print_summary(result: object) -> None:
                 f"{result.steps:,} steps in {result.train_seconds:,.0f} s, "
                 f"{result.examples_per_second:,.0f} examples/s. Kept the weights of step {result.best_step:,}."
             )
+        case AuditResult():
+            out.print(
+                _metrics_table({f"{result.examples:,} examples, held out": result.metrics}, result.positive_label)
+            )
+            out.print(*audit_summary(result), sep="\n")
+        case EvaluateResult(against=EvaluateResult() as other):
+            rows = {f"this model ({result.backend})": result.metrics, f"the other ({other.backend})": other.metrics}
+            out.print(_metrics_table({name: overall(each) for name, each in rows.items()}, result.positive_label))
+            out.print(*comparison_summary(result), sep="\n")
         case EvaluateResult():
             rows = {f"{result.examples:,} examples ({result.backend})": result.metrics}
             if result.unseen_metrics:

@@ -1,7 +1,7 @@
 """Open a file as a table with one example a row, using what a model or the training file has already settled."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -27,6 +27,8 @@ from bertsmith.registry import LabelKind, TaskName, label_kind, task_for
 
 log = logging.getLogger(__name__)
 
+Watch = Callable[[Table], Table]  # sees the rows as the file has them, before any is joined or left out
+
 
 @dataclass(frozen=True)
 class Schema:
@@ -43,7 +45,7 @@ class Schema:
 
 @contextmanager
 def open_with_schema(
-    path: str | Path, options: DataOptions, schema: Schema, *, labelled: bool
+    path: str | Path, options: DataOptions, schema: Schema, *, labelled: bool, watch: Watch | None = None
 ) -> Iterator[tuple[Table, DataOptions, Schema]]:
     """Open a table, and yield it with the options and the schema that apply to it.
 
@@ -51,20 +53,20 @@ def open_with_schema(
     """
     with ExitStack() as stack:
         try:
-            result = stack.enter_context(_open(path, expand_layout(options), schema, labelled))
+            result = stack.enter_context(_open(path, expand_layout(options), schema, labelled, watch))
         except NoHeaderError:
             if not schema.layout or options.layout or options.text or options.label is not None:
                 raise
             log.info(f"{path} has no header, and is read with --layout {schema.layout}, as in training.")
             result = stack.enter_context(
-                _open(path, expand_layout(replace(options, layout=schema.layout)), schema, labelled)
+                _open(path, expand_layout(replace(options, layout=schema.layout)), schema, labelled, watch)
             )
         yield result
 
 
 @contextmanager
 def _open(
-    path: str | Path, options: DataOptions, schema: Schema, labelled: bool
+    path: str | Path, options: DataOptions, schema: Schema, labelled: bool, watch: Watch | None
 ) -> Iterator[tuple[Table, DataOptions, Schema]]:
     labels = [] if options.label is None else as_list(options.label)
     requested = options.task or (task_for(LabelKind.CLASSES) if len(labels) > 1 else None)
@@ -79,6 +81,7 @@ def _open(
     request = make_request(path, options, schema.columns, task, labelled=labelled)
     request = replace(request, has_layout=bool(schema.layout), classes=schema.classes)
     with open_with_layout(request) as table:
+        table = watch(table) if watch else table
         known = schema.columns or Columns((), None)
         table = add_nested_columns(table, request, [*as_list(options.text), *labels, *known.text, known.label or ""])
         expected = Expected(label_kind(task), known.label, schema.segmentation, schema.by_character)
