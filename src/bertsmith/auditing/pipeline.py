@@ -13,7 +13,7 @@ from bertsmith.auditing.features import encoder_features, join_sides, keyword_fe
 from bertsmith.auditing.regression import Folds, View, blend, cross_fit
 from bertsmith.auditing.review import Review
 from bertsmith.auditing.scores import MIN_TEXTS, SUSPECT, Verdicts, judge, rare_outputs
-from bertsmith.data.coverage import sample_words
+from bertsmith.data.coverage import check_readable, sample_words
 from bertsmith.data.documents import SHORT_WINDOW
 from bertsmith.data.examples import Examples
 from bertsmith.data.formats.header import quote_names
@@ -24,7 +24,7 @@ from bertsmith.data.splits import assign_folds, group_copies
 from bertsmith.errors import InputError
 from bertsmith.finetuning.datasets import with_windows
 from bertsmith.finetuning.start import starting_network
-from bertsmith.finetuning.start_model import check_readable, choose_model
+from bertsmith.finetuning.start_model import choose_model
 from bertsmith.inference.manifest import trained_rows
 from bertsmith.inference.writers import CELLS
 from bertsmith.model.io.folder import Model, open_model
@@ -97,7 +97,7 @@ def _open_encoder(examples: Examples, task: Task, options: AuditOptions) -> Mode
             f"{model.name} was trained on about {trained_on:,} rows of {examples.source}, and would vouch for their "
             "wrong labels. Leave out --model, or give the model that it started from."
         )
-    check_readable(model, examples.source, words)
+    check_readable(model.name, model.tokenizer, examples.source, words)
     model = model.plain().for_task(task.name, list(task.labels), keep_head=False)
     config = replace(model.config, spec=replace(model.config.spec, mean_pooling=True))
     manifest = replace(model.manifest, columns=None, split_text=False)  # a pair's texts are read one by one

@@ -235,8 +235,8 @@ def finetune(model: Model, datasets: Datasets, options: FinetuneOptions, run: Ru
         network.spec.hidden_size, options.exchange, random_head=bool(new_modules) and not use_probe
     )
     if datasets.few_labels:
-        outcome, logits = train_on_few_labels(network, training, datasets, options, run, lr)
-        answers = Answers.of(datasets.task, logits, datasets.validation)
+        outcome, out_of_fold = train_on_few_labels(network, training, datasets, options, run, lr)
+        answers = Answers.of(datasets.task, out_of_fold, datasets.validation)
     else:
         evaluator = Evaluator(network, task_head, datasets.validation, run.world)
         job = supervised_job(network, task_head, training, evaluator, options, run.world, probe)
