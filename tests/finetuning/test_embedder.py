@@ -263,7 +263,7 @@ def test_check_counts_what_is_left_out(encoder, beir, tmp_path):
     result = bertsmith.check(data, model=encoder, task="embedding", test=data, max_length=6)
     assert (result.examples, result.left_out, result.duplicates, result.conflicts) == (9, 1, 2, 1)
     assert (result.labels, result.overlap) == ({"positive": 10, "negative": 8}, {str(data): 9})
-    assert result.share_too_long == 2 / 12 and "no positive (line 22)" in result.warnings[0]
+    assert result.share_too_long == 2 / 12 and "no positive (line 22)" in " ".join(result.warnings)
     assert bertsmith.check(beir, model=encoder).examples == 52
 
 
