@@ -80,6 +80,11 @@ class Answers(NamedTuple):
     bias: np.ndarray  # the tuned threshold, which is yet to be added to the head
     logits: np.ndarray | None = None  # with the bias too; None if they are too many to keep
 
+    @staticmethod
+    def of(task: Task, logits: np.ndarray, data: Dataset) -> "Answers":
+        bias = task.tune_bias(logits, data)
+        return Answers(task.condense(logits + bias), bias, logits + bias)
+
 
 class Evaluator:
     """Scores a network while it trains, and keeps its best answers, so that the final weights need not run again."""
@@ -113,9 +118,7 @@ class Evaluator:
         # With many classes, all logits of a large file would not fit into memory.
         if not task.has_threshold and self.data.tokens.answers.sum() * self._network.outputs > MAX_LOGITS:
             return Answers(predict(lambda logits: task.condense(check_finite(logits) * unit)), np.zeros(1, np.float32))
-        logits = predict(check_finite) * unit
-        bias = task.tune_bias(logits, self.data)
-        return Answers(task.condense(logits + bias), bias, logits + bias)
+        return Answers.of(task, predict(check_finite) * unit, self.data)
 
 
 def supervised_job(
