@@ -20,7 +20,7 @@ import numpy as np
 from benchmarks.common import bertsmith, data, table
 
 MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
-FLAGS = "--speedup", 5, "--minutes", 20
+FLAGS = "--speedup", 4.5, "--minutes", 20  # over the fp32 graph, which is itself faster than the peer
 INT8_FILE = "onnx/model_quint8_avx2.onnx"  # the model's own, which runs on any recent x86 processor
 TURNS = 5
 TIMED_QUERIES = 60  # in a turn

@@ -109,6 +109,7 @@ def test_rerank_gives_sigmoids_or_logits_best_first(models):
     logits = [each.value for each in bertsmith.load(model).predict([("my cat", text) for text in TEXTS])]
     order = np.argsort(logits)[::-1].tolist()
     with serve(model) as client:
+        assert list(client.send("/info").body["model_type"]) == ["reranker"]
         assert post(client, "/rerank", query="my cat", texts=TEXTS).body == [
             {"index": at, "score": pytest.approx(expit(logits[at]), abs=1e-5)} for at in order
         ]

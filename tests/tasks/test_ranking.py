@@ -1,6 +1,7 @@
 import json
 import logging
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from bertsmith.data.batching import LONGEST_LIST, ListShuffle
 from bertsmith.data.schema.opening import Schema
 from bertsmith.errors import InputError
 from bertsmith.options import DataOptions
+from bertsmith.report.summary import print_summary
 from bertsmith.retrieval.collection import Corpus
 from bertsmith.tasks.base import Dataset
 from bertsmith.tasks.ranking import first_stage, reading
@@ -20,6 +22,8 @@ from bertsmith.tasks.ranking.head import RankingHead
 from bertsmith.tasks.ranking.task import Ranking
 from bertsmith.training.job import split_step
 from tests import tiny
+from tests.distributed.processes import Processes
+from tests.runs.test_parallel import on_host
 
 HEADER = ("query", "passage", "label")
 MEASURES = {"ndcg@10": "ndcg_cut_10", "mrr@10": "recip_rank", "recall@100": "recall_100", "map": "map"}
@@ -68,7 +72,9 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def ranker(folder):
     settings = {"model": folder / "cross", "test": folder / "test.csv", "report_examples": True, "device": "cpu"}
-    return folder / "ranker", bertsmith.finetune(folder / "train.csv", out=folder / "ranker", steps=40, lr=2e-3, **settings)
+    return folder / "ranker", bertsmith.finetune(
+        folder / "train.csv", out=folder / "ranker", steps=40, lr=2e-3, **settings
+    )
 
 
 def test_a_cross_encoder_learns_graded_labels_and_is_described_as_a_reranker(folder, ranker):
@@ -78,7 +84,17 @@ def test_a_cross_encoder_learns_graded_labels_and_is_described_as_a_reranker(fol
     stored = json.loads((out / "bertsmith.json").read_text())
     assert (stored["task"], stored["format_version"], len(stored["held_out"]["rows"])) == ("ranking", 3, 6)
     assert "Rank of the first relevant passage" in (out / "report.html").read_text()
-    assert all(part in (out / "README.md").read_text() for part in ("text-ranking", "CrossEncoder", ".rerank(", "mrr@10"))
+    assert all(
+        part in (out / "README.md").read_text() for part in ("text-ranking", "CrossEncoder", ".rerank(", "mrr@10")
+    )
+
+
+def test_two_rerankers_are_compared_query_by_query(folder, ranker, capsys):
+    result = bertsmith.evaluate(ranker[0], folder / "test.csv", against=folder / "cross")
+    assert result.difference.examples == 24
+    assert result.difference.value == pytest.approx(result.metrics["mrr@10"] - result.against.metrics["mrr@10"])
+    print_summary(result)
+    assert "mrr@10" in (printed := capsys.readouterr().out) and "Fixed" not in printed
 
 
 def test_sentence_transformers_and_the_export_give_the_same_scores(ranker, folder, tmp_path):
@@ -141,19 +157,26 @@ def test_bm25_in_chunks_is_the_plain_formula(seed, monkeypatch):
     assert first_stage.terms("東京 Tower2") == ["東", "京", "tower2"]
 
 
-def test_negatives_are_mined_for_positives_and_none_is_a_copy_of_one(encoder, tmp_path):
-    rows = [(f"{word} unused{at}", f"the {word} {filler}") for at, filler in enumerate(tiny.FILLERS) for word in ("cat", "fig")]
+def test_negatives_are_mined_for_positives_and_none_is_a_copy_of_one(encoder, folder, tmp_path):
+    rows = [
+        (f"{word} unused{at}", f"the {word} {filler}")
+        for at, filler in enumerate(tiny.FILLERS)
+        for word in ("cat", "fig")
+    ]
     path = tiny.write_table(tmp_path / "pairs.csv", [*rows, ("owl", "The  CAT the")], HEADER[:2])
     examples = reading.read_candidates(path, DataOptions(), Schema(), training=True)
     grades = dict(zip(examples.texts[0][1:], examples.labels[0], strict=True))
     assert grades == {passage: int(passage == "the cat the") for _, passage in rows}
     result = bertsmith.finetune(path, out=tmp_path / "out", model=encoder, task="ranking", steps=2, device="cpu")
     assert set(result.metrics) == set(MEASURES)
+    assert bertsmith.check(path, model=folder / "cross").task == "ranking"
 
 
 def test_check_counts_a_query_without_a_positive_with_its_lines(folder, tmp_path):
     rows = [("cat", "dog", 1), ("red", "fig", 0), ("cat", "fig", 0), ("red", "owl", 0), ("cat", "dog", 1)]
-    other = tiny.write_table(tmp_path / "b.csv", [("owl", "a", 1), ("owl", "my", 0), ("Cat", "a", 1), ("Cat", "my", 0)], HEADER)
+    other = tiny.write_table(
+        tmp_path / "b.csv", [("owl", "a", 1), ("owl", "my", 0), ("Cat", "a", 1), ("Cat", "my", 0)], HEADER
+    )
     result = bertsmith.check(tiny.write_table(tmp_path / "a.csv", rows, HEADER), model=folder / "cross", test=other)
     assert (result.task, result.examples, result.left_out, result.duplicates) == ("ranking", 1, 2, 1)
     assert "2 rows left out for a query that has no positive (lines 3, 5)" in result.warnings[0]
@@ -171,7 +194,9 @@ def test_what_cannot_be_ranked_is_refused(folder, bert, ranker, tmp_path):
     with pytest.raises(InputError, match="cannot rerank"):
         bertsmith.export(bert, out=tmp_path / "out", task="ranking")
     with pytest.raises(InputError, match="whole number"):
-        bertsmith.evaluate(ranker[0], tiny.write_table(tmp_path / "a.csv", [("cat", "a", 0.5), ("cat", "my", 1)], HEADER))
+        bertsmith.evaluate(
+            ranker[0], tiny.write_table(tmp_path / "a.csv", [("cat", "a", 0.5), ("cat", "my", 1)], HEADER)
+        )
     with pytest.raises(InputError, match="was trained for ranking"):
         bertsmith.evaluate(ranker[0], folder / "test.csv", task="regression")
     alone = tiny.write_table(tmp_path / "b.csv", [("cat", "a", 1), ("dog", "a", 1)], HEADER)
@@ -208,34 +233,45 @@ def test_without_labels_a_swap_costs_as_much_as_the_original_cares_at_any_scale(
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_query_stays_whole_in_batches_micro_batches_and_processes(seed):
-    class World:
-        size, rank = 3, 0
-
     rng = np.random.default_rng(seed)
     ids = np.arange(25).repeat(sizes := rng.integers(1, 20, 25))
     relevant, lengths, seen = np.diff(ids, append=-1) != 0, rng.integers(1, 50, len(ids)), []
     shuffle = ListShuffle(len(ids), 32, seed, sizes.cumsum(), relevant)
     for step in range(shuffle.steps_per_epoch):
-        for World.rank in range(World.size):
-            parts, counts = split_step(shuffle, shuffle.batch(step), lengths, 2, World, torch.device("cpu"))
+        for world in (SimpleNamespace(rank=rank, size=3) for rank in range(3)):
+            parts, counts = split_step(shuffle, shuffle.batch(step), lengths, 2, world, torch.device("cpu"))
             seen += [part[ids[part] == query] for part in parts * counts for query in set(ids[part])]
     assert sorted((ids[rows[0]], len(rows)) for rows in seen) == list(enumerate(sizes.clip(max=LONGEST_LIST)))
     assert all(relevant[rows].any() for rows in seen)
 
 
-def test_micro_batches_give_the_same_model(folder, tmp_path):
-    def train(accumulate):
-        settings = {"steps": 3, "dropout": 0, "head_init": "random", "accumulate": accumulate, "device": "cpu"}
-        bertsmith.finetune(folder / "train.csv", out=(out := tmp_path / str(accumulate)), model=folder / "cross", **settings)
-        return np.diff(tiny.oracle_logits(out, tiny.pairs())[:, 0])  # the loss leaves their offset to rounding
+def test_two_processes_with_micro_batches_end_as_one_does(folder, tmp_path):
+    def differences(model):  # the loss leaves the logits' offset to rounding
+        return np.diff(tiny.oracle_logits(model, tiny.pairs())[:, 0])
 
-    whole = train(1)
-    assert not np.allclose(whole, np.diff(tiny.oracle_logits(folder / "cross", tiny.pairs())[:, 0]), atol=1e-3)
-    np.testing.assert_allclose(whole, train(3), atol=2e-5)
+    options = {"data": folder / "train.csv", "model": folder / "cross", "steps": 3, "dropout": 0, "device": "cpu"}
+    bertsmith.finetune(**options, out=tmp_path / "alone")
+    with Processes(2) as two:
+        two.run(on_host, "finetune", tmp_path, options | {"accumulate": 2})
+    alone = differences(tmp_path / "alone")
+    assert not np.allclose(alone, differences(folder / "cross"), atol=1e-3)
+    np.testing.assert_allclose(differences(tmp_path / "0/out"), alone, atol=2e-5)
+
+
+def test_build_trains_on_a_beir_folder(encoder, tmp_path):
+    corpus = {f"d{at}": text for at, text in enumerate(dict(tiny.rows(20)))}
+    queries = {f"q{at}": f"{corpus[f'd{at}']} unused{at}" for at in range(12)}
+    beir = write_beir(tmp_path / "beir", corpus, queries, {f"q{at}": {f"d{at}": 1} for at in range(12)})
+    settings = {"steps": 2, "compress_steps": 2, "speedup": 1, "device": "cpu"}
+    result = bertsmith.build(beir, out=tmp_path / "out", model=encoder, task="ranking", **settings)
+    assert set(result.after.metrics) == set(MEASURES)
+    assert len(bertsmith.load(tmp_path / "out").rerank("cat", ["dog", "fig"])) == 2
 
 
 def test_compress_measures_the_drop_in_mrr_by_query(folder, tmp_path):
-    more = tiny.write_table(tmp_path / "more.csv", [row[:2] for row in judged(5, seed=5) + judged(24, seed=1)], HEADER[:2])
+    more = tiny.write_table(
+        tmp_path / "more.csv", [row[:2] for row in judged(5, seed=5) + judged(24, seed=1)], HEADER[:2]
+    )
     settings = {"test": folder / "test.csv", "unlabelled": more, "report_examples": True, "device": "cpu"}
     result = bertsmith.compress(folder / "cross", folder / "train.csv", out=tmp_path / "out", steps=4, **settings)
     drop = result.before.test_metrics["mrr@10"] - result.after.test_metrics["mrr@10"]

@@ -36,10 +36,12 @@ from bertsmith.inference.manifest import Manifest, trained_rows
 from bertsmith.inference.predictor import Runnable, run
 from bertsmith.model.io.folder import Model
 from bertsmith.options import CheckOptions, CompressOptions, FinetuneOptions
+from bertsmith.registry import ranks
 from bertsmith.report.scores.findings import Findings, Quote
 from bertsmith.results import Abstention, Metrics
 from bertsmith.tasks.base import Dataset, Task, task_class, task_wording
 from bertsmith.tasks.comparison import score_interval
+from bertsmith.tasks.ranking.reading import read_candidates
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +71,12 @@ class DataFiles:
         `named` are the classes of a DATA that has no labels.
         """
         schema = schema or Schema()
+        if ranks(schema.task or options.task):
+            data = read_candidates(options.data, options, schema, training=True, require_labels=labelled != "others")
+            evaluations = {path: read_candidates(path, options, schema) for path in as_list(options.eval)}
+            return DataFiles(
+                data, evaluations, read_candidates(options.test, options, schema) if options.test else None
+            )
         data = read_examples(options.data, options, schema, require_labels=labelled == "all")
         if not schema.task:
             classes = list(set(task_class(data.task).classes(data))) if data.labels else list(named)
@@ -96,7 +104,7 @@ class DataFiles:
         rows = stream_texts(options.unlabelled, replace(options, text=(), label=None), schema)
         if not (texts := [row for row in rows if any(row)]):
             raise InputError(f"--unlabelled {options.unlabelled} holds no text. Leave it out.")
-        return replace(self, unlabelled=texts)
+        return replace(self, unlabelled=task_class(self.data.task).examples_of(texts))
 
     @property
     def others(self) -> dict[str, Examples]:
@@ -154,7 +162,7 @@ class DataFiles:
             if count := trained_rows(examples, model.manifest)[1]:
                 log.warning(
                     f"{name}: {model.name} was trained on about {count:,} of "
-                    f"{format_count(len(examples.texts), 'row')}. Scores on them will be too high."
+                    f"{examples.counted}. Scores on them will be too high."
                 )
 
 
@@ -205,7 +213,7 @@ class Datasets:
             evaluations = {"cross-validated": data}
         elif not evaluations:
             rows = split.held_out.rows
-            log.info(f"Holding out {len(rows):,} of {format_count(len(files.data.texts), 'row')} to evaluate on")
+            log.info(f"Holding out {len(rows):,} of {files.data.counted} to evaluate on")
             held = np.isin(data.example_ids, rows)
             evaluations, data = {"held out": data.take(np.flatnonzero(held))}, data.take(np.flatnonzero(~held))
         test = task.encode(model.tokenizer, files.test) if files.test else None

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from bertsmith.data.batching import Shuffle
 from bertsmith.data.documents import SplitRows, rows_per_step
 from bertsmith.distributed.world import World
 from bertsmith.errors import InputError
@@ -26,7 +25,7 @@ from bertsmith.results import Metrics
 from bertsmith.tasks.base import Dataset, Task
 from bertsmith.tasks.comparison import contributions
 from bertsmith.tasks.head import TaskHead
-from bertsmith.training.job import Job, Step, TrainingState, default_pass_tokens, micro_batches
+from bertsmith.training.job import Job, Step, TrainingState, default_pass_tokens, split_step
 
 log = logging.getLogger(__name__)
 
@@ -132,7 +131,8 @@ def supervised_job(
 ) -> Job[_Batch]:
     """Build the Job that trains on the labels. `probe` initializes the head, unless the run is resumed."""
     lengths, split_rows = training.tokens.lengths, network.split(training.tokens)
-    shuffle = Shuffle(len(lengths), rows_per_step(options.batch_size, lengths, network.spec.windows), options.seed)
+    batch_size = rows_per_step(options.batch_size, lengths, network.spec.windows)
+    shuffle = task_head.task.shuffle(training, batch_size, options.seed)
     if shuffle.batch_size < min(options.batch_size, len(lengths)):
         log.info(f"Long documents: a step takes {shuffle.batch_size} of them, not {options.batch_size} (--batch-size)")
     frozen = FrozenLayerCache(network, options.freeze, split_rows.windows) if options.freeze else None
@@ -152,8 +152,8 @@ def supervised_job(
         repeats = state.planned_steps > shuffle.steps_per_epoch * world.size
         if excerpts and (shorter := excerpts.at(rows, state.steps, state.planned_steps, options.seed)):
             tokens, source, places, repeats = shorter, network.split(shorter), np.arange(len(rows)), False
-        splits, counts = micro_batches(places, tokens.lengths, options.accumulate, world, network.device)
-        total = int(tokens.answers[places].sum()) * task_head.targets_per_answer if counts else math.inf
+        splits, counts = split_step(shuffle, places, tokens.lengths, options.accumulate, world, network.device)
+        total = task_head.count_targets(training, rows) if counts else math.inf
 
         def batch(part: np.ndarray) -> _Batch:
             targets = task_head.targets(training.take(part if source is split_rows else rows[part]))

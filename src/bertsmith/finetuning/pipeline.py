@@ -14,7 +14,6 @@ from bertsmith.data.coverage import check_readable, sample_words
 from bertsmith.data.cuts import check_single
 from bertsmith.data.examples import Examples
 from bertsmith.data.formats.header import quote_names
-from bertsmith.data.formats.table import format_count
 from bertsmith.data.schema.class_ids import read_descriptions
 from bertsmith.data.schema.opening import Schema
 from bertsmith.errors import InputError
@@ -34,11 +33,12 @@ from bertsmith.finetuning.probe import (
 from bertsmith.finetuning.start import default_epochs, default_lr, scale_head, starting_network
 from bertsmith.finetuning.start_model import check_ids_are_named, grown_labels
 from bertsmith.inference.manifest import read_manifest
+from bertsmith.inference.ranking import as_ranker, can_rerank
 from bertsmith.kernels.attention import send
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.io.folder import Model, open_model
 from bertsmith.options import BuildOptions, FinetuneOptions
-from bertsmith.registry import TASKS, LabelKind
+from bertsmith.registry import TASKS, LabelKind, ranks
 from bertsmith.report.training_pages import finetune_page
 from bertsmith.report.wording import NO_BETTER_THAN_CONSTANT
 from bertsmith.results import FinetuneResult
@@ -140,7 +140,7 @@ def prepare(files: DataFiles, options: FinetuneOptions, started_by: str = __vers
     set_length = with_length if started_by == "0.1.0" else with_windows  # a run that began on cut rows ends on them
     model = set_length(replace(model, manifest=manifest), options.max_length)
     outputs = f" with {len(manifest.labels):,} labels" if task.has_classes else ""
-    log.info(f"Task: {data.task} of {format_count(len(data.texts), 'row')}{outputs}, from {model.name}")
+    log.info(f"Task: {data.task} of {data.counted}{outputs}, from {model.name}")
     split = cross_validation(model, files, options) if few else files.earlier_split(model, options.seed, started_by)
     datasets = Datasets.encode(files, model, options.layout, split or options.seed)
     if few:
@@ -159,6 +159,8 @@ def prepare(files: DataFiles, options: FinetuneOptions, started_by: str = __vers
 
 def _with_head(model: Model, data: Examples, labels: list[str], options: FinetuneOptions, *, may_grow: bool) -> Model:
     """Give the model a head. It keeps its own if that was trained for the same task, and knows enough of the labels."""
+    if ranks(data.task) and can_rerank(model.manifest):
+        model = replace(model, manifest=as_ranker(model.manifest, model.name))
     manifest = model.manifest
     if data.labels is None:
         return model.for_task(data.task, labels, keep_head=False)
@@ -227,7 +229,7 @@ def finetune(model: Model, datasets: Datasets, options: FinetuneOptions, run: Ru
             )
         if grows:
             start_new_classes(network, task_head, datasets.training, known, run.world, options.seed)
-        if not new_modules and not datasets.task.has_classes:
+        if not (new_modules or datasets.task.has_classes or datasets.task.listwise):
             rescale_if_far_off(network, task_head, datasets.training, options.seed)
         return None
 

@@ -60,7 +60,7 @@ def start_from_probe(
     """Fit the head by L2-regularized regression on the encoder's states, which are computed in `dtype`."""
     if excerpts := Excerpts.of(training, task_head.task, network.spec.windows):
         training = excerpts.shortest()
-    sample, evaluation = _sample(training, task_head, seed), _subsample(evaluation, seed)
+    sample, evaluation = _sample(training, task_head, seed), _subsample(evaluation, task_head, seed)
     split, val_split = network.split(sample.tokens), network.split(evaluation.tokens)
     states = frozen_states(network, split.windows, world, dtype)
     if new_pooler and network.pooler is not None:
@@ -157,15 +157,19 @@ def _sample(training: Dataset, task_head: TaskHead, seed: int) -> Dataset:
     """Draw the rows to fit on, stratified by class."""
     task, tokens = task_head.task, training.tokens
     order = stratified_order(training.truth if TASKS[task.name] is LabelKind.CLASS else np.zeros(len(tokens)), seed)
+    if task.listwise:
+        order = task.shuffle(training, 1, seed).order(0)
     if task.per_token:
         return training.take(take_within(order, tokens.answers, MAX_ANSWERS, min_rows=1))
     min_rows = MIN_ROWS_PER_CLASS * max(len(task.labels), 2)
     return training.take(take_within(order, tokens.lengths, MAX_TOKENS, min_rows=min_rows))
 
 
-def _subsample(evaluation: Dataset, seed: int) -> Dataset:
+def _subsample(evaluation: Dataset, task_head: TaskHead, seed: int) -> Dataset:
     """Subsample a huge validation set, since all its states are held at once."""
     order = np.random.default_rng(seed).permutation(len(evaluation.tokens))
+    if task_head.task.listwise:
+        order = task_head.task.shuffle(evaluation, 1, seed).order(0)
     return evaluation.take(np.sort(take_within(order, evaluation.tokens.answers, MAX_ANSWERS, min_rows=1)))
 
 

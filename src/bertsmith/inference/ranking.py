@@ -14,7 +14,7 @@ from bertsmith.inference.hub import locate
 from bertsmith.inference.manifest import Manifest, class_labels, read_manifest
 from bertsmith.options import CheckOptions, CompressOptions, EvaluateOptions, FinetuneOptions
 from bertsmith.registry import RANKING_TASK, ranks
-from bertsmith.tasks.ranking.reading import USUAL_COLUMNS, holds_judgments
+from bertsmith.tasks.ranking.reading import USUAL_COLUMNS, holds_passages
 from bertsmith.tasks.ranking.task import Ranking
 
 log = logging.getLogger(__name__)
@@ -43,20 +43,21 @@ def as_ranker(manifest: Manifest, name: Location) -> Manifest:
 
 
 def with_implied_ranking(options: Options) -> Options:
-    """Fill in --task for a reranker, and for a cross-encoder that is given judged passages.
+    """Fill in --task for a reranker, and for a cross-encoder that is given queries with passages.
 
     With --text, such a file has been a classifier's or a regressor's pairs since 0.1.0, and stays so.
     """
     if options.task or not options.model:
         return options
-    judged = holds_judgments(options, options.data)
+    suits = holds_passages(options, options.data)
     with suppress(InputError):  # opening the model says what is wrong with it
-        if not (judged or Path(options.model).is_dir()):
+        if not (suits or Path(options.model).is_dir()):
             return options
         manifest = read_manifest(folder := locate(options.model))
         if manifest and ranks(manifest.task):
-            return options if getattr(options, "new_head", False) and not judged else replace(options, task=RANKING_TASK)
-        if judged and (can_rerank(manifest) if manifest else _has_one_logit(folder)):
+            starts_anew = getattr(options, "new_head", False) and not suits
+            return options if starts_anew else replace(options, task=RANKING_TASK)
+        if suits and (can_rerank(manifest) if manifest else _has_one_logit(folder)):
             if not as_list(options.text) and not (manifest and manifest.columns):
                 return replace(options, task=RANKING_TASK)
             log.info(f"{options.data} is read as separate pairs. To rank each query's passages, add --task ranking.")

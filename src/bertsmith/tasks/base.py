@@ -74,6 +74,7 @@ class Task(ABC):
     per_token: ClassVar[bool] = False
     listwise: ClassVar[bool] = False  # an example's rows are compared with each other
     has_classes: ClassVar[bool] = True  # its outputs have names, where a regressor has one number
+    label_weight: ClassVar[float] = 0.0  # of the labels' loss in distillation, where no recipe sets it
     can_abstain: ClassVar[bool] = False
     counts_answers: ClassVar[bool] = True  # its score moves in steps of one right answer
     # An estimate of the drop from two models' logits alone, where the task has one.
@@ -129,7 +130,7 @@ class Task(ABC):
         return rows
 
     def shuffle(self, data: Dataset, batch_size: int, seed: int, labelled: Dataset | None = None) -> Shuffle:
-        """Return the order in which to train on the rows. `labelled` are the first of them, if `data` has no targets."""
+        """Return the order in which to train on the rows. `labelled` are the first ones, if `data` has no targets."""
         return Shuffle(len(data.tokens), batch_size, seed)
 
     def positive_class(self, data: Dataset) -> str | None:

@@ -37,8 +37,8 @@ MINED = 30  # negatives for a query, of which each step draws a few
 FEW_POSITIVES = 3  # more passages for the usual query are likelier its candidates
 
 
-def holds_judgments(options: DataOptions, path: str | Path) -> bool:
-    """Tell whether a path is a BEIR folder, or a file with a `query`, a `passage` and whole numbers for labels."""
+def holds_passages(options: DataOptions, path: str | Path) -> bool:
+    """Tell whether a path is a BEIR folder, or a file of queries and passages, whose labels, if any, are grades."""
     with suppress(OSError, InputError), only_errors():  # the reader says what is wrong with it
         if has_beir_layout(file := disk_path(path)):
             return True
@@ -46,7 +46,9 @@ def holds_judgments(options: DataOptions, path: str | Path) -> bool:
             with open_pairs(path, options) as table:
                 columns = find_columns(table, options)
             first, second = (fold(table.names[fields[0]]) for fields in (columns.first, columns.second))
-            if first == "query" and second in ("passage", "document") and columns.label is not None:
+            if first in ("query", "anchor") and second in ("passage", "document", *POSITIVES):
+                if columns.label is None:
+                    return True
                 labels = {fold(cells[columns.label]).strip().removesuffix(".0") for _, cells in table.sample} - {""}
                 return all(label in YES_OR_NO or label.lstrip("-").isdecimal() for label in labels)
     return False

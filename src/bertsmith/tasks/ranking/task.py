@@ -39,6 +39,7 @@ class Ranking(Task):
     metric = "mrr@10"
     has_classes = False
     listwise = True
+    label_weight = 1.0  # a cross-encoder has seldom seen the user's kind of query, so labels make up for some pruning
 
     @classmethod
     def classes_in(cls, label: Sequence[int]) -> Sequence[str]:
