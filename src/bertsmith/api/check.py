@@ -17,6 +17,8 @@ from bertsmith.data.schema.labels import distinct
 from bertsmith.data.tokens import MAX_TOKENS, UNCUT, locate_rows, report_cut, with_word_cache
 from bertsmith.errors import InputError
 from bertsmith.finetuning.datasets import DataFiles, with_windows
+from bertsmith.finetuning.embedder.description import describe
+from bertsmith.finetuning.embedder.files import trains_embedder
 from bertsmith.finetuning.start_model import choose_model
 from bertsmith.model.io.folder import open_model
 from bertsmith.options import CheckOptions
@@ -32,6 +34,8 @@ SAMPLE_ROWS = 100_000
 
 @verb(CheckOptions)
 def check(options: CheckOptions) -> CheckResult:
+    if trains_embedder(options):
+        return describe(options)
     with collect_warnings() as warnings:
         files = DataFiles.read(options)
         data = files.data

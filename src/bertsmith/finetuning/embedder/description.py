@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from bertsmith.data.coverage import check_readable
 from bertsmith.data.tokens import report_cut
 from bertsmith.errors import InputError
 from bertsmith.finetuning.embedder.examples import SearchTokenizer
 from bertsmith.finetuning.embedder.files import SearchFiles
 from bertsmith.finetuning.embedder.pipeline import split
-from bertsmith.finetuning.start_model import check_readable, choose_model
+from bertsmith.finetuning.start_model import choose_model
 from bertsmith.model.io.embedder import choose_head
 from bertsmith.model.io.folder import open_model
 from bertsmith.options import CheckOptions
@@ -77,7 +78,7 @@ def _measure_lengths(files: SearchFiles, options: CheckOptions) -> dict[str, Any
         log.warning(f"Lengths in tokens were not measured. {error}")
         return {"tokens": None, "share_too_long": None, "too_long_are_cut": None}
     try:
-        check_readable(model, source, words)
+        check_readable(model.name, model.tokenizer, source, words)
     except InputError as error:
         log.warning(f"Training would stop here. {error}")
     limit = model.manifest.with_length(options.max_length).max_length

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from bertsmith.choices import Location
+from bertsmith.data.coverage import check_readable
 from bertsmith.data.repeats import TrainedTexts
 from bertsmith.data.tokens import limit_length
 from bertsmith.errors import InputError
@@ -16,7 +17,7 @@ from bertsmith.finetuning.embedder.files import SearchFiles
 from bertsmith.finetuning.embedder.findings import find
 from bertsmith.finetuning.embedder.job import Scorer, Validation, embedder_job
 from bertsmith.finetuning.start import default_lr, unfreeze, with_dropout
-from bertsmith.finetuning.start_model import check_readable, choose_model
+from bertsmith.finetuning.start_model import choose_model
 from bertsmith.flags import as_list
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.io.embedder import open_for_task
@@ -111,7 +112,7 @@ def prepare(files: SearchFiles, options: FinetuneOptions) -> tuple[Model, Search
     if options.unlabelled and not isinstance(options, BuildOptions):
         raise InputError("--unlabelled does not apply to fine-tuning an embedding model. Leave it out.")
     widths = _nested_widths(options, settings.dimensions)
-    check_readable(model, files.data.source, files.sample_words())
+    check_readable(model.name, model.tokenizer, files.data.source, files.sample_words())
     files.report_overlap(trained)
 
     training, whole = split(files, options.seed, trained)
