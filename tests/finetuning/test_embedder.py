@@ -219,6 +219,16 @@ def test_the_start_is_kept_if_training_scores_lower(run, tmp_path, rows, header)
     torch.testing.assert_close(*(load_file(each / "model.safetensors") for each in (start, tmp_path / "out")))
 
 
+@pytest.mark.parametrize(("rows", "header"), [(PAIRS, PAIR), (TRIPLETS, TRIPLET), (SCORED, SCORE)])
+def test_the_report_quotes_texts_only_if_asked_and_as_text(encoder, tmp_path, rows, header):
+    data = tiny.write_table(tmp_path / "a.csv", [(f"<i>{first}", *rest) for first, *rest in rows], header)
+    for asked in (False, True):
+        options = {"task": "embedding", "steps": 0, "report_examples": asked, "overwrite": True}
+        bertsmith.finetune(data, model=encoder, eval=data, out=tmp_path / "out", **options)
+        page = (tmp_path / "out/report.html").read_text()
+        assert ("&lt;i&gt;" in page) == asked and not any(f"<i>{word}" in page for word in THINGS)
+
+
 def test_a_resumed_run_is_the_uninterrupted_one_and_mines_only_once(encoder, beir, tmp_path, caplog):
     options = {"model": encoder, "steps": 6, "batch_size": 8, "lr": 1e-3, "eval": beir / "qrels/train.tsv"}
     whole = bertsmith.finetune(beir, out=tmp_path / "whole", **options)

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from bertsmith.report import quantities
 from bertsmith.report.pages import render
-from bertsmith.report.scores.sections import LONGEST_QUOTE
 from bertsmith.report.training_pages import finetuning_plot
 from bertsmith.results import FinetuneResult, Metrics
+
+LONGEST_QUOTE = 200  # characters; a row has up to three
 
 
 @dataclass(frozen=True)
