@@ -26,6 +26,7 @@ BENCHMARKS = (
     "abstaining",
     "audit",
     "long_documents",
+    "search",
     "masked_lm",
     "exchange_accuracy",
     "exchange",

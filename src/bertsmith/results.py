@@ -202,6 +202,7 @@ class Scores(_Result):
     positive_label: str | None = None  # of two classes, the one that f1 is about
     calibration_error: float | None = None  # None without labels, or for a model without scores
     test_calibration_error: float | None = None
+    corpus_sample: tuple[int, int] | None = None  # if `metrics` are of a search in so many of so many documents
     abstention: Abstention | None = None  # with one, the metrics include coverage and precision
 
 
@@ -214,6 +215,7 @@ class FinetuneResult(Scores):
     tokens_per_second: float
     processes: int = 1
     exchange: str = "allreduce"  # what --exchange auto chose, too
+    start_metrics: Metrics | None = None  # an embedder's `metrics` before training
     folds: int = 0  # if any, `metrics` are cross-validated, and the model was then trained on every row
 
 

@@ -91,7 +91,7 @@ def test_evaluate_correlates_the_cosines_of_scored_pairs(embedder, oracle, tmp_p
     result = bertsmith.evaluate(
         embedder, tiny.write_table(tmp_path / "a.csv", rows, ("sentence1", "sentence2", "score"))
     )
-    cosines = (oracle.encode(firsts) * oracle.encode(seconds)).sum(1)
+    cosines = (oracle.encode_document(firsts) * oracle.encode_document(seconds)).sum(1)
     expected = {"pearson": np.corrcoef(cosines, scores)[0, 1], "spearman": spearmanr(cosines, scores).statistic}
     assert result.metrics == pytest.approx(expected, abs=1e-4)
 

@@ -15,6 +15,7 @@ from bertsmith.data.examples import Examples, read_examples
 from bertsmith.data.formats.header import quote_names
 from bertsmith.data.formats.table import format_count
 from bertsmith.errors import InputError
+from bertsmith.inference.embedding.scoring import score_embedders
 from bertsmith.inference.manifest import Manifest, trained_rows
 from bertsmith.inference.predictor import LoadedModel, Predictor, make_batch_map, run
 from bertsmith.inference.session import Session
@@ -41,8 +42,11 @@ def evaluate(options: EvaluateOptions) -> EvaluateResult:
         raise InputError("--out takes the rows on which two models differ. Add --against, or use predict --out.")
     out = None if options.out is None else check_out_path(options.out, options, WRITERS)
     model = _load(options.model, options)
-    if options.against is not None:
-        return _compare(model, _load(options.against, options), options, out)
+    other = None if options.against is None else _load(options.against, options)
+    if model.manifest.embedding:
+        return score_embedders(model, other, options)
+    if other:
+        return _compare(model, other, options, out)
     return _score(model, read_examples(options.data, options, model.manifest.schema), options).result
 
 

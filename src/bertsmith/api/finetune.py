@@ -1,7 +1,10 @@
 """bertsmith finetune"""
 
 from bertsmith.api.verb import verb
+from bertsmith.distributed.world import World
 from bertsmith.finetuning import pipeline
+from bertsmith.finetuning.embedder import pipeline as embedder
+from bertsmith.finetuning.embedder.files import trains_embedder
 from bertsmith.finetuning.start_model import with_default_model
 from bertsmith.model.io.folder import MODEL_FILES
 from bertsmith.options import FinetuneOptions
@@ -17,6 +20,10 @@ OUTPUTS = [*MODEL_FILES, METRICS_FILE, *DOCUMENTS]
 def finetune(options: FinetuneOptions) -> FinetuneResult:
     with join_processes("finetune", options) as world:
         with world.share_errors(no_timeout=True):
+            for_vectors = trains_embedder(options)
+        if for_vectors:
+            return _finetune_embedder(options, world)
+        with world.share_errors(no_timeout=True):
             files = pipeline.read_files(options)
             options = with_default_model(options, files)
         with Run("finetune", options, files.fingerprints(), FinetuneResult, OUTPUTS, world) as run:
@@ -27,3 +34,15 @@ def finetune(options: FinetuneOptions) -> FinetuneResult:
             del files  # the texts are many times the size of their tokens
             run.start()
             return run.save(pipeline.finetune(model, datasets, options, run))
+
+
+def _finetune_embedder(options: FinetuneOptions, world: World) -> FinetuneResult:
+    with world.share_errors(no_timeout=True):
+        files, options = embedder.read_files(options)
+    with Run("finetune", options, files.fingerprints(), FinetuneResult, OUTPUTS, world) as run:
+        if run.earlier_result:
+            return run.earlier_result
+        with world.share_errors(no_timeout=True):
+            model, sets = embedder.prepare(files, options)
+        run.start()
+        return run.save(embedder.finetune(model, sets, options, run))

@@ -237,6 +237,12 @@ class TuningOptions(UnlabelledOptions):
     from_scratch: Annotated[bool, flag("", "Use the model's config and tokenizer with random weights.")] = False
     split_text: SplitText = None
     freeze: Annotated[int, flag("N", "Freeze the embeddings and the lowest N layers; 0 trains all.", ge=0)] = 0
+    negatives: Annotated[
+        int | None, flag("N", "An embedder's hard negatives for each pair in a step. Default: 1.", ge=0, le=100)
+    ] = None
+    matryoshka: Annotated[
+        int | str | Sequence[int | str], flag("A,B", "Also train an embedder's first A and first B dimensions alone.")
+    ] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

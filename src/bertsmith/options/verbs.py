@@ -60,7 +60,7 @@ class PretrainOptions(ObjectiveOptions, StartOptions, TrainingOptions, SplitOpti
 class FinetuneOptions(
     TuningOptions, TrainingOptions, AbstentionOptions, SplitOptions, DataOptions, ReportOptions, OutOptions
 ):
-    """Train a classifier, a regressor or a tagger on a labelled file."""
+    """Train a classifier, a regressor, a tagger or an embedder on a labelled file."""
 
     common: ClassVar[Sequence[str]] = ("out", "test", "text", "label", "model", "epochs", "minutes", "overwrite")
 

@@ -58,7 +58,14 @@ def card_text(card: Card) -> str:
     scores = quantities.by_numbered_data(card.scores) if card.scores else {}
     front = _front_matter(card, {} if card.exported else scores)
     values = {"card": card, "wording": card.wording, "scores": scores, "max_labels": MAX_LABELS}
-    body = render("card.md", **values, code=_code_span, score=quantities.format_score, text=compress_text)
+    body = render(
+        "card.md",
+        **values,
+        code=_code_span,
+        score=quantities.format_score,
+        sample_note=quantities.describe_sample,
+        text=compress_text,
+    )
     return _seal(f"---\n{yaml.safe_dump(front, sort_keys=False)}---\n\n{body.strip()}\n\n")
 
 

@@ -33,6 +33,12 @@ def by_data(scores: Scores) -> dict[str, Metrics]:
     return {name: metrics for name, metrics in [*evaluations.items(), ("test", scores.test_metrics)] if metrics}
 
 
+def describe_sample(scores: Scores) -> str:
+    """Say that the evaluation searched only a sample of the corpus."""
+    searched, whole = scores.corpus_sample or (0, 0)
+    return f"The evaluation searched {searched:,} of the {whole:,} documents, which scores higher than all would."
+
+
 def by_numbered_data(scores: Scores) -> dict[str, Metrics]:
     """Return the overall metrics with the --eval files numbered, since pages and cards get shared and name no file."""
     if scores.metrics_by_file:

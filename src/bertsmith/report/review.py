@@ -42,7 +42,8 @@ def comparison_summary(result: EvaluateResult) -> Iterator[str | Table]:
     yield f"On {result.examples:,} examples, {_describe(result.difference)}"
     if unseen := result.unseen_difference:
         yield f"On {unseen.examples:,} that neither was trained on, {_describe(unseen)}"
-    yield f"Fixed: {_list_rows(result.fixed_rows or ())}. Broken: {_list_rows(result.broken_rows or ())}."
+    if result.fixed is not None:  # an embedder has no right and wrong rows
+        yield f"Fixed: {_list_rows(result.fixed_rows or ())}. Broken: {_list_rows(result.broken_rows or ())}."
 
 
 def _describe(difference: Difference) -> str:

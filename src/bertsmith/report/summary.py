@@ -7,7 +7,7 @@ from bertsmith.registry import TASKS, LabelKind
 from bertsmith.report.compression.text import compress_summary
 from bertsmith.report.confidence import describe_confidence
 from bertsmith.report.profile.text import profile_tables
-from bertsmith.report.quantities import by_data, format_score, format_size, metric_title, overall
+from bertsmith.report.quantities import by_data, describe_sample, format_score, format_size, metric_title, overall
 from bertsmith.report.review import audit_summary, comparison_summary
 from bertsmith.report.terminal import figures_table, one_line, printable
 from bertsmith.report.wording import CROSS_VALIDATED, NO_BETTER_THAN_CONSTANT, NOT_MEASURED
@@ -59,11 +59,16 @@ def print_summary(result: object) -> None:
         case EmbedResult():
             out.print(f"Wrote {result.examples:,} vectors of {result.dimensions:,} numbers ({result.pooling} pooling).")
         case FinetuneResult():
-            out.print(_metrics_table(rows, result.positive_label) if (rows := by_data(result)) else NOT_MEASURED)
+            start = {"eval, before training": result.start_metrics} if result.start_metrics else {}
+            out.print(
+                _metrics_table(rows, result.positive_label) if (rows := start | by_data(result)) else NOT_MEASURED
+            )
             if result.folds:
                 out.print(CROSS_VALIDATED.format(folds=result.folds))
             for line in describe_confidence(result):
                 out.print(line)
+            if result.corpus_sample:
+                out.print(describe_sample(result))
             out.print(
                 f"{result.steps:,} steps in {result.train_seconds:,.0f} s, "
                 f"{result.examples_per_second:,.0f} examples/s. Kept the weights of step {result.best_step:,}."
@@ -92,12 +97,16 @@ def print_summary(result: object) -> None:
 
 
 def _metrics_table(rows: dict[str, Metrics], positive_label: str | None) -> Table:
-    names = list(overall(next(iter(rows.values()))))
+    names = list(overall({name: 0 for metrics in rows.values() for name in metrics}))
     table = figures_table(*(one_line(metric_title(name, positive_label)) for name in names))
+
+    def cells(metrics: Metrics, suffix: str) -> list[str]:  # an embedder's files may be of different kinds
+        return [format_score(name, metrics[name + suffix]) if name + suffix in metrics else "" for name in names]
+
     for data, metrics in rows.items():
-        table.add_row(one_line(data), *(format_score(name, metrics[name]) for name in names))
+        table.add_row(one_line(data), *cells(metrics, ""))
         for kind in dict.fromkeys(name.partition("/")[2] for name in metrics if "/" in name):
-            table.add_row(f"  {one_line(kind)}", *(format_score(name, metrics[f"{name}/{kind}"]) for name in names))
+            table.add_row(f"  {one_line(kind)}", *cells(metrics, f"/{kind}"))
     return table
 
 

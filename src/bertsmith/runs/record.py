@@ -132,6 +132,8 @@ def _normalize(values: dict[str, Any]) -> dict[str, Any]:
         values["label"] = ", ".join(as_list(values["label"]))
     if "objectives" in values:  # one string or a list of them
         values["objectives"] = "".join(",".join(as_list(values["objectives"])).lower().split())
+    if "matryoshka" in values:
+        values["matryoshka"] = "".join(",".join(as_list(values["matryoshka"])).split())
     if values.get("upload"):
         values["upload"] = without_secrets(values["upload"])
     return json.loads(json.dumps(values, default=str))
