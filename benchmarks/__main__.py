@@ -23,6 +23,7 @@ BENCHMARKS = (
     "accuracy",
     "tasks",
     "few_labels",
+    "rerank",
     "abstaining",
     "audit",
     "long_documents",

@@ -12,6 +12,7 @@ from bertsmith.data.schema.opening import Schema
 from bertsmith.finetuning.pipeline import finetune, read_files
 from bertsmith.finetuning.pipeline import prepare as prepare_finetuning
 from bertsmith.finetuning.start_model import with_default_model
+from bertsmith.inference.ranking import with_implied_ranking
 from bertsmith.onnx_export.export import check_size
 from bertsmith.options import BuildOptions, CompressOptions
 from bertsmith.results import BuildResult
@@ -30,6 +31,7 @@ OF_TUNING = {
 def build(options: BuildOptions) -> BuildResult:
     with join_processes("build", options) as world:
         with world.share_errors(no_timeout=True):
+            options = with_implied_ranking(options)
             files = read_files(options)
             options = with_default_model(options, files)
             inputs = CompressionInputs.read(

@@ -20,6 +20,7 @@ from bertsmith.finetuning.datasets import DataFiles, with_windows
 from bertsmith.finetuning.embedder.description import describe
 from bertsmith.finetuning.embedder.files import trains_embedder
 from bertsmith.finetuning.start_model import choose_model
+from bertsmith.inference.ranking import with_implied_ranking
 from bertsmith.model.io.folder import open_model
 from bertsmith.options import CheckOptions
 from bertsmith.report.terminal import collect_warnings
@@ -34,6 +35,7 @@ SAMPLE_ROWS = 100_000
 
 @verb(CheckOptions)
 def check(options: CheckOptions) -> CheckResult:
+    options = with_implied_ranking(options)
     if trains_embedder(options):
         return describe(options)
     with collect_warnings() as warnings:
@@ -53,14 +55,15 @@ def check(options: CheckOptions) -> CheckResult:
         label_column=data.columns.label,
         left_out=data.left_out,
         labels={name: counts[name] for name in distinct(classes)},
-        values=_summarize_values(data.labels) if data.labels and not task_class(data.task).has_classes else None,
+        values=_summarize_values(data) if data.labels and not task_class(data.task).has_classes else None,
         warnings=warnings,
         **lengths,
         **asdict(repeats),
     )
 
 
-def _summarize_values(values: list[float]) -> dict[str, float]:
+def _summarize_values(data: Examples) -> dict[str, float]:
+    values = task_class(data.task)(()).targets(data)[0].tolist()
     return {"least": min(values), "mean": float(np.mean(values)), "most": max(values)}
 
 
@@ -107,7 +110,7 @@ def _measure_lengths(files: DataFiles, options: CheckOptions) -> dict[str, Any]:
     def count(examples: Examples, rows: np.ndarray) -> np.ndarray:
         texts = list(map(examples.texts.__getitem__, rows.tolist()))
         with locate_rows(lambda row: examples.place(rows[row])):
-            by_words = tokenizer.splits_at_spaces and not (task.per_token or task.split_text)
+            by_words = tokenizer.splits_at_spaces and not (task.per_token or task.split_text or task.listwise)
             if by_words and (lengths := count_tokens(tokenizer, texts)).max() <= MAX_TOKENS:
                 return lengths
             return task.unlabelled(cast(Tokenizer, tokenizer), texts).tokens.lengths
@@ -116,7 +119,9 @@ def _measure_lengths(files: DataFiles, options: CheckOptions) -> dict[str, Any]:
         """Return the quantiles, of a sample if the file is large, and the exact share of rows that are too long."""
         rows = np.arange(len(examples.texts))
         # A list of words may lack one in any row, and must see them all.
-        may_sample = len(rows) > SAMPLE_ROWS and not (task.per_token or isinstance(tokenizer.model, WordLevel))
+        may_sample = len(rows) > SAMPLE_ROWS and not (
+            task.per_token or task.listwise or isinstance(tokenizer.model, WordLevel)
+        )
         sample = np.sort(np.random.default_rng(0).choice(rows, SAMPLE_ROWS, replace=False)) if may_sample else rows
         lengths = count(examples, sample)
         median, p95 = np.quantile(lengths, [0.5, 0.95], method="higher").tolist()
@@ -125,10 +130,10 @@ def _measure_lengths(files: DataFiles, options: CheckOptions) -> dict[str, Any]:
             may_be_longer[sample] = False
             if may_be_longer.any():
                 lengths = np.concatenate([lengths, count(examples, rows[may_be_longer])])
-        too_long = int(np.sum(lengths > limit))
+        too_long, total = int(np.sum(lengths > limit)), len(task.rows_of(examples.texts))
         if cuts:
-            report_cut(examples.source, too_long, len(rows), limit)
-        return {"median": median, "p95": p95, "longest": int(lengths.max()), "limit": limit}, too_long / len(rows)
+            report_cut(examples.source, too_long, total, limit)
+        return {"median": median, "p95": p95, "longest": int(lengths.max()), "limit": limit}, too_long / total
 
     (tokens, share), *_ = map(measure, (files.data, *files.others.values()))
     return {"tokens": tokens, "share_too_long": share, "too_long_are_cut": cuts}

@@ -5,6 +5,7 @@ from bertsmith.compression import pipeline
 from bertsmith.compression.inputs import as_started, open_original, read_inputs, recipes_options, tokenize_inputs
 from bertsmith.compression.output import OUTPUTS
 from bertsmith.compression.setup import prepare
+from bertsmith.inference.ranking import with_implied_ranking
 from bertsmith.options import CompressOptions
 from bertsmith.results import CompressResult
 from bertsmith.runs.run import Run, join_processes
@@ -14,7 +15,8 @@ from bertsmith.runs.run import Run, join_processes
 def compress(options: CompressOptions) -> CompressResult:
     with join_processes("compress", options) as world:
         with world.share_errors(no_timeout=True):
-            model = open_original(options.model)
+            options = with_implied_ranking(options)
+            model = open_original(options.model, options.task)
             inputs = read_inputs(model, options)
         with Run("compress", options, inputs.fingerprints(), CompressResult, OUTPUTS, world) as run:
             if run.earlier_result:

@@ -18,13 +18,16 @@ from bertsmith.errors import InputError
 from bertsmith.inference.embedding.scoring import score_embedders
 from bertsmith.inference.manifest import Manifest, trained_rows
 from bertsmith.inference.predictor import LoadedModel, Predictor, make_batch_map, run
+from bertsmith.inference.ranking import with_implied_ranking
 from bertsmith.inference.session import Session
 from bertsmith.inference.writers import WRITERS, check_out_path
 from bertsmith.options import EvaluateOptions
+from bertsmith.registry import ranks
 from bertsmith.report.terminal import only_errors
 from bertsmith.results import EvaluateResult
 from bertsmith.tasks.base import task_class
 from bertsmith.tasks.comparison import Answered, class_changes, difference, fixed_and_broken
+from bertsmith.tasks.ranking.reading import read_candidates
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +44,10 @@ def evaluate(options: EvaluateOptions) -> EvaluateResult:
     if options.out is not None and options.against is None:
         raise InputError("--out takes the rows on which two models differ. Add --against, or use predict --out.")
     out = None if options.out is None else check_out_path(options.out, options, WRITERS)
+    options = with_implied_ranking(options)
     model = _load(options.model, options)
+    if ranks(model.manifest.task):
+        return _score_rankers(model, replace(options, task=options.task or model.manifest.task))
     other = None if options.against is None else _load(options.against, options)
     if model.manifest.embedding:
         return score_embedders(model, other, options)
@@ -65,7 +71,7 @@ def _score(model: LoadedModel, examples: Examples, options: EvaluateOptions) -> 
     unseen_metrics = None
     if trained_on:
         log.warning(
-            f"{examples.source}: the model was trained on about {trained_on:,} of {format_count(len(seen), 'row')}, "
+            f"{examples.source}: the model was trained on about {trained_on:,} of {examples.counted}, "
             "so its scores on the whole file are too high. Evaluate it on rows that it has not seen."
         )
         if len(rows := np.flatnonzero(~seen[data.example_ids])):
@@ -82,6 +88,25 @@ def _score(model: LoadedModel, examples: Examples, options: EvaluateOptions) -> 
         abstention=task.abstention,
     )
     return Scored(model, result, Answered(task, examples, data, predictions), seen & bool(trained_on))
+
+
+def _score_rankers(model: LoadedModel, options: EvaluateOptions) -> EvaluateResult:
+    """Score a reranker, and with --against another on the same candidates."""
+    if options.out is not None:
+        raise InputError("--out takes rows that are right or wrong, and a reranker's are neither. Use predict --out.")
+    other = None if options.against is None else _load(options.against, options)
+    examples = read_candidates(options.data, options, model.manifest.schema)
+    new = _score(model, examples, options)
+    if other is None:
+        return new.result
+    old = _score(other, replace(examples, source=f"{examples.source} for {options.against}"), options)
+    unseen, queries = np.flatnonzero(~new.seen & ~old.seen), np.arange(len(examples.texts))
+    return replace(
+        new.result,
+        against=old.result,
+        difference=difference(new.answered, old.answered, queries),
+        unseen_difference=difference(new.answered, old.answered, unseen) if 0 < len(unseen) < len(queries) else None,
+    )
 
 
 def _compare(model: LoadedModel, other: LoadedModel, options: EvaluateOptions, out: Path | None) -> EvaluateResult:

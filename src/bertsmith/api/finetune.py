@@ -6,6 +6,7 @@ from bertsmith.finetuning import pipeline
 from bertsmith.finetuning.embedder import pipeline as embedder
 from bertsmith.finetuning.embedder.files import trains_embedder
 from bertsmith.finetuning.start_model import with_default_model
+from bertsmith.inference.ranking import with_implied_ranking
 from bertsmith.model.io.folder import MODEL_FILES
 from bertsmith.options import FinetuneOptions
 from bertsmith.results import FinetuneResult
@@ -20,6 +21,7 @@ OUTPUTS = [*MODEL_FILES, METRICS_FILE, *DOCUMENTS]
 def finetune(options: FinetuneOptions) -> FinetuneResult:
     with join_processes("finetune", options) as world:
         with world.share_errors(no_timeout=True):
+            options = with_implied_ranking(options)
             for_vectors = trains_embedder(options)
         if for_vectors:
             return _finetune_embedder(options, world)

@@ -14,10 +14,11 @@ from bertsmith.inference.files import read_tokenizer
 from bertsmith.inference.hub import ONNX_FILE, fetch_onnx, locate
 from bertsmith.inference.manifest import MANIFEST, owns_graph, read_manifest
 from bertsmith.inference.predictor import LoadedModel, Runnable, assemble_model
+from bertsmith.inference.ranking import as_ranker
 from bertsmith.inference.session import with_deferred_output
 from bertsmith.inference.text_model import TextModel
 from bertsmith.installation import require_full_install
-from bertsmith.registry import VECTOR_TASK, TaskName, VectorTask, gives_vectors
+from bertsmith.registry import VECTOR_TASK, SearchTask, TaskName, gives_vectors, ranks
 
 log = logging.getLogger(__name__)
 
@@ -30,10 +31,10 @@ def load(
     backend: Backend | None = None,
     device: str = "auto",
     max_length: int | None = None,
-    task: VectorTask | None = None,
+    task: SearchTask | None = None,
 ) -> TextModel:
     """Load a model from a folder or a Hub name. It runs model.onnx if there is one, and then never imports torch."""
-    if task and not gives_vectors(task):
+    if task and not (gives_vectors(task) or ranks(task)):
         raise InputError(f"task {task!r:.80}: a trained model knows its task. Leave it out, or give {VECTOR_TASK!r}.")
     with preserve_global_state():
         return TextModel(load_model(model, backend, device, max_length, task=task))
@@ -119,7 +120,7 @@ def _read_model(
 
         weights, opened = open_network(model, task, pooling)
         network, tokenizer, manifest = weights.to(choose_device(device)), opened.tokenizer, opened.manifest
-    manifest = manifest.with_length(max_length)
+    manifest = (as_ranker(manifest, model) if ranks(task) else manifest).with_length(max_length)
     if max_length and not manifest.segmentation:  # the caller knows what the tagger was trained on
         manifest = replace(manifest, segmentation=Segmentation(window=max_length, by_sentence=False))
     return assemble_model(network, tokenizer, manifest, "throughput" if bulk else "both")

@@ -79,6 +79,8 @@ def audit(review: Review, out: Path, options: AuditOptions) -> AuditResult:
 def _make_task(examples: Examples, options: AuditOptions) -> Task:
     """Build the file's task. Without a segmentation, a tagger has one answer for each of the file's own words."""
     kind = task_class(examples.task)
+    if kind.listwise:
+        raise InputError(f"audit judges each row by itself, which {kind.name} does not. Leave out --task.")
     task = kind(kind.new_labels(examples), first_metrics=LAYOUTS[options.layout].metrics if options.layout else ())
     answers = sum(map(len, examples.texts)) if task.per_token else len(examples.texts)
     if answers * len(task.labels) > MAX_LOGITS:

@@ -52,8 +52,8 @@ def measure_baseline(files: DataFiles, datasets: Datasets) -> LinearBaseline | N
 def fit_baseline(
     task: Task, training: Examples, validation: LabelledTexts, test: LabelledTexts | None
 ) -> LinearBaseline | None:
-    """Train the baseline, and score it by the task's metric. Return None for tagging, or without labels or text."""
-    if task.per_token or not training.labels or validation[1].targets is None:
+    """Train the baseline, and score it by the task's metric. Return None for several rows, or no labels or text."""
+    if task.per_token or task.listwise or not training.labels or validation[1].targets is None:
         return None
     outputs = len(task.labels)
     svms = outputs if outputs <= MAX_SVMS else 1

@@ -55,7 +55,10 @@ class AccuracyConstraint:
         """Tell whether the drop plus one standard error, and every other estimate of it, is within the limit."""
         task = self.task
         decisions = task.decide(self.before.logits), task.decide(candidate.logits)
-        drops = [losses(task, *decisions, self.evaluation, selection=selection) for selection in (False, True)]
+        if self.evaluation.targets is None and task.unlabelled_losses:
+            drops = [task.unlabelled_losses(*decisions, self.evaluation)]
+        else:
+            drops = [losses(task, *decisions, self.evaluation, selection=selection) for selection in (False, True)]
         # Of several noisy trials, the search would keep a lucky one: each must pass by its standard error.
         measured, error = max(((each.mean(), each.std() / np.sqrt(len(each))) for each in drops), key=sum)
         worst, message = measured + error, f"It loses {100 * measured:.2f} ± {100 * error:.2f} points"

@@ -15,9 +15,11 @@ from bertsmith.errors import InputError
 from bertsmith.finetuning.datasets import DataFiles, Datasets, with_length
 from bertsmith.flags import flag_name
 from bertsmith.inference.manifest import Manifest
+from bertsmith.model.io.embedder import open_for_task
 from bertsmith.model.io.folder import Model, open_model
 from bertsmith.onnx_export.export import check_size
 from bertsmith.options import BuildOptions, CompressOptions
+from bertsmith.registry import TaskName, ranks
 from bertsmith.report.terminal import only_errors
 from bertsmith.training.device import choose_device
 
@@ -87,8 +89,8 @@ def choose_method(options: CompressOptions, recipe: Recipe | None, manifest: Man
     return "prune" if obstacles else method
 
 
-def open_original(location: Location) -> Model:
-    model = open_model(location)
+def open_original(location: Location, task: TaskName | None) -> Model:
+    model = open_for_task(location, task) if ranks(task) else open_model(location)
     model.classifier()  # refuses a model with no trained head
     check_size(model, int8=False)
     return model
@@ -115,7 +117,7 @@ def tokenize_inputs(
     data, manifest = files.data, model.manifest
     model = replace(model, manifest=replace(manifest, columns=manifest.columns or data.columns))
     method = choose_method(options, inputs.recipe, model.manifest)
-    if data.labels is None and not files.evaluations:
+    if data.labels is None and not files.evaluations and not manifest.make_task().unlabelled_losses:
         check_drop_needs_no_labels(options, method)
     if (
         not options.targets_max_drop

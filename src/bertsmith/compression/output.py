@@ -80,7 +80,8 @@ class MeasuredModel:
         return self.datasets.findings(self.predictions, self.test_predictions, quoting=quoting)
 
     def measurement(self, examples_per_second: float, latency_ms: float) -> Measurement:
-        texts, network = list(self.datasets.texts.values()), _Scaled(self.export.session, self.scale)
+        texts = self.datasets.task.rows_of(list(self.datasets.texts.values()))
+        network = _Scaled(self.export.session, self.scale)
         return Measurement(
             bytes=len(self.export.graph),
             examples_per_second=examples_per_second,

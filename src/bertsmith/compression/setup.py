@@ -28,9 +28,11 @@ from bertsmith.data.tokens import locate_rows
 from bertsmith.errors import InputError
 from bertsmith.finetuning.datasets import DataFiles, Datasets, with_length
 from bertsmith.flags import as_list
+from bertsmith.inference.ranking import can_rerank
 from bertsmith.model.io.folder import Model, open_model
 from bertsmith.model.spec import Spec
 from bertsmith.options import CompressOptions
+from bertsmith.registry import ranks
 from bertsmith.report.terminal import only_errors
 from bertsmith.tasks.base import Dataset
 
@@ -189,6 +191,8 @@ def _open_student(location: Location, model: Model, files: DataFiles) -> Model:
 
 def _has_same_outputs(other: Model, model: Model) -> bool:
     actual, expected = other.manifest, model.manifest
+    if ranks(expected.task):
+        return can_rerank(actual)
     same_labels = sorted(actual.labels) == sorted(expected.labels) or not expected.make_task().has_classes
     return bool(actual.labels) and actual.task == expected.task and same_labels
 
@@ -229,6 +233,8 @@ def _resolve_distillation(
     mode, hint, allows_noise = settings.mode, "Use --distill logits.", aligned and not options.teacher
     if not options.recipe and mode == "hidden" and allows_noise:
         settings = replace(settings, noise=DEFAULT_NOISE)
+    if not options.recipe and has_labels and mode not in ("none", "layerwise"):
+        settings = replace(settings, hard_weight=student.datasets.task.label_weight)
     if settings.noise and (mode == "none" or not allows_noise):
         raise InputError("The recipe's noise needs one teacher, which reads the student's tokens. Leave it out.")
     if not aligned and (mode not in ("none", "logits") or settings.matches):

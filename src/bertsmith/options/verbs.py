@@ -32,12 +32,12 @@ from bertsmith.options.groups import (
     TrainingOptions,
     TuningOptions,
 )
-from bertsmith.registry import VectorTask
+from bertsmith.registry import SearchTask
 
 Model = Annotated[Location, flag("MODEL", "A bertsmith folder, a transformers folder or a Hugging Face Hub name.")]
 Data = Annotated[Source, flag("DATA", "A table (CSV, TSV, JSON, Parquet, xlsx) or a CoNLL file.")]
 Texts = Annotated[Source, flag("DATA", "A table, a .txt file with one text a line, or - for standard input.")]
-AsEmbedder = Annotated[VectorTask | None, flag("NAME", "Give any encoder's vectors. Default: the model's own task.")]
+AsEmbedder = Annotated[SearchTask | None, flag("NAME", "Use the model for search. Default: its own task.")]
 PoolingOption = Annotated[
     Pooling | None, flag("NAME", "How token states are pooled. Default: the model's own modules, or else mean.")
 ]

@@ -36,6 +36,7 @@ class Card:
     wording: Wording
     has_head: bool  # False for an encoder that was only pretrained
     gives_vectors: bool = False
+    reranks: bool = False
     classes: Sequence[str]
     family: str
     layers: int
@@ -85,8 +86,9 @@ def _seal(text: str) -> str:
 
 
 def _front_matter(card: Card, scores: dict[str, Metrics]) -> dict[str, Any]:
+    searches = card.gives_vectors or card.reranks
     front: dict[str, Any] = {
-        "library_name": "sentence-" * card.gives_vectors + "transformers" if card.stock else "bertsmith",
+        "library_name": "sentence-" * searches + "transformers" if card.stock else "bertsmith",
         "pipeline_tag": card.wording.pipeline,
         "tags": ["bertsmith", *["onnx"] * card.onnx],
     }

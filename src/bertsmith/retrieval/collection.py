@@ -41,6 +41,8 @@ class Reading:
     """What `check` tells of how a file was read."""
 
     columns: Columns
+    unit: str  # line, row or record
+    first_rows: Mapping[str, int]  # by query id
     duplicates: int = 0  # of an earlier pair of texts
     conflicts: int = 0  # those of them that have another grade or score
 
@@ -96,6 +98,7 @@ class Faults:
     def __init__(self, source: str, unit: str) -> None:
         self.source, self.unit, self.left_out = source, unit, 0
         self.duplicates = self.conflicts = 0
+        self.first_rows: dict[str, int] = {}
         self._counts: Counter[str] = Counter()
         self._rows: dict[str, list[int]] = defaultdict(list)
 
@@ -110,7 +113,7 @@ class Faults:
         self.note(row, f"left out {reason}")
 
     def reading(self, columns: Columns) -> Reading:
-        return Reading(columns, self.duplicates, self.conflicts)
+        return Reading(columns, self.unit, self.first_rows, self.duplicates, self.conflicts)
 
     def warn(self) -> None:
         for sentence in self._sentences():
@@ -138,6 +141,7 @@ def group_by_query(judgments: Sequence[Judgment], faults: Faults) -> dict[str, d
             faults.leave_out(row, "for a query that has no positive")
             continue
         grades = grouped.setdefault(query, {})
+        faults.first_rows.setdefault(query, row)
         faults.duplicates += document in grades
         if grades.get(document, grade) != grade:
             faults.conflicts += 1

@@ -14,6 +14,7 @@ from bertsmith.errors import InputError
 from bertsmith.inference.files import read_json
 from bertsmith.inference.hub import ONNX_FILE
 from bertsmith.model.io.folder import Model
+from bertsmith.registry import ranks
 from bertsmith.report.card import CARD_FILE, BaseModel, Card, card_text
 from bertsmith.report.wording import ENCODER
 from bertsmith.results import CompressResult, Scores
@@ -45,6 +46,7 @@ def write_card(
             wording=task_wording(manifest.task) if model.has_head else ENCODER,
             has_head=model.has_head,
             gives_vectors=bool(manifest.embedding),
+            reranks=ranks(manifest.task),
             classes=manifest.labels if task_class(manifest.task).has_classes else (),
             family=model.config.family.title,
             layers=len(model.config.spec.heads),

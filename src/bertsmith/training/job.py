@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bertsmith.data.batching import PASS_TOKENS, deal_rows
+from bertsmith.data.batching import PASS_TOKENS, ListShuffle, Shuffle, deal_rows
 from bertsmith.distributed.world import World
 from bertsmith.model.network import Backbone
 from bertsmith.results import Metrics
@@ -112,6 +112,18 @@ GPU_PASS_TOKENS = 16_384
 def default_pass_tokens(device: torch.device) -> int:
     """Return the default number of tokens in a micro-batch."""
     return PASS_TOKENS if device.type == "cpu" else GPU_PASS_TOKENS
+
+
+def split_step(
+    shuffle: Shuffle, rows: np.ndarray, lengths: np.ndarray, accumulate: int | None, world: World, device: torch.device
+) -> tuple[list[np.ndarray], bool]:
+    """Return the `micro_batches` of a shuffle's batch. Rows that a loss compares stay together."""
+    if not isinstance(shuffle, ListShuffle):
+        return micro_batches(rows, lengths, accumulate, world, device)
+    lists = shuffle.lists(rows)
+    tokens = np.array([lengths[each].sum() for each in lists])
+    parts, counts = micro_batches(np.arange(len(lists)), tokens, accumulate, world, device)
+    return [np.concatenate([lists[at] for at in part]) for part in parts], counts
 
 
 def micro_batches(

@@ -26,7 +26,7 @@ from bertsmith.model.packed import Packed
 from bertsmith.registry import TaskName
 from bertsmith.results import Metrics
 from bertsmith.tasks.head import head_class, squared_distance
-from bertsmith.training.job import Job, Step, TrainingState, micro_batches
+from bertsmith.training.job import Job, Step, TrainingState, split_step
 
 PROJECTION_TOKENS = 8000
 
@@ -153,7 +153,7 @@ class DistillationJob:
         self.student.rules.at(number)
         if self.reads_soft_labels:
             data.soft_labels.fetch(rows)
-        splits, counts = micro_batches(rows, lengths, self.accumulate, data.world, device)
+        splits, counts = split_step(data.shuffle, rows, lengths, self.accumulate, data.world, device)
         batches = [_Batch(np.sort(split), rows, counts, number) for split in splits]
         return Step(batches, len(rows), int(lengths[rows].sum()))
 
@@ -181,6 +181,8 @@ class DistillationJob:
                 else self._row_logits(teacher_trace, batch)
             )
             total = soft_label_loss(logits, target / data.task_head.unit, data.task.name, data.settings)
+            examples = send(data.training.example_ids[batch.rows], network.device)
+            total = total + data.task_head.order_loss(logits, target / data.task_head.unit, examples)
             answers = data.training.tokens.answers[batch.step_rows].sum()
             terms["soft"] = total * (self._weight_at(data.settings.soft_weight, batch) / answers)
         if "hard" in self._terms:
@@ -192,7 +194,7 @@ class DistillationJob:
         assert labelled
         rows_here, step_rows = (rows[rows < len(labelled.tokens)] for rows in (batch.rows, batch.step_rows))
         targets = send(task_head.targets(labelled.take(rows_here)), logits.device)
-        count = max(1, labelled.tokens.answers[step_rows].sum()) * task_head.targets_per_answer
+        count = max(1, task_head.count_targets(labelled, step_rows))
         weight = 1 if settings.mode == "none" else self._weight_at(settings.hard_weight, batch)
         return task_head.loss(logits[: len(targets)], targets) * (weight / count)
 

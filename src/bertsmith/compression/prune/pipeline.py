@@ -19,7 +19,6 @@ from bertsmith.compression.recipe.schema import UNPRUNED, Recipe, Round
 from bertsmith.compression.rounds import Rounds
 from bertsmith.compression.search import Replay, Target, ToDrop, ToShare, ToSpeedup
 from bertsmith.compression.setup import CompressionSetup, ModelInputs
-from bertsmith.data.batching import Shuffle
 from bertsmith.data.documents import SplitRows
 from bertsmith.data.tokens import Tokens
 from bertsmith.distributed.world import World
@@ -114,7 +113,9 @@ def _distillation_data(
         teachers=teachers,
         teacher_logits=np.mean([first.numpy(), *others], axis=0),
         pairs=setup.pairs,
-        shuffle=Shuffle(len(training.tokens), student.rows_per_step(options.batch_size), options.seed),
+        shuffle=student.datasets.task.shuffle(
+            training, student.rows_per_step(options.batch_size), options.seed, student.datasets.training
+        ),
         world=world,
     )
 
@@ -142,7 +143,7 @@ def _target(
         return ToSpeedup(benchmark, trains, new_student, narrows, options.speedup)
     if not options.targets_max_drop:
         return Replay([Round(simulate_int8=True)])
-    warn_of_few_rows(options, len(datasets.validation.tokens))
+    warn_of_few_rows(options, len(datasets.validation.example_ends))
     original, student = setup.teachers[0].rare, setup.student.rare
     rare = (original, student) if original and student else None
     constraint = AccuracyConstraint(

@@ -11,10 +11,11 @@ from bertsmith.data.tokens import limit_length
 from bertsmith.errors import InputError
 from bertsmith.inference.hub import locate
 from bertsmith.inference.manifest import MANIFEST, Manifest
+from bertsmith.inference.ranking import as_ranker
 from bertsmith.model.io.folder import Model, open_model
 from bertsmith.model.io.sentence_transformers import SentenceTransformerFolder, read_layer_weights
 from bertsmith.model.spec import Activation
-from bertsmith.registry import DEFAULT_TASK, VECTOR_TASK, TaskName, gives_vectors
+from bertsmith.registry import DEFAULT_TASK, VECTOR_TASK, TaskName, gives_vectors, ranks
 from bertsmith.tasks.embedding.settings import EmbeddingSettings, Layer, LayerActivation
 
 PROJECTION = "heads.rg.projection"  # among a pretrained model's heads
@@ -37,6 +38,8 @@ def choose_head(model: Model, location: Location, task: TaskName | None, pooling
 
     A model without a head implies it, if sentence-transformers or bertsmith's pretraining wrote it.
     """
+    if ranks(task) and not pooling:
+        return replace(model, manifest=as_ranker(model.manifest, model.name))
     if not pooling and (model.manifest.embedding or (model.has_head and not gives_vectors(task))):
         return model
     modules = SentenceTransformerFolder(location, folder := locate(location))

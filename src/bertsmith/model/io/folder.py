@@ -36,7 +36,7 @@ from bertsmith.model.io.tokenizer_files import convert_tokenizer, read_saved_tok
 from bertsmith.model.io.weights import LANGUAGE, read_weights
 from bertsmith.model.rounding import linears, saved_quantizers
 from bertsmith.model.spec import Spec
-from bertsmith.registry import TaskName
+from bertsmith.registry import TaskName, ranks
 
 log = logging.getLogger(__name__)
 
@@ -197,6 +197,8 @@ class Model:
         if self.manifest.joins_fields:  # 0.1.0 would read only one of them
             version = FORMAT_VERSION
         if self.manifest.abstention:  # 0.1.0 would answer every row
+            version = FORMAT_VERSION
+        if ranks(self.manifest.task):  # 0.1.0 has no such task
             version = FORMAT_VERSION
         write_manifest(folder, replace(self.manifest, format_version=version))
 

@@ -115,6 +115,8 @@ def comparison(result: CompressResult, *, naming_files: bool = False) -> list[Ro
 def agreement(result: CompressResult) -> str:
     if result.drop_metric == "pearson":
         return f"Their values on the evaluation rows have a correlation of {result.agreement:.3f}."
+    if result.drop_metric == "mrr@10":
+        return f"Both put the same passage first for {result.agreement:.1%} of the evaluation queries."
     return f"Both give the same answer on {result.agreement:.1%} of the evaluation rows."
 
 

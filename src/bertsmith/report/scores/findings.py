@@ -76,12 +76,25 @@ class Values:
 
 
 @dataclass(frozen=True)
+class Ranks:
+    """The answers of a reranker."""
+
+    first: np.ndarray  # [queries]: the rank of the first relevant passage, or 0 if no candidate is relevant
+    candidates: int  # of all queries together
+
+    def counts(self) -> dict[str, int]:
+        """Count the queries by that rank."""
+        none, *ranked = np.histogram(self.first, [0, 1, 2, 3, 4, 11, np.inf])[0].tolist()
+        return dict(zip(("1", "2", "3", "4 to 10", "11 or lower", "no candidate"), (*ranked, none), strict=True))
+
+
+@dataclass(frozen=True)
 class Findings:
     """Where one model is right and wrong."""
 
     wording: Wording
     examples: int
-    answers: Choices | Values
+    answers: Choices | Values | Ranks
     metric: str
     interval: tuple[float, float]  # the metric's, at 95%
     quotes: Sequence[Quote] = ()  # the worst mistakes on the evaluation rows; only with --report-examples

@@ -2,7 +2,7 @@
 
 from bertsmith.report.pages import render
 from bertsmith.report.scores import breakdown
-from bertsmith.report.scores.findings import Choices, Findings, Values
+from bertsmith.report.scores.findings import Choices, Findings, Ranks, Values
 
 LONGEST_QUOTE = 600  # characters
 
@@ -20,12 +20,14 @@ def score_sections(findings: Findings | None, before: Findings | None = None) ->
     models = ({"before": before.answers} if before else {}) | {"after": findings.answers}
     choices = {name: each for name, each in models.items() if isinstance(each, Choices)}
     values = {name: each for name, each in models.items() if isinstance(each, Values)}
-    plot = values_plot(values) if values else calibration_plot(choices) if len(choices["after"].scores) else None
+    has_scores = choices and len(choices["after"].scores)
+    plot = values_plot(values) if values else calibration_plot(choices) if has_scores else None
     return render(
         "scores.html",
         findings=findings,
         wording=findings.wording,
         has_values=bool(values),
+        has_ranks=isinstance(findings.answers, Ranks),
         answers=findings.answers,
         before=before and before.answers,
         plot=plot,
