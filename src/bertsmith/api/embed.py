@@ -7,13 +7,14 @@ from bertsmith.data.schema.opening import Schema
 from bertsmith.flags import as_list
 from bertsmith.inference.embedding.files import WRITERS
 from bertsmith.inference.embedding.rows import choose_prompt, embed_rows, open_texts, write_vectors
-from bertsmith.inference.embedding.vectors import embedding_settings, join_vectors
+from bertsmith.inference.embedding.vectors import embedding_settings, for_side, join_vectors
 from bertsmith.inference.hub import locate, pinned_commits
 from bertsmith.inference.manifest import read_manifest
 from bertsmith.inference.writers import check_out_path
 from bertsmith.options import EmbedOptions
 from bertsmith.registry import DEFAULT_TASK, TASKS, VECTOR_TASK, LabelKind
 from bertsmith.results import EmbedResult
+from bertsmith.tasks.embedding.settings import QUERY
 
 
 @verb(EmbedOptions)
@@ -32,7 +33,7 @@ def embed(options: EmbedOptions) -> EmbedResult:
         )
         schema = _input_schema(options)
     settings, vectors = embedding_settings(model.manifest), None
-    prompt = choose_prompt(settings, options)
+    prompt, model = choose_prompt(model.manifest, options), for_side(model, query=options.prompt_name in QUERY)
     with open_texts(model, schema, options) as (table, text_columns, rows):
         embedded = embed_rows(model, rows, prompt)
         if out is None:

@@ -1,10 +1,13 @@
 """Exports candidates as ONNX graphs, and times them beside the original's fp32 export."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 
@@ -12,8 +15,9 @@ from bertsmith.choices import Processor
 from bertsmith.data.batching import by_length, take_within
 from bertsmith.data.examples import Text, Words
 from bertsmith.data.tokens import Tokens
+from bertsmith.inference.embedding.vectors import embed_texts
 from bertsmith.inference.hub import ONNX_FILE
-from bertsmith.inference.predictor import Runnable, make_predictor, run
+from bertsmith.inference.predictor import Runnable, assemble_model, make_predictor, run
 from bertsmith.inference.session import BATCH_TOKENS, Session
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.io.folder import Model
@@ -60,19 +64,27 @@ def serving_throughputs(original: Session, candidate: Session, tokens: Tokens) -
     return (sizes / np.median(seconds, axis=0)).tolist()
 
 
-def texts_per_second(export: "OnnxModel", model: Model, texts: Sequence[Text], expected: float) -> float:
-    """Time `load(folder).predict` on as many new texts as take about a second at the `expected` rate."""
+def texts_per_second(
+    export: "OnnxModel", model: Model, texts: Sequence[Text], expected: float, *, query: bool = False
+) -> float:
+    """Time `load(folder).predict`, or `embed`, on as many new texts as take about a second at the `expected` rate."""
     order = np.random.default_rng(0).permutation(len(texts))[: max(2, round(expected))].tolist()
     given = [text if isinstance(text, Words) or len(text) > 1 else text[0] for text in map(texts.__getitem__, order)]
     seconds: list[float] = []
     while len(seconds) < LEAST_ROUNDS and sum(seconds) < LEAST_SECONDS / 2:
-        predictor = make_predictor(export.graph, model.tokenizer, model.manifest)  # anew, since it caches words
+        answer = _load_anew(export.graph, model, query=query)  # since it caches words
         with only_errors():  # rows that are cut have been reported
-            predictor.predict(given[:2])
+            answer(given[:2])
             started = time.perf_counter()
-            predictor.predict(given)
+            answer(given)
             seconds.append(time.perf_counter() - started)
     return len(given) / float(np.median(seconds))
+
+
+def _load_anew(graph: bytes, model: Model, *, query: bool) -> Callable[[list[Any]], object]:
+    if model.manifest.embedding:
+        return partial(embed_texts, assemble_model(graph, deepcopy(model.tokenizer), model.manifest), query=query)
+    return make_predictor(graph, model.tokenizer, model.manifest).predict
 
 
 def pass_seconds(networks: Sequence[Runnable], tokens: Tokens) -> list[float]:

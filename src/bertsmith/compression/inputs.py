@@ -15,9 +15,11 @@ from bertsmith.errors import InputError
 from bertsmith.finetuning.datasets import DataFiles, Datasets, with_length
 from bertsmith.flags import flag_name
 from bertsmith.inference.manifest import Manifest
-from bertsmith.model.io.folder import Model, open_model
+from bertsmith.model.io.embedder import open_for_task
+from bertsmith.model.io.folder import Model
 from bertsmith.onnx_export.export import check_size
 from bertsmith.options import BuildOptions, CompressOptions
+from bertsmith.registry import TaskName
 from bertsmith.report.terminal import only_errors
 from bertsmith.training.device import choose_device
 
@@ -72,6 +74,10 @@ def choose_method(options: CompressOptions, recipe: Recipe | None, manifest: Man
     method, student = options.method, recipe and recipe.student
     if recipe:
         method = "prune" if not student else "cascade" if student.deferred else "student"
+        if student and student.queries_only:
+            if not manifest.embedding or student.deferred:
+                raise InputError("The recipe's queries_only is for an embedding model, without deferred. Leave it out.")
+            method = "auto"
         if options.method not in ("auto", method):
             raise InputError(f"The recipe is for --method {method}, not {options.method}. Leave out one of the two.")
         if student and replace(recipe, layers=None, vocab_size=None) != recipe:
@@ -82,7 +88,7 @@ def choose_method(options: CompressOptions, recipe: Recipe | None, manifest: Man
     ]
     if options.steps == 0:
         obstacles.append("it needs steps of training. Allow some, or")
-    if manifest.takes_pairs:
+    if manifest.takes_pairs and not manifest.embedding:
         obstacles.append("it has no attention with which to compare the two texts of a pair. For pairs,")
     if len(manifest.labels) < 2 and manifest.make_task().has_classes:
         obstacles.append("the model has only one output to be sure of. For such a model,")
@@ -91,8 +97,8 @@ def choose_method(options: CompressOptions, recipe: Recipe | None, manifest: Man
     return "prune" if obstacles else method
 
 
-def open_original(location: Location) -> Model:
-    model = open_model(location)
+def open_original(location: Location, task: TaskName | None) -> Model:
+    model = open_for_task(location, task)
     model.classifier()  # refuses a model with no trained head
     check_size(model, int8=False)
     return model

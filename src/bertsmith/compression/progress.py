@@ -30,6 +30,8 @@ class SearchResult:
     threshold: float | None = None  # the doubt above which the student defers to the encoder
     curve: tuple[CascadePoint, ...] = ()
     all_deferred_speedup: float | None = None
+    query_student: Student | None = None  # answers an embedder's queries, beside the encoder
+    query_share: tuple[float, float] | None = None  # of the score, what such a student kept, and what it had to
 
 
 @dataclass

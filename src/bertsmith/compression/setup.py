@@ -37,6 +37,7 @@ from bertsmith.tasks.base import Dataset
 log = logging.getLogger(__name__)
 
 DEFAULT_NOISE = 0.1  # the share of tokens that are replaced in distillation
+EMBEDDER_ROW_TOKENS = 48  # an embedder's longer rows count as several in --batch-size
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ class ModelInputs:
     rare: Dataset | None  # excerpts of the rows of rare classes
 
     def rows_per_step(self, batch_size: int) -> int:
+        if self.model.manifest.embedding:  # every token is taught, so more steps gain more than larger ones
+            return min(batch_size, math.ceil(batch_size * EMBEDDER_ROW_TOKENS / self.texts.tokens.lengths.mean()))
         return rows_per_step(batch_size, self.texts.tokens.lengths, self.model.manifest.windows)
 
     def is_aligned_with(self, other: "ModelInputs") -> bool:
@@ -263,7 +266,7 @@ def _check_recipe(setup: CompressionSetup) -> None:
         if recipe.distillation.mode == "layerwise" and spec.hidden_size != teacher.hidden_size:
             raise InputError("--distill layerwise needs a student as wide as its teacher. Use --distill hidden.")
         resolve_matches(recipe.distillation, spec, teacher, setup.pairs)
-    check_rules(recipe, replace(config, spec=spec), len(config.labels))
+    check_rules(recipe, replace(config, spec=replace(spec, task=setup.student.model.manifest.task)), len(config.labels))
     if (steps := setup.steps) is not None:
         for done in range(len(recipe.rounds) - 1):
             steps -= round(Replay(recipe.rounds).part(done) * steps)

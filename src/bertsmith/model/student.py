@@ -10,6 +10,7 @@ from bertsmith.data.tokens import Tokens
 from bertsmith.inference.cores import limited_torch_threads
 from bertsmith.inference.manifest import StudentSpec
 from bertsmith.model.classifier import Classifier
+from bertsmith.model.embedder import LEAST_NORM
 from bertsmith.model.network import Network
 from bertsmith.model.packed import Packed
 from bertsmith.registry import TaskName
@@ -65,7 +66,10 @@ class ConvEncoder(nn.Module):
 
 
 class Student(Network):
-    """A `ConvEncoder` with a head on each token, or on a weighted mean and the maximum of a row's tokens."""
+    """A `ConvEncoder` with a head on each token, or on a weighted mean and the maximum of a row's tokens.
+
+    An embedder's also has a bag of words: token vectors as wide as its output, which no convolution could afford.
+    """
 
     def __init__(self, spec: StudentSpec, task: TaskName, outputs: int, *, takes_token_types: bool) -> None:
         super().__init__()
@@ -73,11 +77,14 @@ class Student(Network):
         self.per_token = task_class(task).per_token
         self.encoder, self.dropout = ConvEncoder(spec), DROPOUT
         self.gate = None if self.per_token else nn.Linear(2 * spec.width, 1)
-        self.head = nn.Linear((2 if self.per_token else 4) * spec.width, outputs + head_class(task).extra_outputs)
+        self.bag = nn.Embedding.from_pretrained(torch.zeros(spec.rows, spec.bag), freeze=False) if spec.bag else None
+        features = (2 if self.per_token else 4) * spec.width + spec.bag
+        self.head = nn.Linear(features, outputs + head_class(task).extra_outputs)
         self.eval()
 
     def forward(self, batch: Packed) -> Tensor:
-        return self._answers(self.raw_outputs(batch), batch)
+        answers = self._answers(self.raw_outputs(batch), batch)
+        return functional.normalize(answers, dim=1, eps=LEAST_NORM) if self.spec.normalize else answers
 
     def raw_outputs(self, batch: Packed) -> Tensor:
         """Return [rows, or in tagging all tokens; outputs and the task's extra ones]."""
@@ -86,6 +93,9 @@ class Student(Network):
             weights = self.gate(states).clamp(-LARGEST_GATE, LARGEST_GATE).exp()  # [tokens, 1]
             means = batch.sums(weights * states) / batch.sums(weights)
             states = torch.cat([2 * means, _row_maxima(states, batch)], 1)  # the 2 evens out their sizes
+            if self.bag is not None:
+                words = self.bag(self.encoder.embeddings.row_of_id[batch.ids])
+                states = torch.cat([states, 2 * batch.sums(weights * words) / batch.sums(weights)], 1)
         return self.head(functional.dropout(states, self.dropout, self.training))
 
     @torch.no_grad()
@@ -114,6 +124,21 @@ def _row_maxima(values: Tensor, batch: Packed) -> Tensor:
     return values.new_zeros(len(batch.first), values.shape[1]).scatter_reduce(
         0, rows, values, "amax", include_self=False
     )
+
+
+class TwoSided(Network):
+    """An embedder whose queries a student answers, in the space of the encoder, which answers all other texts."""
+
+    def __init__(self, student: Student, encoder: Classifier) -> None:
+        super().__init__()
+        self.student, self.encoder = student, encoder
+        self.task, self.outputs, self.takes_token_types = encoder.task, encoder.outputs, encoder.takes_token_types
+
+    def logits(self, tokens: Tokens) -> np.ndarray:
+        return self.encoder.logits(tokens)
+
+    def for_queries(self) -> Student:
+        return self.student
 
 
 class Cascade(Network):

@@ -48,12 +48,16 @@ def _pool(graph: Graph, hidden: str, indices: Indices, settings: EmbeddingSettin
     return node("Squeeze", node("Concat", *map(reduce, settings.modes), axis=2), [1])
 
 
+def add_normalize(graph: Graph, x: str) -> str:
+    return graph.node("Div", x, graph.node("Max", graph.node("ReduceL2", x, [1]), np.float32(LEAST_NORM)))
+
+
 def _layer(graph: Graph, layer: nn.Module, x: str) -> str:
     node = graph.node
     if isinstance(layer, LayerNorm):
         return node("LayerNormalization", x, layer.norm.weight, layer.norm.bias, epsilon=layer.norm.eps)
     if not isinstance(layer, Dense):
-        return node("Div", x, node("Max", node("ReduceL2", x, [1]), np.float32(LEAST_NORM)))
+        return add_normalize(graph, x)
     y = node("MatMul", x, layer.linear.weight.T)
     y = y if layer.linear.bias is None else node("Add", y, layer.linear.bias)
     activation = type(layer.activation).__name__

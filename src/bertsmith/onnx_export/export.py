@@ -11,16 +11,16 @@ from bertsmith.errors import InputError
 from bertsmith.inference.files import atomic
 from bertsmith.inference.session import Session
 from bertsmith.model.classifier import Classifier
-from bertsmith.model.embedder import Embedder
 from bertsmith.model.io.folder import Model
 from bertsmith.model.network import Network
 from bertsmith.model.rounding import linears
-from bertsmith.model.student import Cascade
+from bertsmith.model.student import Cascade, TwoSided
 from bertsmith.onnx_export.embedder import add_embedder
 from bertsmith.onnx_export.encoder import add_classifier
 from bertsmith.onnx_export.graph import Graph, Inputs
 from bertsmith.onnx_export.int8 import fake_quantize_network
-from bertsmith.onnx_export.student import add_cascade, add_student
+from bertsmith.onnx_export.student import add_cascade, add_student, add_two_sided
+from bertsmith.registry import gives_vectors
 from bertsmith.tasks.head import head_class
 
 LARGEST_FILE = 2**31  # protobuf's limit
@@ -50,7 +50,7 @@ def add_network(network: Network, graph: Graph, inputs: Inputs) -> str:
     raise NotImplementedError(type(network))
 
 
-for writer in (add_classifier, add_embedder, add_student, add_cascade):
+for writer in (add_classifier, add_embedder, add_student, add_cascade, add_two_sided):
     add_network.register(writer)
 
 
@@ -74,22 +74,28 @@ def write_onnx(network: Network, path: Path, sample: Tokens, *, int8: bool, proc
     if not np.isfinite(exact).all():
         raise InputError("The model's logits are not finite, so it cannot be exported. Train it again.")
     # A model that is unsure of everything has logits near 0. A vector's numbers are small because they are many.
-    size = max(LEAST_VECTOR_SIZE if isinstance(network, Embedder) else 1.0, _rms(exact))
+    size = max(LEAST_VECTOR_SIZE if gives_vectors(network.task) else 1.0, _rms(exact))
     expected, allowed = exact, STUDENT_TOLERANCE * size
     if isinstance(network, Classifier):
         expected, allowed = _expected_logits(network, sample, size, int8=int8, processor=processor)
+    elif isinstance(network, TwoSided):
+        expected, allowed = _expected_logits(network.encoder, sample, size, int8=int8, processor=processor)
     elif isinstance(network, Cascade):
         of_encoder, more = _expected_logits(network.encoder, sample, size, int8=int8, processor=processor)
         deferred = np.repeat(network.student.doubts(sample) > network.threshold, sample.answers)
         expected, allowed = np.where(deferred[:, None], of_encoder, exact), allowed + more
     with atomic(path) as file:
         file.write_bytes(build_graph(network, int8=int8, processor=processor))
-        actual = Session(file).logits(sample)
-        if not (error := _rms(actual - expected)) <= allowed:
-            raise RuntimeError(
-                f"The ONNX graph is not kept: its logits are {error:.2g} from PyTorch's, not {allowed:.2g}."
-            )
+        session = Session(file)
+        _check(actual := session.logits(sample), expected, allowed)
+        if isinstance(network, TwoSided):
+            _check(session.for_queries().logits(sample), network.student.logits(sample), STUDENT_TOLERANCE * size)
     return _rms(actual - exact) / size
+
+
+def _check(actual: np.ndarray, expected: np.ndarray, allowed: float) -> None:
+    if not (error := _rms(actual - expected)) <= allowed:
+        raise RuntimeError(f"The ONNX graph is not kept: its logits are {error:.2g} from PyTorch's, not {allowed:.2g}.")
 
 
 def _expected_logits(

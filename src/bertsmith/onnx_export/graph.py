@@ -27,6 +27,7 @@ LEAST_PACKED = 4096  # integers in a matrix; fewer would not pay for the table t
 PROBE_SIZE = 16
 
 Input = str | int | Sequence[int] | np.generic | np.ndarray | Tensor
+Writer = Callable[[], Sequence[str]]  # adds nodes, and returns the names of its results
 
 
 class Inputs(NamedTuple):
@@ -58,15 +59,17 @@ class Graph:
         for key, value in properties.items():
             self._model.metadata_props.add(key=key, value=value)
 
-    def replace_if(
-        self, condition: str, values: Sequence[str], write: Callable[[], Sequence[str]], dtype: int = TensorProto.FLOAT
-    ) -> list[str]:
+    def replace_if(self, condition: str, values: Sequence[str], write: Writer, dtype: int = TensorProto.FLOAT) -> list[str]:
         """Return `values`, or what `write` computes in their place. Its nodes run only if the condition holds."""
+        return self.choose(condition, write, lambda: [self.node("Identity", each) for each in values], dtype)
+
+    def choose(self, condition: str, then: Writer, otherwise: Writer, dtype: int = TensorProto.FLOAT) -> list[str]:
+        """Return what one of two functions computes. The other's nodes do not run."""
         branches: dict[str, Any] = {
-            "then_branch": self._branch(write, dtype),
-            "else_branch": self._branch(lambda: [self.node("Identity", each) for each in values], dtype),
+            "then_branch": self._branch(then, dtype),
+            "else_branch": self._branch(otherwise, dtype),
         }
-        names = [f"If_{next(self._numbers)}" for _ in values]
+        names = [f"If_{next(self._numbers)}" for _ in branches["then_branch"].output]
         self._nodes.append(helper.make_node("If", [condition], names, names[0], **branches))
         return names
 
@@ -79,7 +82,7 @@ class Graph:
         body.output.insert(0, condition)
         return self.node("Loop", times, np.True_, start, body=body)
 
-    def _branch(self, write: Callable[[], Sequence[str]], dtype: int) -> onnx.GraphProto:
+    def _branch(self, write: Writer, dtype: int) -> onnx.GraphProto:
         """Collect the nodes that `write` adds into the subgraph of an If or Loop. Constants stay in the main graph."""
         outer, branch = self._nodes, onnx.GraphProto()
         self._nodes = branch.node

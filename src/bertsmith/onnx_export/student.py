@@ -1,4 +1,4 @@
-"""The student and the cascade as ONNX graphs, and the student's quantization.
+"""The student as an ONNX graph, alone or beside an encoder, and the student's quantization.
 
 Unlike the encoder, the student works on padded rows: batches are sorted by length, and its pooling needs them so.
 """
@@ -11,9 +11,11 @@ from onnx import TensorProto
 from torch import Tensor, nn
 
 from bertsmith.data.tokens import Tokens
-from bertsmith.inference.session import BATCH_TOKENS_KEY, DEFERRED
+from bertsmith.inference.session import BATCH_TOKENS_KEY, DEFERRED, QUERY, QUERY_BATCH_TOKENS_KEY
+from bertsmith.model.embedder import Embedder
 from bertsmith.model.packed import Packed
-from bertsmith.model.student import LARGEST_ACTIVATION, LARGEST_GATE, WINDOW, Cascade, Student
+from bertsmith.model.student import LARGEST_ACTIVATION, LARGEST_GATE, WINDOW, Cascade, Student, TwoSided
+from bertsmith.onnx_export.embedder import add_embedder, add_normalize
 from bertsmith.onnx_export.encoder import add_classifier
 from bertsmith.onnx_export.graph import FUSED, Graph, Inputs
 from bertsmith.onnx_export.int8 import LARGEST_WEIGHT, quantize_rows
@@ -34,6 +36,10 @@ def quantize_student(student: Student, sample: Tokens) -> None:
     for layer, scales in zip(encoder.layers, encoder.scales, strict=True):
         integers, weight_scales = _integer_weights(layer, scales)
         layer.get_parameter("weight").copy_(integers * weight_scales / scales.repeat(len(WINDOW)))
+    if student.bag:  # it keeps integers, and the head takes their scales
+        scales = student.bag.weight.abs().amax(0).clamp(min=1e-6) / LARGEST_ACTIVATION
+        student.bag.weight.div_(scales).round_()
+        student.head.weight[:, -len(scales) :] *= scales
 
 
 def _integer_weights(layer: nn.Module, input_scales: Tensor) -> tuple[Tensor, Tensor]:
@@ -77,14 +83,18 @@ def _windows(graph: Graph, slots: _Slots, dilation: int) -> str:
     return node("Add", inside, node("Unsqueeze", slots.starts, [2]))
 
 
-def _states(student: Student, graph: Graph, slots: _Slots) -> str:
+def _table_rows(student: Student, graph: Graph, slots: _Slots) -> str:
+    if student.spec.rows == student.spec.vocab_size:
+        return slots.ids
+    row_of_id = student.encoder.embeddings.row_of_id.cpu().numpy().astype(np.uint16)
+    return graph.node("Cast", graph.node("Gather", row_of_id, slots.ids), to=TensorProto.INT32)
+
+
+def _states(student: Student, graph: Graph, slots: _Slots, rows: str) -> str:
     """Write the convolutions, and return their output [rows * longest, channels]. Between them lie uint8 values."""
     node, encoder, scales = graph.node, student.encoder, student.encoder.scales
     assert scales is not None
-    rows, table = slots.ids, encoder.embeddings.words.get_parameter("weight")
-    if student.spec.rows < student.spec.vocab_size:
-        row_of_id = encoder.embeddings.row_of_id.cpu().numpy().astype(np.uint16)
-        rows = node("Cast", node("Gather", row_of_id, rows), to=TensorProto.INT32)
+    table = encoder.embeddings.words.get_parameter("weight")
     x = node("Gather", ((table / scales[0]).round() + int(ZERO_POINT)).to(torch.uint8), rows)
     for number, (layer, dilation) in enumerate(zip(encoder.layers, encoder.dilations, strict=True)):
         is_last = number + 1 == len(scales)
@@ -106,7 +116,8 @@ def _states(student: Student, graph: Graph, slots: _Slots) -> str:
 
 def _raw_outputs(student: Student, graph: Graph, slots: _Slots) -> str:
     """Return [rows, or in tagging all slots; outputs and the task's extra ones]."""
-    node, states = graph.node, _states(student, graph, slots)
+    node, rows = graph.node, _table_rows(student, graph, slots)
+    states = _states(student, graph, slots, rows)
     if student.gate is not None:
         gates = node("Gemm", states, student.gate.weight, student.gate.bias, transB=1)
         gates = node("Reshape", gates, node("Shape", slots.real))  # [rows, longest]
@@ -116,6 +127,10 @@ def _raw_outputs(student: Student, graph: Graph, slots: _Slots) -> str:
         padded = node("Reshape", states, slots.shape)
         means = node("Squeeze", node("MatMul", node("Unsqueeze", weights, [1]), padded), [1])
         states = node("Concat", means, node("ReduceMax", padded, [1], keepdims=0), axis=1)
+        if student.bag:
+            words = node("Cast", node("Gather", student.bag.weight.to(torch.int8), rows), to=TensorProto.FLOAT)
+            bags = node("MatMul", node("Unsqueeze", weights, [1]), node("Reshape", words, slots.shape))
+            states = node("Concat", states, node("Squeeze", bags, [1]), axis=1)
     return node("Gemm", states, student.head.weight, student.head.bias, transB=1)
 
 
@@ -129,8 +144,23 @@ def _logits(student: Student, graph: Graph, slots: _Slots, outputs: str) -> str:
 
 def add_student(student: Student, graph: Graph, inputs: Inputs) -> str:
     graph.annotate(**{BATCH_TOKENS_KEY: str(BATCH_TOKENS)})
+    return _answers(student, graph, inputs)
+
+
+def _answers(student: Student, graph: Graph, inputs: Inputs) -> str:
     slots = _slots(graph, inputs)
-    return _logits(student, graph, slots, _raw_outputs(student, graph, slots))
+    logits = _logits(student, graph, slots, _raw_outputs(student, graph, slots))
+    return add_normalize(graph, logits) if student.spec.normalize else logits
+
+
+def add_two_sided(network: TwoSided, graph: Graph, inputs: Inputs) -> str:
+    graph.annotate(**{QUERY_BATCH_TOKENS_KEY: str(BATCH_TOKENS)})
+    node, encoder = graph.node, network.encoder
+    assert isinstance(encoder, Embedder)
+    are_queries = node("Greater", node("ReduceMin", graph.optional_input(QUERY), keepdims=0), 0)
+    return graph.choose(
+        are_queries, lambda: [_answers(network.student, graph, inputs)], lambda: [add_embedder(encoder, graph, inputs)]
+    )[0]
 
 
 def add_cascade(cascade: Cascade, graph: Graph, inputs: Inputs) -> str:

@@ -2,6 +2,7 @@
 
 from base64 import b64encode
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
 
@@ -10,8 +11,8 @@ from pydantic_core import to_json
 
 from bertsmith.data.tokens import MAX_TOKENS, Tokens, encodable_sample
 from bertsmith.errors import InputError
-from bertsmith.inference.embedding.vectors import embed_texts, embedding_settings
-from bertsmith.inference.predictor import LoadedModel, make_batch_map, run
+from bertsmith.inference.embedding.vectors import embed_texts, embedding_settings, for_side, named_prompts
+from bertsmith.inference.predictor import LoadedModel, Runnable, make_batch_map, run
 from bertsmith.serving.protocol import (
     EmbedRequest,
     Failure,
@@ -22,6 +23,7 @@ from bertsmith.serving.protocol import (
     RequestError,
     Usage,
 )
+from bertsmith.tasks.embedding.settings import QUERY
 from bertsmith.tasks.embedding.task import Embedding, normalize
 
 
@@ -45,7 +47,9 @@ class EmbedService:
     """Checks requests against an embedder, and answers them. Several threads may call it at once."""
 
     def __init__(self, model: LoadedModel, max_inputs: int) -> None:
-        self._model, self._settings = model, embedding_settings(model.manifest)
+        self._model = model
+        self._settings = replace(embedding_settings(model.manifest), prompts=named_prompts(model.manifest))
+        self._query_network = for_side(model, query=True).network
         self.max_tokens = max(MAX_TOKENS, max_inputs * model.manifest.max_length)
         self.function: Function = "none"
         self.texts_per_input = [1]
@@ -63,7 +67,16 @@ class EmbedService:
             raise RequestError(Failure.INVALID, f"dimensions: the model's vectors have only {settings.dimensions}.")
 
     def answer(self, requests: Sequence[EmbedRequest]) -> list[Vectors]:
-        each_tokens, network = list(map(self._tokenize, requests)), self._model.network
+        """Run the queries and the other texts apart, if the model has a side for each."""
+        networks = [self._query_network if each.prompt_name in QUERY else self._model.network for each in requests]
+        replies = {
+            network: iter(self._answer(network, [r for r, own in zip(requests, networks, strict=True) if own is network]))
+            for network in set(networks)
+        }
+        return [next(replies[network]) for network in networks]
+
+    def _answer(self, network: Runnable, requests: Sequence[EmbedRequest]) -> list[Vectors]:
+        each_tokens = list(map(self._tokenize, requests))
         with make_batch_map(network) as batch_map:
             vectors = run(network, reduce(Tokens.followed_by, each_tokens), batch_map=batch_map)
         if not np.isfinite(vectors).all():

@@ -81,7 +81,7 @@ class SoftLabels:
         self._block_of_example[examples[np.argsort(first_use)]] = np.arange(len(examples)) // BLOCK_EXAMPLES
         self._block_of_row = self._block_of_example[training.example_ids]
         self._cached = np.zeros(len(training.example_ids), bool)
-        classes = teachers[0].network.head.out_features
+        classes = teachers[0].network.outputs
         self._logits = np.empty((training.tokens.answers.sum(), classes), np.float32)
         self._seconds = 0.0
 

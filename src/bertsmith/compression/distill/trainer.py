@@ -76,7 +76,8 @@ class DistillationTrainer:
         )
         outcome = train(setup, self.out, peak_lr=self._peak_lr(model), stage=stage)
         student.rules.skip_to_end()
-        student.network.head.bias.detach().add_(send(distillation.tune_bias(), student.network.device))
+        if (shift := distillation.tune_bias()).any():
+            student.network.head.bias.detach().add_(send(shift, student.network.device))
         uncleaned = distillation.logits() if has_rules(rules) else None
         scale_head(student.network, unit)
         return RoundResult(student.rules.clean(model.holding(student.network)), outcome, uncleaned)

@@ -40,7 +40,7 @@ def narrow_network(network: Classifier, dimensions: Sequence[int]) -> Classifier
     """Return a copy of the network with only these hidden dimensions."""
     spec, kept = network.spec, list(dimensions)
     embedding_size = len(kept) if network.encoder.embeddings.widen is None else spec.embedding_size
-    narrow = Classifier(replace(spec, hidden_size=len(kept), embedding_size=embedding_size), network.head.out_features)
+    narrow = network.with_spec(replace(spec, hidden_size=len(kept), embedding_size=embedding_size))
     weights = network.state_dict()
     for name, empty in narrow.state_dict().items():
         for axis in range(empty.ndim):

@@ -134,6 +134,7 @@ def _target(
 ) -> Target:
     trains, new_student, datasets = setup.steps != 0, bool(options.student), setup.student.datasets
     narrows = trains and setup.recipe.distillation.mode != "layerwise"
+    narrows &= not setup.student.model.manifest.embedding  # its hidden dimensions are those of its vectors
     if once:
         return ToShare(benchmark, trains, new_student, narrows, SECOND_STAGE_SHARE)
     if options.recipe:
@@ -154,7 +155,7 @@ def _target(
 def _with_head(student: ModelInputs, data: DistillationData, options: CompressOptions) -> Model:
     """Give a student that lacks a head a new one, as fine-tuning does."""
     model, task_head = student.model, data.task_head
-    if "head.weight" in model.weights:
+    if "head.weight" in model.weights or model.manifest.embedding:
         return model
     network = starting_network(model, task_head, seed=options.seed).to(choose_device(options.device))
     if data.labelled and data.evaluation.targets is not None and len(data.task.labels) <= MAX_PROBE_CLASSES:

@@ -46,7 +46,7 @@ class QatController(nn.Module):
         self._final_step, self._int8_from = last_rule_step(recipe), int8_from
         self._int8_inputs, self._int8_weights = token_ranges(network), largest_integers(network, processor)
 
-        targets = Targets(recipe, network.spec, network.head.out_features, family)
+        targets = Targets(recipe, network.spec, network.outputs, family)
         self._quantizers = {
             f"{module.name}.weight": WeightQuantizer(rule, by_row=not module.is_linear)
             for module, rule in targets.weights.items()

@@ -21,6 +21,7 @@ from bertsmith.model.encoder import Embedding, Linear
 from bertsmith.model.io.config import ModelConfig
 from bertsmith.model.io.families import Family
 from bertsmith.model.spec import Spec
+from bertsmith.registry import gives_vectors
 
 R = TypeVar("R", bound=Rule)
 
@@ -52,7 +53,7 @@ class Targets:
                 name, family.stock_module(name, per_token=spec.per_token), each.weight.numel(), type(each) is Linear
             )
             for name, each in Classifier(spec, classes).named_modules()
-            if isinstance(each, Linear | Embedding)
+            if isinstance(each, Linear | Embedding) and (name.startswith("encoder.") or not gives_vectors(spec.task))
         ]
         self._linears = [module for module in self._modules if module.is_linear]
         self.weights = _assign_rules("weight_quantization", recipe.weight_quantization, self._weight_modules)

@@ -148,6 +148,7 @@ class StudentRecipe(Block):
     token_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0  # a tagger has none
     int8: bool = True
     deferred: Annotated[float, Field(ge=0, lt=1)] = 0.0  # the share of the evaluation rows that the encoder answers
+    queries_only: bool = False  # it answers an embedder's queries, and the encoder all other texts
 
 
 UNPRUNED = (Round(steps=0),)

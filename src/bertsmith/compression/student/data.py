@@ -17,7 +17,9 @@ from bertsmith.compression.student.vectors import NEIGHBOURS, TokenVectorSource
 from bertsmith.data.batching import take_within
 from bertsmith.data.tokens import Tokens, concat_aranges
 from bertsmith.finetuning.excerpts import Excerpts
+from bertsmith.inference.manifest import StudentSpec
 from bertsmith.inference.predictor import Runnable, make_batch_map, run
+from bertsmith.model.student import Student
 from bertsmith.report.terminal import progress
 
 log = logging.getLogger(__name__)
@@ -27,6 +29,12 @@ SPLICED_SHARE = 0.5
 SWAPPED_SHARE = 0.25
 # A longer row is cut down to between these. For one pass of the teacher, several short rows teach more than a long one.
 SHORTEST_EXCERPT, LONGEST_EXCERPT = 8, 40
+EDITED_ROWS = 40  # in a step, and likewise:
+REAL_ROWS, REAL_TOKENS = 24, 1000
+
+
+def real_rows_per_step(real: Tokens) -> int:
+    return int(np.clip(REAL_TOKENS / real.lengths.mean(), 2, REAL_ROWS))
 
 
 class StudentData:
@@ -62,8 +70,7 @@ class StudentData:
     def edited(self, tokens: int) -> Tokens:
         """Return edited rows of about so many tokens. A longer list starts with any shorter one."""
         while len(self._edits) < _blocks(tokens):
-            rng = np.random.default_rng([self._seed, len(self._edits)])
-            self._edits.append(edit_rows(self._sources, self._neighbours, BLOCK_TOKENS, rng))
+            self._edits.append(self._new_block(np.random.default_rng([self._seed, len(self._edits)])))
         return reduce(Tokens.followed_by, self._edits[: _blocks(tokens)])
 
     def edited_logits(self, tokens: int) -> np.ndarray:
@@ -71,6 +78,20 @@ class StudentData:
         if missing := self._edits[len(self._edit_logits) : _blocks(tokens)]:
             self._edit_logits += self._label("edited rows", missing)
         return np.concatenate(self._edit_logits[: _blocks(tokens)])
+
+    def rows_per_step(self, real: int, edited: int) -> tuple[int, int]:
+        """Return how many rows of each kind a step has, given how many there are."""
+        return real_rows_per_step(self.real), EDITED_ROWS
+
+    def shape(self, spec: StudentSpec) -> StudentSpec:
+        """Add to a student's shape what this kind of data needs."""
+        return spec
+
+    def initialize(self, student: Student) -> None:
+        """Give a new student the starting weights that this kind of data has for it."""
+
+    def _new_block(self, rng: np.random.Generator) -> Tokens:
+        return edit_rows(self._sources, self._neighbours, BLOCK_TOKENS, rng)
 
     @cached_property
     def _sources(self) -> Tokens:
@@ -82,7 +103,7 @@ class StudentData:
     @cached_property
     def _neighbours(self) -> np.ndarray:
         added = self._teacher.model.tokenizer.get_added_tokens_decoder()
-        return self.vectors.neighbours(np.array([*added, *_frame(self.real)[0], *_frame(self.real)[1]], int))
+        return self.vectors.neighbours(np.array([*added, *frame(self.real)[0], *frame(self.real)[1]], int))
 
     def _label(self, what: str, blocks: Sequence[Tokens]) -> list[np.ndarray]:
         log.info(f"The teacher labels {sum(map(len, blocks)):,} {what}")
@@ -98,7 +119,7 @@ def _blocks(tokens: int) -> int:
     return max(1, math.ceil(tokens / BLOCK_TOKENS))
 
 
-def _frame(tokens: Tokens) -> tuple[np.ndarray, np.ndarray]:
+def frame(tokens: Tokens) -> tuple[np.ndarray, np.ndarray]:
     """Return the token that opens every row and the one that closes it, each if there is one."""
     ends = tokens.ids[tokens.starts], tokens.ids[tokens.starts + tokens.lengths - 1]
     opening, closing = (each[: int(np.all(each == each[0]) and tokens.lengths.min() > 1)] for each in ends)
@@ -111,7 +132,7 @@ def edit_rows(real: Tokens, neighbours: np.ndarray, budget: int, rng: np.random.
     Half join the start of one row to the end of another. Long ones are cut down to an excerpt. Then a quarter of the
     tokens are swapped for similar ones.
     """
-    opening, closing = _frame(real)
+    opening, closing = frame(real)
     starts, lengths = real.starts + len(opening), real.lengths - len(opening) - len(closing)  # of the text itself
     count = math.ceil(budget / (np.minimum(real.lengths, (SHORTEST_EXCERPT + LONGEST_EXCERPT) // 2).mean()))
     first, second = rng.integers(len(real), size=(2, count))

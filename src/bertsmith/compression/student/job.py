@@ -9,7 +9,7 @@ from typing import cast
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, normalize
 
 from bertsmith.compression.recipe.schema import StudentRecipe
 from bertsmith.compression.student.data import StudentData
@@ -35,16 +35,10 @@ from bertsmith.training.loop import Stage, train
 from bertsmith.training.updates import TrainingSetup
 
 LR, WEIGHT_DECAY, WARMUP = 4e-3, 0.05, 0.04
-EDITED_ROWS = 40  # in a step, and likewise:
-REAL_ROWS, REAL_TOKENS = 24, 1000
 HARD_WEIGHT = 0.3  # of a row that has both its label and the teacher's logits
 INNER_TOKEN_WEIGHT = 0.05
 EVALUATIONS = 4
 CALIBRATION_TOKENS = 8000
-
-
-def real_rows_per_step(real: Tokens) -> int:
-    return int(np.clip(REAL_TOKENS / real.lengths.mean(), 2, REAL_ROWS))
 
 
 @dataclass(frozen=True)
@@ -90,7 +84,7 @@ def train_student(
 def _new_student(teacher: Classifier, data: StudentData, recipe: StudentRecipe, seed: int) -> Student:
     table, row_of_id = data.vectors.table, data.vectors.row_of_id
     dilations = (*(2**layer for layer in range(recipe.layers - 1)), 1)
-    spec = StudentSpec(len(row_of_id), len(table), table.shape[1], dilations, recipe.int8)
+    spec = data.shape(StudentSpec(len(row_of_id), len(table), table.shape[1], dilations, recipe.int8))
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(seed)
         student = Student(spec, teacher.task, teacher.outputs, takes_token_types=teacher.takes_token_types)
@@ -129,8 +123,9 @@ class StudentJob:
         # [answers of the real rows]: the place of each among the teacher's logits, or -1
         self._place_of_answer, taught = np.full(data.real.answers.sum(), -1), data.real.answer_indices(self._taught)
         self._place_of_answer[taught] = np.arange(len(taught))
-        self._real_order = Shuffle(len(self._real), real_rows_per_step(data.real), seed)
-        self._edited_order = Shuffle(len(self._edited), EDITED_ROWS, seed + 1)
+        real_rows, edited_rows = data.rows_per_step(len(self._real), len(self._edited))
+        self._real_order = Shuffle(len(self._real), real_rows, seed)
+        self._edited_order = Shuffle(len(self._edited), edited_rows, seed + 1)
 
     def job(self) -> Job[_Batch]:
         student = self._student
@@ -144,7 +139,7 @@ class StudentJob:
             loss=self._loss,
             terms=["soft", "hard"] if self._data.labelled else ["soft"],
             evaluate=self._evaluate,
-            prepare=lambda: None,
+            prepare=lambda: self._data.initialize(student),
             # The last weights are kept: choosing among evaluations would flatter the drop that is measured on them.
             score=lambda _: 0.0,
             score_to_match=lambda: -math.inf,
@@ -168,6 +163,8 @@ class StudentJob:
         if self._recipe.token_dropout and not student.per_token:
             tokens = _drop_tokens(tokens, self._recipe.token_dropout, np.random.default_rng([self._seed, batch.step]))
         outputs, count = student.raw_outputs(Packed.of(tokens, device)), max(1, int(tokens.answers.sum()))
+        if student.spec.normalize:
+            outputs = normalize(outputs, dim=1) / task_head.unit
         inner = torch.zeros((), device=device)
         if tokens.word_starts is not None:
             # The graph cannot tell which tokens start a word, so the others learn to raise no doubt.

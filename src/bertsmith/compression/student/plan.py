@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from bertsmith.compression.recipe.schema import StudentRecipe
-from bertsmith.compression.student.job import EDITED_ROWS, real_rows_per_step
+from bertsmith.compression.student.data import EDITED_ROWS, real_rows_per_step
 from bertsmith.data.tokens import Tokens
 from bertsmith.distributed.world import State
 from bertsmith.options import CompressOptions

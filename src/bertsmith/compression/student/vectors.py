@@ -36,6 +36,11 @@ class TokenVectorSource:
         return projected / projected[self._kept].std().clamp(min=1e-12)
 
     @property
+    def ids(self) -> np.ndarray:
+        """Return the token of each row of `table`."""
+        return self._kept
+
+    @property
     def table(self) -> Tensor:
         return self._components[self._kept]
 

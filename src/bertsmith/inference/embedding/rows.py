@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 
@@ -18,21 +19,22 @@ from bertsmith.data.schema.other_columns import OtherColumns
 from bertsmith.data.tokens import limit_length
 from bertsmith.errors import InputError
 from bertsmith.inference.embedding.files import EMBEDDING, WRITERS, rows_writer
-from bertsmith.inference.embedding.vectors import embed_chunks
+from bertsmith.inference.embedding.vectors import embed_chunks, embedding_settings, named_prompts
 from bertsmith.inference.files import atomic
 from bertsmith.inference.inputs import in_large_chunks
+from bertsmith.inference.manifest import Manifest
 from bertsmith.inference.predictor import Chunk, LoadedModel
 from bertsmith.inference.writers import check_free
 from bertsmith.options import DataOptions, EmbedOptions
 from bertsmith.report.terminal import SECONDS_BETWEEN_LINES
-from bertsmith.tasks.embedding.settings import EmbeddingSettings
 
 log = logging.getLogger(__name__)
 
 Embedded = Iterator[tuple[list[TextRow], np.ndarray]]  # chunks of rows, each with its vectors
 
 
-def choose_prompt(settings: EmbeddingSettings, options: EmbedOptions) -> str:
+def choose_prompt(manifest: Manifest, options: EmbedOptions) -> str:
+    settings = replace(embedding_settings(manifest), prompts=named_prompts(manifest))
     if options.prompt is not None:
         return options.prompt
     name = options.prompt_name or settings.default_prompt_name

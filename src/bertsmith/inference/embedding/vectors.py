@@ -1,6 +1,7 @@
 """Turns texts into vectors, through either backend and in the batches that prediction uses."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any, cast
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from bertsmith.data.batching import CHUNK_ROWS
 from bertsmith.errors import InputError
 from bertsmith.inference.manifest import Manifest
 from bertsmith.inference.predictor import Chunk, LoadedModel, predict_chunks
-from bertsmith.tasks.embedding.settings import EmbeddingSettings
+from bertsmith.tasks.embedding.settings import QUERY, EmbeddingSettings
 from bertsmith.tasks.embedding.task import Embedding
 
 FIRST_CHUNK_ROWS = 256  # the other cores are idle until it is tokenized
@@ -22,6 +23,24 @@ def embedding_settings(manifest: Manifest) -> EmbeddingSettings:
             'task="embedding", or write them a graph: bertsmith export MODEL --task embedding --out DIR'
         )
     return manifest.embedding
+
+
+def has_query_side(manifest: Manifest) -> bool:
+    """Tell whether a student answers the model's queries."""
+    return bool(manifest.student and manifest.student.queries_only)
+
+
+def for_side(model: LoadedModel, *, query: bool) -> LoadedModel:
+    """Return the model as it answers queries, or other texts."""
+    if not (query and has_query_side(model.manifest)):
+        return model
+    return model._replace(network=cast(Any, model.network).for_queries())  # a `Session`, or PyTorch's `TwoSided`
+
+
+def named_prompts(manifest: Manifest) -> dict[str, str]:
+    """Return the prompts that can be asked for. With a query side, "query" is one, even if it adds no text."""
+    settings = embedding_settings(manifest)
+    return {**settings.prompts, **dict.fromkeys(QUERY * has_query_side(manifest), settings.search_prompt(query=True))}
 
 
 def embed_chunks(model: LoadedModel, chunks: Iterable[Chunk], prompt: str) -> Iterator[np.ndarray]:
@@ -41,7 +60,7 @@ def embed_chunks(model: LoadedModel, chunks: Iterable[Chunk], prompt: str) -> It
 
 def embed_texts(model: LoadedModel, texts: Iterable[object], *, query: bool = False) -> np.ndarray:
     """Return the vectors [texts, dimensions] of documents, or of queries."""
-    settings, rows = embedding_settings(model.manifest), list(texts)
+    settings, rows, model = embedding_settings(model.manifest), list(texts), for_side(model, query=query)
 
     def chunk(start: int, end: int) -> Chunk:
         return Chunk(rows[start:end], lambda index: f"Text {start + index + 1}")

@@ -16,21 +16,25 @@ from bertsmith.inference.manifest import FORMAT_VERSION, Manifest, StoredStudent
 from bertsmith.model.io.embedder import open_for_task
 from bertsmith.model.io.folder import Model
 from bertsmith.model.network import Network
-from bertsmith.model.student import Cascade, Student
+from bertsmith.model.student import Cascade, Student, TwoSided
 from bertsmith.registry import TaskName
 
-TABLE, SCALES = "encoder.embeddings.words.weight", "encoder.scales"
+TABLE, SCALES, BAG = "encoder.embeddings.words.weight", "encoder.scales", "bag.weight"
 
 
-def save_student(folder: Path, encoder: Manifest, student: Student, threshold: float | None) -> None:
+def save_student(
+    folder: Path, encoder: Manifest, student: Student, threshold: float | None, *, queries_only: bool = False
+) -> None:
     """Add a quantized student to the encoder's folder. Rows are cut only where they were when it was measured."""
     weights, scales = student.state_dict(), student.encoder.scales
     assert scales is not None
     weights |= {SCALES: scales, TABLE: (weights[TABLE] / scales[0]).round().to(torch.int8)}
+    if student.bag:
+        weights[BAG] = weights[BAG].to(torch.int8)
     with atomic(folder / STUDENT_FILE) as file:
         save_file(weights, file)
-    stored, limit = StoredStudent(student.spec, threshold, encoder.length_limit), encoder.length_limit
-    limit = max(limit, MAX_TOKENS) if threshold is None else limit  # a student has no positions
+    stored, limit = StoredStudent(student.spec, threshold, encoder.length_limit, queries_only), encoder.length_limit
+    limit = max(limit, MAX_TOKENS) if threshold is None and not queries_only else limit  # a student has no positions
     write_manifest(folder, replace(encoder, format_version=FORMAT_VERSION, student=stored, length_limit=limit))
 
 
@@ -49,5 +53,7 @@ def open_network(
         student.load_state_dict(weights | {TABLE: weights[TABLE] * scales[0]})
     except (OSError, SafetensorError, KeyError, RuntimeError) as error:
         raise InputError(f"{folder / STUDENT_FILE} cannot be used ({str(error)[:200]}). Restore the file.") from error
-    network = student if stored.threshold is None else Cascade(student, encoder, stored.threshold)
+    network: Network = student if stored.threshold is None else Cascade(student, encoder, stored.threshold)
+    if stored.queries_only:
+        network = TwoSided(student, encoder)
     return network, replace(model, manifest=manifest)

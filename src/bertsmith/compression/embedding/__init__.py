@@ -1,0 +1,1 @@
+"""What is special about compressing an embedder: its data, the score of a search, and the fast query side."""

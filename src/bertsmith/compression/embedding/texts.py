@@ -1,0 +1,202 @@
+"""An embedder's texts for compression: read from any kind of data, divided, and cut into excerpts that read as queries."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, chain, compress
+from pathlib import Path
+
+import numpy as np
+
+from bertsmith.choices import Location
+from bertsmith.data.examples import stream_texts
+from bertsmith.data.formats.files import disk_path
+from bertsmith.data.formats.table import Request
+from bertsmith.data.repeats import TrainedTexts, text_hashes
+from bertsmith.data.schema.layouts import expand_layout, open_with_layout
+from bertsmith.data.splits import fingerprint
+from bertsmith.errors import InputError
+from bertsmith.flags import as_list
+from bertsmith.options import DataOptions
+from bertsmith.retrieval.beir import QRELS, is_beir
+from bertsmith.retrieval.cells import column_named, header_names
+from bertsmith.retrieval.collection import Document, Grades, ScoredPairs
+from bertsmith.retrieval.reading import read_search_data
+from bertsmith.retrieval.tables import PASSAGES, QUERIES
+
+log = logging.getLogger(__name__)
+
+MOST_DOCUMENTS = 50_000  # of a larger corpus, a sample is kept, and every document that is judged
+MOST_TEST_DOCUMENTS = 200_000  # their vectors are held in memory
+MOST_QUERIES = 1000  # in validation
+SEARCHED_CHARACTERS = 1_200_000  # every candidate embeds these, so validation searches a part of a larger corpus
+LEAST_DOCUMENTS = 8
+LONGEST_QUERY, EXCERPT_SIZES, LONGEST_WORD = 200, np.arange(25, 160), 25  # in characters
+SPLICED_SHARE = 0.3
+
+
+@dataclass(frozen=True)
+class SearchTexts:
+    """Documents, and queries with their judgments where there are any. Both are keyed by id."""
+
+    source: str
+    documents: Mapping[str, str]
+    queries: Mapping[str, str] = field(default_factory=dict)
+    judgments: Mapping[str, Grades] | None = None
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint(chain(self.documents.items(), self.queries.items(), (self.judgments or {}).items()))
+
+    def asking(self, queries: Iterable[str]) -> "SearchTexts":
+        """Keep only the queries with these ids."""
+        kept = {name: self.queries[name] for name in queries}
+        judgments = {name: self.judgments[name] for name in kept} if self.judgments and kept else None
+        return replace(self, queries=kept, judgments=judgments)
+
+    def without_queries_of(self, others: Iterable["SearchTexts"]) -> "SearchTexts":
+        scored = _hashes(text for each in others for text in each.queries.values())
+        return self.asking(compress(self.queries, ~np.isin(_hashes(self.queries.values()), scored)))
+
+
+def read_texts(path: Location, options: DataOptions, *, is_test: bool = False) -> SearchTexts:
+    """Read a BEIR folder, pairs, triplets or plain texts. Only --test takes a folder's test split, and all of it."""
+    if not is_test and disk_path(path).is_dir():
+        path = _without_test_split(disk_path(path))
+    if not (is_beir(disk_path(path)) or _has_pairs(path, options)):
+        texts = (text for row in stream_texts(path, options) for text in row)
+        return SearchTexts(str(path), _sample(path, ((text, text) for text in texts), set(), is_test))
+    data = read_search_data(path, options, training=not is_test)
+    if isinstance(data, ScoredPairs):  # their scores say nothing of a search
+        firsts, seconds = ({text: text for text in side} for side in zip(*data.pairs, strict=True))
+        queries, documents = (firsts, seconds) if data.has_queries else ({}, firsts | seconds)
+        return SearchTexts(data.source, _sample(path, documents.items(), set(), is_test), queries)
+    documents = _sample(path, data.corpus, set(chain(*data.judgments.values())), is_test)
+    return SearchTexts(data.source, documents, data.queries, data.judgments)
+
+
+def _without_test_split(folder: Path) -> Path:
+    """Choose the judgments of the train or dev split, or else the corpus alone: many folders have only a test split."""
+    names = (f"{QRELS}/train.*", f"{QRELS}/dev.*", "corpus.*")
+    return next((path for name in names for path in sorted(folder.glob(name))), folder)
+
+
+def _has_pairs(path: Location, options: DataOptions) -> bool:
+    """Tell whether --text names several columns, or else whether the header has a query and a passage."""
+    if given := as_list((options := expand_layout(options)).text):
+        return len(given) > 1
+    with open_with_layout(Request(path, options, header_names(QUERIES + PASSAGES), (), pair=True)) as table:
+        return None not in (column_named(table, QUERIES), column_named(table, PASSAGES))
+
+
+def _sample(path: Location, documents: Iterable[Document], judged: set[str], is_test: bool) -> dict[str, str]:
+    """Collect the documents of a stream. Of too many, keep a uniform sample beside the judged ones."""
+    kept: dict[str, str] = {}
+    others: list[Document] = []
+    rng, seen = np.random.default_rng(0), 0
+    for name, text in documents:
+        if name in judged:
+            kept[name] = text
+        elif text.strip():
+            seen += 1
+            if is_test or seen <= MOST_DOCUMENTS:
+                others.append((name, text))
+            elif (place := rng.integers(seen)) < MOST_DOCUMENTS:
+                others[place] = name, text
+        if is_test and len(kept) + seen > MOST_TEST_DOCUMENTS:
+            raise InputError(
+                f"--test {path} has more than {MOST_TEST_DOCUMENTS:,} documents. Leave it out, and run evaluate afterwards."
+            )
+    if seen > len(others):
+        log.info(f"{path}: using a sample of {len(kept) + len(others):,} of {len(kept) + seen:,} texts")
+    if not (kept := kept | dict(others)):
+        raise InputError(f"{path} holds no text. Add one text a row.")
+    return kept
+
+
+def hold_out(data: SearchTexts, trained: TrainedTexts | None, seed: int) -> tuple[SearchTexts, SearchTexts]:
+    """Divide DATA into what is trained on, and a search that judges the candidates.
+
+    That has half of the queries, or all those that the model was not tuned on. At most half of the documents are held out.
+    """
+    if len(data.documents) < LEAST_DOCUMENTS:
+        raise InputError(f"{data.source} has too few different texts to hold any out. Give {LEAST_DOCUMENTS} or more.")
+    rng, names = np.random.default_rng(seed), list(data.queries)
+    if trained and data.judgments and trained.estimate(hashes := _hashes(data.queries.values())):
+        names = _shuffled(compress(names, ~trained.contains(hashes)), rng)
+        if not names:
+            log.warning(
+                f"The model was tuned on the queries of {data.source}, so their judgments cannot measure it. "
+                "Candidates are held to their agreement with it instead. For nDCG@10, give --eval."
+            )
+    else:
+        names = _shuffled(names, rng)[: len(names) // 2]
+    asked = data.asking(names[:MOST_QUERIES])
+    if not asked.judgments:
+        held = _shuffled(data.documents, rng)[: max(LEAST_DOCUMENTS // 2, len(data.documents) // 4)]
+        asked = replace(asked, documents={name: data.documents[name] for name in held})
+    validation = as_search(asked, seed)
+    held_out = set(list(validation.documents)[: len(data.documents) // 2]) | set(validation.queries.values())
+    documents = {name: text for name, text in data.documents.items() if held_out.isdisjoint((name, text))}
+    return replace(data.without_queries_of([validation]), documents=documents or data.documents), validation
+
+
+def as_search(data: SearchTexts, seed: int, *, whole: bool = False) -> SearchTexts:
+    """Keep the judged documents and as many others as every candidate has time for. Make queries if there are none.
+
+    A short text serves as a query itself, and a long one gives an excerpt.
+    """
+    rng = np.random.default_rng(seed)
+    if not whole:
+        data = data.asking(_shuffled(data.queries, rng)[:MOST_QUERIES])
+        judged = [name for name in dict.fromkeys(chain(*(data.judgments or {}).values())) if name in data.documents]
+        names = list(dict.fromkeys([*judged, *_shuffled(data.documents, rng)]))
+        sizes = accumulate(len(data.documents[name]) + 1 for name in names)
+        count = max(len(judged), 10 * LEAST_DOCUMENTS, sum(size <= SEARCHED_CHARACTERS for size in sizes))
+        data = replace(data, documents={name: data.documents[name] for name in names[:count]})
+    if data.queries:
+        return data
+    if len(data.documents) < 2:
+        raise InputError(f"{data.source} has only one text, so nothing can be searched for. Add more.")
+    documents, queries = dict(data.documents), []
+    for name in _shuffled(documents, rng)[: min(MOST_QUERIES, len(documents) // 2)]:
+        is_short = len(documents[name]) <= LONGEST_QUERY
+        queries.append(documents.pop(name) if is_short else _excerpt(documents[name], rng.choice(EXCERPT_SIZES), rng))
+    return replace(data, documents=documents, queries={text: text for text in queries})
+
+
+def excerpts(texts: Sequence[str], queries: Sequence[str], characters: int, rng: np.random.Generator) -> list[str]:
+    """Cut excerpts of about so many characters in all, as long as the queries are.
+
+    Some join two pieces: of one text if it is long, and otherwise of two, since a whole text would be nothing new.
+    """
+    made, sizes = [], [len(text) for text in queries] if len(queries) >= LEAST_DOCUMENTS else EXCERPT_SIZES
+    while characters > 0:
+        text, size = texts[rng.integers(len(texts))], min(LONGEST_QUERY, sizes[rng.integers(len(sizes))])
+        if len(text) <= 2 * size:
+            other = texts[rng.integers(len(texts))]
+            pieces = [(each, round(len(each) * rng.uniform(0.2, 0.8))) for each in (text, other)]
+        else:
+            pieces = [(text, size // 2)] * 2 if rng.random() < SPLICED_SHARE else [(text, size)]
+        made.append(" ".join(_excerpt(each, min(size, most), rng) for each, most in pieces))
+        characters -= len(made[-1]) + 1
+    return made
+
+
+def _excerpt(text: str, size: int, rng: np.random.Generator) -> str:
+    """Cut at spaces, where the script has any."""
+    start = max(0, min(int(rng.integers(-size // 2, len(text))), len(text) - size))
+    space = text.rfind(" ", max(0, start - LONGEST_WORD), start)
+    start = space + 1 if space >= 0 or start < LONGEST_WORD else start
+    end = text.find(" ", start + size, start + size + LONGEST_WORD)
+    end = end if end >= 0 else len(text) if len(text) < start + size + LONGEST_WORD else start + size
+    return text[start:end].strip() or text.strip()[: size + 1]
+
+
+def _shuffled(names: Iterable[str], rng: np.random.Generator) -> list[str]:
+    listed = list(names)
+    return [listed[at] for at in rng.permutation(len(listed))]
+
+
+def _hashes(texts: Iterable[str]) -> np.ndarray:
+    return text_hashes(list(zip(texts)))
