@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from bertsmith.compression.benchmark import BenchmarkData, OnnxModel, latencies_ms, texts_per_second, throughputs
+from bertsmith.compression.embedding.output import search_scores
+from bertsmith.compression.embedding.scoring import SearchDatasets
 from bertsmith.compression.progress import SearchResult
 from bertsmith.compression.recipe.file import TRAINING_NAMES, write_recipe
 from bertsmith.compression.setup import CompressionSetup, ModelInputs
@@ -26,12 +28,12 @@ from bertsmith.inference.session import Session
 from bertsmith.model.io.folder import MODEL_FILES, Model, open_model
 from bertsmith.model.io.student import save_student
 from bertsmith.model.network import Network
-from bertsmith.model.student import Cascade, Student
+from bertsmith.model.student import Cascade, Student, TwoSided
 from bertsmith.onnx_export.export import build_graph, write_onnx
 from bertsmith.options import CompressOptions
 from bertsmith.report.compression.page import compress_page
 from bertsmith.report.scores.findings import Choices, Findings
-from bertsmith.results import BuildResult, CompressResult, LinearBaseline, Measurement, Shape
+from bertsmith.results import BuildResult, CompressResult, LinearBaseline, Measurement, SearchScores, Shape
 from bertsmith.runs.cards import write_card
 from bertsmith.runs.folder import DOCUMENTS, REPORT_FILE, RunFolder
 from bertsmith.tasks.base import Dataset, Task
@@ -132,6 +134,10 @@ class CompressedModel:
             if chosen.threshold is not None:
                 network = Cascade(chosen.student, inputs.model.classifier(), chosen.threshold)
             save_student(folder, inputs.model.manifest, chosen.student, chosen.threshold)
+        elif chosen.query_student:
+            network = TwoSided(chosen.query_student, model.classifier())
+            save_student(folder, model.manifest, chosen.query_student, None, queries_only=True)
+            inputs = replace(inputs, model=replace(model, manifest=read_manifest(folder) or model.manifest))
         network, int8 = network or inputs.model.classifier(), chosen.recipe.exports_int8
         sample = inputs.benchmark_data.verification_sample(network)
         write_onnx(network, folder / ONNX_FILE, sample, int8=int8, processor=options.processor)
@@ -158,6 +164,8 @@ class CompressedModel:
 
     def _student_scale(self, student: Student) -> float:
         """Calibrate the student on the rows that it answers."""
+        if not self.before.datasets.task.has_classes:
+            return 1.0
         data, threshold = self.before.datasets.validation, self.chosen.threshold
         rows = sample_rows(data, student.outputs)
         if threshold is not None:
@@ -238,7 +246,14 @@ class CompressedModel:
             original=_shape(self.before.model),
             compressed=_shape(after.model),
             layers=self.setup.kept_layers,
+            search=self._search_scores(after),
         )
+
+    def _search_scores(self, after: MeasuredModel) -> SearchScores | None:
+        if not isinstance(after.datasets, SearchDatasets):
+            return None
+        old, new = ((side.model, side.export) for side in (self.before, after))
+        return search_scores(after.datasets, self.chosen, old, new, after.test_predictions)
 
     def _with_cleaning(self, result: CompressResult, folder: Path) -> CompressResult:
         """Add the scores of the encoder under a recipe's rules, and after they were made permanent."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from bertsmith.compression.baseline import measure_baseline
 from bertsmith.compression.budget import Budget
+from bertsmith.compression.embedding.search import EmbedderSearch, with_index
 from bertsmith.compression.output import CompressedModel, MeasuredModel
 from bertsmith.compression.progress import SearchResult
 from bertsmith.compression.prune.pipeline import prune
@@ -33,6 +34,8 @@ def compress(setup: CompressionSetup, options: CompressOptions, run: RunFolder[A
         original = _measure_original(setup.teachers[0], scale) if world.first else None
         budget.reserve_as_much_again()
         baseline = measure_baseline(setup.files, original.datasets) if original else None
+    if embeds := bool(first.model.manifest.embedding):
+        setup, original = with_index(setup, original, world)
 
     search, pruning, lines = None, "search", MetricsLog(run.path, ALONE)
     if run.verb == "build" and world.first:
@@ -40,7 +43,7 @@ def compress(setup: CompressionSetup, options: CompressOptions, run: RunFolder[A
     if setup.method != "prune":
         with world.share_errors(no_timeout=True):
             if original:
-                search = StudentSearch(setup, options, original, budget, run.path)
+                search = (EmbedderSearch if embeds else StudentSearch)(setup, options, original, budget, run.path)
                 pruning = search.train_students(lines)
         pruning = world.broadcast({"pruning": pruning})["pruning"]
 

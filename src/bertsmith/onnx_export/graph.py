@@ -59,7 +59,9 @@ class Graph:
         for key, value in properties.items():
             self._model.metadata_props.add(key=key, value=value)
 
-    def replace_if(self, condition: str, values: Sequence[str], write: Writer, dtype: int = TensorProto.FLOAT) -> list[str]:
+    def replace_if(
+        self, condition: str, values: Sequence[str], write: Writer, dtype: int = TensorProto.FLOAT
+    ) -> list[str]:
         """Return `values`, or what `write` computes in their place. Its nodes run only if the condition holds."""
         return self.choose(condition, write, lambda: [self.node("Identity", each) for each in values], dtype)
 

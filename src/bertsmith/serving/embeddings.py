@@ -70,7 +70,9 @@ class EmbedService:
         """Run the queries and the other texts apart, if the model has a side for each."""
         networks = [self._query_network if each.prompt_name in QUERY else self._model.network for each in requests]
         replies = {
-            network: iter(self._answer(network, [r for r, own in zip(requests, networks, strict=True) if own is network]))
+            network: iter(
+                self._answer(network, [r for r, own in zip(requests, networks, strict=True) if own is network])
+            )
             for network in set(networks)
         }
         return [next(replies[network]) for network in networks]

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from bertsmith.compression.constraint import warn_of_few_rows
 from bertsmith.compression.embedding.scoring import Search, SearchDatasets, SearchSet
 from bertsmith.compression.embedding.texts import LONGEST_QUERY, SearchTexts, as_search, excerpts, hold_out, read_texts
 from bertsmith.compression.inputs import CompressionInputs, choose_method
@@ -63,7 +64,7 @@ class EmbedderInputs:
     def check(self, model: Model, options: CompressOptions) -> None:
         """Refuse what would take the vectors out of the original's space, or cannot apply to them."""
         recipe, manifest = self.recipe or Recipe(), model.manifest
-        for name in ("student", "teacher", "vocab_size"):
+        for name in ("student", "teacher", "vocab_size", "min_precision", "out_of_scope"):
             if getattr(options, name):
                 raise InputError(f"{flag_name(name)} does not work with an embedding model. Leave it out.")
         if recipe.vocab_size or {each.hidden_size for each in recipe.rounds} - {None, model.spec.hidden_size}:
@@ -90,7 +91,12 @@ class EmbedderInputs:
             training, searches["held out"] = hold_out(training, model.manifest.trained_texts, seed)
         first = next(iter(searches.values()))
         measure = "nDCG@10" if first.judgments else "agreement with the original's neighbours"
-        log.info(f"Candidates are judged by {measure}: {len(first.queries):,} queries, {len(first.documents):,} documents")
+        log.info(
+            f"Candidates are judged by {measure}: {len(first.queries):,} queries, {len(first.documents):,} documents"
+        )
+
+        if options.targets_max_drop and first.judgments:
+            warn_of_few_rows(options, len(first.queries))
 
         documents, queries = list(training.documents.values()), list(training.queries.values())
         long = [text for text in documents if len(text) > LONGEST_QUERY]
@@ -107,7 +113,7 @@ class EmbedderInputs:
             Dataset(tokens, np.arange(len(tokens)), None),
             dict(evaluations),
             _search_set(model, test) if test else None,
-            dict(enumerate(zip(first.documents.values()))),
+            dict(enumerate(zip((first.queries if queries_only else first.documents).values()))),
             query_texts=list(first.queries.values()),
             training_texts=(documents, queries),
         )

@@ -121,7 +121,7 @@ class Search(Embedding):
 class SearchDatasets(Datasets):
     """The sets of an embedder's compression, which trains on no judgment."""
 
-    query_texts: Sequence[str] = ()  # of `validation`, whose `texts` are its documents
+    query_texts: Sequence[str] = ()  # of `validation`, whose `texts` are those that the model is timed on
     training_texts: tuple[Sequence[str], Sequence[str]] = ((), ())  # documents and queries: the first rows, in order
 
     def record_training(self, manifest: Manifest, files: DataFiles) -> Manifest:

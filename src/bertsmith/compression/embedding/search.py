@@ -78,6 +78,8 @@ class EmbedderSearch:
             self._plan.load_state_dict(saved["plan"])
         budget.at_least(self._plan.seconds)
         self._judges = options.targets_max_drop
+        queries = self._data.tokens.take(np.arange(len(self._data.queries)))
+        self._timed = queries if setup.method == "student" else original.texts.training
         fp32, int8 = (replace(setup.recipe, rounds=UNPRUNED, int8=each, student=None) for each in (False, True))
         score = self._data.score(original.export.logits)
         self._fp32 = _Choice("fp32 encoder", SearchResult(setup.student.model, fp32), original.export, 1.0, score, True)
@@ -166,7 +168,7 @@ class EmbedderSearch:
             return replace(replayed, steps=options.steps or replayed.steps)
         if options.minutes:
             share = TIME_SHARE_ALONE if self._setup.method == "student" else TIME_SHARE
-            tokens_per_second = self._original_rate * self._int8.speedup * self._data.tokens.lengths.mean()
+            tokens_per_second = self._original_rate * self._int8.speedup * self._timed.lengths.mean()
             limit = TimeLimit(share * self._budget.seconds_left(ALONE), tokens_per_second, STEP_SECONDS)
         return data.plan(options, limit)
 
@@ -197,9 +199,8 @@ class EmbedderSearch:
         original, task, data = self._original, self._task, self._data
         network, int8 = result.student or result.encoder.classifier(), result.recipe.exports_int8
         export = original.texts.export(network, int8=int8, processor=self._options.processor)
-        self._original_rate, rate = result.throughputs or serving_throughputs(
-            original.export.session, export.session, original.texts.training
-        )
+        rates = result.throughputs or serving_throughputs(original.export.session, export.session, self._timed)
+        self._original_rate, rate = rates
         drop = max(losses(task, data.original, export.logits, data, selection=each).mean() for each in (False, True))
         score, speedup = self._fp32.score - float(drop), rate / self._original_rate
         log.info(f"The {name} gives {score:.2%} at {speedup:.1f} times the throughput")

@@ -30,7 +30,10 @@ MOST_TIME_FACTOR = 5  # how much more than usual --minutes can buy
 STEP_SECONDS = 0.2
 # A token of this frequency starts with half the weight of a rare one (Arora et al. 2017).
 COMMON = 1e-3
-BAG_SCALE, HEAD_SCALE = 0.5, 3.0  # a mean of token vectors is shorter than a text's vector, and the head makes up for it
+BAG_SCALE, HEAD_SCALE = (
+    0.5,
+    3.0,
+)  # a mean of token vectors is shorter than a text's vector, and the head makes up for it
 
 
 class QueryData(StudentData):

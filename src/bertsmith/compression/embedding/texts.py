@@ -1,4 +1,4 @@
-"""An embedder's texts for compression: read from any kind of data, divided, and cut into excerpts that read as queries."""
+"""An embedder's texts for compression: read from any kind of data, divided, and cut into excerpts like queries."""
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
@@ -85,7 +85,7 @@ def _has_pairs(path: Location, options: DataOptions) -> bool:
     """Tell whether --text names several columns, or else whether the header has a query and a passage."""
     if given := as_list((options := expand_layout(options)).text):
         return len(given) > 1
-    with open_with_layout(Request(path, options, header_names(QUERIES + PASSAGES), (), pair=True)) as table:
+    with open_with_layout(Request(path, options, header_names(QUERIES + PASSAGES), frozenset(), pair=True)) as table:
         return None not in (column_named(table, QUERIES), column_named(table, PASSAGES))
 
 
@@ -105,7 +105,7 @@ def _sample(path: Location, documents: Iterable[Document], judged: set[str], is_
                 others[place] = name, text
         if is_test and len(kept) + seen > MOST_TEST_DOCUMENTS:
             raise InputError(
-                f"--test {path} has more than {MOST_TEST_DOCUMENTS:,} documents. Leave it out, and run evaluate afterwards."
+                f"--test {path} has more than {MOST_TEST_DOCUMENTS:,} documents. Leave it out, and use evaluate."
             )
     if seen > len(others):
         log.info(f"{path}: using a sample of {len(kept) + len(others):,} of {len(kept) + seen:,} texts")
@@ -117,7 +117,7 @@ def _sample(path: Location, documents: Iterable[Document], judged: set[str], is_
 def hold_out(data: SearchTexts, trained: TrainedTexts | None, seed: int) -> tuple[SearchTexts, SearchTexts]:
     """Divide DATA into what is trained on, and a search that judges the candidates.
 
-    That has half of the queries, or all those that the model was not tuned on. At most half of the documents are held out.
+    That has half of the queries, or those that the model was not tuned on. Half of the documents always train.
     """
     if len(data.documents) < LEAST_DOCUMENTS:
         raise InputError(f"{data.source} has too few different texts to hold any out. Give {LEAST_DOCUMENTS} or more.")
