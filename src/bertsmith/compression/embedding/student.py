@@ -52,7 +52,7 @@ class QueryData(StudentData):
         edited = int(np.clip(2 * len(self._all.ids), *EXCERPT_TOKENS))
         steps = int(np.clip(EPOCHS * (taught + edited) / self.real.lengths.mean() / STEP_ROWS, *STEPS))
         if limit:
-            tokens = int(limit.seconds / 2 * limit.teacher_tokens_per_second)
+            tokens = int(limit.seconds / 2 * limit.teacher_tokens_per_second) - 3 * len(self.vectors.ids)  # the start
             taught = min(taught, tokens // 2)
             edited = min(MOST_TIME_FACTOR * edited, tokens - taught)
             steps = min(MOST_TIME_FACTOR * steps, int(limit.seconds / 2 / limit.step_seconds))
