@@ -80,8 +80,8 @@ def _peers(model: str) -> dict[str, Callable[[], Embed]]:
 
     peers = {STOCK: SentenceTransformer(model, device="cpu")}
     try:
-        import optimum.onnxruntime  # noqa: F401
-    except ImportError as error:
+        from optimum.onnxruntime import ORTModelForFeatureExtraction  # noqa: F401
+    except ImportError as error:  # optimum-onnx 0.1 needs transformers 4
         print(f"Without {STOCK_INT8}: {error}", file=sys.stderr)
     else:
         settings = {"file_name": INT8_FILE}

@@ -9,7 +9,7 @@ import numpy as np
 
 from bertsmith.compression.benchmark import BenchmarkData, OnnxModel, latencies_ms, texts_per_second, throughputs
 from bertsmith.compression.embedding.output import search_scores
-from bertsmith.compression.embedding.scoring import SearchDatasets
+from bertsmith.compression.embedding.scoring import SearchDatasets, SearchSet
 from bertsmith.compression.progress import SearchResult
 from bertsmith.compression.recipe.file import TRAINING_NAMES, write_recipe
 from bertsmith.compression.setup import CompressionSetup, ModelInputs
@@ -275,7 +275,7 @@ class CompressedModel:
 def _drop_interval(
     task: Task, decisions: list[np.ndarray], data: Dataset | None, seed: int
 ) -> tuple[float, float] | None:
-    if data is None or data.targets is None:
+    if data is None or data.targets is None or (isinstance(data, SearchSet) and not data.judgments):
         return None
     return drop_interval(losses(task, decisions[0], decisions[1], data), seed)
 

@@ -16,7 +16,7 @@ from bertsmith.compression.inputs import CompressionInputs, choose_method
 from bertsmith.compression.recipe.file import read_recipe
 from bertsmith.compression.recipe.schema import Recipe
 from bertsmith.compression.setup import CompressionSetup, prepare
-from bertsmith.data.examples import Examples
+from bertsmith.data.examples import Examples, Text
 from bertsmith.data.schema.columns import Columns
 from bertsmith.data.splits import HeldOut, fingerprint
 from bertsmith.data.tokens import Tokens, locate_rows
@@ -89,6 +89,8 @@ class EmbedderInputs:
         training = self.data.without_queries_of([*searches.values(), *([test] if test else [])])
         if not searches:
             training, searches["held out"] = hold_out(training, model.manifest.trained_texts, seed)
+        if not training.documents:
+            raise InputError(f"Every text of {training.source} is a query that is scored. Add others to train on.")
         first = next(iter(searches.values()))
         measure = "nDCG@10" if first.judgments else "agreement with the original's neighbours"
         log.info(
@@ -117,7 +119,7 @@ class EmbedderInputs:
             query_texts=list(first.queries.values()),
             training_texts=(documents, queries),
         )
-        rows = list(zip([*documents, *queries, *short]))
+        rows: list[Text] = list(zip([*documents, *queries, *short]))
         files = DataFiles(Examples(training.source, Columns(("text",), None), rows, None, task.name), {}, None)
         setup = prepare(model, CompressionInputs(files, self.recipe, []), datasets, options)
         if setup.steps and not (options.steps or options.epochs or options.recipe):

@@ -55,8 +55,11 @@ class SearchTexts:
         return replace(self, queries=kept, judgments=judgments)
 
     def without_queries_of(self, others: Iterable["SearchTexts"]) -> "SearchTexts":
+        """Leave out the queries that are scored, also where they stand among the documents."""
         scored = _hashes(text for each in others for text in each.queries.values())
-        return self.asking(compress(self.queries, ~np.isin(_hashes(self.queries.values()), scored)))
+        documents = dict(compress(self.documents.items(), ~np.isin(_hashes(self.documents.values()), scored)))
+        kept = self.asking(compress(self.queries, ~np.isin(_hashes(self.queries.values()), scored)))
+        return replace(kept, documents=documents)
 
 
 def read_texts(path: Location, options: DataOptions, *, is_test: bool = False) -> SearchTexts:
@@ -136,9 +139,10 @@ def hold_out(data: SearchTexts, trained: TrainedTexts | None, seed: int) -> tupl
         held = _shuffled(data.documents, rng)[: max(LEAST_DOCUMENTS // 2, len(data.documents) // 4)]
         asked = replace(asked, documents={name: data.documents[name] for name in held})
     validation = as_search(asked, seed)
-    held_out = set(list(validation.documents)[: len(data.documents) // 2]) | set(validation.queries.values())
-    documents = {name: text for name, text in data.documents.items() if held_out.isdisjoint((name, text))}
-    return replace(data.without_queries_of([validation]), documents=documents or data.documents), validation
+    training = data.without_queries_of([validation])
+    held_out = set(list(validation.documents)[: len(training.documents) // 2])
+    documents = {name: text for name, text in training.documents.items() if name not in held_out}
+    return replace(training, documents=documents), validation
 
 
 def as_search(data: SearchTexts, seed: int, *, whole: bool = False) -> SearchTexts:
@@ -172,9 +176,9 @@ def excerpts(texts: Sequence[str], queries: Sequence[str], characters: int, rng:
     """
     made, sizes = [], [len(text) for text in queries] if len(queries) >= LEAST_DOCUMENTS else EXCERPT_SIZES
     while characters > 0:
-        text, size = texts[rng.integers(len(texts))], min(LONGEST_QUERY, sizes[rng.integers(len(sizes))])
+        text, size = texts[int(rng.integers(len(texts)))], min(LONGEST_QUERY, sizes[rng.integers(len(sizes))])
         if len(text) <= 2 * size:
-            other = texts[rng.integers(len(texts))]
+            other = texts[int(rng.integers(len(texts)))]
             pieces = [(each, round(len(each) * rng.uniform(0.2, 0.8))) for each in (text, other)]
         else:
             pieces = [(text, size // 2)] * 2 if rng.random() < SPLICED_SHARE else [(text, size)]

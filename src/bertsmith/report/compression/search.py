@@ -35,7 +35,9 @@ def query_side(result: CompressResult) -> list[str]:
     if not (side := result.search.query_side):
         meant = "It is meant for queries against the original's index, and was trained on texts as short as those."
         return [meant] if result.drop_metric.startswith(INDEX) else []
-    kept = f"keeps {side.kept:.1%} of the original's {result.search.measure}"
+    kept = f"keeps {side.kept:.1%} of the original's nDCG@10"
+    if result.search.measure == "agreement":
+        kept = f"has an agreement of {side.kept:.1%}"
     if not side.shipped:
         return [
             f"A student for queries {kept}, and needs {side.needed:.1%}, so the encoder answers them too. "
