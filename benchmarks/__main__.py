@@ -15,6 +15,7 @@ from benchmarks.common import PAGE
 BENCHMARKS = (
     "fast",
     "compression",
+    "search_compression",
     "recovery",
     "build",
     "predict",

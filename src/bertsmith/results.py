@@ -288,6 +288,30 @@ class Shape:
 
 
 @dataclass(frozen=True, kw_only=True)
+class QuerySide:
+    """A student that was trained to answer an embedder's queries, beside its encoder."""
+
+    kept: float  # of the original's score on the evaluation queries, in its index or the encoder's: the lower share
+    needed: float
+    shipped: bool = False  # only then are the rest measured
+    metrics: Metrics | None = None  # with its queries, and the encoder's documents or the original's
+    test_metrics: Metrics | None = None
+    original_per_second: float | None = None  # queries, from text to vector; and likewise:
+    per_second: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchScores:
+    """The search by which an embedder's candidates were judged."""
+
+    measure: str  # ndcg@10, or without judgments the agreement with the original's neighbours
+    queries: int
+    documents: int
+    cosine: float  # the mean, of the shipped model's vectors with the original's
+    query_side: QuerySide | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class CompressResult(_Result):
     before: Measurement  # the fp32 export
     after: Measurement
@@ -315,6 +339,7 @@ class CompressResult(_Result):
     layers: tuple[int, ...] | None = None  # the original's layer, from 0, behind each that is left; None for --student
     metrics_before_cleaning: Metrics | None = None  # under a recipe's rules, in PyTorch; and of the folder, reloaded:
     metrics_after_cleaning: Metrics | None = None
+    search: SearchScores | None = None  # an embedder's
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -47,6 +47,8 @@ class StudentSpec:
     dilations: tuple[int, ...]  # one for each convolution
     int8: bool  # whether its graph multiplies in integers; the weights are int8 either way
     logit_scale: LogitScale = 1.0  # calibrates its logits; its doubt is that of the outputs without it
+    bag: int = 0  # an embedder's: the width of a second table, whose weighted mean the head reads too
+    normalize: bool = False  # whether its vectors are scaled to length 1
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class StoredStudent:
     spec: StudentSpec
     threshold: float | None  # the doubt above which the encoder answers; None if it never does
     encoder_length_limit: int  # a student alone can read longer rows than the encoder that the folder keeps
+    queries_only: bool = False  # it answers an embedder's queries, and the encoder all other texts
 
 
 @dataclass(frozen=True, kw_only=True)

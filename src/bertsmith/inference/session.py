@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from copy import copy
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal
@@ -19,6 +20,8 @@ from bertsmith.inference.cores import usable_cores
 BATCH_TOKENS = 1024  # fewer leave the cost of each operator's call unshared, and more fall out of the cache
 BATCH_TOKENS_KEY = "batch_tokens"  # in the metadata of a graph whose tokens are cheap, however long the row
 DEFERRED = "deferred"  # a value inside a cascade's graph [rows]: true where the encoder answers
+QUERY = "query"  # an optional input of an embedder with a query side: [1] has the student answer the batch
+QUERY_BATCH_TOKENS_KEY = "query_batch_tokens"
 SMALL_GRAPH_BYTES = 50_000_000  # up to here, a second copy of the weights is worth its memory
 
 Goal = Literal["latency", "throughput", "both"]
@@ -60,6 +63,8 @@ class Session:
         threads = 1 if goal == "throughput" and short_rows else cores
         self._session = self._worker_session = _open(graph, threads)
         self._inputs = [each.name for each in self._session.get_inputs()]
+        self._optional_inputs = [each.name for each in self._session.get_overridable_initializers()]
+        self._fixed_inputs: dict[str, np.ndarray] = {}
         stated = self._session.get_modelmeta().custom_metadata_map.get(BATCH_TOKENS_KEY)
         self.batch_tokens = int(stated or BATCH_TOKENS)
         if threads > 1 and goal != "latency":
@@ -74,6 +79,13 @@ class Session:
         self._outputs = [each.name for each in self._session.get_outputs()]  # the logits or vectors, and DEFERRED
         # Of a cascade: the rows that it has run, and how many of them it deferred.
         self.deferrals, self._counting = (0, 0) if DEFERRED in self._outputs else None, threading.Lock()
+
+    def for_queries(self) -> "Session":
+        """Return a view of an embedder's graph in which its query side answers."""
+        view = copy(self)
+        view._fixed_inputs = {QUERY: np.ones(1, np.int64)}
+        view.batch_tokens = int(self._session.get_modelmeta().custom_metadata_map[QUERY_BATCH_TOKENS_KEY])
+        return view
 
     def batches(self, lengths: np.ndarray) -> list[np.ndarray]:
         """Group rows of like length. Large batches are made smaller where there would be under two for each worker."""
@@ -110,8 +122,8 @@ class Session:
     def prepare(self, tokens: Tokens) -> Callable[[], np.ndarray]:
         """Pad a batch, and return a function that computes its logits and hardly needs the interpreter's lock."""
         padded = tokens.padded()
-        inputs = {name: padded[name] for name in self._inputs}
-        if tokens.prompt_lengths is not None:
+        inputs = {name: padded[name] for name in self._inputs} | self._fixed_inputs
+        if tokens.prompt_lengths is not None and PROMPT_LENGTHS in self._optional_inputs:  # a student has none
             inputs[PROMPT_LENGTHS] = tokens.prompt_lengths
         words = None if tokens.word_starts is None else np.flatnonzero(padded["attention_mask"])[tokens.word_starts]
 
@@ -141,6 +153,7 @@ def _open(graph: Path | bytes, threads: int) -> Any:
     onnxruntime = import_onnxruntime()
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = threads
+    settings.log_severity_level = 3  # errors only: it warns of every optional input
     # A pattern is kept for each shape of the inputs, which does not even fix the number of packed tokens.
     settings.enable_mem_pattern = False
     # Threads that spin after a run take the cores from the tokenizer, or from a session timed beside this one.

@@ -18,6 +18,7 @@ from starlette.types import ASGIApp
 from bertsmith import __version__
 from bertsmith.data.batching import PASS_TOKENS
 from bertsmith.data.tokens import MAX_TOKENS
+from bertsmith.inference.embedding.vectors import has_query_side, named_prompts
 from bertsmith.inference.predictor import LoadedModel
 from bertsmith.inference.ranking import can_rerank
 from bertsmith.inference.session import Session
@@ -77,7 +78,8 @@ class Api:
         self._service: EmbedService | PredictService = service(model, options.max_client_batch_size)
         self._session = model.network if isinstance(model.network, Session) else None
         workers = self._session.workers if self._session else 1
-        self._batcher = Batcher(self._answer, workers, is_quick=bool(self._session and model.manifest.student))
+        is_quick = bool(self._session and model.manifest.student and not has_query_side(model.manifest))
+        self._batcher = Batcher(self._answer, workers, is_quick=is_quick)
         # Long documents take seconds, so they have a queue and threads of their own, and short texts do not wait.
         self._large_batcher = Batcher(self._answer, workers, is_quick=False)
         self._admission = Admission(options.max_concurrent_requests, options.payload_limit)
@@ -168,7 +170,7 @@ class Api:
         ids = {label: index for index, label in enumerate(manifest.labels)}
         labels = Labels({str(index): label for index, label in enumerate(manifest.labels)}, ids)
         own = manifest.embedding
-        embedding = EmbeddingModel("+".join(own.modes), own.dimensions, list(own.prompts)) if own else None
+        embedding = EmbeddingModel("+".join(own.modes), own.dimensions, list(named_prompts(manifest))) if own else None
         longest = service.max_tokens if manifest.make_task().per_token else min(manifest.truncation, MAX_TOKENS)
         kind: ModelKind = "embedding" if embedding else "reranker" if can_rerank(manifest) else "classifier"
         info = Info(

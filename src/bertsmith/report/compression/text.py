@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 from rich.text import Text
 
+from bertsmith.report.compression import search
 from bertsmith.report.confidence import describe_confidence
 from bertsmith.report.quantities import by_data, by_numbered_data, format_score, format_size, metric_title, overall
 from bertsmith.report.terminal import figures_table, one_line
@@ -26,12 +27,20 @@ def headline(result: CompressResult) -> str:
         return "Failed: no better than a constant"
     speed, name = f"{times(end_to_end_speedup(result) or result.speedup)} as fast", result.drop_metric
     if (old := result.before.test_metrics) and (new := result.after.test_metrics):
-        return f"{speed}, test {name} from {old[name]:.2%} to {new[name]:.2%}"
+        name = _test_metric(result)
+        return f"{speed}, test {search.title(name)} from {old[name]:.2%} to {new[name]:.2%}"
     original, shipped = end_scores(result)
     quality = (
-        f"{name} from {original:.2%} to {shipped:.2%}" if has_labels(result) else f"{shipped:.2%} {score_name(result)}"
+        f"{search.title(name)} from {original:.2%} to {shipped:.2%}"
+        if has_labels(result)
+        else f"{shipped:.2%} {score_name(result)}"
     )
     return f"{speed}, {quality}, on rows that also chose the model"
+
+
+def _test_metric(result: CompressResult) -> str:
+    """Name the test file's metric. An embedder's may have judgments though the evaluation rows have none."""
+    return next(iter(result.after.test_metrics or ())) if result.search else result.drop_metric
 
 
 def end_to_end_speedup(result: CompressResult) -> float | None:
@@ -45,22 +54,27 @@ def uncertainty(result: CompressResult) -> list[str]:
     lines = []
     if interval := result.test_drop_interval or result.drop_interval:
         low, high = (100 * end for end in interval)
-        name = f"test {result.drop_metric}" if result.test_drop_interval else result.drop_metric
+        name = (
+            f"test {search.title(_test_metric(result))}"
+            if result.test_drop_interval
+            else search.title(result.drop_metric)
+        )
         lines.append(f"The drop in {name} is between {low:.1f} and {high:.1f} points (95% interval).")
     if not result.after.test_metrics:
-        lines.append("New rows may score lower: to measure that, give --test a labelled file.")
+        needed = "queries with judgments" if result.search else "a labelled file"
+        lines.append(f"New rows may score lower: to measure that, give --test {needed}.")
     return lines
 
 
 def what_was_shipped(result: CompressResult) -> list[str]:
     """Say what model.onnx holds."""
     if not ships_encoder(result):
-        return ["Shipped: a student without attention, which answers every row."]
+        return ["Shipped: a student without attention, which answers every row.", *search.query_side(result)]
     if result.method == "cascade":
         shipped = f"a cascade. Its student defers {percent(result.deferred)} of the evaluation rows to an encoder"
     else:
         shipped = f"an encoder in {_precision(result)}"
-    return [f"Shipped: {shipped}.", what_is_left(result)]
+    return [f"Shipped: {shipped}.", what_is_left(result), *search.query_side(result)]
 
 
 def speeds(result: CompressResult) -> list[str]:
@@ -70,7 +84,8 @@ def speeds(result: CompressResult) -> list[str]:
     if result.all_deferred_per_second:
         lines.append(f"If every row were deferred, it would run {result.all_deferred_per_second:,.0f}.")
     if after.texts_per_second:
-        lines.append(f"From text to answer, `predict` takes {after.texts_per_second:,.0f} texts a second.")
+        verb = "embed" if result.search else "predict"
+        lines.append(f"From text to answer, `{verb}` takes {after.texts_per_second:,.0f} texts a second.")
     return lines
 
 
@@ -93,8 +108,8 @@ def comparison(result: CompressResult, *, naming_files: bool = False) -> list[Ro
     before, after = result.before, result.after
     rows = []
     for data, metrics in named(before).items():
-        name, old = next(iter(metrics.items()))
-        rows.append(_score_row(f"{name}, {data}", name, old, named(after)[data][name]))
+        for name in search.both_views(metrics) if result.search else list(metrics)[:1]:
+            rows.append(_score_row(f"{search.title(name)}, {data}", name, metrics[name], named(after)[data][name]))
         if before.positive_label is not None and name != "f1":
             title = f"{metric_title('f1', before.positive_label)}, {data}"
             rows.append(_score_row(title, "f1", metrics["f1"], named(after)[data]["f1"]))
@@ -109,10 +124,27 @@ def comparison(result: CompressResult, *, naming_files: bool = False) -> list[Ro
             _speed_row("if every row were deferred", before.examples_per_second, result.all_deferred_per_second)
         )
     old_latency, new_latency = (f"{side.latency_ms:,.2f} ms" for side in (before, after))
-    return [*rows, ("latency", old_latency, new_latency, times(before.latency_ms / after.latency_ms))]
+    rows.append(("latency", old_latency, new_latency, times(before.latency_ms / after.latency_ms)))
+    return [*rows, *_query_side_rows(result)]
+
+
+def _query_side_rows(result: CompressResult) -> Iterator[Row]:
+    side, before = result.search and result.search.query_side, result.before
+    if side and side.original_per_second and side.per_second:
+        for data, old, new in (
+            ("eval", before.metrics, side.metrics),
+            ("test", before.test_metrics, side.test_metrics),
+        ):
+            if not (old and new):
+                continue
+            for name in search.both_views(old):
+                yield _score_row(f"student's queries: {search.title(name)}, {data}", name, old[name], new[name])
+        yield _speed_row("student's queries: text in, vector out", side.original_per_second, side.per_second)
 
 
 def agreement(result: CompressResult) -> str:
+    if result.search:
+        return " ".join(search.how_scored(result))
     if result.drop_metric == "pearson":
         return f"Their values on the evaluation rows have a correlation of {result.agreement:.3f}."
     if result.drop_metric == "mrr@10":
@@ -143,7 +175,7 @@ def has_labels(result: CompressResult) -> bool:
 def score_name(result: CompressResult) -> str:
     """Name what a candidate's score measures."""
     if has_labels(result):
-        return result.drop_metric
+        return search.title(result.drop_metric)
     return f"{'correlation' if result.drop_metric == 'pearson' else 'agreement'} with the original"
 
 
