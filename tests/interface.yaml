@@ -5,7 +5,7 @@ AuditResult: beats_constant confusions examples metrics model positive_label sus
 Breakdown: backward_ms communicate_ms decode_ms encode_ms forward_ms optimizer_ms
 BuildResult: after agreement all_deferred_per_second baseline before candidates cascade_curve compressed
   deferred drop_interval drop_metric finetune heads int8 layers method metrics_after_cleaning metrics_before_cleaning
-  original rare_classes speedup steps target_met test_drop_interval train_seconds widths
+  original rare_classes search speedup steps target_met test_drop_interval train_seconds widths
 Candidate: accepted name score speedup steps
 CascadePoint: deferred score speedup
 CheckResult: conflicts duplicates examples label_column labels left_out overlap share_too_long task text_columns
@@ -13,7 +13,7 @@ CheckResult: conflicts duplicates examples label_column labels left_out overlap 
 ClassChange: against_f1 count f1
 CompressResult: after agreement all_deferred_per_second baseline before candidates cascade_curve compressed
   deferred drop_interval drop_metric heads int8 layers method metrics_after_cleaning metrics_before_cleaning
-  original rare_classes speedup steps target_met test_drop_interval train_seconds widths
+  original rare_classes search speedup steps target_met test_drop_interval train_seconds widths
 Difference: examples interval metric value
 EmbedResult: dimensions examples pooling vectors
 EntitiesPrediction: entities
@@ -22,9 +22,9 @@ EvaluateResult: abstention against backend beats_constant broken broken_rows cal
   difference examples fixed fixed_rows metrics positive_label trained_on unseen_difference unseen_metrics
 ExchangeTiming: break_even_mbit breakdown bytes_per_step name overlap predicted_step_ms step_ms
 ExportResult: bytes format relative_error
-FinetuneResult: abstention beats_constant best_step calibration_error examples_per_second exchange folds
-  metrics metrics_by_file positive_label processes steps test_calibration_error test_metrics tokens_per_second
-  train_seconds
+FinetuneResult: abstention beats_constant best_step calibration_error corpus_sample examples_per_second
+  exchange folds metrics metrics_by_file positive_label processes start_metrics steps test_calibration_error
+  test_metrics tokens_per_second train_seconds
 Forecast: bandwidth_mbit processes step_ms
 GradientExchange: close last_step load_state_dict state_dict
 GradientExchange.__init__: 1:model! 2:name loss_scale overlap seed timeout
@@ -34,8 +34,8 @@ GradientExchange.state_dict: ''
 LabelScore: label score
 LabelsPrediction: labels scores
 LinearBaseline: score test_score texts_per_second training_share
-Measurement: abstention beats_constant bytes calibration_error examples_per_second latency_ms metrics
-  metrics_by_file positive_label test_calibration_error test_metrics texts_per_second
+Measurement: abstention beats_constant bytes calibration_error corpus_sample examples_per_second latency_ms
+  metrics metrics_by_file positive_label test_calibration_error test_metrics texts_per_second
 Prediction: abstain label score
 Predictions: to_dicts to_frame to_json
 Predictions.__init__: 1:answers 2:columns
@@ -44,11 +44,13 @@ Predictions.to_frame: ''
 Predictions.to_json: ''
 Predictor: labels predict task
 Predictor.predict: 1:texts! encoding layout no_header text top_k
-PretrainResult: abstention beats_constant best_step calibration_error examples_per_second exchange folds
-  metrics metrics_by_file positive_label processes steps test_calibration_error test_metrics tokens tokens_by_objective
-  tokens_per_second train_seconds unigram_entropy
+PretrainResult: abstention beats_constant best_step calibration_error corpus_sample examples_per_second
+  exchange folds metrics metrics_by_file positive_label processes start_metrics steps test_calibration_error
+  test_metrics tokens tokens_by_objective tokens_per_second train_seconds unigram_entropy
 ProfileResult: bandwidth_mbit batch_size device exchanges forecasts latency_ms model parameters processes
   reason recommended recommended_overlap tokens_per_step
+QuerySide: kept metrics needed original_per_second per_second shipped test_metrics
+SearchScores: cosine documents measure queries query_side
 Shape: bits density heads hidden_size vocab_size weights_bytes widths
 TextEncoder: embed forward save
 TextEncoder.__init__: 1:model! mask_share max_length max_predictions pooling
@@ -72,12 +74,12 @@ bertsmith audit: --classes --config --device --encoding --help --json --label --
   --no-header --out --overwrite --separator --task --text -h 1:data
 bertsmith build: --accumulate --batch-size --bucket-mb --classes --clip --compile --compress-minutes --compress-steps
   --config --device --distill --dropout --encoding --epochs --eval --eval-every --exchange --freeze --from-scratch
-  --head-init --help --json --label --label-smoothing --layer-decay --layout --lr --max-drop --max-length
-  --method --min-precision --minutes --model --new-head --no-bias-correction --no-header --no-overlap
-  --out --out-of-scope --overlap --overwrite --patience --precision --processor --recipe --report-examples
-  --save-every --schedule --seed --separator --speedup --split-text --steps --student --task --teacher
-  --temperature --test --text --timeout --track --unlabelled --upload --vocab-size --warmup --weight-decay
-  --workers -h 1:data
+  --head-init --help --json --label --label-smoothing --layer-decay --layout --lr --matryoshka --max-drop
+  --max-length --method --min-precision --minutes --model --negatives --new-head --no-bias-correction
+  --no-header --no-overlap --out --out-of-scope --overlap --overwrite --patience --precision --processor
+  --recipe --report-examples --save-every --schedule --seed --separator --speedup --split-text --steps
+  --student --task --teacher --temperature --test --text --timeout --track --unlabelled --upload --vocab-size
+  --warmup --weight-decay --workers -h 1:data
 bertsmith check: --classes --config --encoding --eval --help --json --label --layout --max-length --model
   --no-header --seed --separator --split-text --task --test --text -h 1:data
 bertsmith compress: --accumulate --batch-size --bucket-mb --classes --clip --compile --config --device
@@ -95,10 +97,11 @@ bertsmith export: --config --format --help --int8 --json --out --overwrite --poo
   --upload -h 1:model
 bertsmith finetune: --accumulate --batch-size --bucket-mb --classes --clip --compile --config --device
   --dropout --encoding --epochs --eval --eval-every --exchange --freeze --from-scratch --head-init --help
-  --json --label --label-smoothing --layer-decay --layout --lr --max-length --min-precision --minutes
-  --model --new-head --no-bias-correction --no-header --no-overlap --out --out-of-scope --overlap --overwrite
-  --patience --precision --report-examples --save-every --schedule --seed --separator --split-text --steps
-  --task --test --text --timeout --track --unlabelled --upload --warmup --weight-decay --workers -h 1:data
+  --json --label --label-smoothing --layer-decay --layout --lr --matryoshka --max-length --min-precision
+  --minutes --model --negatives --new-head --no-bias-correction --no-header --no-overlap --out --out-of-scope
+  --overlap --overwrite --patience --precision --report-examples --save-every --schedule --seed --separator
+  --split-text --steps --task --test --text --timeout --track --unlabelled --upload --warmup --weight-decay
+  --workers -h 1:data
 bertsmith predict: --backend --classes --config --device --encoding --help --json --label --layout --max-length
   --no-header --out --overwrite --separator --task --text --top-k -h 1:model 2:data
 bertsmith pretrain: --accumulate --always-mlm --batch-size --bucket-mb --checkpoint-activations --clip
@@ -116,10 +119,10 @@ bertsmith serve: --backend --config --device --help --host --json --max-client-b
   --max-length --payload-limit --port --task -h 1:model
 build: 1:data! accumulate batch_size bucket_mb classes clip compile compress_minutes compress_steps config
   device distill dropout encoding epochs eval eval_every exchange freeze from_scratch head_init label
-  label_smoothing layer_decay layout lr max_drop max_length method min_precision minutes model new_head
-  no_bias_correction no_header out! out_of_scope overlap overwrite patience precision processor recipe
-  report_examples save_every schedule seed separator speedup split_text steps student task teacher temperature
-  test text timeout track unlabelled upload vocab_size warmup weight_decay workers
+  label_smoothing layer_decay layout lr matryoshka max_drop max_length method min_precision minutes model
+  negatives new_head no_bias_correction no_header out! out_of_scope overlap overwrite patience precision
+  processor recipe report_examples save_every schedule seed separator speedup split_text steps student
+  task teacher temperature test text timeout track unlabelled upload vocab_size warmup weight_decay workers
 check: 1:data! classes config encoding eval label layout max_length model no_header seed separator split_text
   task test text
 choices: backend=onnx backend=torch distill=full distill=hidden distill=layerwise distill=logits distill=none
@@ -130,7 +133,7 @@ choices: backend=onnx backend=torch distill=full distill=hidden distill=layerwis
   pooling=first pooling=mean pooling=projection precision=auto precision=bf16 precision=fp16 precision=fp32
   processor=any processor=vnni schedule=constant schedule=cosine schedule=exponential schedule=linear
   schedule=wsd sentences=lines sentences=split size=base size=medium size=mini size=notes size=small size=tiny
-  task=classification task=embedding task=multilabel task=regression task=tagging task_schedule=alternating
+  task=classification task=embedding task=multilabel task=ranking task=regression task=tagging task_schedule=alternating
   task_schedule=continual task_schedule=incremental task_schedule=sum track=comet track=mlflow track=tensorboard
 compress: 1:model! 2:data! accumulate batch_size bucket_mb classes clip compile config device distill
   dropout encoding epochs eval eval_every exchange label layer_decay layout lr max_drop max_length method
@@ -144,9 +147,9 @@ evaluate: 1:model! 2:data! against backend classes config device encoding label 
 export: 1:model! config format int8 out! overwrite pooling processor task upload
 finetune: 1:data! accumulate batch_size bucket_mb classes clip compile config device dropout encoding
   epochs eval eval_every exchange freeze from_scratch head_init label label_smoothing layer_decay layout
-  lr max_length min_precision minutes model new_head no_bias_correction no_header out! out_of_scope overlap
-  overwrite patience precision report_examples save_every schedule seed separator split_text steps task
-  test text timeout track unlabelled upload warmup weight_decay workers
+  lr matryoshka max_length min_precision minutes model negatives new_head no_bias_correction no_header
+  out! out_of_scope overlap overwrite patience precision report_examples save_every schedule seed separator
+  split_text steps task test text timeout track unlabelled upload warmup weight_decay workers
 load: 1:model! backend device max_length task
 predict: 1:model! 2:data! backend classes config device encoding label layout max_length no_header out
   overwrite separator task text top_k

@@ -308,3 +308,12 @@ def test_two_processes_end_as_one_does(source, tmp_path):
     torch.testing.assert_close(weights(tmp_path / "0/out"), weights(tmp_path / "alone"), atol=1e-4, rtol=0)
     ours, theirs = (read_metrics(tmp_path / each) for each in ("0/out", "alone"))
     assert ours == [pytest.approx(line, rel=1e-3) for line in theirs]
+
+
+def test_build_tunes_and_then_compresses(source, beir, tmp_path):
+    options = {"model": source, "test": beir, "steps": 10, "lr": 5e-3, "compress_steps": 2, "method": "prune"}
+    result = bertsmith.build(beir, out=tmp_path, speedup=1.2, **options)
+    assert result.finetune.best_step > 0
+    assert result.before.test_metrics["ndcg@10"] == pytest.approx(result.finetune.test_metrics["ndcg@10"])
+    assert result.after.test_metrics["ndcg@10"] == pytest.approx(bertsmith.evaluate(tmp_path, beir).metrics["ndcg@10"])
+    print_summary(result)

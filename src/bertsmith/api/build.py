@@ -4,11 +4,16 @@ import logging
 from dataclasses import fields
 
 from bertsmith.api.verb import resolve, verb
+from bertsmith.compression.embedding.inputs import EmbedderInputs
 from bertsmith.compression.inputs import CompressionInputs, as_started, check_drop_needs_no_labels, recipes_options
 from bertsmith.compression.output import OUTPUTS
 from bertsmith.compression.pipeline import compress
 from bertsmith.compression.setup import prepare as prepare_compression
 from bertsmith.data.schema.opening import Schema
+from bertsmith.data.splits import fingerprint
+from bertsmith.distributed.world import World
+from bertsmith.finetuning.embedder import pipeline as embedder
+from bertsmith.finetuning.embedder.files import trains_embedder
 from bertsmith.finetuning.pipeline import finetune, read_files
 from bertsmith.finetuning.pipeline import prepare as prepare_finetuning
 from bertsmith.finetuning.start_model import with_default_model
@@ -32,6 +37,10 @@ def build(options: BuildOptions) -> BuildResult:
     with join_processes("build", options) as world:
         with world.share_errors(no_timeout=True):
             options = with_implied_ranking(options)
+            for_vectors = trains_embedder(options)
+        if for_vectors:
+            return _build_embedder(options, world)
+        with world.share_errors(no_timeout=True):
             files = read_files(options)
             options = with_default_model(options, files)
             inputs = CompressionInputs.read(
@@ -53,6 +62,28 @@ def build(options: BuildOptions) -> BuildResult:
             world.run_on_first(lambda: teacher.write_model(run))  # usable while compression runs
             compressed = compress(setup.with_original(teacher.model), compression, run)
             return run.save(compressed and compressed.after_finetuning(teacher))
+
+
+def _build_embedder(options: BuildOptions, world: World) -> BuildResult:
+    with world.share_errors(no_timeout=True):
+        files, options = embedder.read_files(options)
+        compression = _compression_options(options)
+        inputs = EmbedderInputs.read(compression)
+    fingerprints = files.fingerprints() | {"compression": fingerprint([inputs.fingerprints()])}
+    with Run("build", options, fingerprints, BuildResult, OUTPUTS, world) as run:
+        if run.earlier_result:
+            return run.earlier_result
+        with world.share_errors(no_timeout=True):
+            model, sets = embedder.prepare(files, options)
+            check_size(model, int8=False)
+            inputs.check(model, compression)
+        run.start()
+        teacher = embedder.finetune(model, sets, options, run)
+        world.run_on_first(lambda: teacher.write_model(run))
+        with world.share_errors(no_timeout=True):
+            setup = inputs.prepare(teacher.model, compression)
+        compressed = compress(setup, compression, run)
+        return run.save(compressed and compressed.after_finetuning(teacher))
 
 
 def _compression_options(options: BuildOptions) -> CompressOptions:

@@ -18,6 +18,7 @@ from bertsmith.data.tokens import Tokens
 from bertsmith.finetuning.abstention import fit_abstention
 from bertsmith.finetuning.calibration import fit_scale, sample_rows
 from bertsmith.finetuning.datasets import Datasets
+from bertsmith.finetuning.embedder.pipeline import TunedEmbedder
 from bertsmith.finetuning.pipeline import FinetunedModel
 from bertsmith.flags import flag_name
 from bertsmith.inference.hub import ONNX_FILE, RECIPE_FILE, STUDENT_FILE
@@ -101,9 +102,9 @@ class CompressedModel:
     chosen: SearchResult
     baseline: LinearBaseline | None
     lines: MetricsLog
-    teacher: FinetunedModel | None = None  # in `build`
+    teacher: FinetunedModel | TunedEmbedder | None = None  # in `build`
 
-    def after_finetuning(self, teacher: FinetunedModel) -> "CompressedModel":
+    def after_finetuning(self, teacher: FinetunedModel | TunedEmbedder) -> "CompressedModel":
         return replace(self, teacher=teacher)
 
     def write(self, run: RunFolder[Any]) -> Any:
