@@ -292,7 +292,7 @@ class QuerySide:
     """A student that was trained to answer an embedder's queries, beside its encoder."""
 
     kept: float  # of the original's score on the evaluation queries, in its index or the encoder's: the lower share
-    needed: float
+    needed: float | None  # under --speedup; otherwise --max-drop or a recipe decides
     shipped: bool = False  # only then are the rest measured
     metrics: Metrics | None = None  # with its queries, and the encoder's documents or the original's
     test_metrics: Metrics | None = None

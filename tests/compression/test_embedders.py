@@ -13,9 +13,11 @@ from sentence_transformers.sentence_transformer import modules
 
 import bertsmith
 from bertsmith import InputError
-from bertsmith.compression.embedding import student, texts
+from bertsmith.compression.embedding import search, student, texts
+from bertsmith.compression.embedding.inputs import EmbedderInputs
 from bertsmith.data.repeats import TrainedTexts, text_hashes
-from bertsmith.options import DataOptions
+from bertsmith.model.io.embedder import open_for_task
+from bertsmith.options import CompressOptions, DataOptions
 from tests import faults, tiny
 from tests.api.test_embed_modules import PROMPTS, save
 from tests.serving.servers import serve
@@ -140,16 +142,48 @@ def test_a_student_alone_is_judged_against_the_index(encoder, plain, beir, tmp_p
     index = original.embed(DOCUMENTS)
     index /= np.linalg.norm(index, axis=1, keepdims=True)
     assert result.after.test_metrics["index_ndcg@10"] == ndcg_on_test(beir, vectors, index)
+    assert bertsmith.embed(tmp_path, [{"text": QUERIES[0]}], prompt_name="query").vectors == pytest.approx(
+        vectors[:1], abs=1e-5
+    )
     assert "test ndcg@10 in the original's index" in (tmp_path / "README.md").read_text()
 
 
 def test_by_default_text_is_enough_and_a_poor_student_is_left_out(teacher, plain, tmp_path, monkeypatch):
-    monkeypatch.setattr("bertsmith.compression.embedding.search.QUERY_SHARE", 0.999)
     monkeypatch.setattr("bertsmith.compression.search.TRAINED_DROP_TRIALS", 1)
     result = bertsmith.compress(teacher, plain, out=tmp_path)
     assert result.drop_metric == result.search.measure == "agreement" and not result.search.query_side.shipped
     assert min(result.after.metrics.values()) >= 0.99 and not (tmp_path / "student.safetensors").exists()
     assert [each.name for each in result.candidates[:3]] == ["int8 encoder", "student", "round 1"]
+    assert result.search.query_side.kept > search.QUERY_SHARE  # which is enough only under --speedup
+    assert "may lose more than --max-drop allows" in (tmp_path / "README.md").read_text()
+
+
+def test_a_larger_max_drop_lets_the_student_answer_queries(teacher, plain, tmp_path, monkeypatch):
+    monkeypatch.setattr(search.EmbedderSearch, "_pruning_can_pay", lambda _: False)
+    monkeypatch.setattr(search, "serving_throughputs", lambda _, new, __: (1, next(speeds)))
+    speeds = iter([3, 2])  # the int8 encoder's and the student's
+    side = bertsmith.compress(teacher, plain, out=tmp_path, max_drop=5).search.query_side
+    assert side.shipped and 0.95 < side.kept < 0.99
+
+
+def test_unlabelled_texts_are_trained_on_and_never_searched(teacher, beir, tmp_path):
+    (path := tmp_path / "more.txt").write_text("\n".join([*QUERIES, *DOCUMENTS, "my new cat"]))
+    model, options = open_for_task(teacher), CompressOptions(teacher, beir, out="", test=beir, unlabelled=path)
+    setup = EmbedderInputs.read(options).prepare(model, options)
+    datasets = setup.student.datasets
+    documents, queries = datasets.training_texts
+    assert sorted(datasets.validation.documents) == sorted(f"d{at}" for at in range(len(DOCUMENTS)))
+    assert "my new cat" in documents and {*datasets.query_texts, *QUERIES[60:]}.isdisjoint([*documents, *queries])
+    assert (
+        len(queries) == 30
+        and setup.student.model.manifest.trained_texts.contains(text_hashes(list(zip(queries)))).all()
+    )
+
+
+def test_a_compressed_model_knows_the_queries_that_it_was_trained_on(two_sided, beir, caplog):
+    options = CompressOptions(two_sided[0], beir, out="", eval=beir / "qrels/train.tsv")
+    EmbedderInputs.read(options).prepare(open_for_task(two_sided[0]), options)
+    assert "of 60 queries. Scores on them will be too high" in caplog.text
 
 
 def test_a_recipes_rules_act_on_the_encoder_alone(teacher, plain, tmp_path):
@@ -183,20 +217,21 @@ def test_what_cannot_apply_is_refused(teacher, plain, tmp_path, options, recipe,
     ],
 )
 def test_each_kind_of_table_is_divided_without_a_leak(tmp_path, header, row, has_queries, is_judged):
-    data = texts.read_texts(tiny.write_table(tmp_path / "data.csv", map(row, range(40)), header), DataOptions())
+    data = texts.read_texts(tiny.write_table(tmp_path / "data.csv", map(row, range(60)), header), DataOptions())
     training, validation = texts.hold_out(data, None, 0)
     assert (bool(training.queries), bool(validation.judgments)) == (has_queries, is_judged)
     assert validation.queries and set(DOCUMENTS[:40]) <= set(data.documents.values())
     assert set(validation.queries.values()).isdisjoint([*training.queries.values(), *training.documents.values()])
 
 
-def test_no_query_of_the_test_split_or_of_tuning_judges(beir, tmp_path, caplog):
+def test_no_query_of_the_test_split_or_of_tuning_judges(beir, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(texts, "LEAST_JUDGED", 10)
     data = texts.read_texts(beir, DataOptions())
     assert set(data.queries.values()) == set(QUERIES[:60])
-    tuned = [TrainedTexts().add(text_hashes(list(zip(QUERIES[:count])))) for count in (45, 60)]
+    tuned = [TrainedTexts().add(text_hashes(list(zip(QUERIES[:count])))) for count in (45, 55)]
     some, none = (texts.hold_out(data, each, 0)[1] for each in tuned)
     assert some.judgments and set(some.queries.values()) <= set(QUERIES[45:60])
-    assert none.judgments is None and "was tuned on the queries" in caplog.text
+    assert none.judgments is None and len(none.queries) == 30 and "a drop takes 10 to measure" in caplog.text
     (tmp_path / "qrels").mkdir()
     for name in ("corpus.jsonl", "queries.jsonl", "qrels/test.tsv"):
         (tmp_path / name).write_bytes((beir / name).read_bytes())

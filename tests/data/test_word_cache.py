@@ -73,6 +73,19 @@ def test_random_texts_get_the_ids_of_the_library(kind, added, side):
         assert_as_library(caching, tokenizer, [*random_texts(seed), "cat cat", "a b", "t! cat! a" + "." * 40 + "b"])
 
 
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("kind", ["uncased", "nfkc"])
+def test_random_pairs_get_the_ids_of_the_library(kind, side):
+    tokenizer = make_tokenizer(kind, "words", side)
+    caching, cached = with_word_cache(deepcopy(tokenizer)), 0
+    for pair in [*zip(random_texts(0), random_texts(1), strict=True), ("", ""), ("cat " * 5, "cat " * 30)]:
+        (tokens, truncated), expected = tokenize_counting_cuts(caching, [pair, pair]), tokenizer.encode(*pair)
+        assert (tokens.ids.tolist(), tokens.token_type_ids.tolist()) == (2 * expected.ids, 2 * expected.type_ids)
+        assert (tokens.lengths.tolist(), truncated) == (2 * [len(expected)], 2 * bool(expected.overflowing))
+        cached += bool(caching.encode_pairs([pair]))
+    assert cached > 100
+
+
 def test_threads_share_a_cache_that_keeps_filling_up(monkeypatch):
     monkeypatch.setattr(word_cache, "MAX_CACHE_BYTES", 50_000)
     tokenizer = make_tokenizer("uncased")

@@ -2,13 +2,14 @@
 
 import json
 import logging
+import shutil
 
 import numpy as np
 import pytest
 import pytrec_eval
 import torch
 from safetensors.torch import load_file
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import losses, modules
 
 import bertsmith
@@ -16,7 +17,7 @@ from bertsmith import InputError
 from bertsmith.distributed.world import ALONE
 from bertsmith.finetuning.embedder import job as jobs
 from bertsmith.finetuning.embedder import pipeline
-from bertsmith.finetuning.embedder.files import trains_embedder
+from bertsmith.finetuning.embedder.files import with_search_task
 from bertsmith.options import FinetuneOptions
 from bertsmith.report.summary import print_summary
 from bertsmith.retrieval.collection import Collection, Corpus
@@ -45,6 +46,14 @@ PAIR, TRIPLET, SCORE = ("query", "passage"), ("anchor", "positive", "negative"),
 def source(encoder, tmp_path_factory):
     layers = modules.Dense(32, 16), modules.Normalize()
     return save(tmp_path_factory.mktemp("source"), encoder, *layers, prompts=PROMPTS, include_prompt=False)
+
+
+@pytest.fixture(scope="module")
+def cross(tmp_path_factory):
+    tiny.save(folder := tmp_path_factory.mktemp("cross") / "model", id2label={0: "LABEL_0"})
+    CrossEncoder(str(folder), device="cpu").save(str(folder))
+    assert (folder / "modules.json").exists()
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -247,24 +256,33 @@ GRADED = [(query, passage, grade) for query, _ in LONG[:9] for (_, passage), gra
 
 
 @pytest.mark.parametrize(
-    ("rows", "header", "expected"),  # with a plain encoder, a model of sentence-transformers, and a saved embedder
+    ("rows", "header", "expected"),  # from a plain encoder, a SentenceTransformer, a saved embedder, a CrossEncoder
     [
-        (PAIRS, PAIR, "yyy"),
-        (PAIRS, ("question", "answer"), "yyy"),
-        (TRIPLETS, TRIPLET, "yyy"),
-        ([(query, PAIRS[at % 3][1]) for at, (query, _) in enumerate(PAIRS)], ("question", "answer"), "nnn"),
-        ([(*pair, "cat") for pair in PAIRS], (*PAIR, "category"), "nnn"),
-        (PAIRS, SCORE[:2], "nnn"),
-        ([(*pair, at % 3) for at, pair in enumerate(PAIRS)], (*SCORE[:2], "label"), "nnn"),
-        (SCORED, SCORE, "nny"),
-        (GRADED, (*PAIR, "label"), "nyy"),
-        (tiny.rows(9), ("text", "label"), "nnn"),
+        (PAIRS, PAIR, "eeer"),
+        (PAIRS, ("question", "answer"), "eeer"),
+        (TRIPLETS, TRIPLET, "eeer"),
+        ([(query, PAIRS[at % 3][1]) for at, (query, _) in enumerate(PAIRS)], ("question", "answer"), "----"),
+        ([(*pair, "cat") for pair in PAIRS], (*PAIR, "category"), "---r"),
+        (PAIRS, SCORE[:2], "----"),
+        ([(*pair, at % 3) for at, pair in enumerate(PAIRS)], (*SCORE[:2], "label"), "----"),
+        (SCORED, SCORE, "--e-"),
+        (GRADED, (*PAIR, "label"), "-eer"),
+        (tiny.rows(9), ("text", "label"), "----"),
     ],
 )
-def test_the_task_is_implied_only_where_no_head_is_meant(encoder, source, run, tmp_path, rows, header, expected):
+def test_the_task_is_implied_only_where_no_head_is_meant(encoder, source, run, cross, tmp_path, rows, header, expected):
     data = tiny.write_table(tmp_path / "a.csv", rows, header)
-    found = [trains_embedder(FinetuneOptions(data, out="", model=model)) for model in (encoder, source, run[0])]
-    assert found == [each == "y" for each in expected]
+    found = [with_search_task(FinetuneOptions(data, out="", model=each)) for each in (encoder, source, run[0], cross)]
+    assert "".join((each.task or "-")[0] for each in found) == expected
+
+
+@pytest.mark.parametrize("task", ["embedding", "ranking"])
+def test_a_folder_as_eval_is_never_its_test_split(encoder, beir, tmp_path, task):
+    with pytest.raises(InputError, match="has no dev file"):
+        bertsmith.finetune(beir, model=encoder, task=task, eval=beir, out=tmp_path / "out")
+    folder = shutil.copytree(beir, tmp_path / "beir")
+    shutil.copy(folder / "qrels/train.tsv", folder / "qrels/dev.tsv")
+    assert list(bertsmith.check(folder, model=encoder, task=task, eval=folder).overlap.values()) == [52]
 
 
 def test_check_counts_what_is_left_out(encoder, beir, tmp_path):
@@ -312,7 +330,7 @@ def test_two_processes_end_as_one_does(source, tmp_path):
 
 def test_build_tunes_and_then_compresses(source, beir, tmp_path):
     options = {"model": source, "test": beir, "steps": 10, "lr": 5e-3, "compress_steps": 2, "method": "prune"}
-    result = bertsmith.build(beir, out=tmp_path, speedup=1.2, **options)
+    result = bertsmith.build(beir, out=tmp_path, speedup=1, eval=beir / "qrels/train.tsv", **options)
     assert result.finetune.best_step > 0
     assert result.before.test_metrics["ndcg@10"] == pytest.approx(result.finetune.test_metrics["ndcg@10"])
     assert result.after.test_metrics["ndcg@10"] == pytest.approx(bertsmith.evaluate(tmp_path, beir).metrics["ndcg@10"])

@@ -91,7 +91,7 @@ def test_refusals(embedder, path, body, error):
 
 def test_info_and_the_document_describe_an_embedder(embedder):
     assert embedder.send("/info").body["model_type"] == {
-        "embedding": {"pooling": "mean", "dimensions": 32, "prompt_names": []}
+        "embedding": {"pooling": "mean", "dimensions": 32, "prompt_names": ["query"]}
     }
     schema = schemathesis.openapi.from_url(f"{embedder.url}/openapi.json")
     schema.validate()

@@ -10,18 +10,20 @@ import torch
 from sentence_transformers import CrossEncoder
 
 import bertsmith
+from bertsmith.api.finetune import read_files
+from bertsmith.compression.constraint import AccuracyConstraint
 from bertsmith.data.batching import LONGEST_LIST, ListShuffle
 from bertsmith.data.schema.opening import Schema
 from bertsmith.errors import InputError
-from bertsmith.options import DataOptions
+from bertsmith.options import DataOptions, FinetuneOptions
 from bertsmith.report.summary import print_summary
 from bertsmith.retrieval.collection import Corpus
 from bertsmith.tasks.base import Dataset
 from bertsmith.tasks.ranking import first_stage, reading
 from bertsmith.tasks.ranking.head import RankingHead
-from bertsmith.tasks.ranking.task import Ranking
+from bertsmith.tasks.ranking.task import Judged, Ranking
 from bertsmith.training.job import split_step
-from tests import tiny
+from tests import faults, tiny
 from tests.distributed.processes import Processes
 from tests.runs.test_parallel import on_host
 
@@ -172,6 +174,32 @@ def test_negatives_are_mined_for_positives_and_none_is_a_copy_of_one(encoder, fo
     assert bertsmith.check(path, model=folder / "cross").task == "ranking"
 
 
+def test_negatives_says_how_many_are_mined_and_a_reversed_pair_is_none(folder, tmp_path):
+    rows = [
+        ("cat dog", "cat owl"),
+        ("cat fig", "cat dog"),
+        ("red", "cat fig"),
+        ("a", "red"),
+        ("my", "the"),
+        ("b", "old"),
+    ]
+    path = tiny.write_table(tmp_path / "pairs.csv", rows, HEADER[:2])
+    for count, expected in ((None, 4), (2, 3)):
+        options = FinetuneOptions(path, out="", model=folder / "cross", negatives=count)
+        candidates = read_files(options)[0].data.texts[0][1:]
+        assert len(candidates) == expected and "cat fig" not in candidates
+
+
+def test_a_resumed_run_is_the_uninterrupted_one(folder, tmp_path, caplog):
+    options = {"data": folder / "train.csv", "model": folder / "cross", "steps": 4, "lr": 2e-3, "device": "cpu"}
+    bertsmith.finetune(**options, out=tmp_path / "whole")
+    with faults.before(faults.STEP, 3, faults.interrupt), pytest.raises(KeyboardInterrupt):
+        bertsmith.finetune(**options, out=tmp_path / "parts")
+    caplog.set_level(logging.INFO, "bertsmith")
+    assert bertsmith.finetune(**options, out=tmp_path / "parts").best_step and "Resuming" in caplog.text
+    assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("whole", "parts")}) == 1
+
+
 def test_check_counts_a_query_without_a_positive_with_its_lines(folder, tmp_path):
     rows = [("cat", "dog", 1), ("red", "fig", 0), ("cat", "fig", 0), ("red", "owl", 0), ("cat", "dog", 1)]
     other = tiny.write_table(
@@ -231,6 +259,13 @@ def test_without_labels_a_swap_costs_as_much_as_the_original_cares_at_any_scale(
         assert 0 < close < 0.01 and clear == pytest.approx(0.5, abs=0.01)
 
 
+@pytest.mark.parametrize(("queries", "passes"), [(5, False), (30, True)])
+def test_a_few_queries_labels_do_not_clear_a_candidate_that_reverses_the_rest(queries, passes):
+    data = Judged(tiny.random_tokens([1] * 3 * queries), np.arange(queries).repeat(3), np.tile([1, 0, 0], queries))
+    before, after = (SimpleNamespace(logits=np.tile(each, queries)[:, None]) for each in ([9, 8.9, 0], [9, 0, 8.9]))
+    assert AccuracyConstraint(TASK, before, data, None, 0.01, None).accepts(after) == passes
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_a_query_stays_whole_in_batches_micro_batches_and_processes(seed):
     rng = np.random.default_rng(seed)
@@ -282,5 +317,5 @@ def test_compress_measures_the_drop_in_mrr_by_query(folder, tmp_path):
 
 def test_compress_without_labels_goes_by_agreement(ranker, tmp_path):
     path = tiny.write_table(tmp_path / "a.csv", [row[:2] for row in judged(30, seed=4)], HEADER[:2])
-    result = bertsmith.compress(ranker[0], path, out=tmp_path / "out", steps=0, max_drop=5, device="cpu")
+    result = bertsmith.compress(ranker[0], path, out=tmp_path / "out", steps=0, max_drop=1, device="cpu")
     assert not result.after.metrics and {each.accepted for each in result.candidates} == {True, False}

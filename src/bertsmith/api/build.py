@@ -3,6 +3,8 @@
 import logging
 from dataclasses import fields
 
+from bertsmith.api.finetune import prepare as prepare_tuning
+from bertsmith.api.finetune import read_files, train
 from bertsmith.api.verb import resolve, verb
 from bertsmith.compression.embedding.inputs import EmbedderInputs
 from bertsmith.compression.inputs import CompressionInputs, as_started, check_drop_needs_no_labels, recipes_options
@@ -10,14 +12,7 @@ from bertsmith.compression.output import OUTPUTS
 from bertsmith.compression.pipeline import compress
 from bertsmith.compression.setup import prepare as prepare_compression
 from bertsmith.data.schema.opening import Schema
-from bertsmith.data.splits import fingerprint
-from bertsmith.distributed.world import World
-from bertsmith.finetuning.embedder import pipeline as embedder
-from bertsmith.finetuning.embedder.files import trains_embedder
-from bertsmith.finetuning.pipeline import finetune, read_files
-from bertsmith.finetuning.pipeline import prepare as prepare_finetuning
-from bertsmith.finetuning.start_model import with_default_model
-from bertsmith.inference.ranking import with_implied_ranking
+from bertsmith.finetuning.datasets import DataFiles, Datasets
 from bertsmith.onnx_export.export import check_size
 from bertsmith.options import BuildOptions, CompressOptions
 from bertsmith.results import BuildResult
@@ -36,54 +31,33 @@ OF_TUNING = {
 def build(options: BuildOptions) -> BuildResult:
     with join_processes("build", options) as world:
         with world.share_errors(no_timeout=True):
-            options = with_implied_ranking(options)
-            for_vectors = trains_embedder(options)
-        if for_vectors:
-            return _build_embedder(options, world)
-        with world.share_errors(no_timeout=True):
-            files = read_files(options)
-            options = with_default_model(options, files)
-            inputs = CompressionInputs.read(
-                files, options, Schema(files.data.columns, files.data.task, layout=options.layout)
-            )
+            files, options = read_files(options)
+            inputs: CompressionInputs | EmbedderInputs
+            if isinstance(files, DataFiles):
+                known = Schema(files.data.columns, files.data.task, layout=options.layout)
+                inputs = CompressionInputs.read(files, options, known)
+            else:
+                inputs = EmbedderInputs.read(options, files)
         with Run("build", options, inputs.fingerprints(), BuildResult, OUTPUTS, world) as run:
             if run.earlier_result:
                 return run.earlier_result
             with world.share_errors(no_timeout=True):  # whatever compression would refuse is refused before fine-tuning
-                model, datasets = prepare_finetuning(files, options, run.started_by)
+                model, sets = prepare_tuning(files, options, run.started_by)
                 check_size(model, int8=False)
                 compression = as_started(_compression_options(options), run.started_by)
-                setup = prepare_compression(model, inputs, datasets, compression)
-                if datasets.validation.targets is None:
-                    check_drop_needs_no_labels(compression, setup.method)
+                if isinstance(inputs, EmbedderInputs):
+                    setup = inputs.prepare(model, compression)
+                else:
+                    assert isinstance(sets, Datasets)
+                    setup = prepare_compression(model, inputs, sets, compression)
+                    if sets.validation.targets is None:
+                        check_drop_needs_no_labels(compression, setup.method)
             run.start()
             # Fine-tuning's last checkpoint stays until the end, so a run that resumes later takes no step here.
-            teacher = finetune(model, datasets, options, run)
+            teacher = train(model, sets, options, run)
             world.run_on_first(lambda: teacher.write_model(run))  # usable while compression runs
             compressed = compress(setup.with_original(teacher.model), compression, run)
             return run.save(compressed and compressed.after_finetuning(teacher))
-
-
-def _build_embedder(options: BuildOptions, world: World) -> BuildResult:
-    with world.share_errors(no_timeout=True):
-        files, options = embedder.read_files(options)
-        compression = _compression_options(options)
-        inputs = EmbedderInputs.read(compression)
-    fingerprints = files.fingerprints() | {"compression": fingerprint([inputs.fingerprints()])}
-    with Run("build", options, fingerprints, BuildResult, OUTPUTS, world) as run:
-        if run.earlier_result:
-            return run.earlier_result
-        with world.share_errors(no_timeout=True):
-            model, sets = embedder.prepare(files, options)
-            check_size(model, int8=False)
-            inputs.check(model, compression)
-        run.start()
-        teacher = embedder.finetune(model, sets, options, run)
-        world.run_on_first(lambda: teacher.write_model(run))
-        with world.share_errors(no_timeout=True):
-            setup = inputs.prepare(teacher.model, compression)
-        compressed = compress(setup, compression, run)
-        return run.save(compressed and compressed.after_finetuning(teacher))
 
 
 def _compression_options(options: BuildOptions) -> CompressOptions:

@@ -18,11 +18,11 @@ from bertsmith.data.tokens import MAX_TOKENS, UNCUT, locate_rows, report_cut, wi
 from bertsmith.errors import InputError
 from bertsmith.finetuning.datasets import DataFiles, with_windows
 from bertsmith.finetuning.embedder.description import describe
-from bertsmith.finetuning.embedder.files import trains_embedder
+from bertsmith.finetuning.embedder.files import with_search_task
 from bertsmith.finetuning.start_model import choose_model
-from bertsmith.inference.ranking import with_implied_ranking
 from bertsmith.model.io.folder import open_model
 from bertsmith.options import CheckOptions
+from bertsmith.registry import gives_vectors
 from bertsmith.report.terminal import collect_warnings
 from bertsmith.results import CheckResult
 from bertsmith.tasks.base import task_class
@@ -35,8 +35,8 @@ SAMPLE_ROWS = 100_000
 
 @verb(CheckOptions)
 def check(options: CheckOptions) -> CheckResult:
-    options = with_implied_ranking(options)
-    if trains_embedder(options):
+    options = with_search_task(options)
+    if gives_vectors(options.task):
         return describe(options)
     with collect_warnings() as warnings:
         files = DataFiles.read(options)

@@ -14,6 +14,7 @@ from bertsmith.data.tokens import Tokens
 from bertsmith.inference.predictor import run
 from bertsmith.options import CompressOptions
 from bertsmith.registry import TASKS, LabelKind
+from bertsmith.retrieval.splits import LEAST_JUDGED
 from bertsmith.tasks.base import Dataset, Task
 from bertsmith.tasks.comparison import losses
 
@@ -30,11 +31,11 @@ def max_drop(options: CompressOptions) -> float:
     return (DEFAULT_MAX_DROP if options.max_drop is None else options.max_drop) / 100
 
 
-def warn_of_few_rows(options: CompressOptions, rows: int) -> None:
+def warn_of_few_rows(options: CompressOptions, rows: int, unit: str = "rows") -> None:
     if rows * max_drop(options) < 3:  # the rule of three: n rows without a loss leave room for 3 / n
         points = 100 * max_drop(options)
         log.warning(
-            f"{rows:,} evaluation rows are too few to show a drop of {points:g} point{'s' * (points != 1)}. "
+            f"{rows:,} evaluation {unit} are too few to show a drop of {points:g} point{'s' * (points != 1)}. "
             "Read the interval below the result, or give a larger --eval."
         )
 
@@ -55,10 +56,11 @@ class AccuracyConstraint:
         """Tell whether the drop plus one standard error, and every other estimate of it, is within the limit."""
         task = self.task
         decisions = task.decide(self.before.logits), task.decide(candidate.logits)
-        if self.evaluation.targets is None and task.unlabelled_losses:
-            drops = [task.unlabelled_losses(*decisions, self.evaluation)]
-        else:
-            drops = [losses(task, *decisions, self.evaluation, selection=selection) for selection in (False, True)]
+        labelled, drops = self.evaluation.targets is not None, []
+        if labelled or not task.unlabelled_losses:
+            drops += [losses(task, *decisions, self.evaluation, selection=selection) for selection in (False, True)]
+        if task.unlabelled_losses and not (labelled and len(self.evaluation.example_ends) >= LEAST_JUDGED):
+            drops.append(task.unlabelled_losses(*decisions, self.evaluation))
         # Of several noisy trials, the search would keep a lucky one: each must pass by its standard error.
         measured, error = max(((each.mean(), each.std() / np.sqrt(len(each))) for each in drops), key=sum)
         worst, message = measured + error, f"It loses {100 * measured:.2f} ± {100 * error:.2f} points"

@@ -31,7 +31,7 @@ class SearchResult:
     curve: tuple[CascadePoint, ...] = ()
     all_deferred_speedup: float | None = None
     query_student: Student | None = None  # answers an embedder's queries, beside the encoder
-    query_share: tuple[float, float] | None = None  # of the score, what such a student kept, and what it had to
+    query_share: tuple[float, float | None] | None = None  # of the score, what such a student kept, and had to
 
 
 @dataclass

@@ -145,9 +145,12 @@ def _tokenize_chunk(
     tokenizer: Tokenizer, texts: Sequence[tuple[str, ...]]
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
     """Return the ids, the token type ids, the rows' lengths, and the number of truncated rows."""
-    if isinstance(tokenizer, CachingTokenizer) and tokenizer.splits_at_spaces and max(map(len, texts)) == 1:
-        ids, lengths, truncated = tokenizer.encode_texts([text for (text,) in texts])
-        return ids, np.zeros(len(ids), np.int8), lengths, truncated
+    if isinstance(tokenizer, CachingTokenizer) and tokenizer.splits_at_spaces:
+        if (sizes := set(map(len, texts))) == {1}:
+            ids, lengths, truncated = tokenizer.encode_texts([text for (text,) in texts])
+            return ids, np.zeros(len(ids), np.int8), lengths, truncated
+        if sizes == {2} and (encoded := tokenizer.encode_pairs(texts)):
+            return encoded
     limit = tokenizer.truncation["max_length"] if tokenizer.truncation else sys.maxsize
     rows = _encode(tokenizer, texts, limit)
     return (

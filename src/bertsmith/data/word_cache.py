@@ -78,6 +78,43 @@ class CachingTokenizer:
                 rows = [row[kept] for row in rows]
         return *unpack_ids([before + row + after for row in rows]), truncated
 
+    def encode_pairs(self, pairs: Sequence[Sequence[str]]) -> tuple[np.ndarray, np.ndarray, np.ndarray, int] | None:
+        """Return the pairs' ids and token types end to end, their lengths, and how many were truncated.
+
+        It is None where the library must do it, as when both texts of a pair would be cut.
+        """
+        if not self._pair_layout:
+            return None
+        (before, between, after), types = self._pair_layout
+        split = [[text.split(" ") for text in pair] for pair in pairs]
+        lookup = self._cache_with({word for pair in split for words in pair for word in words}).__getitem__
+        truncation, truncated, rows, sizes = self._tokenizer.truncation, 0, [], []
+        room = truncation["max_length"] * ID_BYTES - len(before + between + after) if truncation else sys.maxsize
+        for pair in split:
+            sides = [b"".join(map(lookup, words)) for words in pair]
+            if sum(map(len, sides)) > room:
+                if 2 * (shorter := min(map(len, sides))) > room:
+                    return None
+                left, truncated = room - shorter, truncated + 1
+                sides = [side[:left] if truncation["direction"] == "right" else side[-left:] for side in sides]
+            parts = before + sides[0] + between, sides[1] + after
+            rows.append(b"".join(parts))
+            sizes += map(len, parts)
+        ids, lengths = unpack_ids(rows)
+        return ids, np.tile(types, len(rows)).repeat(np.array(sizes) // ID_BYTES), lengths, truncated
+
+    @cached_property
+    def _pair_layout(self) -> tuple[list[bytes], np.ndarray] | None:
+        """The ids before, between and after a pair's texts, and its two token types, if it has BERT's form."""
+        sample, (before, after) = self._sample(), self.special_ids
+        single, probe = self._tokenizer.encode_batch_fast([sample, (sample, sample)])
+        own = single.ids[len(before) : len(single) - len(after)]
+        first = len(probe) - len(own) - len(after)
+        between, types = probe.ids[len(before) + len(own) : first], [probe.type_ids[0], probe.type_ids[-1]]
+        fits = probe.ids == [*before, *own, *between, *own, *after]
+        fits &= probe.type_ids == types[:1] * first + types[1:] * (len(probe) - first)
+        return (list(map(pack_ids, (before, between, after))), np.array(types, np.int8)) if fits else None
+
     def encode_words(self, words: Sequence[str]) -> list[bytes]:
         """Return each word's packed ids, as it has them after a space."""
         return list(map(self._cache_with(set(words)).__getitem__, words))

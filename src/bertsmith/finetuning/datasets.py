@@ -39,6 +39,7 @@ from bertsmith.options import CheckOptions, CompressOptions, FinetuneOptions
 from bertsmith.registry import ranks
 from bertsmith.report.scores.findings import Findings, Quote
 from bertsmith.results import Abstention, Metrics
+from bertsmith.retrieval.beir import for_validation
 from bertsmith.tasks.base import Dataset, Task, task_class, task_wording
 from bertsmith.tasks.comparison import score_interval
 from bertsmith.tasks.ranking.reading import read_candidates
@@ -73,7 +74,9 @@ class DataFiles:
         schema = schema or Schema()
         if ranks(schema.task or options.task):
             data = read_candidates(options.data, options, schema, training=True, require_labels=labelled != "others")
-            evaluations = {path: read_candidates(path, options, schema) for path in as_list(options.eval)}
+            evaluations = {
+                path: read_candidates(for_validation(path), options, schema) for path in as_list(options.eval)
+            }
             return DataFiles(
                 data, evaluations, read_candidates(options.test, options, schema) if options.test else None
             )

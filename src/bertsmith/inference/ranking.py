@@ -53,17 +53,20 @@ def with_implied_ranking(options: Options) -> Options:
     with suppress(InputError):  # opening the model says what is wrong with it
         if not (suits or Path(options.model).is_dir()):
             return options
-        manifest = read_manifest(folder := locate(options.model))
+        manifest = read_manifest(locate(options.model))
         if manifest and ranks(manifest.task):
             starts_anew = getattr(options, "new_head", False) and not suits
             return options if starts_anew else replace(options, task=RANKING_TASK)
-        if suits and (can_rerank(manifest) if manifest else _has_one_logit(folder)):
+        if suits and is_cross_encoder(options.model):
             if not as_list(options.text) and not (manifest and manifest.columns):
                 return replace(options, task=RANKING_TASK)
             log.info(f"{options.data} is read as separate pairs. To rank each query's passages, add --task ranking.")
     return options
 
 
-def _has_one_logit(folder: Path) -> bool:
+def is_cross_encoder(model: Location) -> bool:
+    """Tell, without its weights, whether a model gives a pair of texts one number."""
+    if manifest := read_manifest(folder := locate(model)):
+        return can_rerank(manifest)
     config = read_json(folder / "config.json")
     return len(class_labels(config)) == 1 and Ranking.architecture in str(config.get("architectures"))

@@ -238,7 +238,13 @@ class TuningOptions(UnlabelledOptions):
     split_text: SplitText = None
     freeze: Annotated[int, flag("N", "Freeze the embeddings and the lowest N layers; 0 trains all.", ge=0)] = 0
     negatives: Annotated[
-        int | None, flag("N", "An embedder's hard negatives for each pair in a step. Default: 1.", ge=0, le=100)
+        int | None,
+        flag(
+            "N",
+            "Hard negatives for each pair in an embedder's step (1), or a reranker's query (30).",
+            ge=0,
+            le=100,
+        ),
     ] = None
     matryoshka: Annotated[
         int | str | Sequence[int | str], flag("A,B", "Also train an embedder's first A and first B dimensions alone.")

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from bertsmith.data.annotations.folders import TABLES
-from bertsmith.data.formats.files import extension
+from bertsmith.data.formats.files import disk_path, extension
 from bertsmith.data.formats.header import NoHeaderError, quote_names
 from bertsmith.data.formats.readers import open_table
 from bertsmith.data.formats.table import Request, Table, format_count
@@ -49,8 +49,7 @@ def read_beir(path: Path, encoding: str, *, training: bool) -> Collection:
     corpus_file, queries_file = _find_table(root, "corpus"), _find_table(root, "queries")
     qrels = path
     if path.is_dir():
-        split = "train" if training else "test"
-        qrels = _find_table(root / QRELS, split, f"Give the file of the split that you mean, or add {split}.tsv.")
+        qrels = _find_split(root, "train" if training else "test")
     options = DataOptions(encoding=encoding)
     corpus = _Entries(corpus_file, options, DOCUMENT_IDS)
     judgments, faults = _read_qrels(qrels, options)
@@ -76,6 +75,15 @@ def read_beir(path: Path, encoding: str, *, training: bool) -> Collection:
     texts = {query: queries[query] for query in grades}
     reading = faults.reading(Columns((queries_file.name, corpus_file.name), qrels.name))
     return Collection(str(qrels), texts, grades, Corpus(size, corpus.documents), faults.left_out, reading=reading)
+
+
+def for_validation(path: str | Path) -> str | Path:
+    """Return what --eval means by a path: of a folder, the dev split. Its test split must choose nothing."""
+    return _find_split(Path(path), "dev") if has_beir_layout(folder := disk_path(path)) and folder.is_dir() else path
+
+
+def _find_split(root: Path, split: str) -> Path:
+    return _find_table(root / QRELS, split, f"Give the file of the split that you mean, or add {split}.tsv.")
 
 
 def _spellings(ids: Iterable[str]) -> set[str]:

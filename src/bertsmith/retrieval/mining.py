@@ -1,7 +1,7 @@
 """Mine hard negatives: the documents that an embedder finds for a query, and that are not relevant to it."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -31,36 +31,47 @@ def mine_negatives(
         for at in range(0, len(pool), CHUNK):
             parts.append(vectors(embed, [documents[name] for name in pool[at : at + CHUNK]], False, cosine=cosine))
             show(at + len(parts[-1]), "")
-    candidates, copies = np.concatenate(parts), defaultdict(list)
-    for at, key in enumerate(_keys([documents[name] for name in pool])):
-        copies[key].append(at)
-    relevant = defaultdict(set)  # by the query's text, which may be there under several ids
-    for query, key in zip(data.queries, _keys(list(data.queries.values())), strict=True):
-        for positive in _keys([documents[name] for name in data.positives(query)]):
-            relevant[key].add(positive)
-            relevant[positive].add(key)
+    candidates = np.concatenate(parts)
+    related = false_negatives(data, documents)
 
     mined = {}
     for start in range(0, len(queries), CHUNK):
         chunk = queries[start : start + CHUNK]
-        texts = [data.queries[query] for query in chunk]
-        embedded = vectors(embed, texts, True, cosine=cosine)
+        embedded = vectors(embed, [data.queries[query] for query in chunk], True, cosine=cosine)
         outside = list(dict.fromkeys(name for query in chunk for name in data.positives(query) if name not in places))
         more = (
             vectors(embed, [documents[name] for name in outside], False, cosine=cosine) if outside else candidates[:0]
         )
         others = dict(zip(outside, more, strict=True))
-        for query, key, vector, scores in zip(chunk, _keys(texts), embedded, embedded @ candidates.T, strict=True):
+        for query, vector, scores in zip(chunk, embedded, embedded @ candidates.T, strict=True):
             best = max(
                 scores[places[name]] if name in places else others[name] @ vector for name in data.positives(query)
             )
             allowed = scores < best - MARGIN * abs(best)
-            allowed[[at for each in (key, *relevant[key]) for at in copies.get(each, ())]] = False
+            allowed[[places[name] for name in related[query] if name in places]] = False
             found = np.flatnonzero(allowed)
             if len(found) > count:
                 found = found[np.argpartition(-scores[found], count)[:count]]
             mined[query] = [pool[at] for at in found[np.argsort(-scores[found], kind="stable")]]
     return mined
+
+
+def false_negatives(data: Collection, documents: Mapping[str, str]) -> dict[str, set[str]]:
+    """Return the ids of the documents that are never to be mined for each query.
+
+    They are the query itself, its positives, the texts of which it is a positive, and copies of all these.
+    """
+    keys = dict(zip(documents, _keys(list(documents.values())), strict=True))
+    query_keys = dict(zip(data.queries, _keys(list(data.queries.values())), strict=True))
+    copies, related = defaultdict(list), defaultdict(set)  # by text, which may be there under several ids
+    for name, key in keys.items():
+        copies[key].append(name)
+    for query, key in query_keys.items():
+        related[key].add(key)
+        for positive in map(keys.__getitem__, data.positives(query)):
+            related[key].add(positive)
+            related[positive].add(key)
+    return {query: {name for each in related[key] for name in copies[each]} for query, key in query_keys.items()}
 
 
 def _keys(texts: Sequence[str]) -> list[int]:

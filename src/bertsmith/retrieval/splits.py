@@ -1,6 +1,7 @@
 """Hold out queries for validation, and sample a corpus, so that a search in it is quick."""
 
-from collections.abc import Iterable, Sequence
+import heapq
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import compress
 from typing import TypeVar, cast
@@ -10,9 +11,12 @@ import numpy as np
 from bertsmith.data.repeats import TrainedTexts, text_hashes
 from bertsmith.data.splits import hold_out
 from bertsmith.errors import InputError
-from bertsmith.retrieval.collection import Collection, Corpus, ScoredPairs, SearchData, Triplets
+from bertsmith.retrieval.collection import Collection, Corpus, Document, Grades, ScoredPairs, SearchData, Triplets
 
 Data = TypeVar("Data", bound=SearchData)
+
+JUDGED_NEGATIVES = 10  # of each query, in a validation corpus
+LEAST_JUDGED = 30  # of fewer queries, a much worse model too often answers every one as well as the original
 
 
 def query_hashes(data: SearchData) -> np.ndarray:
@@ -34,6 +38,17 @@ def split_by_query(data: Data, seed: int, trained: TrainedTexts | None = None) -
         validation = _select(data, held)
         return cast(Data, _without_reversed(_select(data, ~held), validation)), validation
     return _select(data, ~held), _select(data, held)
+
+
+def queries_to_compare_on(hashes: np.ndarray, seed: int, trained: TrainedTexts | None) -> np.ndarray:
+    """Choose the queries on which a model is compared with its compressed forms, in a random order.
+
+    Those train on no judgment, so half can be spared. Of the data that it was `trained` on, only the held-out ones can.
+    """
+    order = np.random.default_rng(seed).permutation(len(hashes))
+    if trained and trained.estimate(hashes):
+        order = order[~trained.contains(hashes[order])]
+    return order[: len(hashes) // 2]
 
 
 def _select(data: Data, kept: np.ndarray) -> Data:
@@ -63,18 +78,35 @@ def _without_reversed(training: Collection, validation: Collection) -> Collectio
 
 
 def sample_corpus(data: Data, size: int, seed: int, *, most_negatives: int | None = None) -> Data:
-    """Keep the judged documents and `size` others, in memory. Those are random, so they favour no model."""
+    """Keep the judged documents and `size` others, in memory."""
     if not isinstance(data, Collection):
         return data
-    judged = {each for query in data.queries for each in data.positives(query) + data.negatives(query)[:most_negatives]}
-    others = data.corpus.size - len(judged)
-    drawn = set(np.random.default_rng(seed).choice(others, size, replace=False).tolist()) if others > size else None
-    documents, passed = {}, 0
-    for name, text in data.corpus:
-        if name in judged or drawn is None or passed in drawn:
-            documents[name] = text
-        passed += name not in judged
+    documents = sample_documents(data.corpus, judged_documents(data.judgments, most_negatives), size, seed)
     return replace(data, corpus=Corpus(len(documents), lambda: iter(documents.items())))
+
+
+def judged_documents(judgments: Mapping[str, Grades], most_negatives: int | None = None) -> set[str]:
+    """Return the ids of all positives, and of each query's first so many negatives."""
+    judged: set[str] = set()
+    for grades in judgments.values():
+        judged.update(name for name, grade in grades.items() if grade > 0)
+        judged.update([name for name, grade in grades.items() if grade <= 0][:most_negatives])
+    return judged
+
+
+def sample_documents(documents: Iterable[Document], judged: Container[str], size: int, seed: int) -> dict[str, str]:
+    """Collect a stream's judged documents, and then `size` others. Those are random, so they favour no model."""
+    kept, rng = {}, np.random.default_rng(seed)
+
+    def others() -> Iterator[tuple[int, Document]]:
+        for place, (name, text) in enumerate(documents):
+            if name in judged:
+                kept[name] = text
+            else:
+                yield place, (name, text)
+
+    drawn = heapq.nsmallest(size + 1, others(), key=lambda _: rng.random())[:size]  # for 0, it would read nothing
+    return kept | dict(document for _, document in sorted(drawn))
 
 
 def texts_by_side(data: SearchData) -> tuple[list[str], list[str]]:

@@ -61,7 +61,7 @@ class EmbedService:
         """Refuse what this model does not take, before it joins a batch."""
         settings = self._settings
         if request.prompt_name not in (None, *settings.prompts):
-            known = f"Its prompts are: {', '.join(settings.prompts)}." if settings.prompts else "Leave it out."
+            known = f"Its prompts are: {', '.join(settings.prompts)}."
             raise RequestError(Failure.INVALID, f"prompt_name: the model has no such prompt. {known}")
         if (request.dimensions or 0) > settings.dimensions:
             raise RequestError(Failure.INVALID, f"dimensions: the model's vectors have only {settings.dimensions}.")

@@ -11,21 +11,33 @@ import numpy as np
 
 from bertsmith.compression.constraint import warn_of_few_rows
 from bertsmith.compression.embedding.scoring import Search, SearchDatasets, SearchSet
-from bertsmith.compression.embedding.texts import LONGEST_QUERY, SearchTexts, as_search, excerpts, hold_out, read_texts
+from bertsmith.compression.embedding.texts import (
+    LONGEST_QUERY,
+    SearchTexts,
+    as_search,
+    excerpts,
+    hold_out,
+    read_texts,
+    texts_of,
+)
 from bertsmith.compression.inputs import CompressionInputs, choose_method
 from bertsmith.compression.recipe.file import read_recipe
 from bertsmith.compression.recipe.schema import Recipe
 from bertsmith.compression.setup import CompressionSetup, prepare
 from bertsmith.data.examples import Examples, Text
+from bertsmith.data.repeats import text_hashes
 from bertsmith.data.schema.columns import Columns
 from bertsmith.data.splits import HeldOut, fingerprint
 from bertsmith.data.tokens import Tokens, locate_rows
 from bertsmith.errors import InputError
 from bertsmith.finetuning.datasets import DataFiles, Split, with_length
+from bertsmith.finetuning.embedder.files import SearchFiles
 from bertsmith.flags import as_list, flag_name
 from bertsmith.inference.embedding.vectors import embedding_settings
 from bertsmith.model.io.folder import Model
-from bertsmith.options import CompressOptions
+from bertsmith.options import BuildOptions, CompressOptions
+from bertsmith.retrieval.beir import for_validation
+from bertsmith.retrieval.evaluation import uses_cosine
 from bertsmith.tasks.base import Dataset
 from bertsmith.tasks.embedding.task import Embedding
 
@@ -37,31 +49,51 @@ EXCERPT_CHARACTERS = 90  # for each long document, so that a pruned encoder also
 
 @dataclass(frozen=True)
 class EmbedderInputs:
-    data: SearchTexts  # with the texts of --unlabelled among its documents
+    data: SearchTexts
     evaluations: dict[str, SearchTexts]
     test: SearchTexts | None
+    unlabelled: SearchTexts | None  # only trained on: in a search, they might be answers that nobody has judged
     recipe: Recipe | None
+    tuned_on: SearchFiles | None  # in `build`
 
     @staticmethod
-    def read(options: CompressOptions) -> "EmbedderInputs":
-        data = read_texts(options.data, options)
-        if options.unlabelled:
-            more = read_texts(options.unlabelled, replace(options, text=(), label=None, layout=None))
-            texts = [*more.documents.values(), *more.queries.values()]
-            data = replace(data, documents=dict(zip(texts, texts, strict=True)) | dict(data.documents))
-        evaluations = {str(path): read_texts(path, options) for path in as_list(options.eval)}
-        test = read_texts(options.test, options, is_test=True) if options.test else None
-        return EmbedderInputs(data, evaluations, test, read_recipe(Path(options.recipe)) if options.recipe else None)
+    def read(options: CompressOptions | BuildOptions, files: SearchFiles | None = None) -> "EmbedderInputs":
+        """Read the files, other than those that fine-tuning has read."""
+        if files:
+            data, evaluations = texts_of(files.data), {name: texts_of(each) for name, each in files.evaluations.items()}
+            test = texts_of(files.test, is_test=True) if files.test else None
+        else:
+            data = read_texts(options.data, options)
+            evaluations = {str(path): read_texts(for_validation(path), options) for path in as_list(options.eval)}
+            test = read_texts(options.test, options, is_test=True) if options.test else None
+        plain = replace(options, text=(), label=None, layout=None)
+        unlabelled = read_texts(options.unlabelled, plain) if options.unlabelled else None
+        recipe = read_recipe(Path(options.recipe)) if options.recipe else None
+        return EmbedderInputs(data, evaluations, test, unlabelled, recipe, files)
 
     def fingerprints(self) -> dict[str, Any]:
         return {
             "data": self.data.fingerprint,
             "eval": [each.fingerprint for each in self.evaluations.values()],
             "test": self.test.fingerprint if self.test else None,
+            "unlabelled": self.unlabelled.fingerprint if self.unlabelled else None,
             "recipe": fingerprint([asdict(self.recipe)]) if self.recipe else None,
-        }
+        } | (self.tuned_on.fingerprints() if self.tuned_on else {})
 
-    def check(self, model: Model, options: CompressOptions) -> None:
+    def _warn_if_trained_on(self, model: Model) -> None:
+        trained = model.manifest.trained_texts
+        for texts in (*self.evaluations.values(), *([self.test] if self.test else [])):
+            if (
+                trained
+                and texts.judgments
+                and (count := trained.estimate(text_hashes(list(zip(texts.queries.values())))))
+            ):
+                log.warning(
+                    f"{texts.source}: {model.name} was trained on about {count:,} of {len(texts.queries):,} queries. "
+                    "Scores on them will be too high."
+                )
+
+    def _check(self, model: Model, options: CompressOptions) -> None:
         """Refuse what would take the vectors out of the original's space, or cannot apply to them."""
         recipe, manifest = self.recipe or Recipe(), model.manifest
         for name in ("student", "teacher", "vocab_size", "min_precision", "out_of_scope"):
@@ -77,18 +109,22 @@ class EmbedderInputs:
                 "An embedding model has no cascade: a student cannot tell which of its vectors are wrong. "
                 "Leave out --method to get a student for queries beside the encoder, or use --method student."
             )
-        if (similarity := embedding_settings(manifest).similarity) not in ("cosine", "dot", "dot_product"):
-            raise InputError(f"{options.model} compares vectors by {similarity}. Only cosine and dot can be scored.")
+        uses_cosine(embedding_settings(manifest).similarity, model.name)
 
     def prepare(self, model: Model, options: CompressOptions) -> CompressionSetup:
         """Hold a search out, and tokenize."""
-        self.check(model, options)
+        self._check(model, options)
+        if not self.tuned_on:  # which has warned of it
+            self._warn_if_trained_on(model)
         model, seed = with_length(model, options.max_length), options.seed
         test = as_search(self.test, seed, whole=True) if self.test else None
         searches = {name: as_search(each, seed) for name, each in self.evaluations.items()}
-        training = self.data.without_queries_of([*searches.values(), *([test] if test else [])])
+        scored = [*searches.values(), *([test] if test else [])]
+        training = self.data.without_queries_of(scored)
         if not searches:
             training, searches["held out"] = hold_out(training, model.manifest.trained_texts, seed)
+        if self.unlabelled:
+            training = training.with_texts_of(self.unlabelled.without_queries_of([*scored, *searches.values()]))
         if not training.documents:
             raise InputError(f"Every text of {training.source} is a query that is scored. Add others to train on.")
         first = next(iter(searches.values()))
@@ -98,7 +134,7 @@ class EmbedderInputs:
         )
 
         if options.targets_max_drop and first.judgments:
-            warn_of_few_rows(options, len(first.queries))
+            warn_of_few_rows(options, len(first.queries), "queries")
 
         documents, queries = list(training.documents.values()), list(training.queries.values())
         long = [text for text in documents if len(text) > LONGEST_QUERY]

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from bertsmith.data.repeats import TrainedTexts, text_hashes
 from bertsmith.finetuning.datasets import DataFiles, Datasets
 from bertsmith.inference.manifest import Manifest
 from bertsmith.results import Metrics
@@ -125,7 +126,11 @@ class SearchDatasets(Datasets):
     training_texts: tuple[Sequence[str], Sequence[str]] = ((), ())  # documents and queries: the first rows, in order
 
     def record_training(self, manifest: Manifest, files: DataFiles) -> Manifest:
-        return manifest
+        """Record the queries: on those, a compressed model is nearer to the original than on new ones."""
+        if not (queries := self.training_texts[1]):
+            return manifest
+        trained = manifest.trained_texts or TrainedTexts()
+        return replace(manifest, trained_texts=trained.add(text_hashes(list(zip(queries)))))
 
     def findings(self, predictions: np.ndarray, test_predictions: np.ndarray | None = None, *, quoting: bool) -> None:
         return None

@@ -34,7 +34,7 @@ from bertsmith.training.metrics_log import MetricsLog
 
 log = logging.getLogger(__name__)
 
-QUERY_SHARE = 0.95  # of the original's score, which a student must keep to answer the queries
+QUERY_SHARE = 0.95  # of the original's score, which a student must keep to answer the queries under --speedup
 # Under --minutes, of what is left: for a student that pruning follows, and for one that is all there is to train.
 TIME_SHARE, TIME_SHARE_ALONE = 0.2, 0.9
 
@@ -142,13 +142,16 @@ class EmbedderSearch:
     def _with_query_side(self, result: SearchResult, encoder: _Choice) -> SearchResult:
         """Add the student if its queries find enough, both in the original's index and among the encoder's vectors."""
         student, data, whole = self._student.result, self._data, self._fp32.score
-        indexes = (each.export.logits for each in (self._fp32, encoder))
-        score = min(data.score(data.with_queries(each, self._student.export.logits)) for each in indexes)
-        kept, needed = score / whole if whole else 0.0, QUERY_SHARE
-        if self._options.max_drop is not None and whole:  # a limit that the user has set holds for queries too
-            needed = max(needed, 1 - max_drop(self._options) / whole)
-        result = replace(result, query_share=(kept, 0.0 if self._options.recipe else needed))
-        if kept < needed and not self._options.recipe:
+        original, queries = data.by_query(data.original)[data.metric], self._student.export.logits
+        indexes = (data.with_queries(each.export.logits, queries) for each in (self._fp32, encoder))
+        drops = [original - data.by_query(each)[data.metric] for each in indexes]
+        kept = 1 - max(float(each.mean()) for each in drops) / whole if whole else 0.0
+        if self._judges:  # as for any candidate, the drop plus one standard error
+            ships = all(each.mean() + each.std() / np.sqrt(len(each)) <= max_drop(self._options) for each in drops)
+        else:
+            ships = bool(self._options.recipe) or kept >= QUERY_SHARE
+        result = replace(result, query_share=(kept, None if self._judges or self._options.recipe else QUERY_SHARE))
+        if not ships:
             return result
         assert student.recipe.student
         recipe = replace(result.recipe, student=replace(student.recipe.student, queries_only=True))

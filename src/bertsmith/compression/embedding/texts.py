@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, chain, compress
+from itertools import chain, compress, count
 from pathlib import Path
 
 import numpy as np
@@ -20,8 +20,15 @@ from bertsmith.flags import as_list
 from bertsmith.options import DataOptions
 from bertsmith.retrieval.beir import QRELS, is_beir
 from bertsmith.retrieval.cells import column_named, header_names
-from bertsmith.retrieval.collection import Document, Grades, ScoredPairs
+from bertsmith.retrieval.collection import Document, Grades, ScoredPairs, SearchData
 from bertsmith.retrieval.reading import read_search_data
+from bertsmith.retrieval.splits import (
+    JUDGED_NEGATIVES,
+    LEAST_JUDGED,
+    judged_documents,
+    queries_to_compare_on,
+    sample_documents,
+)
 from bertsmith.retrieval.tables import PASSAGES, QUERIES
 
 log = logging.getLogger(__name__)
@@ -54,6 +61,14 @@ class SearchTexts:
         judgments = {name: self.judgments[name] for name in kept} if self.judgments and kept else None
         return replace(self, queries=kept, judgments=judgments)
 
+    def with_texts_of(self, other: "SearchTexts") -> "SearchTexts":
+        """Add another file's texts to train on. Each text is then its own id."""
+        documents, queries = (
+            {text: text for side in sides for text in side.values()}
+            for sides in ((self.documents, other.documents), (self.queries, other.queries))
+        )
+        return SearchTexts(self.source, documents, queries)
+
     def without_queries_of(self, others: Iterable["SearchTexts"]) -> "SearchTexts":
         """Leave out the queries that are scored, also where they stand among the documents."""
         scored = _hashes(text for each in others for text in each.queries.values())
@@ -69,12 +84,15 @@ def read_texts(path: Location, options: DataOptions, *, is_test: bool = False) -
     if not (is_beir(disk_path(path)) or _has_pairs(path, options)):
         texts = (text for row in stream_texts(path, options) for text in row)
         return SearchTexts(str(path), _sample(path, ((text, text) for text in texts), set(), is_test))
-    data = read_search_data(path, options, training=not is_test)
+    return texts_of(read_search_data(path, options, training=not is_test), is_test=is_test)
+
+
+def texts_of(data: SearchData, *, is_test: bool = False) -> SearchTexts:
     if isinstance(data, ScoredPairs):  # their scores say nothing of a search
         firsts, seconds = ({text: text for text in side} for side in zip(*data.pairs, strict=True))
         queries, documents = (firsts, seconds) if data.has_queries else ({}, firsts | seconds)
-        return SearchTexts(data.source, _sample(path, documents.items(), set(), is_test), queries)
-    documents = _sample(path, data.corpus, set(chain(*data.judgments.values())), is_test)
+        return SearchTexts(data.source, _sample(data.source, documents.items(), set(), is_test), queries)
+    documents = _sample(data.source, data.corpus, judged_documents(data.judgments), is_test)
     return SearchTexts(data.source, documents, data.queries, data.judgments)
 
 
@@ -88,31 +106,24 @@ def _has_pairs(path: Location, options: DataOptions) -> bool:
     """Tell whether --text names several columns, or else whether the header has a query and a passage."""
     if given := as_list((options := expand_layout(options)).text):
         return len(given) > 1
+    if not disk_path(path).is_file():  # standard input and pipes can be read only once
+        return False
     with open_with_layout(Request(path, options, header_names(QUERIES + PASSAGES), frozenset(), pair=True)) as table:
         return None not in (column_named(table, QUERIES), column_named(table, PASSAGES))
 
 
 def _sample(path: Location, documents: Iterable[Document], judged: set[str], is_test: bool) -> dict[str, str]:
     """Collect the documents of a stream. Of too many, keep a uniform sample beside the judged ones."""
-    kept: dict[str, str] = {}
-    others: list[Document] = []
-    rng, seen = np.random.default_rng(0), 0
-    for name, text in documents:
-        if name in judged:
-            kept[name] = text
-        elif text.strip():
-            seen += 1
-            if is_test or seen <= MOST_DOCUMENTS:
-                others.append((name, text))
-            elif (place := rng.integers(seen)) < MOST_DOCUMENTS:
-                others[place] = name, text
-        if is_test and len(kept) + seen > MOST_TEST_DOCUMENTS:
-            raise InputError(
-                f"--test {path} has more than {MOST_TEST_DOCUMENTS:,} documents. Leave it out, and use evaluate."
-            )
-    if seen > len(others):
-        log.info(f"{path}: using a sample of {len(kept) + len(others):,} of {len(kept) + seen:,} texts")
-    if not (kept := kept | dict(others)):
+    read = count()
+    filled = (each for each, _ in zip(documents, read, strict=False) if each[0] in judged or each[1].strip())
+    kept = sample_documents(filled, judged, most := MOST_TEST_DOCUMENTS + 1 if is_test else MOST_DOCUMENTS, seed=0)
+    if is_test and len(kept) > MOST_TEST_DOCUMENTS:
+        raise InputError(
+            f"--test {path} has more than {MOST_TEST_DOCUMENTS:,} documents. Leave it out, and use evaluate."
+        )
+    if (total := next(read)) > len(judged) + most:
+        log.info(f"{path}: using a sample of {len(kept):,} of {total:,} texts")
+    if not kept:
         raise InputError(f"{path} holds no text. Add one text a row.")
     return kept
 
@@ -125,17 +136,17 @@ def hold_out(data: SearchTexts, trained: TrainedTexts | None, seed: int) -> tupl
     if len(data.documents) < LEAST_DOCUMENTS:
         raise InputError(f"{data.source} has too few different texts to hold any out. Give {LEAST_DOCUMENTS} or more.")
     rng, names = np.random.default_rng(seed), list(data.queries)
-    if trained and data.judgments and trained.estimate(hashes := _hashes(data.queries.values())):
-        names = _shuffled(compress(names, ~trained.contains(hashes)), rng)
-        if not names:
-            log.warning(
-                f"The model was tuned on the queries of {data.source}, so their judgments cannot measure it. "
-                "Candidates are held to their agreement with it instead. For nDCG@10, give --eval."
-            )
-    else:
-        names = _shuffled(names, rng)[: len(names) // 2]
-    asked = data.asking(names[:MOST_QUERIES])
-    if not asked.judgments:
+    hashes = _hashes(data.queries.values())
+    chosen = queries_to_compare_on(hashes, seed, trained if data.judgments else None)
+    if data.judgments and len(chosen) < LEAST_JUDGED:
+        log.warning(
+            f"{data.source} leaves {len(chosen)} judged queries that nothing is trained on, and a drop takes "
+            f"{LEAST_JUDGED} to measure. Candidates are held to their agreement with the original instead. "
+            "For nDCG@10, give --eval."
+        )
+        data, chosen = replace(data, judgments=None), queries_to_compare_on(hashes, seed, None)
+    asked = data.asking(names[at] for at in chosen[:MOST_QUERIES])
+    if not asked.queries:
         held = _shuffled(data.documents, rng)[: max(LEAST_DOCUMENTS // 2, len(data.documents) // 4)]
         asked = replace(asked, documents={name: data.documents[name] for name in held})
     validation = as_search(asked, seed)
@@ -153,11 +164,10 @@ def as_search(data: SearchTexts, seed: int, *, whole: bool = False) -> SearchTex
     rng = np.random.default_rng(seed)
     if not whole:
         data = data.asking(_shuffled(data.queries, rng)[:MOST_QUERIES])
-        judged = [name for name in dict.fromkeys(chain(*(data.judgments or {}).values())) if name in data.documents]
-        names = list(dict.fromkeys([*judged, *_shuffled(data.documents, rng)]))
-        sizes = accumulate(len(data.documents[name]) + 1 for name in names)
-        count = max(len(judged), 10 * LEAST_DOCUMENTS, sum(size <= SEARCHED_CHARACTERS for size in sizes))
-        data = replace(data, documents={name: data.documents[name] for name in names[:count]})
+        judged = judged_documents(data.judgments or {}, JUDGED_NEGATIVES)
+        fitting = SEARCHED_CHARACTERS * len(data.documents) // sum(len(text) + 1 for text in data.documents.values())
+        others = max(0, max(10 * LEAST_DOCUMENTS, fitting) - len(judged))
+        data = replace(data, documents=sample_documents(data.documents.items(), judged, others, seed))
     if data.queries:
         return data
     if len(data.documents) < 2:

@@ -28,7 +28,7 @@ from bertsmith.inference.predictor import run as run_network
 from bertsmith.model.io.folder import Model
 from bertsmith.options import CompressOptions
 from bertsmith.runs.folder import RunFolder
-from bertsmith.tasks.base import Dataset
+from bertsmith.tasks.base import Dataset, task_wording
 from bertsmith.training.device import choose_device
 from bertsmith.training.metrics_log import MetricsLog
 
@@ -144,7 +144,8 @@ def _target(
         return ToSpeedup(benchmark, trains, new_student, narrows, options.speedup)
     if not options.targets_max_drop:
         return Replay([Round(simulate_int8=True)])
-    warn_of_few_rows(options, len(datasets.validation.example_ends))
+    if not setup.student.model.manifest.embedding:  # whose rows are documents too, and whose inputs have warned
+        warn_of_few_rows(options, len(datasets.validation.example_ends), task_wording(datasets.task.name).examples)
     original, student = setup.teachers[0].rare, setup.student.rare
     rare = (original, student) if original and student else None
     constraint = AccuracyConstraint(

@@ -1,10 +1,10 @@
-"""Decides whether a fine-tuning is an embedder's, and reads its DATA, --eval and --test."""
+"""Decides whether a fine-tuning is an embedder's or a reranker's, and reads an embedder's DATA, --eval and --test."""
 
 import logging
 from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -20,11 +20,12 @@ from bertsmith.errors import InputError
 from bertsmith.flags import as_list, flag_name
 from bertsmith.inference.hub import locate
 from bertsmith.inference.manifest import read_manifest
+from bertsmith.inference.ranking import is_cross_encoder, with_implied_ranking
 from bertsmith.model.io.sentence_transformers import SentenceTransformerFolder
 from bertsmith.options import CheckOptions, FinetuneOptions
-from bertsmith.registry import VECTOR_TASK, gives_vectors
+from bertsmith.registry import RANKING_TASK, VECTOR_TASK, gives_vectors, ranks
 from bertsmith.report.terminal import only_errors
-from bertsmith.retrieval.beir import has_beir_layout
+from bertsmith.retrieval.beir import for_validation, has_beir_layout
 from bertsmith.retrieval.cells import SCORES, YES_OR_NO
 from bertsmith.retrieval.collection import Collection, SearchData
 from bertsmith.retrieval.reading import read_search_data
@@ -32,6 +33,8 @@ from bertsmith.retrieval.splits import query_hashes, sample_corpus, texts_by_sid
 from bertsmith.retrieval.tables import POSITIVES, QUERIES, PairColumns, find_columns, open_pairs
 
 log = logging.getLogger(__name__)
+
+Options = TypeVar("Options", bound=FinetuneOptions | CheckOptions)
 
 OF_EMBEDDERS = ("negatives", "matryoshka")
 OF_HEADS = (
@@ -41,15 +44,27 @@ OF_HEADS = (
 SAMPLE_DOCUMENTS = 1000
 
 
-def trains_embedder(options: FinetuneOptions | CheckOptions) -> bool:
-    """Tell whether --task or DATA asks for an embedder. Refuse the options that belong to the other kind of model."""
-    answer = gives_vectors(options.task) if options.task else _is_implied(options)
-    foreign = [each for each in fields(options) if each.name in (OF_HEADS if answer else OF_EMBEDDERS)]
-    for name in (each.name for each in foreign if getattr(options, each.name) != each.default):
-        if answer:
-            raise InputError(f"{flag_name(name)} does not apply to an embedding model. Leave it out.")
-        raise InputError(f"{flag_name(name)} is for an embedding model. Add --task {VECTOR_TASK}, or leave it out.")
-    return answer
+def with_search_task(options: Options) -> Options:
+    """Fill in --task where DATA and --model imply an embedder or a reranker. Refuse the options of other models."""
+    if not options.task and _is_implied(options):
+        options = replace(options, task=RANKING_TASK if _starts_from_cross_encoder(options) else VECTOR_TASK)
+    options = with_implied_ranking(options)
+    for_vectors = gives_vectors(options.task)
+    foreign = OF_HEADS if for_vectors else ("matryoshka",) if ranks(options.task) else OF_EMBEDDERS
+    for each in fields(options):
+        if each.name in foreign and getattr(options, each.name) != each.default:
+            if for_vectors:
+                raise InputError(f"{flag_name(each.name)} does not apply to an embedding model. Leave it out.")
+            raise InputError(
+                f"{flag_name(each.name)} is for an embedding model. Add --task {VECTOR_TASK}, or leave it out."
+            )
+    return options
+
+
+def _starts_from_cross_encoder(options: FinetuneOptions | CheckOptions) -> bool:
+    with suppress(InputError):  # opening the model says what is wrong with it
+        return bool(options.model and is_cross_encoder(options.model))
+    return False
 
 
 def _is_implied(options: FinetuneOptions | CheckOptions) -> bool:
@@ -131,7 +146,7 @@ class SearchFiles:
     @staticmethod
     def read(options: FinetuneOptions | CheckOptions) -> "SearchFiles":
         data = read_search_data(options.data, options, training=True)
-        evaluations = {path: read_search_data(path, options) for path in as_list(options.eval)}
+        evaluations = {path: read_search_data(for_validation(path), options) for path in as_list(options.eval)}
         return SearchFiles(data, evaluations, read_search_data(options.test, options) if options.test else None)
 
     @property

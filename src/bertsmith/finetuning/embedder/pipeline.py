@@ -28,7 +28,7 @@ from bertsmith.report.scores.search import SearchFindings, embedder_page
 from bertsmith.results import FinetuneResult
 from bertsmith.retrieval.collection import Collection, ScoredPairs, SearchData, Triplets
 from bertsmith.retrieval.evaluation import uses_cosine
-from bertsmith.retrieval.splits import query_hashes, sample_corpus, split_by_query, texts_by_side
+from bertsmith.retrieval.splits import JUDGED_NEGATIVES, query_hashes, sample_corpus, split_by_query, texts_by_side
 from bertsmith.runs.cards import write_card
 from bertsmith.runs.folder import REPORT_FILE, RunFolder
 from bertsmith.tasks.embedding.settings import Layer
@@ -41,7 +41,7 @@ log = logging.getLogger(__name__)
 
 OptionsT = TypeVar("OptionsT", bound=FinetuneOptions)
 
-OTHER_DOCUMENTS, JUDGED_NEGATIVES = 1000, 10  # in a validation corpus, beside the positives; the latter for each query
+OTHER_DOCUMENTS = 1000  # in a validation corpus, beside the judged ones
 LR_FACTOR = 0.6  # of a classifier's: 5e-5 at MiniLM's width, and at BERT's near sentence-transformers' usual 2e-5
 MIN_STEPS, ENOUGH_STEPS, MAX_EPOCHS = 100, 1000, 10
 

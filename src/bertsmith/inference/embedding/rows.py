@@ -43,8 +43,8 @@ def choose_prompt(manifest: Manifest, options: EmbedOptions) -> str:
             log.info(f"{options.model} has no default prompt. --prompt-name chooses one of: {', '.join(names)}.")
         return ""
     if name not in settings.prompts:
-        known = f"Give --prompt-name one of {', '.join(settings.prompts)}, or give" if settings.prompts else "Give"
-        raise InputError(f"{options.model} has no prompt named {name}. {known} the text as --prompt.")
+        known = f"Give --prompt-name one of {', '.join(settings.prompts)}"
+        raise InputError(f"{options.model} has no prompt named {name}. {known}, or give the text as --prompt.")
     return settings.prompts[name]
 
 

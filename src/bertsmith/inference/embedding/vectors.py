@@ -38,9 +38,10 @@ def for_side(model: LoadedModel, *, query: bool) -> LoadedModel:
 
 
 def named_prompts(manifest: Manifest) -> dict[str, str]:
-    """Return the prompts that can be asked for. With a query side, "query" is one, even if it adds no text."""
+    """Return the prompts that can be asked for. "query" is always one, so that a caller need not know of a student."""
     settings = embedding_settings(manifest)
-    return {**settings.prompts, **dict.fromkeys(QUERY * has_query_side(manifest), settings.search_prompt(query=True))}
+    names = [name for name in QUERY if has_query_side(manifest) or name not in settings.prompts]
+    return {**settings.prompts, **dict.fromkeys(names, settings.search_prompt(query=True))}
 
 
 def embed_chunks(model: LoadedModel, chunks: Iterable[Chunk], prompt: str) -> Iterator[np.ndarray]:

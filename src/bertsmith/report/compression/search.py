@@ -39,8 +39,9 @@ def query_side(result: CompressResult) -> list[str]:
     if result.search.measure == "agreement":
         kept = f"has an agreement of {side.kept:.1%}"
     if not side.shipped:
+        why = f"and needs {side.needed:.1%}" if side.needed else "and may lose more than --max-drop allows"
         return [
-            f"A student for queries {kept}, and needs {side.needed:.1%}, so the encoder answers them too. "
+            f"A student for queries {kept}, {why}, so the encoder answers them too. "
             "--method student ships it all the same."
         ]
     assert side.per_second and side.original_per_second

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NoReturn, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -16,6 +16,9 @@ from bertsmith.tasks.embedding.settings import EmbeddingSettings
 
 def _refuse_labels(*_: object, **__: object) -> NoReturn:
     raise InputError("An embedding model has no labels, and this command needs them. Leave out --task embedding.")
+
+
+_NO_LABELS: Any = staticmethod(_refuse_labels)  # of any signature: compression's subclass has some of these methods
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,7 @@ class Embedding(Task):
             "For labels, train it first: bertsmith finetune."
         )
 
-    new_labels = targets = all_metrics = breakdown = mistakes = tallies = score = staticmethod(_refuse_labels)
+    new_labels = targets = all_metrics = breakdown = mistakes = tallies = score = _NO_LABELS
 
 
 def normalize(vectors: np.ndarray) -> np.ndarray:

@@ -12,7 +12,6 @@ from bertsmith.data.examples import Candidates, Examples
 from bertsmith.data.formats.files import disk_path
 from bertsmith.data.formats.header import fold
 from bertsmith.data.formats.table import SourceLines
-from bertsmith.data.repeats import text_hashes
 from bertsmith.data.schema.columns import Columns
 from bertsmith.data.schema.opening import Schema
 from bertsmith.errors import InputError
@@ -23,7 +22,7 @@ from bertsmith.report.terminal import only_errors
 from bertsmith.retrieval.beir import has_beir_layout, is_beir
 from bertsmith.retrieval.cells import YES_OR_NO
 from bertsmith.retrieval.collection import Collection, Triplets
-from bertsmith.retrieval.mining import POOL
+from bertsmith.retrieval.mining import POOL, false_negatives
 from bertsmith.retrieval.reading import read_search_data
 from bertsmith.retrieval.splits import sample_corpus
 from bertsmith.retrieval.tables import POSITIVES, find_columns, open_pairs
@@ -33,7 +32,7 @@ log = logging.getLogger(__name__)
 
 USUAL_COLUMNS = Columns(("query", "passage"), "label")
 DEPTH = 100  # candidates that are reranked, as in BEIR
-MINED = 30  # negatives for a query, of which each step draws a few
+MINED = 30  # negatives for a query, of which each step draws a few; --negatives sets it
 FEW_POSITIVES = 3  # more passages for the usual query are likelier its candidates
 
 
@@ -80,8 +79,12 @@ def read_candidates(
     if unjudged and labelled:
         log.warning(f"{data.source} has no labels, so all of a query's passages are taken as relevant to it.")
 
-    if labelled and (beir or not any(len(set(grades.values())) > 1 for grades in data.judgments.values())):
-        candidates, texts = _with_negatives(data) if training else _first_stage(data)
+    searched = labelled and (beir or not any(len(set(grades.values())) > 1 for grades in data.judgments.values()))
+    negatives = getattr(options, "negatives", None) if training else None
+    if searched and not training:
+        candidates, texts = _first_stage(data)
+    elif searched or negatives:
+        candidates, texts = _with_negatives(data, MINED if negatives is None else negatives)
     else:
         candidates, texts = {query: list(grades) for query, grades in data.judgments.items()}, dict(data.corpus)
         if labelled and not any(map(data.negatives, data.queries)):
@@ -128,19 +131,14 @@ def _first_stage(data: Collection) -> tuple[Mapping[str, Sequence[str]], Mapping
     return found, {name: text for name, text in data.corpus if name in needed}
 
 
-def _with_negatives(data: Collection) -> tuple[Mapping[str, Sequence[str]], Mapping[str, str]]:
+def _with_negatives(data: Collection, count: int) -> tuple[Mapping[str, Sequence[str]], Mapping[str, str]]:
     """Add BM25's best documents to each query's judged ones, but no copy of the query or of one of its positives."""
-    log.info(f"{data.source}: BM25 mines up to {MINED} negatives for each query.")
+    log.info(f"{data.source}: BM25 mines up to {count} negatives for each query.")
     data = sample_corpus(data, POOL, seed=0)
     texts = dict(data.corpus)
-    keys = dict(zip(texts, text_hashes(list(zip(texts.values()))).tolist(), strict=True))
-    query_keys = dict(zip(data.queries, text_hashes(list(zip(data.queries.values()))).tolist(), strict=True))
-    relevant = {key: {key} for key in query_keys.values()}  # one query may be there in several spellings
-    for query, key in query_keys.items():
-        relevant[key].update(map(keys.__getitem__, data.positives(query)))
-    candidates = {}
-    for query, found in bm25_search(data.queries, data.corpus, 2 * MINED).items():
+    related, candidates = false_negatives(data, texts), {}
+    for query, found in bm25_search(data.queries, data.corpus, count + MINED).items():  # some are judged
         judged = data.judgments[query]
-        mined = [name for name in found if name not in judged and keys[name] not in relevant[query_keys[query]]]
-        candidates[query] = [*judged, *mined[:MINED]]
+        mined = [name for name in found if name not in judged and name not in related[query]]
+        candidates[query] = [*judged, *mined[:count]]
     return candidates, texts
