@@ -76,7 +76,7 @@ def test_self_training_moves_the_boundary_into_the_gap_between_clusters():
     assert after > before + 0.04
 
 
-@pytest.mark.parametrize("family", ["bert", "distilbert", "electra"])
+@pytest.mark.parametrize("family", ["bert", "distilbert", "mpnet"])
 def test_the_head_reads_the_mean_and_transformers_agrees(family, tune, tmp_path):
     start = tiny.save(tmp_path / "start", family, kind=transformers.AutoModel)
     _, model = tune(FEW, model=start, steps=0)
@@ -92,14 +92,26 @@ def test_the_head_reads_the_mean_and_transformers_agrees(family, tune, tmp_path)
 
 def test_every_row_is_trained_on_and_scored_by_a_model_that_never_saw_it(tune, tmp_path):
     rows = noise(30)
-    result, model = tune(rows, steps=4, lr=1e-3)
+    result, model = tune(rows, steps=4, lr=1e-3, track="tensorboard")
     assert result.folds == 3 and result.metrics["accuracy"] < 0.75  # the labels are chance
     seen = bertsmith.evaluate(model, tmp_path / "model.csv")
     assert seen.trained_on == 30 and seen.metrics["accuracy"] > 0.9
-    assert not (model / "checkpoints").exists()
+    assert not (model / "checkpoints").exists() and any((model / "tensorboard").iterdir())
 
-    small = bertsmith.compress(model, tmp_path / "model.csv", out=tmp_path / "small", steps=2)
+    small = bertsmith.compress(model, tmp_path / "model.csv", out=tmp_path / "small", steps=2, method="student")
     assert not small.before.metrics and not small.after.metrics
+
+
+@pytest.mark.parametrize(("options", "folds"), [({"steps": 1}, 2), ({"steps": 1, "min_precision": 0.5}, 3)])
+def test_only_as_many_folds_are_trained_as_give_enough_rows(tune, monkeypatch, options, folds):
+    monkeypatch.setattr(inputs, "ENOUGH_VALIDATION_ROWS", 30)
+    result, model = tune(tiny.rows(60, longest=3), **options)
+    assert result.folds == folds and result.metrics["accuracy"] > 0.7  # each row kept its own label
+    assert bertsmith.evaluate(model, model.with_suffix(".csv")).trained_on == 60
+
+
+def test_two_rows_a_class_make_two_folds_that_each_have_every_class(tune):
+    assert tune(tiny.rows(6), steps=0)[0].folds == 2
 
 
 def test_tuning_is_dropped_where_it_does_harm(tune):
@@ -144,11 +156,11 @@ def test_unlabelled_texts_that_are_scored_change_nothing(tune, new, monkeypatch)
     assert set(seen) == {len(more)}
 
 
-def test_build_judges_by_rows_that_the_teacher_never_saw(tune, tmp_path):
-    result, model = tune(
-        noise(40), verb=bertsmith.build, steps=2, compress_steps=2, unlabelled=[t for t, _ in noise(30, 1)]
-    )
-    assert result.finetune.folds == 0 and result.after.metrics
+@pytest.mark.parametrize("method", ["student", "cascade", "prune"])
+def test_build_judges_by_rows_that_the_teacher_never_saw(tune, tmp_path, method):
+    options = {"steps": 2, "compress_steps": 2, "method": method, "unlabelled": [text for text, _ in noise(30, 1)]}
+    result, model = tune(noise(40), verb=bertsmith.build, **options)
+    assert result.method == method and result.finetune.folds == 0 and result.after.metrics
     assert bertsmith.evaluate(model, tmp_path / "model.csv").trained_on == 36
 
 
@@ -178,6 +190,7 @@ def test_without_labels_a_labelled_test_file_is_measured(tune, tmp_path):
     [
         ("P1\nP2", {}, "no words of its own"),
         (CLASSES, {"task": "multilabel"}, "do not do for --task multilabel"),
+        (CLASSES, {"out_of_scope": ["unused1"]}, "--out-of-scope needs some"),
         (CLASSES, {"verb": bertsmith.build, "max_drop": 1}, "no labels to measure a drop"),
     ],
 )
@@ -221,12 +234,25 @@ def test_a_run_of_the_first_release_resumes_on_its_own_rows(tmp_path, monkeypatc
     assert "Resuming from step 8" in caplog.messages
 
 
-@pytest.mark.parametrize("old", [tiny.LABELS, tiny.LABELS[:1]])
-def test_a_head_gains_a_class_and_keeps_the_others(tune, tuned, old):
-    def rows(count, seed):
-        return [(text, "noise") for text, _ in noise(count, seed)]
+def new_class(count, seed):
+    return [(text, "noise") for text, _ in noise(count, seed)]
 
-    known = [row for row in tiny.rows(60, seed=9) if row[1] in old]
-    result, model = tune(known + rows(20, 0), model=tuned, **{"steps": 0} if len(old) > 1 else {})
+
+@pytest.mark.parametrize("old", [tiny.LABELS, tiny.LABELS[:1], []])
+def test_a_head_gains_a_class_and_keeps_the_others(tune, tuned, old, caplog):
+    known, lacks_some = [row for row in tiny.rows(60, seed=9) if row[1] in old], old != tiny.LABELS
+    result, model = tune(known + new_class(60, 0), model=tuned, **{} if lacks_some else {"steps": 0})
     assert bertsmith.load(model).labels == [*tiny.LABELS, "noise"] and result.steps == 0
-    assert accuracy(model, NEW) > 0.9 and accuracy(model, rows(40, 1)) > (0.7 if len(old) > 1 else 0.4)
+    assert accuracy(model, NEW) > 0.9 and accuracy(model, new_class(100, 1)) > 0.7
+    assert lacks_some == ("add a few rows of every class" in caplog.text)
+    if lacks_some:  # such rows cannot calibrate the other classes, whose scores stay
+        heads = [load_file(each / "model.safetensors")["classifier.weight"][:3] for each in (tuned, model)]
+        torch.testing.assert_close(*heads)
+
+
+def test_one_class_is_refused_where_no_head_can_gain_it(tune, tuned):
+    for options in ({}, {"model": tuned, "new_head": True}):
+        with pytest.raises(bertsmith.InputError, match="only one class"):
+            tune(new_class(20, 0), **options)
+    with pytest.raises(bertsmith.InputError, match="a smaller model would forget"):
+        tune(new_class(20, 0), model=tuned, verb=bertsmith.build)

@@ -33,20 +33,23 @@ def calibrate(
     min_precision: float | None,
     world: World,
     logits: np.ndarray | None,
+    *,
+    lacks_classes: bool = False,
 ) -> tuple[Model, Datasets, np.ndarray]:
     """Calibrate a trained network in place, and choose its threshold. `logits` are the validation rows', if kept.
 
+    Rows that were trained on, or that lack some classes, leave the factor and the threshold of `model` as they are.
     Return the model that holds it, the datasets with that model's task, and its predictions on the validation rows.
     """
     task, data = datasets.task, datasets.validation
-    has_unseen_labels = data.targets is not None and datasets.split.unseen is not False
+    has_unseen_labels = data.targets is not None and datasets.split.unseen is not False and not lacks_classes
     rows = sample_rows(data, network.outputs)
     sample = data.take(rows)
     if logits is None:
         of_sample = run(network, sample.tokens, batch_map=world.map)
     else:
         of_sample = logits[data.tokens.answer_indices(rows)]
-    scale = fit_scale(task, of_sample, sample) if has_unseen_labels else 1.0
+    scale = fit_scale(task, of_sample, sample) if has_unseen_labels else model.manifest.logit_scale
     scale_head(network, scale)
     network.spec = replace(network.spec, logit_scale=scale)
     if logits is not None:

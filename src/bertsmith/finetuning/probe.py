@@ -41,8 +41,7 @@ FAR_OFF = 2  # times the squared error of the mean, which a head that knows noth
 PENALTIES = (1.0, 0.1, 0.01, 0.001)
 ITERATIONS = 40
 NEW_CLASS_PENALTY = 0.01  # on features of unit length, for the summed loss
-IMPRINTED_GAP = 16  # in logits, between the rows of a new class and the others
-IMPRINTED_RECALL = 0.85  # of its training rows
+IMPRINTED_RECALL = 0.85  # more would take many texts from the old classes
 
 
 @torch.no_grad()
@@ -132,13 +131,18 @@ def _imprint(head: nn.Linear, known: int, features: Tensor, truth: Tensor) -> No
     A regression would also claim the texts of the old classes that it is shown no rows of.
     """
     to_beat = head(features)[:, :known].amax(1) * (truth.ndim == 1)  # with several labels a row, that is 0
+    length = (head.weight[:known] - head.weight[:known].mean(0)).norm(dim=1).mean()
     for new in range(known, len(head.bias)):
         own = (truth.reshape(len(truth), -1) == new).any(1)
-        if own.any() and not own.all():
-            nearness = features @ (direction := features[own].mean(0))
-            gap = (nearness[own].mean() - nearness[~own].mean()).clamp(min=float(nearness.std()) + 1e-6)
-            head.weight[new] = IMPRINTED_GAP / gap * direction
-            head.bias[new] = (to_beat - features @ head.weight[new])[own].quantile(IMPRINTED_RECALL)
+        if own.any():
+            rows, distinct = features[own], features[own].unique(dim=0)
+            mean = distinct.mean(0)
+            # A row is nearer to a mean that it is part of than a new text will be.
+            others = mean + (mean - rows) / max(1, len(distinct) - 1)
+            slope = length / mean.norm().clamp(min=1e-6)
+            logits = rows @ head.weight[new] + slope * (rows * others).sum(1)
+            head.weight[new] += slope * mean
+            head.bias[new] = (to_beat[own] - logits).quantile(IMPRINTED_RECALL)
 
 
 @torch.no_grad()
@@ -173,7 +177,7 @@ def frozen_states(network: Classifier, tokens: Tokens, world: World, dtype: torc
     """Compute the states that the head reads, [answers, hidden]."""
     states = torch.empty(int(tokens.answers.sum()), network.spec.hidden_size, device=network.device)
     batches = by_length(tokens.lengths, max_rows=256, max_tokens=1024)
-    with progress("Probing", len(batches)) as show:
+    with progress("Encoding", len(batches)) as show:
 
         def encode(number: int) -> np.ndarray:
             show(number + 1, "")

@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from bertsmith.data.batching import take_within
+from bertsmith.data.formats.table import format_count
 from bertsmith.data.repeats import text_hashes
 from bertsmith.data.splits import HeldOut, fingerprint
 from bertsmith.data.tokens import locate_rows
@@ -26,6 +27,7 @@ MOST_ROWS_PER_CLASS = 50  # on average
 MOST_ROWS = 5000
 MOST_UNLABELLED_ROWS, MOST_UNLABELLED_TOKENS = 20_000, 400_000
 FOLDS = 5
+ENOUGH_VALIDATION_ROWS = 200  # as many as a file of 2,000 rows holds out
 
 
 def has_few_labels(model: Model, files: DataFiles, options: FinetuneOptions) -> bool:
@@ -42,6 +44,8 @@ def has_few_labels(model: Model, files: DataFiles, options: FinetuneOptions) -> 
     obstacle = next((name for name, applies in obstacles.items() if applies), None)
     if data.labels is None and obstacle:
         raise InputError(f"{data.source} has no labels, and the names of classes do not do for {obstacle}.")
+    if data.labels is None and files.out_of_scope:
+        raise InputError(f"{data.source} has no labels, and --out-of-scope needs some. Leave it out.")
     most = min(MOST_ROWS, MOST_ROWS_PER_CLASS * len(model.manifest.labels))
     return not obstacle and "head.weight" not in model.weights and (data.labels is None or len(data.texts) <= most)
 
@@ -55,7 +59,24 @@ def cross_validation(model: Model, files: DataFiles, options: FinetuneOptions) -
     needs_rows = isinstance(options, BuildOptions) or options.minutes
     if needs_rows or files.evaluations or data.labels is None or trained_rows(data, model.manifest)[1]:
         return None
-    return Split(HeldOut(fingerprint(data.texts), []), unseen=True, folds=FOLDS)
+    # With more folds than a class has rows, each would lack rows of just the classes that it is scored on.
+    folds = int(np.clip(np.median(list(Counter(files.strata).values())), 2, FOLDS))
+    return Split(HeldOut(fingerprint(data.texts), []), unseen=True, folds=folds)
+
+
+def with_enough_folds(datasets: Datasets, options: FinetuneOptions) -> Datasets:
+    """Keep the first folds that have enough rows, since each costs a training. A threshold needs all the rows."""
+    ends = np.cumsum([len(fold) for fold in datasets.folds])
+    count = 1 + int(np.searchsorted(ends, ENOUGH_VALIDATION_ROWS))
+    if count < len(ends) and options.steps != 0 and not (options.min_precision or options.out_of_scope):
+        rows = np.sort(np.concatenate(datasets.folds[:count]))
+        evaluations = {name: data.take(rows) for name, data in datasets.evaluations.items()}
+        folds = [np.searchsorted(rows, fold) for fold in datasets.folds[:count]]
+        datasets = replace(datasets, evaluations=evaluations, folds=folds)
+    if datasets.folds:
+        validated, folds_of = len(datasets.validation.tokens), format_count(len(datasets.folds), "fold")
+        log.info(f"Few labels: validating on {validated:,} rows in {folds_of}, then training on all {ends[-1]:,}")
+    return datasets
 
 
 def with_other_texts(datasets: Datasets, model: Model, files: DataFiles, options: FinetuneOptions) -> Datasets:

@@ -1,4 +1,4 @@
-"""Training on few labels: a regression, then contrastive tuning and self-training, each kept only if it helps.
+"""Training on few labels: a regression, then contrastive tuning and self-training, each kept unless it harms.
 
 Under cross-validation every stage runs once for each fold, without that fold's rows, and once more on all rows.
 """
@@ -34,6 +34,7 @@ from bertsmith.report.summary import describe
 from bertsmith.report.terminal import only_errors
 from bertsmith.runs.folder import RunFolder
 from bertsmith.tasks.base import Dataset
+from bertsmith.tasks.comparison import losses
 from bertsmith.training.job import TrainingState
 from bertsmith.training.loop import Stage, train
 from bertsmith.training.metrics_log import MetricsLog
@@ -42,6 +43,8 @@ from bertsmith.training.updates import TrainingSetup
 log = logging.getLogger(__name__)
 
 EPOCHS, MIN_STEPS, MAX_EPOCHS = 3, 40, 20
+FOLD_UNLABELLED_ROWS = 2000  # each fold's tuned encoder has to read them anew
+OUT_OF_SCOPE_SHARE = 0.05  # of the labelled rows' weight; more costs accuracy, and turns no more texts away
 
 
 @dataclass(frozen=True)
@@ -77,35 +80,39 @@ def train_on_few_labels(
 ) -> tuple[TrainingState, np.ndarray]:
     """Train the network in place. Return the logits of the validation rows too, each from a model that never saw it."""
     stages = _Stages(network, training, datasets, options, run, lr)
-    folds, validation = stages.folds, datasets.validation
+    task, folds, validation = datasets.task, stages.folds, datasets.validation
 
     def join(parts: list[np.ndarray]) -> np.ndarray:
         return np.concatenate(parts)[np.argsort(np.concatenate([fold.validation for fold in folds]))]
 
-    def score(name: str, logits: np.ndarray) -> float:
-        if validation.targets is None:
-            return 0.0
-        task = datasets.task
-        decisions = task.decide(logits + task.tune_bias(logits, validation))
-        log.info(f"{name}: {describe(task.metrics(decisions, validation), most=1)}")
-        # Processors round differently, and all must take the same way.
-        return float(run.world.broadcast({"score": task.validation_score(decisions, validation)})["score"])
+    def decide(logits: np.ndarray) -> np.ndarray:
+        return task.decide(logits + task.tune_bias(logits, validation))
+
+    def report(name: str, logits: np.ndarray) -> None:
+        if validation.targets is not None:
+            log.info(f"{name}: {describe(task.metrics(decide(logits), validation), most=1)}")
+
+    def is_worse(tried: np.ndarray, before: np.ndarray) -> bool:
+        """Ask for a loss of over a standard error. A stage usually helps, and a few rows would drop it by chance."""
+        lost = losses(task, decide(before), decide(tried), validation, selection=True)
+        worse = lost.mean() > lost.std() / np.sqrt(max(1, len(lost) - 1)) + 1e-6
+        return bool(run.world.broadcast({"worse": bool(worse)})["worse"])  # processors round differently
 
     def validate(plan: _Plan) -> np.ndarray:
         return join([stages.validation_logits(fold, plan) for fold in folds])
 
     logits = validate(plan := _Plan())
-    best = score("With the encoder frozen", logits)
+    report("With the encoder frozen", logits)
     trials = {}
     if training.targets is not None:
         trials = {"tuned": "With the encoder tuned"} if options.steps != 0 else {}
         trials |= {"self_trained": "With the unlabelled texts"} if stages.unlabelled else {}
     for stage, name in trials.items():
-        tried = validate(longer := replace(plan, **{stage: True}))
-        if (reached := score(name, tried)) >= best:
-            plan, best, logits = longer, reached, tried
+        report(name, tried := validate(longer := replace(plan, **{stage: True})))
+        if is_worse(tried, logits):
+            log.info("That is worse, so the model does without it.")
         else:
-            log.info("That is no gain, so the model does without it.")
+            plan, logits = longer, tried
 
     outcome = TrainingState()
     if plan.tuned:
@@ -135,6 +142,9 @@ class _Stages:
         self._has_labels = training.targets is not None
         self._training = _joined(training if self._has_labels else None, datasets.few_labels.names)
         self._targets = distributions(send(self._training.truth, network.device), network.outputs)
+        if (strange := send(self._training.truth < 0, network.device)).any():
+            self._targets[strange] *= (OUT_OF_SCOPE_SHARE * (~strange).sum() / strange.sum()).clamp(max=1)
+        self._sample = self.unlabelled and self.unlabelled.take(np.arange(len(self.unlabelled))[:FOLD_UNLABELLED_ROWS])
 
         ids, held = self._training.example_ids, self._validation.example_ids
         self.final = _Fold(0, np.arange(len(ids)), np.arange(len(held)))
@@ -158,8 +168,8 @@ class _Stages:
             features, targets = read(self._training.tokens)[fold.training], self._targets[fold.training]
             if self.unlabelled and not self._has_labels:
                 self._heads[key] = cluster_from_names(features, read(self.unlabelled))
-            elif self.unlabelled and plan.self_trained:
-                self._heads[key] = self_train(features, targets, read(self.unlabelled))
+            elif self.unlabelled and self._sample and plan.self_trained:
+                self._heads[key] = self_train(features, targets, read(self._sample if fold.number else self.unlabelled))
             else:
                 self._heads[key] = fit_regression(features, targets)
         return self._heads[key]

@@ -54,10 +54,12 @@ def fit_regression(features: Tensor, targets: Tensor) -> Regression:
 def self_train(features: Tensor, targets: Tensor, unlabelled: Tensor) -> Regression:
     """Fit again and again, to the labelled rows and to the unlabelled ones that the last fit is surest of."""
     regression = fit_regression(features, targets)
-    neighbours = _nearest(unlabelled, NEIGHBOURS)
+    neighbours = _nearest(unlabelled, min(NEIGHBOURS, len(unlabelled) // targets.shape[1] // ROWS_PER_NEIGHBOUR))
     for _ in range(ROUNDS):
         rows, guesses = _surest(regression(unlabelled).softmax(1)[neighbours].mean(1))
-        guessed = distributions(guesses, targets.shape[1]) * min(1, len(features) / len(rows))  # half of the weight
+        guessed = distributions(guesses, targets.shape[1])
+        # A class's guesses weigh no more than its labels, or a common class would swallow its neighbours.
+        guessed *= (targets.sum(0) / guessed.sum(0).clamp(min=1)).clamp(max=1)
         regression = fit_regression(torch.cat([features, unlabelled[rows]]), torch.cat([targets, guessed]))
     return regression
 
