@@ -312,7 +312,6 @@ def _folds(files: DataFiles, data: Dataset, count: int) -> list[np.ndarray]:
     groups = group_copies(text_hashes(files.data.texts), data.tokens, data.example_ids)
     if len(folds := assign_folds(groups, files.strata, count)) < 2:
         raise InputError(f"{files.data.source} has too few different rows to hold any out. Add rows, or give --eval.")
-    log.info(f"Few labels: validating in {len(folds)} folds, then training on all {len(data.tokens):,} rows")
     return folds
 
 

@@ -20,7 +20,7 @@ from bertsmith.data.schema.opening import Schema
 from bertsmith.errors import InputError
 from bertsmith.finetuning.calibration import calibrate
 from bertsmith.finetuning.datasets import DataFiles, Datasets, fit_windows, with_length, with_windows
-from bertsmith.finetuning.few_labels.inputs import cross_validation, has_few_labels, with_other_texts
+from bertsmith.finetuning.few_labels.inputs import cross_validation, has_few_labels, with_enough_folds, with_other_texts
 from bertsmith.finetuning.few_labels.pipeline import train_on_few_labels
 from bertsmith.finetuning.few_labels.pooling import with_mean_pooling
 from bertsmith.finetuning.job import Answers, Baseline, Evaluator, supervised_job
@@ -32,7 +32,7 @@ from bertsmith.finetuning.probe import (
     start_new_classes,
 )
 from bertsmith.finetuning.start import default_epochs, default_lr, scale_head, starting_network
-from bertsmith.finetuning.start_model import check_ids_are_named, grown_labels
+from bertsmith.finetuning.start_model import check_ids_are_named, grown_labels, lone_new_class
 from bertsmith.inference.manifest import read_manifest
 from bertsmith.kernels.attention import send
 from bertsmith.model.classifier import Classifier
@@ -111,16 +111,16 @@ def prepare(files: DataFiles, options: FinetuneOptions, started_by: str = __vers
     data, task = files.data, task_class(files.data.task)
     if options.split_text:
         check_single(data)
-    labels = list(files.descriptions) if data.labels is None else task.new_labels(data)
-    files.report_repeats()
     assert options.model
+    labels = list(files.descriptions) if data.labels is None else lone_new_class(data, options) or task.new_labels(data)
+    files.report_repeats()
     start = open_model(options.model, with_weights=not options.from_scratch)
     if options.freeze > (layers := len(start.config.spec.heads)):
         raise InputError(f"--freeze {options.freeze}: {start.name} has only {layers} layers.")
     check_readable(start.name, start.tokenizer, data.source, sample_words(data.texts))
     if not start.is_plain:
         log.info(f"{start.name} is stored packed. It trains, and is saved, as plain floats.")
-    model = _with_head(start.plain().with_logit_scale(1), data, labels, options, may_grow=started_by != "0.1.0")
+    model = _with_head(start.plain(), data, labels, options, may_grow=started_by != "0.1.0")
     if few := started_by != "0.1.0" and has_few_labels(model, files, options):
         model = with_mean_pooling(model)
     elif options.unlabelled and not isinstance(options, BuildOptions):
@@ -144,7 +144,12 @@ def prepare(files: DataFiles, options: FinetuneOptions, started_by: str = __vers
     split = cross_validation(model, files, options) if few else files.earlier_split(model, options.seed, started_by)
     datasets = Datasets.encode(files, model, options.layout, split or options.seed)
     if few:
-        datasets = with_other_texts(datasets, model, files, options)
+        datasets = with_other_texts(with_enough_folds(datasets, options), model, files, options)
+    if isinstance(options, BuildOptions) and _would_forget(model, datasets):
+        raise InputError(
+            f"{data.source} lacks some classes of {model.name}, which a smaller model would forget. Add rows of "
+            "those, or run finetune, and then compress with texts of every class."
+        )
     if datasets.split.unseen is False:
         log.warning(
             f"{model.name} was trained on nearly all rows of {data.source}, so the scores will be too high. "
@@ -193,8 +198,17 @@ def build_network(model: Model, task_head: TaskHead, options: FinetuneOptions) -
     return network.to(choose_device(options.device))
 
 
+def _would_forget(model: Model, datasets: Datasets) -> bool:
+    """Tell whether the head gains classes from rows that lack some of its own."""
+    grows = 0 < len(model.weights.get("head.bias", ())) < len(datasets.task.labels)
+    return grows and lacks_classes(datasets.task, datasets.training)
+
+
 def _no_epochs(_: float | None) -> float:
-    log.info("Training would forget the classes that DATA has no rows of, so by default only the new ones are fitted.")
+    log.warning(
+        "DATA lacks some of the model's classes, which training would forget, so by default only the new ones are "
+        "fitted. Its rows cannot score the others. For a better model, add a few rows of every class."
+    )
     return 0
 
 
@@ -202,7 +216,7 @@ def finetune(model: Model, datasets: Datasets, options: FinetuneOptions, run: Ru
     """Start the head from a linear probe, train all weights, and keep those that score best."""
     device = choose_device(options.device)
     task_head = make_head(datasets.task, datasets.training, options.label_smoothing)
-    network = build_network(model, task_head, options)
+    network = build_network(model.with_logit_scale(1), task_head, options)
     training = datasets.out_of_scope.added_to(datasets.training) if datasets.out_of_scope else datasets.training
 
     new_modules = list(
@@ -217,7 +231,7 @@ def finetune(model: Model, datasets: Datasets, options: FinetuneOptions, run: Ru
 
     dtype = choose_dtype(options.precision, device, network.spec.hidden_size)
     known = len(model.weights.get("head.bias", ()))
-    grows = 0 < known < network.outputs
+    grows, would_forget = 0 < known < network.outputs, _would_forget(model, datasets)
 
     def probe() -> Baseline | None:
         if use_probe:
@@ -240,14 +254,16 @@ def finetune(model: Model, datasets: Datasets, options: FinetuneOptions, run: Ru
     else:
         evaluator = Evaluator(network, task_head, datasets.validation, run.world)
         job = supervised_job(network, task_head, training, evaluator, options, run.world, probe)
-        would_forget = grows and lacks_classes(datasets.task, datasets.training)
         epochs = _no_epochs if would_forget else partial(default_epochs, job.steps_per_epoch)
         outcome = train(TrainingSetup(job, options, run.world, options.seed), run.path, peak_lr=lr, epochs=epochs)
         answers = evaluator.best_answers()
     _, bias, logits = answers
     scale_head(network, task_head.unit)
     network.head.bias.detach().add_(send(bias, device))
-    model, datasets, predictions = calibrate(model, network, datasets, options.min_precision, run.world, logits)
+    one_sided = would_forget and lacks_classes(datasets.task, datasets.validation)
+    model, datasets, predictions = calibrate(
+        model, network, datasets, options.min_precision, run.world, logits, lacks_classes=one_sided
+    )
     run.note(
         task=datasets.task.name, lr=lr, steps=outcome.steps, device=str(device), max_length=model.manifest.max_length
     )

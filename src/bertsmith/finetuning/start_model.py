@@ -16,8 +16,10 @@ from bertsmith.errors import InputError
 from bertsmith.finetuning.datasets import DataFiles
 from bertsmith.inference.files import read_tokenizer
 from bertsmith.inference.hub import locate
-from bertsmith.model.io.folder import Model
+from bertsmith.model.io.folder import Model, open_model
 from bertsmith.options import FinetuneOptions, ProfileOptions
+from bertsmith.registry import TASKS, LabelKind
+from bertsmith.tasks.base import task_class
 
 log = logging.getLogger(__name__)
 
@@ -64,18 +66,28 @@ def check_ids_are_named(model: Model, data: Examples, labels: Sequence[str]) -> 
         )
 
 
+def lone_new_class(data: Examples, options: FinetuneOptions) -> list[str]:
+    """Name the file's only class, if --model is a classifier that can gain it. No new head could be trained on it."""
+    classes = list(set(task_class(data.task).classes(data))) if TASKS[data.task] is LabelKind.CLASS else []
+    if len(classes) != 1 or options.new_head or options.from_scratch or not options.model:
+        return []
+    model = open_model(options.model)
+    return classes if grown_labels(model, data, classes) else []
+
+
 def grown_labels(model: Model, data: Examples, labels: Sequence[str]) -> list[str] | None:
     """Return the head's labels and then the file's new ones, if the file continues the head's work.
 
     It does if half of either side's classes are the other's too. One shared name, such as "other", is chance. Ids
-    count only if all of the head's recur.
+    count only if all of the head's recur. A file of one class can mean nothing else.
     """
     head = model.manifest
-    if not head.labels or head.task != data.task or not head.make_task().matches(data):
+    alone = len(labels) == 1 and TASKS[data.task] is LabelKind.CLASS
+    if not head.labels or head.task != data.task or not (alone or head.make_task().matches(data)):
         return None
     new = [label for label in labels if not matches([label], head.labels)]
     shared, grown = len(labels) - len(new), [*head.labels, *new]
-    least = len(head.labels) if are_unnamed(head.labels) else min(len(labels), len(head.labels)) / 2
+    least = len(head.labels) if are_unnamed(head.labels) else min(len(labels), len(head.labels)) / 2 * (not alone)
     return grown if new and shared >= least and replace(head, labels=grown).make_task().fits(data) else None
 
 

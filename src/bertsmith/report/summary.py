@@ -61,12 +61,14 @@ def print_summary(result: object) -> None:
         case FinetuneResult():
             out.print(_metrics_table(rows, result.positive_label) if (rows := by_data(result)) else NOT_MEASURED)
             if result.folds:
-                out.print(CROSS_VALIDATED.format(folds=result.folds))
+                out.print(CROSS_VALIDATED)
             for line in describe_confidence(result):
                 out.print(line)
             out.print(
                 f"{result.steps:,} steps in {result.train_seconds:,.0f} s, "
                 f"{result.examples_per_second:,.0f} examples/s. Kept the weights of step {result.best_step:,}."
+                if result.steps
+                else "The encoder was left as it is."
             )
         case AuditResult():
             out.print(

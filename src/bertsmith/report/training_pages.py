@@ -16,7 +16,7 @@ def finetune_page(result: FinetuneResult, log: Log, findings: Findings | None) -
         kind="Fine-tuning",
         failure=NO_BETTER_THAN_CONSTANT,
         not_measured=NOT_MEASURED,
-        cross_validated=CROSS_VALIDATED.format(folds=result.folds),
+        cross_validated=CROSS_VALIDATED,
         result=result,
         findings=findings,
         quantities=quantities,

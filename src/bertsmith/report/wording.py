@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 NOT_MEASURED = "No accuracy was measured, since no row has a label. To measure it, give --test a labelled file."
-CROSS_VALIDATED = "The eval scores are cross-validated, in {folds} folds. The model was then trained on every row."
+CROSS_VALIDATED = "The eval scores are cross-validated. The model was then trained on every row."
 NO_BETTER_THAN_CONSTANT = (
     "Failed: the model is no better than giving every row the same answer. "
     "Check the text and label columns, add rows of the rare classes, or train for longer."
