@@ -88,11 +88,12 @@ class CachingTokenizer:
         (before, between, after), types = self._pair_layout
         split = [[text.split(" ") for text in pair] for pair in pairs]
         lookup = self._cache_with({word for pair in split for words in pair for word in words}).__getitem__
-        truncation, truncated, rows, sizes = self._tokenizer.truncation, 0, [], []
+        truncation, truncated, rows = self._tokenizer.truncation, 0, []
+        sizes: list[int] = []
         room = truncation["max_length"] * ID_BYTES - len(before + between + after) if truncation else sys.maxsize
         for pair in split:
             sides = [b"".join(map(lookup, words)) for words in pair]
-            if sum(map(len, sides)) > room:
+            if truncation and sum(map(len, sides)) > room:
                 if 2 * (shorter := min(map(len, sides))) > room:
                     return None
                 left, truncated = room - shorter, truncated + 1
