@@ -19,6 +19,7 @@ COMMANDS = {
     "compress": "compress {model} {data} --out new",
     "pretrain": "pretrain {data} --model {model} --out new",
     "check": "check {data} --model {model}",
+    "audit": "audit {data} --model {model} --out new.csv",
     "profile": "profile {data} --model {model} --out new",
     "export": "export {model} --out new",
     "evaluate": "evaluate {model} {data}",
