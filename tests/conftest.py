@@ -1,6 +1,7 @@
 import gc
 import os
 import pkgutil
+import signal
 from importlib import import_module
 
 # Before the libraries are imported: no test reaches the Hub, and none reports to anyone.
@@ -19,6 +20,10 @@ from tests import quick, tiny  # noqa: F401
 for module in pkgutil.walk_packages(bertsmith.__path__, "bertsmith."):
     if module.name != "bertsmith.__main__":
         import_module(module.name)
+
+
+# A shell's background job ignores Ctrl-C, and so would every process that a test interrupts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_finish():

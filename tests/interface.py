@@ -60,6 +60,7 @@ def _classes(kind):
         return found | {name: words for field in fields(kind) for name, words in _classes(field.type).items()}
     members = {name: member for name, member in vars(kind).items() if not name.startswith("_")}
     found[kind.__name__] = set(members)
+    found |= {name: words for base in kind.__bases__ for name, words in _classes(base).items()}
     if kind.__name__ in bertsmith.__all__:
         members["__init__"] = kind.__init__
     methods = {name: member for name, member in members.items() if inspect.isfunction(member)}

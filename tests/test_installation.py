@@ -161,7 +161,8 @@ def test_the_light_install_serves(light_packages, of_each_task):
                 best, *_ = json.load(client.getresponse())
         finally:
             server.terminate()
-    assert best == pytest.approx(bertsmith.load(model).predict("cat dog").to_dicts()[0], abs=1e-4)
+    (expected,) = bertsmith.load(model).predict("cat dog")
+    assert best == pytest.approx({"label": expected.label, "score": expected.score}, abs=1e-4)
 
 
 def test_what_the_light_install_cannot_do_says_what_to_install(light_packages, of_each_task, bert, tmp_path):

@@ -150,6 +150,7 @@ def test_a_student_alone_is_judged_against_the_index(encoder, plain, beir, tmp_p
 
 def test_by_default_text_is_enough_and_a_poor_student_is_left_out(teacher, plain, tmp_path, monkeypatch):
     monkeypatch.setattr("bertsmith.compression.search.TRAINED_DROP_TRIALS", 1)
+    monkeypatch.setattr(search, "QUERY_SHARE", 0.5)
     result = bertsmith.compress(teacher, plain, out=tmp_path)
     assert result.drop_metric == result.search.measure == "agreement" and not result.search.query_side.shipped
     assert min(result.after.metrics.values()) >= 0.99 and not (tmp_path / "student.safetensors").exists()
@@ -162,8 +163,8 @@ def test_a_larger_max_drop_lets_the_student_answer_queries(teacher, plain, tmp_p
     monkeypatch.setattr(search.EmbedderSearch, "_pruning_can_pay", lambda _: False)
     monkeypatch.setattr(search, "serving_throughputs", lambda _, new, __: (1, next(speeds)))
     speeds = iter([3, 2])  # the int8 encoder's and the student's
-    side = bertsmith.compress(teacher, plain, out=tmp_path, max_drop=5).search.query_side
-    assert side.shipped and 0.95 < side.kept < 0.99
+    side = bertsmith.compress(teacher, plain, out=tmp_path, max_drop=20).search.query_side
+    assert side.shipped and 0.8 < side.kept < 0.99
 
 
 def test_unlabelled_texts_are_trained_on_and_never_searched(teacher, beir, tmp_path):

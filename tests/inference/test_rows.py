@@ -67,11 +67,12 @@ def test_each_task_writes_its_fields_first_in_each_format(of_each_task, tmp_path
     top_k = 2 if task in ("classification", "multilabel") else None
     for suffix in WRITERS:
         answers = bertsmith.predict(model, data, out=(out := tmp_path / f"out{suffix}"), top_k=top_k)
-        written, fields = read(out), list(asdict(answers[0]))
+        written, fields = read(out), [name for name in asdict(answers[0]) if name != "abstain"]  # it has no threshold
         assert list(written[0]) == [*fields, "text", "label_2" if "label" in fields else "label"]
         assert [list(row.values())[-2:] for row in written] == [list(row.values()) for row in read(data)]
         if suffix in (".jsonl", ".parquet"):
-            assert [{name: row[name] for name in fields} for row in written] == list(map(asdict, answers))
+            expected = [[asdict(each)[name] for name in fields] for each in answers]
+            assert [[row[name] for name in fields] for row in written] == expected
         elif fields[-1] != "value":
             assert [json.loads(row[fields[-1]]) for row in written] == [asdict(each)[fields[-1]] for each in answers]
 

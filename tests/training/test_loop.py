@@ -27,7 +27,8 @@ PLAIN = {
 
 
 @pytest.fixture
-def run(tmp_path, encoder):
+def run(tmp_path, encoder, monkeypatch):
+    monkeypatch.setattr("bertsmith.finetuning.calibration.fit_scale", lambda *_: 1.0)  # a plain loop has none
     data = tiny.write_table(tmp_path / "train.csv", ROWS)
 
     def finetune(name, **options):
@@ -41,7 +42,7 @@ def run(tmp_path, encoder):
 def assert_same_weights(ours, theirs, atol=2e-5):
     # A key's bias cancels in the softmax. Its gradient is rounding noise, which Adam scales up.
     ours, theirs = (
-        {k: v for k, v in each.items() if not re.search(r"(key|k_lin)\.bias", k)} for each in (ours, theirs)
+        {k: v for k, v in each.items() if not re.search(r"(key|k_lin|attn\.k)\.bias", k)} for each in (ours, theirs)
     )
     torch.testing.assert_close(ours, theirs, atol=atol, rtol=0)
 

@@ -52,7 +52,7 @@ def with_search_task(options: Options) -> Options:
     for_vectors = gives_vectors(options.task)
     foreign = OF_HEADS if for_vectors else ("matryoshka",) if ranks(options.task) else OF_EMBEDDERS
     for each in fields(options):
-        if each.name in foreign and getattr(options, each.name) != each.default:
+        if each.name in foreign and as_list(getattr(options, each.name)) != as_list(each.default):
             if for_vectors:
                 raise InputError(f"{flag_name(each.name)} does not apply to an embedding model. Leave it out.")
             raise InputError(
