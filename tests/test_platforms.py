@@ -89,7 +89,7 @@ def test_workers_need_no_posix_listen_on_loopback_and_name_a_kill(as_on_windows,
         "--out",
         tmp_path / "out",
     ]
-    command += ["--workers", "2", "--steps", "100000", "--save-every", "2", "--device", "cpu"]
+    command += ["--workers", "2", "--steps", "100000", "--save-every", "2", "--head-init", "random", "--device", "cpu"]
     with psutil.Popen(command, env=as_on_windows, stderr=subprocess.PIPE, text=True) as process:
         try:
             while not saved_checkpoints(tmp_path / "out"):

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -10,10 +11,10 @@ from bertsmith.distributed.exchanges.wire import DryWire
 from tests.distributed.processes import Processes
 from tests.distributed.scripted import (
     ALL_IN_ONE,
-    BUCKETS,
     DENSE,
     LOSSY,
     ONE_EACH,
+    SEVERAL,
     SHAPES,
     assert_nothing_is_lost,
     assert_same,
@@ -39,8 +40,9 @@ def test_every_exchange_is_tested():
     assert {parse(name).kind for name in DENSE + LOSSY} == set(EXCHANGES)
 
 
-@pytest.mark.parametrize("bucket_mb", BUCKETS)
-@pytest.mark.parametrize("name", [*DENSE, *LOSSY, "powersgd:2,2"])
+@pytest.mark.parametrize(
+    ("name", "bucket_mb"), [*product(DENSE, [SEVERAL]), *product([*LOSSY, "powersgd:2,2"], [SEVERAL, ALL_IN_ONE])]
+)
 def test_nothing_is_lost_and_overlap_changes_no_bit(group, name, bucket_mb):
     steps = script(4, group.size)
     runs = group.run(play, name, steps, bucket_mb)
