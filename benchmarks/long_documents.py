@@ -1,9 +1,11 @@
 """The default `build` on long documents whose label one sentence decides, beside its own TF-IDF baseline.
 
 A document is Wikipedia text with one customer's question from Banking77 at a random place. The label is its intent.
+With BERTSMITH_RUNS, the model is kept there, and a later run uses it.
 """
 
 import csv
+import os
 import random
 from pathlib import Path
 
@@ -33,19 +35,12 @@ def write_documents(folder: Path, part: str, count: int) -> Path:
 
 
 def run(scratch: Path) -> str:
-    training, test = (write_documents(scratch, part, count) for part, count in DOCUMENTS.items())
-    built = bertsmith("build", training, "--test", test, "--out", scratch / "model")
-    result, baseline = built.result, built.result["baseline"]
-    whole_run = f"{built.seconds:.0f} s, {built.peak_bytes / 1e9:.1f} GB"
-
-    def cells(side: str) -> list[str]:
-        return [f"{result[side]['test_metrics']['accuracy']:.1%}", f"{result[side]['texts_per_second']:,.0f}"]
-
-    return table(
-        ["", "Test accuracy", "Documents a second", "Whole run"],
-        [
-            ["TF-IDF", f"{baseline['test_score']:.1%}", f"{baseline['texts_per_second']:,.0f}", ""],
-            ["Fine-tuned, fp32", *cells("before"), ""],
-            [f"Default `build`: {result['method']}", *cells("after"), whole_run],
-        ],
+    (folder := Path(os.environ.get("BERTSMITH_RUNS") or scratch, "long-documents")).mkdir(parents=True, exist_ok=True)
+    training, test = (write_documents(folder, part, count) for part, count in DOCUMENTS.items())
+    result = bertsmith("build", training, "--test", test, "--out", folder / "model").result
+    scores = (
+        result["baseline"]["test_score"],
+        *(result[side]["test_metrics"]["accuracy"] for side in ("before", "after")),
     )
+    headings = ["", "TF-IDF", "Fine-tuned", f"Default `build`: {result['method']}"]
+    return table(headings, [["Test accuracy", *(f"{score:.1%}" for score in scores)]])
