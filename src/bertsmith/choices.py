@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
-EXCHANGE_NAMES = "allreduce, fp16, bf16, ps, powersgd, topk, topk-global, mstopk, randomk, signsgd, local"
+EXCHANGE_NAMES = "allreduce, fp16, bf16, ps, powersgd, topk, topk-global, mstopk, randomk, signsgd, local, sparseloco"
 OBJECTIVE_NAMES = "mlm, sbo, tf, tf_idf, wlen, cap, tc, tgs, nsp, psp, sd, so, sc, rg, fs"
 
 Location = str | Path

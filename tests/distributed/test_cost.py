@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from bertsmith.data.batching import deal_rows
-from bertsmith.distributed.cost import Computation, Link, break_even, choose, step_seconds
+from bertsmith.distributed.cost import Computation, Link, break_even, choose, local_step_seconds, step_seconds
 from bertsmith.distributed.exchanges.wire import Transfer
 from bertsmith.distributed.timing import BucketCost
 
@@ -37,6 +37,14 @@ def test_a_step(size, contention, overlap, seconds):
     assert step_seconds(work, [bucket(size, 0.5)] * 3, Link(0, 100), 2, overlap=overlap) == pytest.approx(seconds)
 
 
+@pytest.mark.parametrize(
+    ("size", "overlap", "seconds"), [(2000, False, 10 + 5 + 0.5), (2000, True, 10 + 0.5), (6000, True, 15 + 0.5)]
+)
+def test_local_steps_share_an_exchange_and_can_hide_its_transfer(size, overlap, seconds):
+    work = Computation(step=10, ready=[0], contention=0)
+    assert local_step_seconds(work, bucket(size, 2), Link(0, 100), 2, 4, overlap=overlap) == pytest.approx(seconds)
+
+
 def test_break_even_is_where_the_bytes_saved_pay_for_the_codec():
     def of(size, codec):
         return lambda link: step_seconds(Computation(1, [0], 0), [bucket(size, codec)], link, 2, overlap=False)
@@ -50,6 +58,7 @@ def test_a_small_gain_is_not_worth_a_loss():
     assert choose(times) == ("allreduce", True)
     assert choose(times | {("topk:0.01", True): 0.94}) == ("fp16", True)
     assert choose(times | {("topk:0.01", True): 0.5}) == ("topk:0.01", True)
+    assert choose({("local:16", False): 1.0, ("sparseloco:8", True): 0.97}) == ("local:16", False)
 
 
 def test_a_batch_is_dealt_whole_and_evenly():

@@ -25,10 +25,11 @@ from bertsmith.distributed import launch
 from bertsmith.distributed.joining import _explaining_lost_peers, _fresh_prefix
 from bertsmith.training.checkpoint_file import read_checkpoint
 from bertsmith.training.checkpoints import Checkpoints, saved_checkpoints
+from bertsmith.training.updates import LOCAL_UPDATES
 from tests import faults, tiny
 from tests.distributed.processes import LOOPBACK, Processes
 
-EXCHANGES = [name.replace("local", "local:4") for name in EXCHANGE_NAMES.split(", ")]
+EXCHANGES = [name + ":4" * (name in LOCAL_UPDATES) for name in EXCHANGE_NAMES.split(", ")]
 
 
 def on_host(verb, folder, options, fault=None, own=None):
@@ -108,7 +109,7 @@ def test_tagging_weighs_every_word_alike_over_processes(options, three, tmp_path
     torch.testing.assert_close(weights(tmp_path / "0/out"), weights(tmp_path / "alone"), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("exchange", EXCHANGES)
+@pytest.mark.parametrize("exchange", ["allreduce", "powersgd", "topk", "randomk", "signsgd", "local:4", "sparseloco:4"])
 def test_a_killed_run_resumes_bit_for_bit(options, two, tmp_path, exchange):
     options = options | {"exchange": exchange, "save_every": 5}
     two.run(on_host, "finetune", tmp_path / "whole", options)
@@ -122,14 +123,16 @@ def test_a_killed_run_resumes_bit_for_bit(options, two, tmp_path, exchange):
         assert (tmp_path / "0/out" / name).read_bytes() == (tmp_path / "whole/0/out" / name).read_bytes()
 
 
-@pytest.mark.parametrize("exchange", ["allreduce", "powersgd", "topk", "signsgd", "local:4"])
+@pytest.mark.parametrize("exchange", ["allreduce", "powersgd", "topk", "signsgd", "local:4", "sparseloco:4"])
 def test_a_signal_to_one_stops_all_and_the_run_goes_on_with_other_counts(options, two, three, tmp_path, exchange):
-    options = options | {"exchange": exchange}
-    for group, saved in ((two, 3), (three, 6)):
+    # Processes that train alone meet every ten steps.
+    interval = 10 if ":4" in exchange else 3
+    options = options | {"exchange": exchange, "steps": 2 * interval + 2}
+    for group, saved in ((two, interval), (three, 2 * interval)):
         ends = group.run(on_host, "finetune", tmp_path, options, (1, 3, faults.terminate))
         assert [type(end) for end in ends] == [KeyboardInterrupt] * group.size
         assert max(saved_checkpoints(tmp_path / "0/out")) == saved
-    assert bertsmith.finetune(**options, out=tmp_path / "0/out").steps == 11
+    assert bertsmith.finetune(**options, out=tmp_path / "0/out").steps == options["steps"]
 
 
 def residuals_on_resuming(out):
@@ -220,6 +223,7 @@ def test_profile_times_every_exchange_in_both_modes(options, two, tmp_path):
     sent = {name: each.bytes_per_step for (name, _), each in found.items()}
     assert (sent["none"], sent["allreduce"], sent["fp16"]) == (0, 4 * result.parameters, 2 * result.parameters)
     assert sent["local"] == round(4 * result.parameters / 16)
+    assert sent["sparseloco"] < sent["local"] / 25
     assert max(sent["topk"], sent["signsgd"]) < sent["allreduce"] / 15
     assert (result.recommended, result.recommended_overlap) in {(each.name, each.overlap) for each in result.exchanges}
     stored = json.loads((tmp_path / "0/out/timings.json").read_text())["exchanges"]

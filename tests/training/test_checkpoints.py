@@ -5,6 +5,7 @@ import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -14,6 +15,7 @@ from safetensors.torch import load_file, save_file
 
 import bertsmith
 from bertsmith import InputError
+from bertsmith.distributed.world import ALONE
 from bertsmith.finetuning import pipeline
 from bertsmith.flags import flag_name
 from bertsmith.training import checkpoints
@@ -224,10 +226,19 @@ def test_checkpoints_are_protected_from_another_run_until_overwrite(run, caplog)
     assert "Resuming" not in caplog.text
 
 
+def test_a_slow_save_puts_off_the_next(tmp_path, monkeypatch):
+    clock = iter([0, 0, 100, 100 + 1999, 100 + 2001])
+    monkeypatch.setattr(checkpoints, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    series = checkpoints.Checkpoints(tmp_path, None, ALONE)
+    series.save(1, {"weights": torch.nn.Linear(1, 1)}, per_rank=set())
+    assert [series.due(2), series.due(3)] == [False, True]
+
+
 def test_the_clock_decides_when_to_save_by_default(run, monkeypatch):
     run.crashing(4, save_every=None)
     assert run.saved() == []
     monkeypatch.setattr(checkpoints, "SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(checkpoints, "TRAINING_PER_SAVING", 0)
     run.crashing(4, save_every=None)
     assert run.saved() == [2, 3]
 

@@ -17,6 +17,7 @@ from bertsmith.compression.distill.matches import MATCH_LOSSES
 from bertsmith.distributed.exchanges import registry as exchanges
 from bertsmith.distributed.exchanges.base import Bucket
 from bertsmith.distributed.exchanges.local_steps import LocalSteps
+from bertsmith.distributed.exchanges.sparse_local_steps import SparseLocalSteps
 from bertsmith.distributed.exchanges.wire import DryWire
 from bertsmith.distributed.joining import join_world
 from bertsmith.distributed.world import ALONE
@@ -182,7 +183,7 @@ class DryExchange(Update):
     def _connect(self):
         self._weights, wire = trainable(self._setup.job.network), DryWire(2)
         self._exchange = exchanges.parse(self._plan.exchange).build(wire, self._weights, 0)
-        self._local = LocalSteps(self._weights, wire)
+        self._locals = [kind(self._weights, wire) for kind in (LocalSteps, SparseLocalSteps)]
 
     def step(self, rate):
         for last in False, True:
@@ -194,7 +195,9 @@ class DryExchange(Update):
             bucket = Bucket(buffer, {name: each.grad for name, each in own.items()}, used, last)
             self._exchange.run(bucket, self.optimizer.scale)
         super().step(rate)
-        self._local.synchronize()
+        for local in self._locals:
+            local.exchange()
+            local.synchronize()
 
 
 @pytest.mark.parametrize("exchange", exchanges.EXCHANGES)
@@ -206,7 +209,7 @@ def test_each_exchange_and_a_meeting_of_local_steps(exchange, shallow, few):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("exchange", [*exchanges.EXCHANGES, "local:2"])
+@pytest.mark.parametrize("exchange", [*exchanges.EXCHANGES, "local:2", "sparseloco:2"])
 def test_each_exchange_over_nccl(exchange, precision, encoder, few):
     with join_world(torch.device("cuda", 0), torch.bfloat16, 1, 60, exchanges=True) as world:
         setting = finetuning(encoder, few, "cuda", world, precision=precision)

@@ -11,7 +11,7 @@ GPU_SLOWDOWN = 1.07  # of a backward pass while NCCL works beside it (Agarwal et
 BANDWIDTHS = (1e5, 1e12)  # bytes a second, between which a break-even is sought
 # A gain this small is not worth losing any of the gradient for.
 TOLERANCE = 1.05
-LOSSINESS = {"allreduce": 0, "ps": 1, "fp16": 2, "bf16": 2}  # ranks exchanges by lossiness; all others lose more
+LOSSINESS = {"allreduce": 0, "ps": 1, "fp16": 2, "bf16": 2, "local": 3}  # in order; all others lose more
 
 Mode = tuple[str, bool]  # an exchange, and whether it overlaps
 
@@ -66,6 +66,14 @@ def step_seconds(
     return work.step + end - work.ready[-1]
 
 
+def local_step_seconds(
+    work: Computation, exchange: BucketCost, link: Link, processes: int, every: int, *, overlap: bool
+) -> float:
+    """Predict a step's mean time, with one exchange in `every` steps. With overlap, those steps hide its transfer."""
+    transfer = sum(link.seconds(each, processes) for each in exchange.transfers) / every
+    return exchange.codec / every + (max(work.step, transfer) if overlap else work.step + transfer)
+
+
 def break_even(exchange: Callable[[Link], float], all_reduce: Callable[[Link], float], link: Link) -> float | None:
     """Find the bandwidth below which an exchange beats all-reduce. Return None if it never does, or always."""
 
@@ -84,4 +92,4 @@ def break_even(exchange: Callable[[Link], float], all_reduce: Callable[[Link], f
 def choose(times: Mapping[Mode, float]) -> Mode:
     """Choose the least lossy of the modes that are about as fast as the fastest."""
     near = [mode for mode, seconds in times.items() if seconds <= TOLERANCE * min(times.values())]
-    return min(near, key=lambda mode: (LOSSINESS.get(mode[0], len(LOSSINESS)), times[mode]))
+    return min(near, key=lambda mode: (LOSSINESS.get(mode[0].partition(":")[0], len(LOSSINESS)), times[mode]))

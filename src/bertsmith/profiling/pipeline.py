@@ -24,7 +24,7 @@ from bertsmith.inference.files import atomic, write_json
 from bertsmith.kernels.precision import keep_freed_memory
 from bertsmith.model.io.folder import Model, open_model
 from bertsmith.options import FinetuneOptions, ProfileOptions
-from bertsmith.profiling.steps import forecasts, list_modes, summarize_timings, time_modes
+from bertsmith.profiling.steps import forecasts, summarize_timings, time_modes
 from bertsmith.registry import DEFAULT_TASK
 from bertsmith.report.profile.page import profile_page
 from bertsmith.results import NO_EXCHANGE, ExchangeTiming, ProfileResult
@@ -35,8 +35,8 @@ from bertsmith.training.device import choose_device
 from bertsmith.training.forecast import Forecaster
 from bertsmith.training.job import TrainingState
 from bertsmith.training.optimizer import trainable
-from bertsmith.training.plan import AUTOMATIC
-from bertsmith.training.updates import OWN_UPDATES, TrainingSetup, full_name
+from bertsmith.training.plan import AUTOMATIC, list_modes
+from bertsmith.training.updates import TrainingSetup, full_name
 
 SYNTHETIC_BATCHES = 8
 
@@ -67,7 +67,7 @@ def _as_finetuning(options: ProfileOptions) -> FinetuneOptions:
 
 def exchanges_to_time(options: ProfileOptions) -> list[str]:
     """Return the exchanges to profile, always with all-reduce as the baseline."""
-    given = ",".join(as_list(options.exchanges) or [EXCHANGE_NAMES, *AUTOMATIC])
+    given = ",".join(as_list(options.exchanges) or [EXCHANGE_NAMES])
     # A comma before a number belongs to an argument, as in powersgd:4,10.
     names = [full_name(name) for name in re.split(r",(?!\s*\d)", given) if name.strip() not in ("", NO_EXCHANGE)]
     if "auto" in names:
@@ -130,7 +130,8 @@ class Profile:
 
 def profile(model: Model, datasets: Datasets, options: ProfileOptions, world: World) -> Profile | None:
     """Time the steps in all processes. Only the first gets the timings."""
-    modes, setup = list_modes(exchanges_to_time(options)), make_setup(model, datasets, _as_finetuning(options), world)
+    modes = list_modes([NO_EXCHANGE, *exchanges_to_time(options)])
+    setup = make_setup(model, datasets, _as_finetuning(options), world)
     with keep_freed_memory():
         forecaster = Forecaster.fit(setup)
         own = time_modes(setup, modes, options.steps, options.rounds)
@@ -165,7 +166,7 @@ def _recommend(timings: list[ExchangeTiming], names: Sequence[str], processes: i
     """Choose among the exchanges that keep the optimizer, and give the reason."""
     if processes == 1:
         return ("allreduce", True), "One process has no link to measure. Add --workers, or start it with torchrun."
-    candidates = {name for name in names if name.partition(":")[0] not in OWN_UPDATES}
+    candidates = set(names) - {"signsgd"}
     times = {(each.name, each.overlap): each.step_ms for each in timings if each.name in candidates}
     mode = choose(times)
     if mode[0] == "allreduce":

@@ -12,19 +12,13 @@ from bertsmith.results import NO_EXCHANGE, Breakdown, ExchangeTiming, Forecast
 from bertsmith.training.forecast import Forecaster
 from bertsmith.training.job import TrainingState
 from bertsmith.training.stepper import StepRunner
-from bertsmith.training.updates import LocalStepsUpdate, TrainingSetup, can_overlap
+from bertsmith.training.updates import LocalStepsUpdate, TrainingSetup
 
 Timing = dict[str, float]  # of one step in one process: seconds by phase, and bytes_sent
 
 ENOUGH_SECONDS = 3.0  # for one exchange in one round
 FORECAST_PROCESSES = (2, 4, 8, 16)
 FORECAST_MBITS = np.geomspace(10, 100_000, 25).tolist()
-
-
-def list_modes(exchanges: Sequence[str]) -> list[Mode]:
-    """List each exchange with and without overlap, after a baseline that exchanges nothing."""
-    both = ((name, overlap) for name in exchanges for overlap in (True, False) if can_overlap(name) or not overlap)
-    return [(NO_EXCHANGE, False), *both]
 
 
 def time_modes(setup: TrainingSetup, modes: Sequence[Mode], steps: int, rounds: int) -> dict[Mode, list[Timing]]:
@@ -54,16 +48,14 @@ def time_steps(setup: TrainingSetup, mode: Mode, steps: int, first: int = 0) -> 
 
 
 def _amortize_sync(timings: list[Timing], local: LocalStepsUpdate, setup: TrainingSetup) -> list[Timing]:
-    """Time one synchronization, which a few steps include only by chance, and amortize it over its local steps."""
-    setup.world.sum(0)
-    local.synchronize()
-    share = {name: value / local.every for name, value in asdict(local.cost).items()}
-    extra = share["communicate"] + share["decode"]
-    amortized = []
-    for timing in timings:
-        step = timing["step"] - timing["communicate"] - timing["decode"] + extra
-        amortized.append(timing | share | {"step": step, "slowest": setup.world.max(step)})
-    return amortized
+    """Time one exchange, which a few steps include only by chance, and amortize it over its local steps."""
+    alone = [timing["step"] - timing["communicate"] - timing["decode"] for timing in timings]
+    cost = local.measure_exchange(median(alone))
+    steps = [each + cost.communicate + cost.decode for each in alone]
+    return [
+        timing | asdict(cost) | {"step": step, "slowest": setup.world.max(step)}
+        for timing, step in zip(timings, steps, strict=True)
+    ]
 
 
 def summarize_timings(mode: Mode, timings: Sequence[Sequence[Timing]], forecaster: Forecaster) -> ExchangeTiming:

@@ -43,6 +43,7 @@ SEARCH, STUDENT_PLAN = "search-", "students-"
 PLANS = f"(?:{SEARCH}|{STUDENT_PLAN})"
 ANY_SERIES = rf"(?:(?:round|student|fold)-\d+-|{PLANS})?"
 SECONDS_BETWEEN_SAVES = 120
+TRAINING_PER_SAVING = 20  # over a slow link, gathering the ranks' states can take minutes
 
 
 class Checkpoints:
@@ -51,7 +52,7 @@ class Checkpoints:
     def __init__(self, out: Path, every: int | None, world: World, series: str = "") -> None:
         self._out, self._every, self._world, self._series = out, every, world, series
         self._intact_step: int | None = None  # the step of the latest checkpoint that is known to be intact
-        self._saved_at = time.monotonic()
+        self._saved_at, self._saving_seconds = time.monotonic(), 0.0
 
     def latest(self) -> dict[str, State]:
         """Load this rank's states from the latest intact checkpoint. They are empty if there is none."""
@@ -67,18 +68,21 @@ class Checkpoints:
         """Tell whether to save now: every --save-every steps, or else by the clock."""
         if self._every:
             return step > 0 and step % self._every == 0
-        return time.monotonic() - self._saved_at >= SECONDS_BETWEEN_SAVES
+        return time.monotonic() - self._saved_at >= max(
+            SECONDS_BETWEEN_SAVES, TRAINING_PER_SAVING * self._saving_seconds
+        )
 
     def save(self, step: int, parts: Mapping[str, Stateful], per_rank: Set[str]) -> None:
         """Save the components. Those named in `per_rank` are gathered from every rank."""
         if step == self._intact_step:
             return
-        states: dict[str, State] = {}
+        started, states = time.monotonic(), dict[str, State]()
         for name, component in parts.items():
             copies = self._world.gather(component.state_dict()) if name in per_rank else [component.state_dict()]
             states |= {_name(name, rank): state for rank, state in enumerate(copies)}
         self._world.run_on_first(lambda: self._write(step, states))
         self._intact_step, self._saved_at = step, time.monotonic()
+        self._saving_seconds = self._saved_at - started
 
     def _read_into(self, states: dict[str, State]) -> State:
         remove_partials(self._out / CHECKPOINTS, "*" + NAME.format("*"))

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 from torch.futures import Future
 
 from bertsmith.distributed.clock import Timestamp
-from bertsmith.distributed.cost import Computation, Link, step_seconds
-from bertsmith.distributed.exchanges.local_steps import LocalSteps
+from bertsmith.distributed.cost import Computation, Link, local_step_seconds, step_seconds
 from bertsmith.distributed.exchanges.registry import dry_run
 from bertsmith.distributed.exchanges.sign_vote import SignVote
 from bertsmith.distributed.exchanges.wire import DryWire
@@ -17,7 +16,7 @@ from bertsmith.distributed.probes import measure_contention, measure_link
 from bertsmith.distributed.timing import BucketCost, timed
 from bertsmith.training.job import TrainingState
 from bertsmith.training.stepper import StepRunner
-from bertsmith.training.updates import DDPUpdate, TrainingSetup
+from bertsmith.training.updates import LOCAL_UPDATES, DDPUpdate, TrainingSetup
 
 PROBE_STEPS = 4
 NO_LINK = Link(latency=1e-4, bandwidth=1e9)  # for one process, whose forecasts must assume some latency
@@ -87,21 +86,22 @@ class Forecaster:
             return self.work.step
         if (exchange, processes) not in self._costs:
             self._costs[exchange, processes] = self._dry_run(exchange, processes)
-        whole = step_seconds(self.work, self._costs[exchange, processes], link or self.link, processes, overlap=overlap)
-        if kind == "local":
-            return self.work.step + (whole - self.work.step) / int(argument)
-        return whole - self.optimizer * (kind == "signsgd")
+        costs, link = self._costs[exchange, processes], link or self.link
+        if kind in LOCAL_UPDATES:
+            return local_step_seconds(self.work, costs[0], link, processes, int(argument), overlap=overlap)
+        return step_seconds(self.work, costs, link, processes, overlap=overlap) - self.optimizer * (kind == "signsgd")
 
     def _dry_run(self, exchange: str, processes: int) -> list[BucketCost]:
-        if not exchange.startswith(("signsgd", "local")):
+        local = LOCAL_UPDATES.get(exchange.partition(":")[0])
+        if not local and exchange != "signsgd":
             return dry_run(exchange, self.gradients, processes)
         wire, weights = DryWire(processes), {}
         for name, gradient in (each for bucket in self.gradients for each in bucket):
             weights[name] = nn.Parameter(gradient.clone())
             weights[name].grad = gradient
-        method = SignVote(weights, wire) if exchange == "signsgd" else LocalSteps(weights, wire)
+        method = local.outer(weights, wire, overlap=False) if local else SignVote(weights, wire)
         zeros = dict.fromkeys(weights, 0.0)
         for _ in range(2):  # the first loads the kernels
             with timed(wire, gradient.device) as work:
-                method.step(zeros, zeros) if isinstance(method, SignVote) else method.synchronize()
+                method.step(zeros, zeros) if isinstance(method, SignVote) else method.exchange()
         return [work.cost()]

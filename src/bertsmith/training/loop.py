@@ -121,12 +121,7 @@ class _Run:
         self._log.begin()
         with deferred_interrupt() as interrupted, progress("Training", state.planned - first) as show:
             while (before := state.done) < state.planned and best.misses != options.patience:
-                # A signal reaches processes at different steps, or only one of them.
-                stops, saves = world.sum(interrupted(), world.first and self._checkpoints.due(state.steps))
-                if stops or saves:
-                    self._save()
-                if stops:
-                    raise KeyboardInterrupt
+                self._save_or_stop(interrupted())
                 stepper.step(lr_at(before))
                 step, metrics, evaluates = state.steps, {}, self._should_evaluate(before)
                 if evaluates or step % LOG_EVERY == 0:
@@ -144,6 +139,21 @@ class _Run:
             best.restore()  # the last checkpoint needs only the best weights
             self._checkpoints.save(state.steps, self._components, per_rank={"stepper"})
             if any(world.sum(interrupted())):  # in the last step
+                raise KeyboardInterrupt
+
+    def _save_or_stop(self, interrupted: bool) -> None:
+        """Agree on whether to save and to stop: a signal reaches processes at different steps, or only one of them.
+
+        Processes that train alone agree only where they meet anyway, since a round trip can take as long as a step.
+        """
+        world, steps = self._setup.world, self.stepper.state.steps
+        meets = self.stepper.update.meets_every_step or world.size == 1 or steps % LOG_EVERY == 0
+        due = self._checkpoints.due(steps)
+        if meets or (self._setup.options.save_every and due):
+            stops, saves = world.sum(interrupted, world.first and due)
+            if stops or saves:
+                self._save()
+            if stops:
                 raise KeyboardInterrupt
 
     def _should_evaluate(self, before: int) -> bool:

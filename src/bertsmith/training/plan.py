@@ -2,10 +2,11 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from statistics import median
 
-from bertsmith.distributed.cost import choose
+from bertsmith.distributed.cost import Mode, choose
 from bertsmith.errors import InputError
 from bertsmith.options import ExchangeOptions
 from bertsmith.training.forecast import Forecaster
@@ -16,8 +17,7 @@ from bertsmith.training.updates import LocalStepsUpdate, TrainingSetup, can_over
 log = logging.getLogger(__name__)
 
 TRIAL_STEPS = 8
-# Rank 4 and top-k are a little faster, but lose several points in docs/benchmarks.md.
-AUTOMATIC = ("allreduce", "fp16", "powersgd:8")
+AUTOMATIC = ("allreduce", "fp16", "local:16", "sparseloco:8")  # those that keep the accuracy in docs/benchmarks.md
 
 
 def check_exchange(options: ExchangeOptions) -> str:
@@ -43,17 +43,22 @@ def make_plan(setup: TrainingSetup, epochs: float) -> TrainingState:
 
 def choose_exchange(forecaster: Forecaster, processes: int, given: bool | None = None) -> tuple[str, bool]:
     """Choose the exchange for --exchange auto, and whether it overlaps unless that is `given`."""
-    modes = [(name, overlap) for name in AUTOMATIC for overlap in ((True, False) if given is None else (given,))]
+    modes = [mode for mode in list_modes(AUTOMATIC) if given in (None, mode[1])]
     times = {mode: forecaster.seconds(*mode, processes) for mode in modes}
     name, overlap = choose(times)
-    best = {each: min(seconds for mode, seconds in times.items() if mode[0] == each) for each in AUTOMATIC}
+    best = {each: min(seconds for mode, seconds in times.items() if mode[0] == each) for each, _ in modes}
     log.info(
-        f"--exchange auto takes {name}{'' if overlap else ' --no-overlap'}. "
+        f"--exchange auto takes {name}{' --no-overlap' if can_overlap(name) and not overlap else ''}. "
         f"The link carries {forecaster.link.mbit:,.0f} Mbit/s, and a step computes for "
         f"{1000 * forecaster.work.step:,.0f} ms. "
         f"Predicted steps: {', '.join(f'{each} {1000 * seconds:,.0f} ms' for each, seconds in best.items())}."
     )
     return name, overlap
+
+
+def list_modes(exchanges: Sequence[str]) -> list[Mode]:
+    """List each exchange with overlap, if it can have it, and without."""
+    return [(name, overlap) for name in exchanges for overlap in (True, False) if can_overlap(name) or not overlap]
 
 
 def _length(setup: TrainingSetup, plan: TrainingState, epochs: float) -> int:
@@ -70,7 +75,7 @@ def step_seconds(setup: TrainingSetup, plan: TrainingState) -> float:
     """Measure a step's time, in a few steps that change no weight."""
     with StepRunner(setup, replace(plan)) as stepper:
         seconds = median(setup.world.max(stepper.time_step()["step"]) for _ in range(TRIAL_STEPS))
-        if isinstance(local := stepper.update, LocalStepsUpdate) and local.every > 2:  # the median misses its syncs
-            local.synchronize()
-            seconds += (local.cost.communicate + local.cost.decode) / local.every
+        if isinstance(local := stepper.update, LocalStepsUpdate) and local.every > 2:  # the median misses its exchanges
+            cost = local.measure_exchange(seconds)
+            seconds += cost.communicate + cost.decode
     return seconds

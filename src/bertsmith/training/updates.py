@@ -1,6 +1,7 @@
 """How the gradients of all processes become a change of the weights: one class for each way."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,6 +14,7 @@ from bertsmith.choices import EXCHANGE_NAMES
 from bertsmith.distributed.exchanges import registry as exchanges
 from bertsmith.distributed.exchanges.local_steps import LocalSteps
 from bertsmith.distributed.exchanges.sign_vote import SignVote
+from bertsmith.distributed.exchanges.sparse_local_steps import SparseLocalSteps
 from bertsmith.distributed.exchanges.wire import Wire
 from bertsmith.distributed.hook import GradientExchange
 from bertsmith.distributed.timing import StepCost, Timed, step_cost, timed
@@ -23,7 +25,7 @@ from bertsmith.training.checkpoints import Stateful
 from bertsmith.training.job import Job, TrainingState
 from bertsmith.training.optimizer import Optimizer, SignOptimizer, trainable
 
-LOCAL_STEPS = 16
+MAX_LOCAL_LR_FACTOR = 2
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Update:
 
     optimizer_class = Optimizer
     in_backward = False  # whether the exchange is over when the backward pass returns
+    meets_every_step = True
     per_rank = frozenset({"stepper", "exchange"})  # the checkpoint's components that differ between ranks
 
     def __init__(self, setup: TrainingSetup, plan: TrainingState, *, scale_loss: bool) -> None:
@@ -164,18 +167,25 @@ class SignVoteUpdate(_DirectUpdate):
 
 
 class LocalStepsUpdate(_DirectUpdate):
-    """Each rank trains alone, and the ranks synchronize their weights every few steps."""
+    """Each rank trains alone, and the ranks exchange the change of their weights every few steps."""
 
-    per_rank = Update.per_rank | {"weights", "optimizer"}
+    default_steps = 16
+    meets_every_step = False
+    per_rank = frozenset({"stepper", "weights", "optimizer"})
+
+    @staticmethod
+    def outer(parameters: Mapping[str, nn.Parameter], wire: Wire, *, overlap: bool) -> LocalSteps | SparseLocalSteps:
+        return LocalSteps(parameters, wire)
 
     def _connect(self) -> None:
         super()._connect()
         self.every = int(self._plan.exchange.partition(":")[2])
-        self._outer = self.parts["exchange"] = LocalSteps(trainable(self._setup.job.network), self._wire)
+        parameters = trainable(self._setup.job.network)
+        self._outer = self.parts["exchange"] = self.outer(parameters, self._wire, overlap=self._plan.overlap)
 
     @property
     def cost(self) -> StepCost:
-        """The cost of the last synchronization, all of whose computing counts as decoding."""
+        """The cost of the last exchange, all of whose computing counts as decoding."""
         cost = super().cost
         return replace(cost, encode=0.0, decode=cost.encode + cost.decode)
 
@@ -183,18 +193,49 @@ class LocalStepsUpdate(_DirectUpdate):
         super().step(lr)
         self._timings = []
         if (self._plan.steps + 1) % self.every == 0:
-            self.synchronize()
+            with self._exchanging():
+                self._outer.exchange()
 
     def sync_weights(self) -> None:
         if self._plan.steps % self.every:
-            self.synchronize()
+            self._synchronize()
 
-    def synchronize(self) -> None:
+    def measure_exchange(self, step: float) -> StepCost:
+        """Time one exchange. Return what it adds to each of its steps, which take `step` seconds by themselves."""
+        self._outer.wait()
+        self._wire.take_transfers()
+        self._setup.world.sum(0)
+        with self._exchanging():
+            self._outer.exchange()
+            self._outer.wait()
+        cost, every = self.cost, self.every
+        waited = max(0.0, cost.communicate / every - step * self._plan.overlap)
+        return StepCost(decode=cost.decode / every, communicate=waited, bytes_sent=round(cost.bytes_sent / every))
+
+    def _synchronize(self) -> None:
         with self._exchanging():
             self._outer.synchronize()
 
 
-OWN_UPDATES: dict[str, type[Update]] = {"none": Update, "signsgd": SignVoteUpdate, "local": LocalStepsUpdate}
+class SparseLocalStepsUpdate(LocalStepsUpdate):
+    """Local steps that send only the largest changes. The ranks' weights differ until they are synchronized."""
+
+    default_steps = 8
+
+    @staticmethod
+    def outer(parameters: Mapping[str, nn.Parameter], wire: Wire, *, overlap: bool) -> SparseLocalSteps:
+        return SparseLocalSteps(parameters, wire, overlap=overlap)
+
+    def step(self, lr: float) -> None:
+        # A rank's part of the batch is noisier than the whole, so Adam's steps go less far on average.
+        super().step(lr * min(MAX_LOCAL_LR_FACTOR, math.sqrt(self._wire.size)))
+
+    def sync_weights(self) -> None:
+        self._synchronize()
+
+
+LOCAL_UPDATES = {"local": LocalStepsUpdate, "sparseloco": SparseLocalStepsUpdate}
+OWN_UPDATES: dict[str, type[Update]] = {"none": Update, "signsgd": SignVoteUpdate, **LOCAL_UPDATES}
 
 
 def update_for(exchange: str, world: World) -> type[Update]:
@@ -207,16 +248,17 @@ def full_name(exchange: str) -> str:
     kind, colon, argument = exchange.strip().lower().partition(":")
     if kind in exchanges.EXCHANGES:
         return exchanges.parse(kind + colon + argument).name
-    if kind == "local" and (not colon or (argument.isdecimal() and int(argument))):
-        return f"local:{int(argument or LOCAL_STEPS)}"
+    if kind in LOCAL_UPDATES and (not colon or (argument.isdecimal() and int(argument))):
+        return f"{kind}:{int(argument or LOCAL_UPDATES[kind].default_steps)}"
     if kind in ("signsgd", "auto") and not colon:
         return kind
     raise InputError(
         f"There is no exchange {exchange!r}. Choose from {EXCHANGE_NAMES} and auto; "
-        "local takes a number of steps, as in local:16."
+        "local and sparseloco take a number of steps, as in local:16."
     )
 
 
 def can_overlap(exchange: str) -> bool:
-    """Tell whether an exchange can run during the backward pass."""
-    return exchange.partition(":")[0] in exchanges.EXCHANGES and exchanges.parse(exchange).overlaps
+    """Tell whether an exchange can run during the backward pass, or during the next steps."""
+    kind = exchange.partition(":")[0]
+    return kind == "sparseloco" or (kind in exchanges.EXCHANGES and exchanges.parse(exchange).overlaps)

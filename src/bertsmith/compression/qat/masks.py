@@ -64,7 +64,7 @@ class GradualPruner(nn.Module):
             saliency = saliency.where(saliency.isfinite().all(), self.average)
             self.average.lerp_(saliency, 1 - SNIP_MOMENTUM).clamp_(min=MIN_AVERAGE)
         if keep_at(self.rule, step + 1) != keep_at(self.rule, step):
-            # Under signsgd and local each process has gradients of its own, and all must have one mask.
+            # Under signsgd and local steps each process has gradients of its own, and all must have one mask.
             scores = self.average if is_snip else self._pool(matrix.abs())
             self.scores.copy_(world.broadcast({"scores": scores})["scores"])
 

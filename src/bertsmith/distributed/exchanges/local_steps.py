@@ -41,8 +41,13 @@ class LocalSteps:
             self._anchors[name].sub_(change.add_(velocity * self._momentum).mul_(lr))
             weight.copy_(self._anchors[name])
 
+    exchange = synchronize
+
+    def wait(self) -> None:
+        """Return at once: nothing stays in flight."""
+
     def state_dict(self) -> dict[str, Any]:
-        """Return the outer optimizer's state. The caller saves each rank's own weights."""
+        """Return the outer optimizer's state, the same on every rank. The caller saves each rank's own weights."""
         kinds = {"anchor": self._anchors, "velocity": self._velocities}
         return {f"{name}:{kind}": tensor for kind, tensors in kinds.items() for name, tensor in tensors.items()}
 

@@ -63,6 +63,7 @@ EXCHANGES = {
 NOT_FOR_THE_HOOK = {
     "signsgd": "replaces the optimizer",
     "local": "replaces the optimizer's step",
+    "sparseloco": "replaces the optimizer's step",
     "auto": "times bertsmith's own training step",
 }
 

@@ -1,12 +1,13 @@
 """The collectives that exchanges are made of. Each is recorded with its size and its time.
 
-On gloo each blocks. On NCCL it joins the queue of the current stream.
+On gloo each blocks, but for `start_all_gather`. On NCCL it joins the queue of the current stream.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
 from typing import Literal
 
 import torch
@@ -76,6 +77,17 @@ class Wire:
             dist.all_gather(parts, tensor, group=self._group)
         return parts
 
+    def start_all_gather(self, out: Tensor, tensor: Tensor) -> Callable[[], None]:
+        """Start to gather into `out` [ranks, ...]. Return a function that waits, whose first call is what is timed."""
+        work = dist.all_gather(list(out), tensor, group=self._group, async_op=True)
+
+        @cache
+        def wait() -> None:
+            with self._record("all_gather", tensor):
+                work.wait()
+
+        return wait
+
     def gather(self, tensor: Tensor) -> list[Tensor]:
         """Return every rank's tensor on rank 0, and an empty list on the others."""
         parts = [torch.empty_like(tensor) for _ in range(self.size if self.rank == 0 else 0)]
@@ -108,6 +120,11 @@ class DryWire(Wire):
     def all_gather(self, tensor: Tensor) -> list[Tensor]:
         with self._record("all_gather", tensor):
             return [tensor.clone() for _ in range(self.size)]
+
+    def start_all_gather(self, out: Tensor, tensor: Tensor) -> Callable[[], None]:
+        with self._record("all_gather", tensor):
+            out.copy_(tensor)
+        return lambda: None
 
     def gather(self, tensor: Tensor) -> list[Tensor]:
         with self._record("gather", tensor):

@@ -11,8 +11,6 @@ from bertsmith.report.quantities import format_size
 from bertsmith.report.terminal import printable
 from bertsmith.results import NO_EXCHANGE, ExchangeTiming, Forecast, ProfileResult
 
-# They change the optimizer, so a shorter step does not make them the better choice.
-OTHER_OPTIMIZERS = ("signsgd", "local")
 TIMING_HEADINGS = ("exchange", "mode", "measured step", "sent per step", "predicted step", "predicted break-even")
 
 
@@ -80,7 +78,7 @@ def fastest_exchange(forecast: Forecast) -> str:
     """Name the fastest exchange, among those that keep the optimizer if there are any."""
 
     def order(name: str) -> tuple[bool, bool, float]:
-        return name == NO_EXCHANGE, name.partition(":")[0] in OTHER_OPTIMIZERS, forecast.step_ms[name]
+        return name == NO_EXCHANGE, name == "signsgd", forecast.step_ms[name]
 
     return min(forecast.step_ms, key=order)
 
