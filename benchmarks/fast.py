@@ -60,10 +60,10 @@ def run(scratch: Path) -> str:
 
 
 def measure_build(folder: Path, scratch: Path) -> Figures:
-    """Time `finetune` and `build`. The former's model serves as the set's teacher, if it has none yet."""
+    """Time `finetune` and `build`. Their models serve as the set's, if it has none yet."""
     training, test = write_set("Banking77", folder)
-    teacher = scratch / "finetuned" if (folder / "teacher").exists() else folder / "teacher"
-    outs = {"finetune": teacher, "build": scratch / "built"}
+    parent = scratch / "again" if (folder / "teacher").exists() else folder
+    outs = {"finetune": parent / "teacher", "build": parent / "small"}
     runs = {verb: bertsmith(verb, training, "--test", test, "--out", out) for verb, out in outs.items()}
     return {verb: {"seconds": each.seconds, "peak_bytes": each.peak_bytes} for verb, each in runs.items()}
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from bertsmith.data.batching import take_within
 from bertsmith.data.examples import Examples, Text
 from bertsmith.finetuning.datasets import DataFiles, Datasets
 from bertsmith.report.terminal import only_errors
@@ -89,8 +90,8 @@ def fit_baseline(
 def _sample(texts: Sequence[Text], characters: int) -> np.ndarray:
     """Choose random rows that have at most this many characters together, or else one."""
     rows = np.random.default_rng(0).permutation(len(texts))[:characters]
-    lengths = [sum(map(len, texts[row])) + 1 for row in rows.tolist()]
-    return rows[: max(1, np.count_nonzero(np.cumsum(lengths) <= characters))]
+    lengths = np.array([sum(map(len, texts[row])) + 1 for row in rows.tolist()])
+    return rows[take_within(np.arange(len(rows)), lengths, characters, min_rows=1)]
 
 
 def _sides(texts: Sequence[Text]) -> list[str]:
