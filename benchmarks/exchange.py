@@ -14,7 +14,7 @@ from bertsmith.results import NO_EXCHANGE
 
 LINKS = {"100": "100 Mbit/s", "1000": "1 Gbit/s", "loopback": "Loopback"}
 PEERS = {"none": "transformers with DDP", "powersgd": "The same with PyTorch's PowerSGD hook"}
-SHOWN = (NO_EXCHANGE, "allreduce", "fp16", "powersgd:8", "topk:0.01", "signsgd", "local:16")
+SHOWN = (NO_EXCHANGE, "allreduce", "fp16", "powersgd:8", "topk:0.01", "signsgd", "local:16", "sparseloco:8")
 
 Runs = list[dict[str, Any]]
 

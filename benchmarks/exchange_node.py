@@ -53,7 +53,7 @@ def _run(setting: TrainingSetup, number: int, peers: dict[str, Callable[[], None
             seconds, predicted = median(step["slowest"] for step in steps), forecaster.seconds(*mode, 2)
             ours[mode[0]] = {"seconds": seconds, "predicted": predicted, "bytes": steps[0]["bytes_sent"]}
     timed = {hook: _time_peer(step, setting.world) for hook, step in peers.items()}
-    return {"ours": ours, "auto": choose_exchange(forecaster, 2)[0], "peers": timed}
+    return {"ours": ours, "auto": choose_exchange(setting, forecaster)[0], "peers": timed}
 
 
 def _time_peer(step: Callable[[], None], world: World) -> float:

@@ -6,7 +6,6 @@ import os
 import re
 import subprocess
 import sys
-import time
 from importlib import metadata
 from pathlib import Path
 
@@ -18,6 +17,7 @@ import bertsmith
 from bertsmith.cli import main
 from bertsmith.training.checkpoints import saved_checkpoints
 from tests import faults, tiny
+from tests.serving.servers import until
 
 ROOT = Path(__file__).parent.parent
 # Libraries know that they are on Linux, so the names are hidden from bertsmith's own modules alone.
@@ -65,8 +65,8 @@ def test_every_module_imports_and_one_process_exchanges_without_posix(as_on_wind
         "import bertsmith, importlib, pkgutil, sys\n"
         "for each in pkgutil.walk_packages(bertsmith.__path__, 'bertsmith.'):\n"
         "    each.name.endswith('__main__') or importlib.import_module(each.name)\n"
-        "data, model, out = sys.argv[1:]\n"
-        "print(bertsmith.finetune(data, model=model, out=out, steps=2, exchange='fp16', device='cpu').steps)"
+        "(data, model, out), options = sys.argv[1:], {'head_init': 'random', 'device': 'cpu'}\n"
+        "print(bertsmith.finetune(data, model=model, out=out, steps=2, exchange='fp16', **options).steps)"
     )
     command = [sys.executable, "-c", script, unseen_table, encoder, tmp_path / "out"]
     assert subprocess.check_output(command, env=as_on_windows, text=True).strip() == "2"
@@ -92,9 +92,8 @@ def test_workers_need_no_posix_listen_on_loopback_and_name_a_kill(as_on_windows,
     command += ["--workers", "2", "--steps", "100000", "--save-every", "2", "--head-init", "random", "--device", "cpu"]
     with psutil.Popen(command, env=as_on_windows, stderr=subprocess.PIPE, text=True) as process:
         try:
-            while not saved_checkpoints(tmp_path / "out"):
-                assert process.poll() is None, process.stderr.read()
-                time.sleep(0.05)
+            until(lambda: saved_checkpoints(tmp_path / "out") or process.poll() is not None, seconds=180)
+            assert process.poll() is None, process.stderr.read()
             assert listening(process) == {"127.0.0.1"}
             next(each for each in process.children() if each.environ()["RANK"] == "1").kill()
             errors = process.communicate(timeout=60)[1]

@@ -58,6 +58,8 @@ def test_a_small_gain_is_not_worth_a_loss():
     assert choose(times) == ("allreduce", True)
     assert choose(times | {("topk:0.01", True): 0.94}) == ("fp16", True)
     assert choose(times | {("topk:0.01", True): 0.5}) == ("topk:0.01", True)
+    assert choose(times | {("local:16", False): 0.9}) == ("allreduce", True)
+    assert choose(times | {("local:16", False): 0.7}) == ("local:16", False)
     assert choose({("local:16", False): 1.0, ("sparseloco:8", True): 0.97}) == ("local:16", False)
 
 

@@ -188,7 +188,7 @@ def test_two_processes_equal_one_for_a_mix_with_rg(masked_lm, varied, tmp_path, 
     torch.testing.assert_close(both, one, atol=2e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("exchange", ["powersgd:2", "topk", "signsgd", "local:2", "auto"])
+@pytest.mark.parametrize("exchange", ["powersgd:2", "topk", "signsgd", "local:2", "sparseloco:2", "auto"])
 def test_exchanges_work_where_steps_have_other_heads(masked_lm, varied, tmp_path, two, exchange):
     options = QUICK | {"model": masked_lm, "objectives": "mlm,tf,so", "task_schedule": "alternating", "lr": 3e-3}
     before = bertsmith.pretrain(varied, out=tmp_path / "before", steps=0, **options)

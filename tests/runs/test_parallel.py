@@ -28,6 +28,7 @@ from bertsmith.training.checkpoints import Checkpoints, saved_checkpoints
 from bertsmith.training.updates import LOCAL_UPDATES
 from tests import faults, tiny
 from tests.distributed.processes import LOOPBACK, Processes
+from tests.serving.servers import until
 
 EXCHANGES = [name + ":4" * (name in LOCAL_UPDATES) for name in EXCHANGE_NAMES.split(", ")]
 
@@ -176,6 +177,7 @@ def test_what_a_clock_decides_is_decided_once(options, two, tmp_path):
     [
         ({"lr": 0.5}, "--lr was 0.001, now 0.5"),
         ({"bucket_mb": 3}, "--bucket-mb"),
+        ({"save_every": 3}, "--save-every"),
         ({"precision": "bf16"}, "on cpu in torch.bfloat16"),
         ({"eval": "other.csv"}, "the eval input differs"),
         ({"eval": "missing.csv"}, "Cannot read missing.csv"),
@@ -280,9 +282,8 @@ def flags(options, out):
 
 
 def wait_for_checkpoint(out, process):
-    while not saved_checkpoints(out):
-        assert process.poll() is None, process.communicate()
-        time.sleep(0.02)
+    until(lambda: saved_checkpoints(out) or process.poll() is not None, seconds=180)
+    assert process.poll() is None, process.communicate()
 
 
 def test_workers_stop_on_ctrl_c_and_resume_from_python_with_rows_and_a_tracker(options, tmp_path, caplog):

@@ -56,8 +56,8 @@ def receive(connection):
     return Response(response.status, json.loads(text) if is_json else text, response.headers)
 
 
-def until(condition):
-    deadline = time.monotonic() + 60
+def until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.005)

@@ -11,6 +11,7 @@ GPU_SLOWDOWN = 1.07  # of a backward pass while NCCL works beside it (Agarwal et
 BANDWIDTHS = (1e5, 1e12)  # bytes a second, between which a break-even is sought
 # A gain this small is not worth losing any of the gradient for.
 TOLERANCE = 1.05
+LOCAL_STEPS_HANDICAP = 1.15  # they change how the model learns, which takes a larger gain
 LOSSINESS = {"allreduce": 0, "ps": 1, "fp16": 2, "bf16": 2, "local": 3}  # in order; all others lose more
 
 Mode = tuple[str, bool]  # an exchange, and whether it overlaps
@@ -91,5 +92,8 @@ def break_even(exchange: Callable[[Link], float], all_reduce: Callable[[Link], f
 
 def choose(times: Mapping[Mode, float]) -> Mode:
     """Choose the least lossy of the modes that are about as fast as the fastest."""
+    times = {
+        mode: each * LOCAL_STEPS_HANDICAP ** mode[0].startswith(("local", "sparseloco")) for mode, each in times.items()
+    }
     near = [mode for mode, seconds in times.items() if seconds <= TOLERANCE * min(times.values())]
     return min(near, key=lambda mode: (LOSSINESS.get(mode[0].partition(":")[0], len(LOSSINESS)), times[mode]))

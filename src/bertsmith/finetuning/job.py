@@ -183,4 +183,5 @@ def supervised_job(
         prepare=prepare,
         score_to_match=score_to_match,
         when_best=evaluator.keep_latest,
+        suits_local_steps=True,
     )

@@ -188,9 +188,7 @@ class ExchangeOptions(ProcessOptions):
     exchange: Annotated[str, flag("NAME[:ARG]", f"The gradient exchange. One of: {EXCHANGE_NAMES}, auto.")] = (
         "allreduce"
     )
-    overlap: Annotated[
-        bool | None, flag("", "Overlap communication with the backward pass. Default: where possible.")
-    ] = None
+    overlap: Annotated[bool | None, flag("", "Overlap communication with computing. Default: where possible.")] = None
 
 
 @dataclass(frozen=True, kw_only=True)

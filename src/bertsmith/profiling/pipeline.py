@@ -163,13 +163,13 @@ def profile(model: Model, datasets: Datasets, options: ProfileOptions, world: Wo
 
 
 def _recommend(timings: list[ExchangeTiming], names: Sequence[str], processes: int) -> tuple[tuple[str, bool], str]:
-    """Choose among the exchanges that keep the optimizer, and give the reason."""
+    """Choose among the exchanges that keep AdamW, and give the reason."""
     if processes == 1:
         return ("allreduce", True), "One process has no link to measure. Add --workers, or start it with torchrun."
     candidates = set(names) - {"signsgd"}
     times = {(each.name, each.overlap): each.step_ms for each in timings if each.name in candidates}
     mode = choose(times)
     if mode[0] == "allreduce":
-        return mode, f"Of {', '.join(names)}, none that keeps the optimizer saves a twentieth of a step here."
+        return mode, f"Of {', '.join(names)}, none that keeps AdamW saves enough of a step here."
     plain = min(ms for (name, _), ms in times.items() if name == "allreduce")
     return mode, f"A step takes {times[mode]:,.0f} ms, against {plain:,.0f} ms with all-reduce. Check its accuracy."

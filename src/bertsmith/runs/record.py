@@ -27,7 +27,7 @@ RUN_FILE = "run.json"
 # These do not change what a run computes. Inputs are compared by their contents as read, which show the task too.
 FREE_OPTIONS = {"out", "overwrite", "upload", "device", "accumulate", "save_every", "task", "separator", *INPUT_OPTIONS}
 FREE_OPTIONS |= {"workers", "timeout", "overlap", "bucket_mb", "store", "checkpoint_activations", "track", "compile"}
-COLLECTIVE_OPTIONS = {"overlap", "bucket_mb"}  # free between runs, but not between the processes of one
+COLLECTIVE_OPTIONS = {"overlap", "bucket_mb", "save_every"}  # free between runs, but not between the processes of one
 LIBRARIES = ("torch", "transformers", "tokenizers", "onnx")
 NOT_RECORDED = "(not recorded)"
 MODEL_OPTIONS = ("model", "student", "teacher", "tokenizer")  # each may be a Hub name

@@ -96,6 +96,7 @@ class Job(Generic[B]):
     terms: Sequence[str] = ()  # the names under which the loss's parts are logged
     before_update: Callable[[], None] = lambda: None  # sees the step's gradients, and may change buffers in place
     when_best: Callable[[], None] = lambda: None  # called after an evaluation whose weights are now the best
+    suits_local_steps: bool = False  # whether its steps hold no collective, and it is known to keep its accuracy
     ineligible_steps: int = 0  # only weights that have had more steps than this can be the best
     score: Callable[[Metrics], float] = lambda metrics: next(iter(metrics.values()))  # the highest is the best
     planned_tokens: int = 0  # the run's length, if the options give none in steps or minutes

@@ -174,8 +174,8 @@ class _Run:
         return {"step": state.steps} | ({"tokens": state.tokens} if state.tokens_by_task else {})
 
     def _save(self) -> None:
-        update = self.stepper.update
-        self._checkpoints.save(self.stepper.state.steps, self._components | update.parts, update.per_rank)
+        update, steps = self.stepper.update, self.stepper.state.steps
+        self._checkpoints.save(steps, self._components | update.parts, update.per_rank if steps else {"stepper"})
 
 
 def _format_losses(losses: dict[str, float]) -> str:

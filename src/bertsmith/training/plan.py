@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 TRIAL_STEPS = 8
 AUTOMATIC = ("allreduce", "fp16", "local:16", "sparseloco:8")  # those that keep the accuracy in docs/benchmarks.md
+AUTOMATIC_WITHOUT_LOCAL_STEPS = ("allreduce", "fp16", "powersgd:8")  # a lower rank and top-k lose more
 
 
 def check_exchange(options: ExchangeOptions) -> str:
@@ -32,8 +33,9 @@ def make_plan(setup: TrainingSetup, epochs: float) -> TrainingState:
     """Choose the exchange and the run's length. Clocks differ between ranks, so rank 0's decides."""
     name, overlap = check_exchange(setup.options), setup.options.overlap
     if name == "auto":
-        size = setup.world.size
-        name, overlap = choose_exchange(Forecaster.fit(setup), size, overlap) if size > 1 else ("allreduce", overlap)
+        name, overlap = (
+            choose_exchange(setup, Forecaster.fit(setup)) if setup.world.size > 1 else ("allreduce", overlap)
+        )
     plan = TrainingState(exchange=name, overlap=can_overlap(name) and overlap is not False)
     plan = TrainingState(**setup.world.broadcast(asdict(plan)))
     if setup.job.planned_tokens:
@@ -41,10 +43,11 @@ def make_plan(setup: TrainingSetup, epochs: float) -> TrainingState:
     return replace(plan, **setup.world.broadcast({"planned_steps": _length(setup, plan, epochs)}))
 
 
-def choose_exchange(forecaster: Forecaster, processes: int, given: bool | None = None) -> tuple[str, bool]:
-    """Choose the exchange for --exchange auto, and whether it overlaps unless that is `given`."""
-    modes = [mode for mode in list_modes(AUTOMATIC) if given in (None, mode[1])]
-    times = {mode: forecaster.seconds(*mode, processes) for mode in modes}
+def choose_exchange(setup: TrainingSetup, forecaster: Forecaster) -> tuple[str, bool]:
+    """Choose the exchange for --exchange auto, and whether it overlaps unless the options say."""
+    names = AUTOMATIC if setup.job.suits_local_steps else AUTOMATIC_WITHOUT_LOCAL_STEPS
+    modes = [mode for mode in list_modes(names) if setup.options.overlap in (None, mode[1])]
+    times = {mode: forecaster.seconds(*mode, setup.world.size) for mode in modes}
     name, overlap = choose(times)
     best = {each: min(seconds for mode, seconds in times.items() if mode[0] == each) for each, _ in modes}
     log.info(
