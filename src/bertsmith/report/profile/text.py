@@ -75,7 +75,7 @@ def forecasts_by_processes(result: ProfileResult) -> dict[int, list[Forecast]]:
 
 
 def fastest_exchange(forecast: Forecast) -> str:
-    """Name the fastest exchange, among those that keep the optimizer if there are any."""
+    """Name the fastest exchange, among those that keep AdamW if there are any."""
 
     def order(name: str) -> tuple[bool, bool, float]:
         return name == NO_EXCHANGE, name == "signsgd", forecast.step_ms[name]
@@ -100,7 +100,7 @@ def _timings_table(result: ProfileResult) -> Table:
 
 
 def _fastest_table(result: ProfileResult) -> Table:
-    heading = "predicted fastest exchange that keeps the optimizer"
+    heading = "predicted fastest exchange that keeps AdamW"
     table = Table("processes", heading, box=box.SIMPLE_HEAD, pad_edge=False)
     for processes, forecasts in forecasts_by_processes(result).items():
         table.add_row(str(processes), _describe_ranges(forecasts))
