@@ -187,6 +187,17 @@ def test_no_work_follows_a_student_that_is_too_slow_for_the_target(teachers, tmp
     assert (result.steps, result.target_met) == (20, False)
 
 
+@pytest.mark.parametrize("steps", [None, 10])
+def test_long_rows_get_a_round_of_pruning_only_for_a_given_length(teachers, tmp_path, monkeypatch, steps):
+    limits = {"SHARE_FOR_PRUNING": 0, "SHARE_FOR_PRUNING_SEARCH": 2, "MOST_STEP_TOKENS": 1}
+    for name, value in limits.items():
+        monkeypatch.setattr(f"bertsmith.compression.student.search.{name}", value)
+    monkeypatch.setattr("bertsmith.compression.student.search.given_steps", lambda *_: 10)
+    monkeypatch.setattr("bertsmith.compression.student.plan.given_steps", lambda *_: 10)
+    result = bertsmith.compress(*teachers("classification"), out=tmp_path, max_drop=5, steps=steps)
+    assert any("pruned" in each.name for each in result.candidates) == bool(steps)
+
+
 def test_a_students_recipe_becomes_a_cascade_with_the_encoder_of_its_curve(teachers, tmp_path):
     teacher, data = teachers("classification")
     bertsmith.compress(teacher, data, out=tmp_path / "alone", method="student", steps=20)

@@ -53,6 +53,7 @@ SPEED_ATTEMPTS = 3
 ENCODER_TIME_FOR_LARGER_STUDENT = 0.75
 # From these deferred shares on, pruning the encoder once is worth a try, and then a whole search of its sizes.
 SHARE_FOR_PRUNING, SHARE_FOR_PRUNING_SEARCH = 0.3, 0.6
+MOST_STEP_TOKENS = 4096  # with more, that one round takes longer than fine-tuning did, and seldom doubles the speed
 LABELLER_DROP = 0.02  # the int8 teacher labels the rows, unless it loses more than this
 # An fp32 encoder makes a cascade four times as large, and int8 is far faster on most other processors.
 FP32_MARGIN = 1.5
@@ -258,7 +259,13 @@ class StudentSearch:
             return "none"
         if best.share >= SHARE_FOR_PRUNING_SEARCH and self._data.targets is not None:
             return "search"
-        return "once" if best.share >= SHARE_FOR_PRUNING else "none"
+        return "once" if best.share >= SHARE_FOR_PRUNING and self._one_round_is_cheap() else "none"
+
+    def _one_round_is_cheap(self) -> bool:
+        """Tell whether a round of pruning has a length that the user chose, or else short steps."""
+        options, student = self._options, self._setup.student
+        step_tokens = student.rows_per_step(options.batch_size) * student.texts.tokens.lengths.mean()
+        return bool(options.minutes or options.epochs or options.steps is not None or step_tokens <= MOST_STEP_TOKENS)
 
     def _train(self, recipe: StudentRecipe, data: StudentData, lines: MetricsLog) -> _Student:
         number, original, tokens = len(self._students) + 1, self._original, self._data.tokens
