@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from bertsmith.global_state import VARIABLES, preserve_global_state
 
 
@@ -14,6 +16,22 @@ def test_calls_leave_a_fresh_process_as_they_found_it(encoder, exported, unseen_
     ended = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert ended.stdout.split() == ["[]"] * 4, ended.stderr
     assert (tmp_path / "model.safetensors").exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there does torch use GNU OpenMP")
+def test_waiting_threads_soon_sleep():
+    unset = "GOMP_SPINCOUNT", "OMP_WAIT_POLICY"
+    environment = {name: value for name, value in os.environ.items() if name not in unset}
+    command = [sys.executable, "-c", "import bertsmith; bertsmith.GradientExchange"]
+    ended = subprocess.run(command, env=environment | {"OMP_DISPLAY_ENV": "verbose"}, capture_output=True, text=True)
+    assert "GOMP_SPINCOUNT = '1000'" in ended.stderr
+
+
+def test_the_users_wait_policy_stands(monkeypatch):
+    monkeypatch.delenv("GOMP_SPINCOUNT", raising=False)
+    monkeypatch.setenv("OMP_WAIT_POLICY", "active")
+    with preserve_global_state():
+        assert "GOMP_SPINCOUNT" not in os.environ
 
 
 def test_of_overlapping_calls_the_last_puts_back():

@@ -16,8 +16,11 @@ from contextlib import ExitStack, contextmanager
 from importlib import import_module
 
 # The environment variables that we or torch's imports set. They are listed, since another thread may set others.
-VARIABLES: tuple[str, ...] = ("ORT_DISABLE_TELEMETRY", "RAYON_NUM_THREADS")
+VARIABLES: tuple[str, ...] = ("ORT_DISABLE_TELEMETRY", "RAYON_NUM_THREADS", "GOMP_SPINCOUNT")
 VARIABLES += ("TORCHINDUCTOR_CACHE_DIR", "KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK")
+# How often a waiting thread of GNU OpenMP looks for work before it sleeps. With the default of 300,000 it uses up its
+# share of a busy core, and then keeps the other threads waiting.
+SPIN_COUNT = 1000
 
 _lock, _restore, _calls = threading.RLock(), ExitStack(), 0
 
@@ -53,6 +56,8 @@ def _preserve_settings() -> Iterator[None]:
     level, cell_size, hook = logger.level, csv.field_size_limit(), sys.excepthook  # a process group wraps the hook
     if threads := requested_threads():  # tokenizers' thread pool follows the affinity and quotas, but not OpenMP
         os.environ.setdefault("RAYON_NUM_THREADS", str(threads))
+    if "OMP_WAIT_POLICY" not in os.environ:  # read once, when torch is imported
+        os.environ.setdefault("GOMP_SPINCOUNT", str(SPIN_COUNT))
     yield
     logger.setLevel(level)
     csv.field_size_limit(cell_size)
