@@ -159,9 +159,12 @@ def run(scratch: Path) -> str:
                     with TemporaryDirectory(dir=scratch) as folder:
                         path.write_text(json.dumps(part(draw(name, per_class, seed, Path(folder)))))
             cells.append(_cell([json.loads(path.read_text()) for path in paths if path.exists()]))
-        lines.append([f"{name}, {per_class} a class", *cells])
+        if any(cells):
+            lines.append([f"{name}, {per_class} a class", *cells])
+    columns = zip(["Test accuracy, and time to train", *PARTS.values()], *lines, strict=True)
+    headings, *rows = zip(*(column for column in columns if any(column[1:])), strict=True)
     settings = ", ".join(f"`{name}={value}`" for name, value in SETFIT.items())
-    return f"{table(['Test accuracy, and time to train', *PARTS.values()], lines)}\n\nSetFit has {settings}."
+    return table(headings, rows) + f"\n\nSetFit has {settings}." * (PARTS[setfit] in headings)
 
 
 def _cell(draws: list[Figures]) -> str:
