@@ -92,8 +92,7 @@ def break_even(exchange: Callable[[Link], float], all_reduce: Callable[[Link], f
 
 def choose(times: Mapping[Mode, float]) -> Mode:
     """Choose the least lossy of the modes that are about as fast as the fastest."""
-    times = {
-        mode: each * LOCAL_STEPS_HANDICAP ** mode[0].startswith(("local", "sparseloco")) for mode, each in times.items()
-    }
+    local = (mode for mode in times if mode[0].startswith(("local", "sparseloco")))
+    times = {**times, **{mode: LOCAL_STEPS_HANDICAP * times[mode] for mode in local}}
     near = [mode for mode, seconds in times.items() if seconds <= TOLERANCE * min(times.values())]
     return min(near, key=lambda mode: (LOSSINESS.get(mode[0].partition(":")[0], len(LOSSINESS)), times[mode]))

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from bertsmith.distributed.exchanges.wire import Wire
+from bertsmith.kernels.codecs.bits import MAGNITUDE
 
 GROUP = 16  # of so many entries the largest is sent. Its place in the group takes four bits
 BLOCK = 256  # values that share a scale
 LEVELS = 7  # on either side of zero
 OUTER_LR = 1.5  # in the place of momentum, which would make the update dense
-MAGNITUDE = 0x7FFFFFFF  # a float's bits without the sign, which sort as its magnitude does
 
 
 class SparseLocalSteps:
