@@ -13,7 +13,7 @@ from benchmarks.common import bertsmith, data, read, table
 
 INTENTS = ("card_arrival", "exchange_rate", "request_refund", "change_pin")
 WORDS = 1250  # about 1,500 tokens
-DOCUMENTS = {"train": 600, "test": 300}
+DOCUMENTS = {"train": 300, "test": 200}
 FILLER = {"train": "wikitext-2-raw/wiki.test.raw", "test": "wikitext-2-raw/wiki.valid.raw"}
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
+from scipy.special import expit, logit
 
 import bertsmith
 from bertsmith.cli import main
@@ -211,3 +212,40 @@ def test_other_tasks_are_refused_before_training(task, of_each_task, files, tmp_
     with pytest.raises(bertsmith.InputError, match=f"--out-of-scope .* {task}"):
         bertsmith.compress(model, data, out=tmp_path / "out", out_of_scope=files["out_of_scope"])
     assert not (tmp_path / "out").exists()
+
+
+def tagged_rows(count, seed):
+    """A topic's word earns its label four times in ten, and "old" always: the best threshold is below one half."""
+    rng = np.random.default_rng(seed)
+    return [
+        (text, "|".join([label] * (rng.random() < 0.4) + ["old"] * ("old" in text)))
+        for text, label in tiny.rows(count, seed)
+    ]
+
+
+def test_the_scores_of_several_labels_say_how_often_they_are_right(tuned, tmp_path):
+    rows = {name: tagged_rows(800, seed) for seed, name in enumerate(("data", "eval", "test"))}
+    files = {name: tiny.write_table(tmp_path / f"{name}.csv", each) for name, each in rows.items()}
+    texts, teacher, small = [text for text, _ in rows["test"]], tmp_path / "teacher", tmp_path / "small"
+    results = {
+        teacher: bertsmith.finetune(**files, out=teacher, model=tuned, task="multilabel", steps=60, device="cpu"),
+        small: bertsmith.compress(teacher, **files, out=small, method="student", steps=100, device="cpu").after,
+    }
+    for folder, result in results.items():
+        answers = bertsmith.load(folder).predict(texts)
+        given = [
+            (score, label in row[1])
+            for answer, row in zip(answers, rows["test"], strict=True)
+            for label, score in zip(answer.labels, answer.scores, strict=True)
+        ]
+        mean_score, precision = np.mean(given, 0)
+        assert mean_score == pytest.approx(precision, abs=0.05)
+        assert manifest(folder)["label_threshold"] <= min(given)[0] < 0.45
+        assert manifest(folder)["format_version"] == 3
+        evaluated = bertsmith.evaluate(folder, files["test"])
+        assert evaluated.calibration_error == pytest.approx(result.test_calibration_error, abs=1e-4)
+
+    logits, threshold = tiny.oracle_logits(teacher, list(zip(texts))), manifest(teacher)["label_threshold"]
+    expected = expit(np.concatenate([np.sort(row[row > 0])[::-1] for row in logits]) + logit(threshold))
+    predicted = [score for answer in bertsmith.load(teacher).predict(texts) for score in answer.scores]
+    assert predicted == pytest.approx(expected, abs=1e-4)

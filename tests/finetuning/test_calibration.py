@@ -1,12 +1,14 @@
 """The factor and the threshold, on made-up logits whose true probabilities are known."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy.special import expit, softmax
 from scipy.stats import binomtest
 
 from bertsmith.finetuning.abstention import choose_threshold, lower_bound
-from bertsmith.finetuning.calibration import fit_scale
+from bertsmith.finetuning.calibration import fit_label_threshold, fit_scale
 from bertsmith.tasks.base import Dataset, task_class
 from tests import tiny
 
@@ -35,9 +37,15 @@ def test_the_factor_undoes_a_temperature(task, temperature):
     assert fit_scale(task, logits / temperature, data, reference=logits) == pytest.approx(temperature, abs=1e-3)
 
 
-def test_a_tuned_threshold_does_not_lift_the_scores_of_absent_labels():
+@pytest.mark.parametrize(("bias", "temperature"), [(1.5, 1), (1.5, 0.5), (-1, 2), (0, 1)])
+def test_scores_of_several_labels_are_true_whatever_threshold_the_logits_hold(bias, temperature):
     logits, data = drawn("multilabel")
-    assert fit_scale(task_class("multilabel")(TAGS), logits + 1.5, data) == 1
+    held, task = (logits + bias) / temperature, task_class("multilabel")(TAGS)
+    task = replace(task, label_threshold=fit_label_threshold(task, held, data))
+    assert task.label_threshold == pytest.approx(expit(-bias), abs=0.02)
+    answers = task.decode(held * fit_scale(task, held, data), data, [])
+    truth = [each for row in logits for each in expit(np.sort(row[row > -bias])[::-1])]
+    assert [score for answer in answers for score in answer.scores] == pytest.approx(truth, abs=0.02)
 
 
 @pytest.mark.parametrize(("count", "low", "high"), [(1, 0.7, 0.9), (10, 0.85, 0.96), (1000, 0.99, 0.9996)])

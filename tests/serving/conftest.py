@@ -16,6 +16,7 @@ HEADS = {
     "classification": {},
     "abstaining": {},
     "multilabel": {"problem_type": "multi_label_classification"},
+    "low threshold": {"problem_type": "multi_label_classification"},
     "regression": {"problem_type": "regression", "id2label": {0: "value"}},
     "tagging": {"kind": transformers.AutoModelForTokenClassification, "id2label": dict(enumerate(TAGS))},
     "embedding": {"kind": transformers.AutoModel},
@@ -41,6 +42,8 @@ def models(tmp_path_factory):
             answers = bertsmith.load(folder / "model").predict([text for text, _ in tiny.rows(30, seed=3, longest=20)])
             abstention = Abstention(min_score=median(each.score for each in answers))
             write_manifest(folder / "model", replace(read_manifest(folder / "model"), abstention=abstention))
+        if name == "low threshold":
+            write_manifest(folder / "model", replace(read_manifest(folder / "model"), label_threshold=0.2))
         return folder / "model"
 
     return model

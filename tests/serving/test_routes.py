@@ -40,6 +40,7 @@ def entities(prediction):
         ("classification", lambda logits: logits.softmax(1), "onnx"),
         ("classification", lambda logits: logits.softmax(1), "torch"),
         ("multilabel", torch.sigmoid, "onnx"),
+        ("low threshold", lambda logits: torch.sigmoid(logits - np.log(4)), "onnx"),
         ("regression", lambda logits: logits, "onnx"),
     ],
 )

@@ -16,7 +16,7 @@ from bertsmith.compression.setup import CompressionSetup, ModelInputs
 from bertsmith.data.splits import rare_classes
 from bertsmith.data.tokens import Tokens
 from bertsmith.finetuning.abstention import fit_abstention
-from bertsmith.finetuning.calibration import fit_scale, sample_rows
+from bertsmith.finetuning.calibration import fit_label_threshold, fit_scale, sample_rows
 from bertsmith.finetuning.datasets import Datasets
 from bertsmith.finetuning.embedder.pipeline import TunedEmbedder
 from bertsmith.finetuning.pipeline import FinetunedModel
@@ -70,7 +70,7 @@ class MeasuredModel:
 
     @staticmethod
     def of(inputs: ModelInputs, export: OnnxModel, scale: float = 1.0) -> "MeasuredModel":
-        datasets = inputs.datasets.with_abstention(inputs.model.manifest.abstention)
+        datasets = inputs.datasets.with_thresholds(inputs.model.manifest)
         test, condense = datasets.test, datasets.task.condense
         on_test = run_network(export.session, test.tokens, lambda logits: condense(logits * scale)) if test else None
         return MeasuredModel(inputs.model, datasets, inputs.benchmark_data, export, on_test, scale)
@@ -143,7 +143,7 @@ class CompressedModel:
         network, int8 = network or inputs.model.classifier(), chosen.recipe.exports_int8
         sample = inputs.benchmark_data.verification_sample(network)
         write_onnx(network, folder / ONNX_FILE, sample, int8=int8, processor=options.processor)
-        return self._with_threshold(MeasuredModel.of(inputs, inputs.benchmark_data.load(folder / ONNX_FILE)), folder)
+        return self._with_thresholds(MeasuredModel.of(inputs, inputs.benchmark_data.load(folder / ONNX_FILE)), folder)
 
     @property
     def _has_unseen_labels(self) -> bool:
@@ -183,14 +183,20 @@ class CompressedModel:
             reference = before.export.logits[data.tokens.answer_indices(rows)] * before.scale
         return fit_scale(before.datasets.task, logits, sample, reference)
 
-    def _with_threshold(self, after: MeasuredModel, folder: Path) -> MeasuredModel:
-        """Choose the threshold for abstaining from the shipped graph's own scores, and store it."""
-        datasets = after.datasets.with_abstention(self.before.model.manifest.abstention)
+    def _with_thresholds(self, after: MeasuredModel, folder: Path) -> MeasuredModel:
+        """Fit the thresholds for abstaining and for several labels to the shipped graph's logits, and store them."""
+        datasets = after.datasets.with_thresholds(self.before.model.manifest)
+        task, label_threshold = datasets.task, datasets.task.label_threshold
+        if self._has_unseen_labels and task.has_label_threshold:
+            rows = sample_rows(datasets.validation, len(task.labels))
+            label_threshold = fit_label_threshold(task, after.export.logits[rows], datasets.validation.take(rows))
         predictions = after.predictions if self._has_unseen_labels else None
         abstention = fit_abstention(datasets, after.export.session, predictions, self.options.min_precision)
-        if abstention and (stored := read_manifest(folder)):
-            write_manifest(folder, replace(stored, abstention=abstention, format_version=FORMAT_VERSION))
-        return replace(after, datasets=datasets.with_abstention(abstention))
+        stored = read_manifest(folder)
+        assert stored
+        stored = replace(stored, abstention=abstention, label_threshold=label_threshold)
+        write_manifest(folder, replace(stored, format_version=FORMAT_VERSION) if stored.has_thresholds else stored)
+        return replace(after, datasets=datasets.with_thresholds(stored))
 
     def _write_recipe(self, path: Path) -> None:
         options, recipe = self.options, self.chosen.recipe

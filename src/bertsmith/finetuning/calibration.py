@@ -1,10 +1,10 @@
 """Temperature scaling: the one factor on a model's logits that makes its scores say how often it is right.
 
-It is fitted to the scores that predictions carry, and changes no decision.
+It is fitted to the scores that predictions carry, and changes no decision. With several labels to a row, the score that
+a logit of 0 stands for is fitted too.
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -17,11 +17,13 @@ from bertsmith.finetuning.start import scale_head
 from bertsmith.inference.predictor import run
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.io.folder import Model
-from bertsmith.tasks.base import Dataset, Task
+from bertsmith.tasks.base import Dataset, ScoredAnswers, Task
 
 MAX_LOGITS = 2_000_000  # one number needs no more
 PRIOR_STD = 0.5  # of the factor's logarithm, so that a few rows move it only a little
 LARGEST_FACTOR = 16
+OFFSET_STD, LARGEST_OFFSET = 2.0, 7  # of a label threshold's log odds
+CLEAR_GAIN = 2.0  # in log likelihood, which chance gives one time in twenty
 DIGITS = 3  # so that the last bits of a sum do not change the factor
 EPSILON = 1e-12
 
@@ -49,7 +51,11 @@ def calibrate(
         of_sample = run(network, sample.tokens, batch_map=world.map)
     else:
         of_sample = logits[data.tokens.answer_indices(rows)]
-    scale = fit_scale(task, of_sample, sample) if has_unseen_labels else model.manifest.logit_scale
+    manifest = model.manifest
+    if has_unseen_labels and task.has_label_threshold:
+        manifest = replace(manifest, label_threshold=fit_label_threshold(task, of_sample, sample))
+        task = replace(task, label_threshold=manifest.label_threshold)
+    scale = fit_scale(task, of_sample, sample) if has_unseen_labels else manifest.logit_scale
     scale_head(network, scale)
     network.spec = replace(network.spec, logit_scale=scale)
     if logits is not None:
@@ -57,8 +63,8 @@ def calibrate(
     else:
         predictions = run(network, data.tokens, task.condense, world.map)
     abstention = fit_abstention(datasets, network, predictions if has_unseen_labels else None, min_precision)
-    manifest = replace(model.manifest, logit_scale=scale, abstention=abstention)
-    return replace(model.holding(network), manifest=manifest), datasets.with_abstention(abstention), predictions
+    manifest = replace(manifest, logit_scale=scale, abstention=abstention)
+    return replace(model.holding(network), manifest=manifest), datasets.with_thresholds(manifest), predictions
 
 
 def sample_rows(data: Dataset, outputs: int) -> np.ndarray:
@@ -69,29 +75,54 @@ def sample_rows(data: Dataset, outputs: int) -> np.ndarray:
 
 def fit_scale(task: Task, logits: np.ndarray, data: Dataset, reference: np.ndarray | None = None) -> float:
     """Find the factor that fits the labels or, in their place, the `reference` logits of a calibrated model."""
-    logits, scales = logits.astype(float), []
-    for scores, right in task.scored_answers(logits, data if reference is None else replace(data, targets=None)):
-        if reference is not None:
-            scales.append(_fit(scores, logits, scores(reference.astype(float)), _ratio_of_sizes(reference, logits)))
-        elif right is not None:
-            # Half a made-up answer of each kind: rows that are all right do not prove that the model always is.
-            scales.append(_fit(scores, logits, (len(right) * right + 0.5) / (len(right) + 1), 1))
-    # Several kinds of answer move the factor only as far as it helps each of them.
-    return round(scales[0] if len(scales) == 1 else float(np.median([1, *scales])), DIGITS)
-
-
-def _ratio_of_sizes(reference: np.ndarray, logits: np.ndarray) -> float:
-    return float((reference.std() + EPSILON) / (logits.std() + EPSILON))
-
-
-def _fit(scores: Callable[[np.ndarray], np.ndarray], logits: np.ndarray, targets: np.ndarray, prior: float) -> float:
-    """Minimize the log loss of the scores, with a log-normal prior on the factor."""
     from scipy.optimize import minimize_scalar  # slow to import
 
+    logits = logits.astype(float)
+    answers = task.scored_answers(logits, data if reference is None else replace(data, targets=None))
+    if not answers:
+        return 1.0
+    if reference is None:
+        targets, prior = _targets(answers), 1.0
+    else:
+        targets, prior = answers.scores(reference.astype(float)), (reference.std() + EPSILON) / (logits.std() + EPSILON)
+
     def loss(log_scale: float) -> float:
-        p = scores(logits * math.exp(log_scale)).clip(EPSILON, 1 - EPSILON)
         penalty = ((log_scale - math.log(prior)) / PRIOR_STD) ** 2 / 2
-        return float(penalty - targets @ np.log(p) - (1 - targets) @ np.log1p(-p))
+        return penalty + _log_loss(answers.scores(logits * math.exp(log_scale)), targets)
 
     bound = math.log(LARGEST_FACTOR)
-    return math.exp(minimize_scalar(loss, bounds=(-bound, bound), method="bounded").x)
+    return round(math.exp(minimize_scalar(loss, bounds=(-bound, bound), method="bounded").x), DIGITS)
+
+
+def fit_label_threshold(task: Task, logits: np.ndarray, data: Dataset) -> float:
+    """Find how often a label with a logit of 0 is right, by Platt scaling. No factor on the logits changes that.
+
+    One half stays unless the rows clearly refute it, since other tools take a score to be the sigmoid of its logit.
+    """
+    from scipy.optimize import minimize
+    from scipy.special import expit
+
+    logits = logits.astype(float)
+    answers = replace(task, label_threshold=0.5).scored_answers(logits, data)
+    assert answers
+    targets = _targets(answers)
+
+    def loss(point: np.ndarray) -> float:
+        log_scale, offset = point
+        penalty = ((log_scale / PRIOR_STD) ** 2 + (offset / OFFSET_STD) ** 2) / 2
+        return penalty + _log_loss(answers.scores(logits * math.exp(log_scale) + offset), targets)
+
+    scales = -math.log(LARGEST_FACTOR), math.log(LARGEST_FACTOR)
+    without, fitted = (minimize(loss, np.zeros(2), bounds=[scales, (-most, most)]) for most in (0, LARGEST_OFFSET))
+    return float(f"{expit(fitted.x[1]):.{DIGITS}g}") if without.fun - fitted.fun > CLEAR_GAIN else 0.5
+
+
+def _targets(answers: ScoredAnswers) -> np.ndarray:
+    """Add half a made-up answer of each kind: rows that are all right do not prove that the model always is."""
+    assert answers.right is not None
+    return (len(answers.right) * answers.right + 0.5) / (len(answers.right) + 1)
+
+
+def _log_loss(scores: np.ndarray, targets: np.ndarray) -> float:
+    p = scores.clip(EPSILON, 1 - EPSILON)
+    return float(-targets @ np.log(p) - (1 - targets) @ np.log1p(-p))

@@ -38,7 +38,7 @@ from bertsmith.model.io.folder import Model
 from bertsmith.options import CheckOptions, CompressOptions, FinetuneOptions
 from bertsmith.registry import ranks
 from bertsmith.report.scores.findings import Findings, Quote
-from bertsmith.results import Abstention, Metrics
+from bertsmith.results import Metrics
 from bertsmith.retrieval.beir import for_validation
 from bertsmith.tasks.base import Dataset, Task, task_class, task_wording
 from bertsmith.tasks.comparison import score_interval
@@ -232,8 +232,9 @@ class Datasets:
         sizes = len(data.tokens), len(datasets.validation.tokens)
         return replace(datasets, out_of_scope=OutOfScope.split(files.out_of_scope, task, model.tokenizer, *sizes))
 
-    def with_abstention(self, abstention: Abstention | None) -> "Datasets":
-        return replace(self, task=replace(self.task, abstention=abstention))
+    def with_thresholds(self, manifest: Manifest) -> "Datasets":
+        task = replace(self.task, abstention=manifest.abstention, label_threshold=manifest.label_threshold)
+        return replace(self, task=task)
 
     def record_training(self, manifest: Manifest, files: DataFiles) -> Manifest:
         """Return the manifest of a model that has been trained on these rows too."""

@@ -87,6 +87,7 @@ class Manifest:
     student: StoredStudent | None = None
     logit_scale: LogitScale = 1.0  # by which calibration has multiplied the weights of the encoder's head
     abstention: Abstention | None = None
+    label_threshold: Annotated[float, Field(gt=0, lt=1)] = 0.5  # of several labels: the score at a logit of 0
 
     @property
     def schema(self) -> Schema:
@@ -104,6 +105,11 @@ class Manifest:
         return self.columns is not None and not self.layout and len(self.columns.fields) > len(self.columns.text)
 
     @property
+    def has_thresholds(self) -> bool:
+        """Whether scores or answers depend on a threshold that the logits do not hold."""
+        return bool(self.abstention) or self.label_threshold != Manifest.label_threshold
+
+    @property
     def truncation(self) -> int:
         """The length at which the tokenizer cuts a row."""
         return (self.cut_length or UNCUT) if self.windows else self.max_length
@@ -118,7 +124,11 @@ class Manifest:
         task = task_class(self.task)(
             self.labels, self.by_character, self.split_text, first_metrics, self.positive_label, (), segmentation
         )
-        return replace(task, abstention=self.abstention)
+        return replace(task, abstention=self.abstention, label_threshold=self.label_threshold)
+
+    def uncalibrated(self) -> "Manifest":
+        """Return the manifest for a new head."""
+        return replace(self, logit_scale=1.0, abstention=None, label_threshold=Manifest.label_threshold)
 
     def of_encoder(self) -> "Manifest":
         """Return the manifest without its student, for work that starts from the folder's encoder."""

@@ -186,6 +186,7 @@ class Api:
             version=__version__,
             task=manifest.task,
             scores=service.function,
+            label_threshold=manifest.label_threshold if manifest.make_task().has_label_threshold else None,
             texts_per_input=service.texts_per_input,
             payload_limit=options.payload_limit,
             max_request_tokens=service.max_tokens,

@@ -91,19 +91,22 @@ class PredictService:
         """Rank the whole batch's labels, and return a function that writes one request's."""
         order = (-logits).argsort(kind="stable")
         ranked = logits[np.arange(len(order))[:, None], order]
-        usual = FUNCTIONS[self.function](ranked)
+        usual = self._scores(self.function, ranked)
         if self._task.abstention:  # the second half of the templates
             order += logits.shape[1] * np.array([[each.abstain] for each in predictions])
 
         def write(request: PredictRequest, rows: slice) -> bytes:
             given = request.parameters
             function = "none" if request.raw_scores else given.function_to_apply if given else None
-            scores = FUNCTIONS[function](ranked[rows]) if function else usual[rows]
+            scores = self._scores(function, ranked[rows]) if function else usual[rows]
             top = slice(given.top_k if given else None)
             lists = b",".join(map(_fill, self._templates[order[rows, top]].tolist(), scores[:, top].tolist()))
             return b"[%b]" % lists if request.is_batch or given else lists
 
         return write
+
+    def _scores(self, function: Function, logits: np.ndarray) -> np.ndarray:
+        return FUNCTIONS[function](logits + self._task.score_offset if function == "sigmoid" else logits)
 
     @staticmethod
     def _write_entities(predictions: Sequence[Any]) -> Write:

@@ -277,6 +277,7 @@ class Info:
     version: str
     task: str
     scores: Function  # what turns the logits into scores
+    label_threshold: float | None  # with several labels to a row, the score above which one is given
     texts_per_input: list[int]  # 1, 2 for a pair, or both
     payload_limit: int
     max_request_tokens: int  # in all of its inputs

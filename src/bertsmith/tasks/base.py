@@ -1,5 +1,6 @@
 """The interface of a task: from examples to targets, and from logits to predictions and metrics."""
 
+import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -76,6 +77,7 @@ class Task(ABC):
     has_classes: ClassVar[bool] = True  # its outputs have names, where a regressor has one number
     label_weight: ClassVar[float] = 0.0  # of the labels' loss in distillation, where no recipe sets it
     can_abstain: ClassVar[bool] = False
+    has_label_threshold: ClassVar[bool] = False  # each label is given or not, whatever the others' scores
     counts_answers: ClassVar[bool] = True  # its score moves in steps of one right answer
     # An estimate of the drop from two models' logits alone, where the task has one.
     expected_drop: ClassVar[Callable[..., float] | None] = None
@@ -92,6 +94,7 @@ class Task(ABC):
     rare_labels: Sequence[str] = ()  # among the training rows
     segmentation: Segmentation | None = None  # a tagger's; with None, a text is read whole
     abstention: Abstention | None = None
+    label_threshold: float = 0.5  # the score that a logit of 0 stands for
 
     @classmethod
     def classes_in(cls, label: Any) -> Iterable[str]:
@@ -178,9 +181,14 @@ class Task(ABC):
         answers = self.breakdown(predictions, data)
         return calibration_error(answers) if isinstance(answers, Choices) and len(answers.scores) else None
 
-    def scored_answers(self, logits: np.ndarray, data: Dataset) -> list[ScoredAnswers]:
-        """Return each kind of answer that has a score."""
-        return []
+    def scored_answers(self, logits: np.ndarray, data: Dataset) -> ScoredAnswers | None:
+        """Return the answers that have a score, if the task gives any."""
+        return None
+
+    @property
+    def score_offset(self) -> float:
+        """What a label's logit lacks to be its log odds, since the tuned threshold is folded into it."""
+        return math.log(self.label_threshold / (1 - self.label_threshold))
 
     def selection_tallies(self, decisions: np.ndarray, data: Dataset) -> np.ndarray:
         """Return the tallies of the score by which models are chosen, where `metric` alone could hide a bad model."""

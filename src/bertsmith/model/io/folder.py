@@ -142,7 +142,7 @@ class Model:
             # Each word is trained with its space, so whoever serves the model must get that by default.
             self.tokenizer.pre_tokenizer.add_prefix_space = True
             settings = {**settings, "add_prefix_space": True}
-        manifest = self.manifest if keep_head else replace(self.manifest, logit_scale=1.0, abstention=None)
+        manifest = self.manifest if keep_head else self.manifest.uncalibrated()
         return replace(
             self,
             tokenizer_config=settings,
@@ -196,7 +196,7 @@ class Model:
             version = FORMAT_VERSION
         if self.manifest.joins_fields:  # 0.1.0 would read only one of them
             version = FORMAT_VERSION
-        if self.manifest.abstention:  # 0.1.0 would answer every row
+        if self.manifest.has_thresholds:  # 0.1.0 would answer every row, or give other scores
             version = FORMAT_VERSION
         if ranks(self.manifest.task):  # 0.1.0 has no such task
             version = FORMAT_VERSION

@@ -83,7 +83,7 @@ function bars(scores) {
   const rows = scores.slice(0, showsAll ? undefined : FIRST_BARS).map(({ label, score, abstain }, rank) => {
     const bar = element("b");
     bar.style.width = `${100 * score}%`;
-    const isChosen = info.scores === "sigmoid" ? score > 0.5 : rank === 0 && !abstain;
+    const isChosen = info.label_threshold ? score > info.label_threshold : rank === 0 && !abstain;
     return element(
       "li",
       { className: isChosen ? "chosen" : "" },

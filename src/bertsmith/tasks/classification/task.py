@@ -70,10 +70,10 @@ class Classification(OneOfMany):
         tops = top_labels(self.labels, logits, probabilities(logits), k)
         return [TopPrediction(a.label, a.score, a.abstain, top=top) for a, top in zip(answers, tops, strict=True)]
 
-    def scored_answers(self, logits: np.ndarray, data: Dataset) -> list[ScoredAnswers]:
+    def scored_answers(self, logits: np.ndarray, data: Dataset) -> ScoredAnswers:
         rows, classes = np.arange(len(logits)), self.decide(logits)
         right = None if data.targets is None else classes == data.truth
-        return [ScoredAnswers(lambda each: probabilities(each)[rows, classes], right)]
+        return ScoredAnswers(lambda each: probabilities(each)[rows, classes], right)
 
     def prediction_metrics(self, predictions: np.ndarray, data: Dataset) -> Metrics:
         """With a threshold, add the share of the rows that are answered, and the share of those that are right."""

@@ -16,6 +16,7 @@ from bertsmith.tasks.base import Dataset, ScoredAnswers, Task, all_names, counts
 
 MAX_LABELS_PER_ROW = 1000
 MAX_CONFUSIONS_PER_ROW = 100  # a row with more tells of no particular confusion
+CALIBRATED_LABELS = 3  # for each row, or for each label that is given
 BIASES = np.arange(-3, 8.01, 0.25)  # thresholds from 95% down to 0.03%
 
 
@@ -24,6 +25,7 @@ class Multilabel(Task):
     problem_type = "multi_label_classification"
     single_output = None
     metric = "f1"
+    has_label_threshold = True
 
     def targets(self, examples: Examples) -> tuple[np.ndarray, Sequence[str]]:
         classes, counts = self.classes(examples), np.array(list(map(len, examples.labels or ())))
@@ -45,22 +47,25 @@ class Multilabel(Task):
     def decode(self, logits: np.ndarray, data: Dataset, texts: Sequence[Text]) -> list[LabelsPrediction]:
         rows, classes = self.decide(logits).nonzero()
         classes = classes[np.lexsort((-logits[rows, classes], rows))]  # within each row, the likeliest first
-        labels, scores = [self.labels[index] for index in classes.tolist()], _sigmoid(logits[rows, classes]).tolist()
+        labels = [self.labels[index] for index in classes.tolist()]
+        scores = self._scores(logits[rows, classes]).tolist()
         bounds = rows.searchsorted(np.arange(len(logits) + 1)).tolist()
         return [LabelsPrediction(labels[start:end], scores[start:end]) for start, end in pairwise(bounds)]
 
     def with_top(self, answers: Sequence[LabelsPrediction], logits: np.ndarray, k: int) -> list[TopLabelsPrediction]:
-        tops = top_labels(self.labels, logits, _sigmoid(logits), k)
+        tops = top_labels(self.labels, logits, self._scores(logits), k)
         return [TopLabelsPrediction(each.labels, each.scores, top) for each, top in zip(answers, tops, strict=True)]
 
-    def scored_answers(self, logits: np.ndarray, data: Dataset) -> list[ScoredAnswers]:
-        """Keep the labels that are given apart from the others, which are many more, and would outweigh them."""
-        target = None if data.targets is None else self._multi_hot(logits, data)[1][:, : len(self.labels)]
+    def scored_answers(self, logits: np.ndarray, data: Dataset) -> ScoredAnswers:
+        """Return the likeliest labels of all rows. The others are many more, and would outweigh them."""
+        count = CALIBRATED_LABELS * max(len(logits), int(self.decide(logits).sum()))
+        chosen = logits >= np.quantile(logits, max(0, 1 - count / logits.size))
+        right = None if data.targets is None else self._multi_hot(logits, data)[1][:, : len(self.labels)][chosen]
+        return ScoredAnswers(lambda each: self._scores(each[chosen]), right)
 
-        def of(chosen: np.ndarray) -> ScoredAnswers:
-            return ScoredAnswers(lambda each: _sigmoid(each[chosen]), None if target is None else target[chosen])
-
-        return [of(self.decide(logits)), of(~self.decide(logits))]
+    def _scores(self, logits: np.ndarray) -> np.ndarray:
+        with np.errstate(over="ignore"):  # far below 0, the score is rightly 0
+            return 1 / (1 + np.exp(-logits - self.score_offset))
 
     def all_metrics(self, decisions: np.ndarray, data: Dataset) -> Metrics:
         correct, predicted, target = tallies = self.tallies(decisions, data)
@@ -83,7 +88,7 @@ class Multilabel(Task):
             if len(missed) * len(extra) <= MAX_CONFUSIONS_PER_ROW:
                 confusions.update(starmap(Confusion, product(missed, extra)))
         classes = counts_by_name(data.names, *(each.nonzero()[1] for each in (predicted & target, predicted, target)))
-        return Choices(classes, confusions, _sigmoid(predictions[self.decide(predictions)]), target[predicted])
+        return Choices(classes, confusions, self._scores(predictions[self.decide(predictions)]), target[predicted])
 
     def mistakes(self, predictions: np.ndarray, data: Dataset, texts: Mapping[int, Text]) -> list[Mistake]:
         """Rank rows by how far, in total, the logits of their wrong labels are on the wrong side."""
@@ -125,11 +130,6 @@ class Multilabel(Task):
         # With its neighbours, a threshold wins by more than the luck of one row. Of equals, the nearest to 50% does.
         smoothed = np.convolve(np.pad(scores, 2, "edge"), [1, 2, 3, 2, 1], "valid")
         return np.full(logits.shape[1], BIASES[np.argmax(smoothed - 1e-9 * np.abs(BIASES))], np.float32)
-
-
-def _sigmoid(logits: np.ndarray) -> np.ndarray:
-    with np.errstate(over="ignore"):  # far below 0, the score is rightly 0
-        return 1 / (1 + np.exp(-logits))
 
 
 def _class_names(chosen: np.ndarray, data: Dataset) -> list[str]:

@@ -169,12 +169,12 @@ class Tagging(OneOfMany):
             predictions.append(EntitiesPrediction(entities))
         return predictions
 
-    def scored_answers(self, logits: np.ndarray, data: Dataset) -> list[ScoredAnswers]:
+    def scored_answers(self, logits: np.ndarray, data: Dataset) -> ScoredAnswers:
         """Return the entities. Words outside them have no score in a prediction."""
         words, tag_ids = np.arange(len(logits)), self.decide(logits)
         bounds = find_entities(tag_ids, self._tags, data.example_ends)
         right = None if data.targets is None else self.breakdown(self.condense(logits), data).right
-        return [ScoredAnswers(lambda each: mean_scores(probabilities(each)[words, tag_ids], *bounds), right)]
+        return ScoredAnswers(lambda each: mean_scores(probabilities(each)[words, tag_ids], *bounds), right)
 
     def all_metrics(self, decisions: np.ndarray, data: Dataset) -> Metrics:
         return entity_metrics(*self._gold_and_predicted(decisions, data))
