@@ -16,6 +16,7 @@ from bertsmith.finetuning.datasets import DataFiles, Datasets
 from bertsmith.onnx_export.export import check_size
 from bertsmith.options import BuildOptions, CompressOptions
 from bertsmith.results import BuildResult
+from bertsmith.runs.cards import write_with_card
 from bertsmith.runs.run import Run, join_processes
 
 log = logging.getLogger(__name__)
@@ -55,7 +56,8 @@ def build(options: BuildOptions) -> BuildResult:
             run.start()
             # Fine-tuning's last checkpoint stays until the end, so a run that resumes later takes no step here.
             teacher = train(model, sets, options, run)
-            world.run_on_first(lambda: teacher.write_model(run))  # usable while compression runs
+            # Saved now, so that it is usable while compression runs.
+            world.run_on_first(lambda: write_with_card(run, teacher.model, teacher.result, teacher.base))
             compressed = compress(setup.with_original(teacher.model), compression, run)
             return run.save(compressed and compressed.after_finetuning(teacher))
 

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -10,7 +11,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
 from bertsmith.api.verb import verb
-from bertsmith.data.coverage import check_readable, count_tokens, most_tokens, sample_words
+from bertsmith.data.coverage import count_tokens, most_tokens, sample_words
 from bertsmith.data.cuts import check_single
 from bertsmith.data.examples import Examples
 from bertsmith.data.schema.labels import distinct
@@ -19,7 +20,7 @@ from bertsmith.errors import InputError
 from bertsmith.finetuning.datasets import DataFiles, with_windows
 from bertsmith.finetuning.embedder.description import describe
 from bertsmith.finetuning.embedder.files import with_search_task
-from bertsmith.finetuning.start_model import choose_model
+from bertsmith.finetuning.start_model import open_to_measure
 from bertsmith.model.io.folder import open_model
 from bertsmith.options import CheckOptions
 from bertsmith.registry import gives_vectors
@@ -86,17 +87,9 @@ def _check_labels(files: DataFiles) -> None:
 def _measure_lengths(files: DataFiles, options: CheckOptions) -> dict[str, Any]:
     """Measure the texts in the start model's tokens, and return the result's fields about length."""
     words = sample_words(files.data.texts)
-    try:
-        model = open_model(options.model or choose_model(files.data.source, words), with_weights=False)
-    except InputError as error:
-        if options.model:
-            raise
-        log.warning(f"Lengths in tokens were not measured. {error}")
+    model = open_to_measure(options.model, files.data.source, words, partial(open_model, with_weights=False))
+    if not model:
         return {"tokens": None, "share_too_long": None, "too_long_are_cut": None}
-    try:
-        check_readable(model.name, model.tokenizer, files.data.source, words)
-    except InputError as error:
-        log.warning(f"Training would stop here. {error}")
     manifest = replace(model.manifest, columns=files.data.columns, split_text=bool(options.split_text))
     model = with_windows(replace(model, manifest=replace(manifest, task=files.data.task)), options.max_length)
     task = task_class(files.data.task)((), split_text=manifest.split_text)

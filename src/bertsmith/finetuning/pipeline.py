@@ -42,7 +42,7 @@ from bertsmith.registry import TASKS, LabelKind, ranks
 from bertsmith.report.training_pages import finetune_page
 from bertsmith.report.wording import NO_BETTER_THAN_CONSTANT
 from bertsmith.results import FinetuneResult
-from bertsmith.runs.cards import write_card
+from bertsmith.runs.cards import write_with_card
 from bertsmith.runs.folder import NEW_RUN, REPORT_FILE, RunFolder
 from bertsmith.tasks.base import task_class
 from bertsmith.tasks.head import TaskHead, make_head
@@ -69,14 +69,9 @@ class FinetunedModel:
     def base(self) -> Location | None:
         return None if self.options.from_scratch else self.options.model
 
-    def write_model(self, run: RunFolder[Any]) -> None:
-        with run.new_model() as folder:
-            self.model.save(folder)
-        write_card(run, self.model, self.result, self.base)
-
     def write(self, run: RunFolder[Any]) -> FinetuneResult:
         """Save the model, its card and the report in the run's folder."""
-        self.write_model(run)
+        write_with_card(run, self.model, self.result, self.base)
         run.document(REPORT_FILE, partial(self._page, run.path))
         return self.result
 

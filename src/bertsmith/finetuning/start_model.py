@@ -1,14 +1,14 @@
 """Chooses the default model for a text, and checks that a model suits the data."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
 from tokenizers import Tokenizer
 
-from bertsmith.choices import DEFAULT_MODEL, MULTILINGUAL_MODEL
-from bertsmith.data.coverage import NOTABLE_UNKNOWN, fertility, sample_words, unknown_share
+from bertsmith.choices import DEFAULT_MODEL, MULTILINGUAL_MODEL, Location
+from bertsmith.data.coverage import NOTABLE_UNKNOWN, check_readable, fertility, sample_words, unknown_share
 from bertsmith.data.examples import Examples
 from bertsmith.data.formats.header import quote_names
 from bertsmith.data.schema.labels import are_unnamed, matches
@@ -37,6 +37,24 @@ def with_default_model(options: OptionsT, files: DataFiles | None) -> OptionsT:
         return options
     model = choose_model(files.data.source, sample_words(files.data.texts)) if files else DEFAULT_MODEL
     return replace(options, model=model)
+
+
+def open_to_measure(
+    given: Location | None, source: str, words: Sequence[str], open_: Callable[[Location], Model]
+) -> Model | None:
+    """Open the start model for `check`, which only warns of what would stop training. None without the default."""
+    try:
+        model = open_(given or choose_model(source, words))
+    except InputError as error:
+        if given:
+            raise
+        log.warning(f"Lengths in tokens were not measured. {error}")
+        return None
+    try:
+        check_readable(model.name, model.tokenizer, source, words)
+    except InputError as error:
+        log.warning(f"Training would stop here. {error}")
+    return model
 
 
 def choose_model(source: str, words: Sequence[str]) -> str:

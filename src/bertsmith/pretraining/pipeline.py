@@ -17,7 +17,7 @@ from bertsmith.pretraining.objectives.batches import rows_together
 from bertsmith.pretraining.objectives.mix import ObjectiveMix
 from bertsmith.report.training_pages import pretrain_page
 from bertsmith.results import Metrics, PretrainResult
-from bertsmith.runs.cards import write_card
+from bertsmith.runs.cards import write_with_card
 from bertsmith.runs.folder import REPORT_FILE, RunFolder
 from bertsmith.training.device import choose_device
 from bertsmith.training.loop import train
@@ -34,9 +34,7 @@ class PretrainedModel:
     base: Location | None  # None if the weights began at random
 
     def write(self, run: RunFolder[Any]) -> PretrainResult:
-        with run.new_model() as folder:
-            self.model.save(folder)
-        write_card(run, self.model, self.result, self.base)
+        write_with_card(run, self.model, self.result, self.base)
         run.document(REPORT_FILE, lambda: pretrain_page(self.result, read_metrics(run.path)))
         return self.result
 

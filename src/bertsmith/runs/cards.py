@@ -25,6 +25,13 @@ from bertsmith.tasks.base import task_class, task_wording
 T = TypeVar("T")
 
 
+def write_with_card(run: RunFolder[Any], model: Model, scores: Scores, start: Location | None) -> None:
+    """Save a trained model in the run's folder, and then its card."""
+    with run.new_model() as folder:
+        model.save(folder)
+    write_card(run, model, scores, start)
+
+
 def write_card(
     run: RunFolder[Any],
     model: Model,

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from bertsmith.data.coverage import check_readable
+from bertsmith.choices import Location
 from bertsmith.data.tokens import report_cut
 from bertsmith.errors import InputError
 from bertsmith.finetuning.embedder.examples import SearchTokenizer
 from bertsmith.finetuning.embedder.files import SearchFiles
 from bertsmith.finetuning.embedder.pipeline import split
-from bertsmith.finetuning.start_model import choose_model
+from bertsmith.finetuning.start_model import open_to_measure
 from bertsmith.model.io.embedder import choose_head
-from bertsmith.model.io.folder import open_model
+from bertsmith.model.io.folder import Model, open_model
 from bertsmith.options import CheckOptions
 from bertsmith.registry import VECTOR_TASK
 from bertsmith.report.terminal import collect_warnings
@@ -68,19 +68,13 @@ def describe(options: CheckOptions) -> CheckResult:
 
 def _measure_lengths(files: SearchFiles, options: CheckOptions) -> dict[str, Any]:
     """Measure the queries, and the documents that training may read, in the start model's tokens."""
-    source, words = files.data.source, files.sample_words()
-    try:
-        location = options.model or choose_model(source, words)
-        model = choose_head(open_model(location, with_weights=False), location, VECTOR_TASK, None)
-    except InputError as error:
-        if options.model:
-            raise
-        log.warning(f"Lengths in tokens were not measured. {error}")
+
+    def open_embedder(location: Location) -> Model:
+        return choose_head(open_model(location, with_weights=False), location, VECTOR_TASK, None)
+
+    source = files.data.source
+    if not (model := open_to_measure(options.model, source, files.sample_words(), open_embedder)):
         return {"tokens": None, "share_too_long": None, "too_long_are_cut": None}
-    try:
-        check_readable(model.name, model.tokenizer, source, words)
-    except InputError as error:
-        log.warning(f"Training would stop here. {error}")
     limit = model.manifest.with_length(options.max_length).max_length
     model.tokenizer.enable_truncation(NO_LIMIT)
     lengths = SearchTokenizer(model).both(*texts_by_side(sample_corpus(files.data, POOL, options.seed)), source).lengths

@@ -29,7 +29,7 @@ from bertsmith.results import FinetuneResult
 from bertsmith.retrieval.collection import Collection, ScoredPairs, SearchData, Triplets
 from bertsmith.retrieval.evaluation import uses_cosine
 from bertsmith.retrieval.splits import JUDGED_NEGATIVES, query_hashes, sample_corpus, split_by_query, texts_by_side
-from bertsmith.runs.cards import write_card
+from bertsmith.runs.cards import write_with_card
 from bertsmith.runs.folder import REPORT_FILE, RunFolder
 from bertsmith.tasks.embedding.settings import Layer
 from bertsmith.training.device import choose_device, choose_dtype
@@ -71,14 +71,9 @@ class TunedEmbedder:
     findings: SearchFindings
     base: Location | None
 
-    def write_model(self, run: RunFolder[Any]) -> None:
-        with run.new_model() as folder:
-            self.model.save(folder)
-        write_card(run, self.model, self.result, self.base)
-
     def write(self, run: RunFolder[Any]) -> FinetuneResult:
         """Save the model, its card and the report in the run's folder."""
-        self.write_model(run)
+        write_with_card(run, self.model, self.result, self.base)
         run.document(REPORT_FILE, lambda: embedder_page(self.result, read_metrics(run.path), self.findings))
         return self.result
 
