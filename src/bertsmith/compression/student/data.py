@@ -30,7 +30,7 @@ SWAPPED_SHARE = 0.25
 # A longer row is cut down to between these. For one pass of the teacher, several short rows teach more than a long one.
 SHORTEST_EXCERPT, LONGEST_EXCERPT = 8, 40
 EDITED_ROWS = 40  # in a step, and likewise:
-REAL_ROWS, REAL_TOKENS = 24, 1000
+REAL_ROWS, REAL_TOKENS = 56, 1000
 
 
 def real_rows_per_step(real: Tokens) -> int:

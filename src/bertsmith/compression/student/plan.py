@@ -36,7 +36,7 @@ class Size:
 
 # The first is quick, and its dropout suits tasks that words decide in any order. The second attends to their order.
 SIZES = (
-    Size(1, 1, (60_000, 200_000), 4, (600, 2500), dropout=0.3, token_dropout=0.1),
+    Size(1, 1, (60_000, 200_000), 9, (600, 2500), dropout=0.3, token_dropout=0.1),
     Size(2, 4, (300_000, 800_000), 4, (1500, 6000)),
 )
 
