@@ -110,6 +110,12 @@ def test_only_as_many_folds_are_trained_as_give_enough_rows(tune, monkeypatch, o
     assert bertsmith.evaluate(model, model.with_suffix(".csv")).trained_on == 60
 
 
+@pytest.mark.parametrize(("count", "options", "few"), [(90, {}, False), (45, {}, True), (90, {"max_length": 20}, True)])
+def test_some_dozen_long_documents_a_class_are_not_averaged(tune, count, options, few):
+    rows = [(f"{text} {' '.join(tiny.FILLERS * 20)}", label) for text, label in tiny.rows(count)]
+    assert bool(tune(rows, steps=0, **options)[0].folds) == few
+
+
 def test_two_rows_a_class_make_two_folds_that_each_have_every_class(tune):
     assert tune(tiny.rows(6), steps=0)[0].folds == 2
 

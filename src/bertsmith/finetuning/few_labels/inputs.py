@@ -9,10 +9,11 @@ from dataclasses import replace
 import numpy as np
 
 from bertsmith.data.batching import take_within
+from bertsmith.data.examples import Examples
 from bertsmith.data.formats.table import format_count
 from bertsmith.data.repeats import text_hashes
 from bertsmith.data.splits import HeldOut, fingerprint
-from bertsmith.data.tokens import locate_rows
+from bertsmith.data.tokens import locate_rows, tokenize
 from bertsmith.errors import InputError
 from bertsmith.finetuning.datasets import DataFiles, Datasets, FewLabels, Split
 from bertsmith.finetuning.few_labels.pooling import can_pool_mean
@@ -24,6 +25,7 @@ from bertsmith.registry import TASKS, LabelKind
 log = logging.getLogger(__name__)
 
 MOST_ROWS_PER_CLASS = 50  # on average
+MOST_DOCUMENTS_PER_CLASS = 20  # from more, excerpts find a deciding sentence, which a mean of all tokens hides
 MOST_ROWS = 5000
 MOST_UNLABELLED_ROWS, MOST_UNLABELLED_TOKENS = 20_000, 400_000
 FOLDS = 5
@@ -46,8 +48,22 @@ def has_few_labels(model: Model, files: DataFiles, options: FinetuneOptions) -> 
         raise InputError(f"{data.source} has no labels, and the names of classes do not do for {obstacle}.")
     if data.labels is None and files.out_of_scope:
         raise InputError(f"{data.source} has no labels, and --out-of-scope needs some. Leave it out.")
-    most = min(MOST_ROWS, MOST_ROWS_PER_CLASS * len(model.manifest.labels))
-    return not obstacle and "head.weight" not in model.weights and (data.labels is None or len(data.texts) <= most)
+    if obstacle or "head.weight" in model.weights:
+        return False
+    if data.labels is None:
+        return True
+    per_class = len(data.texts) / len(model.manifest.labels)
+    if len(data.texts) > MOST_ROWS or per_class > MOST_ROWS_PER_CLASS:
+        return False
+    return per_class <= MOST_DOCUMENTS_PER_CLASS or not _has_long_documents(model, data, options.max_length)
+
+
+def _has_long_documents(model: Model, data: Examples, max_length: int | None) -> bool:
+    """Tell whether most rows will be read in windows."""
+    if max_length and max_length <= model.manifest.length_limit:
+        return False
+    with locate_rows(data.place):  # the tokenizer may still cut them at the model's length
+        return bool(np.median(tokenize(model.tokenizer, data.texts).lengths) >= model.manifest.max_length)
 
 
 def cross_validation(model: Model, files: DataFiles, options: FinetuneOptions) -> Split | None:
