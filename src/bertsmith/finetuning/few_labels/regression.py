@@ -14,7 +14,7 @@ SURE_SHARE = 0.8  # of the rows that a class is given
 NAME_ROUNDS, NAME_NEIGHBOURS = 3, 10
 NAME_SCALE = 20  # from cosines to logits
 NAME_WEIGHT = 3  # in rows
-SHRINKAGE = 0.7
+SHRINKAGE = 0.9
 DISCRIMINANT_TEMPERATURE = 4  # it takes the features to be Gaussian, and is far too sure
 ROWS_PER_NEIGHBOUR = 8
 BLOCK_ROWS = 1024
@@ -27,6 +27,10 @@ class Regression:
 
     def __call__(self, features: Tensor) -> Tensor:
         return linear(features, self.weight, self.bias)
+
+    def before_scaling(self, mean: Tensor, length: Tensor) -> "Regression":
+        """Turn a regression on (features - mean) / length into one on the features."""
+        return Regression(self.weight / length, self.bias - self.weight @ mean / length)
 
 
 def distributions(targets: Tensor, classes: int) -> Tensor:
@@ -48,7 +52,7 @@ def fit_regression(features: Tensor, targets: Tensor) -> Regression:
         features.new_zeros(targets.shape[1]),
         1 / (INVERSE_PENALTY * total),
     )
-    return Regression(weight / length, bias - weight @ mean / length)
+    return Regression(weight, bias).before_scaling(mean, length)
 
 
 def self_train(features: Tensor, targets: Tensor, unlabelled: Tensor) -> Regression:
@@ -69,6 +73,9 @@ def cluster_from_names(names: Tensor, texts: Tensor) -> Regression:
 
     The rounds fit a linear discriminant. With no label to correct it, a regression would keep the first guesses.
     """
+    mean = texts.mean(0)
+    length = (texts - mean).norm(dim=1).mean().clamp(min=1e-6)
+    names, texts = normalize(names - mean), normalize(texts - mean)  # short texts have longer vectors, and names most
     classes, neighbours = len(names), _nearest(texts, NAME_NEIGHBOURS)
     # Each side loses its own mean, which is only its style.
     logits = NAME_SCALE * normalize(texts - texts.mean(0)) @ normalize(names - names.mean(0)).T
@@ -78,7 +85,7 @@ def cluster_from_names(names: Tensor, texts: Tensor) -> Regression:
         scores = normalize(scores / scores.mean(0), p=1)  # or a name that is near everything would take it all
         discriminant = _fit_discriminant(features, torch.cat([own, normalize(scores[neighbours].mean(1) ** 2, p=1)]))
         logits = discriminant(texts)
-    return discriminant
+    return discriminant.before_scaling(mean, length)
 
 
 def _fit_discriminant(features: Tensor, targets: Tensor) -> Regression:
