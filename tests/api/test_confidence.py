@@ -245,7 +245,10 @@ def test_the_scores_of_several_labels_say_how_often_they_are_right(tuned, tmp_pa
         evaluated = bertsmith.evaluate(folder, files["test"])
         assert evaluated.calibration_error == pytest.approx(result.test_calibration_error, abs=1e-4)
 
+    bertsmith.export(small, out=tmp_path / "encoder")
+    exported = [score for answer in bertsmith.load(tmp_path / "encoder").predict(texts) for score in answer.scores]
     logits, threshold = tiny.oracle_logits(teacher, list(zip(texts))), manifest(teacher)["label_threshold"]
     expected = expit(np.concatenate([np.sort(row[row > 0])[::-1] for row in logits]) + logit(threshold))
     predicted = [score for answer in bertsmith.load(teacher).predict(texts) for score in answer.scores]
     assert predicted == pytest.approx(expected, abs=1e-4)
+    assert np.mean(exported) == pytest.approx(np.mean(predicted), abs=0.03)

@@ -48,6 +48,12 @@ def test_scores_of_several_labels_are_true_whatever_threshold_the_logits_hold(bi
     assert [score for answer in answers for score in answer.scores] == pytest.approx(truth, abs=0.02)
 
 
+def test_a_few_rows_leave_the_threshold_that_is_known():
+    logits, data = drawn("multilabel", count=10)
+    task = replace(task_class("multilabel")(TAGS), label_threshold=0.27)
+    assert fit_label_threshold(task, logits + 1, data) == 0.27
+
+
 @pytest.mark.parametrize(("count", "low", "high"), [(1, 0.7, 0.9), (10, 0.85, 0.96), (1000, 0.99, 0.9996)])
 def test_rows_that_are_all_right_prove_only_as_much_as_they_are_many(count, low, high):
     targets = np.arange(count) % len(TAGS)

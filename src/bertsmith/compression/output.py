@@ -127,12 +127,13 @@ class CompressedModel:
     def _write_model(self, folder: Path) -> MeasuredModel:
         setup, chosen, options = self.setup, self.chosen, self.options
         inputs = replace(setup.student, model=chosen.encoder) if chosen.encoder else setup.teachers[0]
-        model = inputs.model.with_logit_scale(self._encoder_scale(inputs))
+        model = self._calibrate_encoder(inputs)
         inputs = replace(inputs, model=model)
         model.save(folder)
         network: Network | None = chosen.student
         if chosen.student:
-            chosen.student.spec = replace(chosen.student.spec, logit_scale=self._student_scale(chosen.student))
+            scale = self._student_scale(chosen.student, model)
+            chosen.student.spec = replace(chosen.student.spec, logit_scale=scale)
             if chosen.threshold is not None:
                 network = Cascade(chosen.student, inputs.model.classifier(), chosen.threshold)
             save_student(folder, inputs.model.manifest, chosen.student, chosen.threshold)
@@ -143,7 +144,7 @@ class CompressedModel:
         network, int8 = network or inputs.model.classifier(), chosen.recipe.exports_int8
         sample = inputs.benchmark_data.verification_sample(network)
         write_onnx(network, folder / ONNX_FILE, sample, int8=int8, processor=options.processor)
-        return self._with_thresholds(MeasuredModel.of(inputs, inputs.benchmark_data.load(folder / ONNX_FILE)), folder)
+        return self._with_threshold(MeasuredModel.of(inputs, inputs.benchmark_data.load(folder / ONNX_FILE)), folder)
 
     @property
     def _has_unseen_labels(self) -> bool:
@@ -153,18 +154,23 @@ class CompressedModel:
         held_out = split.held_out.rows and (split.unseen or recorded == split.held_out)
         return bool(self.setup.files.evaluations or held_out) and datasets.validation.targets is not None
 
-    def _encoder_scale(self, inputs: ModelInputs) -> float:
+    def _calibrate_encoder(self, inputs: ModelInputs) -> Model:
         """Calibrate the encoder on all validation rows. The few that a cascade defers would leave it to chance."""
-        chosen, data = self.chosen, inputs.datasets.validation
-        if not inputs.datasets.task.has_classes:
-            return 1.0
+        chosen, model, data, task = self.chosen, inputs.model, inputs.datasets.validation, self.before.datasets.task
+        if not task.has_classes:
+            return model.with_logit_scale(1)
         network: Runnable = self.before.export.session
         if chosen.encoder:
             int8, processor = chosen.recipe.exports_int8, self.options.processor
             network = Session(build_graph(inputs.model.classifier(), int8=int8, processor=processor))
-        return self._fit_scale(network, data, sample_rows(data, len(inputs.model.manifest.labels)))
+        rows = sample_rows(data, len(task.labels))
+        logits, label_threshold = run_network(network, data.tokens.take(rows)), task.label_threshold
+        if task.has_label_threshold and self._has_unseen_labels:  # a student learns the same one with the logits
+            label_threshold = fit_label_threshold(task, logits, data.take(rows))
+        model = replace(model, manifest=replace(model.manifest, label_threshold=label_threshold))
+        return model.with_logit_scale(self._fit_scale(model, logits, data, rows))
 
-    def _student_scale(self, student: Student) -> float:
+    def _student_scale(self, student: Student, encoder: Model) -> float:
         """Calibrate the student on the rows that it answers."""
         if not self.before.datasets.task.has_classes:
             return 1.0
@@ -172,31 +178,25 @@ class CompressedModel:
         rows = sample_rows(data, student.outputs)
         if threshold is not None:
             rows = rows[student.all_doubts(data.tokens.take(rows)) <= threshold]
-        return self._fit_scale(student, data, rows) if len(rows) else 1.0
+        return self._fit_scale(encoder, run_network(student, data.tokens.take(rows)), data, rows) if len(rows) else 1.0
 
-    def _fit_scale(self, network: Runnable, data: Dataset, rows: np.ndarray) -> float:
+    def _fit_scale(self, model: Model, logits: np.ndarray, data: Dataset, rows: np.ndarray) -> float:
         """Fit to the labels of these validation rows, or failing that to the original's scores."""
         before, sample, reference = self.before, data.take(rows), None
-        logits = run_network(network, sample.tokens)
         if not self._has_unseen_labels:
             # Another tokenizer can split a tagger's examples into other rows, but they have the same words.
             reference = before.export.logits[data.tokens.answer_indices(rows)] * before.scale
-        return fit_scale(before.datasets.task, logits, sample, reference)
+        return fit_scale(before.datasets.with_thresholds(model.manifest).task, logits, sample, reference)
 
-    def _with_thresholds(self, after: MeasuredModel, folder: Path) -> MeasuredModel:
-        """Fit the thresholds for abstaining and for several labels to the shipped graph's logits, and store them."""
-        datasets = after.datasets.with_thresholds(self.before.model.manifest)
-        task, label_threshold = datasets.task, datasets.task.label_threshold
-        if self._has_unseen_labels and task.has_label_threshold:
-            rows = sample_rows(datasets.validation, len(task.labels))
-            label_threshold = fit_label_threshold(task, after.export.logits[rows], datasets.validation.take(rows))
+    def _with_threshold(self, after: MeasuredModel, folder: Path) -> MeasuredModel:
+        """Choose the threshold for abstaining from the shipped graph's own scores, and store it."""
+        manifest = replace(after.model.manifest, abstention=self.before.model.manifest.abstention)
+        datasets = after.datasets.with_thresholds(manifest)
         predictions = after.predictions if self._has_unseen_labels else None
         abstention = fit_abstention(datasets, after.export.session, predictions, self.options.min_precision)
-        stored = read_manifest(folder)
-        assert stored
-        stored = replace(stored, abstention=abstention, label_threshold=label_threshold)
-        write_manifest(folder, replace(stored, format_version=FORMAT_VERSION) if stored.has_thresholds else stored)
-        return replace(after, datasets=datasets.with_thresholds(stored))
+        if abstention and (stored := read_manifest(folder)):
+            write_manifest(folder, replace(stored, abstention=abstention, format_version=FORMAT_VERSION))
+        return replace(after, datasets=datasets.with_thresholds(replace(manifest, abstention=abstention)))
 
     def _write_recipe(self, path: Path) -> None:
         options, recipe = self.options, self.chosen.recipe

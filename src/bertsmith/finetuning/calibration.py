@@ -40,10 +40,10 @@ def calibrate(
 ) -> tuple[Model, Datasets, np.ndarray]:
     """Calibrate a trained network in place, and choose its threshold. `logits` are the validation rows', if kept.
 
-    Rows that were trained on, or that lack some classes, leave the factor and the threshold of `model` as they are.
+    Rows that were trained on, or that lack some classes, leave the factor and the thresholds of `model` as they are.
     Return the model that holds it, the datasets with that model's task, and its predictions on the validation rows.
     """
-    task, data = datasets.task, datasets.validation
+    task, data = replace(datasets.task, label_threshold=model.manifest.label_threshold), datasets.validation
     has_unseen_labels = data.targets is not None and datasets.split.unseen is not False and not lacks_classes
     rows = sample_rows(data, network.outputs)
     sample = data.take(rows)
@@ -97,13 +97,12 @@ def fit_scale(task: Task, logits: np.ndarray, data: Dataset, reference: np.ndarr
 def fit_label_threshold(task: Task, logits: np.ndarray, data: Dataset) -> float:
     """Find how often a label with a logit of 0 is right, by Platt scaling. No factor on the logits changes that.
 
-    One half stays unless the rows clearly refute it, since other tools take a score to be the sigmoid of its logit.
+    The task's own threshold stays unless the rows clearly refute it.
     """
     from scipy.optimize import minimize
-    from scipy.special import expit
 
     logits = logits.astype(float)
-    answers = replace(task, label_threshold=0.5).scored_answers(logits, data)
+    answers = task.scored_answers(logits, data)
     assert answers
     targets = _targets(answers)
 
@@ -114,7 +113,20 @@ def fit_label_threshold(task: Task, logits: np.ndarray, data: Dataset) -> float:
 
     scales = -math.log(LARGEST_FACTOR), math.log(LARGEST_FACTOR)
     without, fitted = (minimize(loss, np.zeros(2), bounds=[scales, (-most, most)]) for most in (0, LARGEST_OFFSET))
-    return float(f"{expit(fitted.x[1]):.{DIGITS}g}") if without.fun - fitted.fun > CLEAR_GAIN else 0.5
+    is_clear = without.fun - fitted.fun > CLEAR_GAIN
+    return _threshold_at(task.score_offset + fitted.x[1]) if is_clear else task.label_threshold
+
+
+def after_bias(model: Model, bias: np.ndarray, *, trained: bool) -> Model:
+    """Note the threshold that a tuned `bias` folds into the logits. Training takes an earlier one back out of them."""
+    if not (task := model.manifest.make_task()).has_label_threshold:
+        return model
+    threshold = _threshold_at((0 if trained else task.score_offset) - float(bias[0]))
+    return replace(model, manifest=replace(model.manifest, label_threshold=threshold))
+
+
+def _threshold_at(log_odds: float) -> float:
+    return float(f"{1 / (1 + math.exp(-np.clip(log_odds, -LARGEST_OFFSET, LARGEST_OFFSET))):.{DIGITS}g}")
 
 
 def _targets(answers: ScoredAnswers) -> np.ndarray:

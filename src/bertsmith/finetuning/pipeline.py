@@ -17,7 +17,7 @@ from bertsmith.data.formats.header import quote_names
 from bertsmith.data.schema.class_ids import read_descriptions
 from bertsmith.data.schema.opening import Schema
 from bertsmith.errors import InputError
-from bertsmith.finetuning.calibration import calibrate
+from bertsmith.finetuning.calibration import after_bias, calibrate
 from bertsmith.finetuning.datasets import DataFiles, Datasets, fit_windows, with_length, with_windows
 from bertsmith.finetuning.few_labels.inputs import cross_validation, has_few_labels, with_enough_folds, with_other_texts
 from bertsmith.finetuning.few_labels.pipeline import train_on_few_labels
@@ -257,6 +257,7 @@ def finetune(model: Model, datasets: Datasets, options: FinetuneOptions, run: Ru
     _, bias, logits = answers
     scale_head(network, task_head.unit)
     network.head.bias.detach().add_(send(bias, device))
+    model = after_bias(model, bias, trained=bool(outcome.best_step))
     one_sided = would_forget and lacks_classes(datasets.task, datasets.validation)
     model, datasets, predictions = calibrate(
         model, network, datasets, options.min_precision, run.world, logits, lacks_classes=one_sided

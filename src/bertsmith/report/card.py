@@ -43,6 +43,7 @@ class Card:
     max_length: int  # of a row, or of a window
     in_windows: bool = False  # a longer document is read in windows,
     cut_length: int | None = None  # up to this many tokens
+    label_threshold: float = 0.5  # the score at a logit of 0
     sample: str  # a text that its tokenizer takes
     takes_pairs: bool
     cuts_texts: bool  # into pairs or characters, which transformers' pipelines would not

@@ -60,6 +60,7 @@ def write_card(
             max_length=manifest.windows.size if manifest.windows else manifest.max_length,
             in_windows=bool(manifest.windows),
             cut_length=manifest.cut_length,
+            label_threshold=manifest.label_threshold,
             sample=encodable_sample(model.tokenizer, "A text to read"),
             takes_pairs=manifest.takes_pairs and not manifest.split_text,
             cuts_texts=manifest.split_text or manifest.by_character,

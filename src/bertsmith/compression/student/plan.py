@@ -19,7 +19,7 @@ MOST_TAUGHT_TOKENS = 1_000_000  # of the real rows; the others teach by their la
 MOST_TEACHER_LOGITS = 50_000_000
 TAGGER_LAYERS = 2  # more than a classifier's, since a tagger has no pooling to bring it the rest of the sentence
 EDITED_ROW_TOKENS = 20
-USUAL_STEP_SECONDS = 0.02  # until a student has been timed
+USUAL_STEP_SECONDS = 0.03  # until a student has been timed
 MOST_TIME_FACTOR = 4  # how much more than usual --minutes can buy
 
 
