@@ -8,7 +8,7 @@ from benchmarks.common import PAGE, bertsmith, data, table
 
 SETTINGS = (
     "allreduce", "fp16", "powersgd:4", "topk:0.01", "topk-global:0.01", "randomk:0.1", "signsgd", "local:16",
-    "sparseloco:8", "allreduce --lr 4e-4", "powersgd:8 --lr 4e-4",
+    "sparseloco:8", "allreduce --lr 4e-4",
 )  # fmt: skip
 
 

@@ -27,7 +27,7 @@ FinetuneResult: abstention beats_constant best_step calibration_error corpus_sam
   test_metrics tokens_per_second train_seconds
 Forecast: bandwidth_mbit processes step_ms
 GradientExchange: close last_step load_state_dict state_dict
-GradientExchange.__init__: 1:model! 2:name loss_scale overlap seed timeout
+GradientExchange.__init__: 1:model! 2:name exact loss_scale overlap seed timeout
 GradientExchange.close: ''
 GradientExchange.load_state_dict: 1:state!
 GradientExchange.state_dict: ''

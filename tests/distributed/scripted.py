@@ -74,13 +74,26 @@ def watch_buckets(exchange):
     return layout
 
 
-def play(name, steps, bucket_mb=SEVERAL, *, overlap=True, scales=None, states=None, every=1, model=None, **ddp_options):
+def play(
+    name,
+    steps,
+    bucket_mb=SEVERAL,
+    *,
+    overlap=True,
+    scales=None,
+    states=None,
+    every=1,
+    model=None,
+    exact=(),
+    **ddp_options,
+):
     """In each process. All but each `every`-th pass accumulate under `no_sync`."""
     rank, scale, played = dist.get_rank(), 1.0, []
     module = Scripted(**model or {})
     ddp = wrap(module, bucket_mb, **ddp_options)
     overlap = overlap and parse(name).overlaps
-    with closing(GradientExchange(ddp, name, overlap=overlap, loss_scale=lambda: scale, timeout=30)) as exchange:
+    options = {"overlap": overlap, "loss_scale": lambda: scale, "timeout": 30, "exact": iter(exact)}
+    with closing(GradientExchange(ddp, name, **options)) as exchange:
         layout = watch_buckets(exchange)
         if states:
             exchange.load_state_dict(states[rank])

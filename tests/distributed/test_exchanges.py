@@ -66,6 +66,28 @@ def test_the_buckets_change_only_the_order_of_a_sum(group, name):
     assert_same_steps(many, one, 0 if ordered else {"fp16": 0.004, "bf16": 0.03}.get(name, 1e-4))
 
 
+@pytest.mark.parametrize("name", LOSSY)
+def test_exact_parameters_get_their_mean_and_the_others_lose_nothing(group, name):
+    steps, exact = script(3, group.size), {"head", "bias"}
+    runs = group.run(play, name, steps, exact=exact, scales=[1, 8, 2])
+    assert_nothing_is_lost(runs, steps, 1e-5)
+    for found, step in zip(runs[-1], steps, strict=True):
+        assert_same({key: found.output[key] for key in exact}, {key: mean(step, key) for key in exact}, 1e-6)
+        assert not torch.allclose(found.output["table"], mean(step, "table").float(), atol=0.1)
+    buckets = [[(key, steps[0][0][key]) for key in bucket] for bucket in runs[0][0].layout]
+    sent = [each.sent(0, group.size) for cost in dry_run(name, buckets, group.size, exact) for each in cost.transfers]
+    assert sum(sent) == runs[0][0].cost.bytes_sent
+
+
+@pytest.mark.parametrize("name", LOSSY)
+def test_an_overflow_in_an_exact_parameter_leaves_the_state(group, name):
+    steps = script(2, group.size)
+    steps[1][0]["head"][0, 0] = torch.inf
+    for before, after in group.run(play, name, steps, exact={"head"}):
+        assert not all(each.isfinite().all() for each in after.output.values())
+        assert_same(after.state, before.state)
+
+
 def test_fp16_divides_before_it_sums(group):
     step = [{name: torch.full(shape, 49152.0) for name, shape in SHAPES.items()}] * group.size
     assert_same(group.run(play, "fp16", [step])[0][0].output, step[0])

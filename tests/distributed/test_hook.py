@@ -267,6 +267,7 @@ def refusals():
         message(GradientExchange, ddp, "topk-global"),
         message(GradientExchange, ddp, loss_scale=1024),
         message(GradientExchange, ddp, timeout=0),
+        message(GradientExchange, ddp, exact=["module.bias"]),
         message(GradientExchange, ddp, "randomk", seed=dist.get_rank()),
     ]
     with closing(GradientExchange(ddp, "topk")) as exchange:
@@ -288,6 +289,7 @@ def test_wrong_use_is_refused_with_its_remedy(two):
         "Pass overlap=False",
         "such as scaler.get_scale",
         "positive number of seconds",
+        "by name; found 'module.bias'",
         "the same exchange and seed",
         "of the exchange powersgd:4, not topk:0.01",
         "for bias:residual, expected (24,) and found (1,)",

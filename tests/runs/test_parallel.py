@@ -98,6 +98,27 @@ def test_one_two_and_three_processes_end_alike(options, two, three, tmp_path, mo
         assert list(map(json.loads, ours)) == [pytest.approx(json.loads(line), rel=1e-3) for line in theirs]
 
 
+@pytest.mark.parametrize("exchange", ["powersgd:1", "topk", "topk-global", "randomk"])
+def test_a_lossy_exchange_moves_the_head_and_the_biases_as_allreduce_does(options, two, tmp_path, exchange):
+    options = options | {"steps": 1, "warmup": 0, "clip": 0}
+    for name in exchange, "allreduce":
+        two.run(on_host, "finetune", tmp_path / name, options | {"exchange": name})
+    lossy, exact = (weights(tmp_path / name / "0/out") for name in (exchange, "allreduce"))
+    for each in lossy, exact:  # calibration scales the head
+        each |= {name: each[name] / each[name].norm() for name in ("classifier.weight", "classifier.bias")}
+    same = {name for name in exact if torch.allclose(lossy[name], exact[name], atol=1e-6)}
+    assert {"classifier.weight", *(name for name in exact if exact[name].ndim == 1)} <= same < set(exact)
+
+
+@pytest.mark.parametrize(("exchange", "factor"), [("topk", 2), ("powersgd", 2), ("topk:1", 1), ("fp16", 1)])
+def test_the_default_learning_rate_is_doubled_where_gradients_wait(options, two, tmp_path, exchange, factor):
+    options = options | {"steps": 1, "lr": None, "exchange": exchange}
+    bertsmith.finetune(**options, out=tmp_path / "alone")
+    two.run(on_host, "finetune", tmp_path, options)
+    alone, shared = (json.loads((tmp_path / each / "run.json").read_text())["resolved"] for each in ("alone", "0/out"))
+    assert shared["lr"] == factor * alone["lr"]
+
+
 def test_tagging_weighs_every_word_alike_over_processes(options, three, tmp_path):
     rows = (
         "".join(f"{word} {'O' if word in tiny.FILLERS else 'B-X'}\n" for word in row[0].split())
@@ -226,7 +247,8 @@ def test_profile_times_every_exchange_in_both_modes(options, two, tmp_path):
     assert (sent["none"], sent["allreduce"], sent["fp16"]) == (0, 4 * result.parameters, 2 * result.parameters)
     assert sent["local"] == round(4 * result.parameters / 16)
     assert sent["sparseloco"] < sent["local"] / 25
-    assert max(sent["topk"], sent["signsgd"]) < sent["allreduce"] / 15
+    assert sent["signsgd"] < sent["allreduce"] / 15
+    assert sent["topk"] < sent["allreduce"] / 8  # much of a tiny model is biases and norms, which are sent whole
     assert (result.recommended, result.recommended_overlap) in {(each.name, each.overlap) for each in result.exchanges}
     stored = json.loads((tmp_path / "0/out/timings.json").read_text())["exchanges"]
     assert [[len(steps) for steps in each["processes"]] for each in stored] == [[2, 2]] * len(result.exchanges)

@@ -182,7 +182,7 @@ class DryExchange(Update):
 
     def _connect(self):
         self._weights, wire = trainable(self._setup.job.network), DryWire(2)
-        self._exchange = exchanges.parse(self._plan.exchange).build(wire, self._weights, 0)
+        self._exchange = exchanges.parse(self._plan.exchange).build(wire, self._weights, 0, {"head.weight"})
         self._locals = [kind(self._weights, wire) for kind in (LocalSteps, SparseLocalSteps)]
 
     def step(self, rate):

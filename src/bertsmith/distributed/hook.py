@@ -4,7 +4,7 @@
 
 import atexit
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -28,7 +28,7 @@ class GradientExchange:
     """Make `model` average its gradients by the exchange `name`. Every process calls it, before the first backward.
 
     `loss_scale` returns what the loss is multiplied by, as `GradScaler.get_scale` does. `timeout` is how many seconds
-    a collective waits for the other processes.
+    a collective waits for the other processes. `exact` names parameters of which every element is sent.
     """
 
     def __init__(
@@ -40,6 +40,7 @@ class GradientExchange:
         seed: int = 0,
         loss_scale: Callable[[], float | Tensor] | None = None,
         timeout: float = 600,
+        exact: Iterable[str] = (),
     ) -> None:
         choice = parse(name)
         if overlap and not choice.overlaps:
@@ -49,6 +50,9 @@ class GradientExchange:
         if not 0 < timeout < math.inf:
             raise InputError(f"timeout must be a positive number of seconds; found {timeout!r}.")
         parameters = _bucketed_parameters(model)
+        exact = frozenset([exact] if isinstance(exact, str) else exact)
+        if unknown := sorted(exact - set(parameters)):
+            raise InputError(f"exact must list trained parameters of model.module by name; found {unknown[0]!r}.")
         device = next(iter(parameters.values())).device
         self.name, self.overlap = choice.name, overlap
         self._last_step: Callable[[], StepCost] = StepCost
@@ -56,11 +60,13 @@ class GradientExchange:
         # Its own group: DDP starts collectives on the model's from another thread, in no fixed order with these.
         self._wire = Wire.beside(model.process_group, timeout)
         try:
-            fingerprints = self._wire.all_gather(torch.tensor([digest(self.name, int(seed))], device=device))
+            fingerprint = digest(self.name, int(seed), sorted(exact))
+            fingerprints = self._wire.all_gather(torch.tensor([fingerprint], device=device))
             if len({int(each) for each in fingerprints}) > 1:
-                raise InputError(f"All processes need the same exchange and seed; this one has {self.name} and {seed}.")
+                own = f"this one has {self.name} and {seed}"
+                raise InputError(f"All processes need the same exchange and seed, and the same `exact`; {own}.")
             self._wire.take_transfers()
-            self._exchange = choice.build(self._wire, parameters, int(seed))
+            self._exchange = choice.build(self._wire, parameters, int(seed), exact)
             model.register_comm_hook(None, self._on_bucket)
         except BaseException:
             self._wire.close()

@@ -49,9 +49,11 @@ from bertsmith.tasks.head import TaskHead, make_head
 from bertsmith.training.device import choose_device, choose_dtype
 from bertsmith.training.loop import train
 from bertsmith.training.metrics_log import read_metrics
-from bertsmith.training.updates import TrainingSetup
+from bertsmith.training.updates import TrainingSetup, delays_gradients
 
 log = logging.getLogger(__name__)
+
+DELAYED_LR_FACTOR = 2  # gradients that come in bursts raise AdamW's variance, which shortens its steps
 
 
 @dataclass(frozen=True)
@@ -242,9 +244,10 @@ def finetune(model: Model, datasets: Datasets, options: FinetuneOptions, run: Ru
             rescale_if_far_off(network, task_head, datasets.training, options.seed)
         return None
 
-    lr = options.lr or default_lr(
-        network.spec.hidden_size, options.exchange, random_head=bool(new_modules) and not use_probe
-    )
+    lr = default_lr(network.spec.hidden_size, options.exchange, random_head=bool(new_modules) and not use_probe)
+    if delays_gradients(options.exchange, run.world) and not datasets.few_labels:
+        lr *= DELAYED_LR_FACTOR
+    lr = options.lr or lr
     if datasets.few_labels:
         outcome, out_of_fold = train_on_few_labels(network, training, datasets, options, run, lr)
         answers = Answers.of(datasets.task, out_of_fold, datasets.validation)

@@ -1,6 +1,7 @@
 """The cost model, fitted to a job: from steps that exchange nothing, a probe of the link, and dry runs of codecs."""
 
 from dataclasses import dataclass, field
+from itertools import chain
 from statistics import median
 
 import torch.distributed as dist
@@ -16,7 +17,7 @@ from bertsmith.distributed.probes import measure_contention, measure_link
 from bertsmith.distributed.timing import BucketCost, timed
 from bertsmith.training.job import TrainingState
 from bertsmith.training.stepper import StepRunner
-from bertsmith.training.updates import LOCAL_UPDATES, DDPUpdate, TrainingSetup
+from bertsmith.training.updates import LOCAL_UPDATES, DDPUpdate, TrainingSetup, sent_whole
 
 PROBE_STEPS = 4
 NO_LINK = Link(latency=1e-4, bandwidth=1e9)  # for one process, whose forecasts must assume some latency
@@ -94,7 +95,7 @@ class Forecaster:
     def _dry_run(self, exchange: str, processes: int) -> list[BucketCost]:
         local = LOCAL_UPDATES.get(exchange.partition(":")[0])
         if not local and exchange != "signsgd":
-            return dry_run(exchange, self.gradients, processes)
+            return dry_run(exchange, self.gradients, processes, sent_whole(dict(chain(*self.gradients))))
         wire, weights = DryWire(processes), {}
         for name, gradient in (each for bucket in self.gradients for each in bucket):
             weights[name] = nn.Parameter(gradient.clone())

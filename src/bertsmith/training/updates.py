@@ -26,6 +26,7 @@ from bertsmith.training.job import Job, TrainingState
 from bertsmith.training.optimizer import Optimizer, SignOptimizer, trainable
 
 MAX_LOCAL_LR_FACTOR = 2
+MOST_WHOLE_ELEMENTS = 2**16  # of a head
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,19 @@ class DDPUpdate(Update):
         return self._model.no_sync()
 
 
+def sent_whole(parameters: Mapping[str, Tensor]) -> set[str]:
+    """Name the parameters that lossy exchanges leave exact: biases, norms and a small head.
+
+    Their gradients keep one direction for many steps. Sent seldom, they come in bursts, which AdamW scales down.
+    """
+    head = "network.head."
+    return {
+        name
+        for name, each in parameters.items()
+        if each.ndim == 1 or (name.startswith(head) and each.numel() <= MOST_WHOLE_ELEMENTS)
+    }
+
+
 class HookUpdate(DDPUpdate):
     """Averages gradients through `GradientExchange`, during the backward pass."""
 
@@ -124,6 +138,7 @@ class HookUpdate(DDPUpdate):
             seed=self._setup.seed,
             loss_scale=(lambda: self.optimizer.scale) if self._scales_loss else None,
             timeout=self._setup.options.timeout,
+            exact=sent_whole(trainable(self._model.module)),
         )
         self.closing.callback(self._exchange.close)
 
@@ -256,6 +271,13 @@ def full_name(exchange: str) -> str:
         f"There is no exchange {exchange!r}. Choose from {EXCHANGE_NAMES} and auto; "
         "local and sparseloco take a number of steps, as in local:16."
     )
+
+
+def delays_gradients(exchange: str, world: World) -> bool:
+    """Tell whether most of each gradient waits in a residual, to be sent in a later step."""
+    name = full_name(exchange)
+    method = exchanges.EXCHANGES.get(name.partition(":")[0])
+    return bool(world.size > 1 and method and method.delays(*exchanges.parse(name).arguments))
 
 
 def can_overlap(exchange: str) -> bool:

@@ -29,6 +29,7 @@ class Exchange:
         self.wire = wire
         self.state: dict[str, Tensor] = {}
         self.steps = 0  # counted by those that have a state
+        self.exact: Set[str] = frozenset()  # the parameters of which a lossy exchange sends every element
 
     def reduce(self, bucket: Bucket, scale: Scale) -> None:
         """Replace the bucket's gradients by their mean over the ranks. They keep their loss `scale`."""

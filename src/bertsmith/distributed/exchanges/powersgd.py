@@ -34,7 +34,8 @@ class PowerSGD(ErrorFeedback):
         self._dense_steps = dense_steps
 
     def compress(self, gradients: dict[str, Tensor], used: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-        low_rank = [name for name in gradients if _q_key(name) in self.state and self.steps >= self._dense_steps]
+        lossy = [name for name in gradients if name not in self.exact and self.steps >= self._dense_steps]
+        low_rank = [name for name in lossy if _q_key(name) in self.state]
         matrices, ps = {}, []
         for name in low_rank:
             matrices[name] = self.add_residual(name, gradients[name], scale).flatten(1)  # [n, m]

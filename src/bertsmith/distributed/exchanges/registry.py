@@ -1,6 +1,6 @@
 """The gradient exchanges by name."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -16,6 +16,8 @@ from bertsmith.errors import InputError
 from bertsmith.kernels.codecs.selection import take_by_bisection, take_largest
 
 Arguments = tuple[float, ...]
+
+HIGH_RANK, HIGH_FRACTION = 32, 0.25  # above these, little of a gradient waits for long
 
 
 def _parse_nothing(text: str) -> Arguments:
@@ -39,6 +41,10 @@ def _parse_rank(text: str) -> Arguments:
     return tuple(filter(None, numbers))  # no dense steps is the same exchange, so it gets the same name
 
 
+def _is_sparse(fraction: float) -> bool:
+    return fraction <= HIGH_FRACTION
+
+
 @dataclass(frozen=True)
 class Method:
     """An exchange's constructor, and the parser and default of its arguments."""
@@ -47,6 +53,7 @@ class Method:
     read: Callable[[str], Arguments] = _parse_nothing
     default: Arguments = ()
     overlaps: bool = True
+    delays: Callable[..., bool] = lambda *_: False  # given the arguments: whether most of a gradient waits
 
 
 EXCHANGES = {
@@ -54,11 +61,11 @@ EXCHANGES = {
     "fp16": Method(partial(Cast, dtype=torch.float16)),
     "bf16": Method(partial(Cast, dtype=torch.bfloat16)),
     "ps": Method(ParameterServer),
-    "powersgd": Method(PowerSGD, _parse_rank, (4,)),
-    "topk": Method(partial(TopK, take=take_largest), _parse_fraction, (0.01,)),
-    "topk-global": Method(GlobalTopK, _parse_fraction, (0.01,), overlaps=False),
-    "mstopk": Method(partial(TopK, take=take_by_bisection), _parse_fraction, (0.01,)),
-    "randomk": Method(RandomK, _parse_fraction, (0.1,)),
+    "powersgd": Method(PowerSGD, _parse_rank, (4,), delays=lambda rank, *_: rank <= HIGH_RANK),
+    "topk": Method(partial(TopK, take=take_largest), _parse_fraction, (0.01,), delays=_is_sparse),
+    "topk-global": Method(GlobalTopK, _parse_fraction, (0.01,), overlaps=False, delays=_is_sparse),
+    "mstopk": Method(partial(TopK, take=take_by_bisection), _parse_fraction, (0.01,), delays=_is_sparse),
+    "randomk": Method(RandomK, _parse_fraction, (0.1,), delays=_is_sparse),
 }
 NOT_FOR_THE_HOOK = {
     "signsgd": "replaces the optimizer",
@@ -84,8 +91,10 @@ class Choice:
     def overlaps(self) -> bool:
         return EXCHANGES[self.kind].overlaps
 
-    def build(self, wire: Wire, parameters: Mapping[str, Tensor], seed: int) -> Exchange:
-        return EXCHANGES[self.kind].build(wire, parameters, seed, *self.arguments)
+    def build(self, wire: Wire, parameters: Mapping[str, Tensor], seed: int, exact: Set[str] = frozenset()) -> Exchange:
+        exchange = EXCHANGES[self.kind].build(wire, parameters, seed, *self.arguments)
+        exchange.exact = exact
+        return exchange
 
 
 def parse(name: str) -> Choice:
@@ -102,11 +111,14 @@ def parse(name: str) -> Choice:
         raise InputError(f"The exchange {kind} takes {expected}; found {text!r}. {choices}") from None
 
 
-def dry_run(name: str, buckets: Sequence[Sequence[tuple[str, Tensor]]], size: int) -> list[BucketCost]:
+def dry_run(
+    name: str, buckets: Sequence[Sequence[tuple[str, Tensor]]], size: int, exact: Set[str] = frozenset()
+) -> list[BucketCost]:
     """Measure what each bucket of named gradients costs one of `size` ranks in a long run. Nothing is sent."""
     choice = parse(name)
     choice = replace(choice, arguments=choice.arguments[:1])  # without PowerSGD's dense steps
-    exchange = choice.build(DryWire(size), {key: each for bucket in buckets for key, each in bucket if each.numel()}, 0)
+    gradients = {key: each for bucket in buckets for key, each in bucket if each.numel()}
+    exchange = choice.build(DryWire(size), gradients, 0, exact)
 
     def step() -> list[BucketCost]:
         copies = [_copy(bucket, last=number == len(buckets)) for number, bucket in enumerate(buckets, 1)]

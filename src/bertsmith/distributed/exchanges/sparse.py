@@ -35,7 +35,8 @@ class TopK(ErrorFeedback):
         message = [used.int()]
         for name, gradient in gradients.items():
             old, new = self.state[residual_key(name)].view(-1), self.spare[residual_key(name)].view(-1)
-            message += self._take(gradient.view(-1), old, new, _k_for(self._fraction, old), 1 / scale)
+            k = len(old) if name in self.exact else _k_for(self._fraction, old)
+            message += self._take(gradient.view(-1), old, new, k, 1 / scale)
         users, *parts = _all_gather_coalesced(self.wire, message)
         means = []
         for name, indices, values in zip(gradients, parts[::2], parts[1::2], strict=True):
@@ -71,9 +72,10 @@ class GlobalTopK(ErrorFeedback):
 
     def compress(self, gradients: dict[str, Tensor], used: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         # Agreed beforehand, or the residual of an idle parameter would take the same indices at every step.
-        users, views = self.wire.all_reduce(used.int()), self._views(self._flat)
+        exact, views = [name for name in gradients if name in self.exact], self._views(self._flat)
+        users, *sums = all_reduce_coalesced(self.wire, [used.float(), *(gradients[name] for name in exact)])
         for (name, view), idle in zip(views.items(), users == 0, strict=True):
-            torch.div(gradients[name], scale, out=view)
+            view.zero_() if name in self.exact else torch.div(gradients[name], scale, out=view)
             if possibly(idle):  # the sum with the residual is then exactly zero
                 torch.where(idle, -self.state[residual_key(name)], view, out=view)
         picked = take_largest(self._flat, self._old, self._new, _k_for(self._fraction, self._flat))
@@ -82,7 +84,9 @@ class GlobalTopK(ErrorFeedback):
         for name, view in views.items():
             gradients[name].copy_(view)
             self.keep(name)
-        return users, all_finite([means])
+        for name, summed in zip(exact, sums, strict=True):
+            gradients[name].add_(summed, alpha=1 / self.wire.size)
+        return users, all_finite([means, *sums])
 
     def commit(self) -> None:
         super().commit()
@@ -105,7 +109,8 @@ class RandomK(ErrorFeedback):
         for name, gradient in gradients.items():
             x = self.add_residual(name, gradient, scale).view(-1)
             totals.append(x.sum())  # shows an overflow among the elements that stay behind
-            chosen.append(random_indices(len(x), _k_for(self._fraction, x), self.key(name), x.device))
+            k = len(x) if name in self.exact else _k_for(self._fraction, x)
+            chosen.append(random_indices(len(x), k, self.key(name), x.device))
             values.append(x.index_select(0, chosen[-1]))
             x.index_fill_(0, chosen[-1], 0)
         users, total, *sums = all_reduce_coalesced(self.wire, [used, torch.stack(totals).sum(), *values])
