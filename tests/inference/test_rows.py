@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from python_calamine import CalamineWorkbook
-from scipy.special import expit, softmax
+from scipy.special import expit, logit, softmax
 
 import bertsmith
 from bertsmith.cli import main
@@ -139,7 +139,8 @@ def test_what_a_sheet_cannot_hold_is_refused_and_never_cut(exported, tmp_path, m
 @pytest.mark.parametrize(("task", "scores_of"), [("classification", lambda x: softmax(x, 1)), ("multilabel", expit)])
 def test_top_k_is_the_likeliest_labels_of_transformers(of_each_task, task, scores_of):
     folder, _ = of_each_task[task]
-    model, scores = bertsmith.load(folder), scores_of(tiny.oracle_logits(folder, list(zip(TEXTS))))
+    offset = logit(json.loads((folder / "bertsmith.json").read_text())["label_threshold"])
+    model, scores = bertsmith.load(folder), scores_of(tiny.oracle_logits(folder, list(zip(TEXTS))) + offset)
     for k in (1, 2, 99):
         answers = model.predict(TEXTS, top_k=k)
         for answer, plain, row in zip(answers, model.predict(TEXTS), scores, strict=True):

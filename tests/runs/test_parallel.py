@@ -159,13 +159,15 @@ def test_a_signal_to_one_stops_all_and_the_run_goes_on_with_other_counts(options
 
 def residuals_on_resuming(out):
     world = bertsmith.distributed.world.World(dist.get_rank(), dist.get_world_size(), control=dist.group.WORLD)
-    return Checkpoints(out, None, world).latest()["exchange"]["network.head.weight:residual"]
+    return Checkpoints(out, None, world).latest()["exchange"]["network.encoder.embeddings.words.weight:residual"]
 
 
 def test_another_count_keeps_the_mean_residual(options, two, three, tmp_path):
     two.run(on_host, "finetune", tmp_path, options | {"exchange": "topk"}, (0, 3, faults.interrupt))
     stored = read_checkpoint(saved_checkpoints(tmp_path / "0/out")[3])
-    first, second = (stored[part]["network.head.weight:residual"] for part in ("exchange", "exchange@1"))
+    first, second = (
+        stored[part]["network.encoder.embeddings.words.weight:residual"] for part in ("exchange", "exchange@1")
+    )
     assert not torch.equal(first, second)
     torch.testing.assert_close(two.run(residuals_on_resuming, tmp_path / "0/out"), [first, second])
     torch.testing.assert_close(three.run(residuals_on_resuming, tmp_path / "0/out"), [(first + second) / 2] * 3)
