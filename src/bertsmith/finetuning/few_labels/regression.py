@@ -43,8 +43,7 @@ def fit_regression(features: Tensor, targets: Tensor) -> Regression:
 
     The penalty is fixed, since a few rows choose it worse than a constant does.
     """
-    mean, total = features.mean(0), float(targets.sum())
-    length = (features - mean).norm(dim=1).mean().clamp(min=1e-6)
+    (mean, length), total = _mean_and_length(features), float(targets.sum())
     weight, bias = fit_linear(
         (features - mean) / length,
         lambda logits: cross_entropy(logits, targets, reduction="sum") / total,
@@ -73,8 +72,7 @@ def cluster_from_names(names: Tensor, texts: Tensor) -> Regression:
 
     The rounds fit a linear discriminant. With no label to correct it, a regression would keep the first guesses.
     """
-    mean = texts.mean(0)
-    length = (texts - mean).norm(dim=1).mean().clamp(min=1e-6)
+    mean, length = _mean_and_length(texts)
     names, texts = normalize(names - mean), normalize(texts - mean)  # short texts have longer vectors, and names most
     classes, neighbours = len(names), _nearest(texts, NAME_NEIGHBOURS)
     # Each side loses its own mean, which is only its style.
@@ -86,6 +84,12 @@ def cluster_from_names(names: Tensor, texts: Tensor) -> Regression:
         discriminant = _fit_discriminant(features, torch.cat([own, normalize(scores[neighbours].mean(1) ** 2, p=1)]))
         logits = discriminant(texts)
     return discriminant.before_scaling(mean, length)
+
+
+def _mean_and_length(features: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the rows' mean, and their mean distance from it."""
+    mean = features.mean(0)
+    return mean, (features - mean).norm(dim=1).mean().clamp(min=1e-6)
 
 
 def _fit_discriminant(features: Tensor, targets: Tensor) -> Regression:
