@@ -53,6 +53,9 @@ class _Scaled:
     network: Runnable
     scale: float
 
+    def batches(self, lengths: np.ndarray) -> list[np.ndarray]:
+        return self.network.batches(lengths)
+
     def logits(self, tokens: Tokens) -> np.ndarray:
         return self.network.logits(tokens) * self.scale
 

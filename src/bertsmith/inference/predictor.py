@@ -14,7 +14,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from bertsmith.choices import LayoutName
-from bertsmith.data.batching import CHUNK_ROWS, by_length, prefetch_one
+from bertsmith.data.batching import CHUNK_ROWS, prefetch_one
 from bertsmith.data.examples import Text, TextRow, Words
 from bertsmith.data.formats.json.records import SURROGATE
 from bertsmith.data.formats.records import is_missing
@@ -40,6 +40,9 @@ Decode = Callable[[np.ndarray, Dataset, Sequence[Text]], Sequence[Any]]  # as `T
 class Runnable(Protocol):
     """A network of either backend."""
 
+    def batches(self, lengths: np.ndarray) -> list[np.ndarray]:
+        """Group rows of like length, in the size that runs fastest."""
+
     def logits(self, tokens: Tokens) -> np.ndarray:
         """Return the logits [answers, classes] of one batch."""
 
@@ -52,7 +55,7 @@ def run(
     `keep` reduces each batch's logits: with many classes, those of a large file would not fit into memory.
     `batch_map` can deal the batches out to threads or processes. They stay the same, so the results do too.
     """
-    batches = (network.batches if isinstance(network, Session) else by_length)(tokens.lengths)
+    batches = network.batches(tokens.lengths)
     return _restore_order(batch_map(lambda rows: keep(network.logits(tokens.take(rows))), batches), batches, tokens)
 
 

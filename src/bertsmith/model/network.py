@@ -6,10 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from bertsmith.data.batching import PASS_TOKENS, by_length
 from bertsmith.data.tokens import Tokens
 from bertsmith.inference.cores import limited_torch_threads
 from bertsmith.model.packed import Packed
 from bertsmith.registry import TaskName
+
+CPU_BATCH_TOKENS = 2048  # of larger batches, glibc returns the activations' memory, and each pays its page faults anew
 
 
 class WordEmbeddings(Protocol):
@@ -39,6 +42,9 @@ class Network(nn.Module):
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
+
+    def batches(self, lengths: np.ndarray) -> list[np.ndarray]:
+        return by_length(lengths, max_tokens=CPU_BATCH_TOKENS if self.device.type == "cpu" else PASS_TOKENS)
 
     def read(self, tokens: Tokens) -> Tensor:
         """Compute the logits of rows of any length that the network takes."""
