@@ -1,19 +1,20 @@
 """MiniLM on SciFact, beside sentence-transformers: its score as it is, and after tuning on the training queries.
 
 With BERTSMITH_RUNS, each part's figures are kept in search/ there, and a later run uses what is finished.
-BERTSMITH_SETS, such as "evaluate,defaults", measures only those parts, and again. BERTSMITH_SHARE, such as 0.02, tries
-the benchmark out on that share of the queries and the corpus.
+BERTSMITH_SETS, such as "evaluate,defaults", measures only those parts, and again.
 """
 
 import csv
 import gzip
 import json
 import os
-import random
+import shutil
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+
+import numpy as np
 
 from benchmarks.common import BATCH_SIZE, MINILM, bertsmith, data, table
 
@@ -24,12 +25,11 @@ EPOCHS, LR, WARMUP, WEIGHT_DECAY = 1, 5e-5, 0.1, 0.01  # the equal settings, whi
 
 
 def run(scratch: Path) -> str:
-    share = float(os.environ.get("BERTSMITH_SHARE", "1"))
-    root = Path(os.environ.get("BERTSMITH_RUNS") or scratch, "search" if share == 1 else f"search-{share}")
+    root = Path(os.environ.get("BERTSMITH_RUNS") or scratch, "search")
     chosen = set(filter(None, os.environ.get("BERTSMITH_SETS", "").split(",")))
     if unknown := chosen - set(PARTS):
         raise SystemExit(f"BERTSMITH_SETS has {', '.join(sorted(unknown))}. It takes {', '.join(PARTS)}.")
-    folder, figures = _write_scifact(scratch / "scifact", share), {}
+    folder, figures = write_scifact(scratch / "scifact"), {}
     root.mkdir(parents=True, exist_ok=True)
     for name, (_, measure) in PARTS.items():
         path = root / f"{name}.json"
@@ -40,20 +40,12 @@ def run(scratch: Path) -> str:
     return _table(figures)
 
 
-def _write_scifact(folder: Path, share: float) -> Path:
-    """Copy the data, or a share of its queries with their documents, and that share of the other documents."""
+def write_scifact(folder: Path) -> Path:
+    """Copy the data, with its corpus unpacked."""
     (folder / "qrels").mkdir(parents=True)
-    rng, judged = random.Random(0), set()
-    for split in ("train", "test"):
-        header, *lines = data(f"scifact/qrels/{split}.tsv").read_text().splitlines()
-        queries = {query for query in dict.fromkeys(line.split("\t")[0] for line in lines) if rng.random() < share}
-        lines = [line for line in lines if line.split("\t")[0] in queries]
-        judged |= {line.split("\t")[1] for line in lines}
-        (folder / f"qrels/{split}.tsv").write_text("\n".join([header, *lines]))
-    with gzip.open(data("scifact/corpus.jsonl.gz"), "rb") as file:
-        kept = [line for line in file if rng.random() < share or json.loads(line)["_id"] in judged]
-    (folder / "corpus.jsonl").write_bytes(b"".join(kept))
-    (folder / "queries.jsonl").write_bytes(data("scifact/queries.jsonl").read_bytes())
+    for name in ("queries.jsonl", "qrels/train.tsv", "qrels/test.tsv"):
+        shutil.copyfile(data(f"scifact/{name}"), folder / name)
+    (folder / "corpus.jsonl").write_bytes(gzip.decompress(data("scifact/corpus.jsonl.gz").read_bytes()))
     return folder
 
 
@@ -76,8 +68,24 @@ def _equal_settings(folder: Path, out: Path) -> Figures:
     return _finetune(folder, out, "--eval", few, "--negatives", 0, "--batch-size", BATCH_SIZE, *settings)
 
 
-def _read(folder: Path, split: str) -> tuple[dict[str, str], dict[str, str], dict[str, dict[str, int]]]:
-    """For the peer, which must owe nothing to our reader."""
+@dataclass(frozen=True)
+class Split:
+    corpus: dict[str, str]
+    queries: dict[str, str]
+    qrels: dict[str, dict[str, int]]
+
+    def ndcg(self, queries: np.ndarray, documents: np.ndarray) -> float:
+        """Score vectors of length 1 by pytrec_eval."""
+        import pytrec_eval
+
+        scores = zip(self.queries, (queries @ documents.T).tolist(), strict=True)
+        found = {query: dict(zip(self.corpus, row, strict=True)) for query, row in scores}
+        by_query = pytrec_eval.RelevanceEvaluator(self.qrels, {"ndcg_cut.10"}).evaluate(found)
+        return sum(each["ndcg_cut_10"] for each in by_query.values()) / len(by_query)
+
+
+def read_split(folder: Path, split: str) -> Split:
+    """For the peer and the oracle, which must owe nothing to our reader."""
     corpus, queries = (
         {row["_id"]: f"{row.get('title', '')} {row['text']}".strip() for row in map(json.loads, lines.splitlines())}
         for lines in ((folder / name).read_bytes() for name in ("corpus.jsonl", "queries.jsonl"))
@@ -86,24 +94,7 @@ def _read(folder: Path, split: str) -> tuple[dict[str, str], dict[str, str], dic
     with (folder / f"qrels/{split}.tsv").open() as file:
         for row in csv.DictReader(file, delimiter="\t"):
             qrels.setdefault(row["query-id"], {})[row["corpus-id"]] = int(row["score"])
-    return corpus, {query: queries[query] for query in qrels}, qrels
-
-
-def _peer_score(model: Any, folder: Path) -> float:
-    import pytrec_eval
-
-    corpus, queries, qrels = _read(folder, "test")
-    scores = model.similarity(model.encode_query([*queries.values()]), model.encode_document([*corpus.values()]))
-    found = {query: dict(zip(corpus, row, strict=True)) for query, row in zip(queries, scores.tolist(), strict=True)}
-    by_query = pytrec_eval.RelevanceEvaluator(qrels, {"ndcg_cut.10"}).evaluate(found)
-    return sum(each["ndcg_cut_10"] for each in by_query.values()) / len(by_query)
-
-
-def _peer_evaluate(folder: Path, _: Path) -> Figures:
-    from sentence_transformers import SentenceTransformer
-
-    started = time.perf_counter()
-    return {"score": _peer_score(SentenceTransformer(MINILM), folder), "seconds": time.perf_counter() - started}
+    return Split(corpus, {query: queries[query] for query in qrels}, qrels)
 
 
 def _peer_finetune(folder: Path, out: Path) -> Figures:
@@ -113,8 +104,12 @@ def _peer_finetune(folder: Path, out: Path) -> Figures:
     from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
     started = time.perf_counter()
-    model, (corpus, queries, qrels) = SentenceTransformer(MINILM), _read(folder, "train")
-    pairs = [{"anchor": queries[query], "positive": corpus[each]} for query in qrels for each in qrels[query]]
+    model, split = SentenceTransformer(MINILM), read_split(folder, "train")
+    pairs = [
+        {"anchor": text, "positive": split.corpus[each]}
+        for query, text in split.queries.items()
+        for each in split.qrels[query]
+    ]
     arguments = Arguments(
         str(out),
         num_train_epochs=EPOCHS,
@@ -130,12 +125,13 @@ def _peer_finetune(folder: Path, out: Path) -> Figures:
     loss = MultipleNegativesRankingLoss(model)
     trained = SentenceTransformerTrainer(model, arguments, Dataset.from_list(pairs), loss=loss).train()
     figures = {"train_seconds": trained.metrics["train_runtime"], "steps": trained.global_step}
-    return figures | {"score": _peer_score(model, folder), "seconds": time.perf_counter() - started}
+    test = read_split(folder, "test")
+    score = test.ndcg(model.encode_query([*test.queries.values()]), model.encode_document([*test.corpus.values()]))
+    return figures | {"score": score, "seconds": time.perf_counter() - started}
 
 
 PARTS: dict[str, tuple[str, Callable[[Path, Path], Figures]]] = {
     "evaluate": ("`evaluate`", _evaluate),
-    "peer-evaluate": ("sentence-transformers, scored by pytrec_eval", _peer_evaluate),
     "equal": (f"`finetune --epochs {EPOCHS} --negatives 0`", _equal_settings),
     "peer-equal": ("sentence-transformers' trainer, at those settings", _peer_finetune),
     "defaults": ("`finetune`", _finetune),

@@ -3,19 +3,20 @@
 With BERTSMITH_RUNS, the two models are kept there, and a later run uses what is finished.
 """
 
-import json
 import os
 import statistics
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+
+import numpy as np
 
 from benchmarks.common import BATCH_SIZE, MINILM, bertsmith, data, table
+from benchmarks.search import read_split, write_scifact
 
-Embed = Callable[[list[str]], object]
+Embed = Callable[[list[str]], np.ndarray]
 
 MINUTES = 20
 SPEEDUP = 4  # over sentence-transformers
@@ -27,45 +28,45 @@ INT8_FILE = "onnx/model_quint8_avx2.onnx"  # as its makers publish it
 STOCK, STOCK_INT8, SHIPPED = "sentence-transformers", "its ONNX int8 backend", "bertsmith"
 
 
-def run(scratch: Path, source: Path | None = None, model: str = MINILM, minutes: float = MINUTES) -> str:
+def run(scratch: Path) -> str:
     from bertsmith import export, load
-    from bertsmith.options import DataOptions
-    from bertsmith.retrieval.reading import read_search_data
 
-    root, source = Path(os.environ.get("BERTSMITH_RUNS") or scratch, "SciFact"), source or data("scifact")
-    test, peers = read_search_data(source, DataOptions()), _peers(model)
-    corpus = [text for _, text in test.corpus]  # type: ignore[union-attr]
-    documents, queries = corpus[:: max(1, len(corpus) // TIMED_DOCUMENTS)], list(test.queries.values())  # type: ignore[union-attr]
+    root, source = Path(os.environ.get("BERTSMITH_RUNS") or scratch, "SciFact"), write_scifact(scratch / "scifact")
+    root.mkdir(parents=True, exist_ok=True)
+    test, peers = read_split(source, "test"), _peers()
+    corpus, queries = list(test.corpus.values()), list(test.queries.values())
+    documents = corpus[:: len(corpus) // TIMED_DOCUMENTS]
 
-    def compress(out: Path, flags: Callable[[], Sequence[object]]) -> dict[str, Any]:
-        """Return the result of the finished run in `out`, or else run the command, which resumes an unfinished one."""
-        record = json.loads((out / "run.json").read_text()) if (out / "run.json").exists() else {}
-        command = "compress", model, source, "--test", source, "--minutes", minutes, "--out", out
-        return record.get("result") or bertsmith(*command, *flags()).result
-
-    def speedup_flags() -> Sequence[object]:
+    def speedup() -> str:
         """Convert the target: --speedup counts from the model's own fp32 graph. It is kept, so that a run resumes."""
         if not (path := root / "speedup.txt").exists():
-            export(model, out=scratch / "fp32", task="embedding")
+            export(MINILM, out=scratch / "fp32", task="embedding")
             rates = _rates({STOCK: peers[STOCK], SHIPPED: lambda: load(scratch / "fp32").embed}, documents)
-            root.mkdir(parents=True, exist_ok=True)
             path.write_text(f"{max(1, MARGIN * SPEEDUP * rates[STOCK] / rates[SHIPPED]):.2f}")
-        return "--method", "prune", "--speedup", path.read_text()
+        return path.read_text()
 
-    rows = []
-    for title, name, texts, metric, flags in (
-        ("Documents and queries", "small", documents, "ndcg@10", speedup_flags),
-        ("Queries alone, in the teacher's index", "queries", queries, "index_ndcg@10", lambda: ("--method", "student")),
+    def index_of(name: str, embed: Embed) -> np.ndarray:
+        if not (path := root / f"{name}.npy").exists():
+            np.save(path, embed(corpus))
+        return np.load(path)
+
+    index, rows = index_of("teacher", teacher := peers[STOCK]()), []
+    before = test.ndcg(teacher(queries), index)
+    for name, texts, flags in (
+        ("small", documents, ("--method", "prune", "--speedup", speedup(), "--minutes", MINUTES)),
+        ("queries", queries, ("--method", "student")),
     ):
-        result = compress(folder := root / name, flags)
-        before, after = (result[side]["test_metrics"] for side in ("before", "after"))
+        if not (folder := root / name).joinpath("model.onnx").exists():
+            bertsmith("compress", MINILM, data("scifact"), *flags, "--out", folder)
+        asked = load(folder).embed(queries, query=True)
+        in_index = test.ndcg(asked, index)
+        own = test.ndcg(asked, index_of(name, load(folder).embed)) if texts is documents else None
         rates = _rates(peers | {SHIPPED: partial(_load_anew, folder, query=texts is queries)}, texts)
-        scores = (f"{100 * each:.2f}" for each in (before[metric], after[metric], after["index_ndcg@10"]))
-        speeds = (f"{rates[each]:,.0f}" if each in rates else "not run" for each in (STOCK, STOCK_INT8, SHIPPED))
-        kept, speedup = after[metric] / before[metric], rates[SHIPPED] / rates[STOCK]
-        rows.append([title, *scores, f"{kept:.1%}", *speeds, f"{speedup:.1f}x"])
-    headings = ["SciFact's test queries", "Teacher, nDCG@10", "Shipped", "In the teacher's index", "Kept"]
-    return table([*headings, *(f"{each}, texts/s" for each in (STOCK, STOCK_INT8, SHIPPED)), "Speed"], rows)
+        scores = (f"{100 * each:.2f} ({each / before:.1%})" if each else "" for each in (own, in_index))
+        speeds = (f"{rate:,.0f} ({rate / rates[STOCK]:.1f}x)" for rate in rates.values())
+        rows.append([f"`{' '.join(map(str, flags))}`", *scores, "documents" if own else "queries", *speeds])
+    headings = [f"nDCG@10, of the teacher's {100 * before:.2f}", "Own index", "Teacher's index", "Timed on"]
+    return table([*headings, *(f"{each}, texts/s" for each in (*peers, SHIPPED))], rows)
 
 
 def _load_anew(folder: Path, *, query: bool) -> Embed:
@@ -75,17 +76,17 @@ def _load_anew(folder: Path, *, query: bool) -> Embed:
     return partial(load(folder).embed, query=query)
 
 
-def _peers(model: str) -> dict[str, Callable[[], Embed]]:
+def _peers() -> dict[str, Callable[[], Embed]]:
     from sentence_transformers import SentenceTransformer
 
-    peers = {STOCK: SentenceTransformer(model, device="cpu")}
+    peers = {STOCK: SentenceTransformer(MINILM, device="cpu")}
     try:
         from optimum.onnxruntime import ORTModelForFeatureExtraction  # noqa: F401
     except ImportError as error:  # optimum-onnx 0.1 needs transformers 4
         print(f"Without {STOCK_INT8}: {error}", file=sys.stderr)
     else:
         settings = {"file_name": INT8_FILE}
-        peers[STOCK_INT8] = SentenceTransformer(model, device="cpu", backend="onnx", model_kwargs=settings)
+        peers[STOCK_INT8] = SentenceTransformer(MINILM, device="cpu", backend="onnx", model_kwargs=settings)
     return {name: partial(partial, peer.encode, batch_size=BATCH_SIZE) for name, peer in peers.items()}
 
 
