@@ -208,6 +208,14 @@ def test_training_helps_and_sentence_transformers_gives_the_same_vectors(run, so
     print_summary(compared)
 
 
+def test_evaluate_warns_once_of_all_texts_that_are_cut(source, tmp_path, caplog):
+    rows = [(query, f"{passage} {'old ' * 600 * (at < 5)}") for at, (query, passage) in enumerate(PAIRS)]
+    rows[0] = (f"{rows[0][0]} {'old ' * 600}", rows[0][1])
+    bertsmith.evaluate(source, tiny.write_table(tmp_path / "a.csv", rows, PAIR))
+    (warning,) = (each for each in caplog.messages if "are cut there" in each)
+    assert f"a.csv: 6 of {2 * len(PAIRS)} rows" in warning
+
+
 def test_the_summary_card_and_report_tell_of_the_start_and_the_sample(run, capsys):
     out, result = run
     print_summary(result)

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
+from dataclasses import dataclass
 from itertools import chain, pairwise
 from operator import call
 from pathlib import Path
@@ -136,26 +137,45 @@ def choose_answers(task: Task, top_k: int | None, *, for_file: bool = True) -> t
     return lambda logits, *rest: with_top(task.decode(logits, *rest), logits, top_k), (*fields, "top")
 
 
+@dataclass
+class CutRows:
+    """Counts the rows that were cut at the model's length, so that many chunks get one warning."""
+
+    cut: int = 0
+    rows: int = 0
+
+    def report(self, source: str, manifest: Manifest) -> None:
+        report_cut(source, self.cut, self.rows, manifest.truncation)
+        self.cut = self.rows = 0
+
+
 def predict_chunks(
-    model: LoadedModel, task: Task, chunks: Iterable[Chunk], *, prefetch: bool, decode: Decode | None = None
+    model: LoadedModel,
+    task: Task,
+    chunks: Iterable[Chunk],
+    *,
+    prefetch: bool,
+    decode: Decode | None = None,
+    cuts: CutRows | None = None,
 ) -> Iterator[list[Any]]:
     """Yield each chunk's predictions, or what another `decode` than the task's makes of its logits.
 
     With `prefetch`, the next chunk is read and tokenized while the model runs, so predictions wait for it to arrive.
+    A caller that gives `cuts` reports them itself.
     """
     network, tokenizer, manifest = model
-    tally = np.zeros(2, int)  # the rows that were cut, and all rows
+    tally = cuts or CutRows()
 
     def report_cuts() -> None:
-        cut, rows = tally.tolist()
-        report_cut("The input", cut, rows, manifest.truncation)
-        tally[:] = 0
+        if not cuts:
+            tally.report("The input", manifest)
 
     def submit(chunk: Chunk, batch_map: BatchMap) -> Callable[[], list[Answer]]:
         rows = _parse_rows(chunk, task, manifest)
         with locate_rows(chunk.place):
             data = task.unlabelled(tokenizer, rows)
-        tally[:] += data.truncated, len(rows)
+        tally.cut += data.truncated
+        tally.rows += len(rows)
         if not prefetch:  # a pipe may never end
             report_cuts()
         if not data.tokens.lengths.all():  # only a tokenizer that adds no special tokens leaves a row with none

@@ -9,7 +9,7 @@ import numpy as np
 from bertsmith.choices import Location
 from bertsmith.errors import InputError
 from bertsmith.inference.embedding.vectors import embed_texts, embedding_settings
-from bertsmith.inference.predictor import LoadedModel
+from bertsmith.inference.predictor import CutRows, LoadedModel
 from bertsmith.inference.session import Session
 from bertsmith.options import EvaluateOptions
 from bertsmith.results import Difference, EvaluateResult
@@ -51,8 +51,11 @@ def score_embedders(model: LoadedModel, other: LoadedModel | None, options: Eval
 
 
 def _score(model: LoadedModel, name: Location, data: SearchData) -> _Scored:
-    cosine = uses_cosine(embedding_settings(model.manifest).similarity, name)
-    found = evaluate_embedder(lambda texts, query: embed_texts(model, texts, query=query), data, cosine=cosine)
+    cosine, cuts = uses_cosine(embedding_settings(model.manifest).similarity, name), CutRows()
+    found = evaluate_embedder(
+        lambda texts, query: embed_texts(model, texts, query=query, cuts=cuts), data, cosine=cosine
+    )
+    cuts.report(data.source, model.manifest)
     hashes, trained = query_hashes(data), model.manifest.trained_texts
     if isinstance(data, Triplets):
         places = {query: at for at, query in enumerate(data.queries)}

@@ -8,7 +8,7 @@ import numpy as np
 from bertsmith.data.batching import CHUNK_ROWS
 from bertsmith.errors import InputError
 from bertsmith.inference.manifest import Manifest
-from bertsmith.inference.predictor import Chunk, LoadedModel, predict_chunks
+from bertsmith.inference.predictor import Chunk, CutRows, LoadedModel, predict_chunks
 from bertsmith.tasks.embedding.settings import QUERY, EmbeddingSettings
 from bertsmith.tasks.embedding.task import Embedding
 
@@ -44,7 +44,9 @@ def named_prompts(manifest: Manifest) -> dict[str, str]:
     return {**settings.prompts, **dict.fromkeys(names, settings.search_prompt(query=True))}
 
 
-def embed_chunks(model: LoadedModel, chunks: Iterable[Chunk], prompt: str) -> Iterator[np.ndarray]:
+def embed_chunks(
+    model: LoadedModel, chunks: Iterable[Chunk], prompt: str, cuts: CutRows | None = None
+) -> Iterator[np.ndarray]:
     """Yield each chunk's vectors [rows, dimensions]. The next chunk is read and tokenized while the model runs."""
     task, unanswered = Embedding.of(embedding_settings(model.manifest), prompt), []
 
@@ -52,14 +54,17 @@ def embed_chunks(model: LoadedModel, chunks: Iterable[Chunk], prompt: str) -> It
         unanswered.append(chunk)
         return chunk
 
-    for (vectors,) in predict_chunks(model, task, map(remember, chunks), prefetch=True, decode=lambda x, *_: [x]):
+    answers = predict_chunks(model, task, map(remember, chunks), prefetch=True, decode=lambda x, *_: [x], cuts=cuts)
+    for (vectors,) in answers:
         place = unanswered.pop(0).place
         if not (finite := np.isfinite(vectors).all(1)).all():
             raise InputError(f"{place(int(finite.argmin()))}: the model's vector is not finite. Train the model again.")
         yield vectors
 
 
-def embed_texts(model: LoadedModel, texts: Iterable[object], *, query: bool = False) -> np.ndarray:
+def embed_texts(
+    model: LoadedModel, texts: Iterable[object], *, query: bool = False, cuts: CutRows | None = None
+) -> np.ndarray:
     """Return the vectors [texts, dimensions] of documents, or of queries."""
     settings, rows, model = embedding_settings(model.manifest), list(texts), for_side(model, query=query)
 
@@ -68,7 +73,7 @@ def embed_texts(model: LoadedModel, texts: Iterable[object], *, query: bool = Fa
 
     starts = [0, *range(FIRST_CHUNK_ROWS, len(rows) - FIRST_CHUNK_ROWS // 2, CHUNK_ROWS)] if rows else []
     chunks = map(chunk, starts, [*starts[1:], len(rows)])
-    return join_vectors(embed_chunks(model, chunks, settings.search_prompt(query=query)), settings.dimensions)
+    return join_vectors(embed_chunks(model, chunks, settings.search_prompt(query=query), cuts), settings.dimensions)
 
 
 def join_vectors(chunks: Iterable[np.ndarray], dimensions: int) -> np.ndarray:
