@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,8 @@ import yaml
 import bertsmith
 from bertsmith import InputError
 from bertsmith.compression.student import vectors
-from bertsmith.compression.student.deferral import SHARES, Deferral, has_unseen_entities
+from bertsmith.compression.student.deferral import SHARES, Deferral, ExpectedLosses, has_unseen_entities
+from bertsmith.compression.student.search import StudentSearch
 from bertsmith.data.tokens import Tokens
 from bertsmith.inference.manifest import read_manifest
 from bertsmith.tasks.base import Dataset
@@ -249,6 +251,30 @@ def test_the_deferred_share_keeps_the_drop_on_new_rows_with_few_validation_rows(
         share = next(each for each in SHARES if deferral.estimated_drop(each, 0) <= 0.01)
         drops.append(0.05 * np.exp(-10 * share))
     assert 0.004 < np.mean(drops) < 0.01 and np.quantile(drops, 0.9) < 0.016
+
+
+def test_held_out_texts_set_the_threshold_and_the_drop_in_place_of_the_validation_rows():
+    doubts = np.linspace(1, 0, 1000)
+    held_out = ExpectedLosses(0.5 * (doubts > 0.9), doubts, np.where(doubts > 0.9, 3, 1))
+    deferral = Deferral(None, None, None, None, np.array([0.99, 0.93, 0.5]), unlabelled=held_out)
+    drops = [deferral.estimated_drop(share, 0.01) for share in (0, 0.05, 0.2)]
+    assert drops == pytest.approx([0.05, 0.025 + 0.0005, 0.002])
+    assert deferral.deferred_rows(0.05).tolist() == [0] and deferral.token_share(0.05) == 150 / 1200
+
+
+def test_few_validation_rows_get_help_from_unlabelled_texts_that_no_student_sees(teachers, tmp_path, monkeypatch):
+    texts = [text for text, _ in tiny.rows(2000, seed=9, longest=14)]
+    (more := tmp_path / "more.txt").write_text("\n".join(texts * 2))
+    setups, init = [], StudentSearch.__init__
+    monkeypatch.setattr(StudentSearch, "__init__", lambda *args: init(*args) or setups.append(args[1]))
+    compress = partial(bertsmith.compress, *teachers("classification"), unlabelled=more)
+    result = compress(out=tmp_path / "searched", method="cascade", steps=80)
+    held, trained = setups[0].held_out_texts.tokens, setups[0].student.texts.tokens
+    held_rows, trained_rows = ({each.take([at]).ids.tobytes() for at in range(len(each))} for each in (held, trained))
+    assert len(held) == len(held_rows) >= 300 and not held_rows & trained_rows
+    assert result.target_met and 0 < result.deferred < 1 / len(setups[0].student.datasets.validation.tokens)
+    compress(out=tmp_path / "again", recipe=tmp_path / "searched/recipe.yaml")
+    assert (tmp_path / "again/model.onnx").read_bytes() == (tmp_path / "searched/model.onnx").read_bytes()
 
 
 def test_a_loss_on_unseen_names_counts_though_gains_on_seen_ones_hide_it():

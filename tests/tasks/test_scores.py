@@ -68,7 +68,7 @@ def test_label_sets_equal_scikit_learn():
 def test_losses_and_the_expected_drop():
     task, before, after = Classification("ab"), np.log([[0.9, 0.1], [0.6, 0.4], [0.2, 0.8]]), np.eye(2)[[1, 1, 1]]
     assert losses(task, task.decide(before), task.decide(after), labelled([0, 1, 1])) == pytest.approx([1, -1, 0])
-    assert task.expected_drop(before, after) == pytest.approx((0.8 + 0.2) / 3)
+    assert task.expected_losses(before, after).mean() == pytest.approx((0.8 + 0.2) / 3)
 
 
 def test_contributions_give_a_correlation_and_its_textbook_error():

@@ -64,8 +64,8 @@ class AccuracyConstraint:
         # Of several noisy trials, the search would keep a lucky one: each must pass by its standard error.
         measured, error = max(((each.mean(), each.std() / np.sqrt(len(each))) for each in drops), key=sum)
         worst, message = measured + error, f"It loses {100 * measured:.2f} ± {100 * error:.2f} points"
-        if task.expected_drop:
-            expected = task.expected_drop(self._original_logits, self._all_logits(candidate))
+        if task.expected_losses:
+            expected = task.expected_losses(self._original_logits, self._all_logits(candidate)).mean()
             worst, message = max(worst, expected), f"{message}, and {100 * expected:.2f} by agreement"
         accepted = bool(worst <= self.max_drop)
         if self.rare:

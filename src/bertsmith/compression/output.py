@@ -12,7 +12,7 @@ from bertsmith.compression.embedding.output import search_scores
 from bertsmith.compression.embedding.scoring import SearchDatasets, SearchSet
 from bertsmith.compression.progress import SearchResult
 from bertsmith.compression.recipe.file import TRAINING_NAMES, write_recipe
-from bertsmith.compression.setup import CompressionSetup, ModelInputs
+from bertsmith.compression.setup import CompressionSetup, HeldOutTexts, ModelInputs
 from bertsmith.data.splits import rare_classes
 from bertsmith.data.tokens import Tokens
 from bertsmith.finetuning.abstention import fit_abstention
@@ -85,8 +85,8 @@ class MeasuredModel:
     def findings(self, *, quoting: bool) -> Findings | None:
         return self.datasets.findings(self.predictions, self.test_predictions, quoting=quoting)
 
-    def measurement(self, examples_per_second: float, latency_ms: float) -> Measurement:
-        texts = self.datasets.task.rows_of(list(self.datasets.texts.values()))
+    def measurement(self, examples_per_second: float, latency_ms: float, held_out: HeldOutTexts | None) -> Measurement:
+        texts = self.datasets.task.rows_of(held_out.texts if held_out else list(self.datasets.texts.values()))
         network = _Scaled(self.export.session, self.scale)
         return Measurement(
             bytes=len(self.export.graph),
@@ -218,7 +218,8 @@ class CompressedModel:
         texts = [side.texts.evaluation if chosen.student else side.texts.training for side in sides]
         sessions = [side.export.session for side in sides]
         rates = chosen.throughputs or throughputs(sessions, texts)
-        old, new = map(MeasuredModel.measurement, sides, rates, latencies_ms(sessions, texts))
+        held_out = self.setup.held_out_texts
+        old, new = map(MeasuredModel.measurement, sides, rates, latencies_ms(sessions, texts), [held_out] * 2)
         speedup = rates[1] / rates[0]
         if too_slow := speedup < (options.speedup or 0):
             log.warning(
@@ -232,7 +233,7 @@ class CompressedModel:
         on_test = [task.decisions(side.test_predictions) for side in sides if side.test_predictions is not None]
         deferred = 0.0 if chosen.student else 1.0
         if chosen.student and chosen.threshold is not None:
-            deferred = float(np.mean(chosen.student.all_doubts(data.tokens) > chosen.threshold))
+            deferred = float(np.mean(chosen.student.all_doubts((held_out or data).tokens) > chosen.threshold))
         return CompressResult(
             before=old,
             after=new,

@@ -79,8 +79,8 @@ class Task(ABC):
     can_abstain: ClassVar[bool] = False
     has_label_threshold: ClassVar[bool] = False  # each label is given or not, whatever the others' scores
     counts_answers: ClassVar[bool] = True  # its score moves in steps of one right answer
-    # An estimate of the drop from two models' logits alone, where the task has one.
-    expected_drop: ClassVar[Callable[..., float] | None] = None
+    # Each row's part of an estimate of the drop from two models' logits alone, where the task has one.
+    expected_losses: ClassVar[Callable[..., np.ndarray] | None] = None
     # Each example's part of such an estimate, from two models' decisions, where --max-drop can do without labels.
     unlabelled_losses: ClassVar[Callable[..., np.ndarray] | None] = None
     # Adds the k likeliest labels to predictions, given their logits, where a row has a score for each label.

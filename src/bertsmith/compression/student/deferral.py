@@ -3,6 +3,8 @@
 At any one threshold, two or three rows would decide. So the student's whole loss against the teacher is estimated from
 all rows, and taken to fall off exponentially along the rows' order by doubt, at the rate that those same rows show.
 Both estimates are raised by a part of their standard error: fewer rows then cost some speed, and not the student.
+
+Where unlabelled texts are held out too, there are enough of them to add up the expected loss at each threshold.
 """
 
 import math
@@ -88,6 +90,18 @@ def _words(tokens: Tokens) -> Iterator[bytes]:
 
 
 @dataclass(frozen=True)
+class ExpectedLosses:
+    """What a student is expected to lose on each of some unlabelled rows, by the teacher's calibrated scores.
+
+    That errs on the safe side: a student differs more often where the teacher is wrong than those scores can know.
+    """
+
+    lost: np.ndarray
+    doubts: np.ndarray
+    lengths: np.ndarray
+
+
+@dataclass(frozen=True)
 class Deferral:
     """A student's answers and doubts on the validation rows."""
 
@@ -97,6 +111,7 @@ class Deferral:
     logits: np.ndarray
     doubts: np.ndarray  # [rows]
     unseen: np.ndarray = field(default_factory=lambda: np.zeros(0, int))  # the examples of `has_unseen_entities`
+    unlabelled: ExpectedLosses | None = None  # if given, these rows decide, and not the validation rows
 
     def threshold(self, share: float) -> float:
         """Return a doubt above which at least that share of the rows lies.
@@ -105,10 +120,11 @@ class Deferral:
         """
         if not share:
             return math.inf
-        least = float(self.doubts.min())
-        ordered = np.append(np.sort(self.doubts)[::-1].astype(float), least - 1 - abs(least))
+        doubts = (self.unlabelled or self).doubts
+        least = float(doubts.min())
+        ordered = np.append(np.sort(doubts)[::-1].astype(float), least - 1 - abs(least))
         gaps = np.flatnonzero(~np.isclose(ordered[:-1], ordered[1:], rtol=1e-4, atol=1e-6))
-        last = gaps[min(len(gaps) - 1, int(np.searchsorted(gaps + 1, share * len(self.doubts) - 1e-9)))]
+        last = gaps[min(len(gaps) - 1, int(np.searchsorted(gaps + 1, share * len(doubts) - 1e-9)))]
         return float(ordered[last : last + 2].mean())
 
     def deferred_rows(self, share: float) -> np.ndarray:
@@ -116,8 +132,8 @@ class Deferral:
 
     def token_share(self, share: float) -> float:
         """Return the share of the tokens that the encoder reads, which its time follows."""
-        lengths = self.data.tokens.lengths
-        return float(lengths[self.deferred_rows(share)].sum() / lengths.sum())
+        lengths, doubts = (self.unlabelled or self.data.tokens).lengths, (self.unlabelled or self).doubts
+        return float(lengths[doubts > self.threshold(share)].sum() / lengths.sum())
 
     def cascade_logits(self, share: float, encoder_logits: np.ndarray) -> np.ndarray:
         logits, answers = self.logits.copy(), self.data.tokens.answer_indices(self.deferred_rows(share))
@@ -125,6 +141,8 @@ class Deferral:
         return logits
 
     def estimated_drop(self, share: float, encoder_drop: float) -> float:
+        if rows := self.unlabelled:
+            return float(np.where(rows.doubts > self.threshold(share), encoder_drop, rows.lost).mean())
         return max(each.at(share, encoder_drop) for each in self._estimates)
 
     @cached_property

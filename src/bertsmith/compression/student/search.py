@@ -6,6 +6,7 @@ It runs in the first process alone. A student is too small to gain from several.
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,13 @@ from bertsmith.compression.qat.schedules import has_rules
 from bertsmith.compression.recipe.schema import UNPRUNED, StudentRecipe
 from bertsmith.compression.setup import CompressionSetup
 from bertsmith.compression.student.data import StudentData
-from bertsmith.compression.student.deferral import SHARES, Deferral, example_losses, has_unseen_entities
+from bertsmith.compression.student.deferral import (
+    SHARES,
+    Deferral,
+    ExpectedLosses,
+    example_losses,
+    has_unseen_entities,
+)
 from bertsmith.compression.student.job import Validation, train_student
 from bertsmith.compression.student.plan import (
     SIZES,
@@ -184,10 +191,10 @@ class StudentSearch:
         drop = float(lost.mean())
         if result.recipe.rounds != UNPRUNED:
             drop += float(lost.std() / np.sqrt(len(lost)))
-            if task.expected_drop:
-                drop = max(drop, task.expected_drop(original.export.logits, export.logits))
-        elif task.expected_drop:  # rounding flips only rows that were nearly ties, whose labels say little of it
-            drop = min(drop, task.expected_drop(original.export.logits, export.logits))
+            if task.expected_losses:
+                drop = max(drop, float(task.expected_losses(original.export.logits, export.logits).mean()))
+        elif task.expected_losses:  # rounding flips only rows that were nearly ties, whose labels say little of it
+            drop = min(drop, float(task.expected_losses(original.export.logits, export.logits).mean()))
         self._original_rate, rate = self._throughputs(export.session)
         log.info(f"The {name} has {rate / self._original_rate:.1f} times the throughput")
         return _Encoder(name, result, export, rate / self._original_rate, max(0.0, drop))
@@ -287,9 +294,21 @@ class StudentSearch:
             speedups[int8] = after / before
         network.spec = replace(network.spec, int8=max(speedups, key=speedups.__getitem__))
         answers = run(network, tokens), network.all_doubts(tokens)
-        deferral = Deferral(self._task, self._data, logits, *answers, self._unseen)
+        deferral = Deferral(self._task, self._data, logits, *answers, self._unseen, self._expected_losses(network))
         recipe = replace(recipe, int8=network.spec.int8)
         return _Student(name, network, recipe, state, deferral, max(speedups.values()))
+
+    def _expected_losses(self, student: Student) -> ExpectedLosses | None:
+        if not (held_out := self._setup.held_out_texts):
+            return None
+        assert self._task.expected_losses
+        lost = self._task.expected_losses(self._held_out_logits, run(student, held_out.tokens))
+        return ExpectedLosses(lost, student.all_doubts(held_out.tokens), held_out.tokens.lengths)
+
+    @cached_property
+    def _held_out_logits(self) -> np.ndarray:
+        assert self._setup.held_out_texts
+        return run(self._original.export.session, self._setup.held_out_texts.tokens) * self._original.scale
 
     def _save(self) -> None:
         plan = self._plan
@@ -339,7 +358,9 @@ class StudentSearch:
         if choice.drop > limit or self._lost_recall(choice) > RARE_TOLERANCE * limit:
             return False
         lost = example_losses(self._task, self._original.export.logits, choice.logits, self._data)
-        return all(each.mean() <= limit + 1e-9 for each in lost)
+        # Beside held-out texts, the few labelled rows only guard against texts of another kind. One must not decide.
+        errors = 1 if choice.student and choice.student.deferral.unlabelled else 0
+        return all(each.mean() - errors * each.std() / np.sqrt(len(each)) <= limit + 1e-9 for each in lost)
 
     def _lost_recall(self, choice: _Choice) -> float:
         """Measure what the rare classes lose, on excerpts of their rows."""
@@ -373,7 +394,8 @@ class StudentSearch:
         return float(task.score(task.tallies(task.decide(choice.logits), data).sum(1)))
 
     def _throughputs(self, session: Session) -> list[float]:
-        return serving_throughputs(self._original.export.session, session, self._data.tokens)
+        tokens = (self._setup.held_out_texts or self._data).tokens
+        return serving_throughputs(self._original.export.session, session, tokens)
 
     def _graph(self, choice: _Choice) -> bytes:
         encoder, student = choice.encoder.result, choice.student

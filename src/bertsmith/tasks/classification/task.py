@@ -155,14 +155,15 @@ class Classification(OneOfMany):
         scores = [gains @ np.tanh((margins + bias) / TEMPERATURE) for bias in BIASES]
         return np.asarray(rare * BIASES[np.argmax(scores)], np.float32)
 
-    def expected_drop(self, before: np.ndarray, after: np.ndarray) -> float:
-        """Estimate the accuracy lost, taking the original's probabilities as true.
+    def expected_losses(self, before: np.ndarray, after: np.ndarray) -> np.ndarray:
+        """Estimate the accuracy that each row loses, taking the original's probabilities as true.
 
-        It is far less noisy than a count of new mistakes.
+        Their mean is far less noisy than a count of new mistakes.
         """
         original = probabilities(before)
         drops = original.max(1) - original[np.arange(len(original)), self.decide(after)]
-        return float(np.average(drops, weights=_row_weights(self.decide(before))))
+        weights = _row_weights(self.decide(before))
+        return np.asarray(drops * weights / weights.mean())
 
 
 def _row_weights(classes: np.ndarray) -> np.ndarray:
