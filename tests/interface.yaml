@@ -4,15 +4,16 @@ Abstention: min_precision min_score out_of_scope_rows precision_bound rows shown
 AuditResult: beats_constant confusions examples metrics model positive_label suspects task too_rare
 Breakdown: backward_ms communicate_ms decode_ms encode_ms forward_ms optimizer_ms
 BuildResult: after agreement all_deferred_per_second baseline before candidates cascade_curve compressed
-  deferred drop_interval drop_metric finetune heads int8 layers method metrics_after_cleaning metrics_before_cleaning
-  original rare_classes search speedup steps target_met test_drop_interval train_seconds widths
+  deferred drop_interval drop_metric finetune heads held_out_texts int8 layers method metrics_after_cleaning
+  metrics_before_cleaning original rare_classes search speedup steps target_met test_drop_interval train_seconds
+  widths
 Candidate: accepted name score speedup steps
 CascadePoint: deferred score speedup
 CheckResult: conflicts duplicates examples label_column labels left_out overlap share_too_long task text_columns
   tokens too_long_are_cut values warnings
 ClassChange: against_f1 count f1
 CompressResult: after agreement all_deferred_per_second baseline before candidates cascade_curve compressed
-  deferred drop_interval drop_metric heads int8 layers method metrics_after_cleaning metrics_before_cleaning
+  deferred drop_interval drop_metric heads held_out_texts int8 layers method metrics_after_cleaning metrics_before_cleaning
   original rare_classes search speedup steps target_met test_drop_interval train_seconds widths
 Difference: examples interval metric value
 EmbedResult: dimensions examples pooling vectors

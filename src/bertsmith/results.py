@@ -318,7 +318,8 @@ class CompressResult(_Result):
     speedup: float  # of the graph alone
     target_met: bool
     method: str = "prune"  # or student, or cascade
-    deferred: float = 1.0  # the share of the evaluation rows that the encoder answers
+    held_out_texts: int = 0  # of --unlabelled, where they judged the candidates beside too few evaluation rows
+    deferred: float = 1.0  # the share of the evaluation rows, or of those texts, that the encoder answers
     all_deferred_per_second: float | None = None  # a cascade's examples_per_second if the encoder answered every row
     cascade_curve: tuple[CascadePoint, ...] = ()
     baseline: LinearBaseline | None = None  # None without labels

@@ -258,23 +258,34 @@ def test_held_out_texts_set_the_threshold_and_the_drop_in_place_of_the_validatio
     held_out = ExpectedLosses(0.5 * (doubts > 0.9), doubts, np.where(doubts > 0.9, 3, 1))
     deferral = Deferral(None, None, None, None, np.array([0.99, 0.93, 0.5]), unlabelled=held_out)
     drops = [deferral.estimated_drop(share, 0.01) for share in (0, 0.05, 0.2)]
-    assert drops == pytest.approx([0.05, 0.025 + 0.0005, 0.002])
+    assert drops == pytest.approx([0.05, 0.025 + 0.005, 0.01])
     assert deferral.deferred_rows(0.05).tolist() == [0] and deferral.token_share(0.05) == 150 / 1200
 
 
 def test_few_validation_rows_get_help_from_unlabelled_texts_that_no_student_sees(teachers, tmp_path, monkeypatch):
-    texts = [text for text, _ in tiny.rows(2000, seed=9, longest=14)]
-    (more := tmp_path / "more.txt").write_text("\n".join(texts * 2))
-    setups, init = [], StudentSearch.__init__
-    monkeypatch.setattr(StudentSearch, "__init__", lambda *args: init(*args) or setups.append(args[1]))
+    (more := tmp_path / "more.txt").write_text("\n".join([text for text, _ in tiny.rows(2500, seed=9)] * 2))
+    seen, train = [], StudentSearch._train
+    monkeypatch.setattr(StudentSearch, "_train", lambda *args: seen.append(args) or train(*args))
     compress = partial(bertsmith.compress, *teachers("classification"), unlabelled=more)
     result = compress(out=tmp_path / "searched", method="cascade", steps=80)
-    held, trained = setups[0].held_out_texts.tokens, setups[0].student.texts.tokens
-    held_rows, trained_rows = ({each.take([at]).ids.tobytes() for at in range(len(each))} for each in (held, trained))
-    assert len(held) == len(held_rows) >= 300 and not held_rows & trained_rows
-    assert result.target_met and 0 < result.deferred < 1 / len(setups[0].student.datasets.validation.tokens)
+    ((search, _, data, _),) = seen
+    held, trained = (
+        {each.take([at]).ids.tobytes() for at in range(len(each))} for each in (search._held_out.tokens, data.real)
+    )
+    assert result.held_out_texts == len(held) >= 300 and len(trained) > 4 * len(held) and not held & trained
+    assert result.target_met and 0 < result.deferred < 1 / len(search._data.tokens)
+    assert f"of {len(held)} held-out texts" in (tmp_path / "searched/README.md").read_text()
     compress(out=tmp_path / "again", recipe=tmp_path / "searched/recipe.yaml")
     assert (tmp_path / "again/model.onnx").read_bytes() == (tmp_path / "searched/model.onnx").read_bytes()
+
+
+def test_texts_of_another_kind_do_not_judge_a_student(teachers, tmp_path, caplog):
+    texts = np.random.default_rng(0).choice(tiny.UNUSED, (2000, 6))
+    (more := tmp_path / "more.txt").write_text("\n".join(map(" ".join, texts)))
+    result = bertsmith.compress(
+        *teachers("classification"), unlabelled=more, out=tmp_path / "o", method="student", steps=5
+    )
+    assert not result.held_out_texts and "those alone decide" in caplog.text
 
 
 def test_a_loss_on_unseen_names_counts_though_gains_on_seen_ones_hide_it():

@@ -12,7 +12,8 @@ from bertsmith.compression.embedding.output import search_scores
 from bertsmith.compression.embedding.scoring import SearchDatasets, SearchSet
 from bertsmith.compression.progress import SearchResult
 from bertsmith.compression.recipe.file import TRAINING_NAMES, write_recipe
-from bertsmith.compression.setup import CompressionSetup, HeldOutTexts, ModelInputs
+from bertsmith.compression.setup import CompressionSetup, ModelInputs
+from bertsmith.compression.student.held_out import HeldOutTexts
 from bertsmith.data.splits import rare_classes
 from bertsmith.data.tokens import Tokens
 from bertsmith.finetuning.abstention import fit_abstention
@@ -218,7 +219,7 @@ class CompressedModel:
         texts = [side.texts.evaluation if chosen.student else side.texts.training for side in sides]
         sessions = [side.export.session for side in sides]
         rates = chosen.throughputs or throughputs(sessions, texts)
-        held_out = self.setup.held_out_texts
+        held_out = chosen.held_out
         old, new = map(MeasuredModel.measurement, sides, rates, latencies_ms(sessions, texts), [held_out] * 2)
         speedup = rates[1] / rates[0]
         if too_slow := speedup < (options.speedup or 0):
@@ -241,6 +242,7 @@ class CompressedModel:
             target_met=new.beats_constant and chosen.within_drop and not too_slow,
             method="prune" if not chosen.student else "student" if chosen.threshold is None else "cascade",
             deferred=deferred,
+            held_out_texts=len(held_out.texts) if held_out else 0,
             all_deferred_per_second=chosen.all_deferred_speedup and chosen.all_deferred_speedup * rates[0],
             cascade_curve=chosen.curve,
             baseline=self.baseline,

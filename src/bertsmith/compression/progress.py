@@ -8,6 +8,7 @@ from pydantic import TypeAdapter
 
 from bertsmith.compression.prune.latency import LatencyTable
 from bertsmith.compression.recipe.schema import Recipe, Round
+from bertsmith.compression.student.held_out import HeldOutTexts
 from bertsmith.distributed.world import State
 from bertsmith.model.io.folder import Model
 from bertsmith.model.student import Student
@@ -30,6 +31,7 @@ class SearchResult:
     threshold: float | None = None  # the doubt above which the student defers to the encoder
     curve: tuple[CascadePoint, ...] = ()
     all_deferred_speedup: float | None = None
+    held_out: HeldOutTexts | None = None  # if they, and not the validation rows, judged and timed the candidates
     query_student: Student | None = None  # answers an embedder's queries, beside the encoder
     query_share: tuple[float, float | None] | None = None  # of the score, what such a student kept, and had to
 

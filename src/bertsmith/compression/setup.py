@@ -24,7 +24,7 @@ from bertsmith.data.examples import Text
 from bertsmith.data.formats.header import quote_names
 from bertsmith.data.repeats import text_hashes
 from bertsmith.data.splits import HeldOut
-from bertsmith.data.tokens import Tokens, locate_rows
+from bertsmith.data.tokens import locate_rows
 from bertsmith.errors import InputError
 from bertsmith.finetuning.datasets import DataFiles, Datasets, with_length
 from bertsmith.flags import as_list
@@ -40,8 +40,6 @@ log = logging.getLogger(__name__)
 
 DEFAULT_NOISE = 0.1  # the share of tokens that are replaced in distillation
 EMBEDDER_ROW_TOKENS = 48  # an embedder's longer rows count as several in --batch-size
-# With fewer validation rows, a share of the unlabelled texts is held out too, if that gives at least as many.
-ENOUGH_VALIDATION_ROWS, HELD_OUT_SHARE, MOST_HELD_OUT = 300, 0.2, 1500
 
 
 @dataclass(frozen=True)
@@ -69,14 +67,6 @@ class ModelInputs:
 
 
 @dataclass(frozen=True)
-class HeldOutTexts:
-    """Unlabelled texts that no student trains on. They show where it differs from its teacher, and its speed."""
-
-    texts: list[Text]
-    tokens: Tokens
-
-
-@dataclass(frozen=True)
 class CompressionSetup:
     """All that a compression starts from, checked and tokenized."""
 
@@ -87,7 +77,7 @@ class CompressionSetup:
     steps: int | None  # of pruning; None under --minutes
     method: Method  # auto only where a student is among the candidates
     files: DataFiles
-    held_out_texts: HeldOutTexts | None
+    unlabelled: list[Text]  # the last rows of each model's `texts`
 
     @property
     def pairs(self) -> list[int]:
@@ -123,9 +113,6 @@ def prepare(model: Model, inputs: CompressionInputs, encoded: Datasets, options:
         with only_errors():
             encoded = Datasets.encode(files, model, options.layout, encoded.split)
     unlabelled = _unlabelled_for_training(inputs, encoded.split.held_out)
-    held_out_texts = None
-    if method != "prune":
-        unlabelled, held_out_texts = _hold_out_texts(unlabelled, model, encoded, files, options)
     if encoded.out_of_scope and (options.distill or recipe.distillation.mode) != "none":
         unlabelled = encoded.out_of_scope.texts + unlabelled
     excerpts = rare_excerpts(files.data, options.seed) if options.targets_max_drop else None
@@ -171,7 +158,7 @@ def prepare(model: Model, inputs: CompressionInputs, encoded: Datasets, options:
         student = replace(student, model=replace(student.model, manifest=manifest))
     if steps == 0 and options.student and "head.weight" not in student.model.weights:
         raise InputError(f"--student {options.student} has no head for these labels, so it needs steps of training.")
-    setup = CompressionSetup(recipe, teachers, student, kept_layers, steps, method, files, held_out_texts)
+    setup = CompressionSetup(recipe, teachers, student, kept_layers, steps, method, files, unlabelled)
     _check_recipe(setup)
     return setup
 
@@ -185,27 +172,8 @@ def _unlabelled_for_training(inputs: CompressionInputs, held_out: HeldOut) -> li
     texts = list(compress(inputs.unlabelled, ~np.isin(text_hashes(inputs.unlabelled), text_hashes(scored))))
     if left_out := len(inputs.unlabelled) - len(texts):
         log.warning(f"{left_out:,} of the --unlabelled texts are also evaluation or test rows, and are left out.")
-    return texts
-
-
-def _hold_out_texts(
-    texts: list[Text], model: Model, datasets: Datasets, files: DataFiles, options: CompressOptions
-) -> tuple[list[Text], HeldOutTexts | None]:
-    """Divide the unlabelled texts into those to train on, and those that make up for too few validation rows."""
-    task, validation = datasets.task, datasets.validation
-    if not task.expected_losses or validation.targets is None or len(validation.tokens) >= ENOUGH_VALIDATION_ROWS:
-        return texts, None
-    hashes = text_hashes(texts)
-    distinct, firsts = np.unique(hashes, return_index=True)
-    new = firsts[~np.isin(distinct, text_hashes(files.data.texts))]
-    if (count := min(MOST_HELD_OUT, int(HELD_OUT_SHARE * len(new)))) < ENOUGH_VALIDATION_ROWS:
-        return texts, None
-    rows = np.random.default_rng(options.seed).choice(new, count, replace=False)
-    log.info(f"Holding out {count:,} unlabelled texts, to compare a student with its teacher on")
-    held = [texts[row] for row in rows]
-    with locate_rows(lambda row: f"{options.unlabelled}, in the text {held[row][0][:40]!r}"):
-        tokens = task.unlabelled(model.tokenizer, held).tokens
-    return list(compress(texts, ~np.isin(hashes, hashes[rows]))), HeldOutTexts(held, tokens)
+    out_of_scope = set(files.out_of_scope)  # some set the threshold, and the others are added with their own targets
+    return [text for text in texts if text not in out_of_scope]
 
 
 def _open_teacher(location: Location, model: Model, files: DataFiles) -> Model:

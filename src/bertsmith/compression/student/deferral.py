@@ -142,7 +142,9 @@ class Deferral:
 
     def estimated_drop(self, share: float, encoder_drop: float) -> float:
         if rows := self.unlabelled:
-            return float(np.where(rows.doubts > self.threshold(share), encoder_drop, rows.lost).mean())
+            kept, total = float(rows.lost @ (rows.doubts <= self.threshold(share))), float(rows.lost.sum())
+            # An encoder loses on the same doubtful rows as the student does.
+            return kept / len(rows.lost) + (1 - kept / total if total else share) * encoder_drop
         return max(each.at(share, encoder_drop) for each in self._estimates)
 
     @cached_property

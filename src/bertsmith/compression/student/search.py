@@ -6,7 +6,6 @@ It runs in the first process alone. A student is too small to gain from several.
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +26,7 @@ from bertsmith.compression.student.deferral import (
     example_losses,
     has_unseen_entities,
 )
+from bertsmith.compression.student.held_out import hold_out_texts
 from bertsmith.compression.student.job import Validation, train_student
 from bertsmith.compression.student.plan import (
     SIZES,
@@ -140,6 +140,8 @@ class StudentSearch:
         self._tried: dict[str, Candidate] = {}
         self._rare_answers: dict[str, np.ndarray] = {}
         self._unseen = np.flatnonzero(has_unseen_entities(self._data, original.datasets.training))
+        self._held_out = hold_out_texts(setup, original.export, original.scale, options.seed)
+        self._timed = (self._held_out or self._data).tokens
         self._encoders = self._whole_encoders()
 
     def train_students(self, lines: MetricsLog) -> Pruning:
@@ -208,7 +210,10 @@ class StudentSearch:
             if device.type == "cpu"
             else teacher.classifier().to(device)
         )
-        return StudentData(self._setup.teachers[0], labeller, self._options.seed)
+        inputs = self._setup.teachers[0]
+        if self._held_out:
+            inputs = replace(inputs, texts=inputs.texts.take(self._held_out.other_rows))
+        return StudentData(inputs, labeller, self._options.seed)
 
     def _next_student(self, data: StudentData) -> StudentRecipe | None:
         options, done, replayed = self._options, len(self._students), self._setup.recipe.student
@@ -224,7 +229,7 @@ class StudentSearch:
             last = self._students[-1].state if done else None
             limit = TimeLimit(
                 TIME_SHARES[done] * self._budget.seconds_left(ALONE),
-                self._original_rate * self._encoders[1].speedup * self._data.tokens.lengths.mean(),
+                self._original_rate * self._encoders[1].speedup * self._timed.lengths.mean(),
                 1.5 * last.seconds / last.steps if last else USUAL_STEP_SECONDS,
             )
             if done and limit.seconds < self._budget.elapsed / 2:  # too little to beat the first
@@ -299,16 +304,11 @@ class StudentSearch:
         return _Student(name, network, recipe, state, deferral, max(speedups.values()))
 
     def _expected_losses(self, student: Student) -> ExpectedLosses | None:
-        if not (held_out := self._setup.held_out_texts):
+        if not (held_out := self._held_out):
             return None
         assert self._task.expected_losses
-        lost = self._task.expected_losses(self._held_out_logits, run(student, held_out.tokens))
+        lost = self._task.expected_losses(held_out.teacher_logits, run(student, held_out.tokens))
         return ExpectedLosses(lost, student.all_doubts(held_out.tokens), held_out.tokens.lengths)
-
-    @cached_property
-    def _held_out_logits(self) -> np.ndarray:
-        assert self._setup.held_out_texts
-        return run(self._original.export.session, self._setup.held_out_texts.tokens) * self._original.scale
 
     def _save(self) -> None:
         plan = self._plan
@@ -358,7 +358,7 @@ class StudentSearch:
         if choice.drop > limit or self._lost_recall(choice) > RARE_TOLERANCE * limit:
             return False
         lost = example_losses(self._task, self._original.export.logits, choice.logits, self._data)
-        # Beside held-out texts, the few labelled rows only guard against texts of another kind. One must not decide.
+        # Beside held-out texts, one or two labelled rows must not decide.
         errors = 1 if choice.student and choice.student.deferral.unlabelled else 0
         return all(each.mean() - errors * each.std() / np.sqrt(len(each)) <= limit + 1e-9 for each in lost)
 
@@ -394,8 +394,7 @@ class StudentSearch:
         return float(task.score(task.tallies(task.decide(choice.logits), data).sum(1)))
 
     def _throughputs(self, session: Session) -> list[float]:
-        tokens = (self._setup.held_out_texts or self._data).tokens
-        return serving_throughputs(self._original.export.session, session, tokens)
+        return serving_throughputs(self._original.export.session, session, self._timed)
 
     def _graph(self, choice: _Choice) -> bytes:
         encoder, student = choice.encoder.result, choice.student
@@ -419,6 +418,7 @@ class StudentSearch:
             train_seconds=sum(each.state.seconds for each in self._students) + (pruned.train_seconds if pruned else 0),
             within_drop=not judged or self._meets_drop(choice),
             throughputs=throughputs,
+            held_out=self._held_out,
         )
         if not student:
             return result

@@ -71,7 +71,8 @@ def what_was_shipped(result: CompressResult) -> list[str]:
     if not ships_encoder(result):
         return ["Shipped: a student without attention, which answers every row.", *search.query_side(result)]
     if result.method == "cascade":
-        shipped = f"a cascade. Its student defers {percent(result.deferred)} of the evaluation rows to an encoder"
+        rows = f"{result.held_out_texts:,} held-out texts" if result.held_out_texts else "the evaluation rows"
+        shipped = f"a cascade. Its student defers {percent(result.deferred)} of {rows} to an encoder"
     else:
         shipped = f"an encoder in {_precision(result)}"
     return [f"Shipped: {shipped}.", what_is_left(result), *search.query_side(result)]
