@@ -16,13 +16,10 @@ BENCHMARKS = (
     "fast",
     "compression",
     "search_compression",
-    "recovery",
-    "build",
     "predict",
     "serve",
     "training",
     "accuracy",
-    "tasks",
     "few_labels",
     "rerank",
     "abstaining",
@@ -40,7 +37,8 @@ def machine() -> str:
 
     processor = torch.cpu.get_capabilities()["cpu_name"] or platform.machine()
     libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "onnxruntime"))
-    return f"{processor} ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads; {libraries}."
+    threads = f"{torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)}"
+    return f"{processor} ({torch.backends.cpu.get_cpu_capability()}), {threads}; {libraries}."
 
 
 def measure(name: str) -> None:

@@ -1,4 +1,4 @@
-"""One process of the benchmark `exchange`. For each link that it is given, all contenders take turns, five times."""
+"""One process of the benchmark `exchange`. All contenders take turns, on the same batches."""
 
 import json
 import sys
@@ -10,55 +10,75 @@ from typing import Any
 
 import torch
 
-from benchmarks import link
 from benchmarks.common import MINILM, data
 from benchmarks.ddp_peers import stock_stepper
 from benchmarks.exchange import SHOWN
+from bertsmith.distributed.cost import Mode
 from bertsmith.distributed.joining import join_world
 from bertsmith.distributed.world import World
 from bertsmith.finetuning.pipeline import prepare, read_files
 from bertsmith.kernels.precision import keep_freed_memory
 from bertsmith.options import FinetuneOptions
 from bertsmith.profiling.pipeline import make_setup
-from bertsmith.profiling.steps import ENOUGH_SECONDS, time_steps
+from bertsmith.profiling.steps import ENOUGH_SECONDS
 from bertsmith.results import NO_EXCHANGE
 from bertsmith.training.forecast import Forecaster
+from bertsmith.training.job import TrainingState
+from bertsmith.training.loop import LOG_EVERY
 from bertsmith.training.plan import choose_exchange
-from bertsmith.training.updates import TrainingSetup, can_overlap
+from bertsmith.training.stepper import StepRunner
+from bertsmith.training.updates import LocalStepsUpdate, TrainingSetup, can_overlap
 
-RUNS = 5
-STEPS = 4
-PEERS_AT = "100"
+RUNS = 3
+STEPS = 16  # a whole number of the local steps' periods
+SLOW_SECONDS, TOO_SLOW_SECONDS = 0.7, 10  # a step that is predicted to take longer is timed once, or not at all
+PEER_STEPS = 4
 MODES = [(name, name != NO_EXCHANGE and can_overlap(name)) for name in SHOWN]
 
 
-def main(out: Path, links: list[str]) -> None:
-    options = FinetuneOptions(data("banking77/train.csv"), out=out, model=MINILM)
+def main(out: Path, hooks: list[str]) -> None:
+    options = FinetuneOptions(data("banking77/train.csv"), out=out.parent, model=MINILM)
     with join_world(torch.device("cpu"), torch.float32, None, options.timeout, exchanges=True) as world:
-        setting = make_setup(*prepare(read_files(options), options), options, world)
-        peers = {hook: stock_stepper(hook) for hook in ("none", "powersgd") if PEERS_AT in links}
-        for name in links:
-            if name != "loopback":
-                link.limit(int(name))
-            runs = [_run(setting, number, peers if name == PEERS_AT else {}) for number in range(RUNS)]
-            if world.first:
-                (out / f"{name}.json").write_text(json.dumps(runs))
+        setup = make_setup(*prepare(read_files(options), options), options, world)
+        peers = {hook: stock_stepper(hook) for hook in hooks}
+        runs = [_run(setup, number, peers) for number in range(RUNS)]
+        if world.first:
+            out.write_text(json.dumps(runs))
 
 
-def _run(setting: TrainingSetup, number: int, peers: dict[str, Callable[[], None]]) -> dict[str, Any]:
+def _run(setup: TrainingSetup, number: int, peers: dict[str, Callable[[], None]]) -> dict[str, Any]:
     with keep_freed_memory():
-        forecaster, ours = Forecaster.fit(setting), {}
+        forecaster, ours = Forecaster.fit(setup), {}
         for mode in MODES:
-            steps = time_steps(setting, mode, STEPS, first=number * (STEPS + 1))
-            seconds, predicted = median(step["slowest"] for step in steps), forecaster.seconds(*mode, 2)
-            ours[mode[0]] = {"seconds": seconds, "predicted": predicted, "bytes": steps[0]["bytes_sent"]}
-    timed = {hook: _time_peer(step, setting.world) for hook, step in peers.items()}
-    return {"ours": ours, "auto": choose_exchange(setting, forecaster)[0], "peers": timed}
+            ours[mode[0]] = {"predicted": (predicted := setup.world.max(forecaster.seconds(*mode, setup.world.size)))}
+            if predicted < TOO_SLOW_SECONDS:
+                steps = STEPS if predicted < SLOW_SECONDS or mode[0].startswith(("local", "sparseloco")) else 1
+                ours[mode[0]] |= _time_steps(setup, mode, steps, first=(1 + number) * STEPS)
+    timed = {hook: _time_peer(step, setup.world) for hook, step in peers.items()}
+    return {"ours": ours, "auto": choose_exchange(setup, forecaster)[0], "peers": timed}
+
+
+def _time_steps(setup: TrainingSetup, mode: Mode, steps: int, first: int) -> dict[str, float]:
+    """Time steps in a row, as the loop takes them. The step before them ends a period, so an exchange is under way."""
+    sent = 0
+    with StepRunner(setup, TrainingState(exchange=mode[0], overlap=mode[1], steps=first - 1)) as stepper:
+        stepper.step(0.0)
+        setup.world.sum(0)
+        started = time.perf_counter()
+        for step in range(1, steps + 1):
+            stepper.step(0.0)
+            sent += stepper.update.cost.bytes_sent
+            if step % LOG_EVERY == 0:
+                stepper.mean_losses()
+        seconds = setup.world.max(time.perf_counter() - started)
+        if isinstance(local := stepper.update, LocalStepsUpdate):  # it leaves no message in flight
+            sent = steps * local.measure_exchange(0.0).bytes_sent
+    return {"seconds": seconds / steps, "bytes": sent / steps}
 
 
 def _time_peer(step: Callable[[], None], world: World) -> float:
     seconds: list[float] = []
-    while len(seconds) < STEPS and sum(seconds) < ENOUGH_SECONDS:
+    while len(seconds) < PEER_STEPS and sum(seconds) < ENOUGH_SECONDS:
         world.sum(0)
         started = time.perf_counter()
         step()

@@ -1,6 +1,5 @@
 """The peers, used as their own manuals say. Nothing here imports bertsmith."""
 
-import json
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -101,7 +100,3 @@ def race(
                 runner(batch)
             seconds[index, number] += time.perf_counter() - started
     return seconds
-
-
-def label_names(folder: Path) -> np.ndarray:
-    return np.array(list(json.loads((folder / "config.json").read_text())["id2label"].values()))

@@ -23,7 +23,7 @@ MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
 FLAGS = "--speedup", 4.5, "--minutes", 20  # over the fp32 graph, which is itself faster than the peer
 INT8_FILE = "onnx/model_quint8_avx2.onnx"  # the model's own, which runs on any recent x86 processor
 TURNS = 5
-TIMED_QUERIES = 60  # in a turn
+TIMED_QUERIES = 40  # in a turn
 PAUSE_SECONDS = 0.2  # the last contender's threads spin for a moment
 
 Pair = tuple[str, str]
@@ -42,17 +42,16 @@ def measure(folder: Path, training: Path, test: Path) -> str:
 
     # A finished run gives its result again, and an unfinished one resumes.
     result = bertsmith("compress", MODEL, training, "--test", test, *FLAGS, "--out", folder / "small").result
-    bertsmith("export", MODEL, "--task", "ranking", "--int8", "--out", folder / "int8")
+    model = load(folder / "small")
 
-    def own(name: str) -> Scorer:
-        model = load(folder / name)
-        return lambda pairs: [each.value for each in model.predict(pairs)]
+    def shipped(pairs: list[Pair]) -> list[float]:
+        return [each.value for each in model.predict(pairs)]
 
     contenders: dict[str, Scorer] = {"sentence-transformers": CrossEncoder(MODEL, device="cpu").predict}
     if find_spec("optimum"):
         peer = CrossEncoder(MODEL, device="cpu", backend="onnx", model_kwargs={"file_name": INT8_FILE})
         contenders["sentence-transformers, ONNX int8"] = peer.predict
-    contenders |= {"`export --int8`": own("int8"), f"`compress {' '.join(map(str, FLAGS))}`": own("small")}
+    contenders[f"`compress {' '.join(map(str, FLAGS))}`"] = shipped
 
     queries = _read(test)
     lists = list(map(list, queries))
@@ -68,14 +67,16 @@ def measure(folder: Path, training: Path, test: Path) -> str:
         ratio = np.median(np.divide(rates[name], rates["sentence-transformers"]))
         return f"{statistics.median(rates[name]):,.0f} ({ratio:.1f}x)"
 
-    rows = [
-        (name, f"{_mrr(score, queries):.2%}", speed(together, name), speed(alone, name))
-        for name, score in contenders.items()
-    ]
-    low, high = (100 * end for end in result["test_drop_interval"])
+    def mrr(name: str) -> float:
+        if name == "sentence-transformers":  # the run has scored the original, whose graph gives the same scores
+            return result["before"]["test_metrics"]["mrr@10"]
+        return _mrr(contenders[name], queries)
+
+    rows = [(name, f"{mrr(name):.2%}", speed(together, name), speed(alone, name)) for name in contenders]
+    low, high = sorted(-100 * end for end in result["test_drop_interval"])
     return (
         table(("", "test MRR@10", "pairs a second, in bulk", "a query at a time"), rows)
-        + f"\n\nOn {len(queries):,} queries, `compress` loses between {low:.1f} and {high:.1f} points (95% interval)."
+        + f"\n\nOn {len(queries):,} queries, the change is between {low:+.1f} and {high:+.1f} points (95% interval)."
     )
 
 
