@@ -13,6 +13,7 @@ from bertsmith.compression.progress import Progress
 from bertsmith.compression.prune.calibration import calibration_batches
 from bertsmith.compression.prune.latency import LatencyTable
 from bertsmith.compression.prune.pruner import Pruner
+from bertsmith.data.batching import by_length
 from bertsmith.data.tokens import Tokens
 from bertsmith.model.io.folder import open_model
 from bertsmith.tasks.base import Dataset
@@ -110,7 +111,9 @@ def test_no_model_is_kept_where_none_is_good_enough(run_search):
 
 def wrong_on(rows):
     """Says class 0 and is sure of it, except on these rows."""
-    return SimpleNamespace(logits=lambda tokens: np.where(np.isin(tokens.ids, rows)[:, None], [0, 9.0], [9.0, 0]))
+    return SimpleNamespace(
+        batches=by_length, logits=lambda tokens: np.where(np.isin(tokens.ids, rows)[:, None], [0, 9.0], [9.0, 0])
+    )
 
 
 @pytest.mark.parametrize(

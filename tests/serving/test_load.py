@@ -32,7 +32,9 @@ class Gate:
         def held(session, tokens):
             if self.holds(tokens):
                 self.entered.set()
-                assert self.opened.wait(60)
+                if not self.opened.wait(60):
+                    self.opened.set()  # or each half of a failed batch would wait as long again
+                    raise TimeoutError
             if self.is_broken or tiny.WORDS.index("unused0") in tokens.ids:
                 raise RuntimeError("cannot read unused0")
             has_nan = (tokens.padded()["input_ids"] == tiny.WORDS.index("unused1")).any(1)
@@ -149,11 +151,14 @@ def test_a_full_queue_refuses_at_once_and_recovers(gate, models):
 
 def test_the_queue_is_bounded_in_bytes_too(gate, models):
     text = "cat " * 245
-    with serve(models("classification"), payload_limit=1000) as client, ThreadPoolExecutor(17) as pool:
-        futures = gate.queue(client, pool, [text] * 16)
-        assert client.predict(text).error == (429, "Overloaded")
+    with serve(models("classification"), payload_limit=1000) as client, ThreadPoolExecutor(18) as pool:
+        gate.queue(client, pool, [])
+        # A request is in the queue before its bytes are, so any of them may be the one too many.
+        futures = [pool.submit(client.predict, text) for _ in range(17)]
+        until(lambda: any(each.done() for each in futures))
         gate.opened.set()
-        assert {each.result().status for each in futures} == {200} and client.predict(text).status == 200
+        assert sorted(each.result().status for each in futures) == [200] * 16 + [429]
+        assert client.predict(text).status == 200
 
 
 def test_a_large_body_is_refused_before_it_is_read(client):
