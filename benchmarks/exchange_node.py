@@ -27,7 +27,7 @@ from bertsmith.training.job import TrainingState
 from bertsmith.training.loop import LOG_EVERY
 from bertsmith.training.plan import choose_exchange
 from bertsmith.training.stepper import StepRunner
-from bertsmith.training.updates import LocalStepsUpdate, TrainingSetup, can_overlap
+from bertsmith.training.updates import LOCAL_UPDATES, LocalStepsUpdate, TrainingSetup, can_overlap
 
 RUNS = 3
 STEPS = 16  # a whole number of the local steps' periods
@@ -52,7 +52,7 @@ def _run(setup: TrainingSetup, number: int, peers: dict[str, Callable[[], None]]
         for mode in MODES:
             ours[mode[0]] = {"predicted": (predicted := setup.world.max(forecaster.seconds(*mode, setup.world.size)))}
             if predicted < TOO_SLOW_SECONDS:
-                steps = STEPS if predicted < SLOW_SECONDS or mode[0].startswith(("local", "sparseloco")) else 1
+                steps = STEPS if predicted < SLOW_SECONDS or mode[0].partition(":")[0] in LOCAL_UPDATES else 1
                 ours[mode[0]] |= _time_steps(setup, mode, steps, first=(1 + number) * STEPS)
     timed = {hook: _time_peer(step, setup.world) for hook, step in peers.items()}
     return {"ours": ours, "auto": choose_exchange(setup, forecaster)[0], "peers": timed}

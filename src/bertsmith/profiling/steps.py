@@ -31,10 +31,10 @@ def time_modes(setup: TrainingSetup, modes: Sequence[Mode], steps: int, rounds: 
     return timings
 
 
-def time_steps(setup: TrainingSetup, mode: Mode, steps: int, first: int = 0) -> list[Timing]:
+def time_steps(setup: TrainingSetup, mode: Mode, steps: int) -> list[Timing]:
     """Time up to `steps` steps in one mode, and fewer if they are slow."""
     timings: list[Timing] = []
-    with StepRunner(setup, TrainingState(exchange=mode[0], overlap=mode[1], steps=first)) as stepper:
+    with StepRunner(setup, TrainingState(exchange=mode[0], overlap=mode[1])) as stepper:
         stepper.time_step()  # loads the kernels and touches the memory
         while len(timings) < steps and sum(each["slowest"] for each in timings) < ENOUGH_SECONDS:
             timing, cost = stepper.time_step(), stepper.update.cost

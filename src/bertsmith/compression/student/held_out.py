@@ -39,7 +39,7 @@ def hold_out_texts(setup: "CompressionSetup", teacher: OnnxModel, scale: float, 
     """Choose the texts, if they are needed, and if there are enough of the validation rows' kind."""
     inputs, texts, files = setup.teachers[0], setup.unlabelled, setup.files
     task, validation, tokens = inputs.datasets.task, inputs.datasets.validation, inputs.texts.tokens
-    if not task.expected_losses or validation.targets is None or len(validation.tokens) >= ENOUGH_ROWS:
+    if not (texts and task.expected_losses) or validation.targets is None or len(validation.tokens) >= ENOUGH_ROWS:
         return None
     hashes, start = text_hashes(texts), len(tokens) - len(texts)
     distinct, firsts = np.unique(hashes, return_index=True)
