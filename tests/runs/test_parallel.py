@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ from bertsmith.choices import EXCHANGE_NAMES
 from bertsmith.cli import main
 from bertsmith.distributed import launch
 from bertsmith.distributed.joining import _explaining_lost_peers, _fresh_prefix
+from bertsmith.training import optimizer
 from bertsmith.training.checkpoint_file import read_checkpoint
 from bertsmith.training.checkpoints import Checkpoints, saved_checkpoints
 from bertsmith.training.updates import LOCAL_UPDATES
@@ -110,13 +112,24 @@ def test_a_lossy_exchange_moves_the_head_and_the_biases_as_allreduce_does(option
     assert {"classifier.weight", *(name for name in exact if exact[name].ndim == 1)} <= same < set(exact)
 
 
-@pytest.mark.parametrize(("exchange", "factor"), [("topk", 2), ("powersgd", 2), ("topk:1", 1), ("fp16", 1)])
-def test_the_default_learning_rate_is_doubled_where_gradients_wait(options, two, tmp_path, exchange, factor):
+@pytest.mark.parametrize(("exchange", "factor"), [("topk", 1.5), ("powersgd", 1.5), ("topk:1", 1), ("fp16", 1)])
+def test_the_default_learning_rate_is_raised_where_gradients_wait(options, two, tmp_path, exchange, factor):
     options = options | {"steps": 1, "lr": None, "exchange": exchange}
     bertsmith.finetune(**options, out=tmp_path / "alone")
     two.run(on_host, "finetune", tmp_path, options)
     alone, shared = (json.loads((tmp_path / each / "run.json").read_text())["resolved"] for each in ("alone", "0/out"))
     assert shared["lr"] == factor * alone["lr"]
+
+
+def beta1_on_host(folder, options):
+    with mock.patch.object(optimizer, "adamw", wraps=optimizer.adamw) as adamw:
+        on_host("finetune", folder, options)
+    return {call.kwargs["beta1"] for call in adamw.call_args_list}
+
+
+@pytest.mark.parametrize(("exchange", "beta1"), [("topk", 0.6), ("randomk", 0), ("randomk:1", 0.9), ("local", 0.9)])
+def test_momentum_is_lowered_where_gradients_wait(options, two, tmp_path, exchange, beta1):
+    assert two.run(beta1_on_host, tmp_path, options | {"steps": 1, "exchange": exchange}) == [{beta1}] * 2
 
 
 def test_tagging_weighs_every_word_alike_over_processes(options, three, tmp_path):

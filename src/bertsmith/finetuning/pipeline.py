@@ -30,7 +30,14 @@ from bertsmith.finetuning.probe import (
     start_from_probe,
     start_new_classes,
 )
-from bertsmith.finetuning.start import default_epochs, default_lr, scale_head, starting_network
+from bertsmith.finetuning.start import (
+    DELAYED_LR_FACTOR,
+    default_epochs,
+    default_lr,
+    delayed_beta1,
+    scale_head,
+    starting_network,
+)
 from bertsmith.finetuning.start_model import check_ids_are_named, grown_labels, lone_new_class
 from bertsmith.inference.manifest import read_manifest
 from bertsmith.inference.ranking import as_ranker, can_rerank
@@ -49,11 +56,10 @@ from bertsmith.tasks.head import TaskHead, make_head
 from bertsmith.training.device import choose_device, choose_dtype
 from bertsmith.training.loop import train
 from bertsmith.training.metrics_log import read_metrics
+from bertsmith.training.optimizer import BETA1
 from bertsmith.training.updates import TrainingSetup, delays_gradients
 
 log = logging.getLogger(__name__)
-
-DELAYED_LR_FACTOR = 2  # gradients that come in bursts raise AdamW's variance, which shortens its steps
 
 
 @dataclass(frozen=True)
@@ -245,8 +251,9 @@ def finetune(model: Model, datasets: Datasets, options: FinetuneOptions, run: Ru
         return None
 
     lr = default_lr(network.spec.hidden_size, options.exchange, random_head=bool(new_modules) and not use_probe)
+    beta1 = BETA1
     if delays_gradients(options.exchange, run.world) and not datasets.few_labels:
-        lr *= DELAYED_LR_FACTOR
+        lr, beta1 = DELAYED_LR_FACTOR * lr, delayed_beta1(options.exchange)
     lr = options.lr or lr
     if datasets.few_labels:
         outcome, out_of_fold = train_on_few_labels(network, training, datasets, options, run, lr)
@@ -255,7 +262,9 @@ def finetune(model: Model, datasets: Datasets, options: FinetuneOptions, run: Ru
         evaluator = Evaluator(network, task_head, datasets.validation, run.world)
         job = supervised_job(network, task_head, training, evaluator, options, run.world, probe)
         epochs = _no_epochs if would_forget else partial(default_epochs, job.steps_per_epoch)
-        outcome = train(TrainingSetup(job, options, run.world, options.seed), run.path, peak_lr=lr, epochs=epochs)
+        outcome = train(
+            TrainingSetup(job, options, run.world, options.seed, beta1), run.path, peak_lr=lr, epochs=epochs
+        )
         answers = evaluator.best_answers()
     _, bias, logits = answers
     scale_head(network, task_head.unit)

@@ -13,6 +13,8 @@ from bertsmith.training.updates import full_name
 
 HEAD_STD = 0.02
 SIGNSGD_LR_FACTOR = 0.4  # signSGD moves a weight by the whole learning rate, and AdamW by a fraction of it
+DELAYED_LR_FACTOR = 1.5  # gradients that come in bursts raise AdamW's variance, which shortens its steps
+MAX_WIDTH_FACTOR = 5.0  # about that of a width of 128, the least that encoders come in
 MIN_STEPS = 200
 ENOUGH_STEPS = 400  # a good probe shortens no run below this
 MAX_EPOCHS = 20
@@ -86,9 +88,14 @@ def lr_factor(exchange: str) -> float:
     return SIGNSGD_LR_FACTOR if full_name(exchange) == "signsgd" else 1
 
 
+def delayed_beta1(exchange: str) -> float:
+    """Choose AdamW's beta1 for an exchange that delays gradients. Momentum adds to the delay, and steps overshoot."""
+    return 0.0 if full_name(exchange).startswith("randomk") else 0.6  # at random, even the largest entries wait
+
+
 def default_lr(hidden_size: int, exchange: str, *, random_head: bool) -> float:
     """Choose a peak learning rate: lower for wider models, and for a head that is already good."""
-    return lr_factor(exchange) * (2e-4 if random_head else 8e-5) * min(2.0, (384 / hidden_size) ** 1.5)
+    return lr_factor(exchange) * (2e-4 if random_head else 8e-5) * min(MAX_WIDTH_FACTOR, (384 / hidden_size) ** 1.5)
 
 
 def default_epochs(steps_per_epoch: int, probe_score: float | None = None) -> float:

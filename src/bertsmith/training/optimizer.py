@@ -36,6 +36,7 @@ def lr_multiplier(schedule: Schedule, warmup: float, done: int, planned: int) ->
     )
 
 
+BETA1 = 0.9
 STEPS_BEFORE_SCALE_GROWS = 2000
 # The bias correction is 1 - beta ** step. From this step on it is exactly 1, which turns it off in the fused kernel.
 STEP_WITHOUT_CORRECTION = 1e6
@@ -45,8 +46,10 @@ MOMENTS = "step", "exp_avg", "exp_avg_sq"
 class Optimizer:
     """AdamW on torch's function `adamw`. torch's class imports the compiler, which takes longer than a short run."""
 
-    def __init__(self, network: nn.Module, layers: int, options: TrainingOptions, *, scale_loss: bool) -> None:
-        self._parameters = trainable(network)
+    def __init__(
+        self, network: nn.Module, layers: int, options: TrainingOptions, *, scale_loss: bool, beta1: float = BETA1
+    ) -> None:
+        self._parameters, self._beta1 = trainable(network), beta1
         self._groups: dict[tuple[float, float], list[str]] = defaultdict(list)
         self._lr_scales = {name: options.layer_decay ** depth_below_head(name, layers) for name in self._parameters}
         # Norms and biases do not decay. All are vectors but MPNet's relative bias.
@@ -88,7 +91,7 @@ class Optimizer:
                 [self._parameters[name] for name in names], [gradients[name] for name in names],
                 means, squares, [], steps,
                 fused=True, grad_scale=grad_scale, found_inf=found_inf, lr=lr * lr_scale, weight_decay=decay,
-                beta1=0.9, beta2=0.999, eps=1e-8, amsgrad=False, maximize=False,
+                beta1=self._beta1, beta2=0.999, eps=1e-8, amsgrad=False, maximize=False,
             )  # fmt: skip
         if self._scales_loss:
             self._adapt_scale(norm.isfinite())

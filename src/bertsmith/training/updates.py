@@ -23,7 +23,7 @@ from bertsmith.errors import InputError
 from bertsmith.options import TrainingOptions
 from bertsmith.training.checkpoints import Stateful
 from bertsmith.training.job import Job, TrainingState
-from bertsmith.training.optimizer import Optimizer, SignOptimizer, trainable
+from bertsmith.training.optimizer import BETA1, Optimizer, SignOptimizer, trainable
 
 MAX_LOCAL_LR_FACTOR = 2
 MOST_WHOLE_ELEMENTS = 2**16  # of a head
@@ -35,6 +35,7 @@ class TrainingSetup:
     options: TrainingOptions
     world: World
     seed: int
+    beta1: float = BETA1  # AdamW's
 
     @property
     def device(self) -> torch.device:
@@ -52,7 +53,7 @@ class Update:
     def __init__(self, setup: TrainingSetup, plan: TrainingState, *, scale_loss: bool) -> None:
         job, self._setup, self._plan, self._scales_loss = setup.job, setup, plan, scale_loss
         self.optimizer = self.optimizer_class(
-            job.network, len(job.encoder.layers), setup.options, scale_loss=scale_loss
+            job.network, len(job.encoder.layers), setup.options, scale_loss=scale_loss, beta1=setup.beta1
         )
         self.loss: Callable[[Any], Tensor] = job.loss
         self.parts: dict[str, Stateful] = {"optimizer": self.optimizer}  # for checkpoints
