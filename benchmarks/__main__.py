@@ -1,35 +1,25 @@
-"""Runs the benchmarks that are named, or all, and writes their tables into docs/benchmarks.md."""
+"""Runs the benchmarks that are named, or the quick ones, and writes their tables into docs/benchmarks.md."""
 
 import os
 import platform
 import re
 import subprocess
 import sys
+from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.common import PAGE
+from benchmarks.kept import runs_folder
 
-BENCHMARKS = (
-    "fast",
-    "compression",
-    "search_compression",
-    "predict",
-    "serve",
-    "training",
-    "accuracy",
-    "few_labels",
-    "rerank",
-    "abstaining",
-    "audit",
-    "long_documents",
-    "search",
-    "masked_lm",
-    "exchange_accuracy",
-    "exchange",
-)
+QUICK = ("accuracy", "predict", "serve", "compression", "training", "masked_lm", "exchange")
+SLOW = (
+    "fast", "encoders", "exchange_accuracy", "few_labels", "abstaining", "audit", "long_documents", "search",
+    "search_compression", "rerank",
+)  # fmt: skip
+BENCHMARKS = (*QUICK, *SLOW)
 
 
 def machine() -> str:
@@ -49,17 +39,18 @@ def measure(name: str) -> None:
     PAGE.write_text(re.sub(f"<!-- {name} -->.*?<!-- end -->", lambda _: section, PAGE.read_text(), flags=re.DOTALL))
 
 
-def main(names: list[str]) -> None:
+def main(names: Sequence[str]) -> None:
     if not set(names) <= set(BENCHMARKS):
-        sys.exit(f"The benchmarks are: {', '.join(BENCHMARKS)}.")
+        sys.exit(f"Give all, or some of these benchmarks: {', '.join(BENCHMARKS)}.")
     if "BERTSMITH_DATA" not in os.environ:
         sys.exit("Set BERTSMITH_DATA to the data folder that docs/benchmarks.md describes.")
     if len(names) == 1:
         measure(names[0])
         return
-    # A process each: on Linux a child's peak memory starts from its parent's.
-    for name in names:
-        subprocess.run([sys.executable, "-m", "benchmarks", name], check=True)
+    with TemporaryDirectory() as shared:
+        environment = os.environ | {"BERTSMITH_RUNS": str(runs_folder(Path(shared)))}
+        for name in names:  # a process each: on Linux a child's peak memory starts from its parent's
+            subprocess.run([sys.executable, "-m", "benchmarks", name], check=True, env=environment)
 
 
-main(sys.argv[1:] or list(BENCHMARKS))
+main(BENCHMARKS if sys.argv[1:] == ["all"] else sys.argv[1:] or QUICK)

@@ -1,23 +1,16 @@
-"""Calibration, what --min-precision gives, and how well scores rank live users' texts, beside SetFit's.
+"""Calibration, what --min-precision gives, and how well scores rank live users' texts, beside SetFit's."""
 
-With BERTSMITH_RUNS, models and figures are kept there, and a later run uses what is finished. The default models are
-those of the benchmark `fast`. BERTSMITH_SETS, such as "TREC,sofmattress", measures only those.
-"""
-
-import json
-import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from benchmarks.common import MINILM, bertsmith, read, table
 from benchmarks.default_sets import write_set
 from benchmarks.few_labels import fit_setfit
+from benchmarks.kept import Figures, finished_run, kept, runs_folder
 
-Figures = dict[str, Any]
 Rows = Sequence[tuple[str, str]]
 
 CALIBRATED = ("Banking77", "TREC", "AG News", "SmSA", "GoEmotions", "CoNLL-2003")
@@ -29,15 +22,9 @@ DRAWS = 3
 
 
 def run(scratch: Path) -> str:
-    root = Path(os.environ.get("BERTSMITH_RUNS") or scratch)
-    chosen = set(filter(None, os.environ.get("BERTSMITH_SETS", "").replace(" ", "").split(",")))
-
-    def figures(name: str, file: str, measure: Callable[[Path], Figures]) -> Figures | None:
-        path = root / name.replace(" ", "") / file
-        if not path.exists() and (not chosen or path.parent.name in chosen):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(json.dumps(measure(path.parent), indent=2))
-        return json.loads(path.read_text()) if path.exists() else None
+    def figures(name: str, file: str, measure: Callable[[Path], Figures]) -> Figures:
+        folder = runs_folder(scratch) / name.replace(" ", "")
+        return kept(folder / file, partial(measure, folder))
 
     errors = {name: figures(name, "calibration.json", partial(measure_calibration, name)) for name in CALIBRATED}
     precise = figures(PRECISE, "precision.json", measure_precision)
@@ -52,10 +39,8 @@ def run(scratch: Path) -> str:
 def measure_calibration(name: str, folder: Path) -> Figures:
     training, test = write_set(name, folder)
     teacher, small = folder / "teacher", folder / "small"
-    if not (teacher / "model.safetensors").exists():
-        bertsmith("finetune", training, "--test", test, "--out", teacher)
-    if not (small / "model.onnx").exists():
-        bertsmith("compress", teacher, training, "--test", test, "--out", small)
+    finished_run(teacher, "finetune", training, "--test", test)
+    finished_run(small, "compress", teacher, training, "--test", test)
     return {each.name: bertsmith("evaluate", each, test).result["calibration_error"] for each in (teacher, small)}
 
 
@@ -106,7 +91,7 @@ def _setfit(training: Rows, test: Rows, seed: int) -> list[tuple[str, float]]:
     return [(names[row.argmax()], float(row.max())) for row in probabilities]
 
 
-def _calibration_table(errors: dict[str, Figures | None]) -> str:
+def _calibration_table(errors: dict[str, Figures]) -> str:
     rows = [(name, *(f"{100 * error:.1f}" for error in each.values())) for name, each in errors.items() if each]
     return table(("Calibration error on the test file, in points", "`finetune`", "`compress`"), rows) if rows else ""
 
@@ -116,7 +101,7 @@ def _precision_table(metrics: Figures) -> str:
     return table((f"{PRECISE}, `--min-precision {MIN_PRECISION}`", "Test precision", "Coverage"), rows)
 
 
-def _areas_table(areas: dict[str, list[Figures | None]]) -> str:
+def _areas_table(areas: dict[str, list[Figures]]) -> str:
     finished = {bot: done for bot, draws in areas.items() if (done := list(filter(None, draws)))}
     if not finished:
         return ""

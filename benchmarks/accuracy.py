@@ -6,7 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import peers
-from benchmarks.common import MINILM, Run, bertsmith, data, read, table
+from benchmarks.common import MINILM, Run, bertsmith, read, table
+from benchmarks.default_sets import write_set
+from benchmarks.kept import runs_folder
 
 SEEDS = (0, 1, 2)
 
@@ -27,8 +29,9 @@ def run(scratch: Path) -> str:
 
 
 def _run_bertsmith(seed: int, scratch: Path) -> Run:
-    files = data("banking77/train.csv"), "--test", data("banking77/test.csv")
-    return bertsmith("finetune", *files, "--seed", seed, "--out", scratch / str(seed))
+    training, test = write_set("Banking77", folder := runs_folder(scratch) / "Banking77")
+    out = scratch / str(seed) if seed else folder / "teacher"  # the default run, which other benchmarks need too
+    return bertsmith("finetune", training, "--test", test, "--seed", seed, "--out", out, "--overwrite")
 
 
 def _run_trainer(scratch: Path) -> tuple[float, float]:

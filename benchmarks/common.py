@@ -16,6 +16,7 @@ import numpy as np
 PAGE = Path(__file__).parent.parent / "docs/benchmarks.md"
 BATCH_SIZE = 32
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+TINY_MODEL = "google/bert_uncased_L-2_H-128_A-2"
 BERT_BASE = "google-bert/bert-base-uncased"
 SST2_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 

@@ -1,36 +1,88 @@
-"""The exchanges, trained to the end on Banking77 from a random head, on two processes."""
+"""Each exchange at its own defaults, trained to the end, beside all-reduce."""
 
+import json
 import os
-import re
+import statistics
+import subprocess
+import sys
+from itertools import product
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from benchmarks.common import PAGE, bertsmith, data, table
+import bertsmith
+from benchmarks.common import MINILM, TINY_MODEL, data, table
+from benchmarks.kept import is_due, keep, kept, runs_folder
+from bertsmith.distributed.launch import loopback_only
 
-SETTINGS = (
-    "allreduce", "fp16", "powersgd:4", "topk:0.01", "topk-global:0.01", "randomk:0.1", "signsgd", "local:16",
-    "sparseloco:8", "allreduce --lr 4e-4",
+EXCHANGES = (
+    "allreduce", "fp16", "powersgd:4", "topk:0.01", "mstopk:0.01", "topk-global:0.01", "randomk:0.1", "signsgd",
+    "local:16", "sparseloco:8",
 )  # fmt: skip
+WITH_FOUR = ("local:16", "sparseloco:8")  # what `auto` may take, and depends on the number of processes
+MODELS = {"BERT-tiny": TINY_MODEL, "MiniLM": MINILM}
+METRICS = {"Banking77": "accuracy", "CoNLL": "f1"}
+SEEDS = 3
+CONLL_SENTENCES = 3000
+
+
+class Case(NamedTuple):
+    model: str
+    data: str
+    head: str
+    processes: int
+
+    def __str__(self) -> str:
+        return f"{self.data}, {self.head}" + f", {self.processes} processes" * (self.processes > 2)
+
+    def path(self, root: Path, exchange: str, seed: int) -> Path:
+        return root / "-".join(map(str, self)) / f"{exchange.partition(':')[0]}-{seed}.json"
+
+
+STARTS = (*product(("Banking77", "CoNLL"), ("random", "probe"), [2]), ("Banking77", "probe", 4))
+CASES = [Case(model, *start) for model in MODELS for start in STARTS]
 
 
 def run(scratch: Path) -> str:
-    """BERTSMITH_EXCHANGES may name those to measure again, with spaces between. The others keep their scores."""
-    runs = Path(os.environ.get("BERTSMITH_RUNS", scratch))  # kept there, a finished run is only reprinted
-    chosen, scores = os.environ.get("BERTSMITH_EXCHANGES", "").split(), _last_measured()
-    for setting in SETTINGS:
-        if not chosen or setting.split()[0] in chosen:
-            files = data("banking77/train.csv"), "--test", data("banking77/test.csv"), "--out", runs / setting
-            done = bertsmith(
-                "finetune", *files, "--workers", 2, "--head-init", "random", "--exchange", *setting.split()
-            )
-            scores[setting] = round(100 * done.result["test_metrics"]["accuracy"], 2)
-    return table(
-        ["`--exchange`", *(f"`{name}`" for name in SETTINGS)],
-        [["Accuracy", *(f"{scores[name]:.2f}%" for name in SETTINGS)]],
-    )
+    root, sentences = runs_folder(scratch) / "exchanges", data("conll2003/eng.train").read_text("utf-8").split("\n\n")
+    (scratch / "train.conll").write_text("\n\n".join(sentences[:CONLL_SENTENCES]), "utf-8")
+    files = {
+        "Banking77": {"data": data("banking77/train.csv"), "test": data("banking77/test.csv")},
+        "CoNLL": {"data": scratch / "train.conll", "test": data("conll2003/eng.testb")},
+    }
+    for case in CASES:
+        options = files[case.data] | {"model": MODELS[case.model], "head_init": case.head, "out": scratch / "model"}
+        calls = {
+            str(path): options | {"exchange": exchange, "seed": seed}
+            for seed, exchange in product(range(SEEDS), EXCHANGES if case.processes == 2 else WITH_FOUR)
+            if is_due(path := case.path(root, exchange, seed))
+        }
+        if calls:  # in one start of the processes, which takes as long as a short run
+            torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+            arguments = "--nproc-per-node", str(case.processes), "-m", __name__, json.dumps(calls, default=str)
+            subprocess.run([*torchrun, *arguments], check=True, env=os.environ | loopback_only())
+    return "\n\n".join(filter(None, (_table(model, root) for model in MODELS)))
 
 
-def _last_measured() -> dict[str, float]:
-    section = re.search(r"<!-- exchange_accuracy -->(.*?)<!-- end -->", PAGE.read_text(), re.DOTALL)
-    assert section
-    names, scores = re.findall(r"`(.+?)`", section[1])[1:], re.findall(r"([\d.]+)%", section[1])
-    return dict(zip(names, map(float, scores), strict=False))
+def _table(model: str, root: Path) -> str:
+    def cell(case: Case, exchange: str) -> str:
+        runs = filter(None, (kept(case.path(root, exchange, seed)) for seed in range(SEEDS)))
+        if not (scores := [100 * each["test"][METRICS[case.data]] for each in runs]):
+            return ""
+        return f"{statistics.mean(scores):.1f}" + f" ({len(scores)} of {SEEDS} seeds)" * (len(scores) < SEEDS)
+
+    columns = {str(case): [cell(case, each) for each in EXCHANGES] for case in CASES if case.model == model}
+    columns = {name: cells for name, cells in columns.items() if any(cells)}
+    rows = [[f"`{name}`", *cells] for name, *cells in zip(EXCHANGES, *columns.values(), strict=True) if any(cells)]
+    return table([model, *columns], rows) if rows else ""
+
+
+def _train(calls: dict[str, dict[str, Any]]) -> None:
+    """Make the calls, as one of torchrun's processes. Each key is the file for a call's figures."""
+    for path, options in calls.items():
+        result = bertsmith.finetune(**options, overwrite=True)
+        if os.environ["RANK"] == "0":
+            keep(Path(path), {"validation": result.metrics, "test": result.test_metrics})
+
+
+if __name__ == "__main__":
+    _train(json.loads(sys.argv[1]))

@@ -1,13 +1,6 @@
-"""What the defaults ship: its test score beside the teacher's, and its speed from text to answer beside the peers'.
-
-With BERTSMITH_RUNS, each set's models and figures are kept in a folder of its name there, and a later run uses what is
-finished. BERTSMITH_SETS, such as "TREC,AG News" or "build", measures only those, and times them again. The tables hold
-all figures that are there.
-"""
+"""What the defaults ship: its test score beside the teacher's, and its speed from text to answer beside the peers'."""
 
 import csv
-import json
-import os
 import statistics
 import time
 import timeit
@@ -21,13 +14,12 @@ import numpy as np
 
 from benchmarks.common import BATCH_SIZE, SST2_MODEL, bertsmith, table
 from benchmarks.default_sets import SETS, write_set
-
-Figures = dict[str, Any]
+from benchmarks.kept import Figures, finished_run, kept, runs_folder
 
 AVERAGED = ("Banking77", "TREC", "AG News", "IMDB", "SmSA", "GoEmotions")
 NAMES = (*AVERAGED, "SST-2", "CoNLL-2003", "MRPC", "STS-B")
 WITH_PEERS = ("Banking77", "TREC", "AG News", "IMDB", "SmSA", "SST-2")
-BUILD = "build"
+BUILD = "On Banking77, `build` takes {seconds:,.0f} s and {gigabytes:.2f} GB of memory."
 SST2_FLAGS = "--speedup", 12, "--minutes", 15
 TURNS = 5
 TURN_SECONDS = 3  # of transformers
@@ -35,37 +27,24 @@ PAUSE_SECONDS = 0.2  # the last contender's threads spin for a moment
 
 
 def run(scratch: Path) -> str:
-    root = Path(os.environ.get("BERTSMITH_RUNS") or scratch)
-    folders = {name: root / name.replace(" ", "") for name in NAMES}
-    chosen = set(filter(None, os.environ.get("BERTSMITH_SETS", "").replace(" ", "").split(",")))
-    if unknown := chosen - {BUILD, *(folder.name for folder in folders.values())}:
-        raise SystemExit(f"BERTSMITH_SETS has {', '.join(sorted(unknown))}. It takes {', '.join(NAMES)} and {BUILD}.")
-
-    def figures(name: str, path: Path, measure: Callable[[], Figures], *, again: bool = True) -> Figures | None:
-        if (name in chosen and again) or ((name in chosen or not chosen) and not path.exists()):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(json.dumps(measure(), indent=2))
-        return json.loads(path.read_text()) if path.exists() else None
-
+    root, shipped, peers = runs_folder(scratch), {}, {}
     # First, while this process is small: on Linux a child's peak memory starts from its parent's.
-    build = figures(BUILD, folders["Banking77"] / "build.json", partial(measure_build, folders["Banking77"], scratch))
-    shipped, peers = {}, {}
-    for name, folder in folders.items():
-        if measured := figures(folder.name, folder / "figures.json", partial(measure_set, name, folder)):
+    build = kept(root / "Banking77/build.json", partial(measure_build, root / "Banking77"))
+    for name in NAMES:
+        folder = root / name.replace(" ", "")
+        if measured := kept(folder / "figures.json", partial(measure_set, name, folder)):
             shipped[name] = measured
         if name in WITH_PEERS and measured:
-            peers[name] = figures(folder.name, folder / "peers.json", partial(_measure_peers, name, root), again=False)
-    tables = [_sets_table(shipped), _peers_table(shipped, peers), build and _build_table(build)]
+            peers[name] = kept(folder / "peers.json", partial(_measure_peers, name, root))
+    tables = [_sets_table(shipped), _peers_table(shipped, peers), build and BUILD.format(**build)]
     return "\n\n".join(filter(None, tables))
 
 
-def measure_build(folder: Path, scratch: Path) -> Figures:
-    """Time `finetune` and `build`. Their models serve as the set's, if it has none yet."""
+def measure_build(folder: Path) -> Figures:
+    """Time `build`, whose model then serves as the set's."""
     training, test = write_set("Banking77", folder)
-    parent = scratch / "again" if (folder / "teacher").exists() else folder
-    outs = {"finetune": parent / "teacher", "build": parent / "small"}
-    runs = {verb: bertsmith(verb, training, "--test", test, "--out", out) for verb, out in outs.items()}
-    return {verb: {"seconds": each.seconds, "peak_bytes": each.peak_bytes} for verb, each in runs.items()}
+    built = bertsmith("build", training, "--test", test, "--out", folder / "small", "--overwrite")
+    return {"seconds": built.seconds, "gigabytes": built.peak_bytes / 1e9}
 
 
 def measure_set(name: str, folder: Path) -> Figures:
@@ -75,8 +54,8 @@ def measure_set(name: str, folder: Path) -> Figures:
         (folder / "classes.txt").write_text("NEGATIVE\nPOSITIVE\n")
         teacher, classes, flags = SST2_MODEL, ("--classes", folder / "classes.txt"), SST2_FLAGS
     else:
-        _result(Path(teacher), "finetune", training, "--test", test)
-    result = _result(small, "compress", teacher, training, "--test", test, *classes, *flags)
+        finished_run(Path(teacher), "finetune", training, "--test", test)
+    result = finished_run(small, "compress", teacher, training, "--test", test, *classes, *flags)
     metric = result["drop_metric"]
     teacher_score, score = (result[side]["test_metrics"][metric] for side in ("before", "after"))
     return {
@@ -88,12 +67,6 @@ def measure_set(name: str, folder: Path) -> Figures:
         "score": score,
         **measure_speed(teacher, small, _read_texts(test), tagging=name == "CoNLL-2003"),
     }
-
-
-def _result(out: Path, *command: object) -> Figures:
-    """Return the result of the finished run in `out`, or else run the command, which resumes an unfinished one."""
-    record = json.loads((out / "run.json").read_text()) if (out / "run.json").exists() else {}
-    return record.get("result") or bertsmith(*command, "--out", out).result
 
 
 def _read_texts(path: Path) -> list[list[str]]:
@@ -182,15 +155,10 @@ def _sets_table(shipped: dict[str, Figures]) -> str:
     return table([*headings, "transformers, texts/s", "Shipped, texts/s", "Speed"], rows) if rows else ""
 
 
-def _peers_table(shipped: dict[str, Figures], peers: dict[str, Figures | None]) -> str:
+def _peers_table(shipped: dict[str, Figures], peers: dict[str, Figures]) -> str:
     sets = {name: {"bertsmith": shipped[name], **each} for name, each in peers.items() if each}
     rows = [
         [name, *(f"{100 * each['score']:.1f} at {each['texts_per_second']:,.0f}/s" for each in models.values())]
         for name, models in sets.items()
     ]
     return table(["Test accuracy and texts a second", *next(iter(sets.values()))], rows) if rows else ""
-
-
-def _build_table(build: Figures) -> str:
-    rows = [[f"`{verb}`", f"{each['seconds']:,.0f}", f"{each['peak_bytes'] / 1e9:.2f}"] for verb, each in build.items()]
-    return table(["Banking77", "Seconds", "Peak memory, GB"], rows)

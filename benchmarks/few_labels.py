@@ -1,18 +1,15 @@
 """Few labels and none: our defaults beside a logistic regression and SetFit on the same encoder, over three draws.
 
-With BERTSMITH_RUNS, each figure is kept in few-labels/ there, and a later run uses what is finished. BERTSMITH_PARTS,
-such as "regression,ours", and BERTSMITH_SETS, such as "Banking77 8", measure only those. The table holds all that is
-there. SetFit is not a dependency: `pip install setfit`.
+SetFit is not a dependency: `pip install setfit`.
 """
 
 import csv
-import json
-import os
 import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -22,8 +19,7 @@ import numpy as np
 import bertsmith
 from benchmarks.common import MINILM, read, table
 from benchmarks.default_sets import SETS, Rows
-
-Figures = dict[str, float]
+from benchmarks.kept import Figures, kept, runs_folder
 
 DRAWS = 3
 HINT3 = ("curekart", "powerplay11", "sofmattress")
@@ -144,21 +140,20 @@ ON_EVERY_SET = (regression, setfit, ours)  # the others are measured on Banking7
 
 
 def run(scratch: Path) -> str:
-    root = Path(os.environ.get("BERTSMITH_RUNS") or scratch, "few-labels")
-    parts, sets = (os.environ.get(f"BERTSMITH_{each}", "").replace(" ", "") for each in ("PARTS", "SETS"))
+    def measure(part: Callable[[Draw], Figures], name: str, per_class: int, seed: int) -> Figures:
+        with TemporaryDirectory(dir=scratch) as folder:
+            return part(draw(name, per_class, seed, Path(folder)))
+
     lines = []
     for name, per_class in CASES:
-        case, cells = f"{name}{per_class}".replace(" ", ""), []
+        case, cells = runs_folder(scratch) / "few-labels" / f"{name}{per_class}".replace(" ", ""), []
         for part in PARTS:
-            wanted = part in ON_EVERY_SET or name == "Banking77"
-            wanted &= all(not given or own in given.split(",") for own, given in ((part.__name__, parts), (case, sets)))
-            paths = [root / case / f"{part.__name__}-{seed}.json" for seed in range(DRAWS)]
-            for seed, path in enumerate(paths):
-                if wanted and not path.exists():
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    with TemporaryDirectory(dir=scratch) as folder:
-                        path.write_text(json.dumps(part(draw(name, per_class, seed, Path(folder)))))
-            cells.append(_cell([json.loads(path.read_text()) for path in paths if path.exists()]))
+            draws = (
+                kept(case / f"{part.__name__}-{seed}.json", partial(measure, part, name, per_class, seed))
+                for seed in range(DRAWS)
+                if part in ON_EVERY_SET or name == "Banking77"
+            )
+            cells.append(_cell(list(filter(None, draws))))
         if any(cells):
             lines.append([f"{name}, {per_class} a class", *cells])
     columns = zip(["Test accuracy, and time to train", *PARTS.values()], *lines, strict=True)

@@ -1,15 +1,14 @@
 """The default `build` on long documents whose label one sentence decides, beside its own TF-IDF baseline.
 
 A document is Wikipedia text with one customer's question from Banking77 at a random place. The label is its intent.
-With BERTSMITH_RUNS, the model is kept there, and a later run uses it.
 """
 
 import csv
-import os
 import random
 from pathlib import Path
 
 from benchmarks.common import bertsmith, data, read, table
+from benchmarks.kept import runs_folder
 
 INTENTS = ("card_arrival", "exchange_rate", "request_refund", "change_pin")
 WORDS = 1250  # about 1,500 tokens
@@ -35,7 +34,7 @@ def write_documents(folder: Path, part: str, count: int) -> Path:
 
 
 def run(scratch: Path) -> str:
-    (folder := Path(os.environ.get("BERTSMITH_RUNS") or scratch, "long-documents")).mkdir(parents=True, exist_ok=True)
+    (folder := runs_folder(scratch) / "long-documents").mkdir(parents=True, exist_ok=True)
     training, test = (write_documents(folder, part, count) for part, count in DOCUMENTS.items())
     result = bertsmith("build", training, "--test", test, "--out", folder / "model").result
     scores = (

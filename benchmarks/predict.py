@@ -22,7 +22,8 @@ from tokenizers import Tokenizer
 
 import bertsmith
 from benchmarks import common
-from benchmarks.common import BATCH_SIZE, SST2_MODEL, data, read, table
+from benchmarks.common import BATCH_SIZE, SST2_MODEL, TINY_MODEL, data, read, table
+from benchmarks.kept import default_models
 from bertsmith.compression.prune.pruning import slice_units
 from bertsmith.inference.cores import usable_cores
 from bertsmith.model.io.folder import open_model
@@ -31,7 +32,6 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import onnxruntime
 
-TINY_MODEL = "google/bert_uncased_L-2_H-128_A-2"
 DEV = "glue/SST-2/dev.tsv"
 ROUNDS = 3
 BATCH_TOKENS = 1024
@@ -49,7 +49,7 @@ def run(scratch: Path) -> str:
     }
     speeds = [[name, f"{rows:,}", *_speed(folder, rows, scratch)] for name, (folder, rows) in models.items()]
     headings = ["Rows/s, int8", "Rows", "`predict`", "Plain loop", "Tuned loop", "Start-up, s"]
-    return f"{table(headings, speeds)}\n\n{many_rows(_default_build(scratch), scratch)}"
+    return f"{table(headings, speeds)}\n\n{many_rows(default_models(scratch)[1], scratch)}"
 
 
 def many_rows(folder: Path, scratch: Path, rows: int = MANY_ROWS) -> str:
@@ -65,21 +65,13 @@ def many_rows(folder: Path, scratch: Path, rows: int = MANY_ROWS) -> str:
     for count in (rows // 10, rows):
         with source.open("w", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows([("id", "text"), *enumerate(_texts(count))])
-        runs = [[_time_and_peak(command, environment) for command in commands] for _ in range(ROUNDS)]
+        rounds = ROUNDS if count < MANY_ROWS else 1
+        runs = [[_time_and_peak(command, environment) for command in commands] for _ in range(rounds)]
         (seconds, peak), (bare_seconds, _) = np.median(runs, axis=0)
         _check_same_answers(ours, theirs)
         rates = (f"{count / each:,.0f}" for each in (seconds, bare_seconds))
         lines.append([f"{count:,}", *rates, f"{bare_seconds / seconds:.0%}", f"{peak / 1e6:.0f}"])
     return table(["Rows", "`predict`, rows/s", "Bare loop", "Share", "Peak memory, MB"], lines)
-
-
-def _default_build(scratch: Path) -> Path:
-    """Return the Banking77 model that the benchmark `fast` has kept, or else build it."""
-    kept = Path(os.environ.get("BERTSMITH_RUNS") or scratch, "Banking77/small")
-    if (kept / "model.onnx").exists():
-        return kept
-    common.bertsmith("build", data("banking77/train.csv"), "--out", scratch / "banking")
-    return scratch / "banking"
 
 
 def _time_and_peak(arguments: Sequence[object], environment: dict[str, str]) -> tuple[float, int]:

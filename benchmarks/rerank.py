@@ -1,11 +1,7 @@
-"""A cross-encoder compressed on SelQA, beside sentence-transformers: MRR, and speed from text to answer.
-
-With BERTSMITH_RUNS, the run is kept in the folder SelQA there, and a later one only scores and times it.
-"""
+"""A cross-encoder compressed on SelQA, beside sentence-transformers: MRR, and speed from text to answer."""
 
 import csv
 import gzip
-import os
 import statistics
 import time
 import timeit
@@ -18,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.common import bertsmith, data, table
+from benchmarks.kept import runs_folder
 
 MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
 FLAGS = "--speedup", 4.5, "--minutes", 20  # over the fp32 graph, which is itself faster than the peer
@@ -31,7 +28,7 @@ Scorer = Callable[[list[Pair]], Sequence[float]]
 
 
 def run(scratch: Path) -> str:
-    folder = Path(os.environ.get("BERTSMITH_RUNS") or scratch, "SelQA")
+    folder = runs_folder(scratch) / "SelQA"
     return measure(folder, data("selqa/dev.csv.gz"), data("selqa/test.csv.gz"))
 
 

@@ -1,43 +1,30 @@
-"""MiniLM on SciFact, beside sentence-transformers: its score as it is, and after tuning on the training queries.
-
-With BERTSMITH_RUNS, each part's figures are kept in search/ there, and a later run uses what is finished.
-BERTSMITH_SETS, such as "evaluate,defaults", measures only those parts, and again.
-"""
+"""MiniLM on SciFact, beside sentence-transformers: its score as it is, and after tuning on the training queries."""
 
 import csv
 import gzip
 import json
-import os
 import shutil
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.common import BATCH_SIZE, MINILM, bertsmith, data, table
-
-Figures = dict[str, float]
+from benchmarks.kept import Figures, kept, runs_folder
 
 PUBLISHED = 0.645  # nDCG@10, by MTEB
 EPOCHS, LR, WARMUP, WEIGHT_DECAY = 1, 5e-5, 0.1, 0.01  # the equal settings, which have only in-batch negatives
 
 
 def run(scratch: Path) -> str:
-    root = Path(os.environ.get("BERTSMITH_RUNS") or scratch, "search")
-    chosen = set(filter(None, os.environ.get("BERTSMITH_SETS", "").split(",")))
-    if unknown := chosen - set(PARTS):
-        raise SystemExit(f"BERTSMITH_SETS has {', '.join(sorted(unknown))}. It takes {', '.join(PARTS)}.")
-    folder, figures = write_scifact(scratch / "scifact"), {}
-    root.mkdir(parents=True, exist_ok=True)
-    for name, (_, measure) in PARTS.items():
-        path = root / f"{name}.json"
-        if name in chosen or not (chosen or path.exists()):
-            path.write_text(json.dumps(measure(folder, root / name), indent=2))
-        if path.exists():
-            figures[name] = json.loads(path.read_text())
-    return _table(figures)
+    root, folder = runs_folder(scratch) / "search", write_scifact(scratch / "scifact")
+    figures = {
+        name: kept(root / f"{name}.json", partial(part, folder, root / name)) for name, (_, part) in PARTS.items()
+    }
+    return _table({name: each for name, each in figures.items() if each})
 
 
 def write_scifact(folder: Path) -> Path:

@@ -1,9 +1,5 @@
-"""Compressing MiniLM on SciFact: the whole model, and the query side alone. Speed is from text to vector.
+"""Compressing MiniLM on SciFact: the whole model, and the query side alone. Speed is from text to vector."""
 
-With BERTSMITH_RUNS, the two models are kept there, and a later run uses what is finished.
-"""
-
-import os
 import statistics
 import sys
 import time
@@ -14,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.common import BATCH_SIZE, MINILM, bertsmith, data, table
+from benchmarks.kept import runs_folder
 from benchmarks.search import read_split, write_scifact
 
 Embed = Callable[[list[str]], np.ndarray]
@@ -31,7 +28,7 @@ STOCK, STOCK_INT8, SHIPPED = "sentence-transformers", "its ONNX int8 backend", "
 def run(scratch: Path) -> str:
     from bertsmith import export, load
 
-    root, source = Path(os.environ.get("BERTSMITH_RUNS") or scratch, "SciFact"), write_scifact(scratch / "scifact")
+    root, source = runs_folder(scratch) / "SciFact", write_scifact(scratch / "scifact")
     root.mkdir(parents=True, exist_ok=True)
     test, peers = read_split(source, "test"), _peers()
     corpus, queries = list(test.corpus.values()), list(test.queries.values())

@@ -1,8 +1,4 @@
-"""`serve` on Banking77: beside plain FastAPI endpoints, beside `predict`, one row at a time, and overloaded.
-
-The client runs on the same cores. With BERTSMITH_RUNS, the models of `fast` are used where they are finished.
-BERTSMITH_OVERLOAD_SECONDS shortens the last part.
-"""
+"""`serve` on Banking77: beside plain FastAPI endpoints, beside `predict`, one row at a time, and overloaded."""
 
 import asyncio
 import json
@@ -23,7 +19,7 @@ import psutil
 import uvloop
 
 from benchmarks.common import BATCH_SIZE, bertsmith, read, spread, table
-from benchmarks.default_sets import write_set
+from benchmarks.kept import default_models
 from bertsmith import load
 from bertsmith.inference.cores import usable_cores
 
@@ -33,6 +29,7 @@ PAUSE_SECONDS = 0.2  # the last contender's threads spin for a moment
 CONNECTIONS = 64
 BATCH_CONNECTIONS = 4
 OVERLOAD = 10
+OVERLOAD_SECONDS = 60
 OVERLOAD_CONNECTIONS = 900  # more than the queue holds, and fewer than the usual limit on open files
 LENGTH = re.compile(rb"content-length: (\d+)")
 
@@ -66,7 +63,7 @@ class Connection(asyncio.Protocol):
 
 
 def run(scratch: Path) -> str:
-    teacher, small = _models(scratch)
+    teacher, small = default_models(scratch)
     bertsmith("export", teacher, "--int8", "--out", int8 := scratch / "int8")
     texts = np.random.default_rng(0).permutation([row["text"] for row in read("banking77/test.csv")]).tolist()
     with _start("bertsmith", "serve", small, "--port", 0, "--json") as server:
@@ -75,20 +72,6 @@ def run(scratch: Path) -> str:
         capacity, beside_peers = _single_rows(server, int8, teacher, texts)
         rows = [*beside_peers, _batches(server, int8, texts), *rows, _overload(server, int8, texts, capacity)]
     return table(["Load", "`serve`", "Compared with", "Ratio"], rows)
-
-
-def _models(scratch: Path) -> tuple[Path, Path]:
-    """Return the fine-tuned MiniLM and the default build, and make those that are not ready."""
-    ready = Path(os.environ.get("BERTSMITH_RUNS") or scratch, "Banking77")
-
-    def model(name: str, *command: object) -> Path:
-        if (record := ready / name / "run.json").exists() and json.loads(record.read_text()).get("result"):
-            return ready / name
-        bertsmith(*command, write_set("Banking77", scratch)[0], "--out", scratch / name)
-        return scratch / name
-
-    teacher = model("teacher", "finetune")
-    return teacher, model("small", "compress", teacher)
 
 
 @contextmanager
@@ -184,7 +167,7 @@ def _latency(server: Server, texts: list[str]) -> list[str]:
 
 def _overload(server: Server, int8: Path, texts: list[str], capacity: float) -> list[str]:
     """Send on a schedule, whatever the server answers. Check each answer against `predict`, and watch the memory."""
-    seconds, rate = float(os.environ.get("BERTSMITH_OVERLOAD_SECONDS", 300)), OVERLOAD * capacity
+    seconds, rate = OVERLOAD_SECONDS, OVERLOAD * capacity
     cases = cycle(zip(_requests(texts), load(int8).predict(texts), strict=True))
     statuses: Counter[int] = Counter()
     memory: list[int] = []
