@@ -34,6 +34,8 @@ def machine() -> str:
 def measure(name: str) -> None:
     with TemporaryDirectory() as scratch:
         tables = import_module(f"benchmarks.{name}").run(Path(scratch))
+    if not tables:
+        sys.exit(f"The benchmark {name} has no figures. Check BERTSMITH_SETS.")
     section = f"<!-- {name} -->\n{tables}\n\n`make bench ONLY={name}`: {machine()}\n<!-- end -->"
     print(section)
     PAGE.write_text(re.sub(f"<!-- {name} -->.*?<!-- end -->", lambda _: section, PAGE.read_text(), flags=re.DOTALL))

@@ -1,4 +1,4 @@
-"""The default `finetune` on encoders of other families and sizes, beside the probe that it starts from."""
+"""The default learning rate on encoders of other families and sizes, beside the probe that it starts from."""
 
 import csv
 import random
@@ -44,6 +44,7 @@ def run(scratch: Path) -> str:
 
 def _measure(model: str, scratch: Path) -> Figures:
     """Read the scores from the log. The result has the best step's, which cannot show that training did harm."""
+    # --eval-every saves time, and keeps so small a file from the path for few labels.
     files = scratch / "train.csv", "--eval", scratch / "validation.csv", "--out", scratch / "model", "--overwrite"
     command = [sys.executable, "-m", "bertsmith", "finetune", *files, "--model", model, "--eval-every", "1000"]
     log = subprocess.run(command, check=True, stderr=subprocess.PIPE, text=True).stderr

@@ -27,11 +27,11 @@ from bertsmith.training.job import TrainingState
 from bertsmith.training.loop import LOG_EVERY
 from bertsmith.training.plan import choose_exchange
 from bertsmith.training.stepper import StepRunner
-from bertsmith.training.updates import LOCAL_UPDATES, LocalStepsUpdate, TrainingSetup, can_overlap
+from bertsmith.training.updates import LOCAL_UPDATES, TrainingSetup, can_overlap
 
 RUNS = 3
 STEPS = 16  # a whole number of the local steps' periods
-SLOW_SECONDS, TOO_SLOW_SECONDS = 0.7, 10  # a step that is predicted to take longer is timed once, or not at all
+SLOW_SECONDS, TOO_SLOW_SECONDS = 1.0, 10  # a step that is predicted to take longer is timed once, or not at all
 PEER_STEPS = 4
 MODES = [(name, name != NO_EXCHANGE and can_overlap(name)) for name in SHOWN]
 
@@ -51,7 +51,7 @@ def _run(setup: TrainingSetup, number: int, peers: dict[str, Callable[[], None]]
         forecaster, ours = Forecaster.fit(setup), {}
         for mode in MODES:
             ours[mode[0]] = {"predicted": (predicted := setup.world.max(forecaster.seconds(*mode, setup.world.size)))}
-            if predicted < TOO_SLOW_SECONDS:
+            if predicted < (SLOW_SECONDS if number else TOO_SLOW_SECONDS):
                 steps = STEPS if predicted < SLOW_SECONDS or mode[0].partition(":")[0] in LOCAL_UPDATES else 1
                 ours[mode[0]] |= _time_steps(setup, mode, steps, first=(1 + number) * STEPS)
     timed = {hook: _time_peer(step, setup.world) for hook, step in peers.items()}
@@ -59,20 +59,24 @@ def _run(setup: TrainingSetup, number: int, peers: dict[str, Callable[[], None]]
 
 
 def _time_steps(setup: TrainingSetup, mode: Mode, steps: int, first: int) -> dict[str, float]:
-    """Time steps in a row, as the loop takes them. The step before them ends a period, so an exchange is under way."""
-    sent = 0
-    with StepRunner(setup, TrainingState(exchange=mode[0], overlap=mode[1], steps=first - 1)) as stepper:
-        stepper.step(0.0)
-        setup.world.sum(0)
+    """Time steps in a row, with the loop's round trips. Unlike `profile`, it leaves no overlap to be worked out."""
+    (name, overlap), world, sent = mode, setup.world, 0
+    state = TrainingState(exchange=name, overlap=overlap, steps=first - overlap)
+    with StepRunner(setup, state) as stepper:
+        stepper.step(0.0)  # with overlap it ends a period of local steps, so that an exchange is under way
+        world.sum(0)
         started = time.perf_counter()
-        for step in range(1, steps + 1):
+        for _ in range(steps):
             stepper.step(0.0)
             sent += stepper.update.cost.bytes_sent
-            if step % LOG_EVERY == 0:
+            logs = state.steps % LOG_EVERY == 0
+            if name != NO_EXCHANGE and logs:
                 stepper.mean_losses()
-        seconds = setup.world.max(time.perf_counter() - started)
-        if isinstance(local := stepper.update, LocalStepsUpdate):  # it leaves no message in flight
-            sent = steps * local.measure_exchange(0.0).bytes_sent
+            if name != NO_EXCHANGE and (logs or stepper.update.meets_every_step):
+                world.sum(0, 0)  # whether to save or to stop
+        seconds = world.max(time.perf_counter() - started)
+        for part in stepper.update.parts.values():
+            part.state_dict()  # waits for messages in flight
     return {"seconds": seconds / steps, "bytes": sent / steps}
 
 

@@ -156,6 +156,8 @@ def run(scratch: Path) -> str:
             cells.append(_cell(list(filter(None, draws))))
         if any(cells):
             lines.append([f"{name}, {per_class} a class", *cells])
+    if not lines:
+        return ""
     columns = zip(["Test accuracy, and time to train", *PARTS.values()], *lines, strict=True)
     headings, *rows = zip(*(column for column in columns if any(column[1:])), strict=True)
     settings = ", ".join(f"`{name}={value}`" for name, value in SETFIT.items())

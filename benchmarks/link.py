@@ -33,6 +33,7 @@ class Network:
 
     def run(self, arguments: Sequence[str]) -> None:
         """Run Python on each host, as one rank of a process group."""
+        burst = min(256, round(2.56 * self.mbit))  # at most 20 ms of the rate, since a burst travels for free
         with ExitStack() as cleanup:
             # By default SIGTERM ends Python with no cleaning up.
             cleanup.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
@@ -42,7 +43,7 @@ class Network:
                 _run(f"ip -n {host} address add {SUBNET}.{number}/24 dev {DEVICE}")
                 _run(f"ip -n {host} link set {DEVICE} up")
                 _run(f"ip -n {host} link set lo up")  # a node reaches its own address through it
-                _run(f"tc -n {host} qdisc add dev {DEVICE} root tbf rate {self.mbit}mbit burst 256kb latency 100ms")
+                _run(f"tc -n {host} qdisc add dev {DEVICE} root tbf rate {self.mbit}mbit burst {burst}kb latency 100ms")
             nodes = [self._start(host, rank, arguments, cleanup) for rank, host in enumerate(hosts)]
             if any(node.wait() for node in nodes):
                 raise SystemExit("A node failed.")

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from bertsmith.finetuning.start import default_epochs
+from bertsmith.finetuning.start import default_epochs, default_lr
 
 
 @pytest.mark.parametrize(
@@ -22,3 +22,10 @@ from bertsmith.finetuning.start import default_epochs
 )
 def test_a_good_probe_shortens_a_run_that_has_enough_steps(steps, score, epochs):
     assert default_epochs(steps, score) == epochs
+
+
+@pytest.mark.parametrize(
+    ("width", "supervised", "lr"), [(384, True, 8e-5), (768, True, 2.83e-5), (128, True, 4e-4), (128, False, 1.6e-4)]
+)
+def test_the_learning_rate_follows_the_width(width, supervised, lr):
+    assert default_lr(width, "allreduce", random_head=False, supervised=supervised) == pytest.approx(lr, rel=0.01)

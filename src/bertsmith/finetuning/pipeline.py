@@ -16,6 +16,7 @@ from bertsmith.data.examples import Examples
 from bertsmith.data.formats.header import quote_names
 from bertsmith.data.schema.class_ids import read_descriptions
 from bertsmith.data.schema.opening import Schema
+from bertsmith.distributed.world import World
 from bertsmith.errors import InputError
 from bertsmith.finetuning.calibration import after_bias, calibrate
 from bertsmith.finetuning.datasets import DataFiles, Datasets, fit_windows, with_length, with_windows
@@ -217,6 +218,17 @@ def _no_epochs(_: float | None) -> float:
     return 0
 
 
+def _lr_and_beta1(
+    network: Classifier, datasets: Datasets, options: FinetuneOptions, world: World, *, random_head: bool
+) -> tuple[float, float]:
+    """Choose the peak learning rate, unless --lr gives it, and AdamW's beta1."""
+    supervised = not datasets.few_labels
+    lr = default_lr(network.spec.hidden_size, options.exchange, random_head=random_head, supervised=supervised)
+    if supervised and delays_gradients(options.exchange, world):
+        return options.lr or DELAYED_LR_FACTOR * lr, delayed_beta1(options.exchange)
+    return options.lr or lr, BETA1
+
+
 def finetune(model: Model, datasets: Datasets, options: FinetuneOptions, run: RunFolder[Any]) -> FinetunedModel:
     """Start the head from a linear probe, train all weights, and keep those that score best."""
     device = choose_device(options.device)
@@ -250,11 +262,7 @@ def finetune(model: Model, datasets: Datasets, options: FinetuneOptions, run: Ru
             rescale_if_far_off(network, task_head, datasets.training, options.seed)
         return None
 
-    lr = default_lr(network.spec.hidden_size, options.exchange, random_head=bool(new_modules) and not use_probe)
-    beta1 = BETA1
-    if delays_gradients(options.exchange, run.world) and not datasets.few_labels:
-        lr, beta1 = DELAYED_LR_FACTOR * lr, delayed_beta1(options.exchange)
-    lr = options.lr or lr
+    lr, beta1 = _lr_and_beta1(network, datasets, options, run.world, random_head=bool(new_modules) and not use_probe)
     if datasets.few_labels:
         outcome, out_of_fold = train_on_few_labels(network, training, datasets, options, run, lr)
         answers = Answers.of(datasets.task, out_of_fold, datasets.validation)
@@ -262,9 +270,8 @@ def finetune(model: Model, datasets: Datasets, options: FinetuneOptions, run: Ru
         evaluator = Evaluator(network, task_head, datasets.validation, run.world)
         job = supervised_job(network, task_head, training, evaluator, options, run.world, probe)
         epochs = _no_epochs if would_forget else partial(default_epochs, job.steps_per_epoch)
-        outcome = train(
-            TrainingSetup(job, options, run.world, options.seed, beta1), run.path, peak_lr=lr, epochs=epochs
-        )
+        setup = TrainingSetup(job, options, run.world, options.seed, beta1)
+        outcome = train(setup, run.path, peak_lr=lr, epochs=epochs)
         answers = evaluator.best_answers()
     _, bias, logits = answers
     scale_head(network, task_head.unit)

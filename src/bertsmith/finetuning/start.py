@@ -14,7 +14,8 @@ from bertsmith.training.updates import full_name
 HEAD_STD = 0.02
 SIGNSGD_LR_FACTOR = 0.4  # signSGD moves a weight by the whole learning rate, and AdamW by a fraction of it
 DELAYED_LR_FACTOR = 1.5  # gradients that come in bursts raise AdamW's variance, which shortens its steps
-MAX_WIDTH_FACTOR = 5.0  # about that of a width of 128, the least that encoders come in
+MAX_WIDTH_FACTOR = 2.0
+MAX_SUPERVISED_WIDTH_FACTOR = 5.0  # about that of a width of 128, which learns labels far too slowly at 2
 MIN_STEPS = 200
 ENOUGH_STEPS = 400  # a good probe shortens no run below this
 MAX_EPOCHS = 20
@@ -93,9 +94,10 @@ def delayed_beta1(exchange: str) -> float:
     return 0.0 if full_name(exchange).startswith("randomk") else 0.6  # at random, even the largest entries wait
 
 
-def default_lr(hidden_size: int, exchange: str, *, random_head: bool) -> float:
+def default_lr(hidden_size: int, exchange: str, *, random_head: bool, supervised: bool = False) -> float:
     """Choose a peak learning rate: lower for wider models, and for a head that is already good."""
-    return lr_factor(exchange) * (2e-4 if random_head else 8e-5) * min(MAX_WIDTH_FACTOR, (384 / hidden_size) ** 1.5)
+    for_width = min(MAX_SUPERVISED_WIDTH_FACTOR if supervised else MAX_WIDTH_FACTOR, (384 / hidden_size) ** 1.5)
+    return lr_factor(exchange) * (2e-4 if random_head else 8e-5) * for_width
 
 
 def default_epochs(steps_per_epoch: int, probe_score: float | None = None) -> float:
