@@ -127,7 +127,9 @@ def beta1_on_host(folder, options):
     return {call.kwargs["beta1"] for call in adamw.call_args_list}
 
 
-@pytest.mark.parametrize(("exchange", "beta1"), [("topk", 0.6), ("randomk", 0), ("randomk:1", 0.9), ("local", 0.9)])
+@pytest.mark.parametrize(
+    ("exchange", "beta1"), [("topk", 0.6), ("randomk", 0), ("randomk:1", 0.9), ("local", 0.6), ("fp16", 0.9)]
+)
 def test_momentum_is_lowered_where_gradients_wait(options, two, tmp_path, exchange, beta1):
     assert two.run(beta1_on_host, tmp_path, options | {"steps": 1, "exchange": exchange}) == [{beta1}] * 2
 

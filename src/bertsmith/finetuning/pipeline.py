@@ -33,9 +33,9 @@ from bertsmith.finetuning.probe import (
 )
 from bertsmith.finetuning.start import (
     DELAYED_LR_FACTOR,
+    default_beta1,
     default_epochs,
     default_lr,
-    delayed_beta1,
     scale_head,
     starting_network,
 )
@@ -57,7 +57,6 @@ from bertsmith.tasks.head import TaskHead, make_head
 from bertsmith.training.device import choose_device, choose_dtype
 from bertsmith.training.loop import train
 from bertsmith.training.metrics_log import read_metrics
-from bertsmith.training.optimizer import BETA1
 from bertsmith.training.updates import TrainingSetup, delays_gradients
 
 log = logging.getLogger(__name__)
@@ -218,15 +217,10 @@ def _no_epochs(_: float | None) -> float:
     return 0
 
 
-def _lr_and_beta1(
-    network: Classifier, datasets: Datasets, options: FinetuneOptions, world: World, *, random_head: bool
-) -> tuple[float, float]:
-    """Choose the peak learning rate, unless --lr gives it, and AdamW's beta1."""
+def _default_lr(network: Classifier, datasets: Datasets, exchange: str, world: World, *, random_head: bool) -> float:
     supervised = not datasets.few_labels
-    lr = default_lr(network.spec.hidden_size, options.exchange, random_head=random_head, supervised=supervised)
-    if supervised and delays_gradients(options.exchange, world):
-        return options.lr or DELAYED_LR_FACTOR * lr, delayed_beta1(options.exchange)
-    return options.lr or lr, BETA1
+    lr = default_lr(network.spec.hidden_size, exchange, random_head=random_head, supervised=supervised)
+    return DELAYED_LR_FACTOR * lr if supervised and delays_gradients(exchange, world) else lr
 
 
 def finetune(model: Model, datasets: Datasets, options: FinetuneOptions, run: RunFolder[Any]) -> FinetunedModel:
@@ -262,7 +256,8 @@ def finetune(model: Model, datasets: Datasets, options: FinetuneOptions, run: Ru
             rescale_if_far_off(network, task_head, datasets.training, options.seed)
         return None
 
-    lr, beta1 = _lr_and_beta1(network, datasets, options, run.world, random_head=bool(new_modules) and not use_probe)
+    random_head = bool(new_modules) and not use_probe
+    lr = options.lr or _default_lr(network, datasets, options.exchange, run.world, random_head=random_head)
     if datasets.few_labels:
         outcome, out_of_fold = train_on_few_labels(network, training, datasets, options, run, lr)
         answers = Answers.of(datasets.task, out_of_fold, datasets.validation)
@@ -270,7 +265,7 @@ def finetune(model: Model, datasets: Datasets, options: FinetuneOptions, run: Ru
         evaluator = Evaluator(network, task_head, datasets.validation, run.world)
         job = supervised_job(network, task_head, training, evaluator, options, run.world, probe)
         epochs = _no_epochs if would_forget else partial(default_epochs, job.steps_per_epoch)
-        setup = TrainingSetup(job, options, run.world, options.seed, beta1)
+        setup = TrainingSetup(job, options, run.world, options.seed, default_beta1)
         outcome = train(setup, run.path, peak_lr=lr, epochs=epochs)
         answers = evaluator.best_answers()
     _, bias, logits = answers

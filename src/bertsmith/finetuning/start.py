@@ -5,15 +5,18 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from bertsmith.distributed.world import World
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.io.folder import Model
 from bertsmith.model.spec import Spec
 from bertsmith.tasks.head import TaskHead
-from bertsmith.training.updates import full_name
+from bertsmith.training.optimizer import BETA1
+from bertsmith.training.updates import delays_gradients, full_name
 
 HEAD_STD = 0.02
 SIGNSGD_LR_FACTOR = 0.4  # signSGD moves a weight by the whole learning rate, and AdamW by a fraction of it
 DELAYED_LR_FACTOR = 1.5  # gradients that come in bursts raise AdamW's variance, which shortens its steps
+LOW_BETA1 = 0.6
 MAX_WIDTH_FACTOR = 2.0
 MAX_SUPERVISED_WIDTH_FACTOR = 5.0  # about that of a width of 128, which learns labels far too slowly at 2
 MIN_STEPS = 200
@@ -89,9 +92,12 @@ def lr_factor(exchange: str) -> float:
     return SIGNSGD_LR_FACTOR if full_name(exchange) == "signsgd" else 1
 
 
-def delayed_beta1(exchange: str) -> float:
-    """Choose AdamW's beta1 for an exchange that delays gradients. Momentum adds to the delay, and steps overshoot."""
-    return 0.0 if full_name(exchange).startswith("randomk") else 0.6  # at random, even the largest entries wait
+def default_beta1(exchange: str, world: World) -> float:
+    """Choose AdamW's beta1. Where gradients wait, or an outer step has momentum too, the usual one overshoots."""
+    kind = exchange.partition(":")[0]
+    if delays_gradients(exchange, world):
+        return 0.0 if kind == "randomk" else LOW_BETA1  # at random, even the largest entries wait
+    return LOW_BETA1 if kind == "local" else BETA1
 
 
 def default_lr(hidden_size: int, exchange: str, *, random_head: bool, supervised: bool = False) -> float:

@@ -35,7 +35,7 @@ class TrainingSetup:
     options: TrainingOptions
     world: World
     seed: int
-    beta1: float = BETA1  # AdamW's
+    beta1: Callable[[str, World], float] = lambda *_: BETA1  # AdamW's, by the exchange that the plan has
 
     @property
     def device(self) -> torch.device:
@@ -52,8 +52,9 @@ class Update:
 
     def __init__(self, setup: TrainingSetup, plan: TrainingState, *, scale_loss: bool) -> None:
         job, self._setup, self._plan, self._scales_loss = setup.job, setup, plan, scale_loss
+        beta1 = setup.beta1(plan.exchange, setup.world)
         self.optimizer = self.optimizer_class(
-            job.network, len(job.encoder.layers), setup.options, scale_loss=scale_loss, beta1=setup.beta1
+            job.network, len(job.encoder.layers), setup.options, scale_loss=scale_loss, beta1=beta1
         )
         self.loss: Callable[[Any], Tensor] = job.loss
         self.parts: dict[str, Stateful] = {"optimizer": self.optimizer}  # for checkpoints
