@@ -64,14 +64,16 @@ def run(scratch: Path) -> str:
 
 
 def _table(model: str, root: Path) -> str:
-    def cell(case: Case, exchange: str) -> str:
+    def scores(case: Case, exchange: str) -> list[float]:
         runs = filter(None, (kept(case.path(root, exchange, seed)) for seed in range(SEEDS)))
-        if not (scores := [100 * each["test"][METRICS[case.data]] for each in runs]):
-            return ""
-        return f"{statistics.mean(scores):.1f}" + f" ({len(scores)} of {SEEDS} seeds)" * (len(scores) < SEEDS)
+        return [100 * each["test"][METRICS[case.data]] for each in runs]
 
-    columns = {str(case): [cell(case, each) for each in EXCHANGES] for case in CASES if case.model == model}
-    columns = {name: cells for name, cells in columns.items() if any(cells)}
+    columns = {}
+    for case in CASES:
+        found = [scores(case, exchange) for exchange in EXCHANGES]
+        if case.model == model and (seeds := min(map(len, filter(None, found)), default=0)):
+            heading = f"{case} ({seeds} seed{'s' * (seeds > 1)})"
+            columns[heading] = [f"{statistics.mean(each[:seeds]):.1f}" if each else "" for each in found]
     rows = [[f"`{name}`", *cells] for name, *cells in zip(EXCHANGES, *columns.values(), strict=True) if any(cells)]
     return table([model, *columns], rows) if rows else ""
 
