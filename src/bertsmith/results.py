@@ -352,7 +352,7 @@ class BuildResult(CompressResult):
 class ExportResult(_Result):
     format: str
     bytes: int  # of model.onnx, or of model.safetensors
-    relative_error: float | None  # of the graph's logits, relative to PyTorch's
+    relative_error: float | None  # of the graph's logits or vectors, relative to PyTorch's
 
 
 NO_EXCHANGE = "none"

@@ -36,7 +36,7 @@ def odd(encoder, tmp_path_factory):
     rows = [(text + TAIL, ODD[label]) for text, label in tiny.rows(90)]
     shifted = [(text, label) for (text, _), (_, label) in pairwise(rows)]  # mistakes of each kind
     data, wrong = tiny.write_table(folder / "a.csv", rows), tiny.write_table(folder / "*<b>\x1b.csv", shifted)
-    options = {"task": "classification", "eval": [wrong, data], "report_examples": True}
+    options = {"task": "classification", "eval": [wrong, data], "report_examples": True, "lr": 1e-4}
     bertsmith.finetune(data, out=folder / "out", model=encoder, steps=2, **options)
     return folder / "out", data
 

@@ -94,7 +94,7 @@ def print_summary(result: object) -> None:
         case ExportResult():
             out.print(
                 f"Wrote model.onnx, {format_size(result.bytes)}. "
-                f"The relative error of its logits beside PyTorch's is {result.relative_error:.2g}."
+                f"The relative error of its output beside PyTorch's is {result.relative_error:.2g}."
             )
 
 
