@@ -9,7 +9,7 @@ import numpy as np
 from benchmarks.common import MINILM, bertsmith, read, table
 from benchmarks.default_sets import write_set
 from benchmarks.few_labels import fit_setfit
-from benchmarks.kept import Figures, finished_run, kept, runs_folder
+from benchmarks.kept import Figures, default_models, kept, runs_folder
 
 Rows = Sequence[tuple[str, str]]
 
@@ -37,10 +37,7 @@ def run(scratch: Path) -> str:
 
 
 def measure_calibration(name: str, folder: Path) -> Figures:
-    training, test = write_set(name, folder)
-    teacher, small = folder / "teacher", folder / "small"
-    finished_run(teacher, "finetune", training, "--test", test)
-    finished_run(small, "compress", teacher, training, "--test", test)
+    (_, test), (teacher, small) = write_set(name, folder), default_models(name, folder)
     return {each.name: bertsmith("evaluate", each, test).result["calibration_error"] for each in (teacher, small)}
 
 

@@ -69,9 +69,9 @@ def _table(model: str, root: Path) -> str:
         return [100 * each["test"][METRICS[case.data]] for each in runs]
 
     columns = {}
-    for case in CASES:
+    for case in (Case(model, *start) for start in STARTS):
         found = [scores(case, exchange) for exchange in EXCHANGES]
-        if case.model == model and (seeds := min(map(len, filter(None, found)), default=0)):
+        if seeds := min(map(len, filter(None, found)), default=0):
             heading = f"{case} ({seeds} seed{'s' * (seeds > 1)})"
             columns[heading] = [f"{statistics.mean(each[:seeds]):.1f}" if each else "" for each in found]
     rows = [[f"`{name}`", *cells] for name, *cells in zip(EXCHANGES, *columns.values(), strict=True) if any(cells)]

@@ -44,9 +44,9 @@ def finished_run(out: Path, *command: object) -> Figures:
     return record.get("result") or bertsmith(*command, "--out", out).result
 
 
-def default_models(scratch: Path) -> tuple[Path, Path]:
-    """Return the folders of Banking77's fine-tuned encoder, and of what `compress` makes of it."""
-    training, test = write_set("Banking77", folder := runs_folder(scratch) / "Banking77")
+def default_models(name: str, folder: Path) -> tuple[Path, Path]:
+    """Return the folders of a set's fine-tuned encoder, and of what `compress` makes of it."""
+    training, test = write_set(name, folder)
     finished_run(teacher := folder / "teacher", "finetune", training, "--test", test)
     finished_run(small := folder / "small", "compress", teacher, training, "--test", test)
     return teacher, small

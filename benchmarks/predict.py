@@ -23,7 +23,7 @@ from tokenizers import Tokenizer
 import bertsmith
 from benchmarks import common
 from benchmarks.common import BATCH_SIZE, SST2_MODEL, TINY_MODEL, data, read, table
-from benchmarks.kept import default_models
+from benchmarks.kept import default_models, runs_folder
 from bertsmith.compression.prune.pruning import slice_units
 from bertsmith.inference.cores import usable_cores
 from bertsmith.model.io.folder import open_model
@@ -49,7 +49,8 @@ def run(scratch: Path) -> str:
     }
     speeds = [[name, f"{rows:,}", *_speed(folder, rows, scratch)] for name, (folder, rows) in models.items()]
     headings = ["Rows/s, int8", "Rows", "`predict`", "Plain loop", "Tuned loop", "Start-up, s"]
-    return f"{table(headings, speeds)}\n\n{many_rows(default_models(scratch)[1], scratch)}"
+    _, small = default_models("Banking77", runs_folder(scratch) / "Banking77")
+    return f"{table(headings, speeds)}\n\n{many_rows(small, scratch)}"
 
 
 def many_rows(folder: Path, scratch: Path, rows: int = MANY_ROWS) -> str:

@@ -19,7 +19,7 @@ import psutil
 import uvloop
 
 from benchmarks.common import BATCH_SIZE, bertsmith, read, spread, table
-from benchmarks.kept import default_models
+from benchmarks.kept import default_models, runs_folder
 from bertsmith import load
 from bertsmith.inference.cores import usable_cores
 
@@ -63,7 +63,7 @@ class Connection(asyncio.Protocol):
 
 
 def run(scratch: Path) -> str:
-    teacher, small = default_models(scratch)
+    teacher, small = default_models("Banking77", runs_folder(scratch) / "Banking77")
     bertsmith("export", teacher, "--int8", "--out", int8 := scratch / "int8")
     texts = np.random.default_rng(0).permutation([row["text"] for row in read("banking77/test.csv")]).tolist()
     with _start("bertsmith", "serve", small, "--port", 0, "--json") as server:
