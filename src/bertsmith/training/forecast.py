@@ -1,6 +1,6 @@
 """The cost model, fitted to a job: from steps that exchange nothing, a probe of the link, and dry runs of codecs."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from statistics import median
 
@@ -17,7 +17,7 @@ from bertsmith.distributed.probes import measure_contention, measure_link
 from bertsmith.distributed.timing import BucketCost, timed
 from bertsmith.training.job import TrainingState
 from bertsmith.training.stepper import StepRunner
-from bertsmith.training.updates import LOCAL_UPDATES, DDPUpdate, TrainingSetup, sent_whole
+from bertsmith.training.updates import LOCAL_UPDATES, OWN_UPDATES, DDPUpdate, TrainingSetup, Update, sent_whole
 
 PROBE_STEPS = 4
 NO_LINK = Link(latency=1e-4, bandwidth=1e9)  # for one process, whose forecasts must assume some latency
@@ -54,7 +54,8 @@ class _BucketRecorder(DDPUpdate):
 class Forecaster:
     """Predicts a step's time under any exchange, link and number of processes."""
 
-    work: Computation
+    work: Computation  # under DDP
+    alone: float  # seconds of a step without DDP, which copies gradients and asks the other ranks for the unused ones
     optimizer: float  # seconds of a step, which signSGD's vote replaces
     link: Link
     gradients: Gradients
@@ -71,6 +72,9 @@ class Forecaster:
             for _ in range(PROBE_STEPS):
                 steps.append(stepper.time_step())
                 leads.append([recorder.last_arrivals[-1] - arrival for arrival in recorder.last_arrivals])
+        with StepRunner(setup, TrainingState(), Update) as stepper:
+            stepper.time_step()
+            alone = median(world.max(stepper.time_step()["step"]) for _ in range(PROBE_STEPS))
         lead = [median(each) for each in zip(*leads, strict=True)]
         work = Computation(
             step=median(world.max(step["step"]) for step in steps),
@@ -78,19 +82,20 @@ class Forecaster:
             contention=measure_contention(world) if stepper.device.type == "cpu" else None,
         )
         link = measure_link(world, stepper.device) if world.size > 1 else NO_LINK
-        return Forecaster(work, median(step["optimizer"] for step in steps), link, recorder.last_gradients)
+        return Forecaster(work, alone, median(step["optimizer"] for step in steps), link, recorder.last_gradients)
 
     def seconds(self, exchange: str, overlap: bool, processes: int, link: Link | None = None) -> float:
         """Predict the time of one step, on the measured link unless another is given."""
         kind, _, argument = exchange.partition(":")
         if kind == "none":
-            return self.work.step
+            return self.alone
         if (exchange, processes) not in self._costs:
             self._costs[exchange, processes] = self._dry_run(exchange, processes)
         costs, link = self._costs[exchange, processes], link or self.link
+        work = replace(self.work, step=self.alone) if kind in OWN_UPDATES else self.work
         if kind in LOCAL_UPDATES:
-            return local_step_seconds(self.work, costs[0], link, processes, int(argument), overlap=overlap)
-        return step_seconds(self.work, costs, link, processes, overlap=overlap) - self.optimizer * (kind == "signsgd")
+            return local_step_seconds(work, costs[0], link, processes, int(argument), overlap=overlap)
+        return step_seconds(work, costs, link, processes, overlap=overlap) - self.optimizer * (kind == "signsgd")
 
     def _dry_run(self, exchange: str, processes: int) -> list[BucketCost]:
         local = LOCAL_UPDATES.get(exchange.partition(":")[0])

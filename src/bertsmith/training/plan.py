@@ -53,7 +53,7 @@ def choose_exchange(setup: TrainingSetup, forecaster: Forecaster) -> tuple[str, 
     log.info(
         f"--exchange auto takes {name}{' --no-overlap' if can_overlap(name) and not overlap else ''}. "
         f"The link carries {forecaster.link.mbit:,.0f} Mbit/s, and a step computes for "
-        f"{1000 * forecaster.work.step:,.0f} ms. "
+        f"{1000 * forecaster.alone:,.0f} ms. "
         f"Predicted steps: {', '.join(f'{each} {1000 * seconds:,.0f} ms' for each, seconds in best.items())}."
     )
     return name, overlap
