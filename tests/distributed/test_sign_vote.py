@@ -92,6 +92,12 @@ def test_a_tie_only_decays_and_one_voice_is_a_majority(group):
     assert_same(weights["unused"], before["unused"] * (1 - RATES["unused"] * DECAYS["unused"]))
 
 
+def test_a_word_that_is_not_seen_again_comes_to_rest():
+    seen, unseen = ([{"table": torch.full(SHAPES["table"], value)}] for value in (1e-3, 0.0))
+    early, late = (play([seen, *[unseen] * steps], wire=DryWire(2))["weights"] for steps in (100, 120))
+    assert_same(late, early)
+
+
 def test_a_step_without_gradients_changes_nothing(group):
     assert_same(group.run(play, [[{}] * group.size])[0]["weights"], start())
 

@@ -1,8 +1,10 @@
 import math
+from functools import partial
 
 import pytest
 
-from bertsmith.finetuning.start import default_epochs, default_lr
+from bertsmith.distributed.world import ALONE
+from bertsmith.finetuning.start import default_epochs, default_lr, supervised_lr
 
 
 @pytest.mark.parametrize(
@@ -28,4 +30,5 @@ def test_a_good_probe_shortens_a_run_that_has_enough_steps(steps, score, epochs)
     ("width", "supervised", "lr"), [(384, True, 8e-5), (768, True, 2.83e-5), (128, True, 4e-4), (128, False, 1.6e-4)]
 )
 def test_the_learning_rate_follows_the_width(width, supervised, lr):
-    assert default_lr(width, "allreduce", random_head=False, supervised=supervised) == pytest.approx(lr, rel=0.01)
+    choose = partial(supervised_lr, world=ALONE) if supervised else default_lr
+    assert choose(width, "allreduce", random_head=False) == pytest.approx(lr, rel=0.01)

@@ -23,8 +23,9 @@ from bertsmith import InputError
 from bertsmith.choices import EXCHANGE_NAMES
 from bertsmith.cli import main
 from bertsmith.distributed import launch
+from bertsmith.distributed.exchanges import sign_vote
 from bertsmith.distributed.joining import _explaining_lost_peers, _fresh_prefix
-from bertsmith.training import optimizer
+from bertsmith.training import forecast, optimizer
 from bertsmith.training.checkpoint_file import read_checkpoint
 from bertsmith.training.checkpoints import Checkpoints, saved_checkpoints
 from bertsmith.training.updates import LOCAL_UPDATES
@@ -109,7 +110,8 @@ def test_a_lossy_exchange_moves_the_head_and_the_biases_as_allreduce_does(option
     for each in lossy, exact:  # calibration scales the head
         each |= {name: each[name] / each[name].norm() for name in ("classifier.weight", "classifier.bias")}
     same = {name for name in exact if torch.allclose(lossy[name], exact[name], atol=1e-6)}
-    assert {"classifier.weight", *(name for name in exact if exact[name].ndim == 1)} <= same < set(exact)
+    vectors = (name for name in exact if exact[name].ndim == 1)
+    assert {"classifier.weight", "bert.embeddings.token_type_embeddings.weight", *vectors} <= same < set(exact)
 
 
 @pytest.mark.parametrize(("exchange", "factor"), [("topk", 1.5), ("powersgd", 1.5), ("topk:1", 1), ("fp16", 1)])
@@ -128,10 +130,25 @@ def beta1_on_host(folder, options):
 
 
 @pytest.mark.parametrize(
-    ("exchange", "beta1"), [("topk", 0.6), ("randomk", 0), ("randomk:1", 0.9), ("local", 0.6), ("fp16", 0.9)]
+    ("exchange", "beta1"),
+    [("topk", 0.6), ("randomk", 0), ("randomk:1", 0.9), ("local", 0.6), ("sparseloco", 0.6), ("fp16", 0.9)],
 )
 def test_momentum_is_lowered_where_gradients_wait(options, two, tmp_path, exchange, beta1):
     assert two.run(beta1_on_host, tmp_path, options | {"steps": 1, "exchange": exchange}) == [{beta1}] * 2
+
+
+def sign_momentum_on_host(folder, options):
+    with mock.patch.object(sign_vote, "blend_and_pack", wraps=sign_vote.blend_and_pack) as blend:
+        on_host("finetune", folder, options)
+    return {call.args[-1] for call in blend.call_args_list}
+
+
+def test_signsgd_votes_on_a_lower_momentum_at_a_rate_of_its_own(options, two, tmp_path):
+    options = options | {"steps": 1, "lr": None}
+    bertsmith.finetune(**options, out=tmp_path / "adamw")
+    assert two.run(sign_momentum_on_host, tmp_path, options | {"exchange": "signsgd"}) == [{0.6}] * 2
+    adamw, signs = (json.loads((tmp_path / each / "run.json").read_text())["resolved"] for each in ("adamw", "0/out"))
+    assert signs["lr"] == pytest.approx(0.6 * adamw["lr"])
 
 
 def test_tagging_weighs_every_word_alike_over_processes(options, three, tmp_path):
@@ -201,7 +218,7 @@ def test_a_signal_to_one_process_in_the_last_step_stops_all(options, two, tmp_pa
 
 def test_what_a_clock_decides_is_decided_once(options, two, tmp_path):
     options = options | {"exchange": "auto", "steps": None, "minutes": 0.005}
-    two.run(on_host, "finetune", tmp_path, options, (0, 16, faults.interrupt))
+    two.run(on_host, "finetune", tmp_path, options, (0, 21, faults.interrupt))
     path = saved_checkpoints(tmp_path / "0/out")[0]
     plan = read_checkpoint(path)["stepper"]["outcome"]
     first, second = two.run(on_host, "finetune", tmp_path, options)
@@ -270,6 +287,14 @@ def test_profile_times_every_exchange_in_both_modes(options, two, tmp_path):
     stored = json.loads((tmp_path / "0/out/timings.json").read_text())["exchanges"]
     assert [[len(steps) for steps in each["processes"]] for each in stored] == [[2, 2]] * len(result.exchanges)
     assert "<svg" in (tmp_path / "0/out/report.html").read_text(encoding="utf-8")
+
+
+def test_only_exchanges_under_ddp_are_forecast_with_its_cost(options, tmp_path, monkeypatch):
+    step = forecast._BucketRecorder.step
+    monkeypatch.setattr(forecast._BucketRecorder, "step", lambda *arguments: (time.sleep(0.5), step(*arguments)))
+    given = {"model": options["model"], "exchanges": "local,signsgd,sparseloco", "steps": 1, "rounds": 1}
+    fastest = bertsmith.profile(options["data"], **given, out=tmp_path).forecasts[-1].step_ms
+    assert {name for name, ms in fastest.items() if ms < 500} == {"none", "local:16", "signsgd", "sparseloco:8"}
 
 
 def test_profile_alone_on_made_up_rows(tuned, tmp_path, capsys):

@@ -16,7 +16,6 @@ from bertsmith.data.examples import Examples
 from bertsmith.data.formats.header import quote_names
 from bertsmith.data.schema.class_ids import read_descriptions
 from bertsmith.data.schema.opening import Schema
-from bertsmith.distributed.world import World
 from bertsmith.errors import InputError
 from bertsmith.finetuning.calibration import after_bias, calibrate
 from bertsmith.finetuning.datasets import DataFiles, Datasets, fit_windows, with_length, with_windows
@@ -32,12 +31,13 @@ from bertsmith.finetuning.probe import (
     start_new_classes,
 )
 from bertsmith.finetuning.start import (
-    DELAYED_LR_FACTOR,
+    RANDOM_HEAD_LR_FACTOR,
     default_beta1,
     default_epochs,
     default_lr,
     scale_head,
     starting_network,
+    supervised_lr,
 )
 from bertsmith.finetuning.start_model import check_ids_are_named, grown_labels, lone_new_class
 from bertsmith.inference.manifest import read_manifest
@@ -57,7 +57,7 @@ from bertsmith.tasks.head import TaskHead, make_head
 from bertsmith.training.device import choose_device, choose_dtype
 from bertsmith.training.loop import train
 from bertsmith.training.metrics_log import read_metrics
-from bertsmith.training.updates import TrainingSetup, delays_gradients
+from bertsmith.training.updates import TrainingSetup
 
 log = logging.getLogger(__name__)
 
@@ -217,12 +217,6 @@ def _no_epochs(_: float | None) -> float:
     return 0
 
 
-def _default_lr(network: Classifier, datasets: Datasets, exchange: str, world: World, *, random_head: bool) -> float:
-    supervised = not datasets.few_labels
-    lr = default_lr(network.spec.hidden_size, exchange, random_head=random_head, supervised=supervised)
-    return DELAYED_LR_FACTOR * lr if supervised and delays_gradients(exchange, world) else lr
-
-
 def finetune(model: Model, datasets: Datasets, options: FinetuneOptions, run: RunFolder[Any]) -> FinetunedModel:
     """Start the head from a linear probe, train all weights, and keep those that score best."""
     device = choose_device(options.device)
@@ -256,16 +250,18 @@ def finetune(model: Model, datasets: Datasets, options: FinetuneOptions, run: Ru
             rescale_if_far_off(network, task_head, datasets.training, options.seed)
         return None
 
-    random_head = bool(new_modules) and not use_probe
-    lr = options.lr or _default_lr(network, datasets, options.exchange, run.world, random_head=random_head)
+    width, random_head = network.spec.hidden_size, bool(new_modules) and not use_probe
     if datasets.few_labels:
+        lr = options.lr or default_lr(width, options.exchange, random_head=random_head)
         outcome, out_of_fold = train_on_few_labels(network, training, datasets, options, run, lr)
         answers = Answers.of(datasets.task, out_of_fold, datasets.validation)
     else:
         evaluator = Evaluator(network, task_head, datasets.validation, run.world)
         job = supervised_job(network, task_head, training, evaluator, options, run.world, probe)
         epochs = _no_epochs if would_forget else partial(default_epochs, job.steps_per_epoch)
-        setup = TrainingSetup(job, options, run.world, options.seed, default_beta1)
+        lr = options.lr or supervised_lr(width, options.exchange, run.world, random_head=random_head)
+        head_lr_factor = RANDOM_HEAD_LR_FACTOR if random_head and not (options.lr or options.from_scratch) else 1
+        setup = TrainingSetup(job, options, run.world, options.seed, default_beta1, head_lr_factor)
         outcome = train(setup, run.path, peak_lr=lr, epochs=epochs)
         answers = evaluator.best_answers()
     _, bias, logits = answers

@@ -15,8 +15,10 @@ from bertsmith.training.updates import delays_gradients, full_name
 
 HEAD_STD = 0.02
 SIGNSGD_LR_FACTOR = 0.4  # signSGD moves a weight by the whole learning rate, and AdamW by a fraction of it
-DELAYED_LR_FACTOR = 1.5  # gradients that come in bursts raise AdamW's variance, which shortens its steps
+NOISY_LR_FACTOR = 1.5  # bursts of gradient raise AdamW's variance, and signs at a low momentum often cancel
 LOW_BETA1 = 0.6
+LOW_BETA1_KINDS = ("signsgd", "local", "sparseloco")
+RANDOM_HEAD_LR_FACTOR = 20  # at the encoder's rate, a short run ends before a new head's weights have grown
 MAX_WIDTH_FACTOR = 2.0
 MAX_SUPERVISED_WIDTH_FACTOR = 5.0  # about that of a width of 128, which learns labels far too slowly at 2
 MIN_STEPS = 200
@@ -93,17 +95,22 @@ def lr_factor(exchange: str) -> float:
 
 
 def default_beta1(exchange: str, world: World) -> float:
-    """Choose AdamW's beta1. Where gradients wait, or an outer step has momentum too, the usual one overshoots."""
+    """Choose the momentum. The usual one overshoots where gradients wait, or outer steps or signs lengthen a step."""
     kind = exchange.partition(":")[0]
     if delays_gradients(exchange, world):
         return 0.0 if kind == "randomk" else LOW_BETA1  # at random, even the largest entries wait
-    return LOW_BETA1 if kind == "local" else BETA1
+    return LOW_BETA1 if kind in LOW_BETA1_KINDS else BETA1
 
 
-def default_lr(hidden_size: int, exchange: str, *, random_head: bool, supervised: bool = False) -> float:
-    """Choose a peak learning rate: lower for wider models, and for a head that is already good."""
-    for_width = min(MAX_SUPERVISED_WIDTH_FACTOR if supervised else MAX_WIDTH_FACTOR, (384 / hidden_size) ** 1.5)
-    return lr_factor(exchange) * (2e-4 if random_head else 8e-5) * for_width
+def default_lr(hidden_size: int, exchange: str, *, random_head: bool, most: float = MAX_WIDTH_FACTOR) -> float:
+    """Choose a peak learning rate: lower for a head that is already good, and up to `most` times higher if narrow."""
+    return lr_factor(exchange) * (2e-4 if random_head else 8e-5) * min(most, (384 / hidden_size) ** 1.5)
+
+
+def supervised_lr(hidden_size: int, exchange: str, world: World, *, random_head: bool) -> float:
+    """Choose the peak learning rate that goes with `default_beta1`, for training on labels."""
+    lr = default_lr(hidden_size, exchange, random_head=random_head, most=MAX_SUPERVISED_WIDTH_FACTOR)
+    return NOISY_LR_FACTOR * lr if delays_gradients(exchange, world) or full_name(exchange) == "signsgd" else lr
 
 
 def default_epochs(steps_per_epoch: int, probe_score: float | None = None) -> float:

@@ -47,11 +47,19 @@ class Optimizer:
     """AdamW on torch's function `adamw`. torch's class imports the compiler, which takes longer than a short run."""
 
     def __init__(
-        self, network: nn.Module, layers: int, options: TrainingOptions, *, scale_loss: bool, beta1: float = BETA1
+        self,
+        network: nn.Module,
+        layers: int,
+        options: TrainingOptions,
+        *,
+        scale_loss: bool,
+        beta1: float = BETA1,
+        head_lr_factor: float = 1,
     ) -> None:
         self._parameters, self._beta1 = trainable(network), beta1
         self._groups: dict[tuple[float, float], list[str]] = defaultdict(list)
         self._lr_scales = {name: options.layer_decay ** depth_below_head(name, layers) for name in self._parameters}
+        self._lr_scales |= {name: head_lr_factor for name in self._parameters if name.startswith("head.")}
         # Norms and biases do not decay. All are vectors but MPNet's relative bias.
         decays = {name: each.ndim > 1 and "bias" not in name for name, each in self._parameters.items()}
         self._decays = {name: options.weight_decay * decays[name] for name in decays}

@@ -35,7 +35,8 @@ class TrainingSetup:
     options: TrainingOptions
     world: World
     seed: int
-    beta1: Callable[[str, World], float] = lambda *_: BETA1  # AdamW's, by the exchange that the plan has
+    beta1: Callable[[str, World], float] = lambda *_: BETA1  # the momentum, by the exchange that the plan has
+    head_lr_factor: float = 1
 
     @property
     def device(self) -> torch.device:
@@ -52,9 +53,14 @@ class Update:
 
     def __init__(self, setup: TrainingSetup, plan: TrainingState, *, scale_loss: bool) -> None:
         job, self._setup, self._plan, self._scales_loss = setup.job, setup, plan, scale_loss
-        beta1 = setup.beta1(plan.exchange, setup.world)
+        self._beta1 = setup.beta1(plan.exchange, setup.world)
         self.optimizer = self.optimizer_class(
-            job.network, len(job.encoder.layers), setup.options, scale_loss=scale_loss, beta1=beta1
+            job.network,
+            len(job.encoder.layers),
+            setup.options,
+            scale_loss=scale_loss,
+            beta1=self._beta1,
+            head_lr_factor=setup.head_lr_factor,
         )
         self.loss: Callable[[Any], Tensor] = job.loss
         self.parts: dict[str, Stateful] = {"optimizer": self.optimizer}  # for checkpoints
@@ -116,15 +122,15 @@ class DDPUpdate(Update):
 
 
 def sent_whole(parameters: Mapping[str, Tensor]) -> set[str]:
-    """Name the parameters that lossy exchanges leave exact: biases, norms and a small head.
+    """Name the parameters that lossy exchanges leave exact: biases, norms, segment embeddings and a small head.
 
     Their gradients keep one direction for many steps. Sent seldom, they come in bursts, which AdamW scales down.
     """
-    head = "network.head."
+    parts = "network.head.", "network.encoder.embeddings.segments."
     return {
         name
         for name, each in parameters.items()
-        if each.ndim == 1 or (name.startswith(head) and each.numel() <= MOST_WHOLE_ELEMENTS)
+        if each.ndim == 1 or (name.startswith(parts) and each.numel() <= MOST_WHOLE_ELEMENTS)
     }
 
 
@@ -176,7 +182,7 @@ class SignVoteUpdate(_DirectUpdate):
 
     def _connect(self) -> None:
         super()._connect()
-        self._vote = self.parts["exchange"] = SignVote(trainable(self._setup.job.network), self._wire)
+        self._vote = self.parts["exchange"] = SignVote(trainable(self._setup.job.network), self._wire, self._beta1)
 
     def step(self, lr: float) -> None:
         with self._exchanging():

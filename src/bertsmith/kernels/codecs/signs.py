@@ -15,8 +15,8 @@ from bertsmith.kernels.compiled import cached
 
 BLOCK = 256  # elements that are written, and packed while they are in the first-level cache
 STREAMS = 4  # one core reads memory faster from a few places at once than from one
-# Rounding keeps a decaying subnormal from ever reaching zero, and many processors are slow on them.
-SMALLEST = torch.finfo(torch.float32).tiny
+# A momentum below AdamW's epsilon is zero. Or its sign would move a rare word for hundreds of steps after its gradient.
+SMALLEST = 1e-8
 
 
 def words_for(size: int) -> int:
