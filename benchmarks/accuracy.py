@@ -9,6 +9,7 @@ from benchmarks import peers
 from benchmarks.common import MINILM, Run, bertsmith, read, table
 from benchmarks.default_sets import write_set
 from benchmarks.kept import runs_folder
+from bertsmith.kernels.linear import BF16_IS_FASTER
 
 SEEDS = (0, 1, 2)
 
@@ -20,7 +21,7 @@ def run(scratch: Path) -> str:
     scores, times = np.array([(each.result["test_metrics"]["accuracy"], each.seconds) for each in runs]).T
     span = f"{scores.mean():.2%} ({scores.min():.2%} to {scores.max():.2%})"
     return table(
-        ["", "Test accuracy", "Seconds"],
+        [f"In {'bf16' if BF16_IS_FASTER else 'fp32'}", "Test accuracy", "Seconds"],
         [
             ["`Trainer`, length grouping, 3 epochs at 2e-4", f"{accuracy:.2%}", f"{seconds:.0f}"],
             [f"`bertsmith finetune`, {len(SEEDS)} seeds", span, f"{times.mean():.0f}"],
@@ -36,7 +37,8 @@ def _run_bertsmith(seed: int, scratch: Path) -> Run:
 
 def _run_trainer(scratch: Path) -> tuple[float, float]:
     started = time.perf_counter()
-    trainer = peers.trainer("banking77/train.csv", ["text"], "category", scratch, grouped=True, learning_rate=2e-4)
+    settings = {"learning_rate": 2e-4, "use_cpu": True, "bf16": BF16_IS_FASTER}  # the precision that we default to
+    trainer = peers.trainer("banking77/train.csv", ["text"], "category", scratch, grouped=True, **settings)
     trainer.train()
     rows = read("banking77/test.csv")
     texts = [row["text"] for row in rows]
