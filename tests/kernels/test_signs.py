@@ -52,11 +52,11 @@ def test_blends_packs_and_tells_whether_all_is_finite(blend, size, last):
 
 
 @pytest.mark.parametrize("blend", [blend_and_pack, kernels._blend_with_torch])
-def test_a_decaying_momentum_reaches_zero(blend):
+def test_a_momentum_reaches_zero_only_without_a_gradient(blend):
     momentum, out = torch.full((3,), kernels.SMALLEST), torch.ones(3)
     signs = pack_signs(momentum)
-    blend(torch.zeros(3), momentum, out, signs, 0.1, 0.9)
-    assert not out.any() and not signs.any()
+    blend(torch.tensor([0, 1e-12, 0]), momentum, out, signs, 0.1, 0.9)
+    assert out.sign().tolist() == [0, 1, 0] and torch.equal(signs, pack_signs(out))
 
 
 @pytest.mark.parametrize("step", [descend, kernels._descend_with_torch])

@@ -294,7 +294,7 @@ def test_only_exchanges_under_ddp_are_forecast_with_its_cost(options, tmp_path, 
     monkeypatch.setattr(forecast._BucketRecorder, "step", lambda *arguments: (time.sleep(0.5), step(*arguments)))
     given = {"model": options["model"], "exchanges": "local,signsgd,sparseloco", "steps": 1, "rounds": 1}
     fastest = bertsmith.profile(options["data"], **given, out=tmp_path).forecasts[-1].step_ms
-    assert {name for name, ms in fastest.items() if ms < 500} == {"none", "local:16", "signsgd", "sparseloco:8"}
+    assert {name for name, ms in fastest.items() if 0 < ms < 500} == {"none", "local:16", "signsgd", "sparseloco:8"}
 
 
 def test_profile_alone_on_made_up_rows(tuned, tmp_path, capsys):

@@ -19,6 +19,7 @@ from bertsmith.errors import InputError
 from bertsmith.finetuning import pipeline as finetuning
 from bertsmith.finetuning.datasets import DataFiles, Datasets, Split
 from bertsmith.finetuning.job import Evaluator, supervised_job
+from bertsmith.finetuning.start import default_beta1
 from bertsmith.flags import as_list
 from bertsmith.inference.files import atomic, write_json
 from bertsmith.kernels.precision import keep_freed_memory
@@ -112,7 +113,7 @@ def make_setup(model: Model, datasets: Datasets, tuning: FinetuneOptions, world:
     evaluator = Evaluator(network, task_head, datasets.validation, world)
     job = supervised_job(network, task_head, datasets.training, evaluator, tuning, world, lambda: None)
     job.keep_used_rows()
-    return TrainingSetup(job, tuning, world, tuning.seed)
+    return TrainingSetup(job, tuning, world, tuning.seed, default_beta1)
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,14 @@ class _BucketRecorder(DDPUpdate):
         super().step(lr)
 
 
+def _time_alone(setup: TrainingSetup) -> tuple[float, float]:
+    """Return the seconds of a step without DDP, and of its optimizer."""
+    with StepRunner(setup, TrainingState(), Update) as stepper:
+        stepper.time_step()  # loads the kernels and touches the memory
+        steps = [stepper.time_step() for _ in range(PROBE_STEPS)]
+    return median(setup.world.max(step["step"]) for step in steps), median(step["optimizer"] for step in steps)
+
+
 @dataclass(frozen=True)
 class Forecaster:
     """Predicts a step's time under any exchange, link and number of processes."""
@@ -65,16 +73,14 @@ class Forecaster:
     def fit(setup: TrainingSetup) -> "Forecaster":
         """Measure a few steps and the link. All processes must call it."""
         world, steps, leads = setup.world, [], []
+        alone, optimizer = _time_alone(setup)
         with StepRunner(setup, TrainingState(), _BucketRecorder) as stepper:
             recorder = stepper.update
             assert isinstance(recorder, _BucketRecorder)
-            stepper.time_step()  # loads the kernels and touches the memory
+            stepper.time_step()  # touches the memory
             for _ in range(PROBE_STEPS):
                 steps.append(stepper.time_step())
                 leads.append([recorder.last_arrivals[-1] - arrival for arrival in recorder.last_arrivals])
-        with StepRunner(setup, TrainingState(), Update) as stepper:
-            stepper.time_step()
-            alone = median(world.max(stepper.time_step()["step"]) for _ in range(PROBE_STEPS))
         lead = [median(each) for each in zip(*leads, strict=True)]
         work = Computation(
             step=median(world.max(step["step"]) for step in steps),
@@ -82,7 +88,7 @@ class Forecaster:
             contention=measure_contention(world) if stepper.device.type == "cpu" else None,
         )
         link = measure_link(world, stepper.device) if world.size > 1 else NO_LINK
-        return Forecaster(work, alone, median(step["optimizer"] for step in steps), link, recorder.last_gradients)
+        return Forecaster(work, alone, optimizer, link, recorder.last_gradients)
 
     def seconds(self, exchange: str, overlap: bool, processes: int, link: Link | None = None) -> float:
         """Predict the time of one step, on the measured link unless another is given."""

@@ -53,7 +53,8 @@ def train(
         state = run.stepper.state
         if steps := state.planned_steps:
             length = f"{steps:,} steps ({steps / job.steps_per_epoch:.3g} epochs)"
-            log.info(f"Training for {length} at a learning rate of {peak_lr:.2g}")
+            head = f", and {peak_lr * setup.head_lr_factor:.2g} for the head" * (setup.head_lr_factor != 1)
+            log.info(f"Training for {length} at a learning rate of {peak_lr:.2g}{head}")
         elif state.planned_tokens:
             log.info(f"Training on {state.planned_tokens:,} tokens at a learning rate of {peak_lr:.2g}")
 

@@ -14,7 +14,7 @@ from bertsmith.kernels.codecs.signs import blend_and_pack, descend, pack_signs, 
 class SignVote:
     """An optimizer that moves each weight by the learning rate, against the sign of most ranks' momentum.
 
-    A process abstains where its momentum is below 1e-8, and on a parameter whose `grad` is None; it then keeps that
+    A process abstains where its momentum is zero, and on a parameter whose `grad` is None; it then keeps that
     parameter's momentum as it is. A tie is a vote of zero: the weight only decays. Where all abstain it does not even
     decay, so a weight that never had a gradient keeps its bits.
     """

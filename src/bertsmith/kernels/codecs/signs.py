@@ -15,7 +15,7 @@ from bertsmith.kernels.compiled import cached
 
 BLOCK = 256  # elements that are written, and packed while they are in the first-level cache
 STREAMS = 4  # one core reads memory faster from a few places at once than from one
-# A momentum below AdamW's epsilon is zero. Or its sign would move a rare word for hundreds of steps after its gradient.
+# Without a gradient, a momentum ends at AdamW's epsilon. Or its sign would move a rare word for hundreds of steps.
 SMALLEST = 1e-8
 
 
@@ -103,7 +103,7 @@ def _blend_with_torch(
     gradient: Tensor, momentum: Tensor, out: Tensor, signs: Tensor, gain: float, keep: float
 ) -> Tensor:
     torch.add(gradient * gain, momentum * keep, out=out)
-    signs.copy_(_pack_with_torch(out.masked_fill_(out.abs() < SMALLEST, 0)))
+    signs.copy_(_pack_with_torch(out.masked_fill_((out.abs() < SMALLEST) & (gradient == 0), 0)))
     return out.isfinite().all()
 
 
@@ -139,7 +139,7 @@ def _blend(
         block, gradients, momenta = out[start : start + BLOCK], gradient[start:], momentum[start:]
         for i in range(len(block)):
             value = gradients[i] * gain + momenta[i] * keep
-            block[i] = np.float32(0) if abs(value) < np.float32(SMALLEST) else value
+            block[i] = np.float32(0) if (abs(value) < np.float32(SMALLEST)) & (gradients[i] == 0) else value
         _pack(block, negative[start // WORD :], nonzero[start // WORD :])
         for i in range(0, len(block), WORD):
             finite &= not bits_above(block, i, MAGNITUDE, INFINITY - 1)
