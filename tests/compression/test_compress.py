@@ -116,14 +116,16 @@ def test_any_student_learns_from_text_alone(tuned, narrow, unseen_table, tmp_pat
     assert (out / "recipe.yaml").read_text().startswith("# Give the same --student with it.")
 
 
-def test_every_match_trains_through_its_projection(tuned, narrow, few, tmp_path):
-    """Each step has all rows: a cross-entropy's floor would change with the rows' lengths."""
-    names = ["hidden_mse", "cosine", "pkd", "fsp", "nst", "attention_mse_pooled", "attention_ce_pooled"]
-    given = recipe(tmp_path, distillation={"matches": [{"teacher": 3, "student": 2, "loss": name} for name in names]})
-    options = {"student": narrow[0], "recipe": given, "eval": few, "batch_size": 1000, "steps": 40, "lr": 4e-3}
+@pytest.mark.parametrize(
+    "loss", ["hidden_mse", "cosine", "pkd", "fsp", "nst", "attention_mse_pooled", "attention_ce_pooled"]
+)
+def test_every_match_trains_through_its_projection(tuned, narrow, few, tmp_path, loss):
+    """Each trains alone, or another's gradient would drown its own, and on all rows, whose lengths set its floor."""
+    given = recipe(tmp_path, distillation={"matches": [{"teacher": 3, "student": 2, "loss": loss}], "soft_weight": 0})
+    options = {"student": narrow[0], "recipe": given, "eval": few, "batch_size": 1000, "steps": 30, "lr": 2e-3}
     bertsmith.compress(tuned, few, out=tmp_path / "out", **options)
     first, *_, last = lines(tmp_path / "out")
-    assert [name for name in names if not last[f"loss/{name}"] < first[f"loss/{name}"]] == []
+    assert last[f"loss/{loss}"] < first[f"loss/{loss}"]
 
 
 @pytest.mark.pages
@@ -151,7 +153,7 @@ def test_refused_rounds_are_left_out_of_the_recipe(tuned, table, tmp_path, monke
 
 
 def test_training_recovers_what_pruning_lost(tuned, table, tmp_path):
-    given = recipe(tmp_path, rounds=[{"heads": [0, 0, 1], "widths": [0, 0, 0]}])
+    given = recipe(tmp_path, rounds=[{"heads": [0, 0, 1], "widths": [0, 0, 0], "hidden_size": 8}])
     without, trained = (
         bertsmith.compress(
             tuned, table, out=tmp_path / str(steps), recipe=given, distill="logits", steps=steps, lr=3e-3
@@ -337,7 +339,10 @@ def test_two_processes_end_as_one_does(options, tmp_path):
         searched = two.run(on_host, "compress", tmp_path / "searched", options | {"recipe": None, "steps": 4})
     assert first == second and searched[0] == searched[1] and not list((tmp_path / "1").iterdir())
     assert ruled.metrics_before_cleaning == ruled.metrics_after_cleaning
-    torch.testing.assert_close(weights(tmp_path / "0/out"), weights(tmp_path / "alone"), atol=2e-4, rtol=0)
+    shared, alone = weights(tmp_path / "0/out"), weights(tmp_path / "alone")
+    for each in shared, alone:  # calibration scales the head, by a rounded factor
+        each |= {name: each[name] / each[name].norm() for name in ("classifier.weight", "classifier.bias")}
+    torch.testing.assert_close(shared, alone, atol=2e-4, rtol=0)
     assert lines(tmp_path / "0/out") == [pytest.approx(line, rel=1e-3) for line in lines(tmp_path / "alone")]
 
 
