@@ -20,7 +20,7 @@ from bertsmith.model.io.folder import open_model
 from bertsmith.tasks.base import probabilities
 from tests import faults, tiny
 from tests.distributed.processes import Processes
-from tests.runs.test_parallel import on_host, one_thread, weights  # noqa: F401
+from tests.runs.test_parallel import on_host, one_thread, weights, with_unit_head  # noqa: F401
 
 ROUNDS = [
     {"heads": [3, 2, 2], "widths": [32, 32, 16], "steps": 5},
@@ -339,9 +339,7 @@ def test_two_processes_end_as_one_does(options, tmp_path):
         searched = two.run(on_host, "compress", tmp_path / "searched", options | {"recipe": None, "steps": 4})
     assert first == second and searched[0] == searched[1] and not list((tmp_path / "1").iterdir())
     assert ruled.metrics_before_cleaning == ruled.metrics_after_cleaning
-    shared, alone = weights(tmp_path / "0/out"), weights(tmp_path / "alone")
-    for each in shared, alone:  # calibration scales the head, by a rounded factor
-        each |= {name: each[name] / each[name].norm() for name in ("classifier.weight", "classifier.bias")}
+    shared, alone = (with_unit_head(weights(tmp_path / each)) for each in ("0/out", "alone"))
     torch.testing.assert_close(shared, alone, atol=2e-4, rtol=0)
     assert lines(tmp_path / "0/out") == [pytest.approx(line, rel=1e-3) for line in lines(tmp_path / "alone")]
 

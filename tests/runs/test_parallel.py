@@ -83,6 +83,11 @@ def weights(folder):
     return {name: each for name, each in load_file(folder / "model.safetensors").items() if "key.bias" not in name}
 
 
+def with_unit_head(found):
+    """Calibration scales the head."""
+    return found | {name: found[name] / found[name].norm() for name in ("classifier.weight", "classifier.bias")}
+
+
 @pytest.mark.parametrize("more", [{}, {"accumulate": 2, "overlap": False}, {"head_init": "probe", "exchange": "ps"}])
 def test_one_two_and_three_processes_end_alike(options, two, three, tmp_path, more):
     options = options | {"dropout": 0} | more
@@ -106,9 +111,7 @@ def test_a_lossy_exchange_moves_the_head_and_the_biases_as_allreduce_does(option
     options = options | {"steps": 1, "warmup": 0, "clip": 0}
     for name in exchange, "allreduce":
         two.run(on_host, "finetune", tmp_path / name, options | {"exchange": name})
-    lossy, exact = (weights(tmp_path / name / "0/out") for name in (exchange, "allreduce"))
-    for each in lossy, exact:  # calibration scales the head
-        each |= {name: each[name] / each[name].norm() for name in ("classifier.weight", "classifier.bias")}
+    lossy, exact = (with_unit_head(weights(tmp_path / name / "0/out")) for name in (exchange, "allreduce"))
     same = {name for name in exact if torch.allclose(lossy[name], exact[name], atol=1e-6)}
     vectors = (name for name in exact if exact[name].ndim == 1)
     assert {"classifier.weight", "bert.embeddings.token_type_embeddings.weight", *vectors} <= same < set(exact)
