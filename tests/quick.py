@@ -4,11 +4,28 @@ import logging
 import re
 
 from bertsmith.compression import benchmark, budget
+from bertsmith.compression.prune import latency
 from bertsmith.finetuning.few_labels import inputs
 
 benchmark.LEAST_SECONDS, benchmark.LEAST_ROUNDS, benchmark.SAMPLE_TOKENS = 1e-9, 1, 400
 budget.MOST_DEFAULT_STEPS = 8
 inputs.MOST_ROWS = 0  # nearly every table here would have few labels, and be trained on six times
+
+
+def _session_of_known_seconds(spec, sizes, build=latency._session):
+    """A head, or 16 neurons, takes a second."""
+    session = build(spec, sizes)
+    session.seconds = 1 + sum(sizes[0::2]) + sum(sizes[1::2]) / 16
+    return session
+
+
+def _known_seconds(sessions, texts):
+    benchmark.pass_seconds(sessions, texts)  # the graphs must still run
+    return [session.seconds for session in sessions]
+
+
+# A tiny sublayer's measured time is noise, by which every run would prune other units.
+latency._session, latency.pass_seconds = _session_of_known_seconds, _known_seconds
 
 
 def _fail_on_lost_documents(*arguments, **keywords):

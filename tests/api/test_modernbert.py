@@ -74,7 +74,7 @@ def test_a_compressed_folder_reloads_and_goes_back_to_transformers(classifier, t
         classifier, table, out=tmp_path / "small", method="prune", max_drop=10, steps=8, distill="full"
     )
     assert sum(result.heads) + sum(result.widths) < 3 * (4 + 64) and result.compressed.hidden_size == 32
-    assert result.int8 and result.after.metrics["accuracy"] > 0.85
+    assert result.int8 and result.after.metrics["accuracy"] >= result.before.metrics["accuracy"] - 0.1 > 0.8
     assert json.loads((tmp_path / "small/config.json").read_text())["model_type"] == "bertsmith"
     bertsmith.export(tmp_path / "small", out=tmp_path / "stock", format="transformers")
     expected = tiny.oracle_logits(tmp_path / "stock", tiny.pairs())

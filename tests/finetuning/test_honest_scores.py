@@ -68,7 +68,8 @@ def test_a_model_that_is_no_better_than_a_constant_is_a_failure_first_of_all(enc
     # The tokenizer knows every word, and all are in every row, so a bag of them says nothing of the label.
     rows = [(text, "fraud" if number < 10 else "other") for number, text in enumerate(texts(400))]
     table, out = tiny.write_table(tmp_path / "train.csv", rows), tmp_path / "out"
-    main(f"build {table} --model {encoder} --out {out} --steps 0 --method prune --compress-steps 0 --speedup 1".split())
+    (recipe := tmp_path / "recipe.yaml").write_text("rounds: [{steps: 0}]\nint8: false\n")
+    main(f"build {table} --model {encoder} --out {out} --steps 0 --recipe {recipe}".split())
     assert capsys.readouterr().out.startswith("Failed: the model is no better than")
     result = json.loads((out / "run.json").read_text())["result"]
     assert not (result["target_met"] or result["after"]["beats_constant"] or result["finetune"]["beats_constant"])

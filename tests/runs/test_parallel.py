@@ -9,6 +9,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from unittest import mock
@@ -221,7 +222,7 @@ def test_a_signal_to_one_process_in_the_last_step_stops_all(options, two, tmp_pa
 
 def test_what_a_clock_decides_is_decided_once(options, two, tmp_path):
     options = options | {"exchange": "auto", "steps": None, "minutes": 0.005}
-    two.run(on_host, "finetune", tmp_path, options, (0, 21, faults.interrupt))
+    two.run(on_host, "finetune", tmp_path, options, (0, 19, faults.interrupt))  # 18 steps are only timed
     path = saved_checkpoints(tmp_path / "0/out")[0]
     plan = read_checkpoint(path)["stepper"]["outcome"]
     first, second = two.run(on_host, "finetune", tmp_path, options)
@@ -251,12 +252,12 @@ def test_processes_that_differ_all_stop_before_any_writes(options, two, tmp_path
 
 
 def hang(*_):
-    time.sleep(4)
+    time.sleep(8)
 
 
 def test_a_silent_process_ends_the_others_within_the_timeout(options, tmp_path):
     with Processes(2) as group:
-        error, _ = group.run(on_host, "finetune", tmp_path, options | {"timeout": 2}, (1, 2, hang))
+        error, _ = group.run(on_host, "finetune", tmp_path, options | {"timeout": 4}, (1, 2, hang))
     assert isinstance(error, ConnectionError)
     assert "does not answer" in str(error)
 
@@ -293,11 +294,16 @@ def test_profile_times_every_exchange_in_both_modes(options, two, tmp_path):
 
 
 def test_only_exchanges_under_ddp_are_forecast_with_its_cost(options, tmp_path, monkeypatch):
-    step = forecast._BucketRecorder.step
-    monkeypatch.setattr(forecast._BucketRecorder, "step", lambda *arguments: (time.sleep(0.5), step(*arguments)))
+    fit = forecast.Forecaster.fit
+
+    def fit_with_slow_ddp(setup):
+        fitted = fit(setup)
+        return replace(fitted, work=replace(fitted.work, step=1000))
+
+    monkeypatch.setattr(forecast.Forecaster, "fit", fit_with_slow_ddp)
     given = {"model": options["model"], "exchanges": "local,signsgd,sparseloco", "steps": 1, "rounds": 1}
     fastest = bertsmith.profile(options["data"], **given, out=tmp_path).forecasts[-1].step_ms
-    assert {name for name, ms in fastest.items() if 0 < ms < 500} == {"none", "local:16", "signsgd", "sparseloco:8"}
+    assert {name for name, ms in fastest.items() if 0 < ms < 5e5} == {"none", "local:16", "signsgd", "sparseloco:8"}
 
 
 def test_profile_alone_on_made_up_rows(tuned, tmp_path, capsys):

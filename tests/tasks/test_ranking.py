@@ -317,7 +317,7 @@ def test_compress_measures_the_drop_in_mrr_by_query(folder, tmp_path):
 
 @pytest.mark.parametrize(("max_drop", "accepted"), [(0.001, False), (100, True)])
 def test_compress_without_labels_goes_by_agreement(ranker, tmp_path, max_drop, accepted):
-    """What is pruned follows measured times, so only a limit far from any loss has a sure outcome."""
+    """The limits are far from any candidate's loss, which varies with the processor's rounding."""
     path = tiny.write_table(tmp_path / "a.csv", [row[:2] for row in judged(200, seed=4)], HEADER[:2])
     result = bertsmith.compress(ranker[0], path, out=tmp_path / "out", steps=0, max_drop=max_drop, device="cpu")
     assert not result.after.metrics and all(each.accepted for each in result.candidates) == accepted
