@@ -110,7 +110,8 @@ def default_lr(hidden_size: int, exchange: str, *, random_head: bool, most: floa
 def supervised_lr(hidden_size: int, exchange: str, world: World, *, random_head: bool) -> float:
     """Choose the peak learning rate that goes with `default_beta1`, for training on labels."""
     lr = default_lr(hidden_size, exchange, random_head=random_head, most=MAX_SUPERVISED_WIDTH_FACTOR)
-    return NOISY_LR_FACTOR * lr if delays_gradients(exchange, world) or full_name(exchange) == "signsgd" else lr
+    name = full_name(exchange)
+    return NOISY_LR_FACTOR * lr if name == "signsgd" or delays_gradients(name, world) else lr
 
 
 def default_epochs(steps_per_epoch: int, probe_score: float | None = None) -> float:

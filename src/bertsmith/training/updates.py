@@ -281,11 +281,8 @@ def full_name(exchange: str) -> str:
     )
 
 
-def delays_gradients(exchange: str, world: World) -> bool:
-    """Tell whether most of each gradient waits in a residual, to be sent in a later step."""
-    if exchange in OWN_UPDATES:  # among them "none", which only `profile` may name
-        return False
-    name = full_name(exchange)
+def delays_gradients(name: str, world: World) -> bool:
+    """Tell from an exchange's full name whether most of each gradient waits in a residual, for a later step."""
     method = exchanges.EXCHANGES.get(name.partition(":")[0])
     return bool(world.size > 1 and method and method.delays(*exchanges.parse(name).arguments))
 
