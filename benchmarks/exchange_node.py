@@ -17,7 +17,7 @@ from bertsmith.distributed.cost import Mode
 from bertsmith.distributed.joining import join_world
 from bertsmith.distributed.world import World
 from bertsmith.finetuning.pipeline import prepare, read_files
-from bertsmith.kernels.precision import keep_freed_memory
+from bertsmith.kernels.runtime import keep_freed_memory
 from bertsmith.options import FinetuneOptions
 from bertsmith.profiling.pipeline import make_setup
 from bertsmith.profiling.steps import ENOUGH_SECONDS

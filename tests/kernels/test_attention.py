@@ -4,8 +4,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bertsmith.kernels import attention as module
-from bertsmith.kernels.attention import AttentionLayout, attention, pooling_attention
+from bertsmith.kernels.attention import packed as module
+from bertsmith.kernels.attention.packed import AttentionLayout, attention, pooling_attention
 
 CPU = torch.device("cpu")
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from bertsmith.kernels.rotary import RotaryAngles, rotate
+from bertsmith.kernels.attention.rotary import RotaryAngles, rotate
 
 POSITIONS = torch.tensor([0, 1, 2, 3, 0, 1, 90])
 

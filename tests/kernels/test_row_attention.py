@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from bertsmith.kernels.row_attention import row_attention
+from bertsmith.kernels.attention.row_attention import row_attention
 
 LENGTHS = [17, 1, 32, 5]
 BOUNDS = torch.tensor([0, *LENGTHS]).cumsum(0).int()

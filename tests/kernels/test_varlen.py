@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from bertsmith.kernels import varlen
-from bertsmith.kernels.attention import AttentionLayout, attention
+from bertsmith.kernels.attention import varlen
+from bertsmith.kernels.attention.packed import AttentionLayout, attention
 from bertsmith.model.io.folder import open_model
 from bertsmith.model.packed import Packed
 from tests import tiny

@@ -4,7 +4,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from bertsmith.data.tokens import tokenize
-from bertsmith.kernels.attention import attention
+from bertsmith.kernels.attention.packed import attention
 from bertsmith.model.io.families import fuse
 from bertsmith.model.io.folder import open_model
 from bertsmith.model.packed import Packed

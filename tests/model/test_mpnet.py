@@ -17,7 +17,7 @@ from bertsmith.compression.recipe.schema import Match
 from bertsmith.data.tokens import tokenize
 from bertsmith.errors import InputError
 from bertsmith.inference.session import Session
-from bertsmith.kernels.relative_bias import buckets
+from bertsmith.kernels.attention.relative_bias import buckets
 from bertsmith.model.io.folder import open_model
 from bertsmith.model.packed import Packed
 from bertsmith.onnx_export.export import build_graph

@@ -25,7 +25,7 @@ from bertsmith.finetuning.datasets import DataFiles
 from bertsmith.finetuning.job import Evaluator, supervised_job
 from bertsmith.finetuning.pipeline import prepare
 from bertsmith.finetuning.start import starting_network
-from bertsmith.kernels import varlen
+from bertsmith.kernels.attention import varlen
 from bertsmith.options import FinetuneOptions
 from bertsmith.tasks.head import make_head
 from bertsmith.training.job import TrainingState

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from bertsmith.data.batching import by_length
 from bertsmith.data.tokens import Tokens
-from bertsmith.kernels.attention import send
+from bertsmith.kernels.runtime import send
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.packed import Packed
 

@@ -17,7 +17,7 @@ from bertsmith.finetuning.calibration import MAX_LOGITS
 from bertsmith.finetuning.excerpts import Excerpts
 from bertsmith.finetuning.frozen import FrozenLayerCache
 from bertsmith.inference.predictor import run
-from bertsmith.kernels.attention import send
+from bertsmith.kernels.runtime import send
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.packed import Packed
 from bertsmith.options import FinetuneOptions

@@ -42,7 +42,7 @@ from bertsmith.finetuning.start import (
 from bertsmith.finetuning.start_model import check_ids_are_named, grown_labels, lone_new_class
 from bertsmith.inference.manifest import read_manifest
 from bertsmith.inference.ranking import as_ranker, can_rerank
-from bertsmith.kernels.attention import send
+from bertsmith.kernels.runtime import send
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.io.folder import Model, open_model
 from bertsmith.options import BuildOptions, FinetuneOptions

@@ -20,8 +20,7 @@ from bertsmith.finetuning.excerpts import Excerpts
 from bertsmith.finetuning.job import Baseline
 from bertsmith.finetuning.lbfgs import minimize
 from bertsmith.inference.predictor import run
-from bertsmith.kernels.attention import send
-from bertsmith.kernels.precision import autocast_to
+from bertsmith.kernels.runtime import autocast_to, send
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.packed import Packed
 from bertsmith.registry import TASKS, LabelKind

@@ -17,7 +17,7 @@ from numba.core import event
 from numba.extending import overload
 from torch import Tensor
 
-from bertsmith.kernels.precision import operand_dtype
+from bertsmith.kernels.runtime import operand_dtype
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from bertsmith.kernels.linear import pad_rows, product
-from bertsmith.kernels.precision import autocast_to, operand_dtype
+from bertsmith.kernels.runtime import autocast_to, operand_dtype
 
 CPU_CHUNK_LOGITS = 6 << 20  # beyond 32 MB, glibc maps each block anew, and every page faults
 GPU_CHUNK_LOGITS = 128 << 20

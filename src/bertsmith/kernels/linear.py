@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bertsmith.kernels.precision import operand_dtype
+from bertsmith.kernels.runtime import operand_dtype
 
 _PROCESSOR = torch.cpu.get_capabilities()
 # Not in every build, and ONEDNN_MAX_CPU_ISA may forbid it. On x86 this test for bf16 is one for AVX-512.

@@ -10,8 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from bertsmith.data.batching import PASS_TOKENS
 from bertsmith.data.documents import SplitRows
 from bertsmith.data.tokens import Tokens
-from bertsmith.kernels.attention import send
-from bertsmith.kernels.precision import autocast_to
+from bertsmith.kernels.runtime import autocast_to, send
 from bertsmith.model.encoder import ACTIVATIONS, Encoder, Linear, hidden_norm
 from bertsmith.model.network import Network
 from bertsmith.model.packed import Packed

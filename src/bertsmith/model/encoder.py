@@ -8,14 +8,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from bertsmith.kernels.attention import attention, pooling_attention
+from bertsmith.kernels.attention.packed import attention, pooling_attention
+from bertsmith.kernels.attention.relative_bias import BUCKETS, buckets
+from bertsmith.kernels.attention.rotary import rotate
 from bertsmith.kernels.dropout import dropout
 from bertsmith.kernels.gelu import linear_gelu
 from bertsmith.kernels.linear import linear
-from bertsmith.kernels.precision import operand_dtype
-from bertsmith.kernels.relative_bias import BUCKETS, buckets
 from bertsmith.kernels.residual import linear_add_norm
-from bertsmith.kernels.rotary import rotate
+from bertsmith.kernels.runtime import operand_dtype
 from bertsmith.model.packed import Packed
 from bertsmith.model.spec import Activation, Spec
 

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from bertsmith.data.tokens import Tokens
-from bertsmith.kernels.attention import AttentionLayout, send
-from bertsmith.kernels.rotary import RotaryAngles
+from bertsmith.kernels.attention.packed import AttentionLayout
+from bertsmith.kernels.attention.rotary import RotaryAngles
+from bertsmith.kernels.runtime import send
 
 
 @dataclass(frozen=True)

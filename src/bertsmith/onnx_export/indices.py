@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from onnx import TensorProto
 
-from bertsmith.kernels.band import WHOLE_ROW_WINDOWS
-from bertsmith.kernels.rotary import frequencies
+from bertsmith.kernels.attention.band import WHOLE_ROW_WINDOWS
+from bertsmith.kernels.attention.rotary import frequencies
 from bertsmith.onnx_export.graph import Graph
 
 
@@ -67,7 +67,7 @@ class Indices:
         return node("Unsqueeze", node("Div", real, node("ReduceSum", real, [1])), [1])
 
     def _band(self, window: int) -> Slots:
-        """Build the blocks of `kernels.band`, whose size is chosen as the graph runs."""
+        """Build the blocks of `kernels.attention.band`, whose size is chosen as the graph runs."""
         node = self._node
         whole = node("LessOrEqual", self._longest, WHOLE_ROW_WINDOWS * window)
         block, margin = node("Where", whole, self._longest, window), node("Where", whole, 0, window)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from bertsmith.kernels.relative_bias import FARTHEST, buckets
+from bertsmith.kernels.attention.relative_bias import FARTHEST, buckets
 from bertsmith.onnx_export.graph import Graph
 from bertsmith.onnx_export.indices import Indices
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from bertsmith.data.batching import Shuffle
 from bertsmith.distributed.world import World
 from bertsmith.errors import InputError
-from bertsmith.kernels.attention import send
+from bertsmith.kernels.runtime import send
 from bertsmith.options import PretrainOptions
 from bertsmith.pretraining.memory import pass_tokens
 from bertsmith.pretraining.network import PretrainingNetwork

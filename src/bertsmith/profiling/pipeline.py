@@ -22,7 +22,7 @@ from bertsmith.finetuning.job import Evaluator, supervised_job
 from bertsmith.finetuning.start import default_beta1
 from bertsmith.flags import as_list
 from bertsmith.inference.files import atomic, write_json
-from bertsmith.kernels.precision import keep_freed_memory
+from bertsmith.kernels.runtime import keep_freed_memory
 from bertsmith.model.io.folder import Model, open_model
 from bertsmith.options import FinetuneOptions, ProfileOptions
 from bertsmith.profiling.steps import forecasts, summarize_timings, time_modes

@@ -11,7 +11,7 @@ import torch
 
 from bertsmith.choices import Precision
 from bertsmith.errors import InputError
-from bertsmith.kernels import varlen
+from bertsmith.kernels.attention import varlen
 from bertsmith.kernels.linear import BF16_IS_FASTER
 from bertsmith.model.encoder import Attention, Encoder
 

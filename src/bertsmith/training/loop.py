@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from bertsmith.kernels.precision import keep_freed_memory
+from bertsmith.kernels.runtime import keep_freed_memory
 from bertsmith.report.summary import describe
 from bertsmith.report.terminal import progress
 from bertsmith.training.checkpoints import Checkpoints, Stateful

@@ -15,7 +15,7 @@ from torch import Tensor
 from bertsmith.distributed.clock import Timestamp
 from bertsmith.distributed.world import State
 from bertsmith.errors import InputError
-from bertsmith.kernels.precision import autocast_to
+from bertsmith.kernels.runtime import autocast_to
 from bertsmith.model.encoder import Encoder
 from bertsmith.training.checkpoints import DIVERGENCE_ADVICE
 from bertsmith.training.device import CompiledLayers, choose_dtype

@@ -20,7 +20,7 @@ from bertsmith.data.documents import window_lengths
 from bertsmith.data.tokens import Tokens
 from bertsmith.finetuning.job import check_finite, lower_confidence_bound
 from bertsmith.inference.predictor import run
-from bertsmith.kernels.attention import send
+from bertsmith.kernels.runtime import send
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.packed import Packed
 from bertsmith.registry import TaskName

@@ -11,8 +11,7 @@ from torch import Tensor
 from torch.nn.functional import cosine_similarity, normalize
 
 from bertsmith.compression.recipe.schema import MatchLoss
-from bertsmith.kernels.attention import send
-from bertsmith.kernels.precision import autocast_to
+from bertsmith.kernels.runtime import autocast_to, send
 
 States = tuple[Tensor, ...]  # one for each layer that the match names
 

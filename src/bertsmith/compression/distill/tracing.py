@@ -11,8 +11,8 @@ from torch.nn.functional import layer_norm
 
 from bertsmith.compression.distill.matches import MATCH_LOSSES, RowPadding, States
 from bertsmith.compression.recipe.schema import Layers, Match
-from bertsmith.kernels.precision import autocast_to
-from bertsmith.kernels.relative_bias import bias_matrix
+from bertsmith.kernels.attention.relative_bias import bias_matrix
+from bertsmith.kernels.runtime import autocast_to
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.encoder import Attention
 from bertsmith.model.packed import Packed

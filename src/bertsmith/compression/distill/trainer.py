@@ -15,8 +15,7 @@ from bertsmith.compression.qat.apply import QatController
 from bertsmith.compression.qat.schedules import has_rules, last_rule_step
 from bertsmith.compression.recipe.schema import Recipe, Round
 from bertsmith.finetuning.start import default_lr, scale_head, unfreeze, with_dropout
-from bertsmith.kernels.attention import send
-from bertsmith.kernels.precision import keep_freed_memory
+from bertsmith.kernels.runtime import keep_freed_memory, send
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.io.folder import Model
 from bertsmith.options import CompressOptions

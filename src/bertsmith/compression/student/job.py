@@ -19,7 +19,7 @@ from bertsmith.data.tokens import Tokens
 from bertsmith.distributed.world import ALONE
 from bertsmith.inference.manifest import StudentSpec
 from bertsmith.inference.predictor import run
-from bertsmith.kernels.attention import send
+from bertsmith.kernels.runtime import send
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.packed import Packed
 from bertsmith.model.student import Student

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from bertsmith.distributed.exchanges.base import Bucket, Exchange, Scale
 from bertsmith.distributed.exchanges.wire import Wire
-from bertsmith.kernels.attention import send
+from bertsmith.kernels.runtime import send
 
 
 class ErrorFeedback(Exchange):

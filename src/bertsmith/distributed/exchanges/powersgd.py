@@ -14,7 +14,7 @@ from bertsmith.distributed.exchanges.feedback import (
     zero_residuals,
 )
 from bertsmith.distributed.exchanges.wire import Wire
-from bertsmith.kernels.attention import send
+from bertsmith.kernels.runtime import send
 
 DEAD = 1e-6  # a column this much shorter than the longest is rounding error
 

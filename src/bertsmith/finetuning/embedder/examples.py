@@ -19,7 +19,7 @@ from bertsmith.data.splits import group_copies
 from bertsmith.data.tokens import Tokens, locate_rows, report_cut, with_word_cache
 from bertsmith.errors import InputError
 from bertsmith.finetuning.embedder.losses import cosent, info_nce
-from bertsmith.kernels.attention import send
+from bertsmith.kernels.runtime import send
 from bertsmith.model.io.folder import Model
 from bertsmith.retrieval.collection import Collection, ScoredPairs, SearchData
 from bertsmith.retrieval.mining import POOL, mine_negatives

@@ -16,8 +16,7 @@ from bertsmith.finetuning.embedder.examples import Batch, Examples, SearchTokeni
 from bertsmith.finetuning.embedder.losses import for_similarity
 from bertsmith.finetuning.job import check_finite
 from bertsmith.inference.predictor import run
-from bertsmith.kernels.attention import send
-from bertsmith.kernels.precision import autocast_to
+from bertsmith.kernels.runtime import autocast_to, send
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.packed import Packed
 from bertsmith.options import FinetuneOptions

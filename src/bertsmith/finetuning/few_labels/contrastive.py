@@ -14,7 +14,7 @@ from torch.nn.functional import normalize
 
 from bertsmith.data.batching import Shuffle
 from bertsmith.distributed.world import World
-from bertsmith.kernels.attention import send
+from bertsmith.kernels.runtime import send
 from bertsmith.model.classifier import Classifier
 from bertsmith.model.packed import Packed
 from bertsmith.options import FinetuneOptions

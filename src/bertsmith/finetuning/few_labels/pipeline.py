@@ -27,7 +27,7 @@ from bertsmith.finetuning.few_labels.regression import (
 from bertsmith.finetuning.job import check_finite
 from bertsmith.finetuning.probe import frozen_states, init_pooler
 from bertsmith.inference.predictor import run as run_network
-from bertsmith.kernels.attention import send
+from bertsmith.kernels.runtime import send
 from bertsmith.model.classifier import Classifier
 from bertsmith.options import FinetuneOptions
 from bertsmith.report.summary import describe

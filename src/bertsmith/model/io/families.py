@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bertsmith.errors import InputError
-from bertsmith.kernels.relative_bias import BUCKETS
+from bertsmith.kernels.attention.relative_bias import BUCKETS
 from bertsmith.model.spec import Activation, Spec
 
 # Matrices that a family's files hold as one. Here each part is a linear layer, named as `Wqkv.query` is.

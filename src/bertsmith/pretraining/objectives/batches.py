@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bertsmith.data.tokens import Tokens
-from bertsmith.kernels.attention import send
+from bertsmith.kernels.runtime import send
 from bertsmith.model.packed import Packed
 from bertsmith.pretraining.corpus.passages import ExampleFormat, Passages
 from bertsmith.pretraining.objectives.edits import EditedText, Masking, corrupt, permute_trigrams

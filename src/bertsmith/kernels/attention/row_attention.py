@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bertsmith.kernels.attention.tiles import LANES, multiply, round_up
 from bertsmith.kernels.compiled import ARITHMETIC, exp_below_zero, f32, from_float32, inner_jit, kernel, to_float32
 from bertsmith.kernels.dropout import Mask, dropout_factor
-from bertsmith.kernels.tiles import LANES, multiply, round_up
 
 LONGEST = 512  # beyond it, a head's scores leave the cache, and keeping them all takes too much memory
 

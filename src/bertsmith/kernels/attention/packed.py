@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from bertsmith.kernels import varlen
-from bertsmith.kernels.band import Band
+from bertsmith.kernels.attention import varlen
+from bertsmith.kernels.attention.band import Band
+from bertsmith.kernels.attention.relative_bias import bias_matrix
+from bertsmith.kernels.attention.row_attention import LONGEST, row_attention
 from bertsmith.kernels.compiled import has_kernel
 from bertsmith.kernels.dropout import dropout
-from bertsmith.kernels.precision import autocast_to
-from bertsmith.kernels.relative_bias import bias_matrix
-from bertsmith.kernels.row_attention import LONGEST, row_attention
+from bertsmith.kernels.runtime import autocast_to, send
 
 # One more group costs about as much time as this many padded tokens.
 GROUP_COST = 48
@@ -81,12 +81,6 @@ class AttentionLayout:
         bounds = send(np.append(starts, lengths.sum()).astype(np.int32), device)
         sent = tuple(send(mask, device) for mask in masks)
         return AttentionLayout(bounds, int(lengths.max()), sent, *(send(index, device) for index in indices))
-
-
-def send(array: np.ndarray, device: torch.device) -> Tensor:
-    """Copy an array to a device. It goes through pinned memory, so that the host does not wait for a GPU."""
-    tensor = torch.from_numpy(array)
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def _group_starts(sorted_lengths: np.ndarray) -> list[int]:

@@ -1,12 +1,19 @@
-"""Settings of a training step: autocast on any device, and keeping freed memory for the next step."""
+"""What a step needs of any device: copies to it, autocast, and freed memory that is kept for the next step."""
 
 import ctypes
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch import Tensor
+
+
+def send(array: np.ndarray, device: torch.device) -> Tensor:
+    """Copy an array to a device. It goes through pinned memory, so that the host does not wait for a GPU."""
+    tensor = torch.from_numpy(array)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def autocast_to(dtype: torch.dtype, device: torch.device) -> torch.autocast:
