@@ -1,6 +1,5 @@
 """How the gradients of all processes become a change of the weights: one class for each way."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -25,7 +24,6 @@ from bertsmith.training.checkpoints import Stateful
 from bertsmith.training.job import Job, TrainingState
 from bertsmith.training.optimizer import BETA1, Optimizer, SignOptimizer, trainable
 
-MAX_LOCAL_LR_FACTOR = 2
 MOST_WHOLE_ELEMENTS = 2**16  # of a head
 
 
@@ -248,10 +246,6 @@ class SparseLocalStepsUpdate(LocalStepsUpdate):
     @staticmethod
     def outer(parameters: Mapping[str, nn.Parameter], wire: Wire, *, overlap: bool) -> SparseLocalSteps:
         return SparseLocalSteps(parameters, wire, overlap=overlap)
-
-    def step(self, lr: float) -> None:
-        # A rank's part of the batch is noisier than the whole, so Adam's steps go less far on average.
-        super().step(lr * min(MAX_LOCAL_LR_FACTOR, math.sqrt(self._wire.size)))
 
     def sync_weights(self) -> None:
         self._synchronize()
