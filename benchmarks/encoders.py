@@ -24,7 +24,7 @@ MODELS = {
 TRAINING_ROWS, VALIDATION_ROWS = 2144, 1000  # the first make the shortest default run, 201 steps
 SAID = {
     "probe": r"from a probe .*accuracy ([\d.]+)%",
-    "lr": r"learning rate of (\S+)",
+    "lr": r"learning rate of ([\d.e-]+)",
     "last": r"Step [\d,]+: .*?accuracy ([\d.]+)%",
 }
 

@@ -1,5 +1,4 @@
 import math
-from functools import partial
 
 import pytest
 
@@ -27,8 +26,18 @@ def test_a_good_probe_shortens_a_run_that_has_enough_steps(steps, score, epochs)
 
 
 @pytest.mark.parametrize(
-    ("width", "supervised", "lr"), [(384, True, 8e-5), (768, True, 2.83e-5), (128, True, 4e-4), (128, False, 1.6e-4)]
+    ("width", "head", "lr"),
+    [
+        (384, "probe", 1.6e-4),
+        (384, "trained", 8e-5),
+        (384, "random", 2e-4),
+        (768, "probe", 5.66e-5),
+        (128, "trained", 4e-4),
+    ],
 )
-def test_the_learning_rate_follows_the_width(width, supervised, lr):
-    choose = partial(supervised_lr, world=ALONE) if supervised else default_lr
-    assert choose(width, "allreduce", random_head=False) == pytest.approx(lr, rel=0.01)
+def test_the_learning_rate_follows_the_width_and_the_head(width, head, lr):
+    assert supervised_lr(width, "allreduce", ALONE, head) == pytest.approx(lr, rel=0.01)
+
+
+def test_without_labels_a_narrow_encoder_learns_at_most_twice_as_fast():
+    assert default_lr(128, "allreduce", random_head=False) == pytest.approx(1.6e-4)

@@ -71,9 +71,9 @@ def plain_loop(folder, steps, layer_decay=1.0, smoothing=0.0):
 
 
 @pytest.mark.parametrize(
-    ("given", "factor"), [({}, 20), ({"lr": 1e-3}, 1), ({"head_init": "probe"}, 1), ({"from_scratch": True}, 1)]
+    ("given", "factor"), [({}, 20), ({"lr": 1e-3}, 1), ({"head_init": "probe"}, 10), ({"from_scratch": True}, 1)]
 )
-def test_only_a_random_head_at_the_default_rate_learns_faster_than_the_encoder(run, monkeypatch, given, factor):
+def test_a_new_head_at_the_default_rate_learns_faster_than_the_encoder(run, monkeypatch, given, factor):
     monkeypatch.setattr("bertsmith.training.weights.Best.restore", lambda _: None)
     options = {"lr": None, "warmup": 0, "weight_decay": 0, "clip": 0, "patience": 1} | given
     (_, start), (_, end) = run("start", steps=0, **options), run("end", steps=1, **options)

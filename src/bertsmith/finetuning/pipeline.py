@@ -31,7 +31,8 @@ from bertsmith.finetuning.probe import (
     start_new_classes,
 )
 from bertsmith.finetuning.start import (
-    RANDOM_HEAD_LR_FACTOR,
+    HEAD_LR_FACTORS,
+    HeadStart,
     default_beta1,
     default_epochs,
     default_lr,
@@ -250,17 +251,18 @@ def finetune(model: Model, datasets: Datasets, options: FinetuneOptions, run: Ru
             rescale_if_far_off(network, task_head, datasets.training, options.seed)
         return None
 
-    width, random_head = network.spec.hidden_size, bool(new_modules) and not use_probe
+    width = network.spec.hidden_size
+    head: HeadStart = "probe" if use_probe else "random" if new_modules else "trained"
     if datasets.few_labels:
-        lr = options.lr or default_lr(width, options.exchange, random_head=random_head)
+        lr = options.lr or default_lr(width, options.exchange, random_head=head == "random")
         outcome, out_of_fold = train_on_few_labels(network, training, datasets, options, run, lr)
         answers = Answers.of(datasets.task, out_of_fold, datasets.validation)
     else:
         evaluator = Evaluator(network, task_head, datasets.validation, run.world)
         job = supervised_job(network, task_head, training, evaluator, options, run.world, probe)
         epochs = _no_epochs if would_forget else partial(default_epochs, job.steps_per_epoch)
-        lr = options.lr or supervised_lr(width, options.exchange, run.world, random_head=random_head)
-        head_lr_factor = RANDOM_HEAD_LR_FACTOR if random_head and not (options.lr or options.from_scratch) else 1
+        lr = options.lr or supervised_lr(width, options.exchange, run.world, head)
+        head_lr_factor = 1 if options.lr or options.from_scratch else HEAD_LR_FACTORS[head]
         setup = TrainingSetup(job, options, run.world, options.seed, default_beta1, head_lr_factor)
         outcome = train(setup, run.path, peak_lr=lr, epochs=epochs)
         answers = evaluator.best_answers()

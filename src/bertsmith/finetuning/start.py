@@ -1,6 +1,7 @@
 """The network that fine-tuning starts from, and its default hyperparameters."""
 
 from dataclasses import replace
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -13,12 +14,16 @@ from bertsmith.tasks.head import TaskHead
 from bertsmith.training.optimizer import BETA1
 from bertsmith.training.updates import delays_gradients, full_name
 
+HeadStart = Literal["random", "probe", "trained"]
+
 HEAD_STD = 0.02
 SIGNSGD_LR_FACTOR = 0.4  # signSGD moves a weight by the whole learning rate, and AdamW by a fraction of it
 NOISY_LR_FACTOR = 1.5  # bursts of gradient raise AdamW's variance, and signs at a low momentum often cancel
 LOW_BETA1 = 0.6
 LOW_BETA1_KINDS = ("signsgd", "local", "sparseloco")
-RANDOM_HEAD_LR_FACTOR = 20  # at the encoder's rate, a short run ends before a new head's weights have grown
+PROBE_LR_FACTOR = 2  # under a probe the encoder has yet to learn the task, and no noise from the head upsets it
+# At the encoder's rate, a short run ends before a new head's weights have grown, or followed the encoder's changes.
+HEAD_LR_FACTORS: dict[HeadStart, float] = {"random": 20, "probe": 10, "trained": 1}
 MAX_WIDTH_FACTOR = 2.0
 MAX_SUPERVISED_WIDTH_FACTOR = 5.0  # about that of a width of 128, which learns labels far too slowly at 2
 MIN_STEPS = 200
@@ -107,9 +112,10 @@ def default_lr(hidden_size: int, exchange: str, *, random_head: bool, most: floa
     return lr_factor(exchange) * (2e-4 if random_head else 8e-5) * min(most, (384 / hidden_size) ** 1.5)
 
 
-def supervised_lr(hidden_size: int, exchange: str, world: World, *, random_head: bool) -> float:
+def supervised_lr(hidden_size: int, exchange: str, world: World, head: HeadStart) -> float:
     """Choose the peak learning rate that goes with `default_beta1`, for training on labels."""
-    lr = default_lr(hidden_size, exchange, random_head=random_head, most=MAX_SUPERVISED_WIDTH_FACTOR)
+    lr = default_lr(hidden_size, exchange, random_head=head == "random", most=MAX_SUPERVISED_WIDTH_FACTOR)
+    lr *= PROBE_LR_FACTOR if head == "probe" else 1
     name = full_name(exchange)
     return NOISY_LR_FACTOR * lr if name == "signsgd" or delays_gradients(name, world) else lr
 
