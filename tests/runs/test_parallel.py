@@ -127,10 +127,11 @@ def test_the_default_learning_rate_is_raised_where_gradients_wait(options, two, 
     assert shared["lr"] == factor * alone["lr"]
 
 
-def beta1_on_host(folder, options):
+def adamw_on_host(folder, options, setting):
+    """The values that one of AdamW's settings takes, in order."""
     with mock.patch.object(optimizer, "adamw", wraps=optimizer.adamw) as adamw:
         on_host("finetune", folder, options)
-    return {call.kwargs["beta1"] for call in adamw.call_args_list}
+    return sorted({call.kwargs[setting] for call in adamw.call_args_list})
 
 
 @pytest.mark.parametrize(
@@ -138,7 +139,20 @@ def beta1_on_host(folder, options):
     [("topk", 0.6), ("randomk", 0), ("randomk:1", 0.9), ("local", 0.6), ("sparseloco", 0.6), ("fp16", 0.9)],
 )
 def test_momentum_is_lowered_where_gradients_wait(options, two, tmp_path, exchange, beta1):
-    assert two.run(beta1_on_host, tmp_path, options | {"steps": 1, "exchange": exchange}) == [{beta1}] * 2
+    assert two.run(adamw_on_host, tmp_path, options | {"steps": 1, "exchange": exchange}, "beta1") == [[beta1]] * 2
+
+
+@pytest.mark.parametrize(
+    ("given", "factors"),
+    [
+        ({"exchange": "sparseloco"}, [1, 3, 20]),
+        ({"exchange": "local"}, [1, 20]),
+        ({"exchange": "sparseloco", "lr": 1e-3}, [1]),
+    ],
+)
+def test_under_sparseloco_words_learn_faster_by_the_number_of_processes(options, three, tmp_path, given, factors):
+    rates, *_ = three.run(adamw_on_host, tmp_path, options | {"steps": 1, "warmup": 0, "lr": None} | given, "lr")
+    assert [rate / rates[0] for rate in rates] == pytest.approx(factors)
 
 
 def sign_momentum_on_host(folder, options):

@@ -31,11 +31,11 @@ from bertsmith.finetuning.probe import (
     start_new_classes,
 )
 from bertsmith.finetuning.start import (
-    HEAD_LR_FACTORS,
     HeadStart,
     default_beta1,
     default_epochs,
     default_lr,
+    default_lr_factors,
     scale_head,
     starting_network,
     supervised_lr,
@@ -262,8 +262,9 @@ def finetune(model: Model, datasets: Datasets, options: FinetuneOptions, run: Ru
         job = supervised_job(network, task_head, training, evaluator, options, run.world, probe)
         epochs = _no_epochs if would_forget else partial(default_epochs, job.steps_per_epoch)
         lr = options.lr or supervised_lr(width, options.exchange, run.world, head)
-        head_lr_factor = 1 if options.lr or options.from_scratch else HEAD_LR_FACTORS[head]
-        setup = TrainingSetup(job, options, run.world, options.seed, default_beta1, head_lr_factor)
+        setup = TrainingSetup(job, options, run.world, options.seed, default_beta1)
+        if not (options.lr or options.from_scratch):
+            setup = replace(setup, lr_factors=partial(default_lr_factors, head))
         outcome = train(setup, run.path, peak_lr=lr, epochs=epochs)
         answers = evaluator.best_answers()
     _, bias, logits = answers

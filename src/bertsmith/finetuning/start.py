@@ -11,8 +11,9 @@ from bertsmith.model.classifier import Classifier
 from bertsmith.model.io.folder import Model
 from bertsmith.model.spec import Spec
 from bertsmith.tasks.head import TaskHead
-from bertsmith.training.optimizer import BETA1
+from bertsmith.training.optimizer import BETA1, HEAD
 from bertsmith.training.updates import delays_gradients, full_name
+from bertsmith.training.weights import WORDS
 
 HeadStart = Literal["random", "probe", "trained"]
 
@@ -24,6 +25,7 @@ LOW_BETA1_KINDS = ("signsgd", "local", "sparseloco")
 PROBE_LR_FACTOR = 2  # under a probe the encoder has yet to learn the task, and no noise from the head upsets it
 # At the encoder's rate, a short run ends before a new head's weights have grown, or followed the encoder's changes.
 HEAD_LR_FACTORS: dict[HeadStart, float] = {"random": 20, "probe": 10, "trained": 1}
+MAX_WORDS_LR_FACTOR = 4
 MAX_WIDTH_FACTOR = 2.0
 MAX_SUPERVISED_WIDTH_FACTOR = 5.0  # about that of a width of 128, which learns labels far too slowly at 2
 MIN_STEPS = 200
@@ -118,6 +120,15 @@ def supervised_lr(hidden_size: int, exchange: str, world: World, head: HeadStart
     lr *= PROBE_LR_FACTOR if head == "probe" else 1
     name = full_name(exchange)
     return NOISY_LR_FACTOR * lr if name == "signsgd" or delays_gradients(name, world) else lr
+
+
+def default_lr_factors(head: HeadStart, exchange: str, world: World) -> dict[str, float]:
+    """Choose the weights that learn faster than `supervised_lr`, by the start of their names.
+
+    Under sparseloco a rare word changes in one process only, and the mean over all would shrink that change.
+    """
+    words = min(world.size, MAX_WORDS_LR_FACTOR) if exchange.startswith("sparseloco") else 1
+    return {HEAD: HEAD_LR_FACTORS[head], WORDS: words}
 
 
 def default_epochs(steps_per_epoch: int, probe_score: float | None = None) -> float:

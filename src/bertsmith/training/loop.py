@@ -14,7 +14,7 @@ from bertsmith.training.checkpoints import Checkpoints, Stateful
 from bertsmith.training.interrupts import deferred_interrupt
 from bertsmith.training.job import TrainingState
 from bertsmith.training.metrics_log import MetricsLog
-from bertsmith.training.optimizer import lr_multiplier
+from bertsmith.training.optimizer import HEAD, lr_multiplier
 from bertsmith.training.plan import make_plan
 from bertsmith.training.stepper import StepRunner
 from bertsmith.training.updates import TrainingSetup, can_overlap, full_name
@@ -53,7 +53,8 @@ def train(
         state = run.stepper.state
         if steps := state.planned_steps:
             length = f"{steps:,} steps ({steps / job.steps_per_epoch:.3g} epochs)"
-            head = f", and {peak_lr * setup.head_lr_factor:.2g} for the head" * (setup.head_lr_factor != 1)
+            factor = setup.lr_factors(state.exchange, setup.world).get(HEAD, 1)
+            head = f", and {peak_lr * factor:.2g} for the head" * (factor != 1)
             log.info(f"Training for {length} at a learning rate of {peak_lr:.2g}{head}")
         elif state.planned_tokens:
             log.info(f"Training on {state.planned_tokens:,} tokens at a learning rate of {peak_lr:.2g}")

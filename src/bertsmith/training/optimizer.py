@@ -3,7 +3,8 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 
 import torch
 from torch import Tensor, nn
@@ -36,6 +37,7 @@ def lr_multiplier(schedule: Schedule, warmup: float, done: int, planned: int) ->
     )
 
 
+HEAD = "head."
 BETA1 = 0.9
 STEPS_BEFORE_SCALE_GROWS = 2000
 # The bias correction is 1 - beta ** step. From this step on it is exactly 1, which turns it off in the fused kernel.
@@ -54,12 +56,14 @@ class Optimizer:
         *,
         scale_loss: bool,
         beta1: float = BETA1,
-        head_lr_factor: float = 1,
+        lr_factors: Mapping[str, float] = MappingProxyType({}),
     ) -> None:
+        """`lr_factors` multiply the rates of the weights whose names start with their keys."""
         self._parameters, self._beta1 = trainable(network), beta1
         self._groups: dict[tuple[float, float], list[str]] = defaultdict(list)
         self._lr_scales = {name: options.layer_decay ** depth_below_head(name, layers) for name in self._parameters}
-        self._lr_scales |= {name: head_lr_factor for name in self._parameters if name.startswith("head.")}
+        for name in self._parameters:
+            self._lr_scales[name] *= math.prod(factor for part, factor in lr_factors.items() if name.startswith(part))
         # Norms and biases do not decay. All are vectors but MPNet's relative bias.
         decays = {name: each.ndim > 1 and "bias" not in name for name, each in self._parameters.items()}
         self._decays = {name: options.weight_decay * decays[name] for name in decays}

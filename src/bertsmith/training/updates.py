@@ -34,7 +34,7 @@ class TrainingSetup:
     world: World
     seed: int
     beta1: Callable[[str, World], float] = lambda *_: BETA1  # the momentum, by the exchange that the plan has
-    head_lr_factor: float = 1
+    lr_factors: Callable[[str, World], Mapping[str, float]] = lambda *_: {}  # likewise, by the start of weights' names
 
     @property
     def device(self) -> torch.device:
@@ -58,7 +58,7 @@ class Update:
             setup.options,
             scale_loss=scale_loss,
             beta1=self._beta1,
-            head_lr_factor=setup.head_lr_factor,
+            lr_factors=setup.lr_factors(plan.exchange, setup.world),
         )
         self.loss: Callable[[Any], Tensor] = job.loss
         self.parts: dict[str, Stateful] = {"optimizer": self.optimizer}  # for checkpoints
