@@ -18,7 +18,7 @@ from bertsmith.kernels.codecs.bits import MAGNITUDE
 GROUP = 16  # of so many entries the largest is sent. Its place in the group takes four bits
 BLOCK = 256  # values that share a scale
 LEVELS = 7  # on either side of zero
-OUTER_LR = 1.5  # in the place of momentum, which would make the update dense. At 3, a tagger loses points
+OUTER_LR = 1.5  # in the place of momentum, which would make the update dense
 
 
 class SparseLocalSteps:
